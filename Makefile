@@ -1,0 +1,70 @@
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev libxxhash-dev
+TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux
+SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
+C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu')
+SANITIZE_asan := address,undefined
+SANITIZE_tsan := thread
+
+.PHONY: all demo bench test test-long test-c test-python lint format wheel clean FORCE
+
+all: .venv/installed
+
+.venv/ready: requirements-dev.txt
+	scripts/system-packages $(BUILD_PACKAGES)
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages python3-venv
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
+
+.venv/installed: .venv/ready $(SOURCES)
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .
+	touch $@
+
+demo: all
+	$(BIN)/python examples/demo.py
+
+bench: all
+	$(BIN)/python -m bench
+
+# A wheel that carries liburing and Jansson inside.
+wheel: .venv/ready
+	rm -rf build/bare dist
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/bare .
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist build/bare/*.whl
+
+build/%/built: .venv/ready FORCE
+	scripts/system-packages $(TEST_PACKAGES)
+	cmake -S . -B build/$* -G Ninja -DSF_TESTS=ON -DSF_WERROR=ON -DSF_SANITIZE=$(SANITIZE_$*) --log-level=WARNING
+	cmake --build build/$* -- --quiet
+
+test: lint test-c test-python
+
+test-long:
+	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python
+
+test-c: build/asan/built build/tsan/built
+	ctest --test-dir build/asan --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
+	ctest --test-dir build/tsan --output-on-failure --label-regex threaded
+
+test-python: all wheel build/plain/built
+	$(BIN)/pytest
+
+lint: all build/plain/built
+	@clang-format --dry-run --Werror $(C_FILES)
+	@echo $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/plain 2>build/tidy.log
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/ruff check --quiet
+	$(BIN)/mypy
+
+format: .venv/ready
+	@clang-format -i $(C_FILES)
+	$(BIN)/ruff check --quiet --fix-only
+	$(BIN)/ruff format --quiet
+
+clean:
+	rm -rf build dist

@@ -1,0 +1,95 @@
+import argparse
+import dataclasses
+import gc
+import json
+import os
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from .host import measure_host
+from .resume import kill_and_resume
+from .training import Row, measure_peers, measure_stillframe
+from .workload import Workload
+
+PARTS = ("stillframe", "peers", "host", "resume")
+
+
+def _cell(values: list[float], scale: float, digits: int) -> str:
+    if not values:
+        return ""
+    middle, low, high = (
+        f"{v * scale:,.{digits}f}" for v in (median(values), min(values), max(values))
+    )
+    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
+
+
+def _print_rows(rows: list[Row]) -> None:
+    print("\n| | Lost per save, ms | Durable after, s | Cold restore, s |\n|---|---|---|---|")
+    for row in rows:
+        cells = _cell(row.lost, 1000, 1), _cell(row.durable, 1, 2), _cell(row.restore, 1, 2)
+        print("|", " | ".join((row.name, *cells)), "|")
+
+
+def _print_ratios(ours: dict[str, Any], size_bytes: int) -> None:
+    warm, _, raw = ours["rows"]
+    print(
+        f"\nDurable in {median(warm.durable) / median(raw.durable):.2f} x the disk's time; "
+        f"restored in {median(warm.restore) / median(raw.restore):.2f} x.\n"
+        f"Host memory: {ours['host_bytes'] / 1e6:,.0f} MB, {ours['host_bytes'] / size_bytes:.3f} x "
+        f"the state. GPU memory: {ours['gpu_bytes'] / 1e6:,.0f} MB held, of which the spare is "
+        f"{ours['stats']['spare_bytes'] / 1e6:,.0f} MB; the spare's peak was "
+        f"{ours['stats']['spare_peak_bytes'] / 1e6:,.0f} MB. I/O: {ours['stats']['io']}."
+    )
+
+
+def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[str, Any]:
+    workload = Workload()
+    for _ in range(12):
+        workload.train_step()
+    size_bytes = workload.size_bytes()
+    print(f"{workload.name}: {size_bytes / 1e9:.2f} GB in {len(workload.tensors()):,} tensors")
+    ours = measure_stillframe(workload, directory, rounds) if "stillframe" in parts else {}
+    peers = measure_peers(workload, directory, min(rounds, 3)) if "peers" in parts else []
+    _print_rows(ours.get("rows", []) + peers)
+    if ours:
+        _print_ratios(ours, size_bytes)
+    return {"stillframe": ours, "peers": peers}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench")
+    parser.add_argument(
+        "--directory", type=Path, default=Path("build"), help="on the drive to test"
+    )
+    parser.add_argument("--rounds", type=int, default=9, help="warm saves to take the median of")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--json", type=Path, help="also write every sample to this file")
+    options = parser.parse_args()
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"{gpu}, {len(os.sched_getaffinity(0))} cores, PyTorch {torch.__version__}", flush=True)
+    options.directory.mkdir(parents=True, exist_ok=True)
+    samples: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=options.directory) as name:
+        directory = Path(name)
+        if {"stillframe", "peers"} & set(options.parts):
+            samples |= _measure_training(directory, options.parts, options.rounds)
+        if "host" in options.parts:
+            samples["host"] = measure_host(directory, min(options.rounds, 5))
+            print("\n| Host tensors | Seconds |\n|---|---|")
+            for way, times in samples["host"].items():
+                print(f"| {way} | {_cell(times, 1, 3)} |", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(samples, default=dataclasses.asdict, indent=1))
+        if "resume" in options.parts:
+            gc.collect()
+            torch.cuda.empty_cache()
+            print("\n" + kill_and_resume(directory))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What the drive alone can do: O_DIRECT from huge pages, with nothing else going on."""
+
+import mmap
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+MIB = 2**20
+SETTINGS = ((1, 32 * MIB), (4, 16 * MIB), (16, 4 * MIB))  # threads, request size
+
+
+def forget_cached(directory: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, directory.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def transfer(path: Path, size_bytes: int, setting: tuple[int, int], *, write: bool) -> float:
+    threads, request_bytes = setting
+    size_bytes = -(-size_bytes // 4096) * 4096
+    memory = mmap.mmap(-1, threads * request_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    memory.write(os.urandom(len(memory)))
+    offsets = iter(range(0, size_bytes, request_bytes))
+
+    def work(thread: int) -> None:
+        buffer = memoryview(memory)[thread * request_bytes :][:request_bytes]
+        for offset in offsets:
+            part = buffer[: size_bytes - offset]
+            if (os.pwritev if write else os.preadv)(fd, [part], offset) != len(part):
+                raise OSError(f"short transfer on {path}")
+
+    start = time.perf_counter()
+    fd = os.open(path, os.O_DIRECT | (os.O_WRONLY | os.O_CREAT if write else os.O_RDONLY))
+    if write:
+        os.posix_fallocate(fd, 0, size_bytes)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, range(threads)))
+    if write:
+        os.fsync(fd)
+    os.close(fd)
+    return time.perf_counter() - start
+
+
+class RawDisk:
+    """Tries each setting once, and from then on uses the fastest for each direction."""
+
+    def __init__(self, directory: Path, size_bytes: int) -> None:
+        self.path, self.size_bytes = directory / "raw", size_bytes
+        trials = {setting: self._round(setting, setting) for setting in SETTINGS}
+        self.write_setting = min(SETTINGS, key=lambda setting: trials[setting][0])
+        self.read_setting = min(SETTINGS, key=lambda setting: trials[setting][1])
+        self.trials = list(trials.values())
+
+    def _round(self, writing: tuple[int, int], reading: tuple[int, int]) -> tuple[float, float]:
+        write = transfer(self.path, self.size_bytes, writing, write=True)
+        read = transfer(self.path, self.size_bytes, reading, write=False)
+        self.path.unlink()
+        os.sync()
+        return write, read
+
+    def write_and_read(self) -> tuple[float, float]:
+        return self._round(self.write_setting, self.read_setting)

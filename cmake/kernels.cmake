@@ -1,0 +1,19 @@
+# Compiles the GPU kernels to PTX, which any CUDA 12 or 13 driver turns into code for its GPU.
+find_program(SF_CLANG NAMES clang clang-21 clang-20 clang-19 clang-18 clang-17 clang-16 clang-15 clang-14)
+if(NOT SF_CLANG)
+  message(FATAL_ERROR "clang is missing; it compiles the GPU kernels. Run: apt-get install clang")
+endif()
+
+set(kernels ${PROJECT_SOURCE_DIR}/src/device/kernels.cu)
+list(TRANSFORM XXHASH_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE xxhash_includes)
+# -Os, because the driver's compile time is part of a machine's first snapshot.
+add_custom_command(
+  OUTPUT kernels_ptx.c
+  COMMAND ${SF_CLANG} -x cuda -std=c++17 --cuda-device-only --cuda-gpu-arch=sm_60
+          -nocudainc -nocudalib --cuda-path=${PROJECT_BINARY_DIR}/no-toolkit
+          -Xclang -target-feature -Xclang +ptx63 -Os -Wall -Wextra $<$<BOOL:${SF_WERROR}>:-Werror>
+          -I${PROJECT_SOURCE_DIR}/src ${xxhash_includes} -S ${kernels} -o kernels.ptx
+  COMMAND ${CMAKE_COMMAND} -DINPUT=kernels.ptx -DOUTPUT=kernels_ptx.c -DSYMBOL=sf_kernels_ptx
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${kernels} ${PROJECT_SOURCE_DIR}/src/device/job.h ${PROJECT_SOURCE_DIR}/src/base/digest.h
+  COMMAND_EXPAND_LISTS VERBATIM)

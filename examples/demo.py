@@ -1,0 +1,86 @@
+"""Kills a training run, resumes it, checks that no bit differs, and shows what saving cost."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import stillframe
+import torch
+from train import Trainer
+
+SAVES, STEPS_BETWEEN = 9, 5
+
+
+def train(location: Path, *options: str, kill_at: str | None = None) -> str:
+    """Runs train.py and returns its last line."""
+    command = [sys.executable, Path(__file__).with_name("train.py"), location, *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            print(f"   {line}", end="", flush=True)
+            if kill_at and line.startswith(kill_at):
+                process.kill()
+                print("   *** SIGKILL ***")
+                return line
+    if process.returncode != 0:
+        sys.exit(f"train.py failed with status {process.returncode}")
+    return line
+
+
+def timed(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def show_cost(directory: Path) -> None:
+    trainer = Trainer(steps=1000)
+
+    def steps() -> None:
+        for _ in range(STEPS_BETWEEN):
+            trainer.train_one_step()
+
+    def torch_save() -> None:
+        with open(directory / "state.pt", "wb") as file:
+            torch.save({name: part.state_dict() for name, part in trainer.state.items()}, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    ours, theirs = [], []
+    with stillframe.Checkpointer(directory / "cost", trainer.state, every=1) as ckpt:
+        steps()
+        for number in range(1, SAVES + 1):
+            ckpt.step(number)
+            steps()
+            ckpt.wait()
+            ours.append(ckpt.stats()["blocked_seconds"])
+            theirs.append(timed(torch_save))
+            steps()
+    print(f"   state: {ckpt.stats()['state_bytes'] / 1e6:.0f} MB; median of {SAVES} saves")
+    print(f"   stillframe         {1000 * median(ours):7.1f} ms")
+    print(f"   torch.save + fsync {1000 * median(theirs):7.1f} ms")
+
+
+def main() -> None:
+    Path("build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="demo-", dir="build") as name:
+        directory = Path(name)
+        print("1. A run that nothing disturbs, and that saves only at its end", flush=True)
+        expected = train(directory / "alone", "--every", "1000000")
+        print("2. The same run, saving every 10 steps, and killed", flush=True)
+        train(directory / "killed", kill_at="step 75:")
+        print("3. The same command again", flush=True)
+        found = train(directory / "killed")
+        if found != expected:
+            sys.exit("The resumed run ended on other bits.")
+        print("   The same bits as the undisturbed run.")
+        print("4. How long each save held up the training thread", flush=True)
+        show_cost(directory)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,277 @@
+/*
+ * stillframe: checkpoints that do not stop training.
+ *
+ *     sf_open("run1", NULL, &ckpt);
+ *     sf_restore(ckpt, &state, NULL, &done);
+ *     for (step = done + 1; step <= total; step++) {
+ *         forward_and_backward();
+ *         sf_fence(ckpt, NULL);
+ *         update_parameters();
+ *         sf_step(ckpt, step, &state, NULL);
+ *     }
+ *     sf_close(ckpt);
+ *
+ * Hazards, each with its remedy:
+ * - A tensor marked SF_TENSOR_STABLE is read after sf_step() returns. Call sf_fence() before you
+ *   change or free it. If you change it sooner, that snapshot is dropped, never stored torn.
+ * - Writing happens in the background, so it fails in a later call. Check sf_close().
+ * - A checkpointer serves one thread at a time; only sf_wait() and sf_get_stats() may run beside
+ *   other calls. A forked child must not use or close its parent's.
+ * - A restore that fails for damage may have filled some tensors. Do not train on them.
+ */
+#ifndef STILLFRAME_H
+#define STILLFRAME_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SF_VERSION "0.1.0"
+#define SF_API __attribute__((visibility("default")))
+
+/* ---- Errors and warnings ---- */
+
+/* These numbers never change. */
+typedef enum sf_status {
+    SF_OK = 0,
+    SF_INVALID = 1,   /* a wrong argument or order of calls */
+    SF_NOT_FOUND = 2, /* no such location, step or tag */
+    SF_EMPTY = 3,     /* the run never committed a snapshot */
+    SF_DAMAGED = 4,
+    SF_MISMATCH = 5, /* the tensors differ from the snapshot's */
+    SF_NO_SPACE = 6,
+    SF_IO = 7,
+    SF_NO_MEMORY = 8,
+    SF_DEVICE = 9,
+    SF_SUPERSEDED = 10, /* a later job writes to this run */
+    SF_UNSUPPORTED = 11,
+    SF_EXISTS = 12,
+    SF_TORN = 13,   /* a tensor changed while it was being copied */
+    SF_PENDING = 14 /* the timeout passed; call again */
+} sf_status;
+
+/* The thing, the cause and the remedy of this thread's latest failure. */
+SF_API const char *sf_error_message(void);
+
+SF_API const char *sf_version(void);
+
+/* Warnings go to stderr. After this call they queue for sf_next_warning() instead. */
+SF_API void sf_queue_warnings(void);
+
+/* The oldest queued warning, valid until this thread's next call of this function, or NULL. */
+SF_API const char *sf_next_warning(void);
+
+/* ---- State ---- */
+
+enum { SF_HOST = -1, SF_MAX_DEVICES = 64, SF_MAX_DIMENSIONS = 64, SF_FOREVER = -1 };
+
+enum sf_tensor_flags {
+    /* Unchanged until the next sf_fence(), so it may leave the GPU while training goes on. */
+    SF_TENSOR_STABLE = 1
+};
+
+/* Tensors whose memory overlaps are stored once. */
+struct sf_tensor {
+    const char *name;
+    const char *dtype; /* "float32", "bfloat16", "uint8"...; recorded and compared */
+    void *data;
+    const int64_t *shape;
+    const int64_t *strides;       /* in items, none negative; NULL for row-major */
+    const int64_t *global_shape;  /* for a shard, the whole tensor's shape; else NULL */
+    const int64_t *global_offset; /* and where the shard starts in it */
+    uint32_t dimensions;
+    uint32_t item_bytes;
+    int32_t device; /* SF_HOST, or a CUDA ordinal, in its primary context */
+    uint32_t flags;
+};
+
+/* The stream that trains on each device, by ordinal. Others use the default stream. */
+struct sf_streams {
+    void *const *handles;
+    size_t count;
+};
+
+struct sf_state {
+    const struct sf_tensor *tensors;
+    size_t tensor_count;
+    const char *values; /* text stored beside the tensors, or NULL; Python keeps its tree here */
+    const char *extra;  /* JSON shown in listings, or NULL */
+    struct sf_streams streams;
+};
+
+/* ---- Saving and resuming ---- */
+
+enum sf_start {
+    SF_START_RESUME = 0, /* a run that has snapshots must be restored before it is written to */
+    SF_START_FRESH = 1,  /* start over; the earlier snapshots are spared */
+    SF_START_APPEND = 2  /* follow the newest snapshot without loading it */
+};
+
+#define SF_AUTO UINT64_MAX
+
+struct sf_options {
+    size_t size;            /* sizeof(struct sf_options), so that it can grow */
+    uint64_t every;         /* steps between snapshots, or SF_AUTO */
+    uint64_t keep;          /* how many of the newest steps to retain; 0 for all */
+    uint64_t keep_every;    /* also retain multiples of this step; 0 for none */
+    uint64_t staging_bytes; /* most host memory to use, or SF_AUTO: half of what is free */
+    uint64_t spare_bytes;   /* most memory to use on each GPU, or SF_AUTO: half of what is free */
+    const char *meta;       /* JSON recorded with each snapshot, or NULL */
+    enum sf_start start;
+};
+
+#define SF_OPTIONS_DEFAULT                                                                         \
+    {                                                                                              \
+        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME          \
+    }
+
+/* Names a snapshot. NULL, or a negative step with no tag, means the newest intact one. */
+struct sf_selector {
+    int64_t step;
+    const char *tag;
+};
+
+struct sf_stats {
+    size_t size; /* set to sizeof(struct sf_stats) before the call */
+    uint64_t committed, dropped, failed;
+    int64_t durable_step;   /* -1 before the first */
+    uint64_t state_bytes;   /* of the latest snapshot */
+    uint64_t written_bytes; /* of all snapshots */
+    uint64_t staging_bytes; /* host memory held now */
+    uint64_t spare_bytes;   /* GPU memory held now */
+    uint64_t spare_peak_bytes;
+    double blocked_seconds;  /* training time lost in the latest snapshot's call and fence */
+    double stalled_seconds;  /* all time spent waiting for the store or for staging memory */
+    double durable_seconds;  /* the latest snapshot's time from call to commit */
+    double interval_seconds; /* what SF_AUTO now leaves between snapshots */
+    const char *io;          /* how files are written, such as "io_uring, direct" */
+};
+
+typedef struct sf_checkpointer sf_checkpointer;
+
+/* Creates the directory if it is missing. `options` may be NULL. */
+SF_API sf_status sf_open(const char *location, const struct sf_options *options,
+                         sf_checkpointer **checkpointer);
+
+/*
+ * Fills the tensors, matched by name, from the newest intact snapshot or the one selected, and sets
+ * `step` to its step. On a run that never committed one it changes nothing and sets `step` to 0.
+ */
+SF_API sf_status sf_restore(sf_checkpointer *checkpointer, const struct sf_state *state,
+                            const struct sf_selector *selector, int64_t *step);
+
+/* Snapshots if the schedule says so. `taken` may be NULL. */
+SF_API sf_status sf_step(sf_checkpointer *checkpointer, int64_t step, const struct sf_state *state,
+                         bool *taken);
+
+/* Always snapshots, and needs no fence. `tag` (or NULL) moves to this snapshot and shields it. */
+SF_API sf_status sf_save(sf_checkpointer *checkpointer, int64_t step, const struct sf_state *state,
+                         const char *tag);
+
+/* After this, work queued on `streams` (NULL for the default ones) may change any tensor. */
+SF_API sf_status sf_fence(sf_checkpointer *checkpointer, const struct sf_streams *streams);
+
+enum sf_until { SF_UNTIL_DURABLE = 0, SF_UNTIL_PRUNED = 1 };
+
+/* Waits for the latest snapshot. A background failure is returned once, here or by a later save. */
+SF_API sf_status sf_wait(sf_checkpointer *checkpointer, enum sf_until until, int timeout_ms);
+
+SF_API void sf_get_stats(sf_checkpointer *checkpointer, struct sf_stats *stats);
+
+/* Waits, then frees the checkpointer. Fails if the latest snapshot is not durable. */
+SF_API sf_status sf_close(sf_checkpointer *checkpointer);
+
+/* ---- Listing and reading: these only read, and are safe beside a running job ---- */
+
+struct sf_snapshot_info {
+    const char *name;
+    const char *status;  /* "ok", "damaged" or "unsupported"; judged without reading the data */
+    const char *problem; /* why it is not "ok", or NULL */
+    const char *tag;     /* or NULL */
+    const char *meta, *extra; /* JSON, or NULL */
+    int64_t step;
+    int64_t time_ms; /* since 1970, UTC */
+    uint64_t attempt;
+    uint64_t tensor_count, bytes, stored_bytes;
+    bool abandoned; /* a later job resumed from before it, or started over */
+};
+
+/* Visits each snapshot, oldest first. `info` lasts for the visit. */
+SF_API sf_status sf_list(const char *location,
+                         void (*visit)(void *context, const struct sf_snapshot_info *info),
+                         void *context);
+
+/* A stored tensor is a view of a buffer, which tied tensors share. `tensor.data` is NULL. */
+struct sf_stored_tensor {
+    struct sf_tensor tensor;
+    uint64_t buffer, offset_bytes, span_bytes;
+};
+
+struct sf_contents {
+    const struct sf_snapshot_info *info;
+    const char *values;
+    const struct sf_stored_tensor *tensors; /* in the order they were given */
+    size_t tensor_count;
+    const uint64_t *buffer_bytes;
+    size_t buffer_count;
+};
+
+/* A range of a buffer, and the memory to read it into. */
+struct sf_target {
+    uint64_t buffer, offset_bytes, size_bytes;
+    void *data;
+    int64_t device;
+};
+
+typedef struct sf_reader sf_reader;
+
+SF_API sf_status sf_reader_open(const char *location, const struct sf_selector *selector,
+                                sf_reader **reader);
+
+/* Valid until the reader falls back or closes. */
+SF_API const struct sf_contents *sf_reader_contents(const sf_reader *reader);
+
+/* Checks each chunk before it reaches a target, and again where it lands on a GPU. */
+SF_API sf_status sf_reader_read(sf_reader *reader, const struct sf_target *targets, size_t count);
+
+/* After SF_DAMAGED: warns, and moves to the snapshot before. If that fails, close the reader. */
+SF_API sf_status sf_reader_fall_back(sf_reader *reader);
+
+SF_API void sf_reader_close(sf_reader *reader);
+
+/* ---- For bindings, whose state is costly to describe: sf_step() and sf_restore() in parts ---- */
+
+enum sf_reason { SF_FOR_STEP = 0, SF_FOR_SAVE = 1 };
+
+/* Decides whether to snapshot `step`, and if so waits until the one before is durable. */
+SF_API sf_status sf_due(sf_checkpointer *checkpointer, int64_t step, enum sf_reason reason,
+                        int timeout_ms, bool *due);
+
+/*
+ * Optional, after sf_due(): sets the GPU digesting the previous snapshot's stable tensors, so that
+ * it works while you describe the state. Their memory must still be allocated.
+ */
+SF_API sf_status sf_digest_ahead(sf_checkpointer *checkpointer, const struct sf_streams *streams);
+
+/* Takes the snapshot that sf_due() asked for. */
+SF_API sf_status sf_take(sf_checkpointer *checkpointer, const struct sf_state *state,
+                         const char *tag);
+
+/* A fence that only waits, for when a stable tensor's memory may have been freed already. */
+SF_API sf_status sf_fence_without_spare(sf_checkpointer *checkpointer);
+
+/* Checks a state and readies memory for it in the background, to spare the first snapshot that. */
+SF_API sf_status sf_prepare(sf_checkpointer *checkpointer, const struct sf_state *state);
+
+/* Continues the run from the snapshot that `reader` loaded, or with NULL from the start. */
+SF_API sf_status sf_resume(sf_checkpointer *checkpointer, const sf_reader *reader);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,29 @@
+"""Checkpoints that do not stop training."""
+
+from ._checkpointer import Checkpointer, Pending
+from ._errors import (
+    DamagedError,
+    Error,
+    MismatchError,
+    NotFoundError,
+    SupersededError,
+    UsageError,
+)
+from ._functions import Snapshot, load, save, snapshots
+from ._native import VERSION as __version__
+
+__all__ = [
+    "Checkpointer",
+    "DamagedError",
+    "Error",
+    "MismatchError",
+    "NotFoundError",
+    "Pending",
+    "Snapshot",
+    "SupersededError",
+    "UsageError",
+    "__version__",
+    "load",
+    "save",
+    "snapshots",
+]

@@ -1,0 +1,97 @@
+"""Checks what users pass, and turns it into what the library takes."""
+
+import dataclasses
+import json
+import math
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ._errors import UsageError
+
+Path = str | bytes | os.PathLike[str]
+Location = Path | Sequence[Path]
+
+_MAX_NUMBER = 2**63 - 1
+_MAX_META_DEPTH = 100
+
+
+def location(given: Location) -> bytes:
+    if isinstance(given, (list, tuple)):
+        if len(given) != 1:
+            raise UsageError(
+                f"the location lists {len(given)} paths, and this version stores a run in one "
+                "directory. Name one"
+            )
+        given = given[0]
+    if not isinstance(given, (str, bytes, os.PathLike)):
+        raise UsageError(
+            f"the location is a {type(given).__name__}, not a path. Name a directory; the order "
+            "is save(obj, location) and Checkpointer(location, state)"
+        )
+    path = os.fsencode(os.path.expanduser(given))
+    if b"\0" in path:
+        raise UsageError(f"the location {given!r} holds a zero byte. Name a directory")
+    return path
+
+
+def whole_number(name: str, given: Any, least: int, otherwise: str = "") -> int:
+    try:
+        number = least - 1 if isinstance(given, bool) else operator.index(given)
+    except TypeError:
+        number = least - 1
+    if not least <= number <= _MAX_NUMBER:
+        raise UsageError(f"{name} is {given!r}. Give a whole number from {least} up{otherwise}")
+    return number
+
+
+def optional_number(name: str, given: Any, least: int, default: int) -> int:
+    return default if given is None else whole_number(name, given, least, ", or None")
+
+
+def tag(given: Any) -> bytes | None:
+    if given is None:
+        return None
+    if not isinstance(given, str) or "\0" in given:
+        raise UsageError(f'the tag is {given!r}. Give a name, such as "best"')
+    return given.encode(errors="surrogatepass")
+
+
+def paths(name: str, given: Any) -> list[str]:
+    """One path in the state, or several."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(path, str) for path in listed):
+        raise UsageError(f'{name} is {given!r}. Give names in the state, such as ["optim"]')
+    return listed
+
+
+def meta(config: Any) -> bytes | None:
+    return None if config is None else json.dumps(_readable(config, 0)).encode()
+
+
+def _readable(value: Any, depth: int) -> Any:
+    """A config is only ever shown, so what JSON cannot hold is recorded as its text."""
+    if depth > _MAX_META_DEPTH:
+        raise UsageError(f"meta nests deeper than {_MAX_META_DEPTH} levels. Does it hold itself?")
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int) and abs(value) <= _MAX_NUMBER:
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif type(value).__name__.endswith("Namespace"):
+        value = vars(value)
+    elif callable(getattr(value, "to_dict", None)) and not isinstance(value, type):
+        value = value.to_dict()
+    if isinstance(value, Mapping):
+        return {_text(key): _readable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return [_readable(item, depth + 1) for item in value]
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="backslashreplace").decode().replace("\0", "\\0")

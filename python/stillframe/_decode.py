@@ -1,0 +1,113 @@
+"""The stored JSON back to values, with a placeholder for each tensor. It runs no stored code."""
+
+import json
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _frameworks
+from ._encode import FACTORIES
+from ._errors import DamagedError, Error
+
+
+@dataclass(slots=True)
+class Stored:
+    """A tensor that has not been read yet: a view of one of the snapshot's buffers."""
+
+    name: str
+    dtype: str
+    item_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: int
+    buffer: int
+    offset_bytes: int
+    span_bytes: int
+    framework: str = "torch"
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Composite:
+    """A tensor made of others: a sparse one, or a subclass such as quantised optimizer state."""
+
+    kind: str
+    parts: dict[str, Any]
+    details: dict[str, Any]
+
+
+def _ordered_dict(node: dict[str, Any]) -> Any:
+    value = OrderedDict(node["$ordered"].items())
+    if "metadata" in node:
+        value._metadata = OrderedDict(node["metadata"].items())  # type: ignore[attr-defined]
+    return value
+
+
+_PLAIN: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "$int": lambda n: int(n["$int"], 16),
+    "$float": lambda n: struct.unpack(">d", bytes.fromhex(n["$float"]))[0],
+    "$complex": lambda n: complex(*_list(n["$complex"])),
+    "$str": lambda n: bytes.fromhex(n["$str"]).decode(errors="surrogatepass"),
+    "$bytes": lambda n: bytes.fromhex(n["$bytes"]),
+    "$bytearray": lambda n: bytearray.fromhex(n["$bytearray"]),
+    "$range": lambda n: range(*_list(n["$range"])),
+    "$tuple": lambda n: tuple(_list(n["$tuple"])),
+    "$set": lambda n: set(_list(n["$set"])),
+    "$frozenset": lambda n: frozenset(_list(n["$frozenset"])),
+    "$deque": lambda n: deque(_list(n["$deque"]), n["maxlen"]),
+    "$dict": lambda n: dict(map(_list, _list(n["$dict"]))),
+    "$ordered": _ordered_dict,
+    "$counter": lambda n: Counter(dict(n["$counter"].items())),
+    "$defaultdict": lambda n: defaultdict(FACTORIES.get(n["factory"]), n["$defaultdict"].items()),
+    "$composite": lambda n: Composite(n["$composite"], dict(n["parts"].items()), n["details"]),
+    "$scalar": lambda n: _frameworks.named("numpy").decode_scalar(*_list(n["$scalar"])),
+    "$torch": lambda n: _frameworks.named("torch").decode_value(*_list(n["$torch"])),
+}
+
+
+def _list(value: Any) -> list[Any]:
+    """A stored range in a list's place could ask for any amount of memory."""
+    if type(value) is not list:
+        raise TypeError(f"a {type(value).__name__} stands where a list should")
+    return value
+
+
+def decode(text: bytes, tensors: Sequence[Stored], what: str) -> Any:
+    def build(node: dict[str, Any]) -> Any:
+        tag = next(iter(node), "")
+        if not tag.startswith("$"):
+            return node
+        if tag in ("$tensor", "$array"):
+            stored = tensors[node.pop(tag)]
+            stored.framework = "torch" if tag == "$tensor" else "numpy"
+            stored.options = node
+            return stored
+        if tag not in _PLAIN:
+            raise Error(f"{what} was written by a newer stillframe. Upgrade to read it")
+        return _PLAIN[tag](node)
+
+    try:
+        return json.loads(text, object_hook=build)
+    except Error:
+        raise
+    except Exception as error:
+        raise DamagedError(
+            f"cannot load {what}: its values are malformed ({error!r:.200}). Name another step"
+        ) from error
+
+
+def rebuild(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    """A copy of a container with convert(key, item) for each item. Other values pass through."""
+    if isinstance(value, dict):
+        copy = value.copy()
+        for key, item in value.items():
+            copy[key] = convert(key, item)
+        if hasattr(value, "_metadata"):
+            copy._metadata = value._metadata  # type: ignore[attr-defined]
+        return copy
+    if type(value) in (list, tuple, deque):
+        items = [convert(index, item) for index, item in enumerate(value)]
+        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+    return value

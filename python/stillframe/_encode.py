@@ -1,0 +1,188 @@
+"""Walks a state: plain values become JSON, and tensors become rows of a table."""
+
+import math
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import _frameworks
+from ._errors import unstorable
+from ._table import Layout, overlapping
+
+MAX_DEPTH = 100
+FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
+
+# Takes the encoder, the value, its path and its depth.
+Handler = Callable[["Encoder", Any, str, int], Any]
+
+
+class Encoder:
+    """One walk."""
+
+    def __init__(self, *, stable_parameters: bool = False, rehearsal: bool = False) -> None:
+        self.names: list[str] = []
+        self.layouts: list[Layout] = []
+        self.addresses: list[int] = []
+        self.arrays: list[Any] = []  # what the addresses point into
+        self.stable_storages: list[Any] = []
+        self.last_steps: list[Callable[[], None]] = []
+        self.stable_parameters = stable_parameters
+        self.stable = False
+        self.in_module = False
+        self.saw_optimizer = False
+        self._tied: set[int] | None = None
+        # A rehearsal only checks, and calls no state_dict() that might have a side effect.
+        self.rehearsal = rehearsal
+
+    def encode_all(self, value: Any, path: str = "") -> Any:
+        tree = self.encode(value, path, 0)
+        for step in self.last_steps:
+            step()
+        self.last_steps.clear()
+        return tree
+
+    def encode(self, value: Any, path: str, depth: int) -> Any:
+        return _handlers[type(value)](self, value, path, depth)
+
+    def add(self, path: str, layout: Layout, address: int, array: Any) -> int:
+        self.names.append(path)
+        self.layouts.append(layout)
+        self.addresses.append(address)
+        self.arrays.append(array)
+        return len(self.names) - 1
+
+    def replace(self, index: int, layout: Layout, address: int, array: Any) -> None:
+        self.layouts[index], self.addresses[index] = layout, address
+        self.arrays.append(array)
+
+    def is_tied(self, index: int) -> bool:
+        """Whether a tensor with gaps overlaps another. Only for the last steps."""
+        if self._tied is None:
+            self._tied = overlapping(self.layouts, self.addresses)
+        return index in self._tied
+
+    def items(self, values: Any, path: str, depth: int) -> list[Any]:
+        prefix = _prefix(path, depth)
+        return [
+            _handlers[type(value)](self, value, f"{prefix}{index}", depth + 1)
+            for index, value in enumerate(values)
+        ]
+
+    def mapping(self, values: Mapping[Any, Any], path: str, depth: int) -> Any:
+        """A JSON object if the keys allow it, or else pairs."""
+        prefix = _prefix(path, depth)
+        depth += 1
+        if set(map(type, values)) <= _ONLY_TEXT:
+            keys = "".join(values)
+            if "$" not in keys and _fits_json(keys):
+                return {
+                    key: _handlers[type(value)](self, value, prefix + key, depth)
+                    for key, value in values.items()
+                }
+        pairs = []
+        for key, value in values.items():
+            tensors = len(self.names)
+            name = self.encode(key, f"a key of {path or 'the object'}", depth)
+            if len(self.names) > tensors or (type(key) is not int and _frameworks.stateful(key)):
+                raise unstorable(path, "one of its keys is a tensor or an object. Use names")
+            pairs.append([name, self.encode(value, f"{prefix}{key}", depth)])
+        return {"$dict": pairs}
+
+
+_ONLY_TEXT = {str}
+
+
+def _prefix(path: str, depth: int) -> str:
+    if depth >= MAX_DEPTH:
+        raise unstorable(
+            f"{path[:200]}...", f"it nests deeper than {MAX_DEPTH} levels. Does it hold itself?"
+        )
+    return path + "/" if path else ""
+
+
+def _fits_json(text: str) -> bool:
+    """Strict JSON parsers refuse zero bytes and lone surrogates."""
+    return "\0" not in text and (text.isascii() or text.encode(errors="replace").decode() == text)
+
+
+def _float(value: float) -> Any:
+    return value if math.isfinite(value) else {"$float": struct.pack(">d", value).hex()}
+
+
+def _ordered_dict(encoder: Encoder, value: OrderedDict[Any, Any], path: str, depth: int) -> Any:
+    node = {"$ordered": encoder.mapping(value, path, depth)}
+    # PyTorch hangs its modules' versions on a state_dict; version 1 is as good as none.
+    versions = getattr(value, "_metadata", None)
+    if isinstance(versions, dict):
+        changed = {name: entry for name, entry in versions.items() if entry != {"version": 1}}
+        node["metadata"] = encoder.mapping(changed, path, depth)
+    return node
+
+
+def _default_dict(encoder: Encoder, value: defaultdict[Any, Any], path: str, depth: int) -> Any:
+    factory = getattr(value.default_factory, "__name__", "")
+    if FACTORIES.get(factory) is not value.default_factory:
+        raise unstorable(path, "this defaultdict's factory is code. Use a dict, or a built-in type")
+    return {"$defaultdict": encoder.mapping(value, path, depth), "factory": factory}
+
+
+def _set(tag: str) -> Handler:
+    def encode(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
+        tensors = len(encoder.names)
+        items = encoder.items(value, path, depth)
+        if len(encoder.names) > tensors:
+            raise unstorable(path, "it is a set of tensors. Use a list or a dict")
+        return {tag: items}
+
+    return encode
+
+
+def _object(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
+    stateful = _frameworks.stateful(value)
+    if not stateful:
+        kind = type(value)
+        raise unstorable(
+            path,
+            f"it is a {kind.__module__}.{kind.__qualname__}, and stillframe stores no code. Turn "
+            "it into tensors, numbers, strings, lists and dicts, or give it state_dict() and "
+            "load_state_dict()",
+        )
+    _prefix(path, depth)
+    return None if encoder.rehearsal else encoder.encode(stateful.get(), path, depth + 1)
+
+
+class _Handlers(dict[type, Handler]):
+    """By exact type: a subclass of dict or int would not come back as itself."""
+
+    def __missing__(self, kind: type) -> Handler:
+        found = (module.handler_for(kind) for module in _frameworks.in_use())
+        handler: Handler = next(filter(None, found), _object)
+        self[kind] = handler
+        return handler
+
+
+_handlers = _Handlers(
+    {
+        type(None): lambda e, v, p, d: v,
+        bool: lambda e, v, p, d: v,
+        int: lambda e, v, p, d: v if -(2**63) <= v < 2**63 else {"$int": hex(v)},
+        float: lambda e, v, p, d: _float(v),
+        complex: lambda e, v, p, d: {"$complex": [_float(v.real), _float(v.imag)]},
+        str: lambda e, v, p, d: (
+            v if _fits_json(v) else {"$str": v.encode(errors="surrogatepass").hex()}
+        ),
+        bytes: lambda e, v, p, d: {"$bytes": v.hex()},
+        bytearray: lambda e, v, p, d: {"$bytearray": v.hex()},
+        range: lambda e, v, p, d: {"$range": e.items((v.start, v.stop, v.step), p, d)},
+        list: Encoder.items,
+        tuple: lambda e, v, p, d: {"$tuple": e.items(v, p, d)},
+        set: _set("$set"),
+        frozenset: _set("$frozenset"),
+        deque: lambda e, v, p, d: {"$deque": e.items(v, p, d), "maxlen": v.maxlen},
+        dict: Encoder.mapping,
+        OrderedDict: _ordered_dict,
+        Counter: lambda e, v, p, d: {"$counter": e.mapping(v, p, d)},
+        defaultdict: _default_dict,
+    }
+)

@@ -1,0 +1,51 @@
+import logging
+
+_log = logging.getLogger("stillframe")
+
+
+def warn(message: str) -> None:
+    _log.warning("stillframe: %s", message)
+
+
+class Error(Exception):
+    """Base of every error. Its text names the thing, the cause and the remedy."""
+
+    __module__ = "stillframe"
+
+
+class UsageError(Error, ValueError):
+    """A wrong argument or order of calls, or a value that cannot be stored."""
+
+    __module__ = "stillframe"
+
+
+class NotFoundError(Error):
+    """There is no such location, snapshot, step, tag or key."""
+
+    __module__ = "stillframe"
+
+
+class DamagedError(Error):
+    """No snapshot that would do is intact."""
+
+    __module__ = "stillframe"
+
+
+class MismatchError(Error):
+    """The state differs from the snapshot."""
+
+    __module__ = "stillframe"
+
+
+class SupersededError(Error):
+    """A later job has taken over the run."""
+
+    __module__ = "stillframe"
+
+
+class EmptyError(NotFoundError):
+    """The run never committed a snapshot."""
+
+
+def unstorable(path: str, reason: str) -> UsageError:
+    return UsageError(f"cannot store {path or 'the object'}: {reason}")

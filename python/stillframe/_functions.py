@@ -1,0 +1,120 @@
+"""Blocking stand-ins for torch.save and torch.load, and a listing."""
+
+import ctypes
+import json
+from collections.abc import Iterable
+from contextlib import closing
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from . import _arguments, _frameworks, _native
+from ._capture import Capture, collector_paused
+from ._decode import decode
+from ._encode import Encoder
+from ._errors import NotFoundError
+from ._native import check, lib
+from ._reader import Reader, Reading
+
+# The caller waits anyway, so a little memory that is reused beats an image of the whole state.
+_STAGING_BYTES = 128 * 2**20
+
+
+def save(obj: Any, location: _arguments.Location, step: int = 0, *, tag: str | None = None) -> None:
+    """Adds `obj` to the run at `location`, and returns once it is durable. It prunes nothing."""
+    path = _arguments.location(location)
+    step = _arguments.whole_number("the step", step, 0)
+    encoded_tag = _arguments.tag(tag)
+    options = _native.Options(
+        size=ctypes.sizeof(_native.Options),
+        every=1,
+        staging_bytes=_STAGING_BYTES,
+        start=_native.START_APPEND,
+    )
+    with collector_paused():
+        capture, encoder, handle = Capture(), Encoder(), ctypes.c_void_p()
+        state = capture.describe(encoder, obj, None, None)
+        check(lib.sf_open(path, options, handle))
+        try:
+            check(lib.sf_save(handle, step, state, encoded_tag))
+        finally:
+            check(lib.sf_close(handle))
+
+
+def _pick(saved: Any, keys: list[str], reading: Reading, above: str = "") -> dict[Any, Any]:
+    """The entries that `keys` name. A key may be a path, such as "optim/state"."""
+    names = {str(name): name for name in saved} if isinstance(saved, dict) else {}
+    picked = {names[key]: saved[names[key]] for key in keys if key in names}
+    deeper: dict[str, list[str]] = {}
+    for key in keys:
+        head, _, rest = key.partition("/")
+        if key not in names and not (rest and head in names):
+            there = ", ".join(above + name for name in list(names)[:20]) or "no dict there"
+            raise NotFoundError(f"{reading.name} has no key {above + key!r}. It has {there}")
+        if key not in names and names[head] not in picked:
+            deeper.setdefault(head, []).append(rest)
+    for head, rests in deeper.items():
+        picked[names[head]] = _pick(saved[names[head]], rests, reading, f"{above}{head}/")
+    return picked
+
+
+def load(
+    location: _arguments.Location,
+    step: int | None = None,
+    *,
+    tag: str | None = None,
+    keys: Iterable[str] | None = None,
+    device: Any = None,
+) -> Any:
+    """Returns the tree in the newest intact snapshot, or the one named. It only reads.
+
+    `keys` reads just those entries. Tensors go to `device`, or else to where they were saved from.
+    """
+    path = _arguments.location(location)
+    wanted = None if keys is None else _arguments.paths("keys", keys)
+    if device is not None and device != "cpu":
+        _frameworks.named("torch").ordinal_of(device)
+
+    def plan(reading: Reading) -> tuple[Reading, Any]:
+        saved = reading.state if wanted is None else _pick(reading.state, wanted, reading)
+        return reading, reading.new(saved, device)
+
+    with closing(Reader(path, step, tag)) as reader, collector_paused():
+        reading, tree = reader.read_newest_intact(plan)
+        return reading.finished(tree)
+
+
+class Snapshot(dict[str, Any]):
+    """A row of `stillframe ls --json`. Its keys can be read as attributes too."""
+
+    __module__ = "stillframe"
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def _time(milliseconds: int) -> str | None:
+    try:
+        moment = datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(milliseconds=milliseconds)
+    except OverflowError:
+        return None
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if milliseconds > 0 else None
+
+
+def snapshots(location: _arguments.Location) -> list[Snapshot]:
+    """Lists a run's snapshots, oldest first, without reading their data."""
+    rows: list[dict[str, Any]] = []
+
+    def visit(context: Any, info: Any) -> None:
+        rows.append({name: getattr(info[0], name) for name, *_ in _native.SnapshotInfo._fields_})
+
+    check(lib.sf_list(_arguments.location(location), _native.Visitor(visit), None))
+    for row in rows:
+        for key in ("name", "status", "problem", "tag"):
+            row[key] = row[key] and _native.text(row[key])
+        row["time"] = _time(row.pop("time_ms"))
+        row["meta"] = row["meta"] and json.loads(row["meta"])
+        row["extra"] = row["extra"] and decode(row["extra"], [], f"step {row['step']}")
+    return [Snapshot(row) for row in rows]

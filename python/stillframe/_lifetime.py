@@ -1,0 +1,56 @@
+"""The process's open checkpointers: one for each location, all flushed at exit."""
+
+import atexit
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+
+_closers: dict[bytes, Callable[[], None]] = {}
+
+
+def close_previous(location: bytes) -> None:
+    if close := _closers.get(location):
+        close()
+
+
+def remember(location: bytes, close: Callable[[], None]) -> None:
+    _closers[location] = close
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        # A forked worker ends without running atexit.
+        sys.modules["multiprocessing.util"].Finalize(None, _flush_worker, exitpriority=100)
+
+
+def forget(location: bytes) -> None:
+    _closers.pop(location, None)
+
+
+def _close_all() -> bool:
+    durable = True
+    for close in list(_closers.values()):
+        try:
+            close()
+        except BaseException as error:
+            print(f"stillframe: {str(error) or 'interrupted while saving'}", file=sys.stderr)
+            durable = False
+    return durable
+
+
+def _flush_worker() -> None:
+    if not _close_all():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+@atexit.register
+def _flush() -> None:
+    if not _close_all():
+        # Python gives no way to change the status by now. This has C's exit() call _exit(1), after
+        # the other exit handlers have run and Python has flushed its files.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+
+
+os.register_at_fork(after_in_child=_closers.clear)

@@ -1,0 +1,199 @@
+"""stillframe.h, through ctypes, so that one wheel serves every Python."""
+
+import ctypes
+from ctypes import (
+    POINTER,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+
+from . import _errors
+
+OK, INVALID, PENDING = 0, 1, 14
+HOST = -1
+AUTO = 2**64 - 1
+TENSOR_STABLE = 1
+START_RESUME, START_FRESH, START_APPEND = range(3)
+UNTIL_DURABLE, UNTIL_PRUNED = range(2)
+FOR_STEP, FOR_SAVE = range(2)
+
+# Waits are cut this short so that Ctrl-C gets through.
+WAIT_SLICE_MS = 100
+
+
+class Tensor(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("data", c_void_p),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("global_shape", POINTER(c_int64)),
+        ("global_offset", POINTER(c_int64)),
+        ("dimensions", c_uint32),
+        ("item_bytes", c_uint32),
+        ("device", c_int32),
+        ("flags", c_uint32),
+    )
+
+
+class Streams(Structure):
+    _fields_ = (("handles", POINTER(c_void_p)), ("count", c_size_t))
+
+
+class State(Structure):
+    _fields_ = (
+        ("tensors", c_void_p),
+        ("tensor_count", c_size_t),
+        ("values", c_char_p),
+        ("extra", c_char_p),
+        ("streams", Streams),
+    )
+
+
+class Options(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("every", c_uint64),
+        ("keep", c_uint64),
+        ("keep_every", c_uint64),
+        ("staging_bytes", c_uint64),
+        ("spare_bytes", c_uint64),
+        ("meta", c_char_p),
+        ("start", c_int),
+    )
+
+
+class Selector(Structure):
+    _fields_ = (("step", c_int64), ("tag", c_char_p))
+
+
+class Stats(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("committed", c_uint64),
+        ("dropped", c_uint64),
+        ("failed", c_uint64),
+        ("durable_step", c_int64),
+        ("state_bytes", c_uint64),
+        ("written_bytes", c_uint64),
+        ("staging_bytes", c_uint64),
+        ("spare_bytes", c_uint64),
+        ("spare_peak_bytes", c_uint64),
+        ("blocked_seconds", c_double),
+        ("stalled_seconds", c_double),
+        ("durable_seconds", c_double),
+        ("interval_seconds", c_double),
+        ("io", c_char_p),
+    )
+
+
+class SnapshotInfo(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("status", c_char_p),
+        ("problem", c_char_p),
+        ("tag", c_char_p),
+        ("meta", c_char_p),
+        ("extra", c_char_p),
+        ("step", c_int64),
+        ("time_ms", c_int64),
+        ("attempt", c_uint64),
+        ("tensor_count", c_uint64),
+        ("bytes", c_uint64),
+        ("stored_bytes", c_uint64),
+        ("abandoned", c_bool),
+    )
+
+
+class StoredTensor(Structure):
+    _fields_ = (
+        ("tensor", Tensor),
+        ("buffer", c_uint64),
+        ("offset_bytes", c_uint64),
+        ("span_bytes", c_uint64),
+    )
+
+
+class Contents(Structure):
+    _fields_ = (
+        ("info", POINTER(SnapshotInfo)),
+        ("values", c_char_p),
+        ("tensors", POINTER(StoredTensor)),
+        ("tensor_count", c_size_t),
+        ("buffer_bytes", POINTER(c_uint64)),
+        ("buffer_count", c_size_t),
+    )
+
+
+Visitor = ctypes.CFUNCTYPE(None, c_void_p, POINTER(SnapshotInfo))
+
+lib = ctypes.CDLL(str(Path(__file__).with_name("libstillframe.so")))
+
+for _name, _result, *_arguments in (
+    ("sf_error_message", c_char_p),
+    ("sf_version", c_char_p),
+    ("sf_queue_warnings", None),
+    ("sf_next_warning", c_char_p),
+    ("sf_open", c_int, c_char_p, POINTER(Options), POINTER(c_void_p)),
+    ("sf_due", c_int, c_void_p, c_int64, c_int, c_int, POINTER(c_bool)),
+    ("sf_digest_ahead", c_int, c_void_p, POINTER(Streams)),
+    ("sf_take", c_int, c_void_p, POINTER(State), c_char_p),
+    ("sf_save", c_int, c_void_p, c_int64, POINTER(State), c_char_p),
+    ("sf_prepare", c_int, c_void_p, POINTER(State)),
+    ("sf_resume", c_int, c_void_p, c_void_p),
+    ("sf_fence", c_int, c_void_p, POINTER(Streams)),
+    ("sf_fence_without_spare", c_int, c_void_p),
+    ("sf_wait", c_int, c_void_p, c_int, c_int),
+    ("sf_get_stats", None, c_void_p, POINTER(Stats)),
+    ("sf_close", c_int, c_void_p),
+    ("sf_list", c_int, c_char_p, Visitor, c_void_p),
+    ("sf_reader_open", c_int, c_char_p, POINTER(Selector), POINTER(c_void_p)),
+    ("sf_reader_contents", POINTER(Contents), c_void_p),
+    ("sf_reader_read", c_int, c_void_p, c_void_p, c_size_t),
+    ("sf_reader_fall_back", c_int, c_void_p),
+    ("sf_reader_close", None, c_void_p),
+):
+    getattr(lib, _name).restype = _result
+    getattr(lib, _name).argtypes = _arguments
+
+lib.sf_queue_warnings()
+VERSION: str = lib.sf_version().decode()
+
+_ERRORS: dict[int, type[_errors.Error]] = {
+    INVALID: _errors.UsageError,
+    2: _errors.NotFoundError,
+    3: _errors.EmptyError,
+    4: _errors.DamagedError,
+    5: _errors.MismatchError,
+    10: _errors.SupersededError,
+}
+
+
+def text(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")
+
+
+def error_for(status: int) -> _errors.Error | None:
+    """The error of the call that just returned, if any. Also logs the warnings so far."""
+    error = None
+    if status not in (OK, PENDING):
+        error = _ERRORS.get(status, _errors.Error)(text(lib.sf_error_message()))
+    while warning := lib.sf_next_warning():
+        _errors.warn(text(warning))
+    return error
+
+
+def check(status: int) -> None:
+    if error := error_for(status):
+        raise error

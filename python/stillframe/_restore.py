@@ -1,0 +1,239 @@
+"""Matches a live state with a snapshot, and refuses before anything is overwritten."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from . import _frameworks, _random
+from ._decode import Composite, Stored, rebuild
+from ._errors import Error, MismatchError, UsageError, warn
+from ._matching import child, children, describe, holds_tensors, memory_of, pairs, why_not
+from ._reader import Reading, lies_alike
+from ._table import span
+
+_DIFFERENCES_SHOWN = 20
+RANDOM = "random"
+
+
+class Restore:
+    """Plans when it is made. After the read, apply() hands the values to their owners."""
+
+    def __init__(self, reading: Reading, state: dict[str, Any], skip: list[str]) -> None:
+        self._reading = reading
+        self._skip = dict.fromkeys(skip, False)
+        self._differences: list[str] = []
+        self._afterwards: list[tuple[str, Callable[[], Any]]] = []
+        self._claims: list[tuple[int, int, int, tuple[int, int], str]] = []
+        self._adopted: dict[tuple[int, int], tuple[int, int]] = {}
+        self._kept: set[int] = set()
+        self.step, self.extra = reading.step, reading.extra
+        self.finished = reading.finished
+
+        saved = reading.state if isinstance(reading.state, dict) else {}
+        for name, live in state.items():
+            if live is None or self.skips(name):
+                continue
+            if name not in saved:
+                self.differs(name, "is not in the snapshot")
+            elif self._merge(live, saved[name], name) is not live:
+                self.differs(
+                    name, f"is {describe(live)} here, and {describe(saved[name])} in the snapshot"
+                )
+        self._unused = [
+            str(name)
+            for name, value in saved.items()
+            if value is not None and state.get(name) is None and not self.skips(str(name))
+        ]
+        self._restore_random = not self.skips(RANDOM)
+        self._check_ties()
+        self._refuse_if_different()
+
+    def apply(self) -> None:
+        for path, action in self._afterwards:
+            try:
+                action()
+            except Exception as error:
+                raise Error(
+                    f"cannot restore {path} from {self._reading.name}: {error!r}. The state is "
+                    f"partly restored; fix that, or pass skip=[{path!r}]"
+                ) from error
+        self._afterwards.clear()
+        if self._unused:
+            warn(
+                f"{self._reading.name} also holds {', '.join(self._unused)}, which the state lacks"
+            )
+        # Last, because loading may draw random numbers.
+        if self._restore_random:
+            _random.set_state(self._reading.random)
+
+    # ---- For the frameworks' planners too ----
+
+    def differs(self, path: str, how: str) -> None:
+        self._differences.append(f"{path} {how}")
+
+    def afterwards(self, path: str, action: Callable[[], Any]) -> None:
+        self._afterwards.append((path, action))
+
+    def skips(self, path: str) -> bool:
+        """A skipped name covers what is under it: "model/head" covers "model/head.weight"."""
+        hits = [name for name in self._skip if f"{path}.".startswith((f"{name}.", f"{name}/"))]
+        self._skip.update(dict.fromkeys(hits, True))
+        return bool(hits)
+
+    def fill(self, live: Any, saved: Any, path: str) -> Any:
+        """The live tensor takes the saved values, or that is a difference."""
+        problem = why_not(live, saved)
+        if problem:
+            self.differs(path, problem)
+        else:
+            for part, stored in pairs(live, saved):
+                self._write(part, stored, path)
+        return live
+
+    def adopt(self, live: Any, saved: Any, device: Any = None) -> Any:
+        """The saved value, for load_state_dict(): in the live tensors where they fit."""
+        if not isinstance(saved, (Stored, Composite)):
+            return rebuild(saved, lambda key, item: self.adopt(child(live, key), item, device))
+        if why_not(live, saved) or not all(self._is_free(*p) for p in pairs(live, saved)):
+            return self._reading.new(saved, device)
+        for part, stored in pairs(live, saved):
+            self._write(part, stored, stored.name)
+        return live
+
+    # ---- Tensors ----
+
+    def _is_free(self, live: Any, stored: Stored) -> bool:
+        """Objects may use one tensor twice by chance, as schedulers do at the start."""
+        memory = memory_of(live)
+        source = (stored.buffer, stored.offset_bytes)
+        return not memory or self._adopted.get((memory.device, memory.address), source) == source
+
+    def _write(self, live: Any, stored: Stored, path: str) -> None:
+        framework = _frameworks.of_array(live)
+        assert framework
+        self._reading.into(live, stored, framework)
+        memory = framework.memory_of(live)
+        if memory and stored.span_bytes:
+            self._adopted[memory.device, memory.address] = (stored.buffer, stored.offset_bytes)
+            if lies_alike(memory, stored):
+                end = memory.address + span(stored.shape, memory.strides) * stored.item_bytes
+                source = (stored.buffer, stored.offset_bytes - memory.address)
+                self._claims.append((memory.device, memory.address, end, source, path))
+
+    def _check_ties(self) -> None:
+        """Live tensors that share memory cannot take different values."""
+        furthest = None
+        for claim in sorted(self._claims):
+            device, start, end, source, path = claim
+            if furthest and (device, start) < (furthest[0], furthest[2]) and source != furthest[3]:
+                self.differs(path, f"is tied to {furthest[4]} here, and not in the snapshot")
+            if not furthest or (device, end) > (furthest[0], furthest[2]):
+                furthest = claim
+
+    # ---- The user's own containers, and the objects in them ----
+
+    def _merge(self, live: Any, saved: Any, path: str) -> Any:
+        """What should stand where `live` does: itself, wherever it can be changed in place."""
+        self._kept.add(id(live))
+        if self.skips(path):
+            return live
+        if _frameworks.of_array(live):
+            return self.fill(live, saved, path)
+        if stateful := _frameworks.stateful(live):
+            self._plan_object(live, stateful, saved, path)
+            return live
+        if isinstance(live, dict) and isinstance(saved, dict):
+            lacking = [key for key in live if key not in saved]
+        elif type(live) is type(saved) and isinstance(live, (list, tuple, deque)):
+            lacking = list(range(len(saved), len(live)))
+        elif type(live) is type(saved) and isinstance(live, (set, bytearray)):
+            self.afterwards(path, lambda: _refill(live, saved))
+            return live
+        else:
+            if _holds_live_parts(live):
+                self.differs(
+                    path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
+                )
+                return live
+            return self._reading.new(saved)
+
+        kept = [key for key in lacking if self.skips(f"{path}/{key}")]
+        for key in lacking:
+            if key not in kept and _holds_live_parts(live[key]):
+                self.differs(f"{path}/{key}", "is not in the snapshot")
+        merged = rebuild(
+            saved, lambda key, item: self._merge(child(live, key), item, f"{path}/{key}")
+        )
+        if isinstance(live, tuple):
+            same = len(merged) == len(live) and all(
+                a is b for a, b in zip(merged, live, strict=True)
+            )
+            return live if same else merged
+        for key in kept:
+            self._kept.add(id(live[key]))
+            if isinstance(live, dict):
+                merged[key] = live[key]
+            else:
+                merged.append(live[key])
+        self.afterwards(path, lambda: _refill(live, merged, self._finish_new))
+        return live
+
+    def _finish_new(self, item: Any) -> Any:
+        """Live containers keep their identity, and finish their own items."""
+        if id(item) in self._kept:
+            return item
+        if type(item) is tuple:
+            return tuple(map(self._finish_new, item))
+        return self.finished(item)
+
+    def _plan_object(
+        self, live: Any, stateful: _frameworks.Stateful, saved: Any, path: str
+    ) -> None:
+        if _frameworks.if_in_use("torch"):
+            planner = _frameworks.named("torch_restore").planner_for(live, saved)
+            if planner:
+                if isinstance(saved, dict):
+                    planner(self, live, saved, path)
+                else:
+                    self.differs(
+                        path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
+                    )
+                return
+        planned = self.adopt(stateful.get() if holds_tensors(saved) else None, saved)
+        self.afterwards(path, lambda: stateful.set(self.finished(planned)))
+
+    def _refuse_if_different(self) -> None:
+        for name, used in self._skip.items():
+            if not used:
+                raise UsageError(
+                    f"skip names {name!r}, which is in neither the state nor {self._reading.name}. "
+                    "Name an entry of the state, or a part of a model or a container"
+                )
+        if not self._differences:
+            return
+        lines = self._differences[:_DIFFERENCES_SHOWN]
+        if len(self._differences) > len(lines):
+            lines.append(f"and {len(self._differences) - len(lines)} more")
+        raise MismatchError(
+            f"the state does not match {self._reading.name}, so nothing was read from it:\n  "
+            + "\n  ".join(lines)
+            + "\nBuild it as it was, leave parts out with skip=[...], or use a new location"
+        )
+
+
+def _holds_live_parts(live: Any) -> bool:
+    """Whether dropping this would drop a tensor or an object, which the program may still use."""
+    return bool(_frameworks.of_array(live) or _frameworks.stateful(live)) or any(
+        map(_holds_live_parts, children(live))
+    )
+
+
+def _refill(live: Any, values: Any, finish: Callable[[Any], Any] = lambda item: item) -> None:
+    live.clear()
+    if isinstance(live, dict):
+        for key, item in values.items():
+            live[key] = finish(item)
+    elif isinstance(live, set):
+        live.update(values)
+    else:
+        live.extend(map(finish, values))

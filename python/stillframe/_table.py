@@ -1,0 +1,106 @@
+"""The tensors of one snapshot, as the library's array of sf_tensor."""
+
+import ctypes
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from . import _native
+
+# (dtype name, item bytes), shape, strides or None for row-major, device, whether it is stable
+Layout = tuple[tuple[str, int], Sequence[int], Sequence[int] | None, int, bool]
+
+_WORDS = ctypes.sizeof(_native.Tensor) // 8
+_NAME, _DATA = _native.Tensor.name.offset // 8, _native.Tensor.data.offset // 8
+_MAX_NAME_BYTES = 4096
+
+
+class Memory(NamedTuple):
+    """Where a live tensor's items are. Strides count items."""
+
+    address: int
+    device: int
+    strides: Sequence[int]
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Items from the first to the last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def has_gaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride > covered:
+            return 0 not in shape
+        covered += (size - 1) * stride
+    return False
+
+
+def overlapping(layouts: list[Layout], addresses: list[int]) -> set[int]:
+    """The rows whose memory, gaps included, meets that of another row."""
+    found: set[int] = set()
+    furthest, reach = 0, (_native.HOST - 1, 0)
+    for row in sorted(range(len(layouts)), key=lambda row: (layouts[row][3], addresses[row])):
+        (_, item_bytes), shape, strides, device, _ = layouts[row]
+        items = math.prod(shape) if strides is None else span(shape, strides)
+        if items and (device, addresses[row]) < reach:
+            found |= {row, furthest}
+        end = (device, addresses[row] + items * item_bytes)
+        if end > reach:
+            furthest, reach = row, end
+    return found
+
+
+class Table:
+    """Rebuilt when a name or a layout changes; otherwise only the addresses are written."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._layouts: list[Layout] = []
+        self._words = array("Q")
+        self._pointed_to: list[Any] = []
+        self.devices: set[int] = set()
+
+    def update(self, names: list[str], layouts: list[Layout], addresses: list[int]) -> int:
+        """Returns the array's address."""
+        if layouts != self._layouts or names != self._names:
+            self._build(names, layouts)
+        self._words[_DATA::_WORDS] = array("Q", addresses)
+        return self._words.buffer_info()[0]
+
+    def _build(self, names: list[str], layouts: list[Layout]) -> None:
+        entries = {layout: _entry(layout) for layout in set(layouts)}
+        packed = {layout: bytes(entry) for layout, entry in entries.items()}
+        words = array("Q", b"".join([packed[layout] for layout in layouts]))
+
+        encoded = [
+            name.replace("\0", "\\0").encode(errors="backslashreplace")[:_MAX_NAME_BYTES]
+            for name in names
+        ]
+        text = ctypes.create_string_buffer(b"\0".join(encoded))
+        starts, address = array("Q"), ctypes.addressof(text)
+        for name in encoded:
+            starts.append(address)
+            address += len(name) + 1
+        words[_NAME::_WORDS] = starts
+        self._names, self._layouts, self._words = names, layouts, words
+        self._pointed_to = [entries, text]
+        self.devices = {device for _, _, _, device, _ in entries} - {_native.HOST}
+
+
+def _entry(layout: Layout) -> _native.Tensor:
+    (dtype, item_bytes), shape, strides, device, stable = layout
+    numbers = ctypes.c_int64 * len(shape)
+    return _native.Tensor(
+        dtype=dtype.encode(),
+        shape=numbers(*shape),
+        strides=None if strides is None else numbers(*strides),
+        dimensions=len(shape),
+        item_bytes=item_bytes,
+        device=device,
+        flags=_native.TENSOR_STABLE if stable else 0,
+    )

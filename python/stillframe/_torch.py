@@ -1,0 +1,264 @@
+"""What stillframe knows about PyTorch's tensors, devices and random numbers."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from . import _torch_objects
+from ._decode import Stored
+from ._encode import Encoder, Handler
+from ._errors import Error, UsageError, unstorable, warn
+from ._native import HOST
+from ._table import Layout, Memory, has_gaps, span
+from ._torch_composites import encode_composite, is_composite
+
+NAME = "torch"
+Array = torch.Tensor
+
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+}
+_DESCRIBED = {dtype: (name, dtype.itemsize) for name, dtype in _DTYPES.items()}
+_REAL = {dtype: described for dtype, described in _DESCRIBED.items() if not dtype.is_complex}
+
+# ROCm builds call their devices "cuda" too, but the NVIDIA driver cannot reach them.
+_NVIDIA = torch.version.hip is None
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def memory_of(tensor: torch.Tensor) -> Memory | None:
+    """None if the bytes are out of reach, or are not the values."""
+    if tensor.is_conj() or tensor.is_neg() or not (tensor.is_cpu or (tensor.is_cuda and _NVIDIA)):
+        return None
+    return Memory(tensor.data_ptr(), tensor.get_device(), tensor.stride())
+
+
+def is_unfillable(tensor: torch.Tensor) -> bool:
+    """Whether it has no fixed memory to read into."""
+    return torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided
+
+
+def why_not_writable(tensor: torch.Tensor) -> str | None:
+    if tensor.is_meta:
+        return "is on the meta device; call to_empty() first"
+    return "has had its memory freed" if tensor.numel() and not tensor.data_ptr() else None
+
+
+# ---- Saving ----
+
+
+def _add_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stable: bool) -> int | None:
+    """The common case, which every step pays for. None if this is not it."""
+    try:
+        dtype = _REAL[tensor.dtype]
+        if not tensor.is_contiguous() or tensor.is_neg():
+            return None
+        if tensor.is_cuda and _NVIDIA:
+            layout = (dtype, tensor.shape, None, tensor.get_device(), stable)
+            if stable:
+                encoder.stable_storages.append(tensor.untyped_storage())
+        elif tensor.is_cpu:
+            layout = (dtype, tensor.shape, None, HOST, False)
+        else:
+            return None
+        return encoder.add(path, layout, tensor.data_ptr(), tensor)
+    except (KeyError, RuntimeError):
+        return None
+
+
+def _row(tensor: torch.Tensor, stable: bool) -> tuple[Layout, int, torch.Tensor]:
+    layout = (_DESCRIBED[tensor.dtype], tensor.shape, tensor.stride(), tensor.get_device(), stable)
+    return layout, tensor.data_ptr(), tensor
+
+
+def _compacted(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies the items as integers, since not every dtype can be copied as itself."""
+    words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    raw = tensor.detach().view(words.get(tensor.element_size(), tensor.dtype))
+    try:
+        return raw.contiguous().view(tensor.dtype)
+    except torch.cuda.OutOfMemoryError:
+        whole = raw.as_strided([span(raw.shape, raw.stride())], [1]).cpu()
+        return whole.as_strided(raw.shape, raw.stride()).contiguous().view(tensor.dtype)
+
+
+def _add_unusual_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stable: bool) -> int:
+    if tensor.is_meta:
+        raise unstorable(path, "it is on the meta device and has no values. Materialise it first")
+    if tensor.dtype not in _DESCRIBED or tensor.is_nested or tensor.layout != torch.strided:
+        raise unstorable(path, "it is a quantized, nested or MKL-DNN tensor. Store plain tensors")
+    if memory_of(tensor) is None:
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        tensor, stable = tensor if memory_of(tensor) else tensor.cpu(), False
+    # What lies in the gaps belongs to others, who may change it at any time.
+    gaps = has_gaps(tensor.shape, tensor.stride())
+    stable = stable and tensor.is_cuda and not gaps
+    if stable:
+        encoder.stable_storages.append(tensor.untyped_storage())
+    index = encoder.add(path, *_row(tensor, stable))
+
+    def compact_unless_tied() -> None:
+        if not encoder.is_tied(index):
+            encoder.replace(index, *_row(_compacted(tensor), False))
+
+    if gaps and not encoder.rehearsal:
+        encoder.last_steps.append(compact_unless_tied)
+    return index
+
+
+def _encode_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int) -> Any:
+    kind = type(tensor)
+    parameter = kind is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
+    stable = encoder.stable_parameters if parameter else encoder.stable
+    index = _add_tensor(encoder, tensor, path, stable)
+    if index is None:
+        if is_composite(tensor):
+            return encode_composite(encoder, tensor, path, depth)
+        index = _add_unusual_tensor(encoder, tensor, path, stable)
+    if encoder.in_module or not (parameter or tensor.requires_grad):
+        return {"$tensor": index}
+    return {"$tensor": index, "parameter": parameter, "requires_grad": tensor.requires_grad}
+
+
+def _encode_subclass(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int) -> Any:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise unstorable(path, "it is not initialised yet. Run a forward pass first")
+    if is_composite(tensor):
+        return encode_composite(encoder, tensor, path, depth)
+    return _encode_tensor(encoder, tensor, path, depth)
+
+
+def handler_for(kind: type) -> Handler | None:
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return _encode_tensor
+    if issubclass(kind, torch.Tensor):
+        return _encode_subclass
+    if kind is torch.Size:
+        return lambda e, v, p, d: {"$torch": ["size", list(v)]}
+    if kind in (torch.dtype, torch.device):
+        return lambda e, v, p, d: {"$torch": [kind.__name__, str(v).removeprefix("torch.")]}
+    return _torch_objects.handler_for(kind)
+
+
+# ---- Loading ----
+
+
+def decode_value(kind: str, value: Any) -> Any:
+    if kind == "size" and type(value) is list:
+        return torch.Size(value)
+    if kind == "dtype" and isinstance(vars(torch)[value], torch.dtype):
+        return vars(torch)[value]
+    return torch.device(str(value))
+
+
+def place(stored: Stored, device: Any) -> int:
+    """The device for a new tensor: the one asked for, or else the one that it was saved from."""
+    if device is None:
+        if stored.device == HOST or (_NVIDIA and stored.device < torch.cuda.device_count()):
+            return stored.device
+        if stored.device not in _missing_devices:
+            _missing_devices.add(stored.device)
+            warn(f"there is no GPU {stored.device} here; its tensors load into host memory")
+        return HOST
+    return ordinal_of(device)
+
+
+_missing_devices: set[int] = set()
+
+
+def ordinal_of(device: Any) -> int:
+    try:
+        device = torch.device(device)
+        if device.type == "cpu":
+            return HOST
+        if device.type == "cuda" and _NVIDIA and (device.index or 0) < torch.cuda.device_count():
+            return int(torch.cuda.current_device() if device.index is None else device.index)
+    except (RuntimeError, TypeError):
+        pass
+    raise UsageError(f'cannot load onto {device!r}: there is no such CUDA device. Use "cpu"')
+
+
+def allocate(size_bytes: int, device: int) -> tuple[Any, int]:
+    where = "cpu" if device == HOST else f"cuda:{device}"
+    buffer = torch.empty(size_bytes, dtype=torch.uint8, device=where)
+    return buffer, buffer.data_ptr()
+
+
+def view(buffer: torch.Tensor, offset_bytes: int, stored: Stored) -> torch.Tensor:
+    dtype = _DTYPES.get(stored.dtype)
+    if dtype is None or dtype.itemsize != stored.item_bytes:
+        raise Error(
+            f"cannot load {stored.name}: this PyTorch has no dtype {stored.dtype:.100}. Upgrade "
+            "it, or leave the tensor out"
+        )
+    return torch.empty(0, dtype=dtype, device=buffer.device).set_(
+        buffer.untyped_storage(), offset_bytes // dtype.itemsize, stored.shape, stored.strides
+    )
+
+
+def dress(tensor: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    requires_grad = bool(options.get("requires_grad"))
+    if options.get("parameter"):
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def copy(live: torch.Tensor, loaded: torch.Tensor) -> None:
+    live = live.detach()
+    for dimension, stride in enumerate(live.stride()):
+        if stride == 0 and live.numel():
+            live, loaded = live.narrow(dimension, 0, 1), loaded.narrow(dimension, 0, 1)
+    words = {1: torch.uint8, 2: torch.int16}.get(live.element_size())
+    if words and memory_of(live):
+        live, loaded = live.view(words), loaded.view(words)
+    with torch.inference_mode(live.is_inference()):
+        live.copy_(loaded)
+
+
+def note_written(tensors: list[torch.Tensor]) -> None:
+    """Tells autograd, which would otherwise trust the values that it saved before."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+# ---- Streams and random numbers ----
+
+
+def streams(devices: set[int]) -> list[int]:
+    """The current stream of each device, by ordinal."""
+    return [
+        torch.cuda.current_stream(device).cuda_stream if device in devices else 0
+        for device in range(max(devices) + 1)
+    ]
+
+
+def generator(value: Any) -> tuple[Any, Any] | None:
+    return (value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
+
+
+def _to_hex(state: torch.Tensor) -> str:
+    return ctypes.string_at(state.data_ptr(), state.numel()).hex()
+
+
+def _from_hex(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+
+
+def random_state() -> Any:
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {"cpu": _to_hex(torch.get_rng_state()), "cuda": [_to_hex(state) for state in gpus]}
+
+
+def set_random_state(state: Any) -> None:
+    torch.set_rng_state(_from_hex(state["cpu"]))
+    for device, text in enumerate(state["cuda"][: torch.cuda.device_count()]):
+        # Before CUDA starts, an earlier manual_seed() would be replayed after this.
+        torch.cuda.init()
+        torch.cuda.set_rng_state(_from_hex(text), device)

@@ -1,0 +1,95 @@
+"""Reading the state of PyTorch's modules, optimizers and data loaders."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from ._encode import Encoder, Handler
+from ._errors import UsageError, unstorable
+
+
+def unwrapped(module: Any) -> Any:
+    """The model inside torch.compile and DDP, whose wrappers prefix every name."""
+    while True:
+        if isinstance(module, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
+            module = module.module
+        elif type(module).__name__ == "OptimizedModule":
+            module = module._orig_mod
+        else:
+            return module
+
+
+def module_state(module: Any) -> Any:
+    """With its parameters as themselves, which is faster and tells them from buffers."""
+    if type(module).state_dict is not torch.nn.Module.state_dict or "state_dict" in vars(module):
+        return module.state_dict()
+    with torch.no_grad():
+        return module.state_dict(keep_vars=True)
+
+
+def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
+    # Lazy and meta modules get their values later, so there is nothing to check yet.
+    if encoder.rehearsal:
+        return None
+    before, encoder.in_module = encoder.in_module, True
+    node = encoder.encode(module_state(unwrapped(module)), path, depth + 1)
+    encoder.in_module = before
+    return node
+
+
+def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -> Any:
+    encoder.saw_optimizer = True
+    if encoder.rehearsal:
+        return None
+    state = optimizer.state_dict()
+    if type(state) is not dict or not {"state", "param_groups"} >= set(state):
+        return encoder.encode(state, path, depth + 1)
+    node = {}
+    for key, value in state.items():
+        # Schedulers change the groups' tensors between optimizer steps.
+        encoder.stable = key == "state" and encoder.stable_parameters
+        node[key] = encoder.encode(value, f"{path}/{key}" if path else key, depth + 1)
+    encoder.stable = False
+    return node
+
+
+def _refuse_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
+    raise unstorable(
+        path,
+        "a DataLoader does not know its position. Use StatefulDataLoader, from "
+        "torchdata.stateful_dataloader",
+    )
+
+
+def handler_for(kind: type) -> Handler | None:
+    if issubclass(kind, torch.nn.Module):
+        return _encode_module
+    if issubclass(kind, torch.optim.Optimizer):
+        return _encode_optimizer
+    if issubclass(kind, DataLoader) and not hasattr(kind, "state_dict"):
+        return _refuse_loader
+    return None
+
+
+def before_optimizer_steps(fence: Callable[[], None]) -> Callable[[], None]:
+    """For every optimizer, since wrappers hide theirs. Returns what undoes it."""
+
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
+        fence()
+
+    # A compiled optimizer must really call the hook, not trace it away.
+    return register_optimizer_step_pre_hook(torch.compiler.disable(hook)).remove
+
+
+def check_one_process() -> None:
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        ranks = distributed.get_world_size()
+        if ranks > 1:
+            raise UsageError(
+                f"this job has {ranks} ranks, and this version's Checkpointer serves one process. "
+                "Call stillframe.save() on one rank, and stillframe.load() on all"
+            )

@@ -1,0 +1,18 @@
+/* Warnings. They queue for a binding to collect, so that no library thread ever calls into one. */
+#ifndef SF_BASE_LOG_H
+#define SF_BASE_LOG_H
+
+#include "base/error.h"
+
+#include <stdatomic.h>
+
+void sf_warn(const char *format, ...) SF_PRINTF(1);
+
+#define sf_warn_once(...)                                                                          \
+    do {                                                                                           \
+        static atomic_flag warned_ = ATOMIC_FLAG_INIT;                                             \
+        if (!atomic_flag_test_and_set(&warned_))                                                   \
+            sf_warn(__VA_ARGS__);                                                                  \
+    } while (0)
+
+#endif

@@ -1,0 +1,22 @@
+/* Host memory for bulk data, and how much of it may be taken. */
+#ifndef SF_BASE_MEMORY_H
+#define SF_BASE_MEMORY_H
+
+#include "base/util.h"
+
+#define SF_HUGE_PAGE_BYTES (2 * SF_MIB)
+
+/*
+ * Maps a multiple of SF_HUGE_PAGE_BYTES: populated, in huge pages where the kernel has them, and
+ * absent from forked children.
+ */
+sf_status sf_memory_map(size_t size, uint8_t **memory);
+void sf_memory_unmap(uint8_t *memory, size_t size);
+
+/* What this process could still take, within the machine's memory and its cgroups' limits. */
+uint64_t sf_memory_available(void);
+
+/* The same, with /proc and /sys read below `root`. */
+uint64_t sf_memory_available_under(const char *root);
+
+#endif

@@ -1,0 +1,54 @@
+/* Clocks, threads and randomness. */
+#ifndef SF_BASE_SYSTEM_H
+#define SF_BASE_SYSTEM_H
+
+#include "base/error.h"
+
+#include <pthread.h>
+
+double sf_now_seconds(void);
+int64_t sf_wall_time_ms(void);
+uint64_t sf_random(void);
+size_t sf_cpu_count(void);
+
+/* The thread blocks all signals, which belong to the program. */
+sf_status sf_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context);
+
+/* Starts `wanted` alike. Join the `started` ones even after a failure. */
+sf_status sf_threads_start(pthread_t *threads, size_t wanted, size_t *started, const char *name,
+                           void *(*run)(void *), void *context);
+void sf_threads_join(const pthread_t *threads, size_t count);
+
+/* A lock, and a condition that is signalled whenever anything under the lock changes. */
+struct sf_monitor {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+};
+
+void sf_monitor_init(struct sf_monitor *monitor);
+void sf_monitor_destroy(struct sf_monitor *monitor);
+
+static inline void sf_lock(struct sf_monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->mutex);
+}
+
+static inline void sf_unlock(struct sf_monitor *monitor)
+{
+    pthread_mutex_unlock(&monitor->mutex);
+}
+
+static inline void sf_notify(struct sf_monitor *monitor)
+{
+    pthread_cond_broadcast(&monitor->changed);
+}
+
+static inline void sf_await(struct sf_monitor *monitor)
+{
+    pthread_cond_wait(&monitor->changed, &monitor->mutex);
+}
+
+/* Returns false once sf_now_seconds() has passed `deadline`. */
+bool sf_await_until(struct sf_monitor *monitor, double deadline);
+
+#endif

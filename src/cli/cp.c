@@ -1,0 +1,27 @@
+#include "cli/cli.h"
+#include "store/verify.h"
+
+static sf_status run(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged)
+{
+    /* First, so that a mistyped step creates no directory. */
+    uint64_t bytes;
+    SF_TRY(measure_selection(catalog, &arguments->selector, &bytes));
+    struct sf_catalog to;
+    sf_status status = sf_catalog_open(&to, arguments->locations[1], SF_VOLUME_CREATE);
+    if (status == SF_OK)
+        status = sf_check_destination(catalog, &to);
+    if (status == SF_OK)
+        status = scan_selection(arguments, catalog, &to, damaged);
+    sf_catalog_close(&to);
+    return status;
+}
+
+const struct command cp_command = {
+    .name = "cp",
+    .operands = "FROM_LOCATION TO_LOCATION",
+    .summary = "Copy snapshots, checking every byte",
+    .details = "Those already there are passed over, so run it again to resume or to catch up.",
+    .location_count = 2,
+    .options = OPTION_STEP | OPTION_TAG,
+    .run = run,
+};

@@ -1,0 +1,101 @@
+#include "cli/cli.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <time.h>
+
+json_t *json_text(const char *text)
+{
+    json_t *json = text ? json_string(text) : json_null();
+    char *ascii = json ? NULL : strdup(text);
+    for (char *at = ascii; at && *at; at++)
+        if (*at & 0x80)
+            *at = '?';
+    if (ascii)
+        json = json_string(ascii);
+    free(ascii);
+    return json;
+}
+
+void print_text(FILE *stream, const char *text)
+{
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        bool c1_control = at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0;
+        if (c1_control)
+            at++;
+        if (c1_control || *at < ' ' || *at == 0x7f)
+            fprintf(stream, "\\x%02x", *at);
+        else
+            fputc(*at, stream);
+    }
+}
+
+sf_status print_json(json_t *json)
+{
+    if (!json)
+        return sf_fail_memory();
+    json_dumpf(json, stdout, JSON_INDENT(2));
+    json_decref(json);
+    putchar('\n');
+    return SF_OK;
+}
+
+struct sf_short_text format_time(int64_t time_ms)
+{
+    struct sf_short_text out = {"-"};
+    time_t seconds = time_ms / 1000;
+    struct tm parts;
+    if (time_ms > 0 && gmtime_r(&seconds, &parts))
+        strftime(out.text, sizeof out.text, "%Y-%m-%dT%H:%M:%SZ", &parts);
+    return out;
+}
+
+static json_t *note_json(const char *note)
+{
+    return note ? json_loads(note, JSON_DECODE_ANY, NULL) : json_null();
+}
+
+json_t *snapshot_json(const struct sf_catalog *catalog, const struct sf_listed *listed)
+{
+    struct sf_name_text name;
+    struct sf_snapshot_info info = sf_catalog_info(catalog, listed, &name);
+    /* clang-format off */
+    return json_pack("{sI ss? ss sI sI sI so sI sb ss so so so}",
+                     "step", (json_int_t)info.step,
+                     "time", listed->commit ? format_time(info.time_ms).text : NULL,
+                     "status", info.status,
+                     "bytes", (json_int_t)info.bytes,
+                     "stored_bytes", (json_int_t)info.stored_bytes,
+                     "tensor_count", (json_int_t)info.tensor_count,
+                     "tag", json_text(info.tag),
+                     "attempt", (json_int_t)info.attempt,
+                     "abandoned", (int)info.abandoned,
+                     "name", info.name,
+                     "problem", json_text(info.problem),
+                     "meta", note_json(info.meta),
+                     "extra", note_json(info.extra));
+    /* clang-format on */
+}
+
+void report_outcome(json_t *report, const struct sf_catalog *catalog,
+                    const struct sf_listed *listed, const char *outcome)
+{
+    if (listed->status == SF_NOT_FOUND)
+        return;
+    if (report) {
+        json_t *json = snapshot_json(catalog, listed);
+        json_object_set_new(json, "outcome",
+                            json_string(listed->status == SF_OK ? outcome : "failed"));
+        json_array_append_new(report, json);
+        return;
+    }
+    printf("step %" PRId64 ": ", listed->id.step);
+    if (listed->status == SF_OK) {
+        printf("%s (%s)", outcome, sf_format_bytes(listed->commit->stored_bytes).text);
+    } else {
+        fputs(listed->status == SF_DAMAGED ? "damaged: " : "unsupported: ", stdout);
+        print_text(stdout, listed->problem);
+    }
+    putchar('\n');
+    fflush(stdout);
+}

@@ -1,0 +1,16 @@
+#include "cli/cli.h"
+
+static sf_status run(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged)
+{
+    return scan_selection(arguments, catalog, NULL, damaged);
+}
+
+const struct command verify_command = {
+    .name = "verify",
+    .operands = "LOCATION",
+    .summary = "Read every stored byte and check it",
+    .details = "Exits with 1 if any snapshot is damaged. It is safe beside a running job.",
+    .location_count = 1,
+    .options = OPTION_STEP | OPTION_TAG,
+    .run = run,
+};

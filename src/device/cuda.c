@@ -1,0 +1,215 @@
+#include "base/util.h"
+#include "device/cuda_driver.h"
+#include "device/device.h"
+
+#include <pthread.h>
+
+struct cuda_device {
+    struct sf_device base;
+    void *context, *copy_stream;
+    void *kernels[2];
+};
+
+static struct sf_cuda_driver driver;
+
+static struct cuda_device *cuda(struct sf_device *device)
+{
+    return (struct cuda_device *)device;
+}
+
+static sf_status check(const struct sf_device *device, const char *call, int result)
+{
+    if (result == 0)
+        return SF_OK;
+    const char *cause = NULL;
+    driver.cuGetErrorString(result, &cause);
+    sf_status status = result == CUDA_OUT_OF_MEMORY   ? SF_NO_MEMORY
+                       : result == CUDA_INVALID_VALUE ? SF_INVALID
+                                                      : SF_DEVICE;
+    return sf_fail(status,
+                   "%s failed on GPU %d: %s (CUDA error %d). Check nvidia-smi, and the job's log "
+                   "for an earlier CUDA error",
+                   call, device->ordinal, cause ? cause : "unknown error", result);
+}
+
+/*
+ * Each call runs in the device's context and leaves the thread as it found it. Without the relaxed
+ * mode, a background call would invalidate a CUDA graph that another thread is recording.
+ */
+static _Thread_local int capture_mode;
+
+static void enter(struct sf_device *device)
+{
+    driver.cuCtxPushCurrent(cuda(device)->context);
+    capture_mode = CUDA_CAPTURE_MODE_RELAXED;
+    driver.cuThreadExchangeStreamCaptureMode(&capture_mode);
+}
+
+static int leave(int result)
+{
+    void *context;
+    driver.cuThreadExchangeStreamCaptureMode(&capture_mode);
+    driver.cuCtxPopCurrent(&context);
+    return result;
+}
+
+#define RAW_CALL(device, function, ...) (enter(device), leave(driver.function(__VA_ARGS__)))
+#define CALL(device, function, ...)                                                                \
+    check(device, #function, RAW_CALL(device, function, __VA_ARGS__))
+
+static uint64_t free_bytes(struct sf_device *device)
+{
+    size_t available = 0, total = 0;
+    return RAW_CALL(device, cuMemGetInfo, &available, &total) == 0 ? available : 0;
+}
+
+static sf_status allocate(struct sf_device *device, size_t size, uint8_t **memory)
+{
+    return CALL(device, cuMemAlloc, memory, size);
+}
+
+static void release(struct sf_device *device, uint8_t *memory)
+{
+    RAW_CALL(device, cuMemFree, memory);
+}
+
+static sf_status allocate_jobs(struct sf_device *device, size_t count, struct sf_job **jobs)
+{
+    void *memory = NULL;
+    SF_TRY(CALL(device, cuMemHostAlloc, &memory, count * sizeof **jobs,
+                CUDA_HOST_PORTABLE | CUDA_HOST_DEVICE_MAPPED));
+    *jobs = memory;
+    return SF_OK;
+}
+
+static void release_jobs(struct sf_device *device, struct sf_job *jobs)
+{
+    RAW_CALL(device, cuMemFreeHost, jobs);
+}
+
+static sf_status pin(struct sf_device *device, uint8_t *memory, size_t size)
+{
+    return CALL(device, cuMemHostRegister, memory, size, CUDA_HOST_PORTABLE);
+}
+
+static void unpin(struct sf_device *device, uint8_t *memory)
+{
+    RAW_CALL(device, cuMemHostUnregister, memory);
+}
+
+static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
+{
+    /* Querying a stream that is recording would invalidate its graph. */
+    int recording = 0;
+    if (RAW_CALL(device, cuStreamIsCapturing, stream, &recording) == 0 && recording)
+        return SF_STREAM_RECORDING;
+    return RAW_CALL(device, cuStreamQuery, stream) == CUDA_NOT_READY ? SF_STREAM_BUSY
+                                                                     : SF_STREAM_IDLE;
+}
+
+static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel kernel,
+                        struct sf_job *jobs, size_t count)
+{
+    if (count == 0)
+        return SF_OK;
+    bool digest = kernel == SF_KERNEL_DIGEST;
+    unsigned blocks = (unsigned)(digest ? sf_divide_up(count, SF_DIGEST_THREADS / 32) : count);
+    unsigned threads = digest ? SF_DIGEST_THREADS : SF_COPY_THREADS;
+    uint32_t job_count = (uint32_t)count;
+    void *arguments[] = {&jobs, &job_count};
+    return CALL(device, cuLaunchKernel, cuda(device)->kernels[kernel], blocks, 1, 1, threads, 1, 1,
+                0, stream, arguments, NULL);
+}
+
+static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
+{
+    if (!*mark)
+        SF_TRY(CALL(device, cuEventCreate, mark,
+                    CUDA_EVENT_BLOCKING_SYNC | CUDA_EVENT_DISABLE_TIMING));
+    return CALL(device, cuEventRecord, *mark, stream);
+}
+
+static sf_status await_mark(struct sf_device *device, void *mark)
+{
+    return CALL(device, cuEventSynchronize, mark);
+}
+
+static void release_mark(struct sf_device *device, void *mark)
+{
+    RAW_CALL(device, cuEventDestroy, mark);
+}
+
+static sf_status copy(struct sf_device *device, enum sf_direction direction, uint8_t *to,
+                      const uint8_t *from, size_t size)
+{
+    void *stream = cuda(device)->copy_stream;
+    return direction == SF_TO_HOST ? CALL(device, cuMemcpyDtoHAsync, to, from, size, stream)
+                                   : CALL(device, cuMemcpyHtoDAsync, to, from, size, stream);
+}
+
+static sf_status await_copies(struct sf_device *device)
+{
+    return CALL(device, cuStreamSynchronize, cuda(device)->copy_stream);
+}
+
+static sf_status await_all(struct sf_device *device)
+{
+    enter(device);
+    return check(device, "cuCtxSynchronize", leave(driver.cuCtxSynchronize()));
+}
+
+static const struct sf_device_ops cuda_ops = {
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .allocate_jobs = allocate_jobs,
+    .release_jobs = release_jobs,
+    .pin = pin,
+    .unpin = unpin,
+    .stream_state = stream_state,
+    .launch = launch,
+    .set_mark = set_mark,
+    .await_mark = await_mark,
+    .release_mark = release_mark,
+    .copy = copy,
+    .await_copies = await_copies,
+    .await_all = await_all,
+};
+
+static sf_status open_device(struct cuda_device *self, int ordinal)
+{
+    struct sf_device *device = &self->base;
+    device->ordinal = ordinal;
+    static bool loaded;
+    if (!loaded)
+        SF_TRY(sf_cuda_driver_load(&driver));
+    loaded = true;
+
+    int handle;
+    void *module;
+    SF_TRY(check(device, "cuInit", driver.cuInit(0)));
+    SF_TRY(check(device, "cuDeviceGet", driver.cuDeviceGet(&handle, ordinal)));
+    SF_TRY(check(device, "cuDevicePrimaryCtxRetain",
+                 driver.cuDevicePrimaryCtxRetain(&self->context, handle)));
+    SF_TRY(CALL(device, cuModuleLoadData, &module, sf_kernels_ptx));
+    SF_TRY(CALL(device, cuModuleGetFunction, &self->kernels[SF_KERNEL_DIGEST], module,
+                "sf_digest_jobs"));
+    SF_TRY(
+        CALL(device, cuModuleGetFunction, &self->kernels[SF_KERNEL_COPY], module, "sf_copy_jobs"));
+    SF_TRY(CALL(device, cuStreamCreate, &self->copy_stream, CUDA_STREAM_NON_BLOCKING));
+    device->ops = &cuda_ops;
+    return SF_OK;
+}
+
+sf_status sf_device_get(int ordinal, struct sf_device **device)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct cuda_device devices[SF_MAX_DEVICES];
+
+    pthread_mutex_lock(&lock);
+    sf_status status = devices[ordinal].base.ops ? SF_OK : open_device(&devices[ordinal], ordinal);
+    pthread_mutex_unlock(&lock);
+    if (status == SF_OK)
+        *device = &devices[ordinal].base;
+    return status;
+}

@@ -1,0 +1,70 @@
+/* The seam between stillframe and an accelerator. Every operation may be called from any thread. */
+#ifndef SF_DEVICE_DEVICE_H
+#define SF_DEVICE_DEVICE_H
+
+#include "base/error.h"
+#include "device/job.h"
+
+struct sf_device {
+    const struct sf_device_ops *ops;
+    int ordinal;
+};
+
+enum sf_stream_state {
+    SF_STREAM_IDLE,
+    SF_STREAM_BUSY,
+    SF_STREAM_RECORDING /* into a graph: work queued now would not run now */
+};
+
+enum sf_kernel {
+    SF_KERNEL_DIGEST, /* sets each job's digest */
+    SF_KERNEL_COPY    /* copies each job's source to its copy_to */
+};
+
+enum sf_direction { SF_TO_HOST, SF_TO_DEVICE };
+
+struct sf_device_ops {
+    /* Memory on the device. */
+    uint64_t (*free_bytes)(struct sf_device *device);
+    sf_status (*allocate)(struct sf_device *device, size_t size, uint8_t **memory);
+    void (*release)(struct sf_device *device, uint8_t *memory);
+
+    /* Host memory that kernels can read and write. */
+    sf_status (*allocate_jobs)(struct sf_device *device, size_t count, struct sf_job **jobs);
+    void (*release_jobs)(struct sf_device *device, struct sf_job *jobs);
+
+    /* Lets every device copy to and from this host memory at full speed. */
+    sf_status (*pin)(struct sf_device *device, uint8_t *memory, size_t size);
+    void (*unpin)(struct sf_device *device, uint8_t *memory);
+
+    /* Work on one of the user's streams. `jobs` stay in use until a later mark is reached. */
+    enum sf_stream_state (*stream_state)(struct sf_device *device, void *stream);
+    sf_status (*launch)(struct sf_device *device, void *stream, enum sf_kernel kernel,
+                        struct sf_job *jobs, size_t count);
+
+    /* A mark is reached when the work queued before it is done. set_mark() makes one if NULL. */
+    sf_status (*set_mark)(struct sf_device *device, void *stream, void **mark);
+    sf_status (*await_mark)(struct sf_device *device, void *mark);
+    void (*release_mark)(struct sf_device *device, void *mark);
+
+    /*
+     * Queues a copy on stillframe's own stream, which is not ordered against the user's. Fails with
+     * SF_INVALID, and harms nothing, if the device memory is no longer mapped.
+     */
+    sf_status (*copy)(struct sf_device *device, enum sf_direction direction, uint8_t *to,
+                      const uint8_t *from, size_t size);
+    sf_status (*await_copies)(struct sf_device *device);
+
+    /* Waits for all streams. */
+    sf_status (*await_all)(struct sf_device *device);
+};
+
+/* Opens a device on first use. It stays open for the life of the process. */
+sf_status sf_device_get(int ordinal, struct sf_device **device);
+
+static inline void *sf_stream_of(const struct sf_streams *streams, int ordinal)
+{
+    return streams && (size_t)ordinal < streams->count ? streams->handles[ordinal] : NULL;
+}
+
+#endif

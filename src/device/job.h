@@ -1,0 +1,16 @@
+/* The unit of work that the host and the GPU kernels share. */
+#ifndef SF_DEVICE_JOB_H
+#define SF_DEVICE_JOB_H
+
+#include "base/digest.h"
+
+enum { SF_DIGEST_THREADS = 128, SF_COPY_THREADS = 512 };
+
+struct sf_job {
+    const uint8_t *source;
+    uint8_t *copy_to;
+    uint32_t size;
+    struct sf_digest digest;
+};
+
+#endif

@@ -1,0 +1,290 @@
+#include "snapshot/capture.h"
+
+#include <string.h>
+
+enum { MAX_WORKERS = 8, WORKERS_KEPT_FOR_BLOCKS = 2 };
+
+struct sf_capture {
+    struct sf_flow flow;
+    uint64_t spare_limit;
+    pthread_t workers[MAX_WORKERS];
+    size_t worker_count, max_growers;
+    struct sf_lane *lanes[SF_MAX_DEVICES]; /* in the order they were opened; added under the lock */
+    size_t lane_count;
+};
+
+/* ---- Workers ---- */
+
+/* Copies a host block in, or checks a GPU block against the digests made at the call. */
+static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
+{
+    bool torn = false;
+    uint8_t *slot = block->slot->buffer.data;
+    size_t filled = 0;
+    for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++) {
+        struct sf_chunk *chunk = &plan->manifest.chunks[i];
+        size_t offset = sf_offset_in(plan, block, i);
+        memset(slot + filled, 0, offset - filled);
+        filled = offset + chunk->stored_bytes;
+        if (block->device == SF_HOST)
+            memcpy(slot + offset, plan->sources[i].data, chunk->stored_bytes);
+        struct sf_digest digest = sf_digest_of(slot + offset, chunk->stored_bytes);
+        if (block->device == SF_HOST)
+            chunk->digest = digest;
+        else if (!sf_digest_equal(digest, chunk->digest))
+            torn = plan->sources[i].torn = true;
+    }
+    memset(slot + filled, 0, block->size - filled);
+    return torn;
+}
+
+static struct sf_block *take_work(struct sf_flow *flow)
+{
+    if (flow->host_taken == flow->host_blocks || !sf_flow_can_start_block(flow))
+        return sf_queue_pop(&flow->staged);
+    struct sf_block *block = &flow->plan->blocks[flow->host_taken++];
+    sf_flow_start_block(flow, block);
+    return block;
+}
+
+static void *work(void *context)
+{
+    struct sf_capture *capture = context;
+    struct sf_flow *flow = &capture->flow;
+    sf_lock(&flow->monitor);
+    while (!flow->stopping) {
+        struct sf_block *block = take_work(flow);
+        if (block) {
+            bool wanted = flow->error.status == SF_OK;
+            sf_unlock(&flow->monitor);
+            bool torn = wanted && complete_block(flow->plan, block);
+            sf_lock(&flow->monitor);
+            flow->torn |= torn;
+            flow->host_copied += block->device == SF_HOST;
+            sf_queue_push(&flow->ready, block);
+        } else if (sf_staging_wants_more(&flow->staging) &&
+                   flow->staging.being_made < capture->max_growers) {
+            sf_status status = sf_staging_grow(&flow->staging);
+            if (flow->plan)
+                sf_error_keep(&flow->error, status);
+        } else {
+            sf_await(&flow->monitor);
+            continue;
+        }
+        sf_notify(&flow->monitor);
+    }
+    sf_unlock(&flow->monitor);
+    return NULL;
+}
+
+/* ---- The training thread ---- */
+
+static sf_status lane_for(struct sf_capture *capture, int ordinal, struct sf_lane **lane)
+{
+    for (size_t i = 0; i < capture->lane_count; i++) {
+        *lane = capture->lanes[i];
+        if ((*lane)->device->ordinal == ordinal)
+            return SF_OK;
+    }
+    SF_TRY(sf_lane_open(&capture->flow, ordinal, capture->spare_limit, lane));
+    sf_lock(&capture->flow.monitor);
+    capture->lanes[capture->lane_count++] = *lane;
+    sf_unlock(&capture->flow.monitor);
+    return SF_OK;
+}
+
+static sf_status open_lanes(struct sf_capture *capture, const struct sf_plan *plan,
+                            struct sf_device **any)
+{
+    *any = NULL;
+    for (size_t i = 0; i < plan->block_count; i++) {
+        struct sf_lane *lane;
+        if (plan->blocks[i].device == SF_HOST)
+            continue;
+        SF_TRY(lane_for(capture, plan->blocks[i].device, &lane));
+        *any = lane->device;
+    }
+    return SF_OK;
+}
+
+sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *plan)
+{
+    struct sf_device *device;
+    SF_TRY(open_lanes(capture, plan, &device));
+    sf_lock(&capture->flow.monitor);
+    sf_staging_aim(&capture->flow.staging, plan->slot_bytes, plan->block_count, device);
+    sf_notify(&capture->flow.monitor);
+    sf_unlock(&capture->flow.monitor);
+    return SF_OK;
+}
+
+static void *stream_of(const struct sf_streams *streams, const struct sf_lane *lane)
+{
+    return sf_stream_of(streams, lane->device->ordinal);
+}
+
+sf_status sf_capture_digest_ahead(struct sf_capture *capture, const struct sf_streams *streams)
+{
+    for (size_t i = 0; i < capture->lane_count; i++)
+        SF_TRY(sf_lane_digest_ahead(capture->lanes[i], stream_of(streams, capture->lanes[i])));
+    return SF_OK;
+}
+
+void sf_capture_forget_ahead(struct sf_capture *capture)
+{
+    for (size_t i = 0; i < capture->lane_count; i++)
+        sf_lane_forget_ahead(capture->lanes[i]);
+}
+
+sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
+                           const struct sf_streams *streams)
+{
+    struct sf_flow *flow = &capture->flow;
+    struct sf_device *device;
+    SF_TRY(open_lanes(capture, plan, &device));
+    for (size_t i = 0; i < capture->lane_count; i++)
+        SF_TRY(sf_lane_digest(capture->lanes[i], plan, stream_of(streams, capture->lanes[i])));
+
+    sf_lock(&flow->monitor);
+    sf_staging_aim(&flow->staging, plan->slot_bytes, plan->block_count, device);
+    flow->plan = plan;
+    flow->host_blocks = flow->host_taken = flow->host_copied = flow->finished = 0;
+    flow->error.status = SF_OK;
+    flow->torn = false;
+    while (flow->host_blocks < plan->block_count &&
+           plan->blocks[flow->host_blocks].device == SF_HOST)
+        flow->host_blocks++;
+    for (size_t i = 0; i < capture->lane_count; i++)
+        sf_lane_start(capture->lanes[i]);
+    sf_notify(&flow->monitor);
+    sf_unlock(&flow->monitor);
+    return SF_OK;
+}
+
+double sf_capture_protect(struct sf_capture *capture, enum sf_protection protection,
+                          const struct sf_streams *streams)
+{
+    double lost_seconds = 0;
+    for (size_t i = 0; i < capture->lane_count; i++)
+        lost_seconds +=
+            sf_lane_protect(capture->lanes[i], protection, stream_of(streams, capture->lanes[i]));
+    struct sf_flow *flow = &capture->flow;
+    sf_lock(&flow->monitor);
+    while (flow->host_copied < flow->host_blocks)
+        sf_flow_hold_training(flow, 1);
+    sf_unlock(&flow->monitor);
+    return lost_seconds;
+}
+
+/* ---- The consumer ---- */
+
+static void release(struct sf_flow *flow, struct sf_block *block)
+{
+    if (block->slot)
+        sf_staging_give(&flow->staging, block->slot);
+    flow->finished++;
+    sf_notify(&flow->monitor);
+}
+
+struct sf_block *sf_capture_next(struct sf_capture *capture)
+{
+    struct sf_flow *flow = &capture->flow;
+    struct sf_block *block = NULL;
+    sf_lock(&flow->monitor);
+    while (!block && flow->finished < flow->plan->block_count) {
+        block = sf_queue_pop(&flow->ready);
+        if (!block) {
+            sf_await(&flow->monitor);
+        } else if (flow->torn || flow->error.status != SF_OK) {
+            /* A torn capture still runs to its end, to find every tensor that changed. */
+            release(flow, block);
+            block = NULL;
+        }
+    }
+    sf_unlock(&flow->monitor);
+    return block;
+}
+
+void sf_capture_release(struct sf_capture *capture, struct sf_block *block, sf_status status)
+{
+    sf_lock(&capture->flow.monitor);
+    sf_error_keep(&capture->flow.error, status);
+    release(&capture->flow, block);
+    sf_unlock(&capture->flow.monitor);
+}
+
+void sf_capture_report(struct sf_capture *capture, sf_status status)
+{
+    sf_lock(&capture->flow.monitor);
+    sf_error_keep(&capture->flow.error, status);
+    sf_notify(&capture->flow.monitor);
+    sf_unlock(&capture->flow.monitor);
+}
+
+sf_status sf_capture_finish(struct sf_capture *capture)
+{
+    struct sf_flow *flow = &capture->flow;
+    sf_lock(&flow->monitor);
+    for (size_t i = 0; i < capture->lane_count; i++)
+        while (capture->lanes[i]->busy)
+            sf_await(&flow->monitor);
+    flow->plan = NULL;
+    sf_status status = sf_error_raise(&flow->error);
+    if (status == SF_OK && flow->torn)
+        status = sf_fail(SF_TORN, "a tensor changed while it was being copied");
+    sf_unlock(&flow->monitor);
+    return status;
+}
+
+/* ---- Life ---- */
+
+void sf_capture_add_stats(struct sf_capture *capture, struct sf_stats *stats)
+{
+    struct sf_flow *flow = &capture->flow;
+    sf_lock(&flow->monitor);
+    stats->staging_bytes += flow->staging.count * flow->staging.slot_bytes;
+    stats->stalled_seconds += flow->stalled_seconds;
+    for (size_t i = 0; i < capture->lane_count; i++) {
+        stats->spare_bytes += capture->lanes[i]->spare_bytes;
+        stats->spare_peak_bytes += capture->lanes[i]->spare_peak_bytes;
+    }
+    sf_unlock(&flow->monitor);
+}
+
+sf_status sf_capture_open(uint64_t staging_limit, uint64_t spare_limit, struct sf_capture **opened)
+{
+    struct sf_capture *capture = sf_allocate(1, sizeof *capture);
+    if (!capture)
+        return sf_fail_memory();
+    sf_monitor_init(&capture->flow.monitor);
+    capture->flow.staging =
+        (struct sf_staging){.monitor = &capture->flow.monitor, .limit_bytes = staging_limit};
+    capture->spare_limit = spare_limit;
+    size_t workers = sf_min(sf_cpu_count(), MAX_WORKERS);
+    capture->max_growers =
+        workers > 2 * (size_t)WORKERS_KEPT_FOR_BLOCKS ? workers - WORKERS_KEPT_FOR_BLOCKS : workers;
+    sf_status status = sf_threads_start(capture->workers, workers, &capture->worker_count,
+                                        "sf-stage", work, capture);
+    if (status == SF_OK)
+        *opened = capture;
+    else
+        sf_capture_close(capture);
+    return status;
+}
+
+void sf_capture_close(struct sf_capture *capture)
+{
+    if (!capture)
+        return;
+    struct sf_flow *flow = &capture->flow;
+    sf_lock(&flow->monitor);
+    flow->stopping = true;
+    sf_staging_aim(&flow->staging, 1, 0, NULL);
+    sf_notify(&flow->monitor);
+    sf_unlock(&flow->monitor);
+    sf_threads_join(capture->workers, capture->worker_count);
+    for (size_t i = 0; i < capture->lane_count; i++)
+        sf_lane_close(capture->lanes[i]);
+    sf_monitor_destroy(&flow->monitor);
+    free(capture);
+}

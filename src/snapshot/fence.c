@@ -1,0 +1,109 @@
+/* Making a lane's tensors safe to change. The helpers here are entered and left with the lock. */
+#include "snapshot/lane.h"
+
+#define POLL_SECONDS 0.0002
+
+/* Whether a block before `end` has yet to leave its tensors. */
+static bool exposed(const struct sf_lane *lane, size_t end)
+{
+    for (size_t i = lane->drained; lane->busy && i < end; i++)
+        if (!lane->blocks[i].spare_area)
+            return true;
+    return false;
+}
+
+static sf_status fill_spare(struct sf_lane *lane, struct sf_spare_area *area, size_t first,
+                            size_t end, void *stream)
+{
+    uint64_t used = 0;
+    for (size_t i = first; i < end; i++) {
+        struct sf_block *block = &lane->blocks[i];
+        block->spare = area->memory + used;
+        used += block->size;
+        for (size_t chunk = block->first_chunk; chunk < block->first_chunk + block->chunk_count;
+             chunk++)
+            lane->jobs[chunk - lane->first_chunk].copy_to =
+                block->spare + sf_offset_in(lane->plan, block, chunk);
+    }
+    const struct sf_block *last = &lane->blocks[end - 1];
+    size_t first_chunk = lane->blocks[first].first_chunk;
+    SF_TRY(lane->device->ops->launch(lane->device, stream, SF_KERNEL_COPY,
+                                     lane->jobs + (first_chunk - lane->first_chunk),
+                                     last->first_chunk + last->chunk_count - first_chunk));
+    SF_TRY(lane->device->ops->set_mark(lane->device, stream, &area->filled));
+    for (size_t i = first; i < end; i++)
+        lane->blocks[i].spare_area = area;
+    return SF_OK;
+}
+
+/* The first of the blocks before `end` that are free to move and fit, together, in `room`. */
+static size_t first_movable(const struct sf_lane *lane, size_t end, uint64_t room, uint64_t *bytes)
+{
+    size_t first = end;
+    for (*bytes = 0; first > lane->taken; first--) {
+        const struct sf_block *block = &lane->blocks[first - 1];
+        if (block->spare_area || block->size > room - *bytes)
+            break;
+        *bytes += block->size;
+    }
+    return first;
+}
+
+/* Moves the last blocks, so that the drain meanwhile shortens the wait for the first ones. */
+static bool move_to_spare(struct sf_lane *lane, enum sf_moment moment, size_t end, void *stream)
+{
+    struct sf_flow *flow = lane->flow;
+    uint64_t bytes;
+    if (flow->error.status != SF_OK || first_movable(lane, end, UINT64_MAX, &bytes) == end)
+        return false;
+    lane->moving = true;
+    sf_unlock(&flow->monitor);
+    sf_spare_reserve(&lane->spare, moment, bytes, lane->blocks[end - 1].size);
+    sf_lock(&flow->monitor);
+    sf_lane_note_spare(lane);
+
+    struct sf_spare_area *area = &lane->spare.areas[moment];
+    size_t first = first_movable(lane, end, area->size, &bytes);
+    sf_status status = first < end ? fill_spare(lane, area, first, end, stream) : SF_OK;
+    sf_error_keep(&flow->error, status);
+    lane->moving = false;
+    sf_notify(&flow->monitor);
+    return first < end && status == SF_OK;
+}
+
+static bool would_idle(struct sf_lane *lane, void *stream)
+{
+    sf_unlock(&lane->flow->monitor);
+    bool idle = lane->device->ops->stream_state(lane->device, stream) == SF_STREAM_IDLE;
+    sf_lock(&lane->flow->monitor);
+    return idle;
+}
+
+/*
+ * This waits on the host. Parking the stream on a value that a later CUDA call releases would
+ * deadlock with lazy kernel loading.
+ */
+double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void *stream)
+{
+    struct sf_flow *flow = lane->flow;
+    size_t end = protection == SF_PROTECT_UNSTABLE ? lane->unstable_blocks : lane->block_count;
+    enum sf_moment moment = protection == SF_PROTECT_STABLE ? SF_AT_FENCE : SF_AT_CALL;
+    bool tried = protection == SF_PROTECT_BY_WAITING;
+    bool moved = false;
+    double idle_since = tried ? sf_now_seconds() : 0;
+    sf_lock(&flow->monitor);
+    while (exposed(lane, end)) {
+        if (!tried && (moment == SF_AT_CALL || would_idle(lane, stream))) {
+            tried = true;
+            idle_since = sf_now_seconds();
+            moved = exposed(lane, end) && move_to_spare(lane, moment, end, stream);
+        } else {
+            sf_flow_hold_training(flow, POLL_SECONDS);
+        }
+    }
+    sf_unlock(&flow->monitor);
+    /* The drain waits for the same mark, and reports any failure. */
+    if (moved && protection == SF_PROTECT_ALL)
+        (void)lane->device->ops->await_mark(lane->device, lane->spare.areas[moment].filled);
+    return tried ? sf_now_seconds() - idle_since : 0;
+}

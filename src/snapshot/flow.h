@@ -1,0 +1,66 @@
+/*
+ * The blocks of one snapshot on their way, shared by the capture's threads under one lock.
+ *
+ *   GPU --lane--> staged --worker: check--> ready --writer--> finished
+ *   host --worker: copy and digest--------> ready
+ *
+ * Every block reaches `finished`. After a failure it does so with no work done.
+ */
+#ifndef SF_SNAPSHOT_FLOW_H
+#define SF_SNAPSHOT_FLOW_H
+
+#include "snapshot/plan.h"
+#include "snapshot/staging.h"
+
+struct sf_block_queue {
+    struct sf_block *first, *last;
+};
+
+struct sf_flow {
+    struct sf_monitor monitor;
+    struct sf_staging staging;
+    struct sf_plan *plan; /* NULL between snapshots */
+    size_t host_blocks, host_taken, host_copied, finished;
+    struct sf_block_queue staged, ready;
+    struct sf_error error;
+    bool torn, stopping;
+    double stalled_seconds;
+};
+
+static inline void sf_queue_push(struct sf_block_queue *queue, struct sf_block *block)
+{
+    block->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = block;
+    queue->last = block;
+}
+
+static inline struct sf_block *sf_queue_pop(struct sf_block_queue *queue)
+{
+    struct sf_block *block = queue->first;
+    if (block)
+        queue->first = block->next;
+    return block;
+}
+
+static inline bool sf_flow_can_start_block(const struct sf_flow *flow)
+{
+    return flow->staging.free || flow->error.status != SF_OK;
+}
+
+/* Gives the block a slot, unless the snapshot has failed. */
+static inline void sf_flow_start_block(struct sf_flow *flow, struct sf_block *block)
+{
+    block->slot = flow->error.status == SF_OK ? sf_staging_take(&flow->staging) : NULL;
+}
+
+/* The training thread's wait. It counts as a stall if it is for want of a slot. */
+static inline void sf_flow_hold_training(struct sf_flow *flow, double seconds)
+{
+    bool starved = !flow->staging.free;
+    double start = sf_now_seconds();
+    sf_await_until(&flow->monitor, start + seconds);
+    if (starved)
+        flow->stalled_seconds += sf_now_seconds() - start;
+}
+
+#endif

@@ -1,0 +1,148 @@
+#include "snapshot/lane.h"
+
+static sf_status digest_stable(struct sf_lane *lane, void *stream)
+{
+    return lane->device->ops->launch(lane->device, stream, SF_KERNEL_DIGEST,
+                                     lane->jobs + lane->unstable_jobs,
+                                     lane->job_count - lane->unstable_jobs);
+}
+
+static sf_status check_not_recording(const struct sf_lane *lane, void *stream)
+{
+    if (lane->device->ops->stream_state(lane->device, stream) != SF_STREAM_RECORDING)
+        return SF_OK;
+    return sf_fail(SF_INVALID, "a CUDA graph is being captured. Take snapshots between replays");
+}
+
+sf_status sf_lane_digest_ahead(struct sf_lane *lane, void *stream)
+{
+    if (lane->job_count == lane->unstable_jobs)
+        return SF_OK;
+    SF_TRY(check_not_recording(lane, stream));
+    SF_TRY(digest_stable(lane, stream));
+    SF_TRY(lane->device->ops->set_mark(lane->device, stream, &lane->digested));
+    lane->ahead = true;
+    lane->ahead_stream = stream;
+    return SF_OK;
+}
+
+void sf_lane_forget_ahead(struct sf_lane *lane)
+{
+    /* The kernel must be done with the jobs before they change. A failure will show again. */
+    if (lane->ahead)
+        (void)lane->device->ops->await_mark(lane->device, lane->digested);
+    lane->ahead = false;
+}
+
+static void find_blocks(struct sf_lane *lane, struct sf_plan *plan, size_t *chunks,
+                        size_t *unstable_chunks)
+{
+    lane->plan = plan;
+    lane->block_count = lane->unstable_blocks = *chunks = *unstable_chunks = 0;
+    for (size_t i = 0; i < plan->block_count; i++) {
+        struct sf_block *block = &plan->blocks[i];
+        if (block->device != lane->device->ordinal)
+            continue;
+        if (lane->block_count++ == 0) {
+            lane->blocks = block;
+            lane->first_chunk = block->first_chunk;
+        }
+        *chunks += block->chunk_count;
+        lane->unstable_blocks += !block->stable;
+        *unstable_chunks += block->stable ? 0 : block->chunk_count;
+    }
+}
+
+static bool stable_jobs_match(const struct sf_lane *lane, size_t count, size_t unstable)
+{
+    bool match = count == lane->job_count && unstable == lane->unstable_jobs;
+    for (size_t i = unstable; match && i < count; i++)
+        match =
+            lane->jobs[i].source == lane->plan->sources[lane->first_chunk + i].data &&
+            lane->jobs[i].size == lane->plan->manifest.chunks[lane->first_chunk + i].stored_bytes;
+    return match;
+}
+
+static sf_status reserve_jobs(struct sf_lane *lane, size_t count)
+{
+    if (count <= lane->job_capacity)
+        return SF_OK;
+    if (lane->jobs)
+        lane->device->ops->release_jobs(lane->device, lane->jobs);
+    lane->jobs = NULL;
+    lane->job_capacity = lane->job_count = lane->unstable_jobs = 0;
+    SF_TRY(lane->device->ops->allocate_jobs(lane->device, 2 * count, &lane->jobs));
+    lane->job_capacity = 2 * count;
+    return SF_OK;
+}
+
+sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *stream)
+{
+    struct sf_device *device = lane->device;
+    size_t count, unstable;
+    find_blocks(lane, plan, &count, &unstable);
+    bool stable_done =
+        lane->ahead && lane->ahead_stream == stream && stable_jobs_match(lane, count, unstable);
+    if (!stable_done)
+        sf_lane_forget_ahead(lane);
+    SF_TRY(reserve_jobs(lane, count));
+    lane->job_count = count;
+    lane->unstable_jobs = unstable;
+    for (size_t i = 0; i < (stable_done ? unstable : count); i++)
+        lane->jobs[i] =
+            (struct sf_job){.source = plan->sources[lane->first_chunk + i].data,
+                            .size = plan->manifest.chunks[lane->first_chunk + i].stored_bytes};
+    if (count == 0)
+        return SF_OK;
+
+    SF_TRY(check_not_recording(lane, stream));
+    SF_TRY(device->ops->launch(device, stream, SF_KERNEL_DIGEST, lane->jobs,
+                               stable_done ? unstable : count));
+    /* Until the lane starts, these digests too are only ahead of a snapshot that may not come. */
+    SF_TRY(device->ops->set_mark(device, stream, &lane->digested));
+    lane->ahead = true;
+    return SF_OK;
+}
+
+void sf_lane_start(struct sf_lane *lane)
+{
+    lane->ahead = false;
+    lane->taken = lane->drained = 0;
+    lane->busy = lane->block_count > 0;
+}
+
+void sf_lane_note_spare(struct sf_lane *lane)
+{
+    lane->spare_bytes = sf_spare_bytes(&lane->spare);
+    lane->spare_peak_bytes = sf_max(lane->spare_peak_bytes, lane->spare_bytes);
+}
+
+sf_status sf_lane_open(struct sf_flow *flow, int ordinal, uint64_t spare_limit,
+                       struct sf_lane **opened)
+{
+    struct sf_device *device;
+    SF_TRY(sf_device_get(ordinal, &device));
+    struct sf_lane *lane = sf_allocate(1, sizeof *lane);
+    if (!lane)
+        return sf_fail_memory();
+    *lane = (struct sf_lane){
+        .flow = flow, .device = device, .spare = {.device = device, .limit_bytes = spare_limit}};
+    sf_status status = sf_thread_start(&lane->thread, "sf-drain", sf_lane_run, lane);
+    if (status == SF_OK)
+        *opened = lane;
+    else
+        free(lane);
+    return status;
+}
+
+void sf_lane_close(struct sf_lane *lane)
+{
+    pthread_join(lane->thread, NULL);
+    sf_lane_forget_ahead(lane);
+    sf_spare_free(&lane->spare);
+    if (lane->jobs)
+        lane->device->ops->release_jobs(lane->device, lane->jobs);
+    if (lane->digested)
+        lane->device->ops->release_mark(lane->device, lane->digested);
+    free(lane);
+}

@@ -1,0 +1,69 @@
+#include "snapshot/spare.h"
+
+#include "base/log.h"
+#include "base/util.h"
+
+#define LEFT_FOR_TRAINING_BYTES SF_GIB
+#define KEPT_BYTES (128 * SF_MIB)
+#define GRANULE_BYTES (2 * SF_MIB)
+
+uint64_t sf_spare_bytes(const struct sf_spare *spare)
+{
+    return spare->areas[SF_AT_CALL].size + spare->areas[SF_AT_FENCE].size;
+}
+
+static void release(struct sf_spare *spare, struct sf_spare_area *area)
+{
+    if (area->memory)
+        spare->device->ops->release(spare->device, area->memory);
+    area->memory = NULL;
+    area->size = 0;
+}
+
+static uint64_t limit_now(const struct sf_spare *spare)
+{
+    if (spare->limit_bytes != SF_AUTO)
+        return spare->limit_bytes;
+    uint64_t unused = spare->device->ops->free_bytes(spare->device) + sf_spare_bytes(spare);
+    return (unused - sf_min(unused, LEFT_FOR_TRAINING_BYTES)) / 2;
+}
+
+void sf_spare_reserve(struct sf_spare *spare, enum sf_moment moment, uint64_t wanted_bytes,
+                      uint64_t useful_bytes)
+{
+    struct sf_spare_area *area = &spare->areas[moment];
+    if (area->size >= wanted_bytes || spare->limit_bytes == 0)
+        return;
+    uint64_t limit = limit_now(spare);
+    uint64_t room = limit - sf_min(limit, sf_spare_bytes(spare) - area->size);
+    uint64_t size = sf_min(sf_align_up(wanted_bytes, GRANULE_BYTES), room);
+    bool refused = false;
+    if (size > area->size && size >= useful_bytes) {
+        release(spare, area);
+        uint8_t *memory;
+        refused = spare->device->ops->allocate(spare->device, size, &memory) != SF_OK;
+        if (!refused)
+            *area = (struct sf_spare_area){memory, size, area->filled};
+    }
+    if (refused || (spare->limit_bytes == SF_AUTO && area->size < wanted_bytes))
+        sf_warn_once(
+            "GPU %d has too little free memory to set %s aside, so training waits while it "
+            "is copied out",
+            spare->device->ordinal, sf_format_bytes(wanted_bytes).text);
+}
+
+void sf_spare_trim(struct sf_spare *spare)
+{
+    for (int moment = 0; moment < SF_MOMENTS; moment++)
+        if (spare->limit_bytes == SF_AUTO && spare->areas[moment].size > KEPT_BYTES)
+            release(spare, &spare->areas[moment]);
+}
+
+void sf_spare_free(struct sf_spare *spare)
+{
+    for (int moment = 0; moment < SF_MOMENTS; moment++) {
+        release(spare, &spare->areas[moment]);
+        if (spare->areas[moment].filled)
+            spare->device->ops->release_mark(spare->device, spare->areas[moment].filled);
+    }
+}

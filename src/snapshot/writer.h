@@ -1,0 +1,46 @@
+/* The thread that takes a capture's blocks to the store, commits them, and then prunes. */
+#ifndef SF_SNAPSHOT_WRITER_H
+#define SF_SNAPSHOT_WRITER_H
+
+#include "snapshot/capture.h"
+#include "store/attempt.h"
+
+struct sf_order {
+    struct sf_plan plan;
+    int64_t step;
+    char *tag, *extra;
+    bool may_retake; /* if it is torn */
+    double called_at;
+};
+
+struct sf_writer {
+    /* Set these, and attempt.catalog.volume, before starting. */
+    struct sf_capture *capture;
+    struct sf_policy policy;
+    char *meta;
+
+    /* The thread's; the caller may use these while it is idle, and `restless` while no order is. */
+    struct sf_attempt attempt;
+    struct sf_restless restless;
+
+    pthread_t thread;
+    struct sf_monitor monitor;
+    struct sf_order *order;
+    bool pruning, stopping;
+    struct sf_error unreported;
+    int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
+    struct sf_stats stats;
+};
+
+sf_status sf_writer_start(struct sf_writer *writer);
+void sf_writer_stop(struct sf_writer *writer);
+
+/* Takes over a malloc'd order whose capture has started. The one before must be finished. */
+void sf_writer_submit(struct sf_writer *writer, struct sf_order *order);
+
+/* SF_PENDING at the timeout. A failure is returned once. */
+sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms);
+
+void sf_order_free(struct sf_order *order);
+
+#endif

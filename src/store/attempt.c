@@ -1,0 +1,203 @@
+#include "store/attempt.h"
+
+#include "base/log.h"
+#include "base/system.h"
+#include "volume/record.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { MAX_RACES = 100 };
+
+sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit)
+{
+    free(origin->gaps);
+    *origin = (struct sf_origin){0};
+    if (!commit)
+        return SF_OK;
+    origin->gaps = sf_allocate(commit->gap_count, sizeof *origin->gaps);
+    if (!origin->gaps)
+        return sf_fail_memory();
+    memcpy(origin->gaps, commit->gaps, commit->gap_count * sizeof *origin->gaps);
+    origin->gap_count = commit->gap_count;
+    origin->id = commit->id;
+    origin->resumed = true;
+    return SF_OK;
+}
+
+static sf_status take_number(struct sf_catalog *catalog, struct sf_id *id)
+{
+    sf_status status = SF_EXISTS;
+    for (int race = 0; status == SF_EXISTS && race < MAX_RACES; race++) {
+        SF_TRY(sf_catalog_refresh(catalog));
+        if (catalog->highest_attempt == UINT32_MAX)
+            return sf_fail(SF_INVALID, "the run has used every attempt number. Use a new location");
+        id->attempt = catalog->highest_attempt + 1;
+        status = sf_record_write(catalog->volume, sf_name_of(SF_KIND_ATTEMPT, *id).text, NULL, 0);
+    }
+    return status;
+}
+
+/* Adds this attempt's gap, and forgets the gaps that hold no snapshot. */
+static sf_status update_gaps(struct sf_origin *origin, const struct sf_catalog *catalog,
+                             uint32_t attempt)
+{
+    size_t count = origin->gap_count;
+    size_t capacity = count;
+    SF_TRY(sf_grow(&origin->gaps, count, &capacity, sizeof *origin->gaps));
+    origin->gaps[count++] = (struct sf_gap){origin->id.attempt, origin->id.sequence, attempt};
+    origin->gap_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        bool used = false;
+        for (size_t j = 0; !used && j < catalog->snapshot_count; j++)
+            used = sf_gap_holds(origin->gaps[i], catalog->snapshots[j].id);
+        if (used)
+            origin->gaps[origin->gap_count++] = origin->gaps[i];
+    }
+    return SF_OK;
+}
+
+static sf_status check_not_superseded(struct sf_attempt *attempt, uint32_t number)
+{
+    SF_TRY(sf_catalog_refresh(&attempt->catalog));
+    if (attempt->catalog.highest_attempt <= number)
+        return SF_OK;
+    return sf_fail(SF_SUPERSEDED,
+                   "another job has taken over this run (attempt %" PRIu32 "; this is %" PRIu32
+                   "). Stop this job, or give it a location of its own",
+                   attempt->catalog.highest_attempt, number);
+}
+
+static sf_status begin(struct sf_attempt *attempt)
+{
+    struct sf_catalog *catalog = &attempt->catalog;
+    struct sf_id id = {.nonce = (uint32_t)sf_random()};
+    SF_TRY(take_number(catalog, &id));
+    /* From here on an older job reports nothing, so this listing has all that it ever will. */
+    SF_TRY(check_not_superseded(attempt, id.attempt));
+
+    const struct sf_commit *newest;
+    SF_TRY(sf_catalog_newest(catalog, &newest));
+    attempt->run = newest ? newest->run : sf_random();
+    if (attempt->follow_newest)
+        SF_TRY(sf_origin_set(&attempt->origin, newest));
+    SF_TRY(update_gaps(&attempt->origin, catalog, id.attempt));
+
+    /* What a killed job left half written may be the very space that this one needs. */
+    for (size_t i = 0; i < catalog->entry_count; i++) {
+        const struct sf_entry *entry = &catalog->entries[i];
+        if (!entry->sealed && entry->name.id.attempt < id.attempt)
+            SF_TRY(catalog->volume->ops->remove(catalog->volume, sf_name_format(&entry->name).text,
+                                                false));
+    }
+    attempt->last = id;
+    return SF_OK;
+}
+
+sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id)
+{
+    if (attempt->last.attempt == 0)
+        SF_TRY(begin(attempt));
+    attempt->last.sequence++;
+    attempt->last.step = step;
+    *id = attempt->last;
+    return SF_OK;
+}
+
+sf_status sf_mark_committed(struct sf_catalog *catalog, uint32_t attempt)
+{
+    if (catalog->marked_committed)
+        return SF_OK;
+    struct sf_name_text name = sf_name_of(SF_KIND_COMMITTED, (struct sf_id){.attempt = attempt});
+    sf_status status = sf_record_write(catalog->volume, name.text, NULL, 0);
+    catalog->marked_committed = status == SF_OK || status == SF_EXISTS;
+    return catalog->marked_committed ? SF_OK : status;
+}
+
+static sf_status write_manifest(struct sf_volume *volume, const struct sf_manifest *manifest,
+                                struct sf_manifest_link *link, uint64_t *stored_bytes)
+{
+    struct sf_encoder out = {0};
+    sf_status status = sf_manifest_encode(manifest, &out);
+    if (status == SF_OK) {
+        link->digest = sf_digest_of(out.data, out.size);
+        *stored_bytes += sf_record_stored_bytes(out.size);
+        status = sf_record_write(volume, sf_name_format(&link->name).text, out.data, out.size);
+    }
+    free(out.data);
+    return status;
+}
+
+sf_status sf_attempt_commit(struct sf_attempt *attempt, const struct sf_manifest *manifest,
+                            struct sf_commit commit)
+{
+    struct sf_volume *volume = attempt->catalog.volume;
+    struct sf_manifest_link link = {.name = {.kind = SF_KIND_MANIFEST, .id = commit.id}};
+    SF_TRY(write_manifest(volume, manifest, &link, &commit.stored_bytes));
+
+    struct sf_name_text origin = sf_name_of(SF_KIND_COMMIT, attempt->origin.id);
+    commit.run = attempt->run;
+    commit.time_ms = sf_wall_time_ms();
+    commit.resumed_from = attempt->origin.resumed ? origin.text : NULL;
+    commit.gaps = attempt->origin.gaps;
+    commit.gap_count = attempt->origin.gap_count;
+    commit.manifests = &link;
+    commit.manifest_count = 1;
+    commit.segments = manifest->segments;
+    commit.segment_count = manifest->segment_count;
+    commit.tensor_count = manifest->tensor_count;
+    for (size_t i = 0; i < manifest->buffer_count; i++)
+        commit.bytes += manifest->buffer_bytes[i];
+    /* Looking before as well spares readers a stale job's commit, nearly always. */
+    SF_TRY(check_not_superseded(attempt, commit.id.attempt));
+    /* The commit goes last: a reader that finds it may assume that all it names is durable. */
+    SF_TRY(sf_commit_write(volume, &commit));
+    SF_TRY(check_not_superseded(attempt, commit.id.attempt));
+    if (sf_mark_committed(&attempt->catalog, commit.id.attempt) != SF_OK)
+        sf_warn("step %" PRId64 " of %s is durable, but %s", commit.id.step, volume->location,
+                sf_error_message());
+    return SF_OK;
+}
+
+sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id)
+{
+    struct sf_volume *volume = attempt->catalog.volume;
+    sf_status standing = check_not_superseded(attempt, id.attempt);
+    struct sf_error superseded = {0};
+    sf_error_keep(&superseded, standing == SF_SUPERSEDED ? standing : SF_OK);
+    /* The later job may have resumed from this very commit, so it is that job's to remove. */
+    struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = id};
+    if (standing == SF_SUPERSEDED && sf_catalog_has(&attempt->catalog, &commit, true))
+        return standing;
+
+    sf_status status = SF_OK;
+    for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_DATA && status == SF_OK; kind++)
+        status = volume->ops->remove(volume, sf_name_of(kind, id).text, true);
+    if (status != SF_OK)
+        sf_warn("what was written of step %" PRId64 " stays in %s for now: %s", id.step,
+                volume->location, sf_error_message());
+    return sf_error_raise(&superseded);
+}
+
+sf_status sf_attempt_prune(struct sf_attempt *attempt, const struct sf_policy *policy)
+{
+    struct sf_catalog *catalog = &attempt->catalog;
+    SF_TRY(sf_catalog_load_all(catalog));
+    for (size_t i = 0; i < catalog->snapshot_count; i++)
+        if (!catalog->snapshots[i].commit && catalog->snapshots[i].status == SF_DAMAGED)
+            sf_warn_once("older data in %s is not being removed, because %s. Run `stillframe "
+                         "prune --damaged`",
+                         catalog->volume->location, catalog->snapshots[i].problem);
+    struct sf_removals removals;
+    sf_status status = sf_retention_plan(catalog, policy, &removals);
+    if (status == SF_OK)
+        status = sf_retention_apply(catalog->volume, &removals);
+    free(removals.entries);
+    return status;
+}
+
+void sf_attempt_free(struct sf_attempt *attempt)
+{
+    sf_catalog_free(&attempt->catalog);
+    sf_origin_set(&attempt->origin, NULL);
+}

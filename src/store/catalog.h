@@ -1,0 +1,67 @@
+/* What a location holds, from its listing and its commits alone. */
+#ifndef SF_STORE_CATALOG_H
+#define SF_STORE_CATALOG_H
+
+#include "store/commit.h"
+
+struct sf_entry {
+    struct sf_name name; /* first, so that entries sort as names do */
+    bool sealed;
+};
+
+struct sf_listed {
+    struct sf_id id;
+    struct sf_commit *commit; /* NULL until it is loaded, or if it cannot be read */
+    sf_status status; /* SF_OK, SF_DAMAGED, SF_UNSUPPORTED, or SF_NOT_FOUND if just pruned */
+    char *problem;
+};
+
+/* Start with {.volume = ...}. Both arrays are oldest first. */
+struct sf_catalog {
+    struct sf_volume *volume;
+    struct sf_entry *entries;
+    size_t entry_count;
+    struct sf_listed *snapshots;
+    size_t snapshot_count;
+    uint32_t highest_attempt;
+    bool marked_committed;
+};
+
+/* Lists the volume again. Commits that were loaded stay loaded. */
+sf_status sf_catalog_refresh(struct sf_catalog *catalog);
+void sf_catalog_free(struct sf_catalog *catalog);
+
+/* Opens a volume and lists it. Call sf_catalog_close() after a failure too. */
+sf_status sf_catalog_open(struct sf_catalog *catalog, const char *location,
+                          enum sf_volume_mode mode);
+void sf_catalog_close(struct sf_catalog *catalog);
+
+/* Reads the commit and looks for what it names. Damage goes into `listed`, and is no failure. */
+sf_status sf_catalog_load(const struct sf_catalog *catalog, struct sf_listed *listed);
+sf_status sf_catalog_load_all(const struct sf_catalog *catalog);
+
+/* Records this thread's failure against `listed` if it is about the snapshot; else returns it. */
+sf_status sf_catalog_blame(const struct sf_catalog *catalog, struct sf_listed *listed,
+                           sf_status status);
+
+bool sf_catalog_has(const struct sf_catalog *catalog, const struct sf_name *name, bool sealed);
+
+/* Loads commits, newest first, until one is readable. Sets NULL if none is. */
+sf_status sf_catalog_newest(const struct sf_catalog *catalog, const struct sf_commit **commit);
+
+static inline bool sf_catalog_ever_committed(const struct sf_catalog *catalog)
+{
+    return catalog->snapshot_count > 0 || catalog->marked_committed;
+}
+
+/* Fails if the run has had snapshots and has none now; warns of a newest one with no commit. */
+sf_status sf_catalog_check_for_losses(const struct sf_catalog *catalog);
+
+/* Whether `listed`, which must be loaded, holds a tag that no later commit has taken. */
+bool sf_catalog_holds_tag(const struct sf_catalog *catalog, const struct sf_listed *listed);
+
+/* `name` holds the text that the result points to. All later commits must be loaded. */
+struct sf_snapshot_info sf_catalog_info(const struct sf_catalog *catalog,
+                                        const struct sf_listed *listed, struct sf_name_text *name);
+
+#endif

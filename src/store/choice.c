@@ -1,0 +1,141 @@
+#include "store/choice.h"
+
+#include "base/log.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { MAX_RELISTS = 1000, STEPS_SHOWN = 8 };
+
+bool sf_is_selected(const struct sf_catalog *catalog, const struct sf_listed *listed,
+                    const struct sf_selector *selector)
+{
+    return (selector->step < 0 || selector->step == listed->id.step) &&
+           (!selector->tag || (sf_catalog_holds_tag(catalog, listed) &&
+                               strcmp(listed->commit->tag, selector->tag) == 0));
+}
+
+sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_selector *selector)
+{
+    sf_error_set("%s has no snapshot", catalog->volume->location);
+    if (selector->step >= 0)
+        sf_error_append(" of step %" PRId64, selector->step);
+    if (selector->tag)
+        sf_error_append(" tagged \"%s\"", selector->tag);
+    size_t count = catalog->snapshot_count;
+    size_t first = count - sf_min(count, STEPS_SHOWN);
+    for (size_t i = first; i < count; i++)
+        sf_error_append("%s%" PRId64, i == first ? ". Its newest steps are " : ", ",
+                        catalog->snapshots[i].id.step);
+    sf_error_append(count > 0 ? "; `stillframe ls` shows all" : ". Check the path");
+    return selector->step < 0 && !selector->tag ? SF_EMPTY : SF_NOT_FOUND;
+}
+
+static void pass_over(struct sf_choice *choice, const struct sf_listed *listed, const char *problem)
+{
+    sf_warn("passing over step %" PRId64 " of %s, which is damaged: %s", listed->id.step,
+            choice->catalog.volume->location, problem);
+    sf_error_keep(&choice->first_damage,
+                  sf_fail(SF_DAMAGED, "step %" PRId64 " is damaged: %s", listed->id.step, problem));
+}
+
+static sf_status open_part(struct sf_choice *choice, const struct sf_listed *listed)
+{
+    if (listed->commit->manifest_count > 1)
+        return sf_fail_newer(sf_name_of(SF_KIND_COMMIT, listed->id).text);
+    return sf_part_open(choice->catalog.volume, listed->commit, 0, &choice->part);
+}
+
+static bool is_candidate(const struct sf_choice *choice, const struct sf_listed *listed)
+{
+    struct sf_selector selector = {choice->step, listed->commit ? choice->tag : NULL};
+    /* Unless asked for by name, a snapshot that the run left behind is no fallback. */
+    bool abandoned = choice->step < 0 && !choice->tag && choice->newest &&
+                     sf_commit_abandons(choice->newest, listed->id);
+    return !abandoned && sf_is_selected(&choice->catalog, listed, &selector);
+}
+
+static sf_status nothing_left(const struct sf_choice *choice)
+{
+    if (sf_error_raise(&choice->first_damage) == SF_OK)
+        return sf_fail_unselected(&choice->catalog,
+                                  &(struct sf_selector){choice->step, choice->tag});
+    sf_error_prefix("cannot load from %s", choice->catalog.volume->location);
+    sf_error_append(". No other snapshot can stand in. Run `stillframe verify`, then name an "
+                    "intact step, copy one back, or start over with fresh=True");
+    return SF_DAMAGED;
+}
+
+/* Looks below `end`. SF_PENDING means that a running job pruned the candidate just now. */
+static sf_status search(struct sf_choice *choice, size_t end)
+{
+    struct sf_catalog *catalog = &choice->catalog;
+    while (end-- > 0) {
+        struct sf_listed *listed = &catalog->snapshots[end];
+        SF_TRY(sf_catalog_load(catalog, listed));
+        if (!choice->newest)
+            choice->newest = listed->commit;
+        if (!is_candidate(choice, listed))
+            continue;
+        sf_part_close(&choice->part);
+        if (listed->status == SF_OK)
+            SF_TRY(sf_catalog_blame(catalog, listed, open_part(choice, listed)));
+        switch (listed->status) {
+        case SF_OK:
+            choice->listed = listed;
+            return SF_OK;
+        case SF_DAMAGED:
+            pass_over(choice, listed, listed->problem);
+            break;
+        case SF_NOT_FOUND:
+            return sf_fail(SF_PENDING,
+                           "the snapshots of %s go faster than they can be opened. "
+                           "Raise keep",
+                           catalog->volume->location);
+        default:
+            return sf_fail(listed->status, "cannot load step %" PRId64 " of %s: %s",
+                           listed->id.step, catalog->volume->location, listed->problem);
+        }
+    }
+    return nothing_left(choice);
+}
+
+static sf_status choose(struct sf_choice *choice, size_t end)
+{
+    choice->listed = NULL;
+    sf_status status = search(choice, end);
+    for (int round = 0; status == SF_PENDING && round < MAX_RELISTS; round++) {
+        choice->newest = NULL;
+        SF_TRY(sf_catalog_refresh(&choice->catalog));
+        status = search(choice, choice->catalog.snapshot_count);
+    }
+    return status == SF_PENDING ? SF_IO : status;
+}
+
+sf_status sf_choice_open(struct sf_choice *choice, const char *location,
+                         const struct sf_selector *selector)
+{
+    *choice = (struct sf_choice){.step = selector ? selector->step : -1};
+    if (selector && selector->tag) {
+        SF_TRY(sf_check_tag(selector->tag));
+        choice->tag = strdup(selector->tag);
+        if (!choice->tag)
+            return sf_fail_memory();
+    }
+    SF_TRY(sf_catalog_open(&choice->catalog, location, SF_VOLUME_EXISTING));
+    SF_TRY(sf_catalog_check_for_losses(&choice->catalog));
+    return choose(choice, choice->catalog.snapshot_count);
+}
+
+sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage)
+{
+    pass_over(choice, choice->listed, damage->message);
+    return choose(choice, (size_t)(choice->listed - choice->catalog.snapshots));
+}
+
+void sf_choice_close(struct sf_choice *choice)
+{
+    sf_part_close(&choice->part);
+    sf_catalog_close(&choice->catalog);
+    free(choice->tag);
+}

@@ -1,0 +1,34 @@
+/* Choosing the snapshot to read: the newest that fits and opens, and then the ones before it. */
+#ifndef SF_STORE_CHOICE_H
+#define SF_STORE_CHOICE_H
+
+#include "store/catalog.h"
+#include "store/part.h"
+
+struct sf_choice {
+    struct sf_catalog catalog;
+    int64_t step; /* or -1 */
+    char *tag;    /* or NULL */
+    struct sf_listed *listed;
+    struct sf_part part;
+    struct sf_error first_damage;
+    const struct sf_commit *newest;
+};
+
+/* Close the choice after a failure too. */
+sf_status sf_choice_open(struct sf_choice *choice, const char *location,
+                         const struct sf_selector *selector);
+
+/* Gives up the chosen snapshot, for the reason in `damage`, and chooses the one before. */
+sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage);
+
+void sf_choice_close(struct sf_choice *choice);
+
+/* Whether a loaded snapshot is one that `step` and `tag` ask for. */
+bool sf_is_selected(const struct sf_catalog *catalog, const struct sf_listed *listed,
+                    const struct sf_selector *selector);
+
+/* Says that nothing fits `selector`, and what there is. */
+sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_selector *selector);
+
+#endif

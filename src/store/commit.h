@@ -1,0 +1,47 @@
+/* A commit: the JSON record that makes a snapshot exist. It is written after all that it names. */
+#ifndef SF_STORE_COMMIT_H
+#define SF_STORE_COMMIT_H
+
+#include "base/digest.h"
+#include "store/name.h"
+
+enum { SF_MAX_TAG_BYTES = 255, SF_MAX_NOTE_BYTES = 4 << 20, SF_MAX_COMMIT_BYTES = 32 << 20 };
+
+/* The snapshots that a job left behind: after the one it resumed from, and before its attempt. */
+struct sf_gap {
+    uint32_t after_attempt, after_sequence, before_attempt;
+};
+
+struct sf_manifest_link {
+    struct sf_name name;
+    struct sf_digest digest;
+};
+
+/* A commit that was read owns its pointers. One that is being written only borrows them. */
+struct sf_commit {
+    struct sf_id id;
+    uint64_t run; /* the same in all of a location's commits */
+    int64_t time_ms;
+    uint64_t tensor_count, bytes, stored_bytes;
+    char *tag, *meta, *extra, *resumed_from; /* or NULL */
+    struct sf_gap *gaps;
+    size_t gap_count;
+    struct sf_manifest_link *manifests; /* by rank */
+    size_t manifest_count;
+    struct sf_name *segments; /* all data that the manifests point into */
+    size_t segment_count;
+};
+
+sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *commit);
+sf_status sf_commit_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit);
+void sf_commit_free(struct sf_commit *commit);
+
+/* Whether `id` lies in one of the commit's gaps, off the history that led to it. */
+bool sf_commit_abandons(const struct sf_commit *commit, struct sf_id id);
+bool sf_gap_holds(struct sf_gap gap, struct sf_id id);
+
+/* These refuse, before any work is done, what could not be written. NULL passes. */
+sf_status sf_check_tag(const char *tag);
+sf_status sf_check_note(const char *what, const char *json);
+
+#endif

@@ -1,0 +1,124 @@
+#include "store/fetch.h"
+
+#include "base/system.h"
+#include "device/host.h"
+
+#include <inttypes.h>
+
+#define EXTENT_BYTES (8 * SF_MIB)
+#define MAX_GAP_BYTES (256 * SF_KIB)
+enum { READERS = 12 };
+
+struct fetching {
+    struct sf_fetch *fetch;
+    struct sf_monitor monitor;
+    size_t next_piece;
+    size_t buffer_bytes;
+    struct sf_error error;
+};
+
+static int piece_order(const void *a, const void *b)
+{
+    const struct sf_piece *x = a;
+    const struct sf_piece *y = b;
+    return x->segment_number != y->segment_number ? SF_COMPARE(x->segment_number, y->segment_number)
+                                                  : SF_COMPARE(x->chunk.offset, y->chunk.offset);
+}
+
+static uint64_t end_of(const struct sf_piece *piece)
+{
+    return sf_align_up(piece->chunk.offset + piece->chunk.stored_bytes + piece->padding_bytes,
+                       SF_IO_ALIGN);
+}
+
+static struct sf_extent extent_at(const struct sf_fetch *fetch, size_t first)
+{
+    struct sf_piece *pieces = &fetch->pieces[first];
+    uint64_t start = pieces->chunk.offset / SF_IO_ALIGN * SF_IO_ALIGN;
+    uint64_t end = end_of(pieces);
+    size_t count = 1;
+    for (; first + count < fetch->piece_count; count++) {
+        const struct sf_piece *piece = &pieces[count];
+        if (piece->segment != pieces->segment || piece->chunk.offset > end + MAX_GAP_BYTES ||
+            end_of(piece) - start > EXTENT_BYTES)
+            break;
+        end = sf_max(end, end_of(piece));
+    }
+    return (struct sf_extent){
+        .offset = start, .size = end - start, .pieces = pieces, .piece_count = count};
+}
+
+static bool same_chunk(const struct sf_chunk *a, const struct sf_chunk *b)
+{
+    return a->offset == b->offset && a->stored_bytes == b->stored_bytes &&
+           sf_digest_equal(a->digest, b->digest);
+}
+
+static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_extent *extent,
+                             bool *dirty)
+{
+    struct sf_segment *segment = extent->pieces->segment;
+    SF_TRY(sf_segment_read(segment, extent->offset, extent->data, extent->size));
+    for (size_t i = 0; i < extent->piece_count; i++) {
+        const struct sf_piece *piece = &extent->pieces[i];
+        const struct sf_chunk *chunk = &piece->chunk;
+        if (i > 0 && same_chunk(chunk, &piece[-1].chunk))
+            continue;
+        const uint8_t *data = extent->data + (chunk->offset - extent->offset);
+        if (!sf_digest_equal(chunk->digest, sf_digest_of(data, chunk->stored_bytes)))
+            return sf_fail(SF_DAMAGED,
+                           "the chunk at byte %" PRIu64 " of %s does not match its digest",
+                           chunk->offset, segment->name);
+        *dirty |= !sf_all_zero(data + chunk->stored_bytes, piece->padding_bytes);
+    }
+    return fetch->deliver ? fetch->deliver(fetch->context, extent) : SF_OK;
+}
+
+static void *read_extents(void *context)
+{
+    struct fetching *self = context;
+    struct sf_fetch *fetch = self->fetch;
+    struct sf_host_buffer buffer;
+    sf_status status = sf_host_buffer_open(&buffer, self->buffer_bytes, fetch->pin_for);
+
+    sf_lock(&self->monitor);
+    sf_error_keep(&self->error, status);
+    while (self->error.status == SF_OK && self->next_piece < fetch->piece_count) {
+        struct sf_extent extent = extent_at(fetch, self->next_piece);
+        self->next_piece += extent.piece_count;
+        extent.data = buffer.data;
+        bool dirty = false;
+        sf_unlock(&self->monitor);
+        status = read_extent(fetch, &extent, &dirty);
+        sf_lock(&self->monitor);
+        sf_error_keep(&self->error, status);
+        if (dirty)
+            fetch->dirty_padding = extent.pieces->segment;
+        if (fetch->progress.advance)
+            fetch->progress.advance(fetch->progress.context, extent.size);
+    }
+    sf_unlock(&self->monitor);
+    sf_host_buffer_close(&buffer);
+    return NULL;
+}
+
+sf_status sf_fetch_run(struct sf_fetch *fetch)
+{
+    sf_sort(fetch->pieces, fetch->piece_count, sizeof *fetch->pieces, piece_order);
+    struct fetching self = {.fetch = fetch};
+    size_t extent_count = 0;
+    for (size_t next = 0; next < fetch->piece_count; extent_count++) {
+        struct sf_extent extent = extent_at(fetch, next);
+        self.buffer_bytes = sf_max(self.buffer_bytes, extent.size);
+        next += extent.piece_count;
+    }
+
+    sf_monitor_init(&self.monitor);
+    pthread_t threads[READERS];
+    size_t started;
+    sf_status status = sf_threads_start(threads, sf_min(READERS, extent_count), &started, "sf-read",
+                                        read_extents, &self);
+    sf_threads_join(threads, started);
+    sf_monitor_destroy(&self.monitor);
+    return status == SF_OK ? sf_error_raise(&self.error) : status;
+}

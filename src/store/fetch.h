@@ -1,0 +1,47 @@
+/* Reading chunks at the drive's speed: several threads each read, check and pass on an extent. */
+#ifndef SF_STORE_FETCH_H
+#define SF_STORE_FETCH_H
+
+#include "device/device.h"
+#include "volume/index.h"
+
+/* A chunk to read, and the part of it that the caller wants somewhere. */
+struct sf_piece {
+    struct sf_segment *segment;
+    struct sf_chunk chunk;
+    uint32_t padding_bytes; /* zeros known to follow it */
+    uint32_t skip_bytes, size_bytes;
+    uint8_t *to;
+    struct sf_device *device;  /* NULL for the host */
+    struct sf_digest expected; /* of that part, for the caller to fill and use */
+    size_t segment_number;
+};
+
+/* Aligned bytes of one segment, in which the chunk of every piece has been checked. */
+struct sf_extent {
+    uint64_t offset;
+    size_t size;
+    uint8_t *data;
+    struct sf_piece *pieces;
+    size_t piece_count;
+};
+
+struct sf_progress {
+    void (*advance)(void *context, uint64_t bytes); /* or NULL; never two calls at once */
+    void *context;
+};
+
+struct sf_fetch {
+    struct sf_piece *pieces; /* get sorted */
+    size_t piece_count;
+    sf_status (*deliver)(void *context, const struct sf_extent *extent); /* or NULL; any thread */
+    void *context;
+    struct sf_device *pin_for; /* or NULL */
+    struct sf_progress progress;
+    /* Set to a segment whose padding is not zero. That is damage, but it harms no chunk. */
+    const struct sf_segment *dirty_padding;
+};
+
+sf_status sf_fetch_run(struct sf_fetch *fetch);
+
+#endif

@@ -1,0 +1,91 @@
+#include "store/name.h"
+
+#include "base/util.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#define STEM "step-%010" PRId64 ".%" PRIu32 "-%" PRIu32 "-%08" PRIx32
+
+struct sf_name_text sf_name_format(const struct sf_name *name)
+{
+    struct sf_name_text out = {{0}};
+    const struct sf_id *id = &name->id;
+    switch (name->kind) {
+    case SF_KIND_COMMIT:
+        snprintf(out.text, sizeof out.text, STEM ".commit", id->step, id->attempt, id->sequence,
+                 id->nonce);
+        break;
+    case SF_KIND_MANIFEST:
+        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".manifest", id->step, id->attempt,
+                 id->sequence, id->nonce, name->rank);
+        break;
+    case SF_KIND_DATA:
+        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".%" PRIu32 ".data", id->step,
+                 id->attempt, id->sequence, id->nonce, name->rank, name->part);
+        break;
+    case SF_KIND_ATTEMPT:
+        snprintf(out.text, sizeof out.text, "attempt-%" PRIu32, id->attempt);
+        break;
+    case SF_KIND_COMMITTED:
+        snprintf(out.text, sizeof out.text, "committed-%" PRIu32, id->attempt);
+        break;
+    }
+    return out;
+}
+
+struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id)
+{
+    return sf_name_format(&(struct sf_name){.kind = kind, .id = id});
+}
+
+/* Steps over one separator, and reads the number after it. */
+static uint64_t next_number(const char **at, int base)
+{
+    char *end;
+    uint64_t value = strtoull(*at + (**at != '\0'), &end, base);
+    *at = end;
+    return value;
+}
+
+/* Reads loosely, then accepts only a name that formats back to the very same text. */
+bool sf_name_parse(const char *text, struct sf_name *name)
+{
+    *name = (struct sf_name){0};
+    const char *at = text + strcspn(text, "-");
+    if (text[0] == 's') {
+        name->kind = strstr(text, ".data")       ? SF_KIND_DATA
+                     : strstr(text, ".manifest") ? SF_KIND_MANIFEST
+                                                 : SF_KIND_COMMIT;
+        name->id.step = (int64_t)(next_number(&at, 10) & INT64_MAX);
+        name->id.attempt = (uint32_t)next_number(&at, 10);
+        name->id.sequence = (uint32_t)next_number(&at, 10);
+        name->id.nonce = (uint32_t)next_number(&at, 16);
+        name->rank = (uint32_t)next_number(&at, 10);
+        name->part = (uint32_t)next_number(&at, 10);
+    } else {
+        name->kind = text[0] == 'a' ? SF_KIND_ATTEMPT : SF_KIND_COMMITTED;
+        name->id.attempt = (uint32_t)next_number(&at, 10);
+    }
+    return strcmp(sf_name_format(name).text, text) == 0;
+}
+
+int sf_id_order(struct sf_id a, struct sf_id b)
+{
+    return a.attempt != b.attempt     ? SF_COMPARE(a.attempt, b.attempt)
+           : a.sequence != b.sequence ? SF_COMPARE(a.sequence, b.sequence)
+           : a.nonce != b.nonce       ? SF_COMPARE(a.nonce, b.nonce)
+                                      : SF_COMPARE(a.step, b.step);
+}
+
+int sf_name_order(const void *a, const void *b)
+{
+    const struct sf_name *x = a;
+    const struct sf_name *y = b;
+    int order = sf_id_order(x->id, y->id);
+    return order != 0           ? order
+           : x->kind != y->kind ? SF_COMPARE(x->kind, y->kind)
+           : x->rank != y->rank ? SF_COMPARE(x->rank, y->rank)
+                                : SF_COMPARE(x->part, y->part);
+}

@@ -1,0 +1,41 @@
+/*
+ * What a run's segments are called. The store ignores every other name.
+ *
+ *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.PART.data
+ *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.manifest
+ *   step-STEP.ATTEMPT-SEQUENCE-NONCE.commit
+ *   attempt-ATTEMPT      empty: a job took this number
+ *   committed-ATTEMPT    empty: the run has had a snapshot, so having none is damage
+ */
+#ifndef SF_STORE_NAME_H
+#define SF_STORE_NAME_H
+
+#include "volume/volume.h"
+
+struct sf_id {
+    uint32_t attempt, sequence, nonce;
+    int64_t step;
+};
+
+/* The first three are in the order in which a snapshot is removed. */
+enum sf_kind { SF_KIND_COMMIT, SF_KIND_MANIFEST, SF_KIND_DATA, SF_KIND_ATTEMPT, SF_KIND_COMMITTED };
+
+struct sf_name {
+    enum sf_kind kind;
+    uint32_t rank, part;
+    struct sf_id id;
+};
+
+struct sf_name_text {
+    char text[SF_SEGMENT_NAME_BYTES];
+};
+
+struct sf_name_text sf_name_format(const struct sf_name *name);
+struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id);
+bool sf_name_parse(const char *text, struct sf_name *name);
+
+/* Oldest first. Steps never fall within an attempt, so this is by attempt and then by step. */
+int sf_id_order(struct sf_id a, struct sf_id b);
+int sf_name_order(const void *a, const void *b);
+
+#endif

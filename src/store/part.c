@@ -1,0 +1,103 @@
+#include "store/part.h"
+
+#include "volume/record.h"
+
+static sf_status missing(sf_status status, const char *name)
+{
+    return status == SF_NOT_FOUND ? sf_fail(status, "%s is missing", name) : status;
+}
+
+static sf_status read_manifest(struct sf_volume *volume, const struct sf_manifest_link *link,
+                               struct sf_part *part)
+{
+    struct sf_name_text name = sf_name_format(&link->name);
+    uint8_t *data;
+    SF_TRY(missing(
+        sf_record_read(volume, name.text, SF_MAX_MANIFEST_BYTES, &data, &part->manifest_bytes),
+        name.text));
+    if (sf_digest_equal(link->digest, sf_digest_of(data, part->manifest_bytes)))
+        return sf_manifest_decode(name.text, data, part->manifest_bytes, &part->manifest);
+    free(data);
+    return sf_fail(SF_DAMAGED, "%s is not the one that was committed", name.text);
+}
+
+/* This also bounds what a reader allocates by what the files really hold. */
+static sf_status check_chunks_fit(const struct sf_part *part)
+{
+    const struct sf_manifest *manifest = &part->manifest;
+    uint64_t room = 0;
+    for (size_t i = 0; i < manifest->segment_count; i++)
+        room += part->segments[i]->size;
+    for (size_t i = 0; i < manifest->chunk_count; i++) {
+        const struct sf_chunk *chunk = &manifest->chunks[i];
+        const struct sf_segment *segment = part->segments[manifest->chunk_segments[i]];
+        if (chunk->offset + chunk->stored_bytes > segment->size || chunk->stored_bytes > room)
+            return sf_fail(SF_DAMAGED, "%s is cut short", segment->name);
+        room -= chunk->stored_bytes;
+    }
+    return SF_OK;
+}
+
+sf_status sf_part_open(struct sf_volume *volume, const struct sf_commit *commit, size_t rank,
+                       struct sf_part *part)
+{
+    *part = (struct sf_part){0};
+    SF_TRY(read_manifest(volume, &commit->manifests[rank], part));
+    size_t count = part->manifest.segment_count;
+    part->segments = sf_allocate(count, sizeof(struct sf_segment *));
+    part->indexes = sf_allocate(count, sizeof *part->indexes);
+    if (!part->segments || !part->indexes)
+        return sf_fail_memory();
+    for (size_t i = 0; i < count; i++) {
+        struct sf_name_text name = sf_name_format(&part->manifest.segments[i]);
+        SF_TRY(missing(volume->ops->open(volume, name.text, &part->segments[i]), name.text));
+        sf_status status = sf_index_read(part->segments[i], &part->indexes[i]);
+        if (status != SF_DAMAGED)
+            SF_TRY(status);
+        sf_error_keep(&part->index_damage, status);
+    }
+    return check_chunks_fit(part);
+}
+
+void sf_part_close(struct sf_part *part)
+{
+    for (size_t i = 0; part->segments && part->indexes && i < part->manifest.segment_count; i++) {
+        sf_segment_close(part->segments[i]);
+        free(part->indexes[i].chunks);
+    }
+    free(part->segments);
+    free(part->indexes);
+    sf_manifest_free(&part->manifest);
+    *part = (struct sf_part){0};
+}
+
+static int offset_order(const void *a, const void *b)
+{
+    return SF_COMPARE(((const struct sf_chunk *)a)->offset, ((const struct sf_chunk *)b)->offset);
+}
+
+const struct sf_chunk *sf_part_indexed(const struct sf_part *part, size_t chunk)
+{
+    const struct sf_chunk *wanted = &part->manifest.chunks[chunk];
+    const struct sf_index *index = &part->indexes[part->manifest.chunk_segments[chunk]];
+    const struct sf_chunk *found =
+        sf_find(wanted, index->chunks, index->count, sizeof *wanted, offset_order);
+    return found && found->stored_bytes == wanted->stored_bytes &&
+                   sf_digest_equal(found->digest, wanted->digest)
+               ? found
+               : NULL;
+}
+
+struct sf_piece sf_part_piece(const struct sf_part *part, size_t chunk)
+{
+    size_t number = part->manifest.chunk_segments[chunk];
+    const struct sf_index *index = &part->indexes[number];
+    const struct sf_chunk *indexed = sf_part_indexed(part, chunk);
+    return (struct sf_piece){
+        .segment = part->segments[number],
+        .segment_number = number,
+        .chunk = part->manifest.chunks[chunk],
+        .padding_bytes =
+            indexed ? (uint32_t)sf_index_padding(index, (size_t)(indexed - index->chunks)) : 0,
+    };
+}

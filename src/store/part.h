@@ -1,0 +1,29 @@
+/* One rank's part of a stored snapshot, held open so that pruning cannot take it away. */
+#ifndef SF_STORE_PART_H
+#define SF_STORE_PART_H
+
+#include "store/commit.h"
+#include "store/fetch.h"
+#include "store/manifest.h"
+
+struct sf_part {
+    struct sf_manifest manifest;
+    size_t manifest_bytes; /* the record as it was read, at manifest.text */
+    struct sf_segment **segments;
+    /* The manifest alone is enough to read by, so a damaged index only leaves its entry empty. */
+    struct sf_index *indexes;
+    struct sf_error index_damage;
+};
+
+/* Close the part after a failure too. */
+sf_status sf_part_open(struct sf_volume *volume, const struct sf_commit *commit, size_t rank,
+                       struct sf_part *part);
+void sf_part_close(struct sf_part *part);
+
+/* The index's entry for one of the manifest's chunks, or NULL. */
+const struct sf_chunk *sf_part_indexed(const struct sf_part *part, size_t chunk);
+
+/* The whole of one of the manifest's chunks, with nowhere to go yet. */
+struct sf_piece sf_part_piece(const struct sf_part *part, size_t chunk);
+
+#endif

@@ -1,0 +1,130 @@
+#include "store/retention.h"
+
+#include "base/util.h"
+
+/* What the snapshots that stay may need. */
+struct needs {
+    struct sf_name *names;
+    size_t count, capacity;
+    /* A commit that cannot be read might point into any segment up to its own. */
+    struct sf_id unknown_up_to;
+};
+
+struct walk {
+    const struct sf_catalog *catalog;
+    const struct sf_policy *policy;
+    const struct sf_commit *newest;
+    uint64_t steps_kept;
+    int64_t last_step;
+};
+
+/* Called from newest to oldest. */
+static bool stays(struct walk *walk, const struct sf_listed *listed)
+{
+    const struct sf_policy *policy = walk->policy;
+    if (listed->status == SF_DAMAGED && policy->remove_damaged)
+        return false;
+    if (!listed->commit || sf_id_order(listed->id, walk->newest->id) > 0)
+        return true;
+    bool tagged = sf_catalog_holds_tag(walk->catalog, listed);
+    if (sf_commit_abandons(walk->newest, listed->id))
+        return tagged || !policy->remove_abandoned;
+    if (policy->keep == 0)
+        return true;
+
+    /* A step saved twice counts once, and a damaged snapshot does not count. */
+    if (listed->id.step == walk->last_step)
+        return tagged;
+    bool recent = walk->steps_kept < policy->keep;
+    if (listed->status == SF_OK) {
+        walk->last_step = listed->id.step;
+        walk->steps_kept++;
+    }
+    return tagged || recent ||
+           (policy->keep_every > 0 && (uint64_t)listed->id.step % policy->keep_every == 0);
+}
+
+static sf_status need(struct needs *needs, struct sf_name name)
+{
+    SF_TRY(sf_grow(&needs->names, needs->count, &needs->capacity, sizeof name));
+    needs->names[needs->count++] = name;
+    return SF_OK;
+}
+
+static sf_status need_snapshot(struct needs *needs, const struct sf_listed *listed)
+{
+    const struct sf_commit *commit = listed->commit;
+    if (!commit && sf_id_order(listed->id, needs->unknown_up_to) > 0)
+        needs->unknown_up_to = listed->id;
+    for (size_t i = 0; commit && i < commit->manifest_count; i++)
+        SF_TRY(need(needs, commit->manifests[i].name));
+    for (size_t i = 0; commit && i < commit->segment_count; i++)
+        SF_TRY(need(needs, commit->segments[i]));
+    return need(needs, (struct sf_name){.kind = SF_KIND_COMMIT, .id = listed->id});
+}
+
+static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *entry,
+                       const struct needs *needs, struct sf_id newest)
+{
+    const struct sf_name *name = &entry->name;
+    if (name->kind == SF_KIND_ATTEMPT || name->kind == SF_KIND_COMMITTED)
+        return name->id.attempt < newest.attempt &&
+               (name->kind == SF_KIND_ATTEMPT || !entry->sealed);
+    if (entry->sealed && sf_find(name, needs->names, needs->count, sizeof *name, sf_name_order))
+        return false;
+    if (entry->sealed && name->kind == SF_KIND_DATA &&
+        sf_id_order(name->id, needs->unknown_up_to) <= 0)
+        return false;
+    /* Anything later with no commit may belong to a save in progress. */
+    struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = name->id};
+    bool committed = sf_catalog_has(catalog, &commit, true);
+    if (entry->sealed && name->kind == SF_KIND_MANIFEST && committed)
+        return !sf_find(&commit, needs->names, needs->count, sizeof commit, sf_name_order);
+    return committed || sf_id_order(name->id, newest) < 0;
+}
+
+static sf_status plan(struct walk *walk, struct needs *needs, struct sf_removals *removals)
+{
+    const struct sf_catalog *catalog = walk->catalog;
+    for (size_t i = catalog->snapshot_count; i-- > 0;)
+        if (stays(walk, &catalog->snapshots[i]))
+            SF_TRY(need_snapshot(needs, &catalog->snapshots[i]));
+    sf_sort(needs->names, needs->count, sizeof *needs->names, sf_name_order);
+
+    for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_COMMITTED; kind++) {
+        for (size_t i = 0; i < catalog->entry_count; i++) {
+            const struct sf_entry *entry = &catalog->entries[i];
+            if (entry->name.kind != kind || !is_garbage(catalog, entry, needs, walk->newest->id))
+                continue;
+            SF_TRY(
+                sf_grow(&removals->entries, removals->count, &removals->capacity, sizeof *entry));
+            removals->entries[removals->count++] = *entry;
+        }
+    }
+    return SF_OK;
+}
+
+sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_policy *policy,
+                            struct sf_removals *removals)
+{
+    *removals = (struct sf_removals){0};
+    struct walk walk = {.catalog = catalog, .policy = policy, .last_step = -1};
+    for (size_t i = catalog->snapshot_count; i-- > 0 && !walk.newest;)
+        if (catalog->snapshots[i].status == SF_OK)
+            walk.newest = catalog->snapshots[i].commit;
+    if (!walk.newest)
+        return SF_OK;
+    struct needs needs = {0};
+    sf_status status = plan(&walk, &needs, removals);
+    free(needs.names);
+    return status;
+}
+
+sf_status sf_retention_apply(struct sf_volume *volume, const struct sf_removals *removals)
+{
+    for (size_t i = 0; i < removals->count; i++) {
+        const struct sf_entry *entry = &removals->entries[i];
+        SF_TRY(volume->ops->remove(volume, sf_name_format(&entry->name).text, entry->sealed));
+    }
+    return SF_OK;
+}

@@ -1,0 +1,26 @@
+/* Deciding what a run no longer needs, and removing it in an order that is safe to interrupt. */
+#ifndef SF_STORE_RETENTION_H
+#define SF_STORE_RETENTION_H
+
+#include "store/catalog.h"
+
+struct sf_policy {
+    uint64_t keep;       /* 0 for all */
+    uint64_t keep_every; /* 0 for none */
+    bool remove_abandoned, remove_damaged;
+};
+
+/* Entries of the catalog: commits, then manifests, then data, then markers. */
+struct sf_removals {
+    struct sf_entry *entries; /* the caller frees this, after a failure too */
+    size_t count, capacity;
+};
+
+/* All commits must be loaded. The newest intact snapshot always stays; with none, all stays. */
+sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_policy *policy,
+                            struct sf_removals *removals);
+
+/* Stops at the first failure, since what follows may still be needed. */
+sf_status sf_retention_apply(struct sf_volume *volume, const struct sf_removals *removals);
+
+#endif

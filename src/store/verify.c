@@ -1,0 +1,154 @@
+#include "store/verify.h"
+
+#include "store/attempt.h"
+#include "store/part.h"
+#include "volume/record.h"
+
+struct scan {
+    struct sf_volume *volume;
+    struct sf_catalog *to; /* or NULL */
+    struct sf_progress progress;
+};
+
+static sf_status write_extent(void *context, const struct sf_extent *extent)
+{
+    sf_status status = sf_segment_write(context, extent->offset, extent->data, extent->size);
+    return status == SF_NOT_FOUND ? SF_IO : status;
+}
+
+/* So that a failure to write is never taken for damage to the source. */
+static sf_status at_destination(const struct scan *scan, sf_status status)
+{
+    if (status != SF_OK)
+        sf_error_prefix("cannot copy to %s", scan->to->volume->location);
+    return status == SF_NOT_FOUND ? SF_IO : status;
+}
+
+/* Sets `needed` unless the destination has the segment; clears away a copy that was cut off. */
+static sf_status make_way(const struct scan *scan, const struct sf_name *name, bool *needed)
+{
+    *needed = scan->to && !sf_catalog_has(scan->to, name, true);
+    if (!*needed || !sf_catalog_has(scan->to, name, false))
+        return SF_OK;
+    struct sf_volume *volume = scan->to->volume;
+    return at_destination(scan, volume->ops->remove(volume, sf_name_format(name).text, false));
+}
+
+static sf_status read_segment(const struct scan *scan, struct sf_segment *segment,
+                              const struct sf_index *index, struct sf_segment *copy)
+{
+    struct sf_fetch fetch = {.pieces = sf_allocate(index->count, sizeof *fetch.pieces),
+                             .piece_count = index->count,
+                             .deliver = copy ? write_extent : NULL,
+                             .context = copy,
+                             .progress = scan->progress};
+    if (!fetch.pieces)
+        return sf_fail_memory();
+    for (size_t i = 0; i < index->count; i++)
+        fetch.pieces[i] = (struct sf_piece){.segment = segment,
+                                            .chunk = index->chunks[i],
+                                            .padding_bytes = (uint32_t)sf_index_padding(index, i)};
+    sf_status status = sf_fetch_run(&fetch);
+    free(fetch.pieces);
+    if (status == SF_OK && fetch.dirty_padding)
+        return sf_fail(SF_DAMAGED, "the padding of %s is damaged", segment->name);
+    return status;
+}
+
+static sf_status scan_segment(const struct scan *scan, const struct sf_part *part, size_t number)
+{
+    struct sf_segment *segment = part->segments[number];
+    struct sf_segment *copy = NULL;
+    bool needed;
+    SF_TRY(make_way(scan, &part->manifest.segments[number], &needed));
+    if (needed) {
+        struct sf_volume *volume = scan->to->volume;
+        SF_TRY(
+            at_destination(scan, volume->ops->create(volume, segment->name, segment->size, &copy)));
+    }
+    sf_status status = read_segment(scan, segment, &part->indexes[number], copy);
+    if (status == SF_OK && copy)
+        status = at_destination(scan, sf_index_seal(copy, &part->indexes[number]));
+    sf_segment_close(copy);
+    return status;
+}
+
+static sf_status scan_part(const struct scan *scan, const struct sf_part *part,
+                           const struct sf_name *name)
+{
+    const struct sf_manifest *manifest = &part->manifest;
+    SF_TRY(sf_error_raise(&part->index_damage));
+    for (size_t i = 0; i < manifest->chunk_count; i++)
+        if (!sf_part_indexed(part, i))
+            return sf_fail(SF_DAMAGED, "%s is not the one that was committed",
+                           part->segments[manifest->chunk_segments[i]]->name);
+    for (size_t i = 0; i < manifest->segment_count; i++)
+        SF_TRY(scan_segment(scan, part, i));
+    bool needed;
+    SF_TRY(make_way(scan, name, &needed));
+    return needed
+               ? at_destination(scan, sf_record_write(scan->to->volume, sf_name_format(name).text,
+                                                      manifest->text, part->manifest_bytes))
+               : SF_OK;
+}
+
+static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *commit)
+{
+    for (size_t rank = 0; rank < commit->manifest_count; rank++) {
+        struct sf_part part;
+        sf_status status = sf_part_open(scan->volume, commit, rank, &part);
+        if (status == SF_OK)
+            status = scan_part(scan, &part, &commit->manifests[rank].name);
+        sf_part_close(&part);
+        SF_TRY(status);
+    }
+    bool needed;
+    SF_TRY(make_way(scan, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id}, &needed));
+    if (!needed)
+        return SF_OK;
+    SF_TRY(at_destination(scan, sf_commit_write(scan->to->volume, commit)));
+    SF_TRY(at_destination(scan, sf_mark_committed(scan->to, commit->id.attempt)));
+    return at_destination(scan, sf_catalog_refresh(scan->to));
+}
+
+sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
+                  struct sf_progress progress)
+{
+    SF_TRY(sf_catalog_load(from, listed));
+    if (listed->status != SF_OK)
+        return SF_OK;
+    struct scan scan = {.volume = from->volume, .to = to, .progress = progress};
+    return sf_catalog_blame(from, listed, scan_snapshot(&scan, listed->commit));
+}
+
+sf_status sf_verify(const struct sf_catalog *catalog, struct sf_listed *listed,
+                    struct sf_progress progress)
+{
+    return sf_copy(catalog, listed, NULL, progress);
+}
+
+static bool histories_differ(const struct sf_catalog *from, const struct sf_catalog *to)
+{
+    for (size_t i = 0, j = 0; i < from->snapshot_count && j < to->snapshot_count;) {
+        struct sf_id ours = from->snapshots[i].id;
+        struct sf_id theirs = to->snapshots[j].id;
+        if (ours.attempt == theirs.attempt && ours.nonce != theirs.nonce)
+            return true;
+        i += ours.attempt <= theirs.attempt;
+        j += ours.attempt > theirs.attempt;
+    }
+    return false;
+}
+
+sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_catalog *to)
+{
+    const struct sf_commit *ours, *theirs;
+    SF_TRY(sf_catalog_newest(from, &ours));
+    SF_TRY(sf_catalog_newest(to, &theirs));
+    if ((ours && theirs && ours->run != theirs->run) || histories_differ(from, to))
+        return sf_fail(SF_EXISTS,
+                       "cannot copy to %s: it holds snapshots of another job. Copy to a new "
+                       "directory",
+                       to->volume->location);
+    return SF_OK;
+}

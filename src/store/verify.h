@@ -1,0 +1,19 @@
+/* Reading a snapshot to its last byte, and copying it while doing so. */
+#ifndef SF_STORE_VERIFY_H
+#define SF_STORE_VERIFY_H
+
+#include "store/catalog.h"
+#include "store/fetch.h"
+
+/* What is wrong goes into `listed`, and is no failure. */
+sf_status sf_verify(const struct sf_catalog *catalog, struct sf_listed *listed,
+                    struct sf_progress progress);
+
+/* Refuses a destination that holds another run, or another history of this one. */
+sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_catalog *to);
+
+/* Like sf_verify(). The copy has the same names, and is committed only if all of it is intact. */
+sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
+                  struct sf_progress progress);
+
+#endif

@@ -1,0 +1,281 @@
+#include "volume/directory.h"
+
+#include "base/log.h"
+#include "base/util.h"
+#include "volume/engine.h"
+#include "volume/path.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+struct directory {
+    struct sf_volume base;
+    int fd;
+    struct sf_engine *engine;
+    bool uring;
+    atomic_bool direct;
+};
+
+static struct directory *directory_of(struct sf_volume *volume)
+{
+    return (struct directory *)volume;
+}
+
+static const char *suffix(bool sealed)
+{
+    return sealed ? ".sf" : ".sf.part";
+}
+
+struct file_name {
+    char text[SF_SEGMENT_NAME_BYTES + sizeof ".sf.part"];
+};
+
+static struct file_name file_name(const char *name, bool sealed)
+{
+    struct file_name out;
+    snprintf(out.text, sizeof out.text, "%s%s", name, suffix(sealed));
+    return out;
+}
+
+static sf_status open_file(struct directory *self, const char *name, bool sealed,
+                           struct sf_file **opened)
+{
+    struct sf_file *file = sf_allocate(1, sizeof *file);
+    if (!file)
+        return sf_fail_memory();
+    /* O_NONBLOCK, or a FIFO under this name would hang the open. */
+    int flags = sealed ? O_RDONLY | O_NONBLOCK : O_WRONLY | O_CREAT | O_EXCL;
+    int fd = openat(self->fd, file_name(name, sealed).text, flags | O_CLOEXEC, 0666);
+    if (fd < 0) {
+        int cause = errno;
+        free(file);
+        return sf_fail_errno(cause, "cannot %s %s", sealed ? "open" : "create", name);
+    }
+    file->base.volume = &self->base;
+    snprintf(file->base.name, sizeof file->base.name, "%s", name);
+    file->unsealed = !sealed;
+    file->direct = &self->direct;
+    file->fd = fd;
+    *opened = file;
+    return SF_OK;
+}
+
+static void close_segment(struct sf_segment *segment)
+{
+    struct sf_file *file = sf_file_of(segment);
+    sf_file_close(file);
+    if (file->unsealed)
+        unlinkat(directory_of(segment->volume)->fd, file_name(segment->name, false).text, 0);
+    free(file);
+}
+
+static sf_status reserve(int fd, const char *name, uint64_t size)
+{
+    int result;
+    do
+        result = size == 0 ? 0 : fallocate(fd, 0, 0, (off_t)size);
+    while (result != 0 && errno == EINTR);
+    if (result != 0 && (errno == EOPNOTSUPP || errno == ENOSYS))
+        result = ftruncate(fd, (off_t)size);
+    return result == 0 ? SF_OK : sf_fail_errno(errno, "cannot make room for %s", name);
+}
+
+static sf_status create(struct sf_volume *volume, const char *name, uint64_t size,
+                        struct sf_segment **segment)
+{
+    struct directory *self = directory_of(volume);
+    struct sf_file *file;
+    SF_TRY(open_file(self, name, false, &file));
+    sf_file_adopt(file);
+    file->base.size = size;
+    sf_status status = reserve(file->fd, name, size);
+    if (status == SF_OK) {
+        *segment = &file->base;
+        return SF_OK;
+    }
+    close_segment(&file->base);
+    struct statvfs space;
+    if (status == SF_NO_SPACE && fstatvfs(self->fd, &space) == 0)
+        sf_error_append(" (needs %s, %s free)", sf_format_bytes(size).text,
+                        sf_format_bytes((uint64_t)space.f_bavail * space.f_frsize).text);
+    return status;
+}
+
+static sf_status open_segment(struct sf_volume *volume, const char *name,
+                              struct sf_segment **segment)
+{
+    struct sf_file *file;
+    SF_TRY(open_file(directory_of(volume), name, true, &file));
+    struct stat about;
+    sf_status status = fstat(file->fd, &about) != 0 ? sf_fail_errno(errno, "cannot stat %s", name)
+                       : !S_ISREG(about.st_mode)    ? sf_fail(SF_DAMAGED, "%s is not a file", name)
+                                                    : SF_OK;
+    if (status != SF_OK) {
+        close(file->fd);
+        free(file);
+        return status;
+    }
+    sf_file_adopt(file);
+    file->base.size = (uint64_t)about.st_size;
+    *segment = &file->base;
+    return SF_OK;
+}
+
+static void submit(struct sf_segment *segment, struct sf_io *io)
+{
+    struct sf_engine *engine = directory_of(segment->volume)->engine;
+    io->segment = segment;
+    io->transferred = 0;
+    io->retried_buffered = false;
+    engine->submit(engine, io);
+}
+
+static int rename_exclusive(int directory, const char *from, const char *to)
+{
+    int result = renameat2(directory, from, directory, to, RENAME_NOREPLACE);
+    if (result == 0 || (errno != EINVAL && errno != ENOSYS))
+        return result;
+    /* NFS and Lustre lack the flag, but a link is exclusive too. */
+    result = linkat(directory, from, directory, to, 0);
+    if (result == 0)
+        unlinkat(directory, from, 0);
+    return result;
+}
+
+static sf_status seal(struct sf_segment *segment)
+{
+    struct directory *self = directory_of(segment->volume);
+    struct sf_file *file = sf_file_of(segment);
+    if (fdatasync(file->fd) != 0)
+        return sf_fail_errno(errno, "cannot sync %s", segment->name);
+    if (!atomic_load(&self->direct))
+        posix_fadvise(file->fd, 0, 0, POSIX_FADV_DONTNEED);
+    if (rename_exclusive(self->fd, file_name(segment->name, false).text,
+                         file_name(segment->name, true).text) != 0)
+        return sf_fail_errno(errno, "cannot seal %s", segment->name);
+    file->unsealed = false;
+    return sf_path_sync(self->fd, self->base.location);
+}
+
+static sf_status visit_file(const char *file, sf_segment_visitor visit, void *context)
+{
+    size_t length = strlen(file);
+    for (int sealed = 0; sealed <= 1; sealed++) {
+        size_t tail = strlen(suffix(sealed));
+        if (length <= tail || length - tail >= SF_SEGMENT_NAME_BYTES ||
+            strcmp(file + length - tail, suffix(sealed)) != 0)
+            continue;
+        char name[SF_SEGMENT_NAME_BYTES] = {0};
+        memcpy(name, file, length - tail);
+        return visit(context, name, sealed);
+    }
+    return SF_OK;
+}
+
+static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *context)
+{
+    /* A descriptor of its own, since threads would share one position. */
+    int fd = openat(directory_of(volume)->fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *stream = fd < 0 ? NULL : fdopendir(fd);
+    if (!stream) {
+        sf_status failure = sf_fail_errno(errno, "cannot list %s", volume->location);
+        if (fd >= 0)
+            close(fd);
+        return failure;
+    }
+    sf_status status = SF_OK;
+    while (status == SF_OK) {
+        errno = 0;
+        const struct dirent *entry = readdir(stream);
+        if (!entry) {
+            status = errno ? sf_fail_errno(errno, "cannot list %s", volume->location) : SF_OK;
+            break;
+        }
+        status = visit_file(entry->d_name, visit, context);
+    }
+    closedir(stream);
+    return status;
+}
+
+static sf_status remove_segment(struct sf_volume *volume, const char *name, bool sealed)
+{
+    struct directory *self = directory_of(volume);
+    if (unlinkat(self->fd, file_name(name, sealed).text, 0) != 0 && errno != ENOENT)
+        return sf_fail_errno(errno, "cannot remove %s", name);
+    return sf_path_sync(self->fd, volume->location);
+}
+
+static uint64_t capacity_bytes(struct sf_volume *volume)
+{
+    struct statvfs space;
+    bool known = fstatvfs(directory_of(volume)->fd, &space) == 0;
+    return known ? (uint64_t)space.f_blocks * space.f_frsize : 0;
+}
+
+static const char *describe(struct sf_volume *volume)
+{
+    struct directory *self = directory_of(volume);
+    if (atomic_load(&self->direct))
+        return self->uring ? "io_uring, direct" : "threads, direct";
+    return self->uring ? "io_uring, buffered" : "threads, buffered";
+}
+
+static void destroy(struct sf_volume *volume)
+{
+    struct directory *self = directory_of(volume);
+    if (self->engine)
+        self->engine->destroy(self->engine);
+    if (self->fd >= 0)
+        close(self->fd);
+    free(self->base.location);
+    free(self);
+}
+
+static const struct sf_volume_ops directory_ops = {
+    .create = create,
+    .open = open_segment,
+    .submit = submit,
+    .seal = seal,
+    .close = close_segment,
+    .list = list,
+    .remove = remove_segment,
+    .capacity_bytes = capacity_bytes,
+    .describe = describe,
+    .destroy = destroy,
+};
+
+static sf_status start_engine(struct directory *self)
+{
+    self->uring = sf_engine_open_uring(&self->engine) == SF_OK;
+    if (self->uring)
+        return SF_OK;
+    sf_warn_once("io_uring is not available (%s); using a thread pool. Docker's default seccomp "
+                 "profile blocks it",
+                 sf_error_message());
+    return sf_engine_open_threads(&self->engine);
+}
+
+sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume)
+{
+    struct directory *self = sf_allocate(1, sizeof *self);
+    if (!self)
+        return sf_fail_memory();
+    self->base.ops = &directory_ops;
+    self->fd = -1;
+    atomic_init(&self->direct, true);
+    sf_status status = sf_path_open(path, mode, &self->base.location, &self->fd);
+    if (status == SF_OK)
+        status = start_engine(self);
+    if (status != SF_OK) {
+        destroy(&self->base);
+        return status;
+    }
+    *volume = &self->base;
+    return SF_OK;
+}

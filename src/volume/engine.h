@@ -1,0 +1,17 @@
+/* An engine runs file I/O in the background. */
+#ifndef SF_VOLUME_ENGINE_H
+#define SF_VOLUME_ENGINE_H
+
+#include "volume/file.h"
+
+struct sf_engine {
+    /* Leads to io->done(). The submitting thread must live until then. */
+    void (*submit)(struct sf_engine *engine, struct sf_io *io);
+    /* Needs all I/O to be done. */
+    void (*destroy)(struct sf_engine *engine);
+};
+
+sf_status sf_engine_open_uring(struct sf_engine **engine);
+sf_status sf_engine_open_threads(struct sf_engine **engine);
+
+#endif

@@ -1,0 +1,113 @@
+#include "volume/file.h"
+
+#include "base/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+/* A forked data-loader worker that kept a segment open would hold its space after pruning. */
+static pthread_mutex_t open_files_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct sf_file open_files = {.previous = &open_files, .next = &open_files};
+
+static void lock_open_files(void)
+{
+    pthread_mutex_lock(&open_files_lock);
+}
+
+static void unlock_open_files(void)
+{
+    pthread_mutex_unlock(&open_files_lock);
+}
+
+static void close_all_in_child(void)
+{
+    for (struct sf_file *file = open_files.next; file != &open_files; file = file->next) {
+        if (file->fd >= 0)
+            close(file->fd);
+        file->fd = -1;
+    }
+    unlock_open_files();
+}
+
+__attribute__((constructor)) static void survive_forks(void)
+{
+    pthread_atfork(lock_open_files, unlock_open_files, close_all_in_child);
+}
+
+static void give_up_direct(struct sf_file *file)
+{
+    atomic_store(file->direct, false);
+    sf_warn_once("the file system of %s refuses O_DIRECT; using the page cache, which is slower",
+                 file->base.volume->location);
+}
+
+void sf_file_adopt(struct sf_file *file)
+{
+    lock_open_files();
+    file->previous = &open_files;
+    file->next = open_files.next;
+    file->next->previous = open_files.next = file;
+    unlock_open_files();
+    if (fcntl(file->fd, F_SETFL, atomic_load(file->direct) ? O_DIRECT : 0) != 0)
+        give_up_direct(file);
+}
+
+void sf_file_close(struct sf_file *file)
+{
+    lock_open_files();
+    file->previous->next = file->next;
+    file->next->previous = file->previous;
+    unlock_open_files();
+    close(file->fd);
+}
+
+static ssize_t attempt(struct sf_io *io)
+{
+    int fd = sf_file_of(io->segment)->fd;
+    uint8_t *data = io->data + io->transferred;
+    size_t size = io->size - io->transferred;
+    off_t offset = (off_t)(io->offset + io->transferred);
+    ssize_t result = io->write ? pwrite(fd, data, size, offset) : pread(fd, data, size, offset);
+    return result < 0 ? -errno : result;
+}
+
+static sf_status explain(const struct sf_io *io, ssize_t result)
+{
+    const char *name = io->segment->name;
+    if (io->write)
+        return sf_fail_errno(result == 0 ? EIO : (int)-result, "cannot write %s", name);
+    if (result == 0)
+        return sf_fail(SF_DAMAGED, "%s is cut short", name);
+    sf_status status = sf_fail_errno((int)-result, "cannot read %s", name);
+    bool media = result == -EIO || result == -EBADMSG || result == -EUCLEAN || result == -ENODATA;
+    return media ? SF_DAMAGED : status;
+}
+
+void sf_file_finish(struct sf_io *io, ssize_t result)
+{
+    struct sf_file *file = sf_file_of(io->segment);
+    for (;; result = attempt(io)) {
+        if (result > 0) {
+            io->transferred += (size_t)result;
+            if (io->transferred == io->size) {
+                io->done(io, SF_OK);
+                return;
+            }
+        } else if (result == -EINVAL && !io->retried_buffered) {
+            /* Some file systems accept the flag, and then refuse the I/O. */
+            io->retried_buffered = true;
+            give_up_direct(file);
+            fcntl(file->fd, F_SETFL, 0);
+        } else if (result != -EINTR && result != -EAGAIN) {
+            io->done(io, explain(io, result));
+            return;
+        }
+    }
+}
+
+void sf_file_transfer(struct sf_io *io)
+{
+    sf_file_finish(io, attempt(io));
+}

@@ -1,0 +1,128 @@
+#include "volume/index.h"
+
+#include <string.h>
+
+#define MAGIC UINT64_C(0x6d72666c6c697473)
+enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16, MAX_PADDING_BYTES = 2 * SF_IO_ALIGN };
+
+uint8_t *sf_allocate_for_io(size_t size)
+{
+    size = sf_align_up(sf_max(size, 1), SF_IO_ALIGN);
+    uint8_t *memory = aligned_alloc(SF_IO_ALIGN, size);
+    return memory ? memset(memory, 0, size) : NULL;
+}
+
+void sf_put_chunk(struct sf_encoder *out, const struct sf_chunk *chunk)
+{
+    sf_put_u64(out, chunk->offset);
+    sf_put_u32(out, chunk->stored_bytes);
+    sf_put_u32(out, chunk->codec);
+    sf_put_digest(out, chunk->digest);
+}
+
+struct sf_chunk sf_get_chunk(struct sf_decoder *in)
+{
+    struct sf_chunk chunk;
+    chunk.offset = sf_get_u64(in);
+    chunk.stored_bytes = sf_get_u32(in);
+    chunk.codec = sf_get_u32(in);
+    chunk.digest = sf_get_digest(in);
+    in->failed |= chunk.offset > INT64_MAX / 2 || chunk.stored_bytes == 0 ||
+                  chunk.stored_bytes > SF_CHUNK_BYTES;
+    return chunk;
+}
+
+static size_t tail_bytes(size_t count)
+{
+    return sf_align_up(count * SF_CHUNK_ENTRY_BYTES + TRAILER_BYTES, SF_IO_ALIGN);
+}
+
+uint64_t sf_index_segment_bytes(const struct sf_index *index)
+{
+    return index->data_bytes + tail_bytes(index->count);
+}
+
+/* Wraps to a huge number if the chunk runs into what follows it. */
+uint64_t sf_index_padding(const struct sf_index *index, size_t number)
+{
+    const struct sf_chunk *chunk = &index->chunks[number];
+    uint64_t next = number + 1 < index->count ? chunk[1].offset : index->data_bytes;
+    return next - chunk->offset - chunk->stored_bytes;
+}
+
+sf_status sf_index_seal(struct sf_segment *segment, const struct sf_index *index)
+{
+    size_t size = tail_bytes(index->count);
+    struct sf_encoder out = {.data = sf_allocate_for_io(size), .capacity = size};
+    if (!out.data)
+        return sf_fail_memory();
+    for (size_t i = 0; i < index->count; i++)
+        sf_put_chunk(&out, &index->chunks[i]);
+    size_t trailer = out.size = size - TRAILER_BYTES;
+    sf_put_u64(&out, MAGIC);
+    sf_put_u64(&out, SF_FORMAT_VERSION);
+    sf_put_u64(&out, index->count);
+    sf_put_u64(&out, index->data_bytes);
+    sf_put_digest(&out, sf_digest_of(out.data, trailer));
+    sf_put_digest(&out, sf_digest_of(out.data + trailer, TRAILER_BYTES - DIGEST_BYTES));
+    sf_status status = sf_segment_write(segment, index->data_bytes, out.data, size);
+    free(out.data);
+    return status == SF_OK ? segment->volume->ops->seal(segment) : status;
+}
+
+static sf_status read_trailer(struct sf_segment *segment, struct sf_index *index,
+                              struct sf_digest *entries_digest)
+{
+    if (segment->size == 0 || segment->size % SF_IO_ALIGN != 0)
+        return sf_fail(SF_DAMAGED, "%s has the wrong length", segment->name);
+    _Alignas(SF_IO_ALIGN) uint8_t page[SF_IO_ALIGN];
+    SF_TRY(sf_segment_read(segment, segment->size - sizeof page, page, sizeof page));
+
+    const uint8_t *trailer = page + sizeof page - TRAILER_BYTES;
+    struct sf_decoder in = {.at = trailer, .left = TRAILER_BYTES};
+    uint64_t magic = sf_get_u64(&in);
+    uint64_t version = sf_get_u64(&in);
+    index->count = sf_get_u64(&in);
+    index->data_bytes = sf_get_u64(&in);
+    *entries_digest = sf_get_digest(&in);
+    if (magic != MAGIC ||
+        !sf_digest_equal(sf_get_digest(&in), sf_digest_of(trailer, TRAILER_BYTES - DIGEST_BYTES)))
+        return sf_fail(SF_DAMAGED, "the end of %s is cut off or damaged", segment->name);
+    if (version != SF_FORMAT_VERSION)
+        return sf_fail_newer(segment->name);
+    if (index->count > SF_MAX_CHUNKS || index->data_bytes >= segment->size ||
+        sf_index_segment_bytes(index) != segment->size)
+        return sf_fail(SF_DAMAGED, "%s has the wrong length", segment->name);
+    return SF_OK;
+}
+
+static bool decode_entries(const uint8_t *tail, struct sf_index *index)
+{
+    struct sf_decoder in = {.at = tail, .left = index->count * SF_CHUNK_ENTRY_BYTES};
+    for (size_t i = 0; i < index->count; i++)
+        index->chunks[i] = sf_get_chunk(&in);
+    for (size_t i = 0; i < index->count; i++)
+        in.failed |= sf_index_padding(index, i) > MAX_PADDING_BYTES;
+    return !in.failed && (index->count > 0 ? index->chunks[0].offset : index->data_bytes) == 0;
+}
+
+sf_status sf_index_read(struct sf_segment *segment, struct sf_index *index)
+{
+    struct sf_index found;
+    struct sf_digest expected;
+    SF_TRY(read_trailer(segment, &found, &expected));
+    size_t size = tail_bytes(found.count);
+    uint8_t *tail = aligned_alloc(SF_IO_ALIGN, size);
+    found.chunks = sf_allocate(found.count, sizeof *found.chunks);
+    sf_status status = tail && found.chunks ? sf_segment_read(segment, found.data_bytes, tail, size)
+                                            : sf_fail_memory();
+    if (status == SF_OK && !(sf_digest_equal(expected, sf_digest_of(tail, size - TRAILER_BYTES)) &&
+                             decode_entries(tail, &found)))
+        status = sf_fail(SF_DAMAGED, "the index of %s is damaged", segment->name);
+    free(tail);
+    if (status == SF_OK)
+        *index = found;
+    else
+        free(found.chunks);
+    return status;
+}

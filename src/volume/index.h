@@ -1,0 +1,58 @@
+/*
+ * The end of every segment, which lets it be checked alone.
+ *
+ *   | chunks, zeros between | entries, 32 bytes each | zeros | trailer, 64 bytes |
+ *   0                       ^ data_bytes: a multiple of 4096       so is the size ^
+ *
+ *   entry:   u64 offset, u32 stored_bytes, u32 codec, digest
+ *   trailer: "stillfrm", u64 version, u64 entry count, u64 data_bytes,
+ *            digest from data_bytes up to the trailer, digest of the trailer up to here
+ */
+#ifndef SF_VOLUME_INDEX_H
+#define SF_VOLUME_INDEX_H
+
+#include "base/bytes.h"
+#include "base/util.h"
+#include "volume/volume.h"
+
+#define SF_CHUNK_BYTES SF_MIB
+enum {
+    SF_FORMAT_VERSION = 1,
+    SF_CODEC_NONE = 0,
+    SF_MAX_CHUNKS = 1 << 25,
+    SF_CHUNK_ENTRY_BYTES = 32
+};
+
+struct sf_chunk {
+    uint64_t offset;
+    uint32_t stored_bytes, codec;
+    struct sf_digest digest; /* of the bytes before any codec */
+};
+
+struct sf_index {
+    struct sf_chunk *chunks; /* by rising offset, the first at 0 */
+    size_t count;
+    uint64_t data_bytes;
+};
+
+uint64_t sf_index_segment_bytes(const struct sf_index *index);
+
+/* Writes the index and seals the segment. */
+sf_status sf_index_seal(struct sf_segment *segment, const struct sf_index *index);
+
+/* On success the caller frees index->chunks. */
+sf_status sf_index_read(struct sf_segment *segment, struct sf_index *index);
+
+/* How many zeros follow chunk `number`. */
+uint64_t sf_index_padding(const struct sf_index *index, size_t number);
+
+void sf_put_chunk(struct sf_encoder *out, const struct sf_chunk *chunk);
+struct sf_chunk sf_get_chunk(struct sf_decoder *in);
+
+/* Zeroed and aligned for I/O; free() it. */
+uint8_t *sf_allocate_for_io(size_t size);
+
+#define sf_fail_newer(name)                                                                        \
+    sf_fail(SF_UNSUPPORTED, "%s was written by a newer stillframe. Upgrade to read it", name)
+
+#endif

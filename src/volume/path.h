@@ -1,0 +1,13 @@
+/* From a path as the user typed it to an open directory. */
+#ifndef SF_VOLUME_PATH_H
+#define SF_VOLUME_PATH_H
+
+#include "volume/volume.h"
+
+/* Sets `resolved` to the malloc'd absolute path, which stays right if the program calls chdir(). */
+sf_status sf_path_open(const char *path, enum sf_volume_mode mode, char **resolved, int *fd);
+
+/* Makes the directory's entries survive a power cut. */
+sf_status sf_path_sync(int fd, const char *path);
+
+#endif

@@ -1,0 +1,17 @@
+/* A record is a segment that is written and read whole: a manifest, a commit or a marker. */
+#ifndef SF_VOLUME_RECORD_H
+#define SF_VOLUME_RECORD_H
+
+#include "volume/index.h"
+
+/* The space that a record of `size` bytes takes. An empty record takes none. */
+uint64_t sf_record_stored_bytes(size_t size);
+
+sf_status sf_record_write(struct sf_volume *volume, const char *name, const void *data,
+                          size_t size);
+
+/* Checks every stored byte. The caller frees `data`. */
+sf_status sf_record_read(struct sf_volume *volume, const char *name, size_t max_size,
+                         uint8_t **data, size_t *size);
+
+#endif

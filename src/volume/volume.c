@@ -1,0 +1,80 @@
+#include "volume/volume.h"
+
+#include "base/system.h"
+#include "volume/directory.h"
+
+#include <string.h>
+
+static bool is_address(const char *location)
+{
+    size_t scheme = strspn(location, "abcdefghijklmnopqrstuvwxyz0123456789+");
+    return scheme > 0 && strncmp(location + scheme, "://", 3) == 0;
+}
+
+sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume)
+{
+    if (!location || !*location)
+        return sf_fail(SF_INVALID, "the location is empty. Name a directory");
+    if (is_address(location))
+        return sf_fail(SF_UNSUPPORTED,
+                       "cannot use %s: this version stores snapshots in directories only. Name a "
+                       "directory",
+                       location);
+    return sf_directory_open(location, mode, volume);
+}
+
+void sf_volume_close(struct sf_volume *volume)
+{
+    if (volume)
+        volume->ops->destroy(volume);
+}
+
+void sf_segment_close(struct sf_segment *segment)
+{
+    if (segment)
+        segment->volume->ops->close(segment);
+}
+
+struct waiter {
+    struct sf_monitor monitor;
+    bool done;
+    struct sf_error error;
+};
+
+static void wake(struct sf_io *io, sf_status status)
+{
+    struct waiter *waiter = io->owner;
+    sf_lock(&waiter->monitor);
+    sf_error_keep(&waiter->error, status);
+    waiter->done = true;
+    sf_notify(&waiter->monitor);
+    sf_unlock(&waiter->monitor);
+}
+
+static sf_status transfer(struct sf_segment *segment, struct sf_io io)
+{
+    if (io.size == 0)
+        return SF_OK;
+    struct waiter waiter = {0};
+    sf_monitor_init(&waiter.monitor);
+    io.done = wake;
+    io.owner = &waiter;
+    segment->volume->ops->submit(segment, &io);
+    sf_lock(&waiter.monitor);
+    while (!waiter.done)
+        sf_await(&waiter.monitor);
+    sf_unlock(&waiter.monitor);
+    sf_monitor_destroy(&waiter.monitor);
+    return sf_error_raise(&waiter.error);
+}
+
+sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)
+{
+    return transfer(segment, (struct sf_io){.data = data, .offset = offset, .size = size});
+}
+
+sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)
+{
+    return transfer(segment,
+                    (struct sf_io){.write = true, .data = data, .offset = offset, .size = size});
+}

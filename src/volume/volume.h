@@ -1,0 +1,76 @@
+/* The seam between the store and storage: a volume holds named, immutable segments. */
+#ifndef SF_VOLUME_VOLUME_H
+#define SF_VOLUME_VOLUME_H
+
+#include "base/error.h"
+
+/* Sizes, offsets and addresses in I/O are multiples of this, as O_DIRECT needs. */
+enum { SF_IO_ALIGN = 4096, SF_SEGMENT_NAME_BYTES = 128 };
+
+struct sf_volume {
+    const struct sf_volume_ops *ops;
+    char *location;
+};
+
+struct sf_segment {
+    struct sf_volume *volume;
+    uint64_t size;
+    char name[SF_SEGMENT_NAME_BYTES];
+};
+
+struct sf_io {
+    bool write;
+    uint8_t *data;
+    uint64_t offset;
+    size_t size;
+    /* Runs once, on any thread, with that thread's error message set if `status` is a failure. */
+    void (*done)(struct sf_io *io, sf_status status);
+    void *owner;
+
+    /* The volume's, from submit() until done(). */
+    struct sf_segment *segment;
+    size_t transferred;
+    bool retried_buffered;
+    struct sf_io *next;
+};
+
+typedef sf_status (*sf_segment_visitor)(void *context, const char *name, bool sealed);
+
+/* All may be called from several threads at once. */
+struct sf_volume_ops {
+    /* Starts a segment and reserves its space. SF_EXISTS if it was started before. */
+    sf_status (*create)(struct sf_volume *volume, const char *name, uint64_t size,
+                        struct sf_segment **segment);
+    /* Opens a sealed segment, which stays readable even if it is then removed. */
+    sf_status (*open)(struct sf_volume *volume, const char *name, struct sf_segment **segment);
+    /* Queues a read or a write; may wait for room. A read that cannot be served is SF_DAMAGED. */
+    void (*submit)(struct sf_segment *segment, struct sf_io *io);
+    /*
+     * After SF_OK the segment survives a power cut, and list() shows it sealed. SF_EXISTS if the
+     * name is taken. After any other failure it may or may not be sealed.
+     */
+    sf_status (*seal)(struct sf_segment *segment);
+    /* Needs all I/O to be done. Discards a segment that was created and not sealed. */
+    void (*close)(struct sf_segment *segment);
+    sf_status (*list)(struct sf_volume *volume, sf_segment_visitor visit, void *context);
+    /* After SF_OK the segment stays gone through a power cut. A missing one is no failure. */
+    sf_status (*remove)(struct sf_volume *volume, const char *name, bool sealed);
+    /* 0 if unknown. */
+    uint64_t (*capacity_bytes)(struct sf_volume *volume);
+    /* How I/O is done, as a static string. */
+    const char *(*describe)(struct sf_volume *volume);
+    void (*destroy)(struct sf_volume *volume);
+};
+
+enum sf_volume_mode { SF_VOLUME_EXISTING, SF_VOLUME_CREATE };
+
+sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);
+void sf_volume_close(struct sf_volume *volume);
+
+/* These submit and wait. */
+sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
+sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
+
+void sf_segment_close(struct sf_segment *segment);
+
+#endif

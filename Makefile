@@ -42,6 +42,8 @@ build/%/built: .venv/ready FORCE
 	cmake -S . -B build/$* -G Ninja -DSF_TESTS=ON -DSF_WERROR=ON -DSF_SANITIZE=$(SANITIZE_$*) --log-level=WARNING
 	cmake --build build/$* -- --quiet
 
+.PRECIOUS: build/%/built
+
 test: lint test-c test-python
 
 test-long:

@@ -17,8 +17,8 @@ class Workload:
             self.name, self.batch = "GPT-2 large", (8, 1024)
             config = GPT2Config(n_embd=1280, n_layer=36, n_head=20)
         else:
-            self.name, self.batch = "GPT-2, 6 layers of 512", (1, 64)
-            config = GPT2Config(n_embd=512, n_layer=6, n_head=8, vocab_size=8192)
+            self.name, self.batch = "GPT-2, 6 layers of 384", (1, 32)
+            config = GPT2Config(n_embd=384, n_layer=6, n_head=6, vocab_size=4096)
         config.use_cache = False
         torch.manual_seed(0)
         with torch.device(self.device):

@@ -1,0 +1,25 @@
+# The linker routes these through support/, which passes them on unless a test injects a fault.
+set(wrapped sf_device_get io_uring_queue_init io_uring_submit openat mkdir fallocate fdatasync fsync
+            renameat2 linkat unlinkat pwrite pread fdopendir)
+list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(support OBJECT ${support_sources})
+target_include_directories(support PUBLIC .)
+target_link_libraries(support PUBLIC core PkgConfig::CMOCKA PkgConfig::XXHASH)
+# Fortified calls go to other symbols, past the wrappers.
+target_compile_options(core PUBLIC -U_FORTIFY_SOURCE)
+
+set(threaded test_volume test_capture test_checkpointer test_io_faults)
+file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE support core)
+  target_link_options(${name} PRIVATE ${wrapped})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1500)
+  if(name IN_LIST threaded)
+    set_tests_properties(${name} PROPERTIES LABELS threaded)
+  endif()
+endforeach()

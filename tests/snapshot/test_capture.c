@@ -1,0 +1,235 @@
+/* The drain, the fence and the spare under faults and races. tests/python/gpu has the real GPU. */
+#include "support/fake_gpu.h"
+#include "support/fixture.h"
+
+static struct model model;
+
+enum { BIAS = 1, NORM = 3, WEIGHT = 4 };
+
+static sf_checkpointer *start(size_t weight_bytes, uint64_t staging_bytes, uint64_t spare_bytes)
+{
+    fake_gpu_start();
+    model_init(&model, weight_bytes);
+    model.tensors[BIAS].device = model.tensors[NORM].device = model.tensors[WEIGHT].device = 0;
+    model.tensors[BIAS].flags = model.tensors[WEIGHT].flags = SF_TENSOR_STABLE;
+    model_set(&model, 1);
+    clear_location();
+    struct sf_options options = SF_OPTIONS_DEFAULT;
+    options.every = 1;
+    options.keep = 0;
+    options.staging_bytes = staging_bytes;
+    options.spare_bytes = spare_bytes;
+    sf_checkpointer *checkpointer;
+    OK(sf_open(location, &options, &checkpointer));
+    return checkpointer;
+}
+
+static void finish(sf_checkpointer *checkpointer)
+{
+    OK(sf_close(checkpointer));
+    fake_gpu_stop();
+    assert_int_equal(fake_gpu.allocated_bytes, 0);
+    model_free(&model);
+}
+
+static struct sf_stats stats_of(sf_checkpointer *checkpointer)
+{
+    struct sf_stats stats = {.size = sizeof stats};
+    sf_get_stats(checkpointer, &stats);
+    return stats;
+}
+
+static void set_tensor(void *context, int64_t step)
+{
+    struct sf_tensor *tensor = context;
+    uint64_t number = (uint64_t)(tensor - model.tensors);
+    fill_random(tensor->data, (size_t)tensor->shape[0], (uint64_t)step * MODEL_TENSORS + number);
+}
+
+/* The forward pass changes what is not stable; the optimizer, after the fence, the rest. */
+static void train(sf_checkpointer *checkpointer, int64_t step, unsigned forward_us)
+{
+    set_tensor(&model.tensors[0], step);
+    fake_gpu_queue(set_tensor, &model.tensors[NORM], step, forward_us);
+    OK(sf_fence(checkpointer, NULL));
+    fake_gpu_queue(set_tensor, &model.tensors[BIAS], step, 0);
+    fake_gpu_queue(set_tensor, &model.tensors[WEIGHT], step, 0);
+}
+
+static void require_stored(sf_checkpointer *checkpointer, int64_t step)
+{
+    OK(sf_restore(checkpointer, &model.state, &(struct sf_selector){.step = step}, &step));
+    REQUIRE(model_is(&model, step));
+}
+
+TEST(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call)
+{
+    static const uint64_t stagings[] = {SF_AUTO, 1, 4 * SF_MIB};
+    static const uint64_t spares[] = {SF_AUTO, 0, 5 * SF_MIB, 64 * SF_KIB};
+    for (uint64_t round = 0; round < rounds(24); round++) {
+        uint64_t seed = round;
+        uint64_t staging = stagings[round % 3];
+        uint64_t spare = spares[round % 4];
+        sf_checkpointer *checkpointer =
+            start(1 + next_random(&seed) % (9 * SF_MIB), staging, spare);
+        model.tensors[BIAS].device = (int)(next_random(&seed) % 2);
+        fake_gpu.copy_delay_us = next_random(&seed) % 3000;
+        for (int64_t step = 1; step <= 4; step++) {
+            OK(next_random(&seed) % 4 == 0 ? sf_save(checkpointer, step, &model.state, NULL)
+                                           : sf_step(checkpointer, step, &model.state, NULL));
+            train(checkpointer, step + 1, (unsigned)(next_random(&seed) % 8000));
+        }
+        OK(sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER));
+        struct sf_stats stats = stats_of(checkpointer);
+        REQUIRE(stats.committed == 4 && stats.staging_bytes <= sf_max(staging, 2 * SF_MIB));
+        REQUIRE(spare == SF_AUTO || stats.spare_peak_bytes <= 2 * spare);
+        for (int64_t step = 1; step <= 4; step++)
+            require_stored(checkpointer, step);
+        finish(checkpointer);
+    }
+}
+
+TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_paced)
+{
+    sf_checkpointer *checkpointer = start(260 * SF_MIB, SF_AUTO, SF_AUTO);
+    OK(sf_step(checkpointer, 1, &model.state, NULL));
+    fake_gpu.looks_busy = true;
+    OK(sf_fence(checkpointer, NULL));
+    fake_gpu.looks_busy = false;
+    REQUIRE(stats_of(checkpointer).spare_peak_bytes <= 2 * SF_MIB);
+    assert_int_equal(fake_gpu.largest_batch_bytes, 16 * SF_MIB);
+
+    fake_gpu.copy_delay_us = 20000;
+    OK(sf_step(checkpointer, 2, &model.state, NULL));
+    OK(sf_fence(checkpointer, NULL));
+    OK(sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER));
+    struct sf_stats stats = stats_of(checkpointer);
+    REQUIRE(stats.spare_peak_bytes > 128 * SF_MIB && stats.spare_bytes <= 2 * SF_MIB);
+    finish(checkpointer);
+}
+
+TEST(a_nearly_full_gpu_gives_up_no_memory_and_unpinned_staging_works)
+{
+    sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
+    fake_gpu.free_bytes = 900 * SF_MIB;
+    fake_gpu.refuse_pinning = true;
+    OK(sf_save(checkpointer, 1, &model.state, NULL));
+    train(checkpointer, 2, 0);
+    require_stored(checkpointer, 1);
+    assert_int_equal(stats_of(checkpointer).spare_peak_bytes, 0);
+    assert_int_equal(take_warnings(""), 2);
+    finish(checkpointer);
+}
+
+static void tear(sf_checkpointer *checkpointer, int64_t step)
+{
+    fake_gpu.copies_held = true;
+    OK(sf_step(checkpointer, step, &model.state, NULL));
+    fake_gpu_queue(set_tensor, &model.tensors[WEIGHT], 99, 0);
+    fake_gpu_queue(set_tensor, &model.tensors[BIAS], 99, 0);
+    fake_gpu_synchronize();
+    fake_gpu.copies_held = false;
+    OK(sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER));
+}
+
+TEST(a_torn_snapshot_is_dropped_retaken_and_not_torn_again_even_after_a_restart)
+{
+    sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
+    OK(sf_close(checkpointer));
+    struct sf_options options = SF_OPTIONS_DEFAULT;
+    options.every = 10;
+    OK(sf_open(location, &options, &checkpointer));
+    model.tensors[NORM].device = SF_HOST;
+    tear(checkpointer, 10);
+    assert_int_equal(take_warnings("step 10: bias, weight changed"), 1);
+    assert_int_equal(count_files("step-"), 0);
+    model_set(&model, 11);
+    tear(checkpointer, 11);
+    OK(sf_close(checkpointer));
+
+    OK(sf_open(location, &options, &checkpointer));
+    require_stored(checkpointer, 11);
+    model_set(&model, 20);
+    tear(checkpointer, 20);
+    require_stored(checkpointer, 20);
+    finish(checkpointer);
+}
+
+TEST(closing_after_a_drop_that_nothing_retook_fails)
+{
+    sf_checkpointer *checkpointer = start(SF_MIB, SF_AUTO, SF_AUTO);
+    model.tensors[NORM].device = SF_HOST;
+    tear(checkpointer, 1);
+    FAILS(sf_close(checkpointer), SF_TORN, "step 1 is not in");
+    finish(NULL);
+}
+
+TEST(digests_made_ahead_are_used_only_if_nothing_moved)
+{
+    sf_checkpointer *checkpointer = start(4 * SF_MIB, SF_AUTO, SF_AUTO);
+    OK(sf_step(checkpointer, 1, &model.state, NULL));
+    uint8_t *old_weight = model.tensors[WEIGHT].data;
+    for (int64_t step = 2; step <= 3; step++) {
+        train(checkpointer, step, 0);
+        bool due;
+        OK(sf_due(checkpointer, step, SF_FOR_STEP, SF_FOREVER, &due));
+        fake_gpu_synchronize();
+        fake_gpu.digest_jobs = 0;
+        OK(sf_digest_ahead(checkpointer, NULL));
+        if (step == 3) {
+            model.tensors[WEIGHT].data = malloc(4 * SF_MIB);
+            set_tensor(&model.tensors[WEIGHT], step);
+            fake_gpu_synchronize();
+            memset(old_weight, 0, 4 * SF_MIB);
+        }
+        OK(sf_take(checkpointer, &model.state, NULL));
+        fake_gpu_synchronize();
+        assert_int_equal(fake_gpu.digest_jobs, step == 2 ? 6 : 11);
+    }
+    require_stored(checkpointer, 2);
+    require_stored(checkpointer, 3);
+    free(old_weight);
+    finish(checkpointer);
+}
+
+TEST(bytes_that_change_on_the_way_to_the_gpu_are_reported)
+{
+    sf_checkpointer *checkpointer = start(SF_MIB, SF_AUTO, SF_AUTO);
+    OK(sf_save(checkpointer, 1, &model.state, NULL));
+    fake_gpu.corrupt_uploads = true;
+    int64_t step;
+    FAILS(sf_restore(checkpointer, &model.state, NULL, &step), SF_DEVICE, "differ on GPU 0");
+    finish(checkpointer);
+}
+
+TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
+{
+    long call = 1;
+    for (bool struck = true; struck; call++) {
+        sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
+        fake_gpu.copy_delay_us = 1000;
+        fake_gpu.fail_countdown = call;
+        sf_status status = sf_step(checkpointer, 1, &model.state, NULL);
+        train(checkpointer, 2, 0);
+        if (status == SF_OK)
+            status = sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER);
+        struck = atomic_exchange(&fake_gpu.fail_countdown, 0) <= 0;
+        assert_string_equal(listing(), status == SF_OK ? "1" : "");
+        REQUIRE(status == SF_OK || status == SF_DEVICE);
+        OK(sf_step(checkpointer, 2, &model.state, NULL));
+        require_stored(checkpointer, 2);
+        if (status == SF_OK)
+            require_stored(checkpointer, 1);
+        finish(checkpointer);
+    }
+    REQUIRE(call > 12);
+}
+
+MAIN(ENTRY(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call),
+     ENTRY(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_paced),
+     ENTRY(a_nearly_full_gpu_gives_up_no_memory_and_unpinned_staging_works),
+     ENTRY(a_torn_snapshot_is_dropped_retaken_and_not_torn_again_even_after_a_restart),
+     ENTRY(closing_after_a_drop_that_nothing_retook_fails),
+     ENTRY(digests_made_ahead_are_used_only_if_nothing_moved),
+     ENTRY(bytes_that_change_on_the_way_to_the_gpu_are_reported),
+     ENTRY(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing))

@@ -1,0 +1,191 @@
+#include "store/attempt.h"
+#include "store/choice.h"
+#include "support/fixture.h"
+
+#include <unistd.h>
+
+static struct model model;
+
+static sf_checkpointer *resume(uint64_t keep, int64_t step)
+{
+    sf_checkpointer *checkpointer = open_run(keep, SF_START_RESUME);
+    OK(sf_restore(checkpointer, &model.state, &(struct sf_selector){.step = step}, &step));
+    return checkpointer;
+}
+
+static void save_and_close(sf_checkpointer *checkpointer, int64_t first, int64_t last)
+{
+    for (int64_t step = first; step <= last; step++)
+        OK(save_step(checkpointer, &model, step, NULL));
+    OK(sf_close(checkpointer));
+}
+
+TEST(keep_counts_steps_across_restarts_and_leaves_no_litter)
+{
+    save_and_close(resume(3, -1), 1, 4);
+    save_and_close(resume(3, -1), 4, 5);
+    assert_string_equal(listing(), "3 4 5");
+    assert_int_equal(count_files(""), 3 * 3 + 2);
+}
+
+TEST(a_tag_shields_a_snapshot_until_it_moves)
+{
+    sf_checkpointer *checkpointer = resume(1, -1);
+    OK(save_step(checkpointer, &model, 1, "best"));
+    OK(save_step(checkpointer, &model, 2, "epoch"));
+    OK(save_step(checkpointer, &model, 3, NULL));
+    assert_string_equal(listing(), "1:best 2:epoch 3");
+    OK(save_step(checkpointer, &model, 4, "best"));
+    save_and_close(checkpointer, 4, 5);
+    assert_string_equal(listing(), "2:epoch 4:best 5");
+}
+
+TEST(starting_over_or_going_back_deletes_nothing_that_was_left_behind)
+{
+    save_and_close(resume(3, -1), 1, 3);
+    save_and_close(resume(1, 2), 3, 4);
+    assert_string_equal(listing(), "3* 4");
+    save_and_close(open_run(1, SF_START_FRESH), 1, 2);
+    save_and_close(resume(1, -1), 3, 3);
+    assert_string_equal(listing(), "3* 4* 3");
+    assert_int_equal(restored_step(&model), 3);
+}
+
+TEST(an_abandoned_snapshot_is_no_fallback)
+{
+    save_and_close(resume(9, -1), 1, 3);
+    save_and_close(resume(9, 1), 7, 7);
+    flip_bit(file_path(".data", 3), 0);
+    assert_int_equal(restored_step(&model), 1);
+}
+
+TEST(a_damaged_snapshot_does_not_count_toward_keep)
+{
+    sf_checkpointer *checkpointer = resume(2, -1);
+    OK(save_step(checkpointer, &model, 1, NULL));
+    OK(save_step(checkpointer, &model, 2, NULL));
+    REQUIRE(unlink(file_path(".data", 1)) == 0);
+    save_and_close(checkpointer, 3, 3);
+    assert_string_equal(listing(), "1 2! 3");
+}
+
+TEST(an_unreadable_commit_keeps_all_that_it_might_need_and_no_more)
+{
+    save_and_close(resume(3, -1), 1, 3);
+    flip_bit(file_path(".commit", 1), 0);
+    save_and_close(resume(1, -1), 4, 6);
+    assert_string_equal(listing(), "2! 6");
+    assert_int_equal(count_files(".data"), 3);
+    assert_int_equal(take_warnings("prune --damaged"), 1);
+}
+
+TEST(a_superseded_job_stops_and_harms_nothing)
+{
+    sf_checkpointer *old = resume(1, -1);
+    OK(save_step(old, &model, 1, NULL));
+    sf_checkpointer *successor = resume(2, -1);
+    OK(save_step(old, &model, 2, NULL));
+    OK(save_step(successor, &model, 3, NULL));
+    for (int64_t step = 8; step <= 9; step++)
+        FAILS(save_step(old, &model, step, NULL), SF_SUPERSEDED, "another job has taken over");
+    OK(sf_close(old));
+    OK(sf_close(successor));
+    assert_string_equal(listing(), "2* 3");
+    assert_int_equal(count_files(".data"), 2);
+}
+
+/* As an incremental snapshot does: a manifest whose chunks all lie in an older segment. */
+TEST(a_segment_lives_while_any_commit_points_into_it)
+{
+    save_and_close(resume(1, -1), 1, 1);
+    struct sf_choice older;
+    OK(sf_choice_open(&older, location, NULL));
+    struct sf_attempt attempt = {.catalog.volume = older.catalog.volume, .follow_newest = true};
+    struct sf_commit commit = {0};
+    OK(sf_attempt_next(&attempt, 1, &commit.id));
+    OK(sf_attempt_commit(&attempt, &older.part.manifest, commit));
+    OK(sf_attempt_prune(&attempt, &(struct sf_policy){.keep = 1}));
+    sf_attempt_free(&attempt);
+    sf_choice_close(&older);
+    REQUIRE(count_files(".commit") == 1 && restored_step(&model) == 1);
+    save_and_close(resume(1, -1), 2, 2);
+    assert_int_equal(count_files(".data"), 1);
+}
+
+enum { HISTORY = 40, KEEP = 2, KEEP_EVERY = 5 };
+
+struct remembered {
+    int64_t step;
+    int parent;
+    bool present;
+};
+
+/* The rule, stated on a tree of snapshots instead of on gaps. */
+static void apply_rule(struct remembered *history, int newest, int best, char *text, size_t size)
+{
+    bool ancestor[HISTORY] = {0};
+    int kept = 0;
+    for (int i = newest; i >= 0; i = history[i].parent) {
+        ancestor[i] = true;
+        if (history[i].present && kept++ >= KEEP && i != best && history[i].step % KEEP_EVERY != 0)
+            history[i].present = false;
+    }
+    size_t at = 0;
+    for (int i = 0; i <= newest; i++)
+        if (history[i].present)
+            at += (size_t)snprintf(text + at, size - at, "%s%d%s%s", at ? " " : "",
+                                   (int)history[i].step, ancestor[i] ? "" : "*",
+                                   i == best ? ":best" : "");
+}
+
+TEST(random_histories_keep_exactly_what_the_rule_says)
+{
+    for (uint64_t round = 0; round < rounds(10); round++) {
+        uint64_t seed = round;
+        struct remembered history[HISTORY];
+        int best = -1;
+        sf_checkpointer *checkpointer = NULL;
+        clear_location();
+        for (int i = 0; i < HISTORY; i++) {
+            int parent = i - 1;
+            if (i == 0 || next_random(&seed) % 4 == 0) {
+                OK(sf_close(checkpointer));
+                parent = (int)(next_random(&seed) % (uint64_t)(i + 1)) - 1;
+                while (parent >= 0 && !history[parent].present)
+                    parent++;
+                struct sf_options options = SF_OPTIONS_DEFAULT;
+                options.keep = KEEP;
+                options.keep_every = KEEP_EVERY;
+                options.start = parent < 0 ? SF_START_FRESH : SF_START_RESUME;
+                OK(sf_open(location, &options, &checkpointer));
+                int64_t step = parent < 0 ? -1 : history[parent].step;
+                OK(sf_restore(checkpointer, &model.state, &(struct sf_selector){.step = step},
+                              &step));
+                REQUIRE(parent < 0 || model_is(&model, step));
+            }
+            history[i] = (struct remembered){.step = i + 1, .parent = parent, .present = true};
+            best = next_random(&seed) % 6 == 0 ? i : best;
+            OK(save_step(checkpointer, &model, history[i].step, best == i ? "best" : NULL));
+            char expected[1024];
+            apply_rule(history, i, best, expected, sizeof expected);
+            assert_string_equal(listing(), expected);
+            assert_int_equal(count_files(".data"), count_files(".commit"));
+        }
+        OK(sf_close(checkpointer));
+    }
+}
+
+__attribute__((constructor)) static void make_model(void)
+{
+    model_init(&model, 100);
+}
+
+MAIN(ENTRY(keep_counts_steps_across_restarts_and_leaves_no_litter),
+     ENTRY(a_tag_shields_a_snapshot_until_it_moves),
+     ENTRY(starting_over_or_going_back_deletes_nothing_that_was_left_behind),
+     ENTRY(an_abandoned_snapshot_is_no_fallback),
+     ENTRY(a_damaged_snapshot_does_not_count_toward_keep),
+     ENTRY(an_unreadable_commit_keeps_all_that_it_might_need_and_no_more),
+     ENTRY(a_superseded_job_stops_and_harms_nothing),
+     ENTRY(a_segment_lives_while_any_commit_points_into_it),
+     ENTRY(random_histories_keep_exactly_what_the_rule_says))

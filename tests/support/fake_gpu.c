@@ -1,0 +1,240 @@
+#include "support/fake_gpu.h"
+
+#include "base/system.h"
+#include "base/util.h"
+#include "device/device.h"
+
+#include <malloc.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { QUEUE_LENGTH = 256 };
+
+struct fake_gpu fake_gpu;
+
+/* The lock also guards the device's memory, so that a torn snapshot is no data race here. */
+static struct sf_monitor monitor;
+static pthread_t thread;
+static struct work {
+    void (*run)(void *context, int64_t value);
+    void *context;
+    int64_t value;
+    unsigned delay_us;
+} queue[QUEUE_LENGTH];
+static uint64_t queued, done, batch_bytes;
+static bool running;
+
+static void *run_stream(void *unused)
+{
+    sf_lock(&monitor);
+    while (running || done < queued) {
+        if (done == queued) {
+            sf_await(&monitor);
+            continue;
+        }
+        struct work work = queue[done % QUEUE_LENGTH];
+        sf_unlock(&monitor);
+        usleep(work.delay_us);
+        sf_lock(&monitor);
+        work.run(work.context, work.value);
+        done++;
+        sf_notify(&monitor);
+    }
+    sf_unlock(&monitor);
+    return unused;
+}
+
+void fake_gpu_start(void)
+{
+    memset(&fake_gpu, 0, sizeof fake_gpu);
+    fake_gpu.free_bytes = 8 * SF_GIB;
+    sf_monitor_init(&monitor);
+    running = true;
+    pthread_create(&thread, NULL, run_stream, NULL);
+}
+
+void fake_gpu_stop(void)
+{
+    sf_lock(&monitor);
+    running = false;
+    sf_notify(&monitor);
+    sf_unlock(&monitor);
+    pthread_join(thread, NULL);
+    sf_monitor_destroy(&monitor);
+}
+
+void fake_gpu_queue(void (*run)(void *, int64_t), void *context, int64_t value, unsigned delay_us)
+{
+    sf_lock(&monitor);
+    while (queued - done == QUEUE_LENGTH)
+        sf_await(&monitor);
+    queue[queued++ % QUEUE_LENGTH] = (struct work){run, context, value, delay_us};
+    sf_notify(&monitor);
+    sf_unlock(&monitor);
+}
+
+static void await_position(const uint64_t *position)
+{
+    sf_lock(&monitor);
+    for (uint64_t wanted = *position; done < wanted;)
+        sf_await(&monitor);
+    sf_unlock(&monitor);
+}
+
+void fake_gpu_synchronize(void)
+{
+    await_position(&queued);
+}
+
+static sf_status maybe_fail(const struct sf_device *device)
+{
+    bool now = fake_gpu.fail_countdown > 0 && atomic_fetch_sub(&fake_gpu.fail_countdown, 1) == 1;
+    return now ? sf_fail(SF_DEVICE, "GPU %d fell off the bus", device->ordinal) : SF_OK;
+}
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+/* NOLINTBEGIN(misc-unused-parameters,readability-non-const-parameter): the table sets the types */
+
+static uint64_t free_bytes(struct sf_device *device)
+{
+    return fake_gpu.free_bytes - fake_gpu.allocated_bytes;
+}
+
+static sf_status allocate(struct sf_device *device, size_t size, uint8_t **memory)
+{
+    SF_TRY(maybe_fail(device));
+    *memory = malloc(size);
+    fake_gpu.allocated_bytes += malloc_usable_size(*memory);
+    return SF_OK;
+}
+
+static void release(struct sf_device *device, uint8_t *memory)
+{
+    fake_gpu.allocated_bytes -= malloc_usable_size(memory);
+    free(memory);
+}
+
+static sf_status allocate_jobs(struct sf_device *device, size_t count, struct sf_job **jobs)
+{
+    SF_TRY(maybe_fail(device));
+    *jobs = sf_allocate(count, sizeof **jobs);
+    return SF_OK;
+}
+
+/* Like the driver's, it waits for the device. */
+static void release_jobs(struct sf_device *device, struct sf_job *jobs)
+{
+    fake_gpu_synchronize();
+    free(jobs);
+}
+
+static sf_status pin(struct sf_device *device, uint8_t *memory, size_t size)
+{
+    return fake_gpu.refuse_pinning ? sf_fail(SF_NO_MEMORY, "cannot pin") : SF_OK;
+}
+
+static void unpin(struct sf_device *device, uint8_t *memory)
+{
+}
+
+static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
+{
+    sf_lock(&monitor);
+    bool idle = done == queued && !fake_gpu.looks_busy;
+    sf_unlock(&monitor);
+    return idle ? SF_STREAM_IDLE : SF_STREAM_BUSY;
+}
+
+static void digest_jobs(void *context, int64_t count)
+{
+    struct sf_job *jobs = context;
+    for (int64_t i = 0; i < count; i++)
+        jobs[i].digest = sf_digest_of(jobs[i].source, jobs[i].size);
+    fake_gpu.digest_jobs += (uint64_t)count;
+}
+
+static void copy_jobs(void *context, int64_t count)
+{
+    const struct sf_job *jobs = context;
+    for (int64_t i = 0; i < count; i++)
+        memcpy(jobs[i].copy_to, jobs[i].source, jobs[i].size);
+}
+
+static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel kernel,
+                        struct sf_job *jobs, size_t count)
+{
+    SF_TRY(maybe_fail(device));
+    fake_gpu_queue(kernel == SF_KERNEL_DIGEST ? digest_jobs : copy_jobs, jobs, (int64_t)count, 200);
+    return SF_OK;
+}
+
+static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
+{
+    SF_TRY(maybe_fail(device));
+    if (!*mark)
+        *mark = malloc(sizeof queued);
+    sf_lock(&monitor);
+    *(uint64_t *)*mark = queued;
+    sf_unlock(&monitor);
+    return SF_OK;
+}
+
+static sf_status await_mark(struct sf_device *device, void *mark)
+{
+    await_position(mark);
+    return SF_OK;
+}
+
+static void release_mark(struct sf_device *device, void *mark)
+{
+    free(mark);
+}
+
+static sf_status copy(struct sf_device *device, enum sf_direction direction, uint8_t *to,
+                      const uint8_t *from, size_t size)
+{
+    SF_TRY(maybe_fail(device));
+    do
+        usleep((unsigned)fake_gpu.copy_delay_us);
+    while (fake_gpu.copies_held);
+    sf_lock(&monitor);
+    memcpy(to, from, size);
+    to[0] ^= direction == SF_TO_DEVICE && fake_gpu.corrupt_uploads;
+    batch_bytes += direction == SF_TO_HOST ? size : 0;
+    fake_gpu.largest_batch_bytes = sf_max(fake_gpu.largest_batch_bytes, batch_bytes);
+    sf_unlock(&monitor);
+    return SF_OK;
+}
+
+static sf_status await_copies(struct sf_device *device)
+{
+    sf_lock(&monitor);
+    batch_bytes = 0;
+    sf_unlock(&monitor);
+    return maybe_fail(device);
+}
+
+static sf_status await_all(struct sf_device *device)
+{
+    fake_gpu_synchronize();
+    return maybe_fail(device);
+}
+/* NOLINTEND(misc-unused-parameters,readability-non-const-parameter) */
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
+sf_status __real_sf_device_get(int ordinal, struct sf_device **device);
+sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device);
+
+sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device)
+{
+    static const struct sf_device_ops ops = {free_bytes,   allocate,     release,    allocate_jobs,
+                                             release_jobs, pin,          unpin,      stream_state,
+                                             launch,       set_mark,     await_mark, release_mark,
+                                             copy,         await_copies, await_all};
+    static struct sf_device devices[] = {{&ops, 0}, {&ops, 1}};
+    if (!running)
+        return __real_sf_device_get(ordinal, device);
+    *device = &devices[ordinal];
+    return SF_OK;
+}
+/* NOLINTEND(bugprone-reserved-identifier) */

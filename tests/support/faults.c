@@ -1,0 +1,156 @@
+#include "support/faults.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <liburing.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+struct faults faults;
+
+void faults_reset(void)
+{
+    memset(&faults, 0, sizeof faults);
+}
+
+void faults_arm(long call, enum fault_kind kind, int error_number)
+{
+    faults.struck = false;
+    faults.kind = (int)kind;
+    faults.number = error_number;
+    faults.countdown = call;
+}
+
+static bool refuse(bool refused, int number)
+{
+    if (refused)
+        errno = number;
+    return refused;
+}
+
+static bool struck(void)
+{
+    bool now = faults.countdown > 0 && atomic_fetch_sub(&faults.countdown, 1) == 1;
+    if (now)
+        faults.struck = true;
+    if (now && faults.kind == DIE)
+        kill(getpid(), SIGKILL);
+    return refuse(now || (faults.struck && faults.kind == FAIL_FROM_THEN_ON), faults.number);
+}
+
+static bool direct_io_refused(int fd)
+{
+    return refuse(faults.no_direct_io && fcntl(fd, F_GETFL) & O_DIRECT, EINVAL);
+}
+
+static size_t shortened(size_t size)
+{
+    return faults.short_transfers && size > 8192 ? 8192 : size;
+}
+
+/* Publishing or removing a segment is safe only once all before it is durable. */
+static int change_directory(bool safe, int result)
+{
+    faults.unsafe_steps += !safe || faults.directory_dirty;
+    faults.directory_dirty |= result == 0;
+    return result;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses): the linker's names */
+#define WRAP(result, name, ...)                                                                    \
+    result __real_##name(__VA_ARGS__);                                                             \
+    result __wrap_##name(__VA_ARGS__);                                                             \
+    result __wrap_##name(__VA_ARGS__)
+
+WRAP(int, openat, int directory, const char *path, int flags, mode_t mode)
+{
+    return struck() ? -1 : __real_openat(directory, path, flags, mode);
+}
+
+WRAP(int, mkdir, const char *path, mode_t mode)
+{
+    return struck() ? -1 : change_directory(true, __real_mkdir(path, mode));
+}
+
+WRAP(DIR *, fdopendir, int fd)
+{
+    return struck() ? NULL : __real_fdopendir(fd);
+}
+
+WRAP(int, fallocate, int fd, int mode, off_t offset, off_t size)
+{
+    bool refused = struck() || refuse(faults.no_fallocate, EOPNOTSUPP);
+    return refused ? -1 : __real_fallocate(fd, mode, offset, size);
+}
+
+WRAP(ssize_t, pwrite, int fd, const void *data, size_t size, off_t offset)
+{
+    faults.data_dirty = true;
+    return struck() || direct_io_refused(fd) ? -1
+                                             : __real_pwrite(fd, data, shortened(size), offset);
+}
+
+WRAP(ssize_t, pread, int fd, void *data, size_t size, off_t offset)
+{
+    return struck() || direct_io_refused(fd) ? -1 : __real_pread(fd, data, shortened(size), offset);
+}
+
+WRAP(int, fdatasync, int fd)
+{
+    if (struck())
+        return -1;
+    faults.data_dirty = false;
+    return __real_fdatasync(fd);
+}
+
+WRAP(int, fsync, int fd)
+{
+    if (struck())
+        return -1;
+    faults.directory_dirty = false;
+    return __real_fsync(fd);
+}
+
+WRAP(int, renameat2, int from_fd, const char *from, int to_fd, const char *to, unsigned flags)
+{
+    if (struck() || refuse(faults.no_exclusive_rename, EINVAL))
+        return -1;
+    return change_directory(!faults.data_dirty, __real_renameat2(from_fd, from, to_fd, to, flags));
+}
+
+WRAP(int, linkat, int from_fd, const char *from, int to_fd, const char *to, int flags)
+{
+    if (struck())
+        return -1;
+    return change_directory(!faults.data_dirty, __real_linkat(from_fd, from, to_fd, to, flags));
+}
+
+WRAP(int, unlinkat, int directory, const char *path, int flags)
+{
+    int result = struck() ? -1 : __real_unlinkat(directory, path, flags);
+    return strstr(path, ".part") ? result : change_directory(true, result);
+}
+
+WRAP(int, io_uring_queue_init, unsigned depth, struct io_uring *ring, unsigned flags)
+{
+    return faults.no_uring ? -EPERM : __real_io_uring_queue_init(depth, ring, flags);
+}
+
+/* Spoils the request, so that the failure comes back from the kernel through the ring. */
+WRAP(int, io_uring_submit, struct io_uring *ring)
+{
+    if (faults.broken_uring)
+        return -EPERM;
+    struct io_uring_sqe *entry = &ring->sq.sqes[(ring->sq.sqe_tail - 1) & *ring->sq.kring_mask];
+    faults.data_dirty |= entry->opcode == IORING_OP_WRITE;
+    entry->len = (unsigned)shortened(entry->len);
+    if (direct_io_refused(entry->fd))
+        entry->ioprio = UINT16_MAX;
+    if (struck())
+        entry->fd = -1;
+    return __real_io_uring_submit(ring);
+}
+/* NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses) */

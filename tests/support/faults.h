@@ -1,0 +1,26 @@
+/* Faults in the real system calls, and a watch on the order in which things become durable. */
+#ifndef SF_TESTS_FAULTS_H
+#define SF_TESTS_FAULTS_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+enum fault_kind { FAIL_ONCE, FAIL_FROM_THEN_ON, DIE };
+
+extern struct faults {
+    atomic_long countdown; /* the call that takes it to 0 is struck; 0 for none */
+    atomic_int kind, number;
+    atomic_bool struck;
+
+    atomic_bool no_uring, broken_uring, no_direct_io, no_fallocate, no_exclusive_rename;
+    atomic_bool short_transfers;
+
+    /* A directory change that a power cut could undo, and the steps taken while there was one. */
+    atomic_bool directory_dirty, data_dirty;
+    atomic_int unsafe_steps;
+} faults;
+
+void faults_reset(void);
+void faults_arm(long call, enum fault_kind kind, int error_number);
+
+#endif

@@ -67,7 +67,7 @@ static void drain(struct sf_lane *lane)
 
     while (lane->taken < lane->block_count) {
         /* The host's blocks get slots first, because the call is waiting for them. */
-        while (!sf_flow_can_start_block(flow) || flow->host_taken < flow->host_blocks)
+        while (lane->held || !sf_flow_can_start_block(flow) || flow->host_taken < flow->host_blocks)
             sf_await(&flow->monitor);
         struct sf_block *block = &lane->blocks[lane->taken++];
         sf_flow_start_block(flow, block);

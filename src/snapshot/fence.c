@@ -87,16 +87,20 @@ double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void
 {
     struct sf_flow *flow = lane->flow;
     size_t end = protection == SF_PROTECT_UNSTABLE ? lane->unstable_blocks : lane->block_count;
-    enum sf_moment moment = protection == SF_PROTECT_STABLE ? SF_AT_FENCE : SF_AT_CALL;
-    bool tried = protection == SF_PROTECT_BY_WAITING;
-    bool moved = false;
-    double idle_since = tried ? sf_now_seconds() : 0;
+    bool at_call = protection == SF_PROTECT_UNSTABLE || protection == SF_PROTECT_ALL;
+    bool may_move = protection == SF_PROTECT_STABLE;
+    double idle_since = sf_now_seconds();
     sf_lock(&flow->monitor);
+    bool moved = at_call && exposed(lane, end) && move_to_spare(lane, SF_AT_CALL, end, stream);
+    if (lane->held)
+        sf_notify(&flow->monitor);
+    lane->held = false;
     while (exposed(lane, end)) {
-        if (!tried && (moment == SF_AT_CALL || would_idle(lane, stream))) {
-            tried = true;
+        if (may_move && would_idle(lane, stream)) {
+            may_move = false;
             idle_since = sf_now_seconds();
-            moved = exposed(lane, end) && move_to_spare(lane, moment, end, stream);
+            if (exposed(lane, end))
+                move_to_spare(lane, SF_AT_FENCE, end, stream);
         } else {
             sf_flow_hold_training(flow, POLL_SECONDS);
         }
@@ -104,6 +108,6 @@ double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void
     sf_unlock(&flow->monitor);
     /* The drain waits for the same mark, and reports any failure. */
     if (moved && protection == SF_PROTECT_ALL)
-        (void)lane->device->ops->await_mark(lane->device, lane->spare.areas[moment].filled);
-    return tried ? sf_now_seconds() - idle_since : 0;
+        (void)lane->device->ops->await_mark(lane->device, lane->spare.areas[SF_AT_CALL].filled);
+    return may_move ? 0 : sf_now_seconds() - idle_since;
 }

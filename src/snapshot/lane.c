@@ -109,6 +109,7 @@ void sf_lane_start(struct sf_lane *lane)
     lane->ahead = false;
     lane->taken = lane->drained = 0;
     lane->busy = lane->block_count > 0;
+    lane->held = true;
 }
 
 void sf_lane_note_spare(struct sf_lane *lane)

@@ -24,7 +24,9 @@ struct sf_lane {
 
     /* Under the flow's lock. */
     size_t taken, drained;
-    bool busy, moving;
+    bool busy;
+    bool held;   /* until the call has used the spare, so that it waits for no block in flight */
+    bool moving; /* the spare is being resized or filled */
     uint64_t spare_bytes, spare_peak_bytes;
 };
 

@@ -80,7 +80,8 @@ def load(
 
     with closing(Reader(path, step, tag)) as reader, collector_paused():
         reading, tree = reader.read_newest_intact(plan)
-        return reading.finished(tree)
+        with reading.interpreting():
+            return reading.finished(tree)
 
 
 class Snapshot(dict[str, Any]):

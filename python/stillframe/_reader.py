@@ -3,14 +3,15 @@
 import ctypes
 import importlib.util
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, TypeVar
 
 from . import _arguments, _frameworks, _native
 from ._decode import Composite, Stored, decode, rebuild
-from ._errors import DamagedError
+from ._errors import DamagedError, Error
 from ._native import HOST, check, lib
 from ._table import Memory, has_gaps
 
@@ -36,7 +37,8 @@ class Reader:
         """Plans and reads, and does both again on the snapshot before if one is damaged."""
         while True:
             reading = Reading(lib.sf_reader_contents(self.handle).contents, self._location)
-            result = plan(reading)
+            with reading.interpreting():
+                result = plan(reading)
             address, count = reading.targets.buffer_info()
             try:
                 check(lib.sf_reader_read(self.handle, address, count // _TARGET_WORDS))
@@ -102,6 +104,19 @@ class Reading:
             document = {"state": {stored.name: stored for stored in tensors}}
         self.state: Any = document.get("state")
         self.random: Any = document.get("random")
+
+    @contextmanager
+    def interpreting(self) -> Iterator[None]:
+        """Stored values may have any shape at all, and a framework may refuse them in any way."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(
+                f"cannot load {self.name}: {error!r:.500}. Leave that part out, or name another "
+                "step"
+            ) from error
 
     def _want(self, buffer: int, offset: int, size: int, address: int, device: int) -> None:
         target = (buffer, offset, size, address, device)

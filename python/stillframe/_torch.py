@@ -174,11 +174,11 @@ _missing_devices: set[int] = set()
 
 def ordinal_of(device: Any) -> int:
     try:
-        device = torch.device(device)
-        if device.type == "cpu":
+        asked = torch.device(device)
+        if asked.type == "cpu":
             return HOST
-        if device.type == "cuda" and _NVIDIA and (device.index or 0) < torch.cuda.device_count():
-            return int(torch.cuda.current_device() if device.index is None else device.index)
+        if asked.type == "cuda" and _NVIDIA and (asked.index or 0) < torch.cuda.device_count():
+            return int(torch.cuda.current_device() if asked.index is None else asked.index)
     except (RuntimeError, TypeError):
         pass
     raise UsageError(f'cannot load onto {device!r}: there is no such CUDA device. Use "cpu"')

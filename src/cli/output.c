@@ -6,7 +6,9 @@
 
 json_t *json_text(const char *text)
 {
-    json_t *json = text ? json_string(text) : json_null();
+    if (!text)
+        return json_null();
+    json_t *json = json_string(text);
     char *ascii = json ? NULL : strdup(text);
     for (char *at = ascii; at && *at; at++)
         if (*at & 0x80)

@@ -169,7 +169,8 @@ static sf_status get_tensors(struct sf_decoder *in, struct sf_manifest *manifest
 sf_status sf_manifest_decode(const char *name, uint8_t *data, size_t size,
                              struct sf_manifest *manifest)
 {
-    *manifest = (struct sf_manifest){.text = data};
+    *manifest = (struct sf_manifest){0};
+    manifest->text = data;
     struct sf_decoder in = {.at = data, .left = size};
     bool unknown_codec = false;
     SF_TRY(get_segments(&in, manifest));

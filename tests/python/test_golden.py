@@ -1,0 +1,37 @@
+"""Stores that earlier builds wrote. Never regenerate one: add a folder for each new format."""
+
+import collections
+import random
+import shutil
+
+import numpy as np
+import pytest
+import stillframe
+import torch
+from helpers import ROOT, assert_same, steps_in, stillframe_command
+
+
+def state_at(step):
+    weight = torch.arange(12.0).reshape(3, 4) + step
+    tensors = {"weight": weight, "tied": weight.t(), "half": weight.bfloat16()}
+    values = [None, 2**70, float("-inf"), 1j, "é\0", b"\xff", (1,), {2}, range(3), torch.int8]
+    values += [collections.Counter({step: 2}), collections.OrderedDict(a=np.float16(step))]
+    return {"tensors": tensors, "array": np.arange(step, dtype=np.int16), "values": values}
+
+
+@pytest.mark.parametrize("version", ["1"])
+def test_a_golden_store_verifies_loads_and_resumes(location, version):
+    shutil.copytree(ROOT / "tests/golden" / version, location)
+    stillframe_command("verify", location)
+    rows = [(row.step, row.tag, row.abandoned, row.meta) for row in stillframe.snapshots(location)]
+    assert rows == [(1, "best", False, {"a": 1}), (3, None, True, {"a": 1}), (2, None, False, None)]
+    for step in (1, 2, 3):
+        assert_same(stillframe.load(location, step), state_at(step))
+
+    state = state_at(0) | {"array": np.zeros(2, np.int16)}
+    with stillframe.Checkpointer(location, state, keep=1) as ckpt:
+        assert (ckpt.restore(), ckpt.extra) == (2, {"epoch": (1, 2)})
+        ckpt.save(4)
+    assert_same(state, state_at(2))
+    assert random.random() == random.Random(2).random()
+    assert steps_in(location) == [1, 3, 4]

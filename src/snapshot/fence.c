@@ -26,11 +26,9 @@ static sf_status fill_spare(struct sf_lane *lane, struct sf_spare_area *area, si
                 block->spare + sf_offset_in(lane->plan, block, chunk);
     }
     const struct sf_block *last = &lane->blocks[end - 1];
-    size_t first_chunk = lane->blocks[first].first_chunk;
-    SF_TRY(lane->device->ops->launch(lane->device, stream, SF_KERNEL_COPY,
-                                     lane->jobs + (first_chunk - lane->first_chunk),
-                                     last->first_chunk + last->chunk_count - first_chunk));
-    SF_TRY(lane->device->ops->set_mark(lane->device, stream, &area->filled));
+    SF_TRY(sf_lane_launch(
+        lane, stream, SF_KERNEL_COPY, lane->blocks[first].first_chunk - lane->first_chunk,
+        last->first_chunk + last->chunk_count - lane->first_chunk, &area->filled));
     for (size_t i = first; i < end; i++)
         lane->blocks[i].spare_area = area;
     return SF_OK;

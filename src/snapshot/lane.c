@@ -1,10 +1,16 @@
 #include "snapshot/lane.h"
 
-static sf_status digest_stable(struct sf_lane *lane, void *stream)
+sf_status sf_lane_launch(struct sf_lane *lane, void *stream, enum sf_kernel kernel,
+                         size_t first_job, size_t end_job, void **mark)
 {
-    return lane->device->ops->launch(lane->device, stream, SF_KERNEL_DIGEST,
-                                     lane->jobs + lane->unstable_jobs,
-                                     lane->job_count - lane->unstable_jobs);
+    struct sf_device *device = lane->device;
+    SF_TRY(
+        device->ops->launch(device, stream, kernel, lane->jobs + first_job, end_job - first_job));
+    sf_status status = device->ops->set_mark(device, stream, mark);
+    /* With no mark, nothing could tell later when the kernel is done with the jobs. */
+    if (status != SF_OK)
+        (void)device->ops->await_all(device);
+    return status;
 }
 
 static sf_status check_not_recording(const struct sf_lane *lane, void *stream)
@@ -19,8 +25,8 @@ sf_status sf_lane_digest_ahead(struct sf_lane *lane, void *stream)
     if (lane->job_count == lane->unstable_jobs)
         return SF_OK;
     SF_TRY(check_not_recording(lane, stream));
-    SF_TRY(digest_stable(lane, stream));
-    SF_TRY(lane->device->ops->set_mark(lane->device, stream, &lane->digested));
+    SF_TRY(sf_lane_launch(lane, stream, SF_KERNEL_DIGEST, lane->unstable_jobs, lane->job_count,
+                          &lane->digested));
     lane->ahead = true;
     lane->ahead_stream = stream;
     return SF_OK;
@@ -78,7 +84,6 @@ static sf_status reserve_jobs(struct sf_lane *lane, size_t count)
 
 sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *stream)
 {
-    struct sf_device *device = lane->device;
     size_t count, unstable;
     find_blocks(lane, plan, &count, &unstable);
     bool stable_done =
@@ -96,10 +101,9 @@ sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *strea
         return SF_OK;
 
     SF_TRY(check_not_recording(lane, stream));
-    SF_TRY(device->ops->launch(device, stream, SF_KERNEL_DIGEST, lane->jobs,
-                               stable_done ? unstable : count));
+    SF_TRY(sf_lane_launch(lane, stream, SF_KERNEL_DIGEST, 0, stable_done ? unstable : count,
+                          &lane->digested));
     /* Until the lane starts, these digests too are only ahead of a snapshot that may not come. */
-    SF_TRY(device->ops->set_mark(device, stream, &lane->digested));
     lane->ahead = true;
     return SF_OK;
 }

@@ -41,6 +41,10 @@ enum sf_protection {
 sf_status sf_lane_open(struct sf_flow *flow, int ordinal, uint64_t spare_limit,
                        struct sf_lane **lane);
 
+/* Queues a kernel on some of the lane's jobs, and sets `mark` after it. */
+sf_status sf_lane_launch(struct sf_lane *lane, void *stream, enum sf_kernel kernel,
+                         size_t first_job, size_t end_job, void **mark);
+
 /* Digests the previous snapshot's stable chunks. sf_lane_digest() uses that if they still match. */
 sf_status sf_lane_digest_ahead(struct sf_lane *lane, void *stream);
 void sf_lane_forget_ahead(struct sf_lane *lane);

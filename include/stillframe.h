@@ -17,7 +17,8 @@
  * - Writing happens in the background, so it fails in a later call. Check sf_close().
  * - A checkpointer serves one thread at a time; only sf_wait() and sf_get_stats() may run beside
  *   other calls. A forked child must not use or close its parent's.
- * - A restore that fails for damage may have filled some tensors. Do not train on them.
+ * - A restore that fails for damage may have filled some tensors. Do not train on them: saving
+ *   is refused until a restore succeeds.
  */
 #ifndef STILLFRAME_H
 #define STILLFRAME_H
@@ -117,7 +118,7 @@ struct sf_options {
     size_t size;            /* sizeof(struct sf_options), so that it can grow */
     uint64_t every;         /* steps between snapshots, or SF_AUTO */
     uint64_t keep;          /* how many of the newest steps to retain; 0 for all */
-    uint64_t keep_every;    /* also retain multiples of this step; 0 for none */
+    uint64_t keep_every;    /* also take and retain multiples of this step; 0 for none */
     uint64_t staging_bytes; /* most host memory to use, or SF_AUTO: half of what is free */
     uint64_t spare_bytes;   /* most memory to use on each GPU, or SF_AUTO: half of what is free */
     const char *meta;       /* JSON recorded with each snapshot, or NULL */

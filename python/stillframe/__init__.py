@@ -1,6 +1,6 @@
 """Checkpoints that do not stop training."""
 
-from ._checkpointer import Checkpointer, Pending
+from ._checkpointer import Checkpointer
 from ._errors import (
     DamagedError,
     Error,
@@ -11,6 +11,7 @@ from ._errors import (
 )
 from ._functions import Snapshot, load, save, snapshots
 from ._native import VERSION as __version__
+from ._pending import Pending
 
 __all__ = [
     "Checkpointer",

@@ -4,15 +4,16 @@ import ctypes
 import gc
 import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from . import _frameworks, _native
 from ._encode import Encoder
-from ._errors import unstorable
+from ._errors import UsageError, unstorable
 from ._table import Table
 
+_MAX_EXTRA_BYTES = 4 * 2**20
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -28,14 +29,41 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def encode_extra(extra: Any) -> bytes:
+def check_state(state: Any) -> bool:
+    """Returns whether it has an optimizer, whose steps will fence."""
+    if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
+        raise UsageError(
+            f"the state is a {type(state).__name__} that does not map names to things. Pass a "
+            'dict, such as {"model": model, "optim": optim}'
+        )
+    for name, value in state.items():
+        scalar = hasattr(value, "dtype") and not _frameworks.of_array(value)
+        if isinstance(value, (int, float, complex, str, bytes)) or (
+            scalar and not _frameworks.stateful(value)
+        ):
+            raise UsageError(
+                f"state[{name!r}] is a bare {type(value).__name__}, which cannot change or be "
+                f"restored in place. Pass it as step(n, extra={{{name!r}: ...}}), and read it back "
+                "from ckpt.extra"
+            )
+    encoder = Encoder(rehearsal=True)
+    encoder.encode_all(dict(state))
+    return bool(encoder.optimizers)
+
+
+def encode_extra(extra: Any) -> bytes | None:
+    if type(extra) is dict and not extra:
+        return None
     encoder = Encoder()
     tree = encoder.encode_all(extra, "extra")
     if encoder.names:
         raise unstorable(
             encoder.names[0], "extra holds plain values. Use .item(), or put it in the state"
         )
-    return _to_json(tree).encode()
+    text = _to_json(tree).encode()
+    if len(text) > _MAX_EXTRA_BYTES:
+        raise unstorable("extra", "it is larger than the limit of 4 MiB. Put it in the state")
+    return text
 
 
 def _places(storages: list[Any]) -> tuple[list[int], list[int]]:
@@ -44,7 +72,7 @@ def _places(storages: list[Any]) -> tuple[list[int], list[int]]:
 
 class Capture:
     def __init__(self) -> None:
-        self._table = Table()
+        self._table = Table([], [])
         self._held: list[Any] = []  # the stable storages, from a snapshot until its fence
         self._watched: list[weakref.ref[Any]] = []  # the same, afterwards
         self._places = _places([])
@@ -59,7 +87,12 @@ class Capture:
     ) -> _native.State:
         """The result is valid while the encoder lives, and until the next call."""
         document = {"stillframe": 1, "state": encoder.encode_all(state), "random": random}
-        tensors = self._table.update(encoder.names, encoder.layouts, encoder.addresses)
+        if encoder.optimizers:
+            document["optimizers"] = encoder.describe_optimizers()
+        table = self._table
+        if not table.describes(encoder.names, encoder.layouts):
+            table = self._table = Table(encoder.names, encoder.layouts)
+        tensors = table.point_at(encoder.addresses)
         return _native.State(
             tensors, len(encoder.names), _to_json(document).encode(), extra, self.streams()
         )

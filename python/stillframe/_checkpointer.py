@@ -2,56 +2,17 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any, Literal
 
 from . import _arguments, _frameworks, _lifetime, _native, _random
-from ._capture import Capture, collector_paused, encode_extra
+from ._capture import Capture, check_state, collector_paused, encode_extra
 from ._encode import Encoder
 from ._errors import EmptyError, Error, UsageError
 from ._native import check, lib
-from ._reader import Reader
+from ._pending import Pending
+from ._reader import Reader, Reading
 from ._restore import Restore
-
-
-class Pending:
-    """A snapshot on its way to the store."""
-
-    __module__ = "stillframe"
-
-    def __init__(self, step: int, settle: Callable[[], None]) -> None:
-        self.step = step
-        self._settle: Callable[[], None] | None = settle
-        self._error: Error | None = None
-
-    def wait(self) -> None:
-        """Returns once the snapshot is durable, and raises if it cannot be."""
-        if settle := self._settle:
-            settle()
-        if self._error:
-            raise self._error
-
-
-def _check_state(state: Any) -> bool:
-    """Returns whether it has an optimizer, whose steps will fence."""
-    if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
-        raise UsageError(
-            f"the state is a {type(state).__name__} that does not map names to things. Pass a "
-            'dict, such as {"model": model, "optim": optim}'
-        )
-    for name, value in state.items():
-        scalar = hasattr(value, "dtype") and not _frameworks.of_array(value)
-        if isinstance(value, (int, float, complex, str, bytes)) or (
-            scalar and not _frameworks.stateful(value)
-        ):
-            raise UsageError(
-                f"state[{name!r}] is a bare {type(value).__name__}, which cannot change or be "
-                f"restored in place. Pass it as step(n, extra={{{name!r}: ...}}), and read it back "
-                "from ckpt.extra"
-            )
-    encoder = Encoder(rehearsal=True)
-    encoder.encode_all(dict(state))
-    return encoder.saw_optimizer
 
 
 class Checkpointer:
@@ -98,19 +59,20 @@ class Checkpointer:
         )
         if _frameworks.if_in_use("torch"):
             _frameworks.named("torch_objects").check_one_process()
-        self._has_optimizer = _check_state(state)
+        self._has_optimizer = check_state(state)
 
         self.resumed = False
         self.extra: Any = {}
         self._state = state
         self._starting_over = fresh
         self._prepared = False
-        self._encoded_extra: bytes | None = None
+        self._partly_restored = False
         self._capture = Capture()
         self._pending: Pending | None = None
         self._unhook: Callable[[], None] | None = None
         self._stats: dict[str, Any] = {}
         self._process = os.getpid()
+        self._turn_lock = threading.RLock()
         # Lets other threads wait and read the stats while this one closes.
         self._handle_lock = threading.RLock()
         self._location = os.path.realpath(path)
@@ -133,46 +95,49 @@ class Checkpointer:
         Returns 0 on a run that never committed one. `skip` names what to leave as it is.
         """
         skipped = _arguments.paths("skip", skip)
-        self.wait()
-        try:
-            if self._starting_over and step is None and tag is None:
-                raise EmptyError
-            reader = Reader(self._location, step, tag)
-        except EmptyError:
-            check(lib.sf_resume(self._open_handle(), None))
-            return 0
-        with closing(reader), collector_paused():
-            restore = reader.read_newest_intact(
-                lambda reading: Restore(reading, dict(self._state), skipped)
-            )
-            restore.apply()
-            check(lib.sf_resume(self._open_handle(), reader.handle))
-        self.resumed, self._starting_over = True, False
-        self.extra, self._encoded_extra = {}, None
-        self._set_extra(restore.extra)
-        return restore.step
+
+        def plan(reading: Reading) -> Restore:
+            planned = Restore(reading, dict(self._state), skipped)
+            self._partly_restored = True
+            return planned
+
+        with self._turn():
+            self.wait()
+            try:
+                if self._starting_over and step is None and tag is None:
+                    raise EmptyError
+                reader = Reader(self._location, step, tag)
+            except EmptyError:
+                check(lib.sf_resume(self._open_handle(), None))
+                return 0
+            with closing(reader), collector_paused():
+                restore = reader.read_newest_intact(plan)
+                restore.apply()
+                check(lib.sf_resume(self._open_handle(), reader.handle))
+            self.resumed, self._starting_over, self._partly_restored = True, False, False
+            self.extra = {} if restore.extra is None else restore.extra
+            return restore.step
 
     def step(self, n: int, extra: Any = None) -> bool:
         """Counts `n` finished optimizer steps, and snapshots if the schedule says so."""
         n = _arguments.whole_number("the step", n, 0)
-        due = self._due(n, _native.FOR_STEP)
-        self._set_extra(extra)
-        if due:
-            self._take(n, None)
-        elif not self._prepared:
-            self._prepared = True
-            encoder = Encoder(stable_parameters=self._has_optimizer)
-            check(lib.sf_prepare(self._handle, self._describe(encoder)))
-        return due
+        with self._turn():
+            if self._snapshot(n, _native.FOR_STEP, extra, None):
+                return True
+            if not self._prepared:
+                self._prepared = True
+                encoder = Encoder(stable_parameters=self._has_optimizer)
+                state = self._describe(encoder)
+                check(lib.sf_prepare(self._open_handle(), state))
+            return False
 
     def save(self, n: int, extra: Any = None, *, tag: str | None = None) -> Pending:
         """Always snapshots. The tensors may be changed as soon as it returns."""
         n = _arguments.whole_number("the step", n, 0)
-        encoded_tag = _arguments.tag(tag)
-        self._due(n, _native.FOR_SAVE)
-        self._set_extra(extra)
-        pending = self._take(n, encoded_tag)
-        self._capture.let_go()
+        with self._turn():
+            pending = self._snapshot(n, _native.FOR_SAVE, extra, _arguments.tag(tag))
+            self._capture.let_go()
+        assert pending
         return pending
 
     def fence(self) -> None:
@@ -182,11 +147,14 @@ class Checkpointer:
         self._settle(_native.UNTIL_DURABLE, 0)
 
     def wait(self) -> None:
-        """Returns once every snapshot so far is durable, and older ones are pruned."""
+        """Returns once every snapshot so far is durable or dropped, and older ones are pruned."""
         self._open_handle()
+        latest = self._pending
         while not self._settle(_native.UNTIL_PRUNED):
             pass
-        self._capture.let_go()
+        with self._turn_lock:
+            if latest is self._pending:
+                self._capture.let_go()
 
     def stats(self) -> dict[str, Any]:
         """Counts, memory and timings. They stay readable after close()."""
@@ -204,14 +172,18 @@ class Checkpointer:
         """Waits until everything is durable, and raises if it is not."""
         if not self._handle or self._process != os.getpid():
             return
-        try:
-            self.wait()
-        except Error:
+        with self._turn_lock:
+            try:
+                if self._handle:
+                    self.wait()
+            except Error:
+                self._release()
+                raise
             self._release()
-            raise
-        self._release()
 
     def _release(self) -> None:
+        if not self._handle:
+            return
         _lifetime.forget(self._location)
         if self._unhook:
             self._unhook()
@@ -231,13 +203,14 @@ class Checkpointer:
             )
         return self._handle
 
-    def _set_extra(self, extra: Any) -> None:
-        if extra is not None:
-            self._encoded_extra, self.extra = encode_extra(extra), extra
+    def _turn(self) -> AbstractContextManager[bool]:
+        """Threads take turns. A signal handler may still cut in on the one whose turn it is."""
+        self._open_handle()
+        return self._turn_lock
 
     def _conclude(self, pending: Pending | None, error: Error | None) -> None:
-        if pending and pending._settle:
-            pending._error, pending._settle = error, None
+        if pending:
+            pending._conclude(error)
         if error:
             raise error
 
@@ -265,25 +238,48 @@ class Checkpointer:
 
     def _describe(self, encoder: Encoder) -> _native.State:
         state = dict(self._state)
-        return self._capture.describe(encoder, state, _random.state(), self._encoded_extra)
+        return self._capture.describe(encoder, state, _random.state(), encode_extra(self.extra))
+
+    def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> Pending | None:
+        if self._partly_restored:
+            raise UsageError(
+                f"step {n} is not saved: restore() failed and left the state partly filled. "
+                "Restore another step, or build the state again and make a new Checkpointer"
+            )
+        if extra is not None:
+            encode_extra(extra)
+            self.extra = extra
+        while True:
+            before = self._pending
+            try:
+                return self._take(n, tag) if self._due(n, reason) else None
+            except UsageError:
+                if self._pending is before or not self._pending:
+                    raise
+                # A signal handler saved in the middle of this call, and used up what was due.
+                if self._pending.step > n and reason == _native.FOR_STEP:
+                    return None
 
     def _take(self, n: int, tag: bytes | None) -> Pending:
         capture = self._capture
         with collector_paused():
             if capture.still_in_place():
-                check(lib.sf_digest_ahead(self._handle, capture.streams()))
+                streams = capture.streams()
+                check(lib.sf_digest_ahead(self._open_handle(), streams))
             capture.hold([])
             encoder = Encoder(stable_parameters=self._has_optimizer)
-            check(lib.sf_take(self._handle, self._describe(encoder), tag))
+            state = self._describe(encoder)
+            check(lib.sf_take(self._open_handle(), state, tag))
             capture.hold(encoder.stable_storages)
-            self._has_optimizer = encoder.saw_optimizer
+            self._has_optimizer = bool(encoder.optimizers)
             del encoder
         if capture.holding and not self._unhook:
             self._unhook = _frameworks.named("torch_objects").before_optimizer_steps(self._fence)
         self._prepared, self._starting_over = True, False
+        _lifetime.note_writing(self._location)
 
         def settle() -> None:
-            while pending._settle:
+            while pending._unsettled:
                 self._settle(_native.UNTIL_DURABLE)
 
         pending = self._pending = Pending(n, settle)
@@ -294,9 +290,11 @@ class Checkpointer:
         capture = self._capture
         if not capture.holding or self._process != os.getpid():
             return
-        if capture.still_in_place():
-            check(lib.sf_fence(self._handle, capture.streams()))
-        else:
-            # Memory was freed under the snapshot, and a kernel that read it would fault.
-            check(lib.sf_fence_without_spare(self._handle))
-        capture.let_go()
+        with self._turn():
+            if capture.still_in_place():
+                streams = capture.streams()
+                check(lib.sf_fence(self._open_handle(), streams))
+            else:
+                # Memory was freed under the snapshot, and a kernel that read it would fault.
+                check(lib.sf_fence_without_spare(self._open_handle()))
+            capture.let_go()

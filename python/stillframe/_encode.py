@@ -30,7 +30,7 @@ class Encoder:
         self.stable_parameters = stable_parameters
         self.stable = False
         self.in_module = False
-        self.saw_optimizer = False
+        self.optimizers: dict[str, Any] = {}  # by path
         self._tied: set[int] | None = None
         # A rehearsal only checks, and calls no state_dict() that might have a side effect.
         self.rehearsal = rehearsal
@@ -55,6 +55,22 @@ class Encoder:
     def replace(self, index: int, layout: Layout, address: int, array: Any) -> None:
         self.layouts[index], self.addresses[index] = layout, address
         self.arrays.append(array)
+
+    def describe_optimizers(self) -> Any:
+        """Each one's class and its parameters' rows, which its own state knows only by position."""
+        rows = dict(zip(map(id, self.arrays), range(len(self.names)), strict=False))
+        return [
+            {
+                "path": path.encode(errors="surrogatepass").hex(),
+                "class": f"{type(optimizer).__module__}.{type(optimizer).__qualname__}",
+                "parameters": [
+                    rows.get(id(parameter))
+                    for group in optimizer.param_groups
+                    for parameter in group["params"]
+                ],
+            }
+            for path, optimizer in self.optimizers.items()
+        ]
 
     def is_tied(self, index: int) -> bool:
         """Whether a tensor with gaps overlaps another. Only for the last steps."""

@@ -2,16 +2,17 @@
 
 import ctypes
 import json
+import os
 from collections.abc import Iterable
 from contextlib import closing
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from . import _arguments, _frameworks, _native
+from . import _arguments, _frameworks, _lifetime, _native
 from ._capture import Capture, collector_paused
 from ._decode import decode
 from ._encode import Encoder
-from ._errors import NotFoundError
+from ._errors import NotFoundError, UsageError
 from ._native import check, lib
 from ._reader import Reader, Reading
 
@@ -24,6 +25,11 @@ def save(obj: Any, location: _arguments.Location, step: int = 0, *, tag: str | N
     path = _arguments.location(location)
     step = _arguments.whole_number("the step", step, 0)
     encoded_tag = _arguments.tag(tag)
+    if _lifetime.is_being_written(os.path.realpath(path)):
+        raise UsageError(
+            f"a Checkpointer is writing to {_native.text(path)}, and this would take the run from "
+            "it. Use its save(), close it first, or name another location"
+        )
     options = _native.Options(
         size=ctypes.sizeof(_native.Options),
         every=1,

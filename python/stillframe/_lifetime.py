@@ -7,11 +7,20 @@ import sys
 from collections.abc import Callable
 
 _closers: dict[bytes, Callable[[], None]] = {}
+_writing: set[bytes] = set()
 
 
 def close_previous(location: bytes) -> None:
     if close := _closers.get(location):
         close()
+
+
+def note_writing(location: bytes) -> None:
+    _writing.add(location)
+
+
+def is_being_written(location: bytes) -> bool:
+    return location in _writing and location in _closers
 
 
 def remember(location: bytes, close: Callable[[], None]) -> None:
@@ -24,6 +33,7 @@ def remember(location: bytes, close: Callable[[], None]) -> None:
 
 def forget(location: bytes) -> None:
     _closers.pop(location, None)
+    _writing.discard(location)
 
 
 def _close_all() -> bool:

@@ -1,7 +1,7 @@
 """Whether a live tensor and a saved one are alike."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from . import _frameworks
@@ -14,7 +14,7 @@ def why_not(live: Any, saved: Any) -> str | None:
     if not framework or not isinstance(saved, (Stored, Composite)):
         return f"is {describe(live)} here, and {describe(saved)} in the snapshot"
     if framework.is_unfillable(live):
-        return "cannot be filled in place. Keep it in a dict, as None until it is restored"
+        return "cannot be filled in place. Keep it as None, in a dict within the state"
     ours = _taken_apart(live)
     if isinstance(saved, Composite) or ours:
         if not (ours and isinstance(saved, Composite) and _same_recipe(ours, saved)):
@@ -27,8 +27,18 @@ def why_not(live: Any, saved: Any) -> str | None:
         return f"is {describe(live)} here, and {describe(saved)} in the snapshot"
     if live.itemsize != saved.item_bytes:
         return "has items of another size in the snapshot"
+    memory = framework.memory_of(live)
+    if memory and saved.span_bytes and _repeats_more(memory.strides, saved):
+        return "repeats one item along a dimension here, and not in the snapshot. Clone it"
     problem: str | None = framework.why_not_writable(live)
     return problem
+
+
+def _repeats_more(strides: Sequence[int], saved: Stored) -> bool:
+    return any(
+        size > 1 and ours == 0 and theirs != 0
+        for size, ours, theirs in zip(saved.shape, strides, saved.strides, strict=True)
+    )
 
 
 def memory_of(live: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from . import _arguments, _frameworks, _native
 from ._decode import Composite, Stored, decode, rebuild
-from ._errors import DamagedError, Error
+from ._errors import DamagedError, Error, MismatchError
 from ._native import HOST, check, lib
 from ._table import Memory, has_gaps
 
@@ -35,10 +35,19 @@ class Reader:
 
     def read_newest_intact(self, plan: Callable[["Reading"], T]) -> T:
         """Plans and reads, and does both again on the snapshot before if one is damaged."""
+        fell_back = False
         while True:
             reading = Reading(lib.sf_reader_contents(self.handle).contents, self._location)
-            with reading.interpreting():
-                result = plan(reading)
+            try:
+                with reading.interpreting():
+                    result = plan(reading)
+            except MismatchError as error:
+                if not fell_back:
+                    raise
+                raise DamagedError(
+                    "a damaged snapshot has partly filled the state, and the one before cannot "
+                    f"stand in: {error}"
+                ) from error
             address, count = reading.targets.buffer_info()
             try:
                 check(lib.sf_reader_read(self.handle, address, count // _TARGET_WORDS))
@@ -51,6 +60,7 @@ class Reader:
             del result
             reading.discard()
             check(lib.sf_reader_fall_back(self.handle))
+            fell_back = True
 
 
 def _stored(entry: _native.StoredTensor) -> Stored:
@@ -103,6 +113,8 @@ class Reading:
                 stored.framework = framework
             document = {"state": {stored.name: stored for stored in tensors}}
         self.state: Any = document.get("state")
+        self.tensors = tensors
+        self.optimizers: Any = document.get("optimizers", [])
         self.random: Any = document.get("random")
 
     @contextmanager

@@ -8,6 +8,7 @@ from . import _frameworks, _random
 from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, UsageError, warn
 from ._matching import child, children, describe, holds_tensors, memory_of, pairs, why_not
+from ._native import HOST
 from ._reader import Reading, lies_alike
 from ._table import span
 
@@ -26,6 +27,9 @@ class Restore:
         self._claims: list[tuple[int, int, int, tuple[int, int], str]] = []
         self._adopted: dict[tuple[int, int], tuple[int, int]] = {}
         self._kept: set[int] = set()
+        self._refilled_from: dict[int, Any] = {}
+        self._crowded: set[str] = set()
+        self._last_checks: list[Callable[[], None]] = []
         self.step, self.extra = reading.step, reading.extra
         self.finished = reading.finished
 
@@ -45,7 +49,8 @@ class Restore:
             if value is not None and state.get(name) is None and not self.skips(str(name))
         ]
         self._restore_random = not self.skips(RANDOM)
-        self._check_ties()
+        for last_check in (*self._last_checks, self._check_ties):
+            last_check()
         self._refuse_if_different()
 
     def apply(self) -> None:
@@ -60,7 +65,8 @@ class Restore:
         self._afterwards.clear()
         if self._unused:
             warn(
-                f"{self._reading.name} also holds {', '.join(self._unused)}, which the state lacks"
+                f"{self._reading.name} also holds {', '.join(self._unused)}, which the state lacks "
+                "or has as None"
             )
         # Last, because loading may draw random numbers.
         if self._restore_random:
@@ -73,6 +79,19 @@ class Restore:
 
     def afterwards(self, path: str, action: Callable[[], Any]) -> None:
         self._afterwards.append((path, action))
+
+    def check_last(self, check: Callable[[], None]) -> None:
+        """For a check that needs to know where all the other tensors go."""
+        self._last_checks.append(check)
+
+    def optimizer_record(self, path: str) -> tuple[str | None, list[Stored | None]]:
+        """The saved optimizer's class, and its parameters where the snapshot holds them."""
+        key = path.encode(errors="surrogatepass").hex()
+        for record in self._reading.optimizers:
+            if record["path"] == key:
+                rows, tensors = record["parameters"], self._reading.tensors
+                return record["class"], [None if row is None else tensors[row] for row in rows]
+        return None, []
 
     def skips(self, path: str) -> bool:
         """A skipped name covers what is under it: "model/head" covers "model/head.weight"."""
@@ -94,16 +113,32 @@ class Restore:
         """The saved value, for load_state_dict(): in the live tensors where they fit."""
         if not isinstance(saved, (Stored, Composite)):
             return rebuild(saved, lambda key, item: self.adopt(child(live, key), item, device))
-        if why_not(live, saved) or not all(self._is_free(*p) for p in pairs(live, saved)):
+        if why_not(live, saved) or not all(self.is_free(*p) for p in pairs(live, saved)):
             return self._reading.new(saved, device)
         for part, stored in pairs(live, saved):
             self._write(part, stored, stored.name)
         return live
 
+    def anew(self, live: Any, saved: Any, path: str) -> Any:
+        """The saved value in new tensors, for code that may clear or share its own as it loads."""
+        if not isinstance(saved, (Stored, Composite)):
+            return rebuild(saved, lambda key, item: self.anew(child(live, key), item, path))
+        memory = memory_of(live)
+        if not memory:
+            return self._reading.new(saved)
+        if memory.device == HOST:
+            return self._reading.new(saved, "cpu")
+        if why_not(live, saved) or _frameworks.named("torch").has_room_for_a_copy(live):
+            return self._reading.new(saved, live.device)
+        if path not in self._crowded:
+            self._crowded.add(path)
+            warn(f"the GPU is nearly full, so {path} is given its own tensors, refilled, to load")
+        return self.adopt(live, saved, live.device)
+
     # ---- Tensors ----
 
-    def _is_free(self, live: Any, stored: Stored) -> bool:
-        """Objects may use one tensor twice by chance, as schedulers do at the start."""
+    def is_free(self, live: Any, stored: Stored) -> bool:
+        """Whether no other saved tensor is going into this one."""
         memory = memory_of(live)
         source = (stored.buffer, stored.offset_bytes)
         return not memory or self._adopted.get((memory.device, memory.address), source) == source
@@ -138,10 +173,13 @@ class Restore:
         if self.skips(path):
             return live
         if _frameworks.of_array(live):
-            return self.fill(live, saved, path)
+            placeholder = memory_of(live) and 0 in live.shape and why_not(live, saved)
+            return self.anew(live, saved, path) if placeholder else self.fill(live, saved, path)
         if stateful := _frameworks.stateful(live):
             self._plan_object(live, stateful, saved, path)
             return live
+        if self._is_taken(live, saved):
+            return self._reading.new(saved)
         if isinstance(live, dict) and isinstance(saved, dict):
             lacking = [key for key in live if key not in saved]
         elif type(live) is type(saved) and isinstance(live, (list, tuple, deque)):
@@ -178,6 +216,12 @@ class Restore:
         self.afterwards(path, lambda: _refill(live, merged, self._finish_new))
         return live
 
+    def _is_taken(self, live: Any, saved: Any) -> bool:
+        """One plain container may stand in two places that have since come apart."""
+        first = self._refilled_from.setdefault(id(live), saved)
+        changeable = isinstance(live, (dict, list, deque, set, bytearray))
+        return changeable and first is not saved and first != saved and not _holds_live_parts(live)
+
     def _finish_new(self, item: Any) -> Any:
         """Live containers keep their identity, and finish their own items."""
         if id(item) in self._kept:
@@ -199,7 +243,7 @@ class Restore:
                         path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
                     )
                 return
-        planned = self.adopt(stateful.get() if holds_tensors(saved) else None, saved)
+        planned = self.anew(stateful.get() if holds_tensors(saved) else None, saved, path)
         self.afterwards(path, lambda: stateful.set(self.finished(planned)))
 
     def _refuse_if_different(self) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import math
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import _native
 
@@ -56,23 +56,9 @@ def overlapping(layouts: list[Layout], addresses: list[int]) -> set[int]:
 
 
 class Table:
-    """Rebuilt when a name or a layout changes; otherwise only the addresses are written."""
+    """It serves from one snapshot to the next, until a name or a layout changes."""
 
-    def __init__(self) -> None:
-        self._names: list[str] = []
-        self._layouts: list[Layout] = []
-        self._words = array("Q")
-        self._pointed_to: list[Any] = []
-        self.devices: set[int] = set()
-
-    def update(self, names: list[str], layouts: list[Layout], addresses: list[int]) -> int:
-        """Returns the array's address."""
-        if layouts != self._layouts or names != self._names:
-            self._build(names, layouts)
-        self._words[_DATA::_WORDS] = array("Q", addresses)
-        return self._words.buffer_info()[0]
-
-    def _build(self, names: list[str], layouts: list[Layout]) -> None:
+    def __init__(self, names: list[str], layouts: list[Layout]) -> None:
         entries = {layout: _entry(layout) for layout in set(layouts)}
         packed = {layout: bytes(entry) for layout, entry in entries.items()}
         words = array("Q", b"".join([packed[layout] for layout in layouts]))
@@ -90,6 +76,14 @@ class Table:
         self._names, self._layouts, self._words = names, layouts, words
         self._pointed_to = [entries, text]
         self.devices = {device for _, _, _, device, _ in entries} - {_native.HOST}
+
+    def describes(self, names: list[str], layouts: list[Layout]) -> bool:
+        return layouts == self._layouts and names == self._names
+
+    def point_at(self, addresses: list[int]) -> int:
+        """Returns the array's address."""
+        self._words[_DATA::_WORDS] = array("Q", addresses)
+        return self._words.buffer_info()[0]
 
 
 def _entry(layout: Layout) -> _native.Tensor:

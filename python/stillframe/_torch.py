@@ -4,6 +4,7 @@ import ctypes
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from . import _torch_objects
 from ._decode import Stored
@@ -42,6 +43,13 @@ def memory_of(tensor: torch.Tensor) -> Memory | None:
 def is_unfillable(tensor: torch.Tensor) -> bool:
     """Whether it has no fixed memory to read into."""
     return torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided
+
+
+def has_room_for_a_copy(tensor: torch.Tensor) -> bool:
+    """With as much again to spare, and 1 GiB besides."""
+    device = tensor.device
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached >= 2 * tensor.nbytes + 2**30
 
 
 def why_not_writable(tensor: torch.Tensor) -> str | None:
@@ -141,6 +149,8 @@ def handler_for(kind: type) -> Handler | None:
         return _encode_subclass
     if kind is torch.Size:
         return lambda e, v, p, d: {"$torch": ["size", list(v)]}
+    if kind is TorchVersion:
+        return lambda e, v, p, d: {"$torch": ["version", str(v)]}
     if kind in (torch.dtype, torch.device):
         return lambda e, v, p, d: {"$torch": [kind.__name__, str(v).removeprefix("torch.")]}
     return _torch_objects.handler_for(kind)
@@ -154,7 +164,7 @@ def decode_value(kind: str, value: Any) -> Any:
         return torch.Size(value)
     if kind == "dtype" and isinstance(vars(torch)[value], torch.dtype):
         return vars(torch)[value]
-    return torch.device(str(value))
+    return TorchVersion(str(value)) if kind == "version" else torch.device(str(value))
 
 
 def place(stored: Stored, device: Any) -> int:

@@ -41,7 +41,7 @@ def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
 
 
 def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -> Any:
-    encoder.saw_optimizer = True
+    encoder.optimizers[path] = optimizer
     if encoder.rehearsal:
         return None
     state = optimizer.state_dict()

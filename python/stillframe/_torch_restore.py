@@ -1,4 +1,4 @@
-"""Restoring PyTorch's modules, optimizers and data loaders in place."""
+"""Restoring PyTorch's modules and data loaders in place."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
-from ._decode import Composite, Stored, rebuild
+from ._decode import Stored
 from ._torch_objects import module_state, unwrapped
+from ._torch_optimizer import plan_optimizer
 
 if TYPE_CHECKING:
     from ._restore import Restore
@@ -44,7 +45,9 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
             restore.differs(where, "is not in the snapshot")
         elif name not in live:
             restore.differs(where, "is only in the snapshot")
-        elif _takes_any_shape(name, live[name]):
+        elif str(name).endswith("_extra_state"):
+            planned[name] = restore.anew(live[name], saved[name], where)
+        elif _takes_any_shape(live[name]) or _resizes_itself(module, name, live[name], saved[name]):
             planned[name] = restore.adopt(live[name], saved[name], device="cpu")
         else:
             planned[name] = restore.fill(live[name], saved[name], where)
@@ -60,93 +63,27 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
     restore.afterwards(path, load)
 
 
-def _takes_any_shape(name: Any, live: Any) -> bool:
-    """Extra state, lazy parameters and empty buffers get their size when they are loaded."""
+def _takes_any_shape(live: Any) -> bool:
+    """Lazy parameters and empty buffers get their size when they are loaded."""
     return (
         not isinstance(live, torch.Tensor)
         or torch.nn.parameter.is_lazy(live)
-        or str(name).endswith("_extra_state")
         or (live.numel() == 0 and not isinstance(live, torch.nn.Parameter))
     )
 
 
-def _plan_parameter_state(
-    restore: "Restore", parameter: torch.Tensor, live: Any, saved: dict[Any, Any]
-) -> dict[Any, Any]:
-    def plan(key: Any, value: Any) -> Any:
-        current = live.get(key) if isinstance(live, dict) else None
-        if not isinstance(value, (Stored, Composite)):
-            return restore.adopt(current, value, device=parameter.device)
-        on_host = isinstance(value, Stored) and value.device < 0 and value.shape == ()
-        if current is None and isinstance(value, Stored) and _laid_out_unlike(parameter, value):
-            # Fused optimizers need their state to lie in memory as the parameter does.
-            current = torch.empty_like(parameter, dtype=getattr(torch, value.dtype, None))
-        return restore.adopt(current, value, device="cpu" if on_host else parameter.device)
-
-    planned: dict[Any, Any] = rebuild(saved, plan)
-    return planned
-
-
-def _laid_out_unlike(parameter: torch.Tensor, stored: Stored) -> bool:
-    return stored.shape == tuple(parameter.shape) and stored.strides != parameter.stride()
-
-
-def _plan_optimizer(restore: "Restore", optimizer: Any, saved: dict[Any, Any], path: str) -> None:
-    ours = [len(group["params"]) for group in optimizer.param_groups]
-    theirs = [len(group["params"]) for group in saved["param_groups"]]
-    if ours != theirs:
-        restore.differs(path, f"has groups of {ours} parameters here, and {theirs} in the snapshot")
-        return
-    # Later versions of an optimizer add flags, but it always had its numeric options.
-    missing = [
-        option
-        for option, value in optimizer.defaults.items()
-        if type(value) in (int, float, tuple) and option not in saved["param_groups"][0]
-    ]
-    if missing:
-        restore.differs(path, f"is another optimizer: the snapshot has no {', '.join(missing)}")
-        return
-
-    parameters = {
-        number: parameter
-        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True)
-        for parameter, number in zip(group["params"], saved_group["params"], strict=True)
-    }
-    live = optimizer.state_dict()
-    planned = {
-        key: restore.adopt(live.get(key), value) for key, value in saved.items() if key != "state"
-    }
-    planned["state"] = rebuild(
-        saved["state"],
-        lambda number, value: (
-            _plan_parameter_state(restore, parameters[number], live["state"].get(number), value)
-            if number in parameters
-            else restore.adopt(live["state"].get(number), value)
-        ),
+def _resizes_itself(module: Any, name: Any, live: torch.Tensor, saved: Any) -> bool:
+    """Modules that load in their own way may fit a tensor to the saved one, as observers do."""
+    if not isinstance(saved, Stored) or saved.shape == tuple(live.shape):
+        return False
+    try:
+        owner = module.get_submodule(str(name).rpartition(".")[0])
+    except AttributeError:
+        return False
+    loader = type(owner)._load_from_state_dict
+    return not isinstance(live, torch.nn.Parameter) and not loader.__module__.startswith(
+        "torch.nn."
     )
-
-    def load() -> None:
-        state = restore.finished(planned)
-        optimizer.load_state_dict(state)
-        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
-            _undo_conversions(optimizer, state, parameters)
-
-    restore.afterwards(path, load)
-
-
-def _undo_conversions(optimizer: Any, state: Any, parameters: dict[Any, torch.Tensor]) -> None:
-    """load_state_dict() rounds state to the parameter's dtype, and copies the groups' tensors."""
-    for number, values in state["state"].items():
-        if number not in parameters:
-            continue
-        loaded = optimizer.state[parameters[number]]
-        for key, value in values.items():
-            if not isinstance(value, torch.Tensor):
-                loaded[key] = value
-            elif isinstance(loaded.get(key), torch.Tensor) and key != "step":
-                loaded[key] = value.to(loaded[key].device)
-    for group, saved_group in zip(optimizer.param_groups, state["param_groups"], strict=True):
-        group.update({key: value for key, value in saved_group.items() if key != "params"})
 
 
 def _plan_loader(restore: "Restore", loader: Any, saved: Any, path: str) -> None:
@@ -165,5 +102,5 @@ def planner_for(live: Any, saved: Any) -> Callable[..., None] | None:
         return _plan_module
     if isinstance(live, torch.optim.Optimizer):
         usual = not isinstance(saved, dict) or {"state", "param_groups"} <= saved.keys()
-        return _plan_optimizer if usual else None
+        return plan_optimizer if usual else None
     return _plan_loader if isinstance(live, DataLoader) else None

@@ -33,15 +33,15 @@ sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *c
         struct sf_listed *listed = &catalog->snapshots[i];
         if (!sf_is_selected(catalog, listed, &arguments->selector))
             continue;
-        struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = listed->id};
-        bool present = to && listed->commit && sf_catalog_has(to, &commit, true);
-        if (present)
-            bar.total -= listed->commit->stored_bytes;
-        else
-            status = sf_copy(catalog, listed, to, progress);
+        static const char *const words[] = {[SF_COPY_MADE] = "copied",
+                                            [SF_COPY_PRESENT] = "present",
+                                            [SF_COPY_REPLACED] = "replaced"};
+        enum sf_copy_outcome outcome = SF_COPY_MADE;
+        status = to ? sf_copy(catalog, listed, to, progress, &outcome)
+                    : sf_verify(catalog, listed, progress);
         progress_clear(&bar);
         if (status == SF_OK)
-            report_outcome(report, catalog, listed, present ? "present" : to ? "copied" : "ok");
+            report_outcome(report, catalog, listed, to ? words[outcome] : "ok");
         *damaged |= listed->status != SF_OK && listed->status != SF_NOT_FOUND;
     }
     if (status == SF_OK && report)

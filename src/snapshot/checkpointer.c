@@ -17,6 +17,8 @@ struct sf_checkpointer {
     uint64_t staging_limit;
     enum sf_start start;
     bool may_write;
+    bool partly_restored;
+    int64_t first_step; /* that this process started from */
 
     /* The snapshot that sf_due() asked for. */
     bool due;
@@ -56,6 +58,7 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     self->start = options->start;
     self->may_write = options->start != SF_START_RESUME;
     self->schedule.every = options->every;
+    self->schedule.keep_every = options->keep_every;
     self->schedule.capacity_bytes = self->volume->ops->capacity_bytes(self->volume);
     self->writer.capture = self->capture;
     self->writer.policy =
@@ -123,6 +126,10 @@ sf_status sf_wait(sf_checkpointer *self, enum sf_until until, int timeout_ms)
 
 static sf_status check_may_write(struct sf_checkpointer *self)
 {
+    if (self->partly_restored)
+        return sf_fail(SF_INVALID,
+                       "a restore failed and left the state partly filled, so it is not "
+                       "saved. Restore another step first");
     if (self->may_write)
         return SF_OK;
     struct sf_catalog catalog = {.volume = self->volume};
@@ -203,6 +210,7 @@ static sf_status start_order(struct sf_checkpointer *self, const struct sf_state
     SF_TRY(sf_plan_build(state, &self->writer.restless, self->staging_limit, &order->plan));
     SF_TRY(copy_text(tag, &order->tag));
     SF_TRY(copy_text(state->extra, &order->extra));
+    order->plan.before_training = order->step == self->first_step;
     return sf_capture_start(self->capture, &order->plan, &state->streams);
 }
 
@@ -300,18 +308,26 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
     sf_lock(&writer->monitor);
     writer->dropped_step = writer->stats.durable_step = -1;
     sf_unlock(&writer->monitor);
-    self->schedule.last_step = listed ? listed->id.step : 0;
+    self->first_step = self->schedule.last_step = listed ? listed->id.step : 0;
     self->may_write = true;
+    self->partly_restored &= !listed;
     self->due = false;
     return SF_OK;
 }
 
-static sf_status read_newest_intact(sf_reader *reader, const struct sf_state *state,
-                                    struct sf_target *targets)
+static sf_status read_newest_intact(struct sf_checkpointer *self, sf_reader *reader,
+                                    const struct sf_state *state, struct sf_target *targets)
 {
-    for (;;) {
-        SF_TRY(sf_match(state, sf_reader_contents(reader), targets));
-        sf_status status = sf_reader_read(reader, targets, state->tensor_count);
+    for (bool fell_back = false;; fell_back = true) {
+        sf_status status = sf_match(state, sf_reader_contents(reader), targets);
+        if (status == SF_MISMATCH && fell_back) {
+            sf_error_prefix("a damaged snapshot has partly filled the state, and the one before "
+                            "cannot stand in");
+            return SF_DAMAGED;
+        }
+        SF_TRY(status);
+        self->partly_restored = true;
+        status = sf_reader_read(reader, targets, state->tensor_count);
         if (status != SF_DAMAGED)
             return status;
         SF_TRY(sf_reader_fall_back(reader));
@@ -330,7 +346,7 @@ sf_status sf_restore(sf_checkpointer *self, const struct sf_state *state,
         starting_over ? SF_EMPTY : sf_reader_open(self->volume->location, selector, &reader);
     if (status == SF_OK) {
         struct sf_target *targets = sf_allocate(state->tensor_count, sizeof *targets);
-        status = targets ? read_newest_intact(reader, state, targets) : sf_fail_memory();
+        status = targets ? read_newest_intact(self, reader, state, targets) : sf_fail_memory();
         free(targets);
     }
     if (status == SF_OK || (status == SF_EMPTY && !reader))

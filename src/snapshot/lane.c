@@ -114,6 +114,7 @@ void sf_lane_start(struct sf_lane *lane)
     lane->taken = lane->drained = 0;
     lane->busy = lane->block_count > 0;
     lane->held = true;
+    lane->spare.stay_small = lane->plan->before_training;
 }
 
 void sf_lane_note_spare(struct sf_lane *lane)

@@ -35,6 +35,7 @@ struct sf_plan {
     size_t block_count;
     size_t slot_bytes;
     uint64_t state_bytes, data_bytes;
+    bool before_training; /* so the GPU memory that is free now may be about to be needed */
 };
 
 /* Copies what it needs of `state`, except the tensors' memory. Free the plan after a failure too.

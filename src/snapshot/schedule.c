@@ -19,6 +19,8 @@ double sf_schedule_interval(const struct sf_schedule *schedule)
 
 bool sf_schedule_due(const struct sf_schedule *schedule, int64_t step, double now, bool store_busy)
 {
+    if (schedule->keep_every > 0 && (uint64_t)step % schedule->keep_every == 0)
+        return true;
     /* A multiple that the caller steps over still counts. */
     if (schedule->every != SF_AUTO)
         return (uint64_t)step / schedule->every > (uint64_t)schedule->last_step / schedule->every;

@@ -6,6 +6,7 @@
 
 struct sf_schedule {
     uint64_t every;          /* or SF_AUTO */
+    uint64_t keep_every;     /* multiples are due, or there would be none to keep; 0 for none */
     uint64_t capacity_bytes; /* of the store; 0 if unknown */
     int64_t last_step;       /* the latest that was counted, saved or not */
 

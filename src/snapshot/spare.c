@@ -32,6 +32,8 @@ void sf_spare_reserve(struct sf_spare *spare, enum sf_moment moment, uint64_t wa
                       uint64_t useful_bytes)
 {
     struct sf_spare_area *area = &spare->areas[moment];
+    if (spare->stay_small && spare->limit_bytes == SF_AUTO)
+        wanted_bytes = sf_min(wanted_bytes, KEPT_BYTES);
     if (area->size >= wanted_bytes || spare->limit_bytes == 0)
         return;
     uint64_t limit = limit_now(spare);

@@ -16,6 +16,7 @@ struct sf_spare_area {
 struct sf_spare {
     struct sf_device *device;
     uint64_t limit_bytes; /* or SF_AUTO */
+    bool stay_small;      /* for this snapshot, if the limit is SF_AUTO */
     struct sf_spare_area areas[SF_MOMENTS];
 };
 

@@ -109,6 +109,19 @@ static sf_status handle_tear(struct sf_writer *writer, struct sf_order *order)
     return sf_restless_learn(&writer->restless, &order->plan.manifest);
 }
 
+/* The step that this job last committed or resumed from, if the store still lists it; or -1. */
+static int64_t last_intact_step(const struct sf_writer *writer)
+{
+    const struct sf_attempt *attempt = &writer->attempt;
+    int64_t step = writer->stats.durable_step >= 0 ? writer->stats.durable_step
+                   : attempt->origin.resumed       ? attempt->origin.id.step
+                                                   : -1;
+    for (size_t i = 0; i < attempt->catalog.snapshot_count; i++)
+        if (attempt->catalog.snapshots[i].id.step == step)
+            return step;
+    return -1;
+}
+
 static sf_status explain(struct sf_writer *writer, const struct sf_order *order, struct sf_id id,
                          sf_status status)
 {
@@ -121,10 +134,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
     sf_error_prefix("cannot save step %" PRId64 " to %s", order->step,
                     writer->attempt.catalog.volume->location);
 
-    const struct sf_origin *origin = &writer->attempt.origin;
-    int64_t intact = writer->stats.durable_step >= 0 ? writer->stats.durable_step
-                     : origin->resumed               ? origin->id.step
-                                                     : -1;
+    int64_t intact = last_intact_step(writer);
     if (intact >= 0 && status != SF_SUPERSEDED)
         sf_error_append(". Step %" PRId64 " is intact", intact);
     if (status == SF_NO_SPACE)

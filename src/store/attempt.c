@@ -68,7 +68,27 @@ static sf_status check_not_superseded(struct sf_attempt *attempt, uint32_t numbe
                    attempt->catalog.highest_attempt, number);
 }
 
-static sf_status begin(struct sf_attempt *attempt)
+/* Later steps end up abandoned, so that retention never takes them for older ones. */
+static sf_status follow(struct sf_attempt *attempt, const struct sf_commit *newest, int64_t step)
+{
+    struct sf_catalog *catalog = &attempt->catalog;
+    if (newest->id.step > step)
+        sf_warn("step %" PRId64 " comes before step %" PRId64
+                " of %s, and is now the one that loads. "
+                "The later steps stay, and load by name",
+                step, newest->id.step, catalog->volume->location);
+    for (size_t i = catalog->snapshot_count; i-- > 0;) {
+        struct sf_listed *listed = &catalog->snapshots[i];
+        if (listed->id.step > step || sf_commit_abandons(newest, listed->id))
+            continue;
+        SF_TRY(sf_catalog_load(catalog, listed));
+        if (listed->commit)
+            return sf_origin_set(&attempt->origin, listed->commit);
+    }
+    return SF_OK;
+}
+
+static sf_status begin(struct sf_attempt *attempt, int64_t step)
 {
     struct sf_catalog *catalog = &attempt->catalog;
     struct sf_id id = {.nonce = (uint32_t)sf_random()};
@@ -79,8 +99,8 @@ static sf_status begin(struct sf_attempt *attempt)
     const struct sf_commit *newest;
     SF_TRY(sf_catalog_newest(catalog, &newest));
     attempt->run = newest ? newest->run : sf_random();
-    if (attempt->follow_newest)
-        SF_TRY(sf_origin_set(&attempt->origin, newest));
+    if (attempt->follow_newest && newest)
+        SF_TRY(follow(attempt, newest, step));
     SF_TRY(update_gaps(&attempt->origin, catalog, id.attempt));
 
     /* What a killed job left half written may be the very space that this one needs. */
@@ -97,7 +117,7 @@ static sf_status begin(struct sf_attempt *attempt)
 sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id)
 {
     if (attempt->last.attempt == 0)
-        SF_TRY(begin(attempt));
+        SF_TRY(begin(attempt, step));
     attempt->last.sequence++;
     attempt->last.step = step;
     *id = attempt->last;

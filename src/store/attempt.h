@@ -20,7 +20,7 @@ sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit
 struct sf_attempt {
     struct sf_catalog catalog;
     struct sf_origin origin;
-    bool follow_newest; /* take the origin from the store */
+    bool follow_newest; /* take the origin from the store: the newest step that is no later */
     struct sf_id last;  /* attempt 0 until the first write */
     uint64_t run;
 };

@@ -82,6 +82,10 @@ static sf_status search(struct sf_choice *choice, size_t end)
             SF_TRY(sf_catalog_blame(catalog, listed, open_part(choice, listed)));
         switch (listed->status) {
         case SF_OK:
+            if (choice->tag && sf_commit_abandons(choice->newest, listed->id))
+                sf_warn("the tag \"%s\" of %s is on step %" PRId64
+                        ", which the run has since left behind",
+                        choice->tag, catalog->volume->location, listed->id.step);
             choice->listed = listed;
             return SF_OK;
         case SF_DAMAGED:

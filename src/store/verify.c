@@ -111,8 +111,8 @@ static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *
     return at_destination(scan, sf_catalog_refresh(scan->to));
 }
 
-sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
-                  struct sf_progress progress)
+static sf_status scan_listed(const struct sf_catalog *from, struct sf_listed *listed,
+                             struct sf_catalog *to, struct sf_progress progress)
 {
     SF_TRY(sf_catalog_load(from, listed));
     if (listed->status != SF_OK)
@@ -124,7 +124,74 @@ sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struc
 sf_status sf_verify(const struct sf_catalog *catalog, struct sf_listed *listed,
                     struct sf_progress progress)
 {
-    return sf_copy(catalog, listed, NULL, progress);
+    return scan_listed(catalog, listed, NULL, progress);
+}
+
+/* The commit's own name, then its manifests', then its data's: the order of removal. */
+static struct sf_name file_of(const struct sf_commit *commit, size_t number)
+{
+    if (number-- == 0)
+        return (struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id};
+    return number < commit->manifest_count ? commit->manifests[number].name
+                                           : commit->segments[number - commit->manifest_count];
+}
+
+static size_t file_count(const struct sf_commit *commit)
+{
+    return 1 + commit->manifest_count + commit->segment_count;
+}
+
+static sf_status check_copy(const struct sf_catalog *to, struct sf_id id,
+                            struct sf_progress progress, bool *intact)
+{
+    struct sf_listed copy = {.id = id};
+    sf_status status = sf_verify(to, &copy, progress);
+    *intact = copy.status == SF_OK;
+    sf_commit_free(copy.commit);
+    free(copy.problem);
+    return status;
+}
+
+static sf_status replace_copy(const struct sf_catalog *from, struct sf_listed *listed,
+                              struct sf_catalog *to, struct sf_progress progress)
+{
+    /* A damaged copy is still worth more than none. */
+    SF_TRY(sf_verify(from, listed, progress));
+    if (listed->status != SF_OK)
+        return SF_OK;
+    for (size_t i = 0; i < file_count(listed->commit); i++) {
+        struct sf_name name = file_of(listed->commit, i);
+        SF_TRY(to->volume->ops->remove(to->volume, sf_name_format(&name).text, true));
+    }
+    SF_TRY(sf_catalog_refresh(to));
+    return scan_listed(from, listed, to, progress);
+}
+
+sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
+                  struct sf_progress progress, enum sf_copy_outcome *outcome)
+{
+    *outcome = SF_COPY_MADE;
+    SF_TRY(sf_catalog_load(from, listed));
+    if (listed->status != SF_OK)
+        return SF_OK;
+    bool any_there = false;
+    for (size_t i = 0; i < file_count(listed->commit); i++) {
+        struct sf_name name = file_of(listed->commit, i);
+        bool there = sf_catalog_has(to, &name, true);
+        any_there |= there;
+        if (there && name.kind == SF_KIND_COMMIT)
+            *outcome = SF_COPY_PRESENT;
+    }
+    if (*outcome == SF_COPY_MADE)
+        SF_TRY(scan_listed(from, listed, to, progress));
+    if (!any_there || listed->status != SF_OK)
+        return SF_OK;
+    bool intact;
+    SF_TRY(check_copy(to, listed->id, progress, &intact));
+    if (intact)
+        return SF_OK;
+    *outcome = SF_COPY_REPLACED;
+    return replace_copy(from, listed, to, progress);
 }
 
 static bool histories_differ(const struct sf_catalog *from, const struct sf_catalog *to)

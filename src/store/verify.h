@@ -12,8 +12,13 @@ sf_status sf_verify(const struct sf_catalog *catalog, struct sf_listed *listed,
 /* Refuses a destination that holds another run, or another history of this one. */
 sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_catalog *to);
 
-/* Like sf_verify(). The copy has the same names, and is committed only if all of it is intact. */
+enum sf_copy_outcome { SF_COPY_MADE, SF_COPY_PRESENT, SF_COPY_REPLACED };
+
+/*
+ * Like sf_verify(). The copy has the same names, and is committed only if all of it is intact. What
+ * the destination already has of the snapshot is checked, and replaced if it is damaged.
+ */
 sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
-                  struct sf_progress progress);
+                  struct sf_progress progress, enum sf_copy_outcome *outcome);
 
 #endif

@@ -3,13 +3,15 @@
 import argparse
 import dataclasses
 import pathlib
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import stillframe
 import torch
-from helpers import Job, assert_same, copy_of, steps_in
+from helpers import Job, assert_same, copy_of, run_python, steps_in
 from stillframe import Checkpointer
 
 
@@ -58,6 +60,12 @@ def test_every_and_retention(location):
     assert steps_in(location) == [20, 40, 50, 55]
 
 
+@pytest.mark.parametrize("every", ["auto", 7])
+def test_the_steps_that_keep_every_names_are_taken(location, every):
+    count(location, 35, every=every, keep=1, keep_every=10)
+    assert steps_in(location)[:3] == [10, 20, 30]
+
+
 def test_auto_saves_soon_after_the_start_and_then_within_its_budget(location):
     with Checkpointer(location, counter()) as ckpt:
         assert ckpt.step(1)
@@ -85,6 +93,15 @@ def test_extra_comes_back_and_carries_forward(location):
         assert (ckpt.restore(), ckpt.resumed) == (2, True)
         ckpt.save(3)
     assert_same([ckpt.extra, stillframe.snapshots(location)[-1].extra], [extra, extra])
+
+
+def test_extra_is_read_again_at_each_snapshot_and_checked_at_once(location):
+    with Checkpointer(location, counter(), every=5) as ckpt:
+        ckpt.extra["best"] = 1.0
+        with pytest.raises(stillframe.UsageError, match="4 MiB"):
+            ckpt.step(1, "x" * 2**22)
+        ckpt.save(1)
+    assert stillframe.snapshots(location)[0].extra == {"best": 1.0}
 
 
 def test_a_tag_moves_and_shields_its_snapshot(location):
@@ -161,7 +178,9 @@ def test_a_new_checkpointer_closes_the_old_one(location):
 def test_an_old_job_stops_when_another_takes_over(location):
     old = Checkpointer(location, counter(), keep=1)
     old.save(1).wait()
-    stillframe.save({"n": torch.ones(1)}, location, 2)
+    with pytest.raises(stillframe.UsageError, match="a Checkpointer is writing"):
+        stillframe.save({}, location, 2)
+    run_python("import stillframe, sys; stillframe.save({}, sys.argv[1], 2)", location)
     with pytest.raises(stillframe.SupersededError, match="another job"):
         old.save(3).wait()
     assert steps_in(location) == [1, 2]
@@ -179,6 +198,43 @@ def test_save_adds_to_a_run_and_prunes_nothing(location):
         stillframe.save({"step": step}, location, step=step)
     assert steps_in(location) == [5, 6, 7, 8, 2]
     assert (stillframe.load(location), stillframe.load(location, 6)) == ({"step": 2}, {"step": 6})
+
+
+def test_saving_a_lower_step_never_costs_the_later_ones(location, caplog):
+    count(location, 6)
+    stillframe.save(counter(), location, 4)
+    assert "step 4 comes before step 6" in caplog.text
+    assert count(location, 8, keep=1) == 4
+    assert steps_in(location) == [5, 6, 8]
+
+
+def test_a_tag_that_the_run_left_behind_loads_with_a_warning(location, caplog):
+    stillframe.save(counter(), location, 9, tag="best")
+    count(location, 1, fresh=True)
+    stillframe.load(location, tag="best")
+    assert "step 9, which the run has since left behind" in caplog.text
+
+
+def test_threads_take_turns(location):
+    with Checkpointer(location, Job().state) as ckpt, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: ckpt.save(1).wait(), range(40)))
+    assert ckpt.stats()["committed"] == 40
+
+
+@pytest.mark.parametrize("saved_step", [1, 2, 3])
+def test_a_signal_handler_may_save_in_the_middle_of_a_step(location, saved_step):
+    class Interrupting(torch.nn.Linear):
+        def state_dict(self):
+            if pending_signals:
+                signal.raise_signal(pending_signals.pop())
+            return super().state_dict()
+
+    pending_signals = [signal.SIGUSR1]
+    before = signal.signal(signal.SIGUSR1, lambda *_: ckpt.save(saved_step).wait())
+    with Checkpointer(location, {"model": Interrupting(1, 1)}, every=1) as ckpt:
+        ckpt.step(2)
+    signal.signal(signal.SIGUSR1, before)
+    assert steps_in(location) == {1: [1, 2], 2: [2], 3: [3]}[saved_step]
 
 
 def test_load_is_safe_beside_a_job_that_prunes(location):

@@ -111,6 +111,18 @@ def test_cp_copies_checks_and_catches_up(run, tmp_path):
     assert_same(stillframe.load(copy, tag="best"), stillframe.load(run, 10))
 
 
+def test_cp_mends_a_damaged_copy_but_never_from_a_damaged_one(run, tmp_path):
+    copy = tmp_path / "copy"
+    command("cp", run, copy)
+    for step in (10, 20, 30):
+        flip_bit(stored_file(copy, step, "data"))
+    flip_bit(stored_file(run, 20, "data"))
+    stored_file(copy, 30, "commit").unlink()
+    found = outcomes("cp", run, copy, status=1)
+    assert found == {10: "replaced", 20: "failed", 30: "replaced", 40: "present"}
+    assert outcomes("verify", copy, status=1) == {10: "ok", 20: "failed", 30: "ok", 40: "ok"}
+
+
 def test_cp_refuses_another_jobs_directory(run, tmp_path):
     stillframe.save("precious", tmp_path / "other")
     assert "another job" in command("cp", run, tmp_path / "other", status=1).stderr

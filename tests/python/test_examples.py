@@ -73,3 +73,10 @@ with stillframe.Checkpointer("run", {"log": [1, (2,)]}) as ckpt: ckpt.save(7)
 print(stillframe.load("run"))"""
     assert run([bare, "-c", code], cwd=tmp_path).stdout == "{'log': [1, (2,)]}\n"
     assert "step 7: ok" in run([bare.with_name("stillframe"), "verify", tmp_path / "run"]).stdout
+
+
+def test_the_command_runs_wherever_the_wheel_is_installed(tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "--no-index", "--target", tmp_path]
+    run([*install, *(ROOT / "dist").glob("*.whl")])
+    result = run([tmp_path / "bin/stillframe", "--version"], env={"PYTHONPATH": str(tmp_path)})
+    assert result.stdout.startswith("stillframe ")

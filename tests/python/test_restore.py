@@ -307,6 +307,11 @@ def test_a_model_that_differs_is_refused_before_anything_is_overwritten(location
     ("optimizer", "difference"),
     [
         (lambda model: torch.optim.SGD(model.parameters()), "is another optimizer"),
+        (lambda model: torch.optim.Adamax(model.parameters()), "Adamax here, and AdamW in"),
+        (
+            lambda model: torch.optim.AdamW([*model[3].parameters(), *model[:3].parameters()]),
+            r"another parameter here than model/0\.weight, at 0",
+        ),
         (lambda model: torch.optim.AdamW(model[0].parameters()), r"groups of \[2\] parameters"),
     ],
 )
@@ -385,3 +390,57 @@ def test_autograd_notices_a_restore(location):
         ckpt.restore()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_moments_of_a_skipped_parameter_of_another_shape_are_refused(location):
+    saved, model = Job().train(), Job(1).model
+    model[3] = nn.Linear(16, 2)
+    live = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
+    with pytest.raises(stillframe.MismatchError, match=r"optim/state/4 .* is \[2, 16\] here"):
+        move(saved.state, live, location, skip=["model/3"])
+
+
+def test_state_that_a_graph_may_hold_is_not_freed(location):
+    live = Job(1).train()
+    live.optim.defaults["capturable"] = True
+    with pytest.raises(stillframe.MismatchError, match="a CUDA graph may hold"):
+        move(Job().state, live.state, location)
+
+
+def test_an_object_that_clears_itself_as_it_loads(location):
+    class Replay:
+        def __init__(self, items):
+            self.items = items
+
+        def state_dict(self):
+            return {"items": self.items}
+
+        def load_state_dict(self, state):
+            self.items.zero_().add_(state["items"])
+
+    live = Replay(torch.ones(3))
+    move({"replay": Replay(torch.full([3], 5.0))}, {"replay": live}, location)
+    assert live.items.tolist() == [5, 5, 5]
+
+
+def test_an_expanded_tensor_cannot_take_distinct_values(location):
+    with pytest.raises(stillframe.MismatchError, match="x repeats one item"):
+        move({"x": torch.arange(3.0)}, {"x": torch.zeros(1).expand(3)}, location)
+
+
+def test_placeholders_that_have_grown_or_come_apart(location):
+    saved = {"bank": {"t": torch.ones(5), "a": [1], "b": [2]}}
+    live = {"bank": {"t": torch.zeros(0), **dict.fromkeys("ab", [])}}  # noqa: RUF024
+    move(saved, live, location)
+    assert_same(live, saved)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantisation_aware_training_whose_observers_resize_themselves(location):
+    def make(seed):
+        job = Job(seed)
+        job.model[0].qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+        torch.ao.quantization.prepare_qat(job.model, inplace=True)
+        return job
+
+    assert_resumes(location, make)

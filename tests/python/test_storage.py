@@ -5,6 +5,7 @@ import os
 import platform
 import random
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -86,8 +87,39 @@ def test_a_run_with_nothing_intact_never_starts_afresh(location, first_of_two, h
     ckpt = stillframe.Checkpointer(location, Job(width=64).state)
     with pytest.raises(stillframe.DamagedError, match="fresh=True"):
         ckpt.restore()
-    with pytest.raises(stillframe.UsageError, match="already has snapshots"):
+    with pytest.raises(stillframe.UsageError, match=r"already has snapshots|partly filled"):
         ckpt.save(1)
+
+
+def test_what_a_failed_restore_left_is_never_saved(location, first_of_two):
+    flip_bit(stored_file(location, 1, "data"))
+    with stillframe.Checkpointer(location, Job(width=64).state) as ckpt:
+        ckpt.restore()
+        with pytest.raises(stillframe.DamagedError):
+            ckpt.restore(1)
+        with pytest.raises(stillframe.UsageError, match="partly filled"):
+            ckpt.save(3)
+        ckpt.restore()
+        ckpt.save(3)
+    assert steps_in(location) == [1, 2, 3]
+
+
+def test_a_fallback_that_does_not_fit_says_that_the_state_was_touched(location):
+    stillframe.save({"x": np.ones(1)}, location, 1)
+    stillframe.save({"x": np.ones(2)}, location, 2)
+    flip_bit(stored_file(location, 2, "data"))
+    with pytest.raises(stillframe.DamagedError, match="partly filled"):
+        stillframe.Checkpointer(location, {"x": np.zeros(2)}).restore()
+
+
+def test_a_run_that_was_deleted_is_not_called_intact(location):
+    ckpt = stillframe.Checkpointer(location, {})
+    ckpt.save(1)
+    ckpt.wait()
+    shutil.rmtree(location)
+    with pytest.raises(stillframe.Error, match="cannot save step 2") as failure:
+        ckpt.save(2).wait()
+    assert "is intact" not in str(failure.value)
 
 
 def forge_values(location, state):

@@ -57,6 +57,7 @@ PLAIN = [
     np.datetime64("2020-02-29"),
     torch.Size([2, 3]),
     torch.bfloat16,
+    torch.__version__,
     torch.device("cuda:1"),
 ]
 

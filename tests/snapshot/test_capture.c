@@ -108,6 +108,16 @@ TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_pac
     finish(checkpointer);
 }
 
+TEST(a_save_before_any_training_leaves_it_the_free_memory)
+{
+    sf_checkpointer *checkpointer = start(160 * SF_MIB, SF_AUTO, SF_AUTO);
+    OK(sf_save(checkpointer, 0, &model.state, NULL));
+    REQUIRE(stats_of(checkpointer).spare_peak_bytes <= 129 * SF_MIB);
+    OK(sf_save(checkpointer, 1, &model.state, NULL));
+    REQUIRE(stats_of(checkpointer).spare_peak_bytes >= 160 * SF_MIB);
+    finish(checkpointer);
+}
+
 TEST(a_nearly_full_gpu_gives_up_no_memory_and_unpinned_staging_works)
 {
     sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
@@ -227,6 +237,7 @@ TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
 
 MAIN(ENTRY(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call),
      ENTRY(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_paced),
+     ENTRY(a_save_before_any_training_leaves_it_the_free_memory),
      ENTRY(a_nearly_full_gpu_gives_up_no_memory_and_unpinned_staging_works),
      ENTRY(a_torn_snapshot_is_dropped_retaken_and_not_torn_again_even_after_a_restart),
      ENTRY(closing_after_a_drop_that_nothing_retook_fails),

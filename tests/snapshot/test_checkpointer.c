@@ -54,6 +54,24 @@ TEST(a_state_that_differs_is_refused_before_anything_is_overwritten)
     model_free(&model);
 }
 
+TEST(what_a_failed_restore_left_is_never_saved)
+{
+    struct model model;
+    model_init(&model, 5000);
+    sf_checkpointer *checkpointer = open_run(0, SF_START_RESUME);
+    OK(save_step(checkpointer, &model, 1, NULL));
+    flip_bit(file_path("data", 0), 0);
+    OK(save_step(checkpointer, &model, 2, NULL));
+    int64_t step;
+    FAILS(sf_restore(checkpointer, &model.state, &(struct sf_selector){.step = 1}, &step),
+          SF_DAMAGED, "step 1");
+    FAILS(sf_save(checkpointer, 3, &model.state, NULL), SF_INVALID, "partly filled");
+    OK(sf_restore(checkpointer, &model.state, NULL, &step));
+    OK(save_step(checkpointer, &model, 3, NULL));
+    OK(sf_close(checkpointer));
+    model_free(&model);
+}
+
 TEST(random_overlapping_views_are_stored_once_and_come_back)
 {
     enum { VIEWS = 12, ARENA_BYTES = 6000000 };
@@ -167,6 +185,7 @@ TEST(reading_beside_a_job_that_prunes_always_gets_a_whole_snapshot)
 MAIN(ENTRY(every_nth_step_counts_a_multiple_that_was_stepped_over),
      ENTRY(auto_starts_at_once_and_then_keeps_to_its_budgets),
      ENTRY(a_state_that_differs_is_refused_before_anything_is_overwritten),
+     ENTRY(what_a_failed_restore_left_is_never_saved),
      ENTRY(random_overlapping_views_are_stored_once_and_come_back),
      ENTRY(wrong_arguments_are_refused_and_the_checkpointer_lives_on),
      ENTRY(reading_beside_a_job_that_prunes_always_gets_a_whole_snapshot))

@@ -156,6 +156,12 @@ def test_a_nearly_full_gpu_saves_and_restores(location, caplog):
         torch.cuda.empty_cache()
 
 
+def test_a_save_before_training_leaves_it_the_free_memory(location):
+    with stillframe.Checkpointer(location, Job(width=WIDE, device="cuda").train().state) as ckpt:
+        ckpt.save(0).wait()
+        assert ckpt.stats()["spare_peak_bytes"] <= 128 * MIB
+
+
 def test_torch_compile(location):
     job = Job(width=1024, device="cuda")
     plain, job.model = job.model, torch.compile(job.model)

@@ -1,5 +1,6 @@
 """The stored JSON back to values, with a placeholder for each tensor. It runs no stored code."""
 
+import itertools
 import json
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -74,6 +75,15 @@ def _list(value: Any) -> list[Any]:
     return value
 
 
+def _consecutive(node: dict[str, Any], tensors: Sequence[Stored]) -> dict[Any, Any]:
+    rows = map(tensors.__getitem__, itertools.count(node["$tensors"]))
+    if "inner" not in node:
+        return {key: next(rows) for key in _list(node["keys"])}
+    return {
+        key: {inner: next(rows) for inner in _list(node["inner"])} for key in _list(node["keys"])
+    }
+
+
 def decode(text: bytes, tensors: Sequence[Stored], what: str) -> Any:
     def build(node: dict[str, Any]) -> Any:
         tag = next(iter(node), "")
@@ -84,6 +94,8 @@ def decode(text: bytes, tensors: Sequence[Stored], what: str) -> Any:
             stored.framework = "torch" if tag == "$tensor" else "numpy"
             stored.options = node
             return stored
+        if tag == "$tensors":
+            return _consecutive(node, tensors)
         if tag not in _PLAIN:
             raise Error(f"{what} was written by a newer stillframe. Upgrade to read it")
         return _PLAIN[tag](node)

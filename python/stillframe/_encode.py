@@ -11,6 +11,7 @@ from ._errors import unstorable
 from ._table import Layout, overlapping
 
 MAX_DEPTH = 100
+_MANY = 6
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
 
 # Takes the encoder, the value, its path and its depth.
@@ -88,18 +89,22 @@ class Encoder:
     def mapping(self, values: Mapping[Any, Any], path: str, depth: int) -> Any:
         """A JSON object if the keys allow it, or else pairs."""
         prefix = _prefix(path, depth)
+        if len(values) >= _MANY and depth + 1 < MAX_DEPTH and _frameworks.if_in_use("torch"):
+            node = _frameworks.named("torch_bulk").encode(self, values, prefix)
+            if node:
+                return node
         depth += 1
         if set(map(type, values)) <= _ONLY_TEXT:
             keys = "".join(values)
-            if "$" not in keys and _fits_json(keys):
+            if "$" not in keys and fits_json(keys):
                 return {
                     key: _handlers[type(value)](self, value, prefix + key, depth)
                     for key, value in values.items()
                 }
-        pairs = []
+        pairs, key_path = [], f"a key of {path or 'the object'}"
         for key, value in values.items():
             tensors = len(self.names)
-            name = self.encode(key, f"a key of {path or 'the object'}", depth)
+            name = self.encode(key, key_path, depth)
             if len(self.names) > tensors or (type(key) is not int and _frameworks.stateful(key)):
                 raise unstorable(path, "one of its keys is a tensor or an object. Use names")
             pairs.append([name, self.encode(value, f"{prefix}{key}", depth)])
@@ -117,7 +122,7 @@ def _prefix(path: str, depth: int) -> str:
     return path + "/" if path else ""
 
 
-def _fits_json(text: str) -> bool:
+def fits_json(text: str) -> bool:
     """Strict JSON parsers refuse zero bytes and lone surrogates."""
     return "\0" not in text and (text.isascii() or text.encode(errors="replace").decode() == text)
 
@@ -186,7 +191,7 @@ _handlers = _Handlers(
         float: lambda e, v, p, d: _float(v),
         complex: lambda e, v, p, d: {"$complex": [_float(v.real), _float(v.imag)]},
         str: lambda e, v, p, d: (
-            v if _fits_json(v) else {"$str": v.encode(errors="surrogatepass").hex()}
+            v if fits_json(v) else {"$str": v.encode(errors="surrogatepass").hex()}
         ),
         bytes: lambda e, v, p, d: {"$bytes": v.hex()},
         bytearray: lambda e, v, p, d: {"$bytearray": v.hex()},

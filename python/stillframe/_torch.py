@@ -23,10 +23,10 @@ _DTYPES = {
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
 _DESCRIBED = {dtype: (name, dtype.itemsize) for name, dtype in _DTYPES.items()}
-_REAL = {dtype: described for dtype, described in _DESCRIBED.items() if not dtype.is_complex}
+REAL_DTYPES = {dtype: described for dtype, described in _DESCRIBED.items() if not dtype.is_complex}
 
 # ROCm builds call their devices "cuda" too, but the NVIDIA driver cannot reach them.
-_NVIDIA = torch.version.hip is None
+NVIDIA = torch.version.hip is None
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -35,7 +35,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 def memory_of(tensor: torch.Tensor) -> Memory | None:
     """None if the bytes are out of reach, or are not the values."""
-    if tensor.is_conj() or tensor.is_neg() or not (tensor.is_cpu or (tensor.is_cuda and _NVIDIA)):
+    if tensor.is_conj() or tensor.is_neg() or not (tensor.is_cpu or (tensor.is_cuda and NVIDIA)):
         return None
     return Memory(tensor.data_ptr(), tensor.get_device(), tensor.stride())
 
@@ -62,12 +62,12 @@ def why_not_writable(tensor: torch.Tensor) -> str | None:
 
 
 def _add_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stable: bool) -> int | None:
-    """The common case, which every step pays for. None if this is not it."""
+    """The common case. None if this is not it."""
     try:
-        dtype = _REAL[tensor.dtype]
+        dtype = REAL_DTYPES[tensor.dtype]
         if not tensor.is_contiguous() or tensor.is_neg():
             return None
-        if tensor.is_cuda and _NVIDIA:
+        if tensor.is_cuda and NVIDIA:
             layout = (dtype, tensor.shape, None, tensor.get_device(), stable)
             if stable:
                 encoder.stable_storages.append(tensor.untyped_storage())
@@ -170,7 +170,7 @@ def decode_value(kind: str, value: Any) -> Any:
 def place(stored: Stored, device: Any) -> int:
     """The device for a new tensor: the one asked for, or else the one that it was saved from."""
     if device is None:
-        if stored.device == HOST or (_NVIDIA and stored.device < torch.cuda.device_count()):
+        if stored.device == HOST or (NVIDIA and stored.device < torch.cuda.device_count()):
             return stored.device
         if stored.device not in _missing_devices:
             _missing_devices.add(stored.device)
@@ -187,7 +187,7 @@ def ordinal_of(device: Any) -> int:
         asked = torch.device(device)
         if asked.type == "cpu":
             return HOST
-        if asked.type == "cuda" and _NVIDIA and (asked.index or 0) < torch.cuda.device_count():
+        if asked.type == "cuda" and NVIDIA and (asked.index or 0) < torch.cuda.device_count():
             return int(torch.cuda.current_device() if asked.index is None else asked.index)
     except (RuntimeError, TypeError):
         pass

@@ -16,6 +16,7 @@ def state_at(step):
     tensors = {"weight": weight, "tied": weight.t(), "half": weight.bfloat16()}
     values = [None, 2**70, float("-inf"), 1j, "é\0", b"\xff", (1,), {2}, range(3), torch.int8]
     values += [collections.Counter({step: 2}), collections.OrderedDict(a=np.float16(step))]
+    values += [{n: weight + n for n in range(8)}, {n: {"a": weight * n} for n in range(8)}]
     return {"tensors": tensors, "array": np.arange(step, dtype=np.int16), "values": values}
 
 

@@ -137,6 +137,7 @@ def forge_values(location, state):
         "[" * 600 + "]" * 600,
         '{"$tensor":5}',
         '{"$tensor":"a"}',
+        '{"$tensors":0,"keys":[1,2]}',
         '{"$tensor":0,"requires_grad":true}',
         '{"$tuple":{"$range":[0,1000000000000,1]}}',
         '{"$bytes":1000000000000}',

@@ -165,6 +165,30 @@ def test_tensors_of_any_shape(location, tensor):
     assert loaded.requires_grad == tensor.requires_grad
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [
+        torch.ones(2),
+        torch.ones(2, 3).t(),
+        torch.ones(2, requires_grad=True),
+        torch.nn.Parameter(torch.ones(2), requires_grad=False),
+        torch.tensor([1j]).conj().imag,
+        np.ones(2),
+        None,
+    ],
+    ids=range(7),
+)
+@pytest.mark.parametrize("key", ["$x", 5, True, -(2**70), "\0"], ids=range(5))
+def test_one_odd_entry_among_many_tensors(location, key, odd):
+    name = str if isinstance(key, str) else int
+    flat = {name(n): torch.randn(n) for n in range(2, 12)}
+    nested = {n: {name(1): torch.randn(1), name(2): torch.randn(2)} for n in range(10)}
+    tree = [flat | {key: odd}, nested, nested | {10: {key: odd, name(2): torch.ones(2)}}]
+    loaded = round_trip(tree, location)
+    assert_same(loaded, tree)
+    assert getattr(loaded[0][key], "requires_grad", 0) == getattr(odd, "requires_grad", 0)
+
+
 def test_sparse_tensors(location):
     sparse = torch.eye(5).to_sparse()
     loaded = round_trip(sparse, location)

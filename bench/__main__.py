@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -27,11 +28,13 @@ def _cell(values: list[float], scale: float, digits: int) -> str:
     return middle if len(values) == 1 else f"{middle} ({low} to {high})"
 
 
-def _print_rows(rows: list[Row]) -> None:
-    print("\n| | Lost per save, ms | Durable after, s | Cold restore, s |\n|---|---|---|---|")
+def _print_rows(rows: Iterable[Row]) -> list[Row]:
+    printed = []
     for row in rows:
         cells = _cell(row.lost, 1000, 1), _cell(row.durable, 1, 2), _cell(row.restore, 1, 2)
-        print("|", " | ".join((row.name, *cells)), "|")
+        print("|", " | ".join((row.name, *cells)), "|", flush=True)
+        printed.append(row)
+    return printed
 
 
 def _print_ratios(ours: dict[str, Any], size_bytes: int) -> None:
@@ -52,9 +55,12 @@ def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[st
         workload.train_step()
     size_bytes = workload.size_bytes()
     print(f"{workload.name}: {size_bytes / 1e9:.2f} GB in {len(workload.tensors()):,} tensors")
+    print("\n| | Lost per save, ms | Durable after, s | Cold restore, s |\n|---|---|---|---|")
     ours = measure_stillframe(workload, directory, rounds) if "stillframe" in parts else {}
-    peers = measure_peers(workload, directory, min(rounds, 3)) if "peers" in parts else []
-    _print_rows(ours.get("rows", []) + peers)
+    _print_rows(ours.get("rows", []))
+    peers = _print_rows(
+        measure_peers(workload, directory, min(rounds, 3)) if "peers" in parts else []
+    )
     if ours:
         _print_ratios(ours, size_bytes)
     return {"stillframe": ours, "peers": peers}

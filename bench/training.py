@@ -1,6 +1,7 @@
 """What a save costs a running training loop, and how long a cold restore takes."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -117,8 +118,7 @@ def measure_stillframe(workload: Workload, directory: Path, rounds: int) -> dict
     return result
 
 
-def measure_peers(workload: Workload, directory: Path, rounds: int) -> list[Row]:
-    rows = []
+def measure_peers(workload: Workload, directory: Path, rounds: int) -> Iterator[Row]:
     for kind in PEERS:
         saver, row = kind(workload, directory / "peer"), Row(kind.name)
         for _ in range(kind.warm_up_saves):
@@ -130,6 +130,4 @@ def measure_peers(workload: Workload, directory: Path, rounds: int) -> list[Row]
             saver.restore()
             measure_restore(workload, saver, row, workload.fingerprint())
         saver.close()
-        rows.append(row)
-        print(f"measured {row.name}", flush=True)
-    return rows
+        yield row

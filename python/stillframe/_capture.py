@@ -6,10 +6,11 @@ import json
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 from . import _frameworks, _native
-from ._encode import Encoder
+from ._encode import Encoder, Memo
 from ._errors import UsageError, unstorable
 from ._table import Table
 
@@ -67,15 +68,19 @@ def encode_extra(extra: Any) -> bytes | None:
 
 
 def _places(storages: list[Any]) -> tuple[list[int], list[int]]:
-    return [storage.data_ptr() for storage in storages], [storage.nbytes() for storage in storages]
+    kind = type(storages[0])
+    return list(map(kind.data_ptr, storages)), list(map(kind.nbytes, storages))
 
 
 class Capture:
     def __init__(self) -> None:
         self._table = Table([], [])
+        self._memo: Memo = {}
         self._held: list[Any] = []  # the stable storages, from a snapshot until its fence
-        self._watched: list[weakref.ref[Any]] = []  # the same, afterwards
-        self._places = _places([])
+        self._watched: list[weakref.ref[Any]] = []  # the same, at all times
+        self._places: tuple[list[int], list[int]] = ([], [])
+        self._addresses: list[int] = []  # of the stable tensors
+        self._current = False  # whether all that is of the library's latest snapshot
 
     def streams(self) -> _native.Streams:
         devices = self._table.devices
@@ -86,6 +91,7 @@ class Capture:
         self, encoder: Encoder, state: Any, random: Any, extra: bytes | None
     ) -> _native.State:
         """The result is valid while the encoder lives, and until the next call."""
+        encoder.earlier_memo, self._memo = self._memo, encoder.memo
         document = {"stillframe": 1, "state": encoder.encode_all(state), "random": random}
         if encoder.optimizers:
             document["optimizers"] = encoder.describe_optimizers()
@@ -97,20 +103,32 @@ class Capture:
             tensors, len(encoder.names), _to_json(document).encode(), extra, self.streams()
         )
 
-    def hold(self, storages: list[Any]) -> None:
-        self._held, self._watched, self._places = storages, [], _places(storages)
+    def hold(self, encoder: Encoder, in_place: list[Any]) -> None:
+        """Takes what in_place() gave before the walk: those storages still own their addresses."""
+        self._current = True
+        addresses = list(compress(encoder.addresses, self._table.stable))
+        if in_place and addresses == self._addresses:
+            self._held = in_place
+            return
+        stable = compress(encoder.arrays, self._table.stable)
+        self._held = [tensor.untyped_storage() for tensor in stable]
+        self._watched, self._addresses = list(map(weakref.ref, self._held)), addresses
+        if self._held:
+            self._places = _places(self._held)
 
     @property
     def holding(self) -> bool:
         return bool(self._held)
 
     def let_go(self) -> None:
-        if self._held:
-            self._held, self._watched = [], list(map(weakref.ref, self._held))
+        self._held = []
 
-    def still_in_place(self) -> bool:
-        """Whether the last snapshot's stable memory is all still allocated where it was."""
-        storages = self._held or [reference() for reference in self._watched]
-        if not storages or any(storage is None for storage in storages):
-            return False
-        return _places(storages) == self._places
+    def forget(self) -> None:
+        self._held, self._current = [], False
+
+    def in_place(self) -> list[Any]:
+        """The last snapshot's stable storages, if all are still allocated where they were."""
+        storages = self._held or list(map(weakref.ref.__call__, self._watched))
+        if not self._current or not storages or type(None) in map(type, storages):
+            return []
+        return storages if _places(storages) == self._places else []

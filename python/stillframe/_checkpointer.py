@@ -263,16 +263,16 @@ class Checkpointer:
     def _take(self, n: int, tag: bytes | None) -> Pending:
         capture = self._capture
         with collector_paused():
-            if capture.still_in_place():
+            if in_place := capture.in_place():
                 streams = capture.streams()
                 check(lib.sf_digest_ahead(self._open_handle(), streams))
-            capture.hold([])
+            capture.forget()
             encoder = Encoder(stable_parameters=self._has_optimizer)
             state = self._describe(encoder)
             check(lib.sf_take(self._open_handle(), state, tag))
-            capture.hold(encoder.stable_storages)
+            capture.hold(encoder, in_place)
             self._has_optimizer = bool(encoder.optimizers)
-            del encoder
+            del encoder, in_place
         if capture.holding and not self._unhook:
             self._unhook = _frameworks.named("torch_objects").before_optimizer_steps(self._fence)
         self._prepared, self._starting_over = True, False
@@ -291,7 +291,7 @@ class Checkpointer:
         if not capture.holding or self._process != os.getpid():
             return
         with self._turn():
-            if capture.still_in_place():
+            if capture.in_place():
                 streams = capture.streams()
                 check(lib.sf_fence(self._open_handle(), streams))
             else:

@@ -16,6 +16,7 @@ FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, i
 
 # Takes the encoder, the value, its path and its depth.
 Handler = Callable[["Encoder", Any, str, int], Any]
+Memo = dict[Any, tuple[Any, Any]]
 
 
 class Encoder:
@@ -26,12 +27,14 @@ class Encoder:
         self.layouts: list[Layout] = []
         self.addresses: list[int] = []
         self.arrays: list[Any] = []  # what the addresses point into
-        self.stable_storages: list[Any] = []
         self.last_steps: list[Callable[[], None]] = []
         self.stable_parameters = stable_parameters
         self.stable = False
         self.in_module = False
         self.optimizers: dict[str, Any] = {}  # by path
+        self.optimizer_rows: list[range] = []
+        self.memo: Memo = {}
+        self.earlier_memo: Memo = {}
         self._tied: set[int] | None = None
         # A rehearsal only checks, and calls no state_dict() that might have a side effect.
         self.rehearsal = rehearsal
@@ -57,17 +60,31 @@ class Encoder:
         self.layouts[index], self.addresses[index] = layout, address
         self.arrays.append(array)
 
+    def remembered(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """function(*arguments), or the walk before's result if it had the same at this row."""
+        where = (function, len(self.names))
+        known = self.earlier_memo.get(where)
+        if not known or known[0] != arguments:
+            known = (arguments, function(*arguments))
+        self.memo[where] = known
+        return known[1]
+
     def describe_optimizers(self) -> Any:
         """Each one's class and its parameters' rows, which its own state knows only by position."""
-        rows = dict(zip(map(id, self.arrays), range(len(self.names)), strict=False))
+        rows: dict[int, int] = {}
+        start, end = 0, len(self.names)
+        for own in (*self.optimizer_rows, range(end, end)):
+            between = self.arrays[start : own.start]
+            rows.update(zip(map(id, between), range(start, own.start), strict=True))
+            start = own.stop
         return [
             {
                 "path": path.encode(errors="surrogatepass").hex(),
                 "class": f"{type(optimizer).__module__}.{type(optimizer).__qualname__}",
                 "parameters": [
-                    rows.get(id(parameter))
+                    row
                     for group in optimizer.param_groups
-                    for parameter in group["params"]
+                    for row in map(rows.get, map(id, group["params"]))
                 ],
             }
             for path, optimizer in self.optimizers.items()

@@ -75,6 +75,7 @@ class Table:
         words[_NAME::_WORDS] = starts
         self._names, self._layouts, self._words = names, layouts, words
         self._pointed_to = [entries, text]
+        self.stable = [stable for _, _, _, _, stable in layouts]
         self.devices = {device for _, _, _, device, _ in entries} - {_native.HOST}
 
     def describes(self, names: list[str], layouts: list[Layout]) -> bool:

@@ -28,6 +28,8 @@ REAL_DTYPES = {dtype: described for dtype, described in _DESCRIBED.items() if no
 # ROCm builds call their devices "cuda" too, but the NVIDIA driver cannot reach them.
 NVIDIA = torch.version.hip is None
 
+_PIECE_BYTES = 2**20
+
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
@@ -69,8 +71,6 @@ def _add_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stable: bool)
             return None
         if tensor.is_cuda and NVIDIA:
             layout = (dtype, tensor.shape, None, tensor.get_device(), stable)
-            if stable:
-                encoder.stable_storages.append(tensor.untyped_storage())
         elif tensor.is_cpu:
             layout = (dtype, tensor.shape, None, HOST, False)
         else:
@@ -107,8 +107,6 @@ def _add_unusual_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stabl
     # What lies in the gaps belongs to others, who may change it at any time.
     gaps = has_gaps(tensor.shape, tensor.stride())
     stable = stable and tensor.is_cuda and not gaps
-    if stable:
-        encoder.stable_storages.append(tensor.untyped_storage())
     index = encoder.add(path, *_row(tensor, stable))
 
     def compact_unless_tied() -> None:
@@ -228,7 +226,17 @@ def copy(live: torch.Tensor, loaded: torch.Tensor) -> None:
     if words and memory_of(live):
         live, loaded = live.view(words), loaded.view(words)
     with torch.inference_mode(live.is_inference()):
+        _copy_in_pieces(live, loaded)
+
+
+def _copy_in_pieces(live: torch.Tensor, loaded: torch.Tensor) -> None:
+    """PyTorch changes a layout through a temporary on the GPU, for which there may be no room."""
+    if live.is_cpu or live.nbytes <= _PIECE_BYTES:
         live.copy_(loaded)
+        return
+    longest = live.shape.index(max(live.shape))
+    for halves in zip(live.chunk(2, longest), loaded.chunk(2, longest), strict=True):
+        _copy_in_pieces(*halves)
 
 
 def note_written(tensors: list[torch.Tensor]) -> None:

@@ -1,16 +1,18 @@
 """Describes a dict of ordinary tensors a column at a time, with no Python call for each.
 
-Models and optimizers are made of such dicts, and the GPU idles while they are walked.
+Models and optimizers are made of such dicts, and the GPU idles while they are walked. So the rows
+of the walk before are used again wherever the columns are the same.
 """
 
 from collections.abc import Mapping
-from itertools import chain, compress, repeat
-from operator import attrgetter, or_
+from itertools import chain, repeat
+from operator import and_, attrgetter, or_
 from typing import Any
 
 import torch
 
 from ._encode import Encoder, fits_json
+from ._table import Layout
 from ._torch import NVIDIA, REAL_DTYPES
 
 _Tensor = torch.Tensor
@@ -22,6 +24,23 @@ def _are_plain(keys: list[Any]) -> bool:
     if kinds == {int}:
         return bool(min(keys) >= 0 and max(keys) < 2**63)
     return kinds == {str} and fits_json("".join(keys))
+
+
+def _layouts(
+    kinds: list[type],
+    dtypes: list[torch.dtype],
+    shapes: list[torch.Size],
+    devices: list[int],
+    on_gpu: list[bool],
+    is_stable: dict[type, bool],
+) -> list[Layout]:
+    stable = map(and_, on_gpu, map(is_stable.__getitem__, kinds))
+    return list(zip(map(REAL_DTYPES.__getitem__, dtypes), shapes, repeat(None), devices, stable))
+
+
+def _names(prefix: str, keys: list[Any], inner: list[Any] | None) -> list[str]:
+    outers = [f"{prefix}{key}" for key in keys]
+    return outers if inner is None else [f"{outer}/{key}" for outer in outers for key in inner]
 
 
 def _add_all(encoder: Encoder, tensors: list[Any]) -> bool:
@@ -37,44 +56,40 @@ def _add_all(encoder: Encoder, tensors: list[Any]) -> bool:
     if not all(on_gpu) and not all(map(or_, on_gpu, map(attrgetter("is_cpu"), tensors))):
         return False
     try:
-        dtypes = list(map(REAL_DTYPES.__getitem__, map(attrgetter("dtype"), tensors)))
         if not all(map(_Tensor.is_contiguous, tensors)) or any(map(_Tensor.is_neg, tensors)):
             return False
-        shapes = list(map(attrgetter("shape"), tensors))
         addresses = list(map(_Tensor.data_ptr, tensors))
+        encoder.layouts += encoder.remembered(
+            _layouts,
+            kinds,
+            list(map(attrgetter("dtype"), tensors)),
+            list(map(attrgetter("shape"), tensors)),
+            list(map(_Tensor.get_device, tensors)),
+            on_gpu,
+            {_Tensor: encoder.stable, torch.nn.Parameter: encoder.stable_parameters},
+        )
     except (KeyError, RuntimeError):
         return False
-    is_stable: dict[type, bool] = {
-        _Tensor: encoder.stable,
-        torch.nn.Parameter: encoder.stable_parameters,
-    }
-    stable = [gpu and is_stable[kind] for gpu, kind in zip(on_gpu, kinds, strict=True)]
-    encoder.layouts += zip(dtypes, shapes, repeat(None), map(_Tensor.get_device, tensors), stable)
     encoder.addresses += addresses
     encoder.arrays += tensors
-    encoder.stable_storages += map(_Tensor.untyped_storage, compress(tensors, stable))
     return True
 
 
 def encode(encoder: Encoder, values: Mapping[Any, Any], prefix: str) -> Any:
     """A dict of tensors, or of dicts of them that have the same keys. None for anything else."""
-    keys, items, first = list(values), list(values.values()), len(encoder.names)
+    keys, items = list(values), list(values.values())
     if not _are_plain(keys):
         return None
-    if set(map(type, items)) != {dict}:
-        if not _add_all(encoder, items):
+    node: dict[str, Any] = {"$tensors": len(encoder.names), "keys": keys}
+    if set(map(type, items)) == {dict}:
+        inner = node["inner"] = list(items[0])
+        all_inner = list(chain.from_iterable(items))
+        if not _are_plain(all_inner) or all_inner != inner * len(items):
             return None
-        encoder.names += [f"{prefix}{key}" for key in keys]
-        return {"$tensors": first, "keys": keys}
-
-    inner = list(items[0])
-    all_inner = list(chain.from_iterable(items))
-    if not _are_plain(all_inner) or all_inner != inner * len(items):
+        if set(map(len, items)) != {len(inner)}:
+            return None
+        items = list(chain.from_iterable(map(dict.values, items)))
+    if not _add_all(encoder, items):
         return None
-    if set(map(len, items)) != {len(inner)}:
-        return None
-    if not _add_all(encoder, list(chain.from_iterable(map(dict.values, items)))):
-        return None
-    outers = [f"{prefix}{key}/" for key in keys]
-    encoder.names += [f"{outer}{key}" for outer in outers for key in inner]
-    return {"$tensors": first, "keys": keys, "inner": inner}
+    encoder.names += encoder.remembered(_names, prefix, keys, node.get("inner"))
+    return node

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from ._encode import Encoder, Handler
 from ._errors import UsageError, unstorable
+from ._torch_modules import module_state
 
 
 def unwrapped(module: Any) -> Any:
@@ -20,14 +21,6 @@ def unwrapped(module: Any) -> Any:
             module = module._orig_mod
         else:
             return module
-
-
-def module_state(module: Any) -> Any:
-    """With its parameters as themselves, which is faster and tells them from buffers."""
-    if type(module).state_dict is not torch.nn.Module.state_dict or "state_dict" in vars(module):
-        return module.state_dict()
-    with torch.no_grad():
-        return module.state_dict(keep_vars=True)
 
 
 def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
@@ -47,12 +40,13 @@ def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -
     state = optimizer.state_dict()
     if type(state) is not dict or not {"state", "param_groups"} >= set(state):
         return encoder.encode(state, path, depth + 1)
-    node = {}
+    node, first = {}, len(encoder.names)
     for key, value in state.items():
         # Schedulers change the groups' tensors between optimizer steps.
         encoder.stable = key == "state" and encoder.stable_parameters
         node[key] = encoder.encode(value, f"{path}/{key}" if path else key, depth + 1)
     encoder.stable = False
+    encoder.optimizer_rows.append(range(first, len(encoder.names)))
     return node
 
 

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._decode import Stored
-from ._torch_objects import module_state, unwrapped
+from ._torch_modules import module_state
+from ._torch_objects import unwrapped
 from ._torch_optimizer import plan_optimizer
 
 if TYPE_CHECKING:

@@ -1,21 +1,58 @@
 /* A lane's thread: copies its blocks to staging memory. */
 #include "snapshot/lane.h"
 
-/* The most that one of the user's own copies, such as loss.item(), ever queues behind. */
-#define PACE_BYTES (16 * SF_MIB)
+/*
+ * One batch runs while the next is queued, which keeps the link busy. The two are the most that one
+ * of the user's own copies, such as loss.item(), ever waits behind.
+ */
+#define BATCH_BYTES (8 * SF_MIB)
+
+struct drain {
+    struct sf_lane *lane;
+    struct sf_block *landing; /* the block before this one, whose last batch may still run */
+    size_t batch_bytes;
+};
+
+/* Needs the lock. */
+static void pass_on(struct drain *drain)
+{
+    if (!drain->landing)
+        return;
+    drain->lane->drained++;
+    sf_queue_push(&drain->lane->flow->staged, drain->landing);
+    sf_notify(&drain->lane->flow->monitor);
+    drain->landing = NULL;
+}
+
+/* Waits for the batch before this one. */
+static sf_status end_batch(struct drain *drain)
+{
+    struct sf_lane *lane = drain->lane;
+    void *before = lane->batches[0];
+    SF_TRY(lane->device->ops->mark_copies(lane->device, &lane->batches[1]));
+    lane->batches[0] = lane->batches[1];
+    lane->batches[1] = before;
+    drain->batch_bytes = 0;
+    if (before)
+        SF_TRY(lane->device->ops->await_mark(lane->device, before));
+    sf_lock(&lane->flow->monitor);
+    pass_on(drain);
+    sf_unlock(&lane->flow->monitor);
+    return SF_OK;
+}
 
 /* Memory that was freed under the snapshot cannot be copied. The check then finds it torn. */
-static sf_status copy_out(struct sf_device *device, uint8_t *to, const uint8_t *from, size_t size,
-                          size_t *queued_bytes)
+static sf_status copy_out(struct drain *drain, uint8_t *to, const uint8_t *from, size_t size)
 {
+    struct sf_device *device = drain->lane->device;
     while (size > 0) {
-        size_t part = sf_min(size, PACE_BYTES - *queued_bytes);
+        if (drain->batch_bytes == BATCH_BYTES)
+            SF_TRY(end_batch(drain));
+        size_t part = sf_min(size, BATCH_BYTES - drain->batch_bytes);
         sf_status status = device->ops->copy(device, SF_TO_HOST, to, from, part);
         if (status != SF_INVALID)
             SF_TRY(status);
-        *queued_bytes = (*queued_bytes + part) % PACE_BYTES;
-        if (*queued_bytes == 0)
-            SF_TRY(device->ops->await_copies(device));
+        drain->batch_bytes += part;
         to += part;
         from += part;
         size -= part;
@@ -23,14 +60,15 @@ static sf_status copy_out(struct sf_device *device, uint8_t *to, const uint8_t *
     return SF_OK;
 }
 
-static sf_status queue_block(struct sf_lane *lane, const struct sf_block *block)
+static sf_status queue_block(struct drain *drain, const struct sf_block *block)
 {
+    const struct sf_lane *lane = drain->lane;
     const struct sf_plan *plan = lane->plan;
     uint8_t *slot = block->slot->buffer.data;
-    size_t queued_bytes = 0;
     if (block->spare_area) {
         SF_TRY(lane->device->ops->await_mark(lane->device, block->spare_area->filled));
-        return copy_out(lane->device, slot, block->spare, block->size, &queued_bytes);
+        SF_TRY(copy_out(drain, slot, block->spare, block->size));
+        return end_batch(drain);
     }
     size_t end = block->first_chunk + block->chunk_count;
     for (size_t first = block->first_chunk, next; first < end; first = next) {
@@ -40,21 +78,50 @@ static sf_status queue_block(struct sf_lane *lane, const struct sf_block *block)
              sf_offset_in(plan, block, next) == sf_offset_in(plan, block, first) + size;
              next++)
             size += plan->manifest.chunks[next].stored_bytes;
-        SF_TRY(copy_out(lane->device, slot + sf_offset_in(plan, block, first),
-                        plan->sources[first].data, size, &queued_bytes));
+        SF_TRY(copy_out(drain, slot + sf_offset_in(plan, block, first), plan->sources[first].data,
+                        size));
     }
-    return SF_OK;
+    return end_batch(drain);
 }
 
-static sf_status drain_block(struct sf_lane *lane, const struct sf_block *block)
+/* This and what follows are entered and left with the lock. */
+static void land(struct drain *drain)
 {
-    sf_status status = block->slot ? queue_block(lane, block) : SF_OK;
-    sf_status waited = lane->device->ops->await_copies(lane->device);
-    return status == SF_OK ? waited : status;
+    struct sf_lane *lane = drain->lane;
+    sf_unlock(&lane->flow->monitor);
+    sf_status status = lane->device->ops->await_copies(lane->device);
+    sf_lock(&lane->flow->monitor);
+    sf_error_keep(&lane->flow->error, status);
+    pass_on(drain);
 }
 
-/* Entered and left with the lock. */
-static void drain(struct sf_lane *lane)
+static void drain_blocks(struct sf_lane *lane)
+{
+    struct sf_flow *flow = lane->flow;
+    struct drain drain = {.lane = lane};
+    while (lane->taken < lane->block_count) {
+        /* The host's blocks get slots first, because the call is waiting for them. */
+        if (lane->held || !sf_flow_can_start_block(flow) || flow->host_taken < flow->host_blocks) {
+            if (drain.landing)
+                land(&drain);
+            else
+                sf_await(&flow->monitor);
+            continue;
+        }
+        struct sf_block *block = &lane->blocks[lane->taken++];
+        sf_flow_start_block(flow, block);
+        sf_unlock(&flow->monitor);
+        sf_status status = block->slot ? queue_block(&drain, block) : SF_OK;
+        sf_lock(&flow->monitor);
+        sf_error_keep(&flow->error, status);
+        if (drain.landing)
+            land(&drain);
+        drain.landing = block;
+    }
+    land(&drain);
+}
+
+static void serve(struct sf_lane *lane)
 {
     struct sf_flow *flow = lane->flow;
     struct sf_device *device = lane->device;
@@ -64,21 +131,7 @@ static void drain(struct sf_lane *lane)
         lane->plan->manifest.chunks[lane->first_chunk + i].digest = lane->jobs[i].digest;
     sf_lock(&flow->monitor);
     sf_error_keep(&flow->error, status);
-
-    while (lane->taken < lane->block_count) {
-        /* The host's blocks get slots first, because the call is waiting for them. */
-        while (lane->held || !sf_flow_can_start_block(flow) || flow->host_taken < flow->host_blocks)
-            sf_await(&flow->monitor);
-        struct sf_block *block = &lane->blocks[lane->taken++];
-        sf_flow_start_block(flow, block);
-        sf_unlock(&flow->monitor);
-        status = drain_block(lane, block);
-        sf_lock(&flow->monitor);
-        sf_error_keep(&flow->error, status);
-        lane->drained++;
-        sf_queue_push(&flow->staged, block);
-        sf_notify(&flow->monitor);
-    }
+    drain_blocks(lane);
 
     while (lane->moving)
         sf_await(&flow->monitor);
@@ -100,7 +153,7 @@ void *sf_lane_run(void *context)
     sf_lock(&lane->flow->monitor);
     while (!lane->flow->stopping) {
         if (lane->busy)
-            drain(lane);
+            serve(lane);
         else
             sf_await(&lane->flow->monitor);
     }

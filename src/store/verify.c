@@ -27,7 +27,7 @@ static sf_status at_destination(const struct scan *scan, sf_status status)
 /* Sets `needed` unless the destination has the segment; clears away a copy that was cut off. */
 static sf_status make_way(const struct scan *scan, const struct sf_name *name, bool *needed)
 {
-    *needed = scan->to && !sf_catalog_has(scan->to, name, true);
+    *needed = !sf_catalog_has(scan->to, name, true);
     if (!*needed || !sf_catalog_has(scan->to, name, false))
         return SF_OK;
     struct sf_volume *volume = scan->to->volume;
@@ -59,8 +59,9 @@ static sf_status scan_segment(const struct scan *scan, const struct sf_part *par
 {
     struct sf_segment *segment = part->segments[number];
     struct sf_segment *copy = NULL;
-    bool needed;
-    SF_TRY(make_way(scan, &part->manifest.segments[number], &needed));
+    bool needed = false;
+    if (scan->to)
+        SF_TRY(make_way(scan, &part->manifest.segments[number], &needed));
     if (needed) {
         struct sf_volume *volume = scan->to->volume;
         SF_TRY(
@@ -84,6 +85,8 @@ static sf_status scan_part(const struct scan *scan, const struct sf_part *part,
                            part->segments[manifest->chunk_segments[i]]->name);
     for (size_t i = 0; i < manifest->segment_count; i++)
         SF_TRY(scan_segment(scan, part, i));
+    if (!scan->to)
+        return SF_OK;
     bool needed;
     SF_TRY(make_way(scan, name, &needed));
     return needed
@@ -102,6 +105,8 @@ static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *
         sf_part_close(&part);
         SF_TRY(status);
     }
+    if (!scan->to)
+        return SF_OK;
     bool needed;
     SF_TRY(make_way(scan, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id}, &needed));
     if (!needed)

@@ -316,3 +316,45 @@ def test_a_subclass_comes_back_but_is_never_imported_by_a_snapshot(location):
     assert (type(loaded), loaded.label, loaded.tolist()) == (Labelled, "mine", [1, 1, 1])
     code = "import stillframe, sys; stillframe.load(sys.argv[1])"
     assert re.search("Labelled, which is not imported", run_python(code, location, status=1).stderr)
+
+
+def test_a_module_is_walked_as_state_dict_would(location):
+    class Extra(torch.nn.Linear):
+        def get_extra_state(self):
+            return {"calls": 3}
+
+    def rename(module, state, prefix, metadata):
+        state[prefix + "renamed"] = state.pop(prefix + "weight")
+
+    layers = [torch.nn.Linear(2, 2, bias=False) for _ in range(5)]
+    model = torch.nn.Sequential(*layers, Extra(2, 2), torch.nn.BatchNorm1d(2), layers[0])
+    model.add_module("absent", None)
+    model.register_buffer("passing", torch.ones(1), persistent=False)
+    model.register_buffer("unset", None)
+    layers[1].register_state_dict_post_hook(rename)
+    layers[2].register_state_dict_pre_hook(lambda module, *_: module.weight.fill_(7).detach())
+    layers[3]._save_to_state_dict = lambda state, prefix, _: state.update({prefix + "own": 1})
+    layers[4]._version = 5
+    stillframe.save(model, location)
+    loaded = stillframe.load(location)
+    assert loaded["2.weight"].eq(7).all()
+    with torch.no_grad():
+        assert_same(loaded, model.state_dict())
+    assert loaded._metadata == {"4": {"version": 5}, "6": {"version": 2}}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: tensors.update(b=tensors["b"].view(3, 2)),
+        lambda tensors: tensors.update(b=tensors["b"].view(torch.int32)),
+        lambda tensors: tensors.update(z=tensors.pop("h")),
+    ],
+)
+def test_a_change_that_moves_no_memory_is_seen_by_the_next_snapshot(location, change):
+    tensors = {name: torch.randn(2, 3) for name in "abcdefgh"}
+    with stillframe.Checkpointer(location, {"tensors": tensors}) as ckpt:
+        ckpt.save(1)
+        change(tensors)
+        ckpt.save(2)
+    assert_same(stillframe.load(location)["tensors"], tensors)

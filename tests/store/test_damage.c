@@ -107,7 +107,7 @@ TEST(a_run_with_nothing_intact_never_starts_afresh)
     while (count_files(".commit") > 0)
         REQUIRE(unlink(file_path(".commit", 0)) == 0);
     FAILS(sf_restore(checkpointer, &model.state, NULL, &step), SF_DAMAGED, "commits are gone");
-    FAILS(save_step(checkpointer, &model, 1, NULL), SF_INVALID, "fresh=True");
+    FAILS(save_step(checkpointer, &model, 1, NULL), SF_INVALID, "is not saved");
     OK(sf_close(checkpointer));
 }
 

@@ -21,7 +21,12 @@ static struct work {
     int64_t value;
     unsigned delay_us;
 } queue[QUEUE_LENGTH];
-static uint64_t queued, done, batch_bytes;
+static uint64_t queued, done;
+static uint64_t copied_bytes, awaited_bytes;
+
+struct mark {
+    uint64_t queued, copied_bytes;
+};
 static bool running;
 
 static void *run_stream(void *unused)
@@ -168,20 +173,35 @@ static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel k
     return SF_OK;
 }
 
-static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
+static sf_status place_mark(struct sf_device *device, bool after_copies, void **mark)
 {
     SF_TRY(maybe_fail(device));
     if (!*mark)
-        *mark = malloc(sizeof queued);
+        *mark = malloc(sizeof(struct mark));
     sf_lock(&monitor);
-    *(uint64_t *)*mark = queued;
+    *(struct mark *)*mark =
+        after_copies ? (struct mark){0, copied_bytes} : (struct mark){queued, 0};
     sf_unlock(&monitor);
     return SF_OK;
 }
 
+static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
+{
+    return place_mark(device, false, mark);
+}
+
+static sf_status mark_copies(struct sf_device *device, void **mark)
+{
+    return place_mark(device, true, mark);
+}
+
 static sf_status await_mark(struct sf_device *device, void *mark)
 {
-    await_position(mark);
+    const struct mark *place = mark;
+    await_position(&place->queued);
+    sf_lock(&monitor);
+    awaited_bytes = sf_max(awaited_bytes, place->copied_bytes);
+    sf_unlock(&monitor);
     return SF_OK;
 }
 
@@ -200,8 +220,9 @@ static sf_status copy(struct sf_device *device, enum sf_direction direction, uin
     sf_lock(&monitor);
     memcpy(to, from, size);
     to[0] ^= direction == SF_TO_DEVICE && fake_gpu.corrupt_uploads;
-    batch_bytes += direction == SF_TO_HOST ? size : 0;
-    fake_gpu.largest_batch_bytes = sf_max(fake_gpu.largest_batch_bytes, batch_bytes);
+    copied_bytes += direction == SF_TO_HOST ? size : 0;
+    fake_gpu.largest_batch_bytes =
+        sf_max(fake_gpu.largest_batch_bytes, copied_bytes - awaited_bytes);
     sf_unlock(&monitor);
     return SF_OK;
 }
@@ -209,7 +230,7 @@ static sf_status copy(struct sf_device *device, enum sf_direction direction, uin
 static sf_status await_copies(struct sf_device *device)
 {
     sf_lock(&monitor);
-    batch_bytes = 0;
+    awaited_bytes = copied_bytes;
     sf_unlock(&monitor);
     return maybe_fail(device);
 }
@@ -227,10 +248,10 @@ sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device);
 
 sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device)
 {
-    static const struct sf_device_ops ops = {free_bytes,   allocate,     release,    allocate_jobs,
-                                             release_jobs, pin,          unpin,      stream_state,
-                                             launch,       set_mark,     await_mark, release_mark,
-                                             copy,         await_copies, await_all};
+    static const struct sf_device_ops ops = {free_bytes,   allocate,     release,     allocate_jobs,
+                                             release_jobs, pin,          unpin,       stream_state,
+                                             launch,       set_mark,     await_mark,  release_mark,
+                                             copy,         await_copies, mark_copies, await_all};
     static struct sf_device devices[] = {{&ops, 0}, {&ops, 1}};
     if (!running)
         return __real_sf_device_get(ordinal, device);

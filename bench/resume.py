@@ -11,9 +11,10 @@ import stillframe
 import torch
 import xxhash
 
+from .progress import note
 from .workload import Workload
 
-STEPS, EVERY, KILLED_AFTER = 30, 10, 21
+STEPS, EVERY, KILLED_AFTER = 12, 4, 9
 
 
 def _digest(workload: Workload) -> str:
@@ -51,6 +52,7 @@ def kill_and_resume(directory: Path) -> str:
         )
         if result.returncode != status:
             raise RuntimeError(f"the {mode} run ended with status {result.returncode}")
+        note(f"the {mode} run has ended")
         return result.stdout.split()
 
     _, expected = run("alone", 0)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .disk import RawDisk, forget_cached
+from .progress import note
 from .savers import PEERS, Saver, Stillframe
 from .workload import Workload
 
@@ -91,11 +92,13 @@ def measure_stillframe(workload: Workload, directory: Path, rounds: int) -> dict
     saver = Stillframe(workload, directory / "stillframe")
     host, gpu = _host_bytes(), _gpu_bytes_outside_torch(workload)
     measure_save(workload, saver, first)
+    note(f"the first save lost {first.lost[0] * 1000:.1f} ms")
     first_stats = saver.checkpointer.stats()
     disk = RawDisk(directory, workload.size_bytes())
     host_after = 0
     for number in range(rounds):
         measure_save(workload, saver, warm)
+        note(f"save {number + 1} of {rounds} lost {warm.lost[-1] * 1000:.1f} ms")
         host_after = max(host_after, _host_bytes())
         if number % 2 == 0:
             for times, seconds in zip(

@@ -152,13 +152,6 @@ static sf_status await_copies(struct sf_device *device)
     return CALL(device, cuStreamSynchronize, cuda(device)->copy_stream);
 }
 
-static sf_status mark_copies(struct sf_device *device, void **mark)
-{
-    if (!*mark)
-        SF_TRY(CALL(device, cuEventCreate, mark, CUDA_EVENT_DISABLE_TIMING));
-    return set_mark(device, cuda(device)->copy_stream, mark);
-}
-
 static sf_status await_all(struct sf_device *device)
 {
     enter(device);
@@ -180,7 +173,6 @@ static const struct sf_device_ops cuda_ops = {
     .release_mark = release_mark,
     .copy = copy,
     .await_copies = await_copies,
-    .mark_copies = mark_copies,
     .await_all = await_all,
 };
 

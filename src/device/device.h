@@ -54,8 +54,6 @@ struct sf_device_ops {
     sf_status (*copy)(struct sf_device *device, enum sf_direction direction, uint8_t *to,
                       const uint8_t *from, size_t size);
     sf_status (*await_copies)(struct sf_device *device);
-    /* set_mark() after those copies. Waiting for it spins, as a sleep would outlast them. */
-    sf_status (*mark_copies)(struct sf_device *device, void **mark);
 
     /* Waits for all streams. */
     sf_status (*await_all)(struct sf_device *device);

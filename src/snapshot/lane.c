@@ -150,8 +150,5 @@ void sf_lane_close(struct sf_lane *lane)
         lane->device->ops->release_jobs(lane->device, lane->jobs);
     if (lane->digested)
         lane->device->ops->release_mark(lane->device, lane->digested);
-    for (size_t i = 0; i < SF_COUNT(lane->batches); i++)
-        if (lane->batches[i])
-            lane->device->ops->release_mark(lane->device, lane->batches[i]);
     free(lane);
 }

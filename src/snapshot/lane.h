@@ -22,9 +22,6 @@ struct sf_lane {
     struct sf_block *blocks;
     size_t block_count, unstable_blocks;
 
-    /* The drain thread's: marks after its two latest batches of copies, the later first. */
-    void *batches[2];
-
     /* Under the flow's lock. */
     size_t taken, drained;
     bool busy;

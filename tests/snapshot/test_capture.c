@@ -97,7 +97,7 @@ TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_pac
     OK(sf_fence(checkpointer, NULL));
     fake_gpu.looks_busy = false;
     REQUIRE(stats_of(checkpointer).spare_peak_bytes <= 2 * SF_MIB);
-    assert_int_equal(fake_gpu.largest_batch_bytes, 16 * SF_MIB);
+    assert_int_equal(fake_gpu.largest_batch_bytes, 32 * SF_MIB);
 
     fake_gpu.copy_delay_us = 20000;
     OK(sf_step(checkpointer, 2, &model.state, NULL));

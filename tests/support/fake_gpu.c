@@ -21,12 +21,7 @@ static struct work {
     int64_t value;
     unsigned delay_us;
 } queue[QUEUE_LENGTH];
-static uint64_t queued, done;
-static uint64_t copied_bytes, awaited_bytes;
-
-struct mark {
-    uint64_t queued, copied_bytes;
-};
+static uint64_t queued, done, batch_bytes;
 static bool running;
 
 static void *run_stream(void *unused)
@@ -173,35 +168,20 @@ static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel k
     return SF_OK;
 }
 
-static sf_status place_mark(struct sf_device *device, bool after_copies, void **mark)
+static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
 {
     SF_TRY(maybe_fail(device));
     if (!*mark)
-        *mark = malloc(sizeof(struct mark));
+        *mark = malloc(sizeof queued);
     sf_lock(&monitor);
-    *(struct mark *)*mark =
-        after_copies ? (struct mark){0, copied_bytes} : (struct mark){queued, 0};
+    *(uint64_t *)*mark = queued;
     sf_unlock(&monitor);
     return SF_OK;
 }
 
-static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
-{
-    return place_mark(device, false, mark);
-}
-
-static sf_status mark_copies(struct sf_device *device, void **mark)
-{
-    return place_mark(device, true, mark);
-}
-
 static sf_status await_mark(struct sf_device *device, void *mark)
 {
-    const struct mark *place = mark;
-    await_position(&place->queued);
-    sf_lock(&monitor);
-    awaited_bytes = sf_max(awaited_bytes, place->copied_bytes);
-    sf_unlock(&monitor);
+    await_position(mark);
     return SF_OK;
 }
 
@@ -220,9 +200,8 @@ static sf_status copy(struct sf_device *device, enum sf_direction direction, uin
     sf_lock(&monitor);
     memcpy(to, from, size);
     to[0] ^= direction == SF_TO_DEVICE && fake_gpu.corrupt_uploads;
-    copied_bytes += direction == SF_TO_HOST ? size : 0;
-    fake_gpu.largest_batch_bytes =
-        sf_max(fake_gpu.largest_batch_bytes, copied_bytes - awaited_bytes);
+    batch_bytes += direction == SF_TO_HOST ? size : 0;
+    fake_gpu.largest_batch_bytes = sf_max(fake_gpu.largest_batch_bytes, batch_bytes);
     sf_unlock(&monitor);
     return SF_OK;
 }
@@ -230,7 +209,7 @@ static sf_status copy(struct sf_device *device, enum sf_direction direction, uin
 static sf_status await_copies(struct sf_device *device)
 {
     sf_lock(&monitor);
-    awaited_bytes = copied_bytes;
+    batch_bytes = 0;
     sf_unlock(&monitor);
     return maybe_fail(device);
 }
@@ -248,10 +227,10 @@ sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device);
 
 sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device)
 {
-    static const struct sf_device_ops ops = {free_bytes,   allocate,     release,     allocate_jobs,
-                                             release_jobs, pin,          unpin,       stream_state,
-                                             launch,       set_mark,     await_mark,  release_mark,
-                                             copy,         await_copies, mark_copies, await_all};
+    static const struct sf_device_ops ops = {free_bytes,   allocate,     release,    allocate_jobs,
+                                             release_jobs, pin,          unpin,      stream_state,
+                                             launch,       set_mark,     await_mark, release_mark,
+                                             copy,         await_copies, await_all};
     static struct sf_device devices[] = {{&ops, 0}, {&ops, 1}};
     if (!running)
         return __real_sf_device_get(ordinal, device);

@@ -225,10 +225,12 @@ def test_a_graph_can_be_captured_while_a_snapshot_is_under_way(location):
     assert_same(stillframe.load(location), copy_of(job.state))
 
 
-def test_expandable_segments():
-    tests = "equal_a_clone or freed_under or nearly_full or anything_done"
+@pytest.mark.parametrize(
+    "tests", ["equal_a_clone and True", "freed_under or anything_done", "nearly_full"]
+)
+def test_expandable_segments(tests):
     run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", f"({tests}) and not False"],
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", f"({tests}) and not expandable"],
         env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     )
 

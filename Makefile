@@ -3,8 +3,10 @@ SHELL := bash
 
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev libxxhash-dev
-TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux
+BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev \
+                  libxxhash-dev libssl-dev libibverbs-dev librdmacm-dev
+TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux \
+                 qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu')
 SANITIZE_asan := address,undefined
@@ -31,11 +33,12 @@ demo: all
 bench: all
 	$(BIN)/python -m bench
 
-# A wheel that carries liburing and Jansson inside.
+# A wheel that carries liburing, Jansson and OpenSSL inside. rdma-core must match the host's drivers.
 wheel: .venv/ready
 	rm -rf build/bare dist
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/bare .
-	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist build/bare/*.whl
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist \
+		--exclude libibverbs.so.1 --exclude librdmacm.so.1 build/bare/*.whl
 
 build/%/built: .venv/ready FORCE
 	scripts/system-packages $(TEST_PACKAGES)

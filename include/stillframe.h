@@ -51,8 +51,11 @@ typedef enum sf_status {
     SF_SUPERSEDED = 10, /* a later job writes to this run */
     SF_UNSUPPORTED = 11,
     SF_EXISTS = 12,
-    SF_TORN = 13,   /* a tensor changed while it was being copied */
-    SF_PENDING = 14 /* the timeout passed; call again */
+    SF_TORN = 13,        /* a tensor changed while it was being copied */
+    SF_PENDING = 14,     /* the timeout passed; call again */
+    SF_UNREACHABLE = 15, /* the server did not answer in time */
+    SF_DENIED = 16,      /* a wrong key, or one that may only read */
+    SF_LOST = 17         /* the server came back without a part of the unfinished snapshot */
 } sf_status;
 
 /* The thing, the cause and the remedy of this thread's latest failure. */
@@ -60,11 +63,12 @@ SF_API const char *sf_error_message(void);
 
 SF_API const char *sf_version(void);
 
-/* Warnings go to stderr. After this call they queue for sf_next_warning() instead. */
+/* Warnings and notices go to stderr. After this call they queue for the next two instead. */
 SF_API void sf_queue_warnings(void);
 
-/* The oldest queued warning, valid until this thread's next call of this function, or NULL. */
+/* The oldest in the queue, valid until this thread's next call of either function, or NULL. */
 SF_API const char *sf_next_warning(void);
+SF_API const char *sf_next_notice(void);
 
 /* ---- State ---- */
 
@@ -123,11 +127,12 @@ struct sf_options {
     uint64_t spare_bytes;   /* most memory to use on each GPU, or SF_AUTO: half of what is free */
     const char *meta;       /* JSON recorded with each snapshot, or NULL */
     enum sf_start start;
+    uint64_t outage_seconds; /* how long SF_AUTO goes on without its server */
 };
 
 #define SF_OPTIONS_DEFAULT                                                                         \
     {                                                                                              \
-        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME          \
+        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME, 1800    \
     }
 
 /* Names a snapshot. NULL, or a negative step with no tag, means the newest intact one. */
@@ -150,11 +155,13 @@ struct sf_stats {
     double durable_seconds;  /* the latest snapshot's time from call to commit */
     double interval_seconds; /* what SF_AUTO now leaves between snapshots */
     const char *io;          /* how files are written, such as "io_uring, direct" */
+    const char *transport;   /* "local", "rdma" or "tcp" */
+    char route[512];         /* the way that the bytes take, and why */
 };
 
 typedef struct sf_checkpointer sf_checkpointer;
 
-/* Creates the directory if it is missing. `options` may be NULL. */
+/* `location` is a directory or sf://HOST/RUN, and is created if missing. `options` may be NULL. */
 SF_API sf_status sf_open(const char *location, const struct sf_options *options,
                          sf_checkpointer **checkpointer);
 
@@ -267,6 +274,9 @@ SF_API sf_status sf_fence_without_spare(sf_checkpointer *checkpointer);
 
 /* Checks a state and readies memory for it in the background, to spare the first snapshot that. */
 SF_API sf_status sf_prepare(sf_checkpointer *checkpointer, const struct sf_state *state);
+
+/* As sf_options.spare_bytes, for the GPU memory that a reader lets a NIC write to. */
+SF_API void sf_reader_limit_spare(sf_reader *reader, uint64_t spare_bytes);
 
 /* Continues the run from the snapshot that `reader` loaded, or with NULL from the start. */
 SF_API sf_status sf_resume(sf_checkpointer *checkpointer, const sf_reader *reader);

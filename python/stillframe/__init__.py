@@ -3,10 +3,12 @@
 from ._checkpointer import Checkpointer
 from ._errors import (
     DamagedError,
+    DeniedError,
     Error,
     MismatchError,
     NotFoundError,
     SupersededError,
+    UnreachableError,
     UsageError,
 )
 from ._functions import Snapshot, load, save, snapshots
@@ -16,12 +18,14 @@ from ._pending import Pending
 __all__ = [
     "Checkpointer",
     "DamagedError",
+    "DeniedError",
     "Error",
     "MismatchError",
     "NotFoundError",
     "Pending",
     "Snapshot",
     "SupersededError",
+    "UnreachableError",
     "UsageError",
     "__version__",
     "load",

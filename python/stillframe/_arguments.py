@@ -36,6 +36,11 @@ def location(given: Location) -> bytes:
     return path
 
 
+def canonical(path: bytes) -> bytes:
+    """The same for two spellings of one location, and still right after a chdir()."""
+    return path.rstrip(b"/") if path.lower().startswith(b"sf://") else os.path.realpath(path)
+
+
 def whole_number(name: str, given: Any, least: int, otherwise: str = "") -> int:
     try:
         number = least - 1 if isinstance(given, bool) else operator.index(given)

@@ -38,6 +38,7 @@ class Checkpointer:
         fresh: bool = False,
         staging_bytes: int | None = None,
         spare_bytes: int | None = None,
+        outage_seconds: int = 1800,
     ) -> None:
         path = _arguments.location(location)
         if copies != 1:
@@ -56,6 +57,7 @@ class Checkpointer:
             spare_bytes=number("spare_bytes", spare_bytes, 0, _native.AUTO),
             meta=_arguments.meta(meta),
             start=_native.START_FRESH if fresh else _native.START_RESUME,
+            outage_seconds=_arguments.whole_number("outage_seconds", outage_seconds, 0),
         )
         if _frameworks.if_in_use("torch"):
             _frameworks.named("torch_objects").check_one_process()
@@ -64,6 +66,7 @@ class Checkpointer:
         self.resumed = False
         self.extra: Any = {}
         self._state = state
+        self._spare_bytes = options.spare_bytes
         self._starting_over = fresh
         self._prepared = False
         self._partly_restored = False
@@ -75,7 +78,7 @@ class Checkpointer:
         self._turn_lock = threading.RLock()
         # Lets other threads wait and read the stats while this one closes.
         self._handle_lock = threading.RLock()
-        self._location = os.path.realpath(path)
+        self._location = _arguments.canonical(path)
         _lifetime.close_previous(self._location)
         self._handle: ctypes.c_void_p | None = ctypes.c_void_p()
         check(lib.sf_open(path, options, self._handle))
@@ -111,6 +114,7 @@ class Checkpointer:
                 check(lib.sf_resume(self._open_handle(), None))
                 return 0
             with closing(reader), collector_paused():
+                lib.sf_reader_limit_spare(reader.handle, self._spare_bytes)
                 restore = reader.read_newest_intact(plan)
                 restore.apply()
                 check(lib.sf_resume(self._open_handle(), reader.handle))
@@ -163,7 +167,8 @@ class Checkpointer:
                 stats = _native.Stats(size=ctypes.sizeof(_native.Stats))
                 lib.sf_get_stats(self._handle, stats)
                 self._stats = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
-                self._stats["io"] = _native.text(stats.io)
+                for name in ("io", "transport", "route"):
+                    self._stats[name] = _native.text(self._stats[name])
                 if stats.durable_step < 0:
                     self._stats["durable_step"] = None
             return dict(self._stats)

@@ -7,6 +7,10 @@ def warn(message: str) -> None:
     _log.warning("stillframe: %s", message)
 
 
+def note(message: str) -> None:
+    _log.info("stillframe: %s", message)
+
+
 class Error(Exception):
     """Base of every error. Its text names the thing, the cause and the remedy."""
 
@@ -39,6 +43,18 @@ class MismatchError(Error):
 
 class SupersededError(Error):
     """A later job has taken over the run."""
+
+    __module__ = "stillframe"
+
+
+class UnreachableError(Error):
+    """The server did not answer in time, or lost a part of a snapshot that was under way."""
+
+    __module__ = "stillframe"
+
+
+class DeniedError(Error):
+    """The server does not know the key, or the key may only read."""
 
     __module__ = "stillframe"
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import os
 from collections.abc import Iterable
 from contextlib import closing
 from datetime import datetime, timedelta, timezone
@@ -25,7 +24,7 @@ def save(obj: Any, location: _arguments.Location, step: int = 0, *, tag: str | N
     path = _arguments.location(location)
     step = _arguments.whole_number("the step", step, 0)
     encoded_tag = _arguments.tag(tag)
-    if _lifetime.is_being_written(os.path.realpath(path)):
+    if _lifetime.is_being_written(_arguments.canonical(path)):
         raise UsageError(
             f"a Checkpointer is writing to {_native.text(path)}, and this would take the run from "
             "it. Use its save(), close it first, or name another location"

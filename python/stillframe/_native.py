@@ -71,6 +71,7 @@ class Options(Structure):
         ("spare_bytes", c_uint64),
         ("meta", c_char_p),
         ("start", c_int),
+        ("outage_seconds", c_uint64),
     )
 
 
@@ -95,6 +96,8 @@ class Stats(Structure):
         ("durable_seconds", c_double),
         ("interval_seconds", c_double),
         ("io", c_char_p),
+        ("transport", c_char_p),
+        ("route", ctypes.c_char * 512),
     )
 
 
@@ -145,6 +148,7 @@ for _name, _result, *_arguments in (
     ("sf_version", c_char_p),
     ("sf_queue_warnings", None),
     ("sf_next_warning", c_char_p),
+    ("sf_next_notice", c_char_p),
     ("sf_open", c_int, c_char_p, POINTER(Options), POINTER(c_void_p)),
     ("sf_due", c_int, c_void_p, c_int64, c_int, c_int, POINTER(c_bool)),
     ("sf_digest_ahead", c_int, c_void_p, POINTER(Streams)),
@@ -160,6 +164,7 @@ for _name, _result, *_arguments in (
     ("sf_list", c_int, c_char_p, Visitor, c_void_p),
     ("sf_reader_open", c_int, c_char_p, POINTER(Selector), POINTER(c_void_p)),
     ("sf_reader_contents", POINTER(Contents), c_void_p),
+    ("sf_reader_limit_spare", None, c_void_p, c_uint64),
     ("sf_reader_read", c_int, c_void_p, c_void_p, c_size_t),
     ("sf_reader_fall_back", c_int, c_void_p),
     ("sf_reader_close", None, c_void_p),
@@ -177,6 +182,9 @@ _ERRORS: dict[int, type[_errors.Error]] = {
     4: _errors.DamagedError,
     5: _errors.MismatchError,
     10: _errors.SupersededError,
+    15: _errors.UnreachableError,
+    16: _errors.DeniedError,
+    17: _errors.UnreachableError,
 }
 
 
@@ -191,6 +199,8 @@ def error_for(status: int) -> _errors.Error | None:
         error = _ERRORS.get(status, _errors.Error)(text(lib.sf_error_message()))
     while warning := lib.sf_next_warning():
         _errors.warn(text(warning))
+    while notice := lib.sf_next_notice():
+        _errors.note(text(notice))
     return error
 
 

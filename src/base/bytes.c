@@ -46,7 +46,7 @@ void sf_put_text(struct sf_encoder *out, const char *text)
     sf_put_bytes(out, text, strlen(text) + 1);
 }
 
-static void get_bytes(struct sf_decoder *in, void *data, size_t size)
+void sf_get_bytes(struct sf_decoder *in, void *data, size_t size)
 {
     in->failed |= size > in->left;
     if (in->failed)
@@ -59,14 +59,14 @@ static void get_bytes(struct sf_decoder *in, void *data, size_t size)
 uint32_t sf_get_u32(struct sf_decoder *in)
 {
     uint32_t value = 0;
-    get_bytes(in, &value, sizeof value);
+    sf_get_bytes(in, &value, sizeof value);
     return le32toh(value);
 }
 
 uint64_t sf_get_u64(struct sf_decoder *in)
 {
     uint64_t value = 0;
-    get_bytes(in, &value, sizeof value);
+    sf_get_bytes(in, &value, sizeof value);
     return le64toh(value);
 }
 

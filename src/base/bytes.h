@@ -22,6 +22,7 @@ struct sf_decoder {
     bool failed;
 };
 
+void sf_get_bytes(struct sf_decoder *in, void *data, size_t size);
 uint32_t sf_get_u32(struct sf_decoder *in);
 uint64_t sf_get_u64(struct sf_decoder *in);
 struct sf_digest sf_get_digest(struct sf_decoder *in);

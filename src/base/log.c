@@ -8,8 +8,10 @@
 enum { QUEUE_LENGTH = 64 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static char queue[QUEUE_LENGTH][SF_MESSAGE_BYTES];
-static size_t oldest, count;
+static struct queue {
+    char texts[QUEUE_LENGTH][SF_MESSAGE_BYTES];
+    size_t oldest, count;
+} warnings, notices;
 static bool queueing;
 
 static void before_fork(void)
@@ -24,7 +26,7 @@ static void in_parent(void)
 
 static void in_child(void)
 {
-    count = 0;
+    warnings.count = notices.count = 0;
     pthread_mutex_unlock(&lock);
 }
 
@@ -40,33 +42,56 @@ void sf_queue_warnings(void)
     pthread_mutex_unlock(&lock);
 }
 
-void sf_warn(const char *format, ...)
+static void post(struct queue *queue, const char *format, va_list arguments)
 {
     char text[SF_MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-
     pthread_mutex_lock(&lock);
-    bool queued = queueing && count < QUEUE_LENGTH;
+    bool queued = queueing && queue->count < QUEUE_LENGTH;
     if (queued)
-        memcpy(queue[(oldest + count++) % QUEUE_LENGTH], text, strlen(text) + 1);
+        memcpy(queue->texts[(queue->oldest + queue->count++) % QUEUE_LENGTH], text,
+               strlen(text) + 1);
     pthread_mutex_unlock(&lock);
     if (!queued)
-        fprintf(stderr, "stillframe: warning: %s\n", text);
+        fprintf(stderr, "stillframe: %s%s\n", queue == &warnings ? "warning: " : "", text);
+}
+
+void sf_warn(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    post(&warnings, format, arguments);
+    va_end(arguments);
+}
+
+void sf_note(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    post(&notices, format, arguments);
+    va_end(arguments);
+}
+
+static const char *take(struct queue *queue)
+{
+    static _Thread_local char text[SF_MESSAGE_BYTES];
+    pthread_mutex_lock(&lock);
+    bool found = queue->count > 0;
+    if (found) {
+        memcpy(text, queue->texts[queue->oldest], sizeof text);
+        queue->oldest = (queue->oldest + 1) % QUEUE_LENGTH;
+        queue->count--;
+    }
+    pthread_mutex_unlock(&lock);
+    return found ? text : NULL;
 }
 
 const char *sf_next_warning(void)
 {
-    static _Thread_local char text[SF_MESSAGE_BYTES];
-    pthread_mutex_lock(&lock);
-    bool found = count > 0;
-    if (found) {
-        memcpy(text, queue[oldest], sizeof text);
-        oldest = (oldest + 1) % QUEUE_LENGTH;
-        count--;
-    }
-    pthread_mutex_unlock(&lock);
-    return found ? text : NULL;
+    return take(&warnings);
+}
+
+const char *sf_next_notice(void)
+{
+    return take(&notices);
 }

@@ -8,6 +8,9 @@
 
 void sf_warn(const char *format, ...) SF_PRINTF(1);
 
+/* For what is worth knowing and needs no action. */
+void sf_note(const char *format, ...) SF_PRINTF(1);
+
 #define sf_warn_once(...)                                                                          \
     do {                                                                                           \
         static atomic_flag warned_ = ATOMIC_FLAG_INIT;                                             \

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -39,17 +40,41 @@ size_t sf_cpu_count(void)
     return online > 0 ? (size_t)online : 1;
 }
 
-sf_status sf_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context)
+void sf_sleep(double seconds)
+{
+    usleep((useconds_t)(seconds * 1e6));
+}
+
+static sf_status start(pthread_t *thread, const pthread_attr_t *attributes, const char *name,
+                       void *(*run)(void *), void *context)
 {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int failure = pthread_create(thread, NULL, run, context);
+    int failure = pthread_create(thread, attributes, run, context);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (failure)
         return sf_fail_errno(failure, "cannot start the thread %s", name);
     pthread_setname_np(*thread, name);
     return SF_OK;
+}
+
+sf_status sf_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context)
+{
+    return start(thread, NULL, name, run, context);
+}
+
+sf_status sf_thread_start_small(pthread_t *thread, const char *name, void *(*run)(void *),
+                                void *context)
+{
+    /* Under a huge page, so that the kernel never backs a stack with one. */
+    enum { STACK_BYTES = 1 << 20 };
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    sf_status status = start(thread, &attributes, name, run, context);
+    pthread_attr_destroy(&attributes);
+    return status;
 }
 
 sf_status sf_threads_start(pthread_t *threads, size_t wanted, size_t *started, const char *name,
@@ -89,4 +114,13 @@ bool sf_await_until(struct sf_monitor *monitor, double deadline)
     struct timespec until = {.tv_sec = (time_t)deadline};
     until.tv_nsec = (long)((deadline - (double)until.tv_sec) * 1e9);
     return pthread_cond_timedwait(&monitor->changed, &monitor->mutex, &until) != ETIMEDOUT;
+}
+
+uint64_t sf_raise_limit(int resource)
+{
+    struct rlimit limit = {0};
+    getrlimit(resource, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+    return limit.rlim_cur;
 }

@@ -10,9 +10,22 @@ double sf_now_seconds(void);
 int64_t sf_wall_time_ms(void);
 uint64_t sf_random(void);
 size_t sf_cpu_count(void);
+void sf_sleep(double seconds);
+
+/* Raises a soft limit, such as RLIMIT_NOFILE, to the hard one, and returns it. */
+uint64_t sf_raise_limit(int resource);
+
+static inline double sf_earlier(double a, double b)
+{
+    return a < b ? a : b;
+}
 
 /* The thread blocks all signals, which belong to the program. */
 sf_status sf_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context);
+
+/* The same with a small stack, for threads that come in thousands. */
+sf_status sf_thread_start_small(pthread_t *thread, const char *name, void *(*run)(void *),
+                                void *context);
 
 /* Starts `wanted` alike. Join the `started` ones even after a failure. */
 sf_status sf_threads_start(pthread_t *threads, size_t wanted, size_t *started, const char *name,

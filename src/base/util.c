@@ -1,5 +1,6 @@
 #include "base/util.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -44,4 +45,44 @@ struct sf_short_text sf_format_bytes(uint64_t bytes)
     else
         snprintf(out.text, sizeof out.text, "%.1f %s", value, units[unit]);
     return out;
+}
+
+static const char *parse_digits(const char *text, uint64_t *value)
+{
+    char *end;
+    errno = 0;
+    *value = strtoull(text, &end, 10);
+    return *text >= '0' && *text <= '9' && errno == 0 ? end : NULL;
+}
+
+bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value)
+{
+    const char *rest = parse_digits(text, value);
+    return rest && !*rest && *value >= least && *value <= most;
+}
+
+bool sf_parse_bytes(const char *text, uint64_t *bytes)
+{
+    static const char prefixes[] = "KMGTP";
+    const char *rest = parse_digits(text, bytes);
+    if (!rest || !*rest)
+        return rest && *bytes <= INT64_MAX;
+    const char *prefix = strchr(prefixes, *rest & ~' ');
+    uint64_t unit = strcasecmp(rest + 1, "B") == 0 ? 1000 : 1024;
+    if (!prefix || !*prefix || (unit == 1024 && rest[1] && strcasecmp(rest + 1, "iB") != 0))
+        return false;
+    for (const char *at = prefixes; at <= prefix; at++)
+        if (__builtin_mul_overflow(*bytes, unit, bytes))
+            return false;
+    return *bytes <= INT64_MAX;
+}
+
+sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
+                                     uint64_t *value)
+{
+    const char *text = getenv(name);
+    if (!text || !*text || sf_parse_number(text, least, most, value))
+        return SF_OK;
+    return sf_fail(SF_INVALID, "%s is \"%.100s\". Give a whole number from %" PRIu64 " to %" PRIu64,
+                   name, text, least, most);
 }

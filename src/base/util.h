@@ -54,4 +54,14 @@ struct sf_short_text {
 /* Such as "9.3 GB". */
 struct sf_short_text sf_format_bytes(uint64_t bytes);
 
+/* Digits alone, from `least` to `most`. */
+bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value);
+
+/* Such as "4096", "512M" or "2TiB", all in powers of 1024; or "2TB", in powers of 1000. */
+bool sf_parse_bytes(const char *text, uint64_t *bytes);
+
+/* Leaves `value` as it is if the variable is unset or empty. */
+sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
+                                     uint64_t *value);
+
 #endif

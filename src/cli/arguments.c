@@ -1,23 +1,56 @@
 #include "cli/cli.h"
 
-#include <errno.h>
 #include <getopt.h>
+#include <inttypes.h>
 #include <stdarg.h>
 #include <string.h>
 
+#define AT(member) offsetof(struct arguments, member)
+enum kind { FLAG, TEXT, NUMBER, BYTES, LIST };
+
 static const struct known_option {
     enum option_flag flag;
+    enum kind kind;
     const char *name, *value, *help;
+    size_t offset;
+    uint64_t least, most;
 } known[] = {
-    {OPTION_STEP, "step", "N", "only this step"},
-    {OPTION_TAG, "tag", "NAME", "only the snapshot with this tag"},
-    {OPTION_KEEP, "keep", "N", "keep the newest N steps, and tagged snapshots"},
-    {OPTION_KEEP_EVERY, "keep-every", "N", "with --keep, also keep multiples of N"},
-    {OPTION_ABANDONED, "abandoned", NULL, "remove untagged snapshots that a later job left behind"},
-    {OPTION_DAMAGED, "damaged", NULL, "read every snapshot, and remove the damaged ones"},
-    {OPTION_DRY_RUN, "dry-run", NULL, "say what would be removed, and remove nothing"},
-    {OPTION_JSON, "json", NULL, "print JSON"},
-    {OPTION_HELP, "help", NULL, "print this help"},
+    {OPTION_STEP, NUMBER, "step", "N", "only this step", AT(selector.step), 0, INT64_MAX},
+    {OPTION_TAG, TEXT, "tag", "NAME", "only the snapshot with this tag",
+     .offset = AT(selector.tag)},
+    {OPTION_KEEP, NUMBER, "keep", "N", "keep the newest N steps, and tagged snapshots", AT(keep), 1,
+     INT64_MAX},
+    {OPTION_KEEP_EVERY, NUMBER, "keep-every", "N", "with --keep, also keep multiples of N",
+     AT(keep_every), 1, INT64_MAX},
+    {OPTION_ABANDONED, FLAG, "abandoned",
+     .help = "remove untagged snapshots that a later job left behind"},
+    {OPTION_DAMAGED, FLAG, "damaged", .help = "read every snapshot, and remove the damaged ones"},
+    {OPTION_DRY_RUN, FLAG, "dry-run", .help = "say what would be removed, and remove nothing"},
+    {OPTION_DRIVE, TEXT, "drive", "DIR", "where the runs are stored", .offset = AT(server.drive)},
+    {OPTION_LISTEN, TEXT, "listen", "HOST:PORT",
+     "the address (127.0.0.1:7411); any but loopback needs --keys", .offset = AT(server.listen)},
+    {OPTION_KEYS, TEXT, "keys", "FILE", "lines of TENANT HEX-KEY [read-only] [quota=SIZE]",
+     .offset = AT(server.keys)},
+    {OPTION_METRICS, TEXT, "metrics", "HOST:PORT", "serve /metrics and /healthz there",
+     .offset = AT(server.metrics)},
+    {OPTION_POOL, BYTES, "pool", "SIZE", "memory for transfers (1G)",
+     .offset = AT(server.pool_bytes)},
+    {OPTION_RDMA, LIST, "rdma", "ADDRESS", "for each NIC to use (those that --listen covers)",
+     .offset = 0},
+    {OPTION_TRAFFIC_CLASS, NUMBER, "traffic-class", "N", "for RDMA packets, such as 106",
+     AT(server.traffic_class), 0, UINT8_MAX},
+    {OPTION_PLAIN_DATA, FLAG, "plain-data", .help = "do not encrypt snapshots that go over TCP"},
+    {OPTION_TIMEOUT, NUMBER, "timeout", "SECONDS", "drop a client that is silent this long (30)",
+     AT(server.timeout_seconds), 1, 3600},
+    {OPTION_COPIES, NUMBER, "copies", "N", "of each snapshot; this version keeps 1", AT(copies), 1,
+     1},
+    {OPTION_CLIENTS, NUMBER, "clients", "N", "how many at once (1)", AT(clients), 1, 4096},
+    {OPTION_SIZE, BYTES, "size", "SIZE", "what each moves (1G in all, and at least 32M each)",
+     .offset = AT(size)},
+    {OPTION_GPU, NUMBER, "gpu", "N", "move this GPU's memory, by GPUDirect or not at all", AT(gpu),
+     0, SF_MAX_DEVICES - 1},
+    {OPTION_JSON, FLAG, "json", .help = "print JSON"},
+    {OPTION_HELP, FLAG, "help", .help = "print this help"},
 };
 
 static bool takes(const struct command *command, const struct known_option *option)
@@ -31,7 +64,7 @@ static int print_help(const struct command *command)
            command->operands, command->summary, command->details);
     for (size_t i = 0; i < SF_COUNT(known); i++)
         if (takes(command, &known[i]))
-            printf("  --%s %-*s%s\n", known[i].name, 14 - (int)strlen(known[i].name),
+            printf("  --%s %-*s%s\n", known[i].name, 19 - (int)strlen(known[i].name),
                    known[i].value ? known[i].value : "", known[i].help);
     return 0;
 }
@@ -47,33 +80,43 @@ static int SF_PRINTF(2) refuse(const struct command *command, const char *format
     return EXIT_USAGE;
 }
 
-static bool parse_number(const char *text, uint64_t least, uint64_t *value)
+static int take_value(const struct command *command, const struct known_option *option,
+                      const char *text, struct arguments *arguments)
 {
-    errno = 0;
-    *value = strtoull(text, NULL, 10);
-    return *text && strspn(text, "0123456789") == strlen(text) && errno == 0 && *value >= least &&
-           *value <= INT64_MAX;
+    void *value = (char *)arguments + option->offset;
+    struct sf_server_options *server = &arguments->server;
+    if (option->flag == OPTION_DRIVE && server->drive)
+        return refuse(command, "this version serves one --drive");
+    if (option->kind == LIST && server->rdma_count == SF_MAX_NICS)
+        return refuse(command, "--%s may be given %d times", option->name, SF_MAX_NICS);
+    if (option->kind == LIST)
+        server->rdma[server->rdma_count++] = text;
+    if (option->kind == TEXT)
+        *(const char **)value = text;
+    if (option->kind == BYTES && !(sf_parse_bytes(text, value) && *(uint64_t *)value > 0))
+        return refuse(command, "--%s needs a size such as 512M or 2G, not \"%s\"", option->name,
+                      text);
+    if (option->kind != NUMBER || sf_parse_number(text, option->least, option->most, value))
+        return -1;
+    if (option->most == INT64_MAX)
+        return refuse(command, "--%s needs a whole number%s, not \"%s\"", option->name,
+                      option->least ? " above 0" : "", text);
+    return refuse(command, "--%s needs a whole number from %" PRIu64 " to %" PRIu64 ", not \"%s\"",
+                  option->name, option->least, option->most, text);
 }
 
-static bool take_value(enum option_flag flag, const char *text, struct arguments *arguments)
+static int take_operands(const struct command *command, size_t count, char **words,
+                         struct arguments *arguments)
 {
-    uint64_t step;
-    switch (flag) {
-    case OPTION_STEP:
-        if (!parse_number(text, 0, &step))
-            return false;
-        arguments->selector.step = (int64_t)step;
-        return true;
-    case OPTION_KEEP:
-        return parse_number(text, 1, &arguments->keep);
-    case OPTION_KEEP_EVERY:
-        return parse_number(text, 1, &arguments->keep_every);
-    case OPTION_TAG:
-        arguments->selector.tag = text;
-        return true;
-    default:
-        return true;
-    }
+    if (count < command->least_operands || count > command->most_operands ||
+        (command->options & OPTION_DRIVE && !arguments->server.drive))
+        return refuse(command, "expected %s", command->operands);
+    if (arguments->keep_every > 0 && arguments->keep == 0)
+        return refuse(command, "--keep-every needs --keep");
+    for (size_t i = 0; i < count; i++)
+        arguments->operands[i] = words[i];
+    arguments->server.plain_data = arguments->given & OPTION_PLAIN_DATA;
+    return -1;
 }
 
 int parse_arguments(const struct command *command, int count, char **words,
@@ -86,7 +129,7 @@ int parse_arguments(const struct command *command, int count, char **words,
             options[used++] =
                 (struct option){known[i].name, known[i].value != NULL, NULL, FIRST_CODE + (int)i};
 
-    *arguments = (struct arguments){.selector.step = -1};
+    *arguments = (struct arguments){.selector.step = -1, .server = SF_SERVER_OPTIONS_DEFAULT};
     for (int code; (code = getopt_long(count, words, ":h", options, NULL)) != -1;) {
         if (code == ':')
             return refuse(command, "%s needs a value", words[optind - 1]);
@@ -98,15 +141,9 @@ int parse_arguments(const struct command *command, int count, char **words,
             return print_help(command);
         const struct known_option *option = &known[code - FIRST_CODE];
         arguments->given |= option->flag;
-        if (!take_value(option->flag, optarg, arguments))
-            return refuse(command, "--%s needs a whole number%s, not \"%s\"", option->name,
-                          option->flag == OPTION_STEP ? "" : " above 0", optarg);
+        int refusal = take_value(command, option, optarg, arguments);
+        if (refusal >= 0)
+            return refusal;
     }
-    if ((size_t)(count - optind) != command->location_count)
-        return refuse(command, "expected %s", command->operands);
-    if (arguments->keep_every > 0 && arguments->keep == 0)
-        return refuse(command, "--keep-every needs --keep");
-    for (size_t i = 0; i < command->location_count; i++)
-        arguments->locations[i] = words[(size_t)optind + i];
-    return -1;
+    return take_operands(command, (size_t)(count - optind), words + optind, arguments);
 }

@@ -2,6 +2,7 @@
 #ifndef SF_CLI_CLI_H
 #define SF_CLI_CLI_H
 
+#include "server/server.h"
 #include "store/choice.h"
 
 #include <jansson.h>
@@ -18,24 +19,41 @@ enum option_flag {
     OPTION_DAMAGED = 1 << 6,
     OPTION_DRY_RUN = 1 << 7,
     OPTION_HELP = 1 << 8,
+    OPTION_LISTEN = 1 << 9,
+    OPTION_DRIVE = 1 << 10,
+    OPTION_COPIES = 1 << 11,
+    OPTION_KEYS = 1 << 12,
+    OPTION_METRICS = 1 << 13,
+    OPTION_POOL = 1 << 14,
+    OPTION_RDMA = 1 << 15,
+    OPTION_TRAFFIC_CLASS = 1 << 16,
+    OPTION_PLAIN_DATA = 1 << 17,
+    OPTION_TIMEOUT = 1 << 18,
+    OPTION_CLIENTS = 1 << 19,
+    OPTION_SIZE = 1 << 20,
+    OPTION_GPU = 1 << 21,
 };
 
 struct arguments {
-    const char *locations[2];
+    const char *operands[2];
     unsigned given; /* option flags */
     struct sf_selector selector;
-    uint64_t keep, keep_every;
+    uint64_t keep, keep_every, copies, clients, size, gpu;
+    struct sf_server_options server;
 };
 
 struct command {
     const char *name, *operands, *summary, *details;
-    size_t location_count;
+    size_t least_operands, most_operands;
     unsigned options;
     /* `catalog` lists the first location. Damage that was found and printed sets `damaged`. */
     sf_status (*run)(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged);
+    /* Instead, for a command that is about no run. */
+    sf_status (*run_alone)(const struct arguments *arguments, bool *failed);
 };
 
-extern const struct command ls_command, show_command, verify_command, prune_command, cp_command;
+extern const struct command ls_command, show_command, verify_command, prune_command, cp_command,
+    serve_command, keygen_command, doctor_command, bench_command;
 
 /* Returns -1 to go on, or the exit status. */
 int parse_arguments(const struct command *command, int count, char **words,

@@ -7,7 +7,7 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     uint64_t bytes;
     SF_TRY(measure_selection(catalog, &arguments->selector, &bytes));
     struct sf_catalog to;
-    sf_status status = sf_catalog_open(&to, arguments->locations[1], SF_VOLUME_CREATE);
+    sf_status status = sf_catalog_open(&to, arguments->operands[1], SF_VOLUME_CREATE);
     if (status == SF_OK)
         status = sf_check_destination(catalog, &to);
     if (status == SF_OK)
@@ -21,7 +21,8 @@ const struct command cp_command = {
     .operands = "FROM_LOCATION TO_LOCATION",
     .summary = "Copy snapshots, checking every byte",
     .details = "Those already there are checked, so run it again to resume, catch up or mend.",
-    .location_count = 2,
+    .least_operands = 2,
+    .most_operands = 2,
     .options = OPTION_STEP | OPTION_TAG,
     .run = run,
 };

@@ -50,6 +50,7 @@ const struct command ls_command = {
     .operands = "LOCATION",
     .summary = "List a run's snapshots, oldest first",
     .details = "It reads only the commits, and notices missing files; `verify` reads the data.",
-    .location_count = 1,
+    .least_operands = 1,
+    .most_operands = 1,
     .run = run,
 };

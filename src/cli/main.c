@@ -3,17 +3,30 @@
 #include <errno.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&ls_command, &show_command, &verify_command,
-                                                 &prune_command, &cp_command};
+static const struct command *const commands[] = {&ls_command,     &show_command,   &verify_command,
+                                                 &prune_command,  &cp_command,     &serve_command,
+                                                 &keygen_command, &doctor_command, &bench_command};
 
 static void print_usage(FILE *stream)
 {
-    fprintf(stream, "Usage: stillframe COMMAND [OPTIONS] LOCATION...\n\n"
-                    "Looks after the snapshots of a training run.\n\nCommands:\n");
+    fprintf(stream, "Usage: stillframe COMMAND [OPTIONS] [LOCATION...]\n\n"
+                    "Looks after the snapshots of a training run. A location is a directory, or\n"
+                    "sf://HOST[:PORT]/RUN.\n\nCommands:\n");
     for (size_t i = 0; i < SF_COUNT(commands); i++)
         fprintf(stream, "  %-8s%s\n", commands[i]->name, commands[i]->summary);
     fprintf(stream, "\n`stillframe COMMAND --help` gives the options; --version the version.\n"
                     "Exit status: 0 success, 1 failure or damage found, 2 wrong usage.\n");
+}
+
+static sf_status run_on_catalog(const struct command *command, const struct arguments *arguments,
+                                bool *damaged)
+{
+    struct sf_catalog catalog;
+    sf_status status = sf_catalog_open(&catalog, arguments->operands[0], SF_VOLUME_EXISTING);
+    if (status == SF_OK)
+        status = command->run(arguments, &catalog, damaged);
+    sf_catalog_close(&catalog);
+    return status;
 }
 
 static int run(const struct command *command, int count, char **words)
@@ -23,12 +36,9 @@ static int run(const struct command *command, int count, char **words)
     if (exit_status >= 0)
         return exit_status;
 
-    struct sf_catalog catalog;
     bool damaged = false;
-    sf_status status = sf_catalog_open(&catalog, arguments.locations[0], SF_VOLUME_EXISTING);
-    if (status == SF_OK)
-        status = command->run(&arguments, &catalog, &damaged);
-    sf_catalog_close(&catalog);
+    sf_status status = command->run ? run_on_catalog(command, &arguments, &damaged)
+                                    : command->run_alone(&arguments, &damaged);
     if (status == SF_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = sf_fail_errno(errno, "cannot write the output");
     if (status != SF_OK) {

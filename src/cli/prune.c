@@ -96,7 +96,8 @@ const struct command prune_command = {
     .operands = "LOCATION",
     .summary = "Remove old snapshots, and what interrupted saves left",
     .details = "The newest snapshot is verified first, and always stays.",
-    .location_count = 1,
+    .least_operands = 1,
+    .most_operands = 1,
     .options = OPTION_KEEP | OPTION_KEEP_EVERY | OPTION_ABANDONED | OPTION_DAMAGED | OPTION_DRY_RUN,
     .run = run,
 };

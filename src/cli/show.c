@@ -88,7 +88,8 @@ const struct command show_command = {
     .operands = "LOCATION",
     .summary = "Describe one snapshot and its tensors",
     .details = "By default, the newest.",
-    .location_count = 1,
+    .least_operands = 1,
+    .most_operands = 1,
     .options = OPTION_STEP | OPTION_TAG,
     .run = run,
 };

@@ -10,7 +10,8 @@ const struct command verify_command = {
     .operands = "LOCATION",
     .summary = "Read every stored byte and check it",
     .details = "Exits with 1 if any snapshot is damaged. It is safe beside a running job.",
-    .location_count = 1,
+    .least_operands = 1,
+    .most_operands = 1,
     .options = OPTION_STEP | OPTION_TAG,
     .run = run,
 };

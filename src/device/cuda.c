@@ -6,7 +6,8 @@
 
 struct cuda_device {
     struct sf_device base;
-    void *context, *copy_stream;
+    int handle;
+    void *context;
     void *kernels[2];
 };
 
@@ -142,20 +143,43 @@ static void release_mark(struct sf_device *device, void *mark)
 static sf_status copy(struct sf_device *device, enum sf_direction direction, uint8_t *to,
                       const uint8_t *from, size_t size)
 {
-    void *stream = cuda(device)->copy_stream;
+    void *stream = device->own_stream;
     return direction == SF_TO_HOST ? CALL(device, cuMemcpyDtoHAsync, to, from, size, stream)
                                    : CALL(device, cuMemcpyHtoDAsync, to, from, size, stream);
 }
 
 static sf_status await_copies(struct sf_device *device)
 {
-    return CALL(device, cuStreamSynchronize, cuda(device)->copy_stream);
+    return CALL(device, cuStreamSynchronize, device->own_stream);
 }
 
 static sf_status await_all(struct sf_device *device)
 {
     enter(device);
     return check(device, "cuCtxSynchronize", leave(driver.cuCtxSynchronize()));
+}
+
+static int attribute(struct sf_device *device, int which)
+{
+    int value = 0;
+    return driver.cuDeviceGetAttribute(&value, which, cuda(device)->handle) == 0 ? value : 0;
+}
+
+static sf_status export_memory(struct sf_device *device, uint8_t *memory, size_t size, int *fd)
+{
+    if (!attribute(device, CUDA_ATTRIBUTE_DMA_BUF))
+        return sf_fail(SF_UNSUPPORTED, "the driver of GPU %d has no dma-buf", device->ordinal);
+    return CALL(device, cuMemGetHandleForAddressRange, fd, memory, size, CUDA_HANDLE_DMA_BUF, 0);
+}
+
+static sf_status flush_nic_writes(struct sf_device *device)
+{
+    /* With no flush to call, the launch of the next kernel is what orders the writes. */
+    if (attribute(device, CUDA_ATTRIBUTE_WRITES_ORDERING) >= CUDA_ORDERED_FOR_OWNER ||
+        !(attribute(device, CUDA_ATTRIBUTE_FLUSH_OPTIONS) & CUDA_FLUSH_FROM_HOST))
+        return SF_OK;
+    return CALL(device, cuFlushGPUDirectRDMAWrites, CUDA_FLUSH_CURRENT_CONTEXT,
+                CUDA_ORDERED_FOR_OWNER);
 }
 
 static const struct sf_device_ops cuda_ops = {
@@ -174,6 +198,8 @@ static const struct sf_device_ops cuda_ops = {
     .copy = copy,
     .await_copies = await_copies,
     .await_all = await_all,
+    .export_memory = export_memory,
+    .flush_nic_writes = flush_nic_writes,
 };
 
 static sf_status open_device(struct cuda_device *self, int ordinal)
@@ -196,7 +222,11 @@ static sf_status open_device(struct cuda_device *self, int ordinal)
                 "sf_digest_jobs"));
     SF_TRY(
         CALL(device, cuModuleGetFunction, &self->kernels[SF_KERNEL_COPY], module, "sf_copy_jobs"));
-    SF_TRY(CALL(device, cuStreamCreate, &self->copy_stream, CUDA_STREAM_NON_BLOCKING));
+    SF_TRY(CALL(device, cuStreamCreate, &device->own_stream, CUDA_STREAM_NON_BLOCKING));
+    self->handle = handle;
+    driver.cuDeviceGetName(device->name, sizeof device->name, handle);
+    driver.cuDeviceGetPCIBusId(device->pci_address, sizeof device->pci_address, handle);
+    driver.cuDriverGetVersion(&device->driver_version);
     device->ops = &cuda_ops;
     return SF_OK;
 }

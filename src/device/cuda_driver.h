@@ -14,6 +14,13 @@ enum {
     CUDA_EVENT_DISABLE_TIMING = 2,
     CUDA_HOST_PORTABLE = 1,
     CUDA_HOST_DEVICE_MAPPED = 2,
+    CUDA_ATTRIBUTE_FLUSH_OPTIONS = 117,
+    CUDA_ATTRIBUTE_WRITES_ORDERING = 118,
+    CUDA_ATTRIBUTE_DMA_BUF = 124,
+    CUDA_FLUSH_FROM_HOST = 1,
+    CUDA_FLUSH_CURRENT_CONTEXT = 0,
+    CUDA_ORDERED_FOR_OWNER = 100,
+    CUDA_HANDLE_DMA_BUF = 1,
 };
 
 /* Handles and device addresses are all pointer-sized, and are declared as pointers. */
@@ -21,6 +28,12 @@ enum {
     X(cuInit, "", unsigned)                                                                        \
     X(cuGetErrorString, "", int, const char **)                                                    \
     X(cuDeviceGet, "", int *, int)                                                                 \
+    X(cuDeviceGetAttribute, "", int *, int, int)                                                   \
+    X(cuDeviceGetName, "", char *, int, int)                                                       \
+    X(cuDeviceGetPCIBusId, "", char *, int, int)                                                   \
+    X(cuDriverGetVersion, "", int *)                                                               \
+    X(cuFlushGPUDirectRDMAWrites, "", int, int)                                                    \
+    X(cuMemGetHandleForAddressRange, "", void *, uint8_t *, size_t, int, unsigned long long)       \
     X(cuDevicePrimaryCtxRetain, "", void **, int)                                                  \
     X(cuCtxPushCurrent, "_v2", void *)                                                             \
     X(cuCtxPopCurrent, "_v2", void **)                                                             \

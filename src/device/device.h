@@ -8,6 +8,9 @@
 struct sf_device {
     const struct sf_device_ops *ops;
     int ordinal;
+    void *own_stream;               /* not ordered against the user's */
+    char name[64], pci_address[16]; /* empty if unknown */
+    int driver_version;             /* such as 13000 */
 };
 
 enum sf_stream_state {
@@ -48,15 +51,21 @@ struct sf_device_ops {
     void (*release_mark)(struct sf_device *device, void *mark);
 
     /*
-     * Queues a copy on stillframe's own stream, which is not ordered against the user's. Fails with
-     * SF_INVALID, and harms nothing, if the device memory is no longer mapped.
+     * Queues a copy on own_stream. Fails with SF_INVALID, and harms nothing, if
+     * the device memory is no longer mapped.
      */
     sf_status (*copy)(struct sf_device *device, enum sf_direction direction, uint8_t *to,
                       const uint8_t *from, size_t size);
+    /* Waits for all work on own_stream. */
     sf_status (*await_copies)(struct sf_device *device);
 
     /* Waits for all streams. */
     sf_status (*await_all)(struct sf_device *device);
+
+    /* Makes a dma-buf of whole pages from allocate(), for a NIC. The caller closes `fd`. */
+    sf_status (*export_memory)(struct sf_device *device, uint8_t *memory, size_t size, int *fd);
+    /* After this, kernels see all that a NIC has finished writing to the device. */
+    sf_status (*flush_nic_writes)(struct sf_device *device);
 };
 
 /* Opens a device on first use. It stays open for the life of the process. */

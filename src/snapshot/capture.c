@@ -182,6 +182,7 @@ static void release(struct sf_flow *flow, struct sf_block *block)
 {
     if (block->slot)
         sf_staging_give(&flow->staging, block->slot);
+    flow->direct_out -= block->direct_digests != NULL;
     flow->finished++;
     sf_notify(&flow->monitor);
 }
@@ -251,7 +252,8 @@ void sf_capture_add_stats(struct sf_capture *capture, struct sf_stats *stats)
     sf_unlock(&flow->monitor);
 }
 
-sf_status sf_capture_open(uint64_t staging_limit, uint64_t spare_limit, struct sf_capture **opened)
+sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint64_t spare_limit,
+                          struct sf_capture **opened)
 {
     struct sf_capture *capture = sf_allocate(1, sizeof *capture);
     if (!capture)
@@ -259,6 +261,7 @@ sf_status sf_capture_open(uint64_t staging_limit, uint64_t spare_limit, struct s
     sf_monitor_init(&capture->flow.monitor);
     capture->flow.staging =
         (struct sf_staging){.monitor = &capture->flow.monitor, .limit_bytes = staging_limit};
+    capture->flow.volume = volume;
     capture->spare_limit = spare_limit;
     size_t workers = sf_min(sf_cpu_count(), MAX_WORKERS);
     capture->max_growers =

@@ -6,7 +6,7 @@
 
 struct sf_capture;
 
-sf_status sf_capture_open(uint64_t staging_limit, uint64_t spare_limit,
+sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint64_t spare_limit,
                           struct sf_capture **capture);
 void sf_capture_close(struct sf_capture *capture);
 

@@ -14,7 +14,7 @@ struct sf_checkpointer {
     struct sf_capture *capture;
     struct sf_writer writer;
     struct sf_schedule schedule;
-    uint64_t staging_limit;
+    uint64_t staging_limit, spare_limit;
     enum sf_start start;
     bool may_write;
     bool partly_restored;
@@ -53,8 +53,11 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
                        const struct sf_options *options)
 {
     SF_TRY(sf_volume_open(location, SF_VOLUME_CREATE, &self->volume));
-    SF_TRY(sf_capture_open(options->staging_bytes, options->spare_bytes, &self->capture));
+    SF_TRY(sf_capture_open(self->volume, options->staging_bytes, options->spare_bytes,
+                           &self->capture));
     self->staging_limit = options->staging_bytes;
+    self->spare_limit = options->spare_bytes;
+    self->writer.outage.limit_seconds = (double)options->outage_seconds;
     self->start = options->start;
     self->may_write = options->start != SF_START_RESUME;
     self->schedule.every = options->every;
@@ -92,12 +95,20 @@ sf_status sf_open(const char *location, const struct sf_options *given, sf_check
     return status;
 }
 
-static int64_t dropped_step(struct sf_checkpointer *self)
+static sf_status check_none_dropped(struct sf_checkpointer *self)
 {
     sf_lock(&self->writer.monitor);
     int64_t step = self->writer.dropped_step;
+    sf_status cause = self->writer.dropped_for;
     sf_unlock(&self->writer.monitor);
-    return step;
+    if (step < 0)
+        return SF_OK;
+    return sf_fail(
+        cause,
+        "step %" PRId64 " is not in %s: %s, and no later step retook it. End the run with save()%s",
+        step, self->volume->location,
+        cause == SF_TORN ? "a tensor changed while it was being copied" : "the server was away",
+        cause == SF_TORN ? ", or call fence() before the change" : "");
 }
 
 sf_status sf_close(sf_checkpointer *self)
@@ -105,13 +116,8 @@ sf_status sf_close(sf_checkpointer *self)
     if (!self)
         return SF_OK;
     sf_status status = sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER);
-    if (status == SF_OK && dropped_step(self) >= 0)
-        status =
-            sf_fail(SF_TORN,
-                    "step %" PRId64 " is not in %s: a tensor changed while it was being copied, "
-                    "and no later step retook it. End the run with save(), or call fence() "
-                    "before the change",
-                    dropped_step(self), self->volume->location);
+    if (status == SF_OK)
+        status = check_none_dropped(self);
     sf_writer_stop(&self->writer);
     free_checkpointer(self);
     return status;
@@ -153,6 +159,16 @@ static void charge(struct sf_checkpointer *self, double blocked_seconds, double 
     sf_unlock(&self->writer.monitor);
 }
 
+static bool step_is_due(struct sf_checkpointer *self, int64_t step, double now, bool busy)
+{
+    sf_lock(&self->writer.monitor);
+    busy |= self->writer.offline;
+    bool retake = !busy && self->writer.dropped_step >= 0;
+    sf_unlock(&self->writer.monitor);
+    return step != self->schedule.last_step &&
+           (retake || sf_schedule_due(&self->schedule, step, now, busy));
+}
+
 sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int timeout_ms,
                  bool *due)
 {
@@ -171,9 +187,7 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
         SF_TRY(status);
 
     double now = sf_now_seconds();
-    if (reason == SF_FOR_STEP &&
-        (step == schedule->last_step ||
-         !(sf_schedule_due(schedule, step, now, busy) || (!busy && dropped_step(self) >= 0)))) {
+    if (reason == SF_FOR_STEP && !step_is_due(self, step, now, busy)) {
         schedule->last_step = step;
         return SF_OK;
     }
@@ -206,6 +220,8 @@ static sf_status start_order(struct sf_checkpointer *self, const struct sf_state
     order->step = self->due_step;
     order->called_at = self->due_at;
     order->may_retake = self->due_reason == SF_FOR_STEP;
+    order->may_skip = order->may_retake && self->schedule.every == SF_AUTO &&
+                      !sf_schedule_keeps(&self->schedule, order->step);
     SF_TRY(sf_check_tag(tag));
     SF_TRY(sf_plan_build(state, &self->writer.restless, self->staging_limit, &order->plan));
     SF_TRY(copy_text(tag, &order->tag));
@@ -288,7 +304,7 @@ void sf_get_stats(sf_checkpointer *self, struct sf_stats *out)
     struct sf_stats stats = self->writer.stats;
     sf_unlock(&self->writer.monitor);
     sf_capture_add_stats(self->capture, &stats);
-    stats.io = self->volume->ops->describe(self->volume);
+    sf_volume_describe_route(self->volume, &stats);
     stats.size = sf_min(out->size, sizeof stats);
     memcpy(out, &stats, stats.size);
 }
@@ -345,6 +361,7 @@ sf_status sf_restore(sf_checkpointer *self, const struct sf_state *state,
     sf_status status =
         starting_over ? SF_EMPTY : sf_reader_open(self->volume->location, selector, &reader);
     if (status == SF_OK) {
+        sf_reader_limit_spare(reader, self->spare_limit);
         struct sf_target *targets = sf_allocate(state->tensor_count, sizeof *targets);
         status = targets ? read_newest_intact(self, reader, state, targets) : sf_fail_memory();
         free(targets);

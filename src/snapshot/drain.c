@@ -44,33 +44,68 @@ static void pass_on(struct sf_lane *lane, struct sf_block **copied)
     *copied = NULL;
 }
 
+static struct sf_block *copy_block(struct sf_lane *lane, struct sf_block *copied)
+{
+    struct sf_flow *flow = lane->flow;
+    struct sf_block *block = &lane->blocks[lane->taken++];
+    sf_flow_start_block(flow, block);
+    sf_unlock(&flow->monitor);
+    sf_status status = block->slot ? queue_block(lane, block) : SF_OK;
+    sf_lock(&flow->monitor);
+    sf_error_keep(&flow->error, status);
+    /* Waking the workers is slow, so it is done while the next block is on the link. */
+    pass_on(lane, &copied);
+    sf_unlock(&flow->monitor);
+    status = lane->device->ops->await_copies(lane->device);
+    sf_lock(&flow->monitor);
+    sf_error_keep(&flow->error, status);
+    return block;
+}
+
+/* Hands the next spare area's blocks straight to the writer, if its NIC can read them there. */
+static void offer_spare(struct sf_lane *lane)
+{
+    struct sf_flow *flow = lane->flow;
+    struct sf_spare_area *area = lane->blocks[lane->taken].spare_area;
+    size_t first = lane->taken, end = first;
+    while (end < lane->block_count && lane->blocks[end].spare_area == area)
+        end++;
+    bool wanted = flow->error.status == SF_OK, torn = false;
+    sf_unlock(&flow->monitor);
+    bool direct = wanted && sf_volume_reaches(flow->volume, &area->region);
+    sf_status status = direct ? sf_lane_make_direct(lane, first, end, &torn) : SF_OK;
+    sf_lock(&flow->monitor);
+    sf_error_keep(&flow->error, status);
+    flow->torn |= torn;
+    if (!direct || status != SF_OK)
+        return;
+    for (size_t i = first; i < end; i++)
+        sf_queue_push(&flow->ready, &lane->blocks[i]);
+    flow->direct_out += end - first;
+    lane->taken = lane->drained = end;
+    sf_notify(&flow->monitor);
+}
+
 static void drain_blocks(struct sf_lane *lane)
 {
     struct sf_flow *flow = lane->flow;
     struct sf_block *copied = NULL;
+    const struct sf_spare_area *offered = NULL;
     while (lane->taken < lane->block_count) {
-        /* The host's blocks get slots first, because the call is waiting for them. */
-        while (lane->held || !sf_flow_can_start_block(flow) ||
-               flow->host_taken < flow->host_blocks) {
+        const struct sf_spare_area *area = lane->blocks[lane->taken].spare_area;
+        if (area && area != offered) {
+            /* A fence may be waiting for the block before, and the spare is slow to fill. */
+            pass_on(lane, &copied);
+            offered = area;
+            offer_spare(lane);
+        } else if (lane->held || !sf_flow_can_start_block(flow) ||
+                   flow->host_taken < flow->host_blocks) {
+            /* The host's blocks get slots first, because the call is waiting for them. */
             pass_on(lane, &copied);
             sf_await(&flow->monitor);
+        } else {
+            copied = copy_block(lane, copied);
         }
-        struct sf_block *block = &lane->blocks[lane->taken++];
-        sf_flow_start_block(flow, block);
-        /* A fence may be waiting for the block before, and the spare is slow to fill. */
-        if (block->spare_area)
-            pass_on(lane, &copied);
-        sf_unlock(&flow->monitor);
-        sf_status status = block->slot ? queue_block(lane, block) : SF_OK;
-        sf_lock(&flow->monitor);
-        sf_error_keep(&flow->error, status);
-        /* Waking the workers is slow, so it is done while the next block is on the link. */
-        pass_on(lane, &copied);
-        sf_unlock(&flow->monitor);
-        status = lane->device->ops->await_copies(lane->device);
-        sf_lock(&flow->monitor);
-        sf_error_keep(&flow->error, status);
-        copied = block;
     }
     pass_on(lane, &copied);
 }
@@ -82,12 +117,12 @@ static void drain(struct sf_lane *lane)
     sf_unlock(&flow->monitor);
     sf_status status = device->ops->await_mark(device, lane->digested);
     for (size_t i = 0; status == SF_OK && i < lane->job_count; i++)
-        lane->plan->manifest.chunks[lane->first_chunk + i].digest = lane->jobs[i].digest;
+        lane->plan->manifest.chunks[lane->first_chunk + i].digest = lane->list.jobs[i].digest;
     sf_lock(&flow->monitor);
     sf_error_keep(&flow->error, status);
     drain_blocks(lane);
 
-    while (lane->moving)
+    while (lane->moving || flow->direct_out > 0)
         sf_await(&flow->monitor);
     sf_unlock(&flow->monitor);
     /* After a failure, nothing else has waited for the kernels that still use the jobs. */

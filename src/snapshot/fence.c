@@ -18,11 +18,11 @@ static sf_status fill_spare(struct sf_lane *lane, struct sf_spare_area *area, si
     uint64_t used = 0;
     for (size_t i = first; i < end; i++) {
         struct sf_block *block = &lane->blocks[i];
-        block->spare = area->memory + used;
+        block->spare = area->region.data + used;
         used += block->size;
         for (size_t chunk = block->first_chunk; chunk < block->first_chunk + block->chunk_count;
              chunk++)
-            lane->jobs[chunk - lane->first_chunk].copy_to =
+            lane->list.jobs[chunk - lane->first_chunk].copy_to =
                 block->spare + sf_offset_in(lane->plan, block, chunk);
     }
     const struct sf_block *last = &lane->blocks[end - 1];
@@ -61,12 +61,23 @@ static bool move_to_spare(struct sf_lane *lane, enum sf_moment moment, size_t en
     sf_lane_note_spare(lane);
 
     struct sf_spare_area *area = &lane->spare.areas[moment];
-    size_t first = first_movable(lane, end, area->size, &bytes);
+    size_t first = first_movable(lane, end, area->region.size, &bytes);
     sf_status status = first < end ? fill_spare(lane, area, first, end, stream) : SF_OK;
     sf_error_keep(&flow->error, status);
     lane->moving = false;
     sf_notify(&flow->monitor);
     return first < end && status == SF_OK;
+}
+
+/* With GPUDirect and a spare that the user has made large enough, no byte need touch the host. */
+static bool wants_all_in_spare(const struct sf_lane *lane)
+{
+    uint64_t limit = lane->spare.limit_bytes;
+    if (limit == SF_AUTO || lane->block_count == 0)
+        return false;
+    const struct sf_block *last = &lane->blocks[lane->block_count - 1];
+    return last->offset + last->size - lane->blocks->offset <= limit &&
+           sf_volume_reaches(lane->flow->volume, NULL);
 }
 
 static bool would_idle(struct sf_lane *lane, void *stream)
@@ -88,8 +99,10 @@ double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void
     bool at_call = protection == SF_PROTECT_UNSTABLE || protection == SF_PROTECT_ALL;
     bool may_move = protection == SF_PROTECT_STABLE;
     double idle_since = sf_now_seconds();
+    size_t to_move = at_call && wants_all_in_spare(lane) ? lane->block_count : end;
     sf_lock(&flow->monitor);
-    bool moved = at_call && exposed(lane, end) && move_to_spare(lane, SF_AT_CALL, end, stream);
+    bool moved =
+        at_call && exposed(lane, to_move) && move_to_spare(lane, SF_AT_CALL, to_move, stream);
     if (lane->held)
         sf_notify(&flow->monitor);
     lane->held = false;

@@ -2,6 +2,7 @@
  * The blocks of one snapshot on their way, shared by the capture's threads under one lock.
  *
  *   GPU --lane--> staged --worker: check--> ready --writer--> finished
+ *   GPU --lane: check in the spare------> ready
  *   host --worker: copy and digest--------> ready
  *
  * Every block reaches `finished`. After a failure it does so with no work done.
@@ -19,8 +20,10 @@ struct sf_block_queue {
 struct sf_flow {
     struct sf_monitor monitor;
     struct sf_staging staging;
+    struct sf_volume *volume;
     struct sf_plan *plan; /* NULL between snapshots */
     size_t host_blocks, host_taken, host_copied, finished;
+    size_t direct_out; /* blocks that a NIC may be reading from a spare */
     struct sf_block_queue staged, ready;
     struct sf_error error;
     bool torn, stopping;

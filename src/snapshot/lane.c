@@ -4,8 +4,8 @@ sf_status sf_lane_launch(struct sf_lane *lane, void *stream, enum sf_kernel kern
                          size_t first_job, size_t end_job, void **mark)
 {
     struct sf_device *device = lane->device;
-    SF_TRY(
-        device->ops->launch(device, stream, kernel, lane->jobs + first_job, end_job - first_job));
+    SF_TRY(device->ops->launch(device, stream, kernel, lane->list.jobs + first_job,
+                               end_job - first_job));
     sf_status status = device->ops->set_mark(device, stream, mark);
     /* With no mark, nothing could tell later when the kernel is done with the jobs. */
     if (status != SF_OK)
@@ -63,23 +63,10 @@ static bool stable_jobs_match(const struct sf_lane *lane, size_t count, size_t u
 {
     bool match = count == lane->job_count && unstable == lane->unstable_jobs;
     for (size_t i = unstable; match && i < count; i++)
-        match =
-            lane->jobs[i].source == lane->plan->sources[lane->first_chunk + i].data &&
-            lane->jobs[i].size == lane->plan->manifest.chunks[lane->first_chunk + i].stored_bytes;
+        match = lane->list.jobs[i].source == lane->plan->sources[lane->first_chunk + i].data &&
+                lane->list.jobs[i].size ==
+                    lane->plan->manifest.chunks[lane->first_chunk + i].stored_bytes;
     return match;
-}
-
-static sf_status reserve_jobs(struct sf_lane *lane, size_t count)
-{
-    if (count <= lane->job_capacity)
-        return SF_OK;
-    if (lane->jobs)
-        lane->device->ops->release_jobs(lane->device, lane->jobs);
-    lane->jobs = NULL;
-    lane->job_capacity = lane->job_count = lane->unstable_jobs = 0;
-    SF_TRY(lane->device->ops->allocate_jobs(lane->device, 2 * count, &lane->jobs));
-    lane->job_capacity = 2 * count;
-    return SF_OK;
 }
 
 sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *stream)
@@ -90,15 +77,16 @@ sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *strea
         lane->ahead && lane->ahead_stream == stream && stable_jobs_match(lane, count, unstable);
     if (!stable_done)
         sf_lane_forget_ahead(lane);
-    SF_TRY(reserve_jobs(lane, count));
+    lane->job_count = lane->unstable_jobs = 0;
+    if (count == 0)
+        return SF_OK;
+    SF_TRY(sf_job_list_reserve(&lane->list, lane->device, count));
     lane->job_count = count;
     lane->unstable_jobs = unstable;
     for (size_t i = 0; i < (stable_done ? unstable : count); i++)
-        lane->jobs[i] =
+        lane->list.jobs[i] =
             (struct sf_job){.source = plan->sources[lane->first_chunk + i].data,
                             .size = plan->manifest.chunks[lane->first_chunk + i].stored_bytes};
-    if (count == 0)
-        return SF_OK;
 
     SF_TRY(check_not_recording(lane, stream));
     SF_TRY(sf_lane_launch(lane, stream, SF_KERNEL_DIGEST, 0, stable_done ? unstable : count,
@@ -146,8 +134,8 @@ void sf_lane_close(struct sf_lane *lane)
     pthread_join(lane->thread, NULL);
     sf_lane_forget_ahead(lane);
     sf_spare_free(&lane->spare);
-    if (lane->jobs)
-        lane->device->ops->release_jobs(lane->device, lane->jobs);
+    sf_job_list_free(&lane->list, lane->device);
+    sf_job_list_free(&lane->checks, lane->device);
     if (lane->digested)
         lane->device->ops->release_mark(lane->device, lane->digested);
     free(lane);

@@ -2,6 +2,7 @@
 #ifndef SF_SNAPSHOT_LANE_H
 #define SF_SNAPSHOT_LANE_H
 
+#include "device/job_list.h"
 #include "snapshot/flow.h"
 #include "snapshot/spare.h"
 
@@ -12,11 +13,13 @@ struct sf_lane {
     pthread_t thread;
 
     /* One job for each chunk, the stable ones last. They stay for the next snapshot to reuse. */
-    struct sf_job *jobs;
-    size_t job_capacity, job_count, unstable_jobs, first_chunk;
+    struct sf_job_list list;
+    size_t job_count, unstable_jobs, first_chunk;
     void *digested; /* a mark */
     bool ahead;
     void *ahead_stream;
+
+    struct sf_job_list checks; /* the drain thread's */
 
     struct sf_plan *plan;
     struct sf_block *blocks;
@@ -67,5 +70,8 @@ void sf_lane_note_spare(struct sf_lane *lane);
 
 /* The drain thread. */
 void *sf_lane_run(void *context);
+
+/* For that thread, without the lock: readies all the blocks of one spare area for a NIC. */
+sf_status sf_lane_make_direct(struct sf_lane *lane, size_t first, size_t end, bool *torn);
 
 #endif

@@ -18,6 +18,7 @@ struct sf_block {
     struct sf_slot *slot;
     struct sf_spare_area *spare_area; /* or NULL: the block is read from its tensors */
     uint8_t *spare;
+    const struct sf_digest *direct_digests; /* if it has no slot, since the NIC reads the spare */
     struct sf_block *next;
     struct sf_io io;
 };

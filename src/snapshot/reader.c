@@ -2,6 +2,7 @@
 #include "snapshot/reader.h"
 
 #include "base/log.h"
+#include "snapshot/spare.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -34,6 +35,7 @@ sf_status sf_reader_open(const char *location, const struct sf_selector *selecto
         return status;
     }
     *opened = reader;
+    reader->spare_limit = SF_AUTO;
     present(reader);
     return SF_OK;
 }
@@ -41,6 +43,11 @@ sf_status sf_reader_open(const char *location, const struct sf_selector *selecto
 const struct sf_contents *sf_reader_contents(const sf_reader *reader)
 {
     return &reader->contents;
+}
+
+void sf_reader_limit_spare(sf_reader *reader, uint64_t spare_bytes)
+{
+    reader->spare_limit = spare_bytes;
 }
 
 sf_status sf_reader_fall_back(sf_reader *reader)
@@ -62,6 +69,7 @@ void sf_reader_close(sf_reader *reader)
 struct reading {
     struct sf_fetch fetch;
     size_t capacity;
+    uint64_t spare_limit;
     struct sf_device *devices[SF_MAX_DEVICES];
 };
 
@@ -75,6 +83,8 @@ static sf_status find_device(struct reading *reading, int64_t ordinal, struct sf
         /* Work that is still queued could write to the targets after the restore has. */
         SF_TRY((*device)->ops->await_all(*device));
         reading->fetch.pin_for = reading->devices[ordinal] = *device;
+        reading->fetch.spare_bytes = sf_spare_limit(
+            &(struct sf_spare){.device = *device, .limit_bytes = reading->spare_limit});
     }
     *device = reading->devices[ordinal];
     return SF_OK;
@@ -115,7 +125,7 @@ static sf_status deliver(void *context, const struct sf_extent *extent)
     for (size_t i = 0; i < extent->piece_count && status == SF_OK; i++) {
         struct sf_piece *piece = &extent->pieces[i];
         const uint8_t *from =
-            extent->data + (piece->chunk.offset - extent->offset) + piece->skip_bytes;
+            extent->buffer->data + (piece->chunk.offset - extent->offset) + piece->skip_bytes;
         if (!piece->device) {
             memcpy(piece->to, from, piece->size_bytes);
             continue;
@@ -180,7 +190,8 @@ sf_status sf_reader_read(sf_reader *reader, const struct sf_target *targets, siz
     const char *location = reader->choice.catalog.volume->location;
     if (!reader->choice.listed)
         return sf_fail(SF_INVALID, "the reader has no snapshot left. Close it");
-    struct reading reading = {.fetch = {.deliver = deliver, .context = &reading}};
+    struct reading reading = {.fetch = {.deliver = deliver, .context = &reading},
+                              .spare_limit = reader->spare_limit};
     sf_status status = read_targets(&reading, part, targets, count);
     free(reading.fetch.pieces);
     if (status != SF_OK) {

@@ -6,6 +6,7 @@
 struct sf_reader {
     struct sf_choice choice;
     struct sf_error damage; /* of the chosen snapshot */
+    uint64_t spare_limit;
     struct sf_name_text name;
     struct sf_snapshot_info info;
     struct sf_contents contents;

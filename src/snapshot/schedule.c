@@ -19,7 +19,7 @@ double sf_schedule_interval(const struct sf_schedule *schedule)
 
 bool sf_schedule_due(const struct sf_schedule *schedule, int64_t step, double now, bool store_busy)
 {
-    if (schedule->keep_every > 0 && (uint64_t)step % schedule->keep_every == 0)
+    if (sf_schedule_keeps(schedule, step))
         return true;
     /* A multiple that the caller steps over still counts. */
     if (schedule->every != SF_AUTO)

@@ -19,6 +19,11 @@ struct sf_schedule {
 /* What SF_AUTO leaves between snapshots; 0 for a fixed number of steps. */
 double sf_schedule_interval(const struct sf_schedule *schedule);
 
+static inline bool sf_schedule_keeps(const struct sf_schedule *schedule, int64_t step)
+{
+    return schedule->keep_every > 0 && (uint64_t)step % schedule->keep_every == 0;
+}
+
 /* For a step after last_step. */
 bool sf_schedule_due(const struct sf_schedule *schedule, int64_t step, double now, bool store_busy);
 

@@ -6,21 +6,14 @@
 #define LEFT_FOR_TRAINING_BYTES SF_GIB
 #define KEPT_BYTES (128 * SF_MIB)
 #define GRANULE_BYTES (2 * SF_MIB)
+#define PAGE_BYTES (4 * SF_KIB)
 
 uint64_t sf_spare_bytes(const struct sf_spare *spare)
 {
-    return spare->areas[SF_AT_CALL].size + spare->areas[SF_AT_FENCE].size;
+    return spare->areas[SF_AT_CALL].region.size + spare->areas[SF_AT_FENCE].region.size;
 }
 
-static void release(struct sf_spare *spare, struct sf_spare_area *area)
-{
-    if (area->memory)
-        spare->device->ops->release(spare->device, area->memory);
-    area->memory = NULL;
-    area->size = 0;
-}
-
-static uint64_t limit_now(const struct sf_spare *spare)
+uint64_t sf_spare_limit(const struct sf_spare *spare)
 {
     if (spare->limit_bytes != SF_AUTO)
         return spare->limit_bytes;
@@ -31,21 +24,23 @@ static uint64_t limit_now(const struct sf_spare *spare)
 void sf_spare_reserve(struct sf_spare *spare, enum sf_moment moment, uint64_t wanted_bytes,
                       uint64_t useful_bytes)
 {
-    struct sf_spare_area *area = &spare->areas[moment];
+    struct sf_region *area = &spare->areas[moment].region;
     if (spare->stay_small && spare->limit_bytes == SF_AUTO)
         wanted_bytes = sf_min(wanted_bytes, KEPT_BYTES);
     if (area->size >= wanted_bytes || spare->limit_bytes == 0)
         return;
-    uint64_t limit = limit_now(spare);
+    uint64_t limit = sf_spare_limit(spare);
+    /* At a call the other area is empty, and may make way. */
+    if (moment == SF_AT_CALL && wanted_bytes + spare->areas[SF_AT_FENCE].region.size > limit &&
+        spare->limit_bytes != SF_AUTO)
+        sf_region_close(&spare->areas[SF_AT_FENCE].region);
     uint64_t room = limit - sf_min(limit, sf_spare_bytes(spare) - area->size);
-    uint64_t size = sf_min(sf_align_up(wanted_bytes, GRANULE_BYTES), room);
+    uint64_t size =
+        sf_min(sf_align_up(wanted_bytes, GRANULE_BYTES), room / PAGE_BYTES * PAGE_BYTES);
     bool refused = false;
     if (size > area->size && size >= useful_bytes) {
-        release(spare, area);
-        uint8_t *memory;
-        refused = spare->device->ops->allocate(spare->device, size, &memory) != SF_OK;
-        if (!refused)
-            *area = (struct sf_spare_area){memory, size, area->filled};
+        sf_region_close(area);
+        refused = sf_region_open_device(area, size, spare->device) != SF_OK;
     }
     if (refused || (spare->limit_bytes == SF_AUTO && area->size < wanted_bytes))
         sf_warn_once(
@@ -57,14 +52,15 @@ void sf_spare_reserve(struct sf_spare *spare, enum sf_moment moment, uint64_t wa
 void sf_spare_trim(struct sf_spare *spare)
 {
     for (int moment = 0; moment < SF_MOMENTS; moment++)
-        if (spare->limit_bytes == SF_AUTO && spare->areas[moment].size > KEPT_BYTES)
-            release(spare, &spare->areas[moment]);
+        if (spare->limit_bytes == SF_AUTO && spare->areas[moment].region.size > KEPT_BYTES)
+            sf_region_close(&spare->areas[moment].region);
 }
 
 void sf_spare_free(struct sf_spare *spare)
 {
     for (int moment = 0; moment < SF_MOMENTS; moment++) {
-        release(spare, &spare->areas[moment]);
+        sf_region_close(&spare->areas[moment].region);
+        free(spare->areas[moment].digests);
         if (spare->areas[moment].filled)
             spare->device->ops->release_mark(spare->device, spare->areas[moment].filled);
     }

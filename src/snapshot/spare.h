@@ -2,15 +2,15 @@
 #ifndef SF_SNAPSHOT_SPARE_H
 #define SF_SNAPSHOT_SPARE_H
 
-#include "device/device.h"
+#include "device/region.h"
 
 /* A snapshot fills each area at most once. */
 enum sf_moment { SF_AT_CALL, SF_AT_FENCE, SF_MOMENTS };
 
 struct sf_spare_area {
-    uint8_t *memory;
-    uint64_t size;
-    void *filled; /* a mark */
+    struct sf_region region;
+    void *filled;              /* a mark */
+    struct sf_digest *digests; /* of each MiB, when a NIC reads it */
 };
 
 struct sf_spare {
@@ -26,6 +26,9 @@ void sf_spare_reserve(struct sf_spare *spare, enum sf_moment moment, uint64_t wa
 
 /* After a drain: gives back large areas that the user did not budget for. */
 void sf_spare_trim(struct sf_spare *spare);
+
+/* What it may hold, as of now. */
+uint64_t sf_spare_limit(const struct sf_spare *spare);
 
 uint64_t sf_spare_bytes(const struct sf_spare *spare);
 void sf_spare_free(struct sf_spare *spare);

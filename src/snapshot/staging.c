@@ -29,7 +29,7 @@ void sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted
             continue;
         }
         struct sf_slot *slot = sf_staging_take(staging);
-        sf_host_buffer_close(&slot->buffer);
+        sf_region_close(&slot->buffer);
         free(slot);
         staging->count--;
     }
@@ -61,7 +61,7 @@ sf_status sf_staging_grow(struct sf_staging *staging)
     if (status == SF_OK && staging->limit_bytes == SF_AUTO)
         status = check_room(held_bytes, slot_bytes);
     if (status == SF_OK)
-        status = sf_host_buffer_open(&slot->buffer, slot_bytes, pin_for);
+        status = sf_region_open_host(&slot->buffer, slot_bytes, pin_for);
 
     sf_lock(staging->monitor);
     staging->being_made--;

@@ -6,10 +6,10 @@
 #define SF_SNAPSHOT_STAGING_H
 
 #include "base/system.h"
-#include "device/host.h"
+#include "device/region.h"
 
 struct sf_slot {
-    struct sf_host_buffer buffer;
+    struct sf_region buffer;
     struct sf_slot *next;
 };
 

@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 
+#define PROBE_SECONDS 1.0
 enum { TORN_NAMES_SHOWN = 3 };
 
 void sf_order_free(struct sf_order *order)
@@ -48,12 +49,16 @@ static sf_status write_data(struct sf_writer *writer, struct sf_order *order, st
     struct sf_segment *segment = NULL;
     sf_capture_report(writer->capture, create_segment(writer, order, id, &segment));
     for (struct sf_block *block; (block = sf_capture_next(writer->capture)) && segment;) {
-        block->io = (struct sf_io){.write = true,
-                                   .data = block->slot->buffer.data,
-                                   .offset = block->offset,
-                                   .size = block->size,
-                                   .done = on_written,
-                                   .owner = writer->capture};
+        bool direct = block->direct_digests;
+        block->io =
+            (struct sf_io){.write = true,
+                           .data = direct ? block->spare : block->slot->buffer.data,
+                           .region = direct ? &block->spare_area->region : &block->slot->buffer,
+                           .digests = block->direct_digests,
+                           .offset = block->offset,
+                           .size = block->size,
+                           .done = on_written,
+                           .owner = writer->capture};
         segment->volume->ops->submit(segment, &block->io);
     }
     sf_status status = sf_capture_finish(writer->capture);
@@ -127,7 +132,9 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
 {
     struct sf_error cause = {0};
     sf_error_keep(&cause, status);
-    if (id.attempt > 0 && sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED)
+    /* What stays on a server that is away goes with the next pruning. */
+    if (id.attempt > 0 && status != SF_UNREACHABLE &&
+        sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED)
         status = SF_SUPERSEDED;
     else
         sf_error_raise(&cause);
@@ -145,6 +152,13 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
     return status == SF_INVALID ? SF_IO : status;
 }
 
+static bool may_drop(struct sf_writer *writer, const struct sf_order *order, sf_status status)
+{
+    return (status == SF_LOST ? order->may_retake : status == SF_UNREACHABLE && order->may_skip) &&
+           sf_outage_allows_drop(&writer->outage, writer->attempt.catalog.volume, order->step,
+                                 order->called_at);
+}
+
 /* Returns whether it was committed. */
 static bool carry_out(struct sf_writer *writer, struct sf_order *order)
 {
@@ -152,21 +166,26 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
     struct sf_index index = index_of(&order->plan);
     commit.stored_bytes = sf_index_segment_bytes(&index);
     sf_status status = write_data(writer, order, &commit.id);
-    bool torn = status == SF_TORN;
-    if (torn)
-        status = handle_tear(writer, order);
-    else if (status == SF_OK)
+    if (status == SF_OK)
         status = sf_attempt_commit(&writer->attempt, &order->plan.manifest, commit);
+    sf_status outcome = status;
+    if (status == SF_TORN)
+        status = handle_tear(writer, order);
+    else if (may_drop(writer, order, status))
+        status = SF_OK;
     if (status != SF_OK)
         status = explain(writer, order, commit.id, status);
-    bool committed = status == SF_OK && !torn;
+    bool committed = outcome == SF_OK, dropped = status == SF_OK && !committed;
 
     sf_lock(&writer->monitor);
     sf_error_keep(&writer->unreported, status);
-    writer->dropped_step = status == SF_OK && torn ? order->step : -1;
-    writer->stats.dropped += status == SF_OK && torn;
+    writer->dropped_step = dropped ? order->step : -1;
+    writer->dropped_for = outcome;
+    writer->offline = dropped && outcome == SF_UNREACHABLE;
+    writer->stats.dropped += dropped;
     writer->stats.failed += status != SF_OK;
     if (committed) {
+        writer->outage.since = 0;
         writer->stats.committed++;
         writer->stats.durable_step = order->step;
         writer->stats.written_bytes += commit.stored_bytes;
@@ -179,6 +198,21 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
     return committed;
 }
 
+/* Entered and left with the lock. */
+static void await_order(struct sf_writer *writer)
+{
+    if (!writer->offline) {
+        sf_await(&writer->monitor);
+    } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + PROBE_SECONDS)) {
+        sf_unlock(&writer->monitor);
+        sf_status status = sf_outage_probe(&writer->outage, writer->attempt.catalog.volume);
+        sf_lock(&writer->monitor);
+        writer->offline = status == SF_PENDING;
+        if (status != SF_PENDING && !writer->order)
+            sf_error_keep(&writer->unreported, status);
+    }
+}
+
 static void *run(void *context)
 {
     struct sf_writer *writer = context;
@@ -186,7 +220,7 @@ static void *run(void *context)
     while (writer->order || !writer->stopping) {
         struct sf_order *order = writer->order;
         if (!order) {
-            sf_await(&writer->monitor);
+            await_order(writer);
             continue;
         }
         sf_unlock(&writer->monitor);

@@ -3,13 +3,15 @@
 #define SF_SNAPSHOT_WRITER_H
 
 #include "snapshot/capture.h"
+#include "snapshot/outage.h"
 #include "store/attempt.h"
 
 struct sf_order {
     struct sf_plan plan;
     int64_t step;
     char *tag, *extra;
-    bool may_retake; /* if it is torn */
+    bool may_retake; /* if it is torn, or lost by the server */
+    bool may_skip;   /* if the server is away */
     double called_at;
 };
 
@@ -22,13 +24,16 @@ struct sf_writer {
     /* The thread's; the caller may use these while it is idle, and `restless` while no order is. */
     struct sf_attempt attempt;
     struct sf_restless restless;
+    struct sf_outage outage;
 
     pthread_t thread;
     struct sf_monitor monitor;
     struct sf_order *order;
     bool pruning, stopping;
+    bool offline; /* since the latest snapshot was dropped, the server has not answered */
     struct sf_error unreported;
     int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
+    sf_status dropped_for;
     struct sf_stats stats;
 };
 

@@ -1,7 +1,8 @@
 #include "store/fetch.h"
 
+#include "base/memory.h"
 #include "base/system.h"
-#include "device/host.h"
+#include "store/landing.h"
 
 #include <inttypes.h>
 
@@ -14,6 +15,7 @@ struct fetching {
     struct sf_monitor monitor;
     size_t next_piece;
     size_t buffer_bytes;
+    struct sf_device *land_on; /* or NULL */
     struct sf_error error;
 };
 
@@ -55,16 +57,20 @@ static bool same_chunk(const struct sf_chunk *a, const struct sf_chunk *b)
 }
 
 static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_extent *extent,
-                             bool *dirty)
+                             struct sf_landing *landing, bool *dirty)
 {
     struct sf_segment *segment = extent->pieces->segment;
-    SF_TRY(sf_segment_read(segment, extent->offset, extent->data, extent->size));
+    bool landed;
+    SF_TRY(sf_landing_read(landing, extent, &landed));
+    if (landed)
+        return SF_OK;
+    SF_TRY(sf_segment_transfer(segment, sf_extent_io(extent, false)));
     for (size_t i = 0; i < extent->piece_count; i++) {
         const struct sf_piece *piece = &extent->pieces[i];
         const struct sf_chunk *chunk = &piece->chunk;
         if (i > 0 && same_chunk(chunk, &piece[-1].chunk))
             continue;
-        const uint8_t *data = extent->data + (chunk->offset - extent->offset);
+        const uint8_t *data = extent->buffer->data + (chunk->offset - extent->offset);
         if (!sf_digest_equal(chunk->digest, sf_digest_of(data, chunk->stored_bytes)))
             return sf_fail(SF_DAMAGED,
                            "the chunk at byte %" PRIu64 " of %s does not match its digest",
@@ -78,18 +84,20 @@ static void *read_extents(void *context)
 {
     struct fetching *self = context;
     struct sf_fetch *fetch = self->fetch;
-    struct sf_host_buffer buffer;
-    sf_status status = sf_host_buffer_open(&buffer, self->buffer_bytes, fetch->pin_for);
+    struct sf_region buffer;
+    sf_status status = sf_region_open_host(&buffer, self->buffer_bytes, fetch->pin_for);
+    struct sf_landing landing;
+    sf_landing_open(&landing, fetch->pieces->segment->volume, self->land_on, self->buffer_bytes);
 
     sf_lock(&self->monitor);
     sf_error_keep(&self->error, status);
     while (self->error.status == SF_OK && self->next_piece < fetch->piece_count) {
         struct sf_extent extent = extent_at(fetch, self->next_piece);
         self->next_piece += extent.piece_count;
-        extent.data = buffer.data;
+        extent.buffer = &buffer;
         bool dirty = false;
         sf_unlock(&self->monitor);
-        status = read_extent(fetch, &extent, &dirty);
+        status = read_extent(fetch, &extent, &landing, &dirty);
         sf_lock(&self->monitor);
         sf_error_keep(&self->error, status);
         if (dirty)
@@ -98,7 +106,8 @@ static void *read_extents(void *context)
             fetch->progress.advance(fetch->progress.context, extent.size);
     }
     sf_unlock(&self->monitor);
-    sf_host_buffer_close(&buffer);
+    sf_landing_close(&landing);
+    sf_region_close(&buffer);
     return NULL;
 }
 
@@ -113,11 +122,16 @@ sf_status sf_fetch_run(struct sf_fetch *fetch)
         next += extent.piece_count;
     }
 
+    size_t readers = sf_min(READERS, extent_count);
+    if (readers > 0 && fetch->pin_for &&
+        readers * sf_align_up(self.buffer_bytes, SF_HUGE_PAGE_BYTES) <= fetch->spare_bytes &&
+        sf_volume_reaches(fetch->pieces->segment->volume, NULL))
+        self.land_on = fetch->pin_for;
+
     sf_monitor_init(&self.monitor);
     pthread_t threads[READERS];
     size_t started;
-    sf_status status = sf_threads_start(threads, sf_min(READERS, extent_count), &started, "sf-read",
-                                        read_extents, &self);
+    sf_status status = sf_threads_start(threads, readers, &started, "sf-read", read_extents, &self);
     sf_threads_join(threads, started);
     sf_monitor_destroy(&self.monitor);
     return status == SF_OK ? sf_error_raise(&self.error) : status;

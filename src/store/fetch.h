@@ -2,7 +2,6 @@
 #ifndef SF_STORE_FETCH_H
 #define SF_STORE_FETCH_H
 
-#include "device/device.h"
 #include "volume/index.h"
 
 /* A chunk to read, and the part of it that the caller wants somewhere. */
@@ -21,10 +20,19 @@ struct sf_piece {
 struct sf_extent {
     uint64_t offset;
     size_t size;
-    uint8_t *data;
+    struct sf_region *buffer; /* that starts with them */
     struct sf_piece *pieces;
     size_t piece_count;
 };
+
+static inline struct sf_io sf_extent_io(const struct sf_extent *extent, bool write)
+{
+    return (struct sf_io){.write = write,
+                          .data = extent->buffer->data,
+                          .offset = extent->offset,
+                          .size = extent->size,
+                          .region = extent->buffer};
+}
 
 struct sf_progress {
     void (*advance)(void *context, uint64_t bytes); /* or NULL; never two calls at once */
@@ -37,6 +45,7 @@ struct sf_fetch {
     sf_status (*deliver)(void *context, const struct sf_extent *extent); /* or NULL; any thread */
     void *context;
     struct sf_device *pin_for; /* or NULL */
+    uint64_t spare_bytes;      /* of that GPU, that may be borrowed for a NIC to write to */
     struct sf_progress progress;
     /* Set to a segment whose padding is not zero. That is damage, but it harms no chunk. */
     const struct sf_segment *dirty_padding;

@@ -12,7 +12,7 @@ struct scan {
 
 static sf_status write_extent(void *context, const struct sf_extent *extent)
 {
-    sf_status status = sf_segment_write(context, extent->offset, extent->data, extent->size);
+    sf_status status = sf_segment_transfer(context, sf_extent_io(extent, true));
     return status == SF_NOT_FOUND ? SF_IO : status;
 }
 
@@ -220,7 +220,7 @@ sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_ca
     if ((ours && theirs && ours->run != theirs->run) || histories_differ(from, to))
         return sf_fail(SF_EXISTS,
                        "cannot copy to %s: it holds snapshots of another job. Copy to a new "
-                       "directory",
+                       "location",
                        to->volume->location);
     return SF_OK;
 }

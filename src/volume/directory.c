@@ -1,8 +1,6 @@
 #include "volume/directory.h"
 
-#include "base/log.h"
 #include "base/util.h"
-#include "volume/engine.h"
 #include "volume/path.h"
 
 #include <dirent.h>
@@ -18,7 +16,7 @@ struct directory {
     struct sf_volume base;
     int fd;
     struct sf_engine *engine;
-    bool uring;
+    bool owns_engine;
     atomic_bool direct;
 };
 
@@ -43,36 +41,41 @@ static struct file_name file_name(const char *name, bool sealed)
     return out;
 }
 
-static sf_status open_file(struct directory *self, const char *name, bool sealed,
+static sf_status open_file(struct directory *self, const char *name, bool sealed, int flags,
                            struct sf_file **opened)
 {
     struct sf_file *file = sf_allocate(1, sizeof *file);
     if (!file)
         return sf_fail_memory();
-    /* O_NONBLOCK, or a FIFO under this name would hang the open. */
-    int flags = sealed ? O_RDONLY | O_NONBLOCK : O_WRONLY | O_CREAT | O_EXCL;
     int fd = openat(self->fd, file_name(name, sealed).text, flags | O_CLOEXEC, 0666);
     if (fd < 0) {
         int cause = errno;
         free(file);
-        return sf_fail_errno(cause, "cannot %s %s", sealed ? "open" : "create", name);
+        return sf_fail_errno(cause, "cannot %s %s", flags & O_CREAT ? "create" : "open", name);
     }
     file->base.volume = &self->base;
     snprintf(file->base.name, sizeof file->base.name, "%s", name);
     file->unsealed = !sealed;
     file->direct = &self->direct;
-    file->fd = fd;
+    sf_descriptor_adopt(&file->descriptor, fd);
     *opened = file;
     return SF_OK;
 }
 
+static void leave(struct sf_segment *segment)
+{
+    sf_descriptor_close(&sf_file_of(segment)->descriptor);
+    free(segment);
+}
+
 static void close_segment(struct sf_segment *segment)
 {
-    struct sf_file *file = sf_file_of(segment);
-    sf_file_close(file);
-    if (file->unsealed)
-        unlinkat(directory_of(segment->volume)->fd, file_name(segment->name, false).text, 0);
-    free(file);
+    int directory = directory_of(segment->volume)->fd;
+    struct file_name name = file_name(segment->name, false);
+    bool unsealed = sf_file_of(segment)->unsealed;
+    leave(segment);
+    if (unsealed)
+        unlinkat(directory, name.text, 0);
 }
 
 static sf_status reserve(int fd, const char *name, uint64_t size)
@@ -91,10 +94,10 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
 {
     struct directory *self = directory_of(volume);
     struct sf_file *file;
-    SF_TRY(open_file(self, name, false, &file));
-    sf_file_adopt(file);
+    SF_TRY(open_file(self, name, false, O_WRONLY | O_CREAT | O_EXCL, &file));
+    sf_file_try_direct(file);
     file->base.size = size;
-    sf_status status = reserve(file->fd, name, size);
+    sf_status status = reserve(file->descriptor.fd, name, size);
     if (status == SF_OK) {
         *segment = &file->base;
         return SF_OK;
@@ -107,24 +110,44 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
     return status;
 }
 
-static sf_status open_segment(struct sf_volume *volume, const char *name,
-                              struct sf_segment **segment)
+static sf_status open_existing(struct sf_volume *volume, const char *name, bool sealed,
+                               struct sf_segment **segment)
 {
     struct sf_file *file;
-    SF_TRY(open_file(directory_of(volume), name, true, &file));
+    /* O_NONBLOCK, or a FIFO under this name would hang the open. */
+    SF_TRY(open_file(directory_of(volume), name, sealed, (sealed ? O_RDONLY : O_RDWR) | O_NONBLOCK,
+                     &file));
     struct stat about;
-    sf_status status = fstat(file->fd, &about) != 0 ? sf_fail_errno(errno, "cannot stat %s", name)
-                       : !S_ISREG(about.st_mode)    ? sf_fail(SF_DAMAGED, "%s is not a file", name)
-                                                    : SF_OK;
+    sf_status status = fstat(file->descriptor.fd, &about) != 0
+                           ? sf_fail_errno(errno, "cannot stat %s", name)
+                       : !S_ISREG(about.st_mode) ? sf_fail(SF_DAMAGED, "%s is not a file", name)
+                                                 : SF_OK;
     if (status != SF_OK) {
-        close(file->fd);
-        free(file);
+        leave(&file->base);
         return status;
     }
-    sf_file_adopt(file);
+    sf_file_try_direct(file);
     file->base.size = (uint64_t)about.st_size;
     *segment = &file->base;
     return SF_OK;
+}
+
+static sf_status open_segment(struct sf_volume *volume, const char *name,
+                              struct sf_segment **segment)
+{
+    return open_existing(volume, name, true, segment);
+}
+
+static sf_status resume(struct sf_volume *volume, const char *name, struct sf_segment **segment,
+                        bool *sealed)
+{
+    sf_status status = open_existing(volume, name, false, segment);
+    *sealed = status == SF_NOT_FOUND;
+    if (!*sealed)
+        return status;
+    /* Whoever sealed it may have been killed before this. */
+    SF_TRY(sf_path_sync(directory_of(volume)->fd, volume->location));
+    return open_existing(volume, name, true, segment);
 }
 
 static void submit(struct sf_segment *segment, struct sf_io *io)
@@ -152,10 +175,10 @@ static sf_status seal(struct sf_segment *segment)
 {
     struct directory *self = directory_of(segment->volume);
     struct sf_file *file = sf_file_of(segment);
-    if (fdatasync(file->fd) != 0)
+    if (fdatasync(file->descriptor.fd) != 0)
         return sf_fail_errno(errno, "cannot sync %s", segment->name);
     if (!atomic_load(&self->direct))
-        posix_fadvise(file->fd, 0, 0, POSIX_FADV_DONTNEED);
+        posix_fadvise(file->descriptor.fd, 0, 0, POSIX_FADV_DONTNEED);
     if (rename_exclusive(self->fd, file_name(segment->name, false).text,
                          file_name(segment->name, true).text) != 0)
         return sf_fail_errno(errno, "cannot seal %s", segment->name);
@@ -222,14 +245,14 @@ static const char *describe(struct sf_volume *volume)
 {
     struct directory *self = directory_of(volume);
     if (atomic_load(&self->direct))
-        return self->uring ? "io_uring, direct" : "threads, direct";
-    return self->uring ? "io_uring, buffered" : "threads, buffered";
+        return self->engine->uring ? "io_uring, direct" : "threads, direct";
+    return self->engine->uring ? "io_uring, buffered" : "threads, buffered";
 }
 
 static void destroy(struct sf_volume *volume)
 {
     struct directory *self = directory_of(volume);
-    if (self->engine)
+    if (self->owns_engine)
         self->engine->destroy(self->engine);
     if (self->fd >= 0)
         close(self->fd);
@@ -248,20 +271,12 @@ static const struct sf_volume_ops directory_ops = {
     .capacity_bytes = capacity_bytes,
     .describe = describe,
     .destroy = destroy,
+    .leave = leave,
+    .resume = resume,
 };
 
-static sf_status start_engine(struct directory *self)
-{
-    self->uring = sf_engine_open_uring(&self->engine) == SF_OK;
-    if (self->uring)
-        return SF_OK;
-    sf_warn_once("io_uring is not available (%s); using a thread pool. Docker's default seccomp "
-                 "profile blocks it",
-                 sf_error_message());
-    return sf_engine_open_threads(&self->engine);
-}
-
-sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume)
+sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_engine *engine,
+                            struct sf_volume **volume)
 {
     struct directory *self = sf_allocate(1, sizeof *self);
     if (!self)
@@ -270,8 +285,11 @@ sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct s
     self->fd = -1;
     atomic_init(&self->direct, true);
     sf_status status = sf_path_open(path, mode, &self->base.location, &self->fd);
-    if (status == SF_OK)
-        status = start_engine(self);
+    self->engine = engine;
+    if (status == SF_OK && !engine) {
+        status = sf_engine_open(&self->engine);
+        self->owns_engine = status == SF_OK;
+    }
     if (status != SF_OK) {
         destroy(&self->base);
         return status;

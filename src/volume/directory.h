@@ -2,8 +2,10 @@
 #ifndef SF_VOLUME_DIRECTORY_H
 #define SF_VOLUME_DIRECTORY_H
 
-#include "volume/volume.h"
+#include "volume/engine.h"
 
-sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume);
+/* `engine` is borrowed. With NULL, the volume starts its own. */
+sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_engine *engine,
+                            struct sf_volume **volume);
 
 #endif

@@ -9,8 +9,11 @@ struct sf_engine {
     void (*submit)(struct sf_engine *engine, struct sf_io *io);
     /* Needs all I/O to be done. */
     void (*destroy)(struct sf_engine *engine);
+    bool uring;
 };
 
+/* io_uring, or else threads with a warning. */
+sf_status sf_engine_open(struct sf_engine **engine);
 sf_status sf_engine_open_uring(struct sf_engine **engine);
 sf_status sf_engine_open_threads(struct sf_engine **engine);
 

@@ -59,7 +59,7 @@ sf_status sf_engine_open_threads(struct sf_engine **engine)
     struct thread_engine *self = sf_allocate(1, sizeof *self);
     if (!self)
         return sf_fail_memory();
-    self->base = (struct sf_engine){submit, destroy};
+    self->base = (struct sf_engine){submit, destroy, false};
     sf_monitor_init(&self->monitor);
     sf_status status =
         sf_threads_start(self->threads, THREADS, &self->thread_count, "sf-io", serve, self);

@@ -23,7 +23,7 @@ struct uring_engine {
 static bool queue(struct uring_engine *self, struct sf_io *io)
 {
     struct io_uring_sqe *entry = io_uring_get_sqe(&self->ring);
-    int fd = sf_file_of(io->segment)->fd;
+    int fd = sf_file_of(io->segment)->descriptor.fd;
     /* sf_file_finish() does whatever is left of a larger request. */
     unsigned size = (unsigned)sf_min(io->size, SF_GIB);
     if (io->write)
@@ -121,7 +121,7 @@ sf_status sf_engine_open_uring(struct sf_engine **engine)
         free_engine(self);
         return status;
     }
-    self->base = (struct sf_engine){submit, destroy};
+    self->base = (struct sf_engine){submit, destroy, true};
     *engine = &self->base;
     return SF_OK;
 }

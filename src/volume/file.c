@@ -4,37 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <unistd.h>
-
-/* A forked data-loader worker that kept a segment open would hold its space after pruning. */
-static pthread_mutex_t open_files_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct sf_file open_files = {.previous = &open_files, .next = &open_files};
-
-static void lock_open_files(void)
-{
-    pthread_mutex_lock(&open_files_lock);
-}
-
-static void unlock_open_files(void)
-{
-    pthread_mutex_unlock(&open_files_lock);
-}
-
-static void close_all_in_child(void)
-{
-    for (struct sf_file *file = open_files.next; file != &open_files; file = file->next) {
-        if (file->fd >= 0)
-            close(file->fd);
-        file->fd = -1;
-    }
-    unlock_open_files();
-}
-
-__attribute__((constructor)) static void survive_forks(void)
-{
-    pthread_atfork(lock_open_files, unlock_open_files, close_all_in_child);
-}
 
 static void give_up_direct(struct sf_file *file)
 {
@@ -43,29 +13,15 @@ static void give_up_direct(struct sf_file *file)
                  file->base.volume->location);
 }
 
-void sf_file_adopt(struct sf_file *file)
+void sf_file_try_direct(struct sf_file *file)
 {
-    lock_open_files();
-    file->previous = &open_files;
-    file->next = open_files.next;
-    file->next->previous = open_files.next = file;
-    unlock_open_files();
-    if (fcntl(file->fd, F_SETFL, atomic_load(file->direct) ? O_DIRECT : 0) != 0)
+    if (fcntl(file->descriptor.fd, F_SETFL, atomic_load(file->direct) ? O_DIRECT : 0) != 0)
         give_up_direct(file);
-}
-
-void sf_file_close(struct sf_file *file)
-{
-    lock_open_files();
-    file->previous->next = file->next;
-    file->next->previous = file->previous;
-    unlock_open_files();
-    close(file->fd);
 }
 
 static ssize_t attempt(struct sf_io *io)
 {
-    int fd = sf_file_of(io->segment)->fd;
+    int fd = sf_file_of(io->segment)->descriptor.fd;
     uint8_t *data = io->data + io->transferred;
     size_t size = io->size - io->transferred;
     off_t offset = (off_t)(io->offset + io->transferred);
@@ -99,7 +55,7 @@ void sf_file_finish(struct sf_io *io, ssize_t result)
             /* Some file systems accept the flag, and then refuse the I/O. */
             io->retried_buffered = true;
             give_up_direct(file);
-            fcntl(file->fd, F_SETFL, 0);
+            fcntl(file->descriptor.fd, F_SETFL, 0);
         } else if (result != -EINTR && result != -EAGAIN) {
             io->done(io, explain(io, result));
             return;

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #define MAGIC UINT64_C(0x6d72666c6c697473)
-enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16, MAX_PADDING_BYTES = 2 * SF_IO_ALIGN };
+enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16 };
 
 uint8_t *sf_allocate_for_io(size_t size)
 {
@@ -102,7 +102,7 @@ static bool decode_entries(const uint8_t *tail, struct sf_index *index)
     for (size_t i = 0; i < index->count; i++)
         index->chunks[i] = sf_get_chunk(&in);
     for (size_t i = 0; i < index->count; i++)
-        in.failed |= sf_index_padding(index, i) > MAX_PADDING_BYTES;
+        in.failed |= sf_index_padding(index, i) > SF_MAX_PADDING_BYTES;
     return !in.failed && (index->count > 0 ? index->chunks[0].offset : index->data_bytes) == 0;
 }
 

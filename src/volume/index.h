@@ -20,7 +20,8 @@ enum {
     SF_FORMAT_VERSION = 1,
     SF_CODEC_NONE = 0,
     SF_MAX_CHUNKS = 1 << 25,
-    SF_CHUNK_ENTRY_BYTES = 32
+    SF_CHUNK_ENTRY_BYTES = 32,
+    SF_MAX_PADDING_BYTES = 2 * SF_IO_ALIGN
 };
 
 struct sf_chunk {

@@ -2,7 +2,9 @@
 
 #include "base/system.h"
 #include "volume/directory.h"
+#include "volume/remote/remote.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static bool is_address(const char *location)
@@ -15,18 +17,34 @@ sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct 
 {
     if (!location || !*location)
         return sf_fail(SF_INVALID, "the location is empty. Name a directory");
+    if (sf_is_remote(location))
+        return sf_remote_open(location, mode, SF_TRANSPORT_AUTO, volume);
+    if (strncmp(location, "sf:/", strlen("sf:/")) == 0)
+        return sf_fail(SF_INVALID,
+                       "cannot use %s: a server's address starts with sf://. Pass it as a string, "
+                       "since a path drops the second slash",
+                       location);
     if (is_address(location))
         return sf_fail(SF_UNSUPPORTED,
-                       "cannot use %s: this version stores snapshots in directories only. Name a "
-                       "directory",
+                       "cannot use %s: stillframe has no such kind of store. Name a directory, or "
+                       "a server as sf://HOST/RUN",
                        location);
-    return sf_directory_open(location, mode, volume);
+    return sf_directory_open(location, mode, NULL, volume);
 }
 
 void sf_volume_close(struct sf_volume *volume)
 {
     if (volume)
         volume->ops->destroy(volume);
+}
+
+void sf_volume_describe_route(struct sf_volume *volume, struct sf_stats *stats)
+{
+    stats->io = volume->ops->describe(volume);
+    stats->transport = "local";
+    snprintf(stats->route, sizeof stats->route, "a directory of this machine");
+    if (volume->ops->describe_route)
+        volume->ops->describe_route(volume, stats);
 }
 
 void sf_segment_close(struct sf_segment *segment)
@@ -51,7 +69,7 @@ static void wake(struct sf_io *io, sf_status status)
     sf_unlock(&waiter->monitor);
 }
 
-static sf_status transfer(struct sf_segment *segment, struct sf_io io)
+sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io)
 {
     if (io.size == 0)
         return SF_OK;
@@ -70,11 +88,12 @@ static sf_status transfer(struct sf_segment *segment, struct sf_io io)
 
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)
 {
-    return transfer(segment, (struct sf_io){.data = data, .offset = offset, .size = size});
+    return sf_segment_transfer(segment,
+                               (struct sf_io){.data = data, .offset = offset, .size = size});
 }
 
 sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)
 {
-    return transfer(segment,
-                    (struct sf_io){.write = true, .data = data, .offset = offset, .size = size});
+    return sf_segment_transfer(
+        segment, (struct sf_io){.write = true, .data = data, .offset = offset, .size = size});
 }

@@ -2,7 +2,7 @@
 #ifndef SF_VOLUME_VOLUME_H
 #define SF_VOLUME_VOLUME_H
 
-#include "base/error.h"
+#include "device/region.h"
 
 /* Sizes, offsets and addresses in I/O are multiples of this, as O_DIRECT needs. */
 enum { SF_IO_ALIGN = 4096, SF_SEGMENT_NAME_BYTES = 128 };
@@ -26,6 +26,10 @@ struct sf_io {
     /* Runs once, on any thread, with that thread's error message set if `status` is a failure. */
     void (*done)(struct sf_io *io, sf_status status);
     void *owner;
+    /* What `data` lies in, or NULL. It is on a GPU only if reaches() agreed, and then a write
+     * brings the digest of each MiB, and a read is left to the caller to check. */
+    struct sf_region *region;
+    const struct sf_digest *digests;
 
     /* The volume's, from submit() until done(). */
     struct sf_segment *segment;
@@ -60,6 +64,23 @@ struct sf_volume_ops {
     /* How I/O is done, as a static string. */
     const char *(*describe)(struct sf_volume *volume);
     void (*destroy)(struct sf_volume *volume);
+
+    /* ---- Only for a volume that a server serves ---- */
+
+    /* Like close(), but an unsealed segment stays, as it would after a kill. */
+    void (*leave)(struct sf_segment *segment);
+    /* Opens a created segment again, to read, write and seal; or only to read, if it is sealed. */
+    sf_status (*resume)(struct sf_volume *volume, const char *name, struct sf_segment **segment,
+                        bool *sealed);
+
+    /* ---- Only for a volume across a network ---- */
+
+    /* Whether a NIC can move bytes of this GPU memory; for NULL, whether it is worth asking. */
+    bool (*reaches)(struct sf_volume *volume, struct sf_region *region);
+    /* One try. */
+    bool (*answers)(struct sf_volume *volume);
+    /* Fills in `transport` and `route`. */
+    void (*describe_route)(struct sf_volume *volume, struct sf_stats *stats);
 };
 
 enum sf_volume_mode { SF_VOLUME_EXISTING, SF_VOLUME_CREATE };
@@ -67,7 +88,16 @@ enum sf_volume_mode { SF_VOLUME_EXISTING, SF_VOLUME_CREATE };
 sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);
 void sf_volume_close(struct sf_volume *volume);
 
+/* Fills in `io`, `transport` and `route`. */
+void sf_volume_describe_route(struct sf_volume *volume, struct sf_stats *stats);
+
+static inline bool sf_volume_reaches(struct sf_volume *volume, struct sf_region *region)
+{
+    return volume->ops->reaches && volume->ops->reaches(volume, region);
+}
+
 /* These submit and wait. */
+sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io);
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
 sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
 

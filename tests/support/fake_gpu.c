@@ -103,7 +103,8 @@ static uint64_t free_bytes(struct sf_device *device)
 static sf_status allocate(struct sf_device *device, size_t size, uint8_t **memory)
 {
     SF_TRY(maybe_fail(device));
-    *memory = malloc(size);
+    /* Not zeros, which padding could then pass for. */
+    *memory = memset(malloc(size), 0xa5, size);
     fake_gpu.allocated_bytes += malloc_usable_size(*memory);
     return SF_OK;
 }
@@ -164,7 +165,14 @@ static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel k
                         struct sf_job *jobs, size_t count)
 {
     SF_TRY(maybe_fail(device));
-    fake_gpu_queue(kernel == SF_KERNEL_DIGEST ? digest_jobs : copy_jobs, jobs, (int64_t)count, 200);
+    void (*run)(void *, int64_t) = kernel == SF_KERNEL_DIGEST ? digest_jobs : copy_jobs;
+    if (stream != device->own_stream) {
+        fake_gpu_queue(run, jobs, (int64_t)count, 200);
+        return SF_OK;
+    }
+    sf_lock(&monitor);
+    run(jobs, (int64_t)count);
+    sf_unlock(&monitor);
     return SF_OK;
 }
 
@@ -200,6 +208,7 @@ static sf_status copy(struct sf_device *device, enum sf_direction direction, uin
     sf_lock(&monitor);
     memcpy(to, from, size);
     to[0] ^= direction == SF_TO_DEVICE && fake_gpu.corrupt_uploads;
+    fake_gpu.copied_bytes += size;
     batch_bytes += direction == SF_TO_HOST ? size : 0;
     fake_gpu.largest_batch_bytes = sf_max(fake_gpu.largest_batch_bytes, batch_bytes);
     sf_unlock(&monitor);
@@ -219,6 +228,20 @@ static sf_status await_all(struct sf_device *device)
     fake_gpu_synchronize();
     return maybe_fail(device);
 }
+
+static sf_status export_memory(struct sf_device *device, uint8_t *memory, size_t size, int *fd)
+{
+    if (fake_gpu.no_dma_buf)
+        return sf_fail(SF_UNSUPPORTED, "no dma-buf");
+    *fd = dup(STDERR_FILENO);
+    return SF_OK;
+}
+
+static sf_status flush_nic_writes(struct sf_device *device)
+{
+    fake_gpu.flushes++;
+    return maybe_fail(device);
+}
 /* NOLINTEND(misc-unused-parameters,readability-non-const-parameter) */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
@@ -227,11 +250,12 @@ sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device);
 
 sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device)
 {
-    static const struct sf_device_ops ops = {free_bytes,   allocate,     release,    allocate_jobs,
-                                             release_jobs, pin,          unpin,      stream_state,
-                                             launch,       set_mark,     await_mark, release_mark,
-                                             copy,         await_copies, await_all};
-    static struct sf_device devices[] = {{&ops, 0}, {&ops, 1}};
+    static const struct sf_device_ops ops = {
+        free_bytes, allocate,     release,   allocate_jobs, release_jobs,    pin,
+        unpin,      stream_state, launch,    set_mark,      await_mark,      release_mark,
+        copy,       await_copies, await_all, export_memory, flush_nic_writes};
+    static struct sf_device devices[] = {{.ops = &ops, .own_stream = &monitor},
+                                         {.ops = &ops, .ordinal = 1, .own_stream = &monitor}};
     if (!running)
         return __real_sf_device_get(ordinal, device);
     *device = &devices[ordinal];

@@ -138,7 +138,7 @@ TEST(a_forked_child_holds_no_segment_open)
     struct sf_volume *volume = open_volume();
     struct sf_segment *segment;
     OK(volume->ops->create(volume, "one", SF_IO_ALIGN, &segment));
-    int fd = sf_file_of(segment)->fd;
+    int fd = sf_file_of(segment)->descriptor.fd;
     if (fork() == 0)
         _exit(fcntl(fd, F_GETFD) != -1);
     int status;

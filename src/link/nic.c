@@ -1,0 +1,218 @@
+#include "link/nic.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <ifaddrs.h>
+#include <limits.h>
+#include <net/if.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define MODULE_FILE "libstillframe-rdma.so"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static const struct sf_nic_ops *module;
+static bool inherited;
+
+/* ---- The module ---- */
+
+static void in_child(void)
+{
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    inherited = module != NULL;
+}
+
+__attribute__((constructor)) static void survive_forks(void)
+{
+    pthread_atfork(NULL, NULL, in_child);
+}
+
+static bool find_beside(const char *neighbour, char *path)
+{
+    char resolved[PATH_MAX];
+    if (!realpath(neighbour, resolved))
+        return false;
+    *strrchr(resolved, '/') = '\0';
+    return snprintf(path, PATH_MAX, "%s/" MODULE_FILE, resolved) < PATH_MAX &&
+           access(path, F_OK) == 0;
+}
+
+static sf_status load(void)
+{
+    char beside[PATH_MAX];
+    Dl_info self;
+    const char *path = secure_getenv("STILLFRAME_RDMA_MODULE");
+    if (!path || !*path)
+        path = find_beside("/proc/self/exe", beside) ||
+                       (dladdr(&lock, &self) && self.dli_fname[0] == '/' &&
+                        find_beside(self.dli_fname, beside))
+                   ? beside
+                   : MODULE_FILE;
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    void *symbol = library ? dlsym(library, "sf_nic_module") : NULL;
+    if (!symbol)
+        return sf_fail(SF_UNSUPPORTED, "the RDMA module does not load (%s)", dlerror());
+    __typeof__(sf_nic_module) *start;
+    memcpy(&start, &symbol, sizeof start);
+    module = start(SF_NIC_MODULE_VERSION, sf_error_set);
+    return module ? SF_OK : SF_UNSUPPORTED;
+}
+
+sf_status sf_nic_load(const struct sf_nic_ops **ops)
+{
+    pthread_mutex_lock(&lock);
+    sf_status status =
+        inherited ? sf_fail(SF_UNSUPPORTED,
+                            "this process was forked from one that uses RDMA; spawn it instead")
+        : module  ? SF_OK
+                  : load();
+    *ops = module;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+/* ---- Addresses ---- */
+
+static bool is_chosen(const char *nic)
+{
+    const char *list = getenv("STILLFRAME_RDMA_DEVICES");
+    for (const char *at = list; at && *at; at += strspn(at, ", ")) {
+        size_t length = strcspn(at, ", ");
+        if (length == strlen(nic) && strncmp(at, nic, length) == 0)
+            return true;
+        at += length;
+    }
+    return !list || !*list;
+}
+
+/* A link-local address, the first that RoCE lists, means nothing on another machine. */
+static bool read_interface(const struct ifaddrs *interface, struct sf_nic_address *found)
+{
+    int family =
+        interface->ifa_addr && interface->ifa_netmask ? interface->ifa_addr->sa_family : AF_UNSPEC;
+    if ((family != AF_INET && family != AF_INET6) || !(interface->ifa_flags & IFF_UP))
+        return false;
+    *found = (struct sf_nic_address){.address.any.sa_family = (sa_family_t)family};
+    memcpy(&found->mask, interface->ifa_netmask, sf_address_size(&found->address));
+    memcpy(&found->address, interface->ifa_addr, sf_address_size(&found->address));
+    return family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&found->address.v6.sin6_addr);
+}
+
+sf_status sf_nic_addresses(struct sf_nic_address *addresses, size_t *count)
+{
+    const struct sf_nic_ops *ops;
+    struct ifaddrs *interfaces;
+    *count = 0;
+    SF_TRY(sf_nic_load(&ops));
+    if (getifaddrs(&interfaces) != 0)
+        return sf_fail_errno(errno, "cannot list the network interfaces");
+    for (const struct ifaddrs *at = interfaces; at && *count < SF_MAX_NICS; at = at->ifa_next) {
+        struct sf_nic_address *found = &addresses[*count];
+        *count += read_interface(at, found) &&
+                  ops->identify(&found->address, found->nic) == SF_OK && is_chosen(found->nic);
+    }
+    freeifaddrs(interfaces);
+    return *count > 0 ? SF_OK
+                      : sf_fail(SF_UNSUPPORTED, "no RoCE or InfiniBand port%s has an IP address",
+                                is_chosen("") ? "" : " in STILLFRAME_RDMA_DEVICES");
+}
+
+/* ---- Registered memory ---- */
+
+struct registration {
+    struct sf_attachment base;
+    const struct sf_nic_domain *domain;
+    uint8_t *data;
+    struct sf_nic_window window;
+    char *refusal; /* or NULL */
+};
+
+static void release(struct sf_attachment *attachment)
+{
+    struct registration *registration = (struct registration *)attachment;
+    if (!registration->refusal)
+        module->withdraw(registration->window.memory.handle);
+    free(registration->refusal);
+    free(registration);
+}
+
+static sf_status enrol_host(struct registration *self)
+{
+    self->window.way = "host memory";
+    if (module->enrol(self->domain, self->data, self->window.size, -1, &self->window.memory) ==
+        SF_OK)
+        return SF_OK;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+        sf_error_append(". `ulimit -l` is %lu KiB; set it to unlimited",
+                        (unsigned long)(limit.rlim_cur / SF_KIB));
+    return SF_UNSUPPORTED;
+}
+
+static sf_status enrol_device(struct registration *self, struct sf_device *device)
+{
+    int fd;
+    self->window.way = "dma-buf";
+    sf_status status = device->ops->export_memory(device, self->data, self->window.size, &fd);
+    if (status == SF_OK) {
+        status =
+            module->enrol(self->domain, self->data, self->window.size, fd, &self->window.memory);
+        close(fd);
+    }
+    if (status == SF_OK)
+        return SF_OK;
+    struct sf_error first = {0};
+    sf_error_keep(&first, status);
+    /* With that kernel module loaded, the NIC takes a GPU address as it would any other. */
+    self->window.way = "nvidia-peermem";
+    if (module->enrol(self->domain, self->data, self->window.size, -1, &self->window.memory) ==
+        SF_OK)
+        return SF_OK;
+    return sf_fail(SF_UNSUPPORTED, "dma-buf: %s; nvidia-peermem: %s", first.message,
+                   sf_error_message());
+}
+
+static sf_status add_registration(struct sf_region *region, struct registration wanted,
+                                  struct registration **added)
+{
+    struct registration *self = *added = malloc(sizeof *self);
+    if (!self)
+        return sf_fail_memory();
+    *self = wanted;
+    sf_status status = region->on_device ? enrol_device(self, region->device) : enrol_host(self);
+    /* A client has a way round, and does not ask twice. A server has none. */
+    if (status != SF_OK && (self->domain->owner || !(self->refusal = strdup(sf_error_message())))) {
+        free(self);
+        return status;
+    }
+    self->base = (struct sf_attachment){release, region->attachments};
+    region->attachments = &self->base;
+    return SF_OK;
+}
+
+sf_status sf_nic_window(const struct sf_nic_domain *domain, struct sf_region *region,
+                        const uint8_t *at, struct sf_nic_window *window)
+{
+    size_t page = (size_t)getpagesize();
+    size_t piece = sf_max(sf_min(domain->max_registration_bytes, SF_GIB) / page, 1) * page;
+    size_t start = (size_t)(at - region->data) / piece * piece;
+    struct registration wanted = {.domain = domain,
+                                  .data = region->data + start,
+                                  .window.size = sf_min(piece, region->size - start)};
+
+    pthread_mutex_lock(&lock);
+    struct registration *found = (struct registration *)region->attachments;
+    while (found && (found->domain != domain || found->data != wanted.data))
+        found = (struct registration *)found->base.next;
+    sf_status status = found ? SF_OK : add_registration(region, wanted, &found);
+    pthread_mutex_unlock(&lock);
+    SF_TRY(status);
+    if (found->refusal)
+        return sf_fail(SF_UNSUPPORTED, "%s", found->refusal);
+    *window = found->window;
+    window->size -= (size_t)(at - found->data);
+    return SF_OK;
+}

@@ -1,0 +1,114 @@
+#include "server/state.h"
+
+#include <inttypes.h>
+
+sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *segment, bool writable,
+                        uint64_t *number)
+{
+    struct sf_server *server = connection->server;
+    struct sf_session *session = connection->session;
+    struct sf_handle *handle = malloc(sizeof *handle);
+    sf_lock(&server->monitor);
+    sf_status status =
+        !handle ? sf_fail_memory()
+        : session->handle_count == SF_MAX_HANDLES
+            ? sf_fail(SF_INVALID, "the client has %d segments open. Close some", SF_MAX_HANDLES)
+            : sf_descriptors_take(server, session->pass->tenant, 1);
+    if (status == SF_OK) {
+        *number = ++session->handles_made;
+        *handle = (struct sf_handle){*number, segment, writable, writable, 0, session->handles};
+        session->handles = handle;
+        session->handle_count++;
+    }
+    sf_unlock(&server->monitor);
+    if (status != SF_OK) {
+        free(handle);
+        segment->volume->ops->leave(segment);
+    }
+    return status;
+}
+
+static sf_status find(const struct sf_session *session, uint64_t number, struct sf_handle **handle)
+{
+    for (*handle = session->handles; *handle; *handle = (*handle)->next)
+        if (number != 0 && (*handle)->number == number)
+            return SF_OK;
+    return sf_fail(SF_INVALID, "segment %" PRIu64 " is not open", number);
+}
+
+sf_status sf_handle_settle(struct sf_connection *connection, uint64_t number,
+                           struct sf_handle **handle)
+{
+    struct sf_server *server = connection->server;
+    sf_lock(&server->monitor);
+    sf_status status = find(connection->session, number, handle);
+    if (status == SF_OK) {
+        (*handle)->writable = false;
+        (*handle)->number = 0;
+        while ((*handle)->users > 0)
+            sf_await(&server->monitor);
+    }
+    sf_unlock(&server->monitor);
+    return status;
+}
+
+void sf_handle_restore(struct sf_connection *connection, struct sf_handle *handle, uint64_t number)
+{
+    sf_lock(&connection->server->monitor);
+    handle->number = number;
+    sf_unlock(&connection->server->monitor);
+}
+
+void sf_handle_remove(struct sf_connection *connection, struct sf_handle *handle)
+{
+    struct sf_session *session = connection->session;
+    sf_lock(&connection->server->monitor);
+    struct sf_handle **link = &session->handles;
+    while (*link != handle)
+        link = &(*link)->next;
+    *link = handle->next;
+    session->handle_count--;
+    sf_descriptors_give(connection->server, session->pass->tenant, 1);
+    sf_unlock(&connection->server->monitor);
+    free(handle);
+}
+
+static sf_status check_transfer(const struct sf_handle *handle, bool write,
+                                const struct sf_transfer *transfer)
+{
+    const struct sf_segment *segment = handle->segment;
+    if (transfer->size == 0 || transfer->size > SF_SLOT_BYTES ||
+        (transfer->size | transfer->offset) % SF_IO_ALIGN != 0)
+        return sf_fail(SF_INVALID,
+                       "a transfer is a multiple of 4096 bytes, up to 8 MiB, at such an offset");
+    if (write && !handle->writable)
+        return sf_fail(SF_INVALID, "%s is not open for writing", segment->name);
+    if (transfer->offset <= segment->size && transfer->size <= segment->size - transfer->offset)
+        return SF_OK;
+    return write ? sf_fail(SF_INVALID, "a write lies outside %s", segment->name)
+                 : sf_fail(SF_DAMAGED, "%s is cut short", segment->name);
+}
+
+sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, bool write,
+                             const struct sf_transfer *transfer, uint8_t *data)
+{
+    struct sf_server *server = connection->server;
+    struct sf_handle *handle;
+    sf_lock(&server->monitor);
+    sf_status status = find(connection->session, number, &handle);
+    if (status == SF_OK)
+        status = check_transfer(handle, write, transfer);
+    if (status == SF_OK && data)
+        handle->users++;
+    sf_unlock(&server->monitor);
+    if (status != SF_OK || !data)
+        return status;
+
+    status = (write ? sf_segment_write : sf_segment_read)(handle->segment, transfer->offset, data,
+                                                          transfer->size);
+    sf_lock(&server->monitor);
+    if (--handle->users == 0 && handle->number == 0)
+        sf_notify(&server->monitor);
+    sf_unlock(&server->monitor);
+    return status;
+}

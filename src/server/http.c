@@ -1,0 +1,75 @@
+/* GET /metrics and GET /healthz, one request to a connection. */
+#include "server/state.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool read_request(struct sf_channel *channel, char *request, size_t room)
+{
+    channel->deadline = sf_now_seconds() + channel->silence_seconds;
+    for (size_t size = 0, got;
+         size + 1 < room &&
+         (got = sf_channel_receive_raw(channel, request + size, room - size - 1, 0)) > 0;) {
+        request[size += got] = '\0';
+        if (strstr(request, "\r\n\r\n") || strstr(request, "\n\n"))
+            return true;
+    }
+    return false;
+}
+
+static sf_status check_health(struct sf_server *server)
+{
+    if (server->draining)
+        return sf_fail(SF_UNREACHABLE, "shutting down");
+    struct stat held, named;
+    if (fstat(server->drive_fd, &held) != 0 || stat(server->drive, &named) != 0 ||
+        access(server->drive, W_OK) != 0)
+        return sf_fail_errno(errno, "cannot write to the drive");
+    return held.st_dev == named.st_dev && held.st_ino == named.st_ino
+               ? SF_OK
+               : sf_fail(SF_IO, "the drive has been replaced. Restart the server");
+}
+
+static bool asks_for(const char *request, const char *start)
+{
+    return strncmp(request, start, strlen(start)) == 0 && strchr(" ?", request[strlen(start)]);
+}
+
+static const char *answer(struct sf_server *server, const char *request, FILE *body)
+{
+    if (asks_for(request, "GET /metrics")) {
+        sf_metrics_write(server, body);
+        return "200 OK";
+    }
+    if (!asks_for(request, "GET /healthz")) {
+        fputs("Ask for /metrics or /healthz, with GET.\n", body);
+        return "404 Not Found";
+    }
+    bool healthy = check_health(server) == SF_OK;
+    fprintf(body, "%s\n", healthy ? "ok" : sf_error_message());
+    return healthy ? "200 OK" : "503 Service Unavailable";
+}
+
+void sf_http_serve(struct sf_connection *connection)
+{
+    char request[SF_MAX_BODY_BYTES], header[256], *text;
+    size_t size;
+    FILE *body = read_request(&connection->channel, request, sizeof request)
+                     ? open_memstream(&text, &size)
+                     : NULL;
+    if (!body)
+        return;
+    const char *status = answer(connection->server, request, body);
+    if (fclose(body) == 0) {
+        snprintf(header, sizeof header,
+                 "HTTP/1.1 %s\r\nContent-Type: text/plain; version=0.0.4; "
+                 "charset=utf-8\r\nContent-Length: %zu\r\nConnection: close\r\n\r\n",
+                 status, size);
+        if (sf_channel_send(&connection->channel, header, strlen(header)) == SF_OK)
+            (void)sf_channel_send(&connection->channel, text, size);
+    }
+    free(text);
+}

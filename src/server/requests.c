@@ -1,0 +1,211 @@
+#include "server/state.h"
+#include "store/name.h"
+
+#include <string.h>
+
+#define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+#define MAX_SEGMENT_BYTES ((uint64_t)1 << 50)
+
+static const char *get_name(struct sf_frame *request)
+{
+    const char *name = sf_get_text(&request->in, SF_SEGMENT_NAME_BYTES - 1);
+    request->in.failed |= !*name || *name == '.' || name[strspn(name, NAME_LETTERS)];
+    return name;
+}
+
+static sf_status check_may_write(struct sf_connection *connection)
+{
+    const struct sf_pass *pass = connection->session->pass;
+    if (!pass->read_only)
+        return SF_OK;
+    return sf_complain(connection, SF_TROUBLE_READ_ONLY,
+                       sf_fail(SF_DENIED,
+                               "this key of tenant %s may only read. Use one that may write",
+                               pass->tenant->name));
+}
+
+static bool is_kind(const char *text, enum sf_kind kind)
+{
+    struct sf_name name;
+    return sf_name_parse(text, &name) && name.kind == kind;
+}
+
+static void set_saving(struct sf_connection *connection, bool saving)
+{
+    sf_lock(&connection->server->monitor);
+    connection->session->saving = saving;
+    sf_unlock(&connection->server->monitor);
+}
+
+static sf_status hand_over(struct sf_connection *connection, struct sf_segment *segment,
+                           bool writable, struct sf_encoder *out)
+{
+    uint64_t number;
+    SF_TRY(sf_handle_add(connection, segment, writable, &number));
+    if (writable && is_kind(segment->name, SF_KIND_DATA))
+        set_saving(connection, true);
+    sf_put_u64(out, number);
+    sf_put_u64(out, segment->size);
+    return SF_OK;
+}
+
+static sf_status create(struct sf_connection *connection, struct sf_frame *request,
+                        struct sf_encoder *out)
+{
+    struct sf_session *session = connection->session;
+    const char *name = get_name(request);
+    uint64_t size = sf_get_u64(&request->in);
+    request->in.failed |= size > MAX_SEGMENT_BYTES;
+    SF_TRY(sf_check_request(connection, request));
+    SF_TRY(check_may_write(connection));
+    if (connection->server->draining && is_kind(name, SF_KIND_DATA))
+        return sf_fail(SF_UNREACHABLE, "the server is shutting down");
+    struct sf_segment *segment;
+    SF_TRY(sf_tenant_reserve(session->pass->tenant, size));
+    sf_status status = session->volume->ops->create(session->volume, name, size, &segment);
+    sf_tenant_settle(session->pass->tenant, size);
+    return status == SF_OK ? hand_over(connection, segment, true, out) : status;
+}
+
+static sf_status open_segment(struct sf_connection *connection, struct sf_frame *request,
+                              struct sf_encoder *out)
+{
+    struct sf_volume *volume = connection->session->volume;
+    const char *name = get_name(request);
+    SF_TRY(sf_check_request(connection, request));
+    struct sf_segment *segment;
+    bool sealed = true;
+    if (request->type == SF_FRAME_RESUME)
+        SF_TRY(check_may_write(connection));
+    SF_TRY(request->type == SF_FRAME_RESUME ? volume->ops->resume(volume, name, &segment, &sealed)
+                                            : volume->ops->open(volume, name, &segment));
+    return hand_over(connection, segment, !sealed, out);
+}
+
+static sf_status check(struct sf_connection *connection, struct sf_frame *request)
+{
+    uint64_t number;
+    struct sf_transfer transfer;
+    struct sf_server_slot *slot;
+    SF_TRY(sf_transfer_begin(connection, request, &number, &transfer, &slot));
+    sf_status status = sf_handle_transfer(connection, number, false, &transfer, slot->region.data);
+    if (status == SF_OK && !sf_transfer_matches(&transfer, slot->region.data))
+        status = sf_complain(
+            connection, SF_TROUBLE_DIGEST,
+            sf_fail(SF_LOST, "an unsealed segment has lost bytes that were written to it"));
+    sf_slots_give(&connection->server->slots, slot);
+    return status;
+}
+
+static sf_status seal(struct sf_connection *connection, struct sf_handle *handle)
+{
+    struct sf_segment *segment = handle->segment;
+    double started_at = sf_now_seconds();
+    /* It is sealed already if the answer to an earlier SEAL was lost. */
+    if (handle->unsealed)
+        SF_TRY(segment->volume->ops->seal(segment));
+    handle->unsealed = false;
+    sf_metrics_time(&connection->server->metrics, SF_TIMED_SEAL, started_at);
+    if (is_kind(segment->name, SF_KIND_COMMIT))
+        set_saving(connection, false);
+    return SF_OK;
+}
+
+static sf_status seal_or_close(struct sf_connection *connection, struct sf_frame *request)
+{
+    struct sf_handle *handle;
+    uint64_t number = sf_get_u64(&request->in);
+    SF_TRY(sf_check_request(connection, request));
+    SF_TRY(sf_handle_settle(connection, number, &handle));
+    if (request->type == SF_FRAME_SEAL) {
+        sf_status status = seal(connection, handle);
+        sf_handle_restore(connection, handle, number);
+        return status;
+    }
+    if (handle->unsealed)
+        set_saving(connection, false);
+    sf_segment_close(handle->segment);
+    sf_handle_remove(connection, handle);
+    return SF_OK;
+}
+
+struct listing {
+    struct sf_connection *connection;
+    struct sf_encoder page;
+};
+
+static sf_status send_page(struct listing *listing)
+{
+    if (!listing->page.data)
+        return listing->page.failed ? sf_fail_memory() : SF_OK;
+    sf_status status = sf_reply(listing->connection, SF_OK, &listing->page);
+    sf_work_begin(listing->connection);
+    return status;
+}
+
+static sf_status add_entry(void *context, const char *name, bool sealed)
+{
+    struct listing *listing = context;
+    if (listing->page.size + SF_SEGMENT_NAME_BYTES > SF_MAX_BODY_BYTES)
+        SF_TRY(send_page(listing));
+    if (!listing->page.data && !listing->page.failed)
+        listing->page = sf_frame_begin(SF_FRAME_MORE);
+    sf_put_text(&listing->page, name);
+    sf_put_u32(&listing->page, sealed);
+    return SF_OK;
+}
+
+static sf_status list(struct sf_connection *connection)
+{
+    struct sf_volume *volume = connection->session->volume;
+    struct listing listing = {.connection = connection};
+    sf_status status = volume->ops->list(volume, add_entry, &listing);
+    if (status == SF_OK)
+        status = send_page(&listing);
+    free(listing.page.data);
+    return status;
+}
+
+static sf_status remove_segment(struct sf_connection *connection, struct sf_frame *request)
+{
+    struct sf_volume *volume = connection->session->volume;
+    const char *name = get_name(request);
+    bool sealed = sf_get_u32(&request->in);
+    SF_TRY(sf_check_request(connection, request));
+    SF_TRY(check_may_write(connection));
+    return volume->ops->remove(volume, name, sealed);
+}
+
+static sf_status carry_out(struct sf_connection *connection, struct sf_frame *request,
+                           struct sf_encoder *out)
+{
+    struct sf_token token;
+    switch (request->type) {
+    case SF_FRAME_TOKEN:
+        SF_TRY(sf_session_make_token(connection, &token));
+        sf_put_token(out, token);
+        return SF_OK;
+    case SF_FRAME_CREATE:
+        return create(connection, request, out);
+    case SF_FRAME_OPEN:
+    case SF_FRAME_RESUME:
+        return open_segment(connection, request, out);
+    case SF_FRAME_CHECK:
+        return check(connection, request);
+    case SF_FRAME_SEAL:
+    case SF_FRAME_CLOSE:
+        return seal_or_close(connection, request);
+    case SF_FRAME_LIST:
+        return list(connection);
+    case SF_FRAME_REMOVE:
+        return remove_segment(connection, request);
+    default:
+        return sf_refuse_type(connection, request);
+    }
+}
+
+sf_status sf_serve_control(struct sf_connection *connection, struct sf_frame *request)
+{
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_OK);
+    return sf_reply(connection, carry_out(connection, request, &out), &out);
+}

@@ -1,0 +1,149 @@
+#include "base/memory.h"
+#include "server/state.h"
+#include "volume/path.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* After its commit a client still lists and prunes, with no longer pause than this. */
+#define QUIET_SECONDS 0.5
+enum { MIN_SLOTS = 2, MAX_STRANGERS = 512, OWN_DESCRIPTORS = 128, MAX_DESCRIPTORS = 32768 };
+
+static sf_status resolve(const char *text, union sf_address *address)
+{
+    struct sf_host host;
+    union sf_address found[SF_MAX_RESOLVED];
+    size_t count;
+    SF_TRY(sf_host_parse(text, strlen(text), &host));
+    SF_TRY(sf_host_resolve(&host, found, &count));
+    *address = found[0];
+    return SF_OK;
+}
+
+static sf_status choose_addresses(struct sf_server *server)
+{
+    const struct sf_server_options *options = &server->options;
+    SF_TRY(resolve(options->listen, &server->facts.address));
+    if (options->metrics)
+        SF_TRY(resolve(options->metrics, &server->facts.metrics));
+    if (options->keys || (sf_address_is_loopback(&server->facts.address) &&
+                          (!options->metrics || sf_address_is_loopback(&server->facts.metrics))))
+        return SF_OK;
+    return sf_fail(SF_INVALID, "with no keys, a server listens on loopback only. Make one with "
+                               "`stillframe keygen TENANT`, and pass --keys FILE");
+}
+
+static sf_status open_pool(struct sf_server *server)
+{
+    uint64_t bytes = server->options.pool_bytes;
+    if (bytes < MIN_SLOTS * SF_SLOT_BYTES)
+        return sf_fail(SF_INVALID, "a pool of %s is too small. Give --pool 16M or more",
+                       sf_format_bytes(bytes).text);
+    uint64_t available = sf_memory_available();
+    if (bytes > available)
+        return sf_fail(SF_NO_MEMORY,
+                       "the pool is %s, and only %s of memory is free, within the cgroup's limit. "
+                       "Give a smaller --pool",
+                       sf_format_bytes(bytes).text, sf_format_bytes(available).text);
+    size_t count = bytes / SF_SLOT_BYTES;
+    return sf_slots_open(&server->slots, count, sf_tenant_share(&server->tenants, count));
+}
+
+static sf_status open_drive(struct sf_server *server)
+{
+    if (!*server->options.drive)
+        return sf_fail(SF_INVALID, "--drive is empty. Name a directory");
+    SF_TRY(
+        sf_path_open(server->options.drive, SF_VOLUME_CREATE, &server->drive, &server->drive_fd));
+    server->facts.drive = server->drive;
+    /* The kernel lets go of this at a kill, so nothing is left to clean up. */
+    if (flock(server->drive_fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return sf_fail(SF_EXISTS, "another server uses %s. Stop it, or name another --drive",
+                       server->drive);
+    for (; server->engine_count < sf_min(sf_cpu_count(), SF_MAX_ENGINES); server->engine_count++)
+        SF_TRY(sf_engine_open(&server->engines[server->engine_count]));
+    return sf_tenants_place(&server->tenants, server->drive);
+}
+
+static void share_out_descriptors(struct sf_server *server)
+{
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    uint64_t usable = limit.rlim_cur - sf_min(limit.rlim_cur / 2, OWN_DESCRIPTORS);
+    server->max_strangers = sf_min(usable / 4, MAX_STRANGERS);
+    server->max_descriptors = sf_min(usable - server->max_strangers, MAX_DESCRIPTORS);
+}
+
+static sf_status start(struct sf_server *server)
+{
+    SF_TRY(choose_addresses(server));
+    SF_TRY(sf_tenants_load(&server->tenants, server->options.keys));
+    SF_TRY(open_pool(server));
+    SF_TRY(open_drive(server));
+    share_out_descriptors(server);
+    SF_TRY(sf_rdma_start(server));
+    SF_TRY(sf_listen(&server->facts.address, &server->listen_fd));
+    if (server->options.metrics)
+        SF_TRY(sf_listen(&server->facts.metrics, &server->metrics_fd));
+    SF_TRY(sf_thread_start(&server->doorman, "sf-door", sf_doorman_run, server));
+    server->doorman_started = true;
+    return SF_OK;
+}
+
+sf_status sf_server_start(const struct sf_server_options *options, struct sf_server **started)
+{
+    struct sf_server *server = sf_allocate(1, sizeof *server);
+    if (!server)
+        return sf_fail_memory();
+    server->options = *options;
+    /* On loopback, under a key that everyone knows, encrypting would only cost time. */
+    server->options.plain_data |= !options->keys;
+    server->timeout_seconds = (double)options->timeout_seconds;
+    server->drive_fd = server->listen_fd = server->metrics_fd = -1;
+    sf_monitor_init(&server->monitor);
+    sf_status status = start(server);
+    if (status == SF_OK)
+        *started = server;
+    else
+        sf_server_stop(server);
+    return status;
+}
+
+const struct sf_server_facts *sf_server_facts(const struct sf_server *server)
+{
+    return &server->facts;
+}
+
+bool sf_server_drain(struct sf_server *server)
+{
+    server->draining = true;
+    bool busy = false;
+    sf_lock(&server->monitor);
+    for (const struct sf_connection *at = server->connections; at; at = at->next)
+        busy |= at->session && (at->in_request || at->session->saving ||
+                                sf_now_seconds() - at->session->active_at < QUIET_SECONDS);
+    sf_unlock(&server->monitor);
+    return !busy;
+}
+
+void sf_server_stop(struct sf_server *server)
+{
+    server->stopping = true;
+    if (server->doorman_started)
+        pthread_join(server->doorman, NULL);
+    sf_rdma_stop(server);
+    for (size_t i = 0; i < server->engine_count; i++)
+        server->engines[i]->destroy(server->engines[i]);
+    const int descriptors[] = {server->listen_fd, server->metrics_fd, server->drive_fd};
+    for (size_t i = 0; i < SF_COUNT(descriptors); i++)
+        if (descriptors[i] >= 0)
+            close(descriptors[i]);
+    sf_slots_close(&server->slots);
+    sf_tenants_free(&server->tenants);
+    sf_monitor_destroy(&server->monitor);
+    free(server->drive);
+    free(server);
+}

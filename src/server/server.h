@@ -1,0 +1,43 @@
+/* A server of the runs in one directory. */
+#ifndef SF_SERVER_SERVER_H
+#define SF_SERVER_SERVER_H
+
+#include "link/wire.h"
+
+struct sf_server_options {
+    const char *listen, *drive;
+    const char *keys, *metrics;    /* or NULL */
+    const char *rdma[SF_MAX_NICS]; /* none: those that `listen` covers */
+    size_t rdma_count;
+    uint64_t pool_bytes, timeout_seconds, traffic_class;
+    bool plain_data;
+};
+
+#define SF_SERVER_OPTIONS_DEFAULT                                                                  \
+    {                                                                                              \
+        .listen = "127.0.0.1", .pool_bytes = SF_GIB, .timeout_seconds = 30,                        \
+        .traffic_class = SF_NO_TRAFFIC_CLASS                                                       \
+    }
+
+/* What a started server turned out to be. */
+struct sf_server_facts {
+    union sf_address address, metrics; /* the second has no family if there are no metrics */
+    const char *drive;
+    union sf_address rdma[SF_MAX_NICS];
+    size_t rdma_count;
+    char why_no_rdma[256];
+};
+
+struct sf_server;
+
+sf_status sf_server_start(const struct sf_server_options *options, struct sf_server **server);
+const struct sf_server_facts *sf_server_facts(const struct sf_server *server);
+
+/* Takes no new client or snapshot from the first call on. Returns whether those under way are done.
+ */
+bool sf_server_drain(struct sf_server *server);
+
+/* Ends every connection. What is unsealed stays, for its client to finish with the next server. */
+void sf_server_stop(struct sf_server *server);
+
+#endif

@@ -1,0 +1,219 @@
+#include "server/state.h"
+#include "volume/directory.h"
+
+#include <limits.h>
+#include <string.h>
+
+#define MIN_BEAT_SECONDS 0.1
+enum { BEATS_IN_A_SILENCE = 4, SOCKET_AND_DIRECTORY = 2 };
+
+static struct sf_session *find_session(const struct sf_server *server, const struct sf_token *id)
+{
+    struct sf_session *session = server->sessions;
+    while (session && !sf_secrets_equal(session->id.bytes, id->bytes, sizeof *id))
+        session = session->next;
+    return session;
+}
+
+static void break_connections(const struct sf_server *server, struct sf_session *session)
+{
+    session->ending = true;
+    for (struct sf_connection *at = server->connections; at; at = at->next)
+        if (at->session == session)
+            sf_connection_break(at);
+}
+
+/* Or what the client asked before the break could happen after what it asks now. */
+static sf_status end_replaced(struct sf_connection *connection, const struct sf_pass *pass,
+                              const struct sf_token *id)
+{
+    struct sf_server *server = connection->server;
+    sf_lock(&server->monitor);
+    for (struct sf_session *old;
+         !connection->broken && (old = find_session(server, id)) && old->pass == pass;) {
+        break_connections(server, old);
+        sf_await_until(&server->monitor, sf_now_seconds() + 1);
+    }
+    sf_unlock(&server->monitor);
+    return connection->broken ? sf_fail(SF_UNREACHABLE, "the connection was closed") : SF_OK;
+}
+
+static sf_status open_run(struct sf_connection *connection, const char *run, bool create,
+                          struct sf_engine *engine)
+{
+    struct sf_session *session = connection->session;
+    struct sf_tenant *tenant = session->pass->tenant;
+    char directory[SF_MAX_RUN_BYTES + 1], path[2 * PATH_MAX];
+    SF_TRY(sf_check_run(run, directory));
+    snprintf(path, sizeof path, "%s/%s", tenant->directory, directory);
+    sf_status status = sf_directory_open(path, SF_VOLUME_EXISTING, engine, &session->volume);
+    if (status != SF_NOT_FOUND)
+        return status;
+    if (!create || session->pass->read_only)
+        return sf_fail(status,
+                       "tenant %s has no run \"%s\"%s. Check the name, and the server's --drive",
+                       tenant->name, run, create ? ", and this key may only read" : "");
+    SF_TRY(sf_tenant_reserve(tenant, 0));
+    status = sf_directory_open(path, SF_VOLUME_CREATE, engine, &session->volume);
+    sf_tenant_settle(tenant, 0);
+    return status;
+}
+
+static sf_status enrol(struct sf_connection *connection, const struct sf_pass *pass,
+                       struct sf_engine **engine)
+{
+    struct sf_server *server = connection->server;
+    struct sf_session *session = sf_allocate(1, sizeof *session);
+    sf_status status =
+        session ? sf_random_secret(session->id.bytes, sizeof session->id) : sf_fail_memory();
+    sf_lock(&server->monitor);
+    if (status == SF_OK)
+        status = sf_descriptors_take(server, pass->tenant, SOCKET_AND_DIRECTORY);
+    if (status == SF_OK) {
+        session->pass = pass;
+        session->beat_seconds = connection->beat_seconds;
+        session->active_at = sf_now_seconds();
+        session->next = server->sessions;
+        server->sessions = connection->session = session;
+        *engine = server->engines[server->sessions_made++ % server->engine_count];
+    } else {
+        free(session);
+    }
+    sf_unlock(&server->monitor);
+    return status;
+}
+
+static void put_welcome(const struct sf_connection *connection, struct sf_encoder *out)
+{
+    const struct sf_server *server = connection->server;
+    const struct sf_session *session = connection->session;
+    uint64_t capacity = session->volume->ops->capacity_bytes(session->volume);
+    sf_put_u32(out, SF_PROTOCOL_VERSION);
+    sf_put_token(out, session->id);
+    sf_put_u64(out, capacity);
+    sf_put_u32(out, server->options.plain_data);
+    sf_put_u32(out, (uint32_t)server->options.traffic_class);
+    sf_put_text(out, server->facts.why_no_rdma);
+    sf_put_u64(out, server->facts.rdma_count);
+    for (size_t i = 0; i < server->facts.rdma_count; i++) {
+        sf_put_text(out, sf_address_host(&server->facts.rdma[i]).text);
+        sf_put_u32(out, sf_address_port(&server->facts.rdma[i]));
+    }
+}
+
+sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pass *pass,
+                           struct sf_frame *hello, struct sf_encoder *out)
+{
+    uint32_t oldest = sf_get_u32(&hello->in);
+    uint32_t newest = sf_get_u32(&hello->in);
+    if (!hello->in.failed && (oldest > SF_PROTOCOL_VERSION || newest < SF_PROTOCOL_VERSION))
+        return sf_complain(
+            connection, SF_TROUBLE_PROTOCOL,
+            sf_fail(SF_UNSUPPORTED,
+                    "the server speaks protocol %d, and the client %u to %u. Upgrade the older",
+                    SF_PROTOCOL_VERSION, oldest, newest));
+    bool create = sf_get_u32(&hello->in);
+    double beat_seconds = sf_get_u32(&hello->in) / 1000.0 / BEATS_IN_A_SILENCE;
+    struct sf_token replaced = sf_get_token(&hello->in);
+    const char *run = sf_get_text(&hello->in, SF_MAX_BODY_BYTES);
+    SF_TRY(sf_check_request(connection, hello));
+    if (connection->server->draining)
+        return sf_fail(SF_UNREACHABLE, "the server is shutting down");
+
+    struct sf_engine *engine;
+    connection->beat_seconds = beat_seconds > MIN_BEAT_SECONDS ? beat_seconds : MIN_BEAT_SECONDS;
+    sf_work_begin(connection);
+    SF_TRY(enrol(connection, pass, &engine));
+    SF_TRY(end_replaced(connection, pass, &replaced));
+    SF_TRY(open_run(connection, run, create, engine));
+    put_welcome(connection, out);
+    return SF_OK;
+}
+
+void sf_session_end(struct sf_connection *connection)
+{
+    struct sf_server *server = connection->server;
+    struct sf_session *session = connection->session;
+    sf_lock(&server->monitor);
+    break_connections(server, session);
+    while (session->stream_count > 0)
+        sf_await(&server->monitor);
+    sf_unlock(&server->monitor);
+    /* Unsealed segments stay, since the client may come back to finish them. */
+    while (session->handles) {
+        session->volume->ops->leave(session->handles->segment);
+        sf_handle_remove(connection, session->handles);
+    }
+    sf_volume_close(session->volume);
+
+    sf_lock(&server->monitor);
+    struct sf_session **link = &server->sessions;
+    while (*link != session)
+        link = &(*link)->next;
+    *link = session->next;
+    sf_descriptors_give(server, session->pass->tenant, SOCKET_AND_DIRECTORY);
+    connection->session = NULL;
+    sf_notify(&server->monitor);
+    sf_unlock(&server->monitor);
+    free(session);
+}
+
+/* ---- Streams ---- */
+
+sf_status sf_session_make_token(struct sf_connection *connection, struct sf_token *token)
+{
+    struct sf_session *session = connection->session;
+    SF_TRY(sf_random_secret(token->bytes, sizeof *token));
+    sf_lock(&connection->server->monitor);
+    session->tokens[session->tokens_made++ % SF_COUNT(session->tokens)] = *token;
+    sf_unlock(&connection->server->monitor);
+    return SF_OK;
+}
+
+static bool use_token(struct sf_session *session, const struct sf_token *token)
+{
+    for (size_t i = 0; i < SF_COUNT(session->tokens) && !sf_all_zero(token->bytes, sizeof *token);
+         i++) {
+        if (sf_secrets_equal(session->tokens[i].bytes, token->bytes, sizeof *token)) {
+            session->tokens[i] = (struct sf_token){{0}};
+            return true;
+        }
+    }
+    return false;
+}
+
+sf_status sf_session_join(struct sf_connection *connection, const struct sf_pass *pass,
+                          struct sf_frame *join)
+{
+    struct sf_server *server = connection->server;
+    struct sf_token id = sf_get_token(&join->in);
+    struct sf_token token = sf_get_token(&join->in);
+    SF_TRY(sf_check_request(connection, join));
+    sf_lock(&server->monitor);
+    struct sf_session *session = find_session(server, &id);
+    bool valid = session && !session->ending && use_token(session, &token) &&
+                 (pass ? pass == session->pass : server->options.plain_data);
+    /* Twice the client's most, since the server may not have seen its broken streams end. */
+    sf_status status = !valid ? sf_fail(SF_DENIED, "the token is unknown, used or another's")
+                       : session->stream_count == SF_COUNT(session->tokens)
+                           ? sf_fail(SF_UNREACHABLE, "the session has too many streams")
+                           : sf_descriptors_take(server, session->pass->tenant, 1);
+    if (status == SF_OK) {
+        session->stream_count++;
+        connection->session = session;
+        connection->beat_seconds = session->beat_seconds;
+    }
+    sf_unlock(&server->monitor);
+    return valid ? status : sf_complain(connection, SF_TROUBLE_TOKEN, status);
+}
+
+void sf_session_leave(struct sf_connection *connection)
+{
+    struct sf_server *server = connection->server;
+    sf_lock(&server->monitor);
+    sf_descriptors_give(server, connection->session->pass->tenant, 1);
+    if (--connection->session->stream_count == 0)
+        sf_notify(&server->monitor);
+    connection->session = NULL;
+    sf_unlock(&server->monitor);
+}

@@ -1,0 +1,183 @@
+/*
+ * The parts of a server. Each connection has a thread, which blocks on its socket and on the drive.
+ *
+ *   server.c      starting, draining and stopping
+ *   doorman.c     the thread that accepts connections, bounds them, and keeps their clients waiting
+ *   connection.c  a connection's handshake, and its replies
+ *   session.c     a control connection: one client's run, and the streams that join it
+ *   requests.c    what a control connection may ask
+ *   handles.c     a session's open segments
+ *   transfer.c    a data connection
+ *   rdma.c        the listeners for queue pairs
+ *   metrics.c, http.c
+ */
+#ifndef SF_SERVER_STATE_H
+#define SF_SERVER_STATE_H
+
+#include "base/system.h"
+#include "link/nic.h"
+#include "server/metrics.h"
+#include "server/server.h"
+#include "server/slots.h"
+#include "volume/engine.h"
+
+#include <stdio.h>
+
+enum { SF_MAX_ENGINES = 8, SF_MAX_HANDLES = 4096 };
+
+struct sf_handle {
+    uint64_t number; /* 0 while the control connection has it to itself */
+    struct sf_segment *segment;
+    bool writable, unsealed;
+    size_t users; /* streams that are reading or writing it */
+    struct sf_handle *next;
+};
+
+/* Under the server's monitor. */
+struct sf_session {
+    struct sf_token id;
+    const struct sf_pass *pass;
+    struct sf_volume *volume;
+    double beat_seconds;                        /* between the WAITs that its client needs */
+    struct sf_token tokens[2 * SF_MAX_STREAMS]; /* zeroed when used */
+    size_t tokens_made, stream_count;
+    struct sf_handle *handles;
+    size_t handle_count;
+    uint64_t handles_made;
+    bool saving; /* between a snapshot's first data and its commit */
+    bool ending;
+    double active_at;
+    struct sf_session *next;
+};
+
+struct sf_connection {
+    struct sf_server *server;
+    struct sf_channel channel;
+    union sf_address peer;
+    pthread_t thread;
+    double opened_at;
+    bool for_http;
+    atomic_bool broken;
+    struct sf_queue_pair *pair; /* or NULL */
+
+    /* While the thread is at work, the channel is the doorman's to send WAITs on. */
+    pthread_mutex_t lending;
+    double beat_at, beat_seconds; /* the first is 0 unless it is at work */
+
+    /* Under the server's monitor. A connection with no session is a stranger. */
+    struct sf_session *session;
+    bool in_request, finished, awaiting_pair;
+    struct sf_token pair_token;
+    struct sf_queue_pair *offered;
+    struct sf_connection *next;
+};
+
+struct sf_rdma_listener {
+    struct sf_server *server;
+    void *handle;
+    pthread_t thread;
+};
+
+struct sf_server {
+    struct sf_server_options options;
+    struct sf_server_facts facts;
+    double timeout_seconds;
+    struct sf_tenants tenants;
+    struct sf_slots slots;
+    struct sf_metrics metrics;
+    char *drive;
+    int drive_fd, listen_fd, metrics_fd;
+    struct sf_engine *engines[SF_MAX_ENGINES];
+    size_t engine_count;
+    const struct sf_nic_ops *nic; /* or NULL */
+    struct sf_rdma_listener listeners[SF_MAX_NICS];
+    pthread_t doorman;
+    bool doorman_started;
+    size_t max_strangers, max_descriptors;
+    atomic_bool draining, stopping;
+
+    struct sf_monitor monitor;
+    struct sf_connection *connections; /* newest first */
+    struct sf_session *sessions;
+    size_t descriptors, sessions_made; /* the first counts those held for tenants */
+    double complained_at;
+};
+
+/* ---- doorman.c ---- */
+
+/* Returns once the server is stopping and every connection has ended. */
+void *sf_doorman_run(void *server);
+
+/* These need the monitor. */
+void sf_connection_break(struct sf_connection *connection);
+sf_status sf_descriptors_take(struct sf_server *server, struct sf_tenant *tenant, size_t count);
+void sf_descriptors_give(struct sf_server *server, struct sf_tenant *tenant, size_t count);
+
+/* ---- connection.c ---- */
+
+void sf_connection_serve(struct sf_connection *connection);
+
+/* Between these the client is told that it is not forgotten, and the channel may not be used. */
+void sf_work_begin(struct sf_connection *connection);
+void sf_work_end(struct sf_connection *connection);
+
+/* Sends `out` for SF_OK, or else this thread's failure. Fails if the connection should end. */
+sf_status sf_reply(struct sf_connection *connection, sf_status status, struct sf_encoder *out);
+
+/* Counts this thread's failure, logs it unless there is a flood of them, and returns `status`. */
+sf_status sf_complain(struct sf_connection *connection, enum sf_trouble trouble, sf_status status);
+
+/* Each counts, and fails for, a request that the protocol does not allow. */
+sf_status sf_check_request(struct sf_connection *connection, const struct sf_frame *request);
+sf_status sf_refuse_type(struct sf_connection *connection, const struct sf_frame *request);
+
+/* ---- session.c. A connection that has a session, even after a failure, must end or leave it ----
+ */
+
+sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pass *pass,
+                           struct sf_frame *hello, struct sf_encoder *out);
+void sf_session_end(struct sf_connection *connection);
+sf_status sf_session_make_token(struct sf_connection *connection, struct sf_token *token);
+
+/* `pass` is NULL on a connection without TLS. */
+sf_status sf_session_join(struct sf_connection *connection, const struct sf_pass *pass,
+                          struct sf_frame *join);
+void sf_session_leave(struct sf_connection *connection);
+
+/* ---- handles.c ---- */
+
+/* Leaves the segment on the drive, and closed, if it fails. */
+sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *segment, bool writable,
+                        uint64_t *number);
+
+/* For the control connection: waits for the streams to finish with it, and keeps them from it. */
+sf_status sf_handle_settle(struct sf_connection *connection, uint64_t number,
+                           struct sf_handle **handle);
+/* Lets them read it again. */
+void sf_handle_restore(struct sf_connection *connection, struct sf_handle *handle, uint64_t number);
+void sf_handle_remove(struct sf_connection *connection, struct sf_handle *handle);
+
+/* Checks the request, and reads or writes `data` unless that is NULL. */
+sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, bool write,
+                             const struct sf_transfer *transfer, uint8_t *data);
+
+/* ---- requests.c, transfer.c, http.c, metrics.c ---- */
+
+sf_status sf_serve_control(struct sf_connection *connection, struct sf_frame *request);
+sf_status sf_serve_stream(struct sf_connection *connection, struct sf_frame *request);
+/* Reads and checks a WRITE, READ or CHECK, and waits for its slot. */
+sf_status sf_transfer_begin(struct sf_connection *connection, struct sf_frame *request,
+                            uint64_t *number, struct sf_transfer *transfer,
+                            struct sf_server_slot **slot);
+void sf_http_serve(struct sf_connection *connection);
+void sf_metrics_write(struct sf_server *server, FILE *out);
+
+/* ---- rdma.c ---- */
+
+/* Fails only for an address that was asked for by name. */
+sf_status sf_rdma_start(struct sf_server *server);
+void sf_rdma_stop(struct sf_server *server);
+sf_status sf_rdma_attach(struct sf_connection *connection);
+void sf_rdma_detach(struct sf_connection *connection);
+
+#endif

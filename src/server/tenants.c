@@ -1,0 +1,119 @@
+#include "server/tenants.h"
+
+#include "base/log.h"
+#include "base/util.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define QUOTA_WORD "quota="
+
+static sf_status tenant_named(struct sf_tenants *tenants, const char *name,
+                              struct sf_tenant **tenant)
+{
+    struct sf_tenant **link = &tenants->first;
+    while (*link && strcmp((*link)->name, name) != 0)
+        link = &(*link)->next;
+    if (!*link) {
+        if (!(*link = sf_allocate(1, sizeof **link)))
+            return sf_fail_memory();
+        snprintf((*link)->name, sizeof(*link)->name, "%s", name);
+        pthread_mutex_init(&(*link)->space_lock, NULL);
+        (*link)->charged_bytes = INT64_MAX;
+        tenants->count++;
+    }
+    *tenant = *link;
+    return SF_OK;
+}
+
+static sf_status read_word(const char *word, struct sf_pass *pass)
+{
+    uint64_t bytes;
+    if (strcmp(word, "read-only") == 0) {
+        pass->read_only = true;
+        return SF_OK;
+    }
+    if (strncmp(word, QUOTA_WORD, strlen(QUOTA_WORD)) != 0 ||
+        !sf_parse_bytes(word + strlen(QUOTA_WORD), &bytes) || bytes == 0)
+        return sf_fail(
+            SF_INVALID,
+            "a word after the key is not known. Give read-only, or a quota such as quota=500G");
+    if (pass->tenant->quota_bytes != 0 && pass->tenant->quota_bytes != bytes)
+        return sf_fail(SF_INVALID, "tenant %s has another quota above. Give one",
+                       pass->tenant->name);
+    pass->tenant->quota_bytes = bytes;
+    return SF_OK;
+}
+
+static sf_status add_pass(struct sf_tenants *tenants, struct sf_pass pass, char **words,
+                          size_t count)
+{
+    if (sf_tenants_find(tenants, pass.key.identity, strlen(pass.key.identity)))
+        return sf_fail(SF_INVALID, "this key of tenant %s stands above too. Give it once",
+                       pass.key.tenant);
+    SF_TRY(tenant_named(tenants, pass.key.tenant, &pass.tenant));
+    for (size_t i = 0; i < count; i++)
+        SF_TRY(read_word(words[i], &pass));
+    SF_TRY(sf_grow(&tenants->passes, tenants->pass_count, &tenants->pass_capacity, sizeof pass));
+    tenants->passes[tenants->pass_count++] = pass;
+    return SF_OK;
+}
+
+static sf_status add_line(void *tenants, char **words, size_t count)
+{
+    struct sf_pass pass = {0};
+    SF_TRY(sf_key_make(words[0], words[1], &pass.key));
+    return add_pass(tenants, pass, words + 2, count - 2);
+}
+
+sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path)
+{
+    if (!keys_path) {
+        struct sf_pass pass = {0};
+        SF_TRY(sf_key_make_keyless(&pass.key));
+        return add_pass(tenants, pass, NULL, 0);
+    }
+    SF_TRY(sf_key_file_read(keys_path, add_line, tenants));
+    if (tenants->count == 0)
+        return sf_fail(SF_INVALID, "%s holds no key. Add one with `stillframe keygen TENANT`",
+                       keys_path);
+    struct stat about;
+    if (stat(keys_path, &about) == 0 && about.st_mode & S_IROTH)
+        sf_warn("every user can read the keys in %s. Run `chmod 600` on it", keys_path);
+    return SF_OK;
+}
+
+sf_status sf_tenants_place(struct sf_tenants *tenants, const char *drive)
+{
+    for (struct sf_tenant *tenant = tenants->first; tenant; tenant = tenant->next) {
+        char *directory;
+        if (asprintf(&directory, "%s/%s", drive, tenant->name) < 0)
+            return sf_fail_memory();
+        tenant->directory = directory;
+    }
+    return SF_OK;
+}
+
+void sf_tenants_free(struct sf_tenants *tenants)
+{
+    while (tenants->first) {
+        struct sf_tenant *tenant = tenants->first;
+        tenants->first = tenant->next;
+        pthread_mutex_destroy(&tenant->space_lock);
+        free(tenant->directory);
+        free(tenant);
+    }
+    free(tenants->passes);
+}
+
+const struct sf_key *sf_tenants_find(void *context, const char *identity, size_t length)
+{
+    const struct sf_tenants *tenants = context;
+    for (size_t i = 0; i < tenants->pass_count; i++) {
+        const struct sf_key *key = &tenants->passes[i].key;
+        if (strlen(key->identity) == length && memcmp(key->identity, identity, length) == 0)
+            return key;
+    }
+    return NULL;
+}

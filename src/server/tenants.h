@@ -1,0 +1,68 @@
+/* Who may use a server, and how much of its drive. Run RUN of tenant T is the directory
+ * DRIVE/T/RUN. */
+#ifndef SF_SERVER_TENANTS_H
+#define SF_SERVER_TENANTS_H
+
+#include "link/key.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+struct sf_tenant {
+    char name[SF_TENANT_BYTES];
+    char *directory;
+    uint64_t quota_bytes; /* or 0 for none */
+    struct sf_tenant *next;
+
+    /* Removals are not subtracted: the directory is measured again before anything is refused. */
+    pthread_mutex_t space_lock;
+    uint64_t charged_bytes, reserved_bytes;
+
+    size_t slots;                           /* under the pool's lock */
+    size_t descriptors;                     /* under the server's */
+    atomic_uint_fast64_t moved_bytes[2][2]; /* by whether written, then by whether over RDMA */
+};
+
+/* One line of the keys file. A tenant may have several. */
+struct sf_pass {
+    struct sf_key key;
+    struct sf_tenant *tenant;
+    bool read_only;
+};
+
+struct sf_tenants {
+    struct sf_tenant *first;
+    size_t count;
+    struct sf_pass *passes;
+    size_t pass_count, pass_capacity;
+};
+
+/* With no `keys_path` there is one tenant, whom anyone may be. Free them after a failure too. */
+sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path);
+sf_status sf_tenants_place(struct sf_tenants *tenants, const char *drive);
+void sf_tenants_free(struct sf_tenants *tenants);
+
+/* An sf_key_finder. The key is the start of its pass. */
+const struct sf_key *sf_tenants_find(void *tenants, const char *identity, size_t length);
+
+/* The most of `total` that one tenant may hold, so that the others always find some. */
+static inline size_t sf_tenant_share(const struct sf_tenants *tenants, size_t total)
+{
+    return tenants->count > 1 ? total - (total + 3) / 4 : total;
+}
+
+/* Brackets the making of a file or a run. Settle only after SF_OK. */
+sf_status sf_tenant_reserve(struct sf_tenant *tenant, uint64_t bytes);
+void sf_tenant_settle(struct sf_tenant *tenant, uint64_t bytes);
+
+struct sf_run_usage {
+    const char *directory_name;
+    uint64_t bytes;
+    int64_t newest_commit_ms; /* since 1970, or 0 */
+};
+
+void sf_tenant_each_run(const struct sf_tenant *tenant,
+                        void (*visit)(void *context, const struct sf_run_usage *run),
+                        void *context);
+
+#endif

@@ -1,0 +1,131 @@
+#include "server/state.h"
+
+#define SMALL_BYTES SF_MIB
+
+sf_status sf_transfer_begin(struct sf_connection *connection, struct sf_frame *request,
+                            uint64_t *number, struct sf_transfer *transfer,
+                            struct sf_server_slot **slot)
+{
+    struct sf_server *server = connection->server;
+    *number = sf_get_u64(&request->in);
+    transfer->offset = sf_get_u64(&request->in);
+    transfer->size = sf_get_u32(&request->in);
+    if (request->type != SF_FRAME_READ)
+        sf_get_digests(&request->in, transfer);
+    SF_TRY(sf_check_request(connection, request));
+    SF_TRY(
+        sf_handle_transfer(connection, *number, request->type == SF_FRAME_WRITE, transfer, NULL));
+    double started_at = sf_now_seconds();
+    SF_TRY(sf_slots_take(&server->slots, connection->session->pass, transfer->size < SMALL_BYTES,
+                         &connection->broken, slot));
+    sf_metrics_time(&server->metrics, SF_TIMED_SLOT_WAIT, started_at);
+    return SF_OK;
+}
+
+struct exchange {
+    bool write, by_rdma;
+    uint64_t number;
+    struct sf_transfer transfer;
+    struct sf_server_slot *slot;
+};
+
+static sf_status put_grant(struct sf_connection *connection, const struct exchange *exchange,
+                           struct sf_encoder *out)
+{
+    struct sf_region *region = &exchange->slot->region;
+    struct sf_nic_window window = {0};
+    if (exchange->by_rdma) {
+        sf_status status =
+            connection->pair
+                ? sf_nic_window(connection->pair->domain, region, region->data, &window)
+                : sf_fail(SF_UNSUPPORTED, "the stream has no queue pair");
+        if (status == SF_OK && window.size < region->size)
+            status = sf_fail(SF_UNSUPPORTED, "the NIC cannot register 8 MiB at once");
+        if (status != SF_OK) {
+            sf_error_prefix("on the server");
+            return sf_complain(connection, SF_TROUBLE_RDMA, SF_UNSUPPORTED);
+        }
+    }
+    sf_put_u64(out, exchange->by_rdma ? (uintptr_t)region->data : 0);
+    sf_put_u32(out, window.memory.remote_key);
+    if (!exchange->write)
+        sf_put_digests(out, &exchange->transfer);
+    return SF_OK;
+}
+
+static sf_status move_payload(struct sf_connection *connection, const struct exchange *exchange,
+                              struct sf_frame *scratch)
+{
+    struct sf_channel *channel = &connection->channel;
+    uint8_t *data = exchange->slot->region.data;
+    if (!exchange->by_rdma)
+        return exchange->write ? sf_channel_receive(channel, data, exchange->transfer.size)
+                               : sf_channel_send(channel, data, exchange->transfer.size);
+    SF_TRY(sf_frame_receive(channel, scratch));
+    scratch->in.failed = scratch->type != SF_FRAME_OK;
+    return sf_frame_check(scratch);
+}
+
+static sf_status use_slot(struct sf_connection *connection, struct exchange *exchange,
+                          struct sf_frame *scratch)
+{
+    uint8_t *data = exchange->slot->region.data;
+    if (!exchange->write) {
+        SF_TRY(sf_handle_transfer(connection, exchange->number, false, &exchange->transfer, data));
+        sf_transfer_digest(&exchange->transfer, data);
+    }
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_MORE);
+    sf_status status = put_grant(connection, exchange, &out);
+    if (status != SF_OK) {
+        free(out.data);
+        return status;
+    }
+    if (sf_reply(connection, SF_OK, &out) != SF_OK ||
+        move_payload(connection, exchange, scratch) != SF_OK) {
+        /* Before the slot is anyone else's, or a late WRITE would land in their bytes. */
+        sf_rdma_detach(connection);
+        connection->broken = true;
+        sf_error_prefix("a transfer broke off");
+        return sf_complain(connection, SF_TROUBLE_CONNECTION, SF_UNREACHABLE);
+    }
+    if (!exchange->write)
+        return SF_OK;
+    sf_work_begin(connection);
+    if (!sf_transfer_matches(&exchange->transfer, data))
+        return sf_complain(
+            connection, SF_TROUBLE_DIGEST,
+            sf_fail(SF_UNREACHABLE, "bytes were damaged on their way to the server"));
+    return sf_handle_transfer(connection, exchange->number, true, &exchange->transfer, data);
+}
+
+static sf_status transfer(struct sf_connection *connection, struct sf_frame *request)
+{
+    struct sf_server *server = connection->server;
+    double started_at = sf_now_seconds();
+    struct exchange exchange = {.write = request->type == SF_FRAME_WRITE,
+                                .by_rdma = sf_get_u32(&request->in)};
+    sf_status status = sf_transfer_begin(connection, request, &exchange.number, &exchange.transfer,
+                                         &exchange.slot);
+    if (status == SF_OK) {
+        status = use_slot(connection, &exchange, request);
+        sf_slots_give(&server->slots, exchange.slot);
+    }
+    if (status == SF_OK) {
+        connection->session->pass->tenant->moved_bytes[exchange.write][exchange.by_rdma] +=
+            exchange.transfer.size;
+        sf_metrics_time(&server->metrics, exchange.write ? SF_TIMED_WRITE : SF_TIMED_READ,
+                        started_at);
+    }
+    if (connection->broken)
+        return SF_UNREACHABLE;
+    return status == SF_OK && !exchange.write ? SF_OK : sf_reply(connection, status, NULL);
+}
+
+sf_status sf_serve_stream(struct sf_connection *connection, struct sf_frame *request)
+{
+    if (request->type == SF_FRAME_WRITE || request->type == SF_FRAME_READ)
+        return transfer(connection, request);
+    return request->type == SF_FRAME_ATTACH
+               ? sf_rdma_attach(connection)
+               : sf_reply(connection, sf_refuse_type(connection, request), NULL);
+}

@@ -1,0 +1,245 @@
+#include "volume/remote/client.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define MAX_LISTING_BYTES (256 * SF_MIB)
+
+static struct sf_remote *remote_of(struct sf_volume *volume)
+{
+    return (struct sf_remote *)volume;
+}
+
+static sf_status ask(struct sf_remote *remote, struct sf_encoder *out)
+{
+    struct sf_frame reply;
+    return sf_frame_ask(&remote->control, out, &reply);
+}
+
+struct removal {
+    const char *name;
+    bool sealed;
+};
+
+static sf_status request_remove(struct sf_remote *remote, void *context)
+{
+    const struct removal *removal = context;
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_REMOVE);
+    sf_put_text(&out, removal->name);
+    sf_put_u32(&out, removal->sealed);
+    return ask(remote, &out);
+}
+
+static sf_status remove_segment(struct sf_volume *volume, const char *name, bool sealed)
+{
+    return sf_session_call(remote_of(volume), request_remove, &(struct removal){name, sealed});
+}
+
+/* An empty segment is a marker that jobs race for, so the one found there may be another's. */
+static sf_status clear_own_part(struct sf_remote *remote, const struct sf_segment *segment)
+{
+    return segment->size == 0 ? SF_OK
+                              : request_remove(remote, &(struct removal){segment->name, false});
+}
+
+struct opening {
+    struct sf_remote_segment *segment;
+    bool asked_before;
+};
+
+static sf_status request_open(struct sf_remote *remote, void *context)
+{
+    struct opening *opening = context;
+    struct sf_remote_segment *segment = opening->segment;
+    if (segment->unsealed && opening->asked_before)
+        SF_TRY(clear_own_part(remote, &segment->base));
+    opening->asked_before = true;
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(segment->unsealed ? SF_FRAME_CREATE : SF_FRAME_OPEN);
+    sf_put_text(&out, segment->base.name);
+    if (segment->unsealed)
+        sf_put_u64(&out, segment->base.size);
+    SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
+    return sf_session_adopt(remote, segment, &reply);
+}
+
+static sf_status open_or_create(struct sf_volume *volume, const char *name, bool unsealed,
+                                uint64_t size, struct sf_segment **opened)
+{
+    struct sf_remote_segment *segment = sf_allocate(1, sizeof *segment);
+    if (!segment)
+        return sf_fail_memory();
+    segment->base = (struct sf_segment){.volume = volume, .size = size};
+    segment->unsealed = unsealed;
+    snprintf(segment->base.name, sizeof segment->base.name, "%s", name);
+    sf_status status =
+        sf_session_call(remote_of(volume), request_open, &(struct opening){.segment = segment});
+    if (status == SF_OK)
+        *opened = &segment->base;
+    else
+        free(segment);
+    return status;
+}
+
+static sf_status create(struct sf_volume *volume, const char *name, uint64_t size,
+                        struct sf_segment **segment)
+{
+    return open_or_create(volume, name, true, size, segment);
+}
+
+static sf_status open_segment(struct sf_volume *volume, const char *name,
+                              struct sf_segment **segment)
+{
+    return open_or_create(volume, name, false, 0, segment);
+}
+
+static sf_status ask_about(struct sf_remote *remote, enum sf_frame_type type,
+                           const struct sf_remote_segment *segment)
+{
+    struct sf_encoder out = sf_frame_begin(type);
+    sf_put_u64(&out, segment->handle);
+    return ask(remote, &out);
+}
+
+static sf_status request_seal(struct sf_remote *remote, void *context)
+{
+    struct sf_remote_segment *segment = context;
+    SF_TRY(sf_session_revive(remote, segment));
+    SF_TRY(ask_about(remote, SF_FRAME_SEAL, segment));
+    segment->unsealed = false;
+    return SF_OK;
+}
+
+static sf_status seal(struct sf_segment *segment)
+{
+    return sf_session_call(remote_of(segment->volume), request_seal, segment);
+}
+
+/* It waits for no server. What one keeps of an unsealed segment goes with the next pruning. */
+static void close_segment(struct sf_segment *base)
+{
+    struct sf_remote_segment *segment = (struct sf_remote_segment *)base;
+    struct sf_remote *remote = remote_of(base->volume);
+    struct sf_error callers = {0};
+    sf_error_keep(&callers, SF_IO);
+    pthread_mutex_lock(&remote->turn);
+    sf_status status = !remote->control.open ? SF_OK
+                       : segment->generation == remote->welcome.generation
+                           ? ask_about(remote, SF_FRAME_CLOSE, segment)
+                       : segment->unsealed ? clear_own_part(remote, base)
+                                           : SF_OK;
+    if (status == SF_UNREACHABLE)
+        sf_channel_close(&remote->control);
+    pthread_mutex_unlock(&remote->turn);
+    sf_error_raise(&callers);
+    free(segment->written);
+    free(segment);
+}
+
+static sf_status request_list(struct sf_remote *remote, void *context)
+{
+    struct sf_encoder *listing = context;
+    struct sf_frame reply;
+    listing->size = 0;
+    SF_TRY(sf_frame_send_bare(&remote->control, SF_FRAME_LIST));
+    for (;;) {
+        SF_TRY(sf_frame_await(&remote->control, &reply));
+        if (reply.type == SF_FRAME_OK)
+            return listing->failed ? sf_fail_memory() : SF_OK;
+        if (reply.in.left == 0 || listing->size > MAX_LISTING_BYTES || listing->failed)
+            return sf_fail(SF_UNREACHABLE, "the server's listing does not end");
+        sf_put_bytes(listing, reply.in.at, reply.in.left);
+    }
+}
+
+/* The listing comes whole first, so that a break in it shows the visitor nothing twice. */
+static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *context)
+{
+    struct sf_encoder listing = {0};
+    sf_status status = sf_session_call(remote_of(volume), request_list, &listing);
+    struct sf_decoder in = {.at = listing.data, .left = listing.size};
+    while (status == SF_OK && in.left > 0) {
+        const char *name = sf_get_text(&in, SF_SEGMENT_NAME_BYTES - 1);
+        bool sealed = sf_get_u32(&in);
+        status = in.failed ? sf_fail(SF_IO, "the server's listing is malformed. Check its version")
+                           : visit(context, name, sealed);
+    }
+    free(listing.data);
+    return status;
+}
+
+static uint64_t capacity_bytes(struct sf_volume *volume)
+{
+    struct sf_remote *remote = remote_of(volume);
+    sf_lock(&remote->monitor);
+    uint64_t bytes = remote->welcome.capacity_bytes;
+    sf_unlock(&remote->monitor);
+    return bytes;
+}
+
+static const char *describe(struct sf_volume *volume)
+{
+    (void)volume;
+    return "server";
+}
+
+static bool answers(struct sf_volume *volume)
+{
+    struct sf_token unused;
+    return sf_session_try(remote_of(volume), sf_session_token, &unused) != SF_UNREACHABLE;
+}
+
+static void destroy(struct sf_volume *volume)
+{
+    struct sf_remote *remote = remote_of(volume);
+    sf_queue_stop(remote);
+    sf_channel_close(&remote->control);
+    sf_region_close(&remote->bounce);
+    sf_monitor_destroy(&remote->monitor);
+    pthread_mutex_destroy(&remote->turn);
+    free(remote->base.location);
+    explicit_bzero(&remote->settings.key, sizeof remote->settings.key);
+    free(remote);
+}
+
+static const struct sf_volume_ops remote_ops = {
+    .create = create,
+    .open = open_segment,
+    .submit = sf_queue_submit,
+    .seal = seal,
+    .close = close_segment,
+    .list = list,
+    .remove = remove_segment,
+    .capacity_bytes = capacity_bytes,
+    .describe = describe,
+    .destroy = destroy,
+    .reaches = sf_route_reaches,
+    .answers = answers,
+    .describe_route = sf_route_describe,
+};
+
+sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
+                         enum sf_transport transport, struct sf_volume **volume)
+{
+    struct sf_remote *remote = sf_allocate(1, sizeof *remote);
+    if (!remote)
+        return sf_fail_memory();
+    remote->base = (struct sf_volume){&remote_ops, strdup(location)};
+    remote->mode = mode;
+    sf_monitor_init(&remote->monitor);
+    pthread_mutex_init(&remote->turn, NULL);
+    sf_status status = remote->base.location
+                           ? sf_remote_settings_read(location, transport, &remote->settings)
+                           : sf_fail_memory();
+    if (status == SF_OK)
+        status = sf_queue_start(remote);
+    if (status == SF_OK) {
+        *volume = &remote->base;
+        return SF_OK;
+    }
+    sf_error_prefix("cannot %s %.600s", status == SF_UNREACHABLE ? "reach" : "use", location);
+    if (status == SF_UNREACHABLE)
+        sf_error_append(". Check the address, and that `stillframe serve` runs there");
+    destroy(&remote->base);
+    return status;
+}

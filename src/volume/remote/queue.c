@@ -1,0 +1,193 @@
+/* A stream takes its next piece when it is done with the last, so a slow path gets fewer. */
+#include "volume/remote/client.h"
+
+#include <string.h>
+
+struct sf_remote_job {
+    struct sf_io *io;
+    size_t cut_bytes, pieces_out;
+    struct sf_error error;
+    struct sf_remote_job *next;
+};
+
+static sf_status remember_written(struct sf_stream *stream, const struct sf_piece_of_io *piece)
+{
+    struct sf_remote_segment *segment = piece->segment;
+    sf_lock(&stream->remote->monitor);
+    sf_status status = segment->generation != stream->generation
+                           ? sf_fail(SF_UNREACHABLE, "the session ended")
+                           : sf_grow(&segment->written, segment->written_count,
+                                     &segment->written_capacity, sizeof *segment->written);
+    if (status == SF_OK)
+        segment->written[segment->written_count++] = piece->transfer;
+    sf_unlock(&stream->remote->monitor);
+    return status;
+}
+
+static sf_status try_piece(struct sf_stream *stream, struct sf_piece_of_io *piece)
+{
+    uint64_t handle;
+    SF_TRY(sf_stream_ready(stream, piece->segment, &handle));
+    sf_status status = sf_payload_move(stream, handle, piece);
+    if (status == SF_UNSUPPORTED && stream->pair)
+        sf_route_blame(stream);
+    /* After any failure the server may be waiting, and a queue pair may still be at work. */
+    if (status != SF_OK) {
+        sf_stream_disconnect(stream);
+        return status;
+    }
+    sf_route_note_use(stream, piece->region);
+    return piece->write ? remember_written(stream, piece) : SF_OK;
+}
+
+static sf_status carry(struct sf_stream *stream, struct sf_piece_of_io *piece)
+{
+    struct sf_remote *remote = stream->remote;
+    sf_status status;
+    double started_at, give_up_at = 0;
+    size_t other_routes = SF_MAX_NICS;
+    do {
+        started_at = sf_now_seconds();
+        status = try_piece(stream, piece);
+        /* A route that fails is no outage while there is another, or TCP. */
+        while (status == SF_UNSUPPORTED && remote->settings.transport == SF_TRANSPORT_AUTO &&
+               other_routes > 0) {
+            other_routes--;
+            status = try_piece(stream, piece);
+        }
+        if (status == SF_UNSUPPORTED)
+            status = SF_UNREACHABLE;
+    } while (sf_session_should_retry(remote, status, started_at, &give_up_at));
+
+    /* The pieces behind this one must not each wait as long again. */
+    if (status == SF_UNREACHABLE || status == SF_LOST) {
+        sf_lock(&remote->monitor);
+        sf_error_keep(&piece->segment->failure, status);
+        sf_unlock(&remote->monitor);
+    }
+    return status;
+}
+
+static sf_status work_on(struct sf_stream *stream, const struct sf_io *io, size_t skip, size_t size)
+{
+    struct sf_piece_of_io piece = {
+        .segment = (struct sf_remote_segment *)io->segment,
+        .transfer = {.offset = io->offset + skip, .size = (uint32_t)size},
+        .write = io->write,
+        .data = io->data + skip,
+        .region = io->region,
+    };
+    if (io->write && io->digests)
+        memcpy(piece.transfer.digests, io->digests + skip / SF_SPAN_BYTES,
+               sf_divide_up(size, SF_SPAN_BYTES) * sizeof *io->digests);
+    else if (io->write)
+        sf_transfer_digest(&piece.transfer, piece.data);
+    return carry(stream, &piece);
+}
+
+static void *run_stream(void *context);
+
+/* Needs the monitor. With one stream running, a failure to add another only slows things. */
+static sf_status add_stream(struct sf_remote *remote)
+{
+    struct sf_stream *stream = &remote->streams[remote->stream_count];
+    stream->remote = remote;
+    SF_TRY(sf_thread_start_small(&stream->thread, "sf-stream", run_stream, stream));
+    remote->stream_count++;
+    remote->idle_count++;
+    return SF_OK;
+}
+
+static void find_a_taker(struct sf_remote *remote)
+{
+    if (remote->first && remote->idle_count > 0)
+        pthread_cond_signal(&remote->monitor.changed);
+    else if (remote->first && remote->stream_count < remote->stream_limit)
+        (void)add_stream(remote);
+}
+
+/* Entered and left with the monitor. */
+static void take_piece(struct sf_stream *stream)
+{
+    struct sf_remote *remote = stream->remote;
+    struct sf_remote_job *job = remote->first;
+    struct sf_io *io = job->io;
+    size_t skip = job->cut_bytes;
+    size_t size = sf_min(SF_SLOT_BYTES, io->size - skip);
+    job->pieces_out++;
+    if ((job->cut_bytes += size) == io->size)
+        remote->first = job->next;
+    remote->idle_count--;
+    find_a_taker(remote);
+    sf_status status = sf_error_raise(&job->error);
+    sf_unlock(&remote->monitor);
+    if (status == SF_OK)
+        status = work_on(stream, io, skip, size);
+
+    sf_lock(&remote->monitor);
+    remote->idle_count++;
+    sf_error_keep(&job->error, status);
+    if (--job->pieces_out > 0 || job->cut_bytes < io->size)
+        return;
+    sf_unlock(&remote->monitor);
+    io->done(io, sf_error_raise(&job->error));
+    free(job);
+    sf_lock(&remote->monitor);
+}
+
+static void *run_stream(void *context)
+{
+    struct sf_stream *stream = context;
+    struct sf_remote *remote = stream->remote;
+    sf_lock(&remote->monitor);
+    while (!remote->stopping) {
+        if (remote->first)
+            take_piece(stream);
+        else
+            sf_await(&remote->monitor);
+    }
+    sf_unlock(&remote->monitor);
+    return NULL;
+}
+
+void sf_queue_submit(struct sf_segment *segment, struct sf_io *io)
+{
+    struct sf_remote *remote = (struct sf_remote *)segment->volume;
+    struct sf_remote_job *job = sf_allocate(1, sizeof *job);
+    if (!job) {
+        io->done(io, sf_fail_memory());
+        return;
+    }
+    io->segment = segment;
+    job->io = io;
+    sf_lock(&remote->monitor);
+    *(remote->first ? &remote->last->next : &remote->first) = job;
+    remote->last = job;
+    find_a_taker(remote);
+    sf_unlock(&remote->monitor);
+}
+
+sf_status sf_queue_start(struct sf_remote *remote)
+{
+    uint64_t unused;
+    remote->streams[0].remote = remote;
+    SF_TRY(sf_stream_ready(&remote->streams[0], NULL, &unused));
+    sf_lock(&remote->monitor);
+    sf_status status = add_stream(remote);
+    sf_unlock(&remote->monitor);
+    return status;
+}
+
+void sf_queue_stop(struct sf_remote *remote)
+{
+    sf_lock(&remote->monitor);
+    remote->stopping = true;
+    sf_notify(&remote->monitor);
+    sf_unlock(&remote->monitor);
+    for (size_t i = 0; i < remote->stream_count; i++)
+        pthread_join(remote->streams[i].thread, NULL);
+    for (size_t i = 0; i < SF_MAX_STREAMS && remote->streams[i].remote; i++) {
+        sf_stream_disconnect(&remote->streams[i]);
+        sf_region_close(&remote->streams[i].staging);
+    }
+}

@@ -1,0 +1,244 @@
+#include "base/log.h"
+#include "link/tls.h"
+#include "volume/remote/client.h"
+
+#define MAX_PAUSE_SECONDS 1.0
+
+static sf_status read_welcome(struct sf_remote *remote, struct sf_frame *reply,
+                              struct sf_welcome welcome)
+{
+    struct sf_decoder *in = &reply->in;
+    in->failed |= sf_get_u32(in) != SF_PROTOCOL_VERSION;
+    welcome.session = sf_get_token(in);
+    welcome.capacity_bytes = sf_get_u64(in);
+    welcome.plain_data = sf_get_u32(in);
+    welcome.traffic_class = (uint32_t)sf_min(sf_get_u32(in), SF_NO_TRAFFIC_CLASS);
+    const char *why_no_rdma = sf_get_text(in, SF_MESSAGE_BYTES);
+    union sf_address addresses[SF_MAX_NICS];
+    size_t count = sf_get_count(in, 1, SF_MAX_NICS);
+    for (size_t i = 0; i < count; i++) {
+        const char *host = sf_get_text(in, SF_HOST_BYTES);
+        in->failed |= !sf_address_parse(host, (uint16_t)sf_get_u32(in), &addresses[i]);
+    }
+    SF_TRY(sf_frame_check(reply));
+    sf_route_plan(remote, &welcome, addresses, count, why_no_rdma);
+    return SF_OK;
+}
+
+static sf_status explain_refusal(const struct sf_key *key)
+{
+    if (key->keyless)
+        return sf_fail(
+            SF_DENIED,
+            "the server needs a key. Set STILLFRAME_KEY=TENANT:HEX-KEY, or STILLFRAME_KEY_FILE");
+    return sf_fail(SF_DENIED,
+                   "the server does not know this key of tenant %s. Check it against the server's "
+                   "--keys file; if the server has none, set no key",
+                   key->tenant);
+}
+
+static sf_status greet(struct sf_remote *remote)
+{
+    const struct sf_remote_settings *settings = &remote->settings;
+    union sf_address addresses[SF_MAX_RESOLVED];
+    size_t count;
+    SF_TRY(sf_host_resolve(&settings->host, addresses, &count));
+    struct sf_welcome welcome = {.generation = remote->welcome.generation + 1};
+    sf_status status = SF_UNREACHABLE;
+    for (size_t i = 0; i < count && status != SF_OK; i++) {
+        welcome.address = addresses[i];
+        status = sf_channel_connect(&remote->control, &addresses[i], settings->silence_seconds);
+    }
+    SF_TRY(status);
+    status = sf_tls_connect(&remote->control, &settings->key);
+    SF_TRY(status == SF_DENIED ? explain_refusal(&settings->key) : status);
+
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_HELLO);
+    sf_put_u32(&out, SF_PROTOCOL_VERSION);
+    sf_put_u32(&out, SF_PROTOCOL_VERSION);
+    /* Never after a break: a server whose drive is not mounted must not look like a new run. */
+    sf_put_u32(&out, remote->mode == SF_VOLUME_CREATE && welcome.generation == 1);
+    sf_put_u32(&out, (uint32_t)(settings->silence_seconds * 1000));
+    sf_put_token(&out, remote->welcome.session);
+    sf_put_text(&out, settings->run);
+    SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
+    return read_welcome(remote, &reply, welcome);
+}
+
+static sf_status connect_control(struct sf_remote *remote, double asked_at)
+{
+    /* A server speaks only when spoken to, so this is its hanging up on an idle session. */
+    if (remote->control.open && sf_channel_stirs(&remote->control, 0))
+        sf_channel_close(&remote->control);
+    if (remote->control.open)
+        return SF_OK;
+    /* Threads that queued behind a failed try share its result, or their waits would add up. */
+    if (remote->connect_failed_at > asked_at)
+        return sf_error_raise(&remote->connect_failure);
+    sf_status status = greet(remote);
+    if (status == SF_OK)
+        return SF_OK;
+    sf_channel_close(&remote->control);
+    /* Once the volume is open, "not found" would be taken to be about a snapshot. */
+    if (remote->welcome.generation > 0 && status != SF_UNREACHABLE && status != SF_DENIED) {
+        sf_error_prefix("the server is back, but");
+        status = SF_IO;
+    }
+    remote->connect_failure.status = SF_OK;
+    sf_error_keep(&remote->connect_failure, status);
+    remote->connect_failed_at = sf_now_seconds();
+    return status;
+}
+
+sf_status sf_session_try(struct sf_remote *remote, sf_request request, void *context)
+{
+    double asked_at = sf_now_seconds();
+    pthread_mutex_lock(&remote->turn);
+    sf_status status = connect_control(remote, asked_at);
+    if (status == SF_OK)
+        status = request(remote, context);
+    if (status == SF_UNREACHABLE)
+        sf_channel_close(&remote->control);
+    pthread_mutex_unlock(&remote->turn);
+    return status;
+}
+
+bool sf_session_should_retry(struct sf_remote *remote, sf_status status, double started_at,
+                             double *give_up_at)
+{
+    const struct sf_remote_settings *settings = &remote->settings;
+    bool unreachable = status == SF_UNREACHABLE;
+    if (!unreachable && *give_up_at == 0)
+        return false;
+    sf_lock(&remote->monitor);
+    bool changed = remote->troubled != unreachable;
+    remote->troubled = unreachable;
+    sf_unlock(&remote->monitor);
+    if (changed && status == SF_OK)
+        sf_note("%s answers again", remote->base.location);
+    if (changed && unreachable)
+        sf_warn("lost touch with %s: %s. Trying again for up to %.0f s", remote->base.location,
+                sf_error_message(), settings->patience_seconds);
+    if (!unreachable)
+        return false;
+
+    double now = sf_now_seconds();
+    /* A try that took longer than the silence was getting answers until then. */
+    if (*give_up_at == 0)
+        *give_up_at = now - sf_earlier(now - started_at, settings->silence_seconds) +
+                      settings->patience_seconds;
+    if (now < *give_up_at) {
+        /* Growing, and spread out, so that many clients do not all come back at once. */
+        double tried = settings->patience_seconds - (*give_up_at - now);
+        sf_sleep(sf_earlier(0.02 + tried / 4, MAX_PAUSE_SECONDS) * (double)(50 + sf_random() % 50) /
+                 100);
+        return true;
+    }
+    sf_error_prefix("gave up on the server after %.0f s", settings->patience_seconds);
+    sf_error_append(". Run `stillframe doctor` on the location, or raise STILLFRAME_TIMEOUT");
+    return false;
+}
+
+sf_status sf_session_call(struct sf_remote *remote, sf_request request, void *context)
+{
+    for (double give_up_at = 0;;) {
+        double started_at = sf_now_seconds();
+        sf_status status = sf_session_try(remote, request, context);
+        if (!sf_session_should_retry(remote, status, started_at, &give_up_at))
+            return status;
+    }
+}
+
+sf_status sf_session_token(struct sf_remote *remote, void *token)
+{
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_TOKEN);
+    SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
+    *(struct sf_token *)token = sf_get_token(&reply.in);
+    return sf_frame_check(&reply);
+}
+
+/* ---- Segments across sessions ---- */
+
+static void set_handle(struct sf_remote *remote, struct sf_remote_segment *segment,
+                       uint64_t generation, uint64_t handle)
+{
+    sf_lock(&remote->monitor);
+    segment->generation = generation;
+    segment->handle = handle;
+    sf_unlock(&remote->monitor);
+}
+
+sf_status sf_session_adopt(struct sf_remote *remote, struct sf_remote_segment *segment,
+                           struct sf_frame *reply)
+{
+    uint64_t handle = sf_get_u64(&reply->in);
+    segment->base.size = sf_get_u64(&reply->in);
+    SF_TRY(sf_frame_check(reply));
+    set_handle(remote, segment, remote->welcome.generation, handle);
+    return SF_OK;
+}
+
+/* An acknowledged write was not synced, so the server may have lost it along with its power. */
+static sf_status check_written(struct sf_remote *remote, const struct sf_remote_segment *segment,
+                               uint64_t handle)
+{
+    for (size_t i = 0; i < segment->written_count; i++) {
+        struct sf_frame reply;
+        struct sf_encoder out = sf_frame_begin(SF_FRAME_CHECK);
+        sf_put_u64(&out, handle);
+        sf_put_u64(&out, segment->written[i].offset);
+        sf_put_u32(&out, segment->written[i].size);
+        sf_put_digests(&out, &segment->written[i]);
+        SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
+    }
+    return SF_OK;
+}
+
+static sf_status reopen(struct sf_remote *remote, struct sf_remote_segment *segment)
+{
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(segment->unsealed ? SF_FRAME_RESUME : SF_FRAME_OPEN);
+    sf_put_text(&out, segment->base.name);
+    SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
+    uint64_t handle = sf_get_u64(&reply.in);
+    bool same_size = sf_get_u64(&reply.in) == segment->base.size;
+    SF_TRY(sf_frame_check(&reply));
+    sf_status status = !same_size          ? SF_LOST
+                       : segment->unsealed ? check_written(remote, segment, handle)
+                                           : SF_OK;
+    /* The handle is kept even so, for close() to give back. */
+    if (status != SF_UNREACHABLE) {
+        sf_lock(&remote->monitor);
+        if (status == SF_LOST || status == SF_DAMAGED)
+            status = sf_fail(SF_LOST,
+                             "the server came back without all that it had taken of %s. Check "
+                             "whether it lost power",
+                             segment->base.name);
+        sf_error_keep(&segment->failure, status);
+        segment->generation = remote->welcome.generation;
+        segment->handle = handle;
+        sf_unlock(&remote->monitor);
+    }
+    return status;
+}
+
+sf_status sf_session_revive(struct sf_remote *remote, struct sf_remote_segment *segment)
+{
+    sf_lock(&remote->monitor);
+    sf_status status = sf_error_raise(&segment->failure);
+    bool alive = segment->generation == remote->welcome.generation;
+    sf_unlock(&remote->monitor);
+    if (status != SF_OK || alive)
+        return status;
+    /* From here on, an acknowledgement from the old session is not believed. */
+    set_handle(remote, segment, 0, 0);
+    status = reopen(remote, segment);
+    if (status == SF_NOT_FOUND)
+        return sf_fail(
+            segment->unsealed ? SF_LOST : SF_IO,
+            "%s went from the server while the connection was down. Check what else uses the run",
+            segment->base.name);
+    return status;
+}

@@ -1,0 +1,60 @@
+#include "volume/remote/settings.h"
+
+#include <string.h>
+
+#define SCHEME "sf://"
+enum { DEFAULT_PATIENCE_SECONDS = 60, MAX_PATIENCE_SECONDS = 86400, SILENCES_IN_PATIENCE = 4 };
+
+bool sf_is_remote(const char *location)
+{
+    return strncasecmp(location, SCHEME, strlen(SCHEME)) == 0;
+}
+
+static sf_status read_location(const char *location, struct sf_remote_settings *settings)
+{
+    const char *host = location + strlen(SCHEME);
+    size_t host_length = strcspn(host, "/");
+    if (memchr(host, ',', host_length))
+        return sf_fail(SF_INVALID,
+                       "it lists several servers, and this version stores a run on one. Name one");
+    SF_TRY(sf_host_parse(host, host_length, &settings->host));
+    const char *run = host + host_length + (host[host_length] == '/');
+    size_t length = strlen(run);
+    while (length > 0 && run[length - 1] == '/')
+        length--;
+    char *name = strndup(run, length);
+    sf_status status = name ? sf_check_run(name, NULL) : sf_fail_memory();
+    if (status == SF_OK)
+        memcpy(settings->run, name, length + 1);
+    free(name);
+    return status;
+}
+
+static sf_status read_transport(enum sf_transport *transport)
+{
+    const char *text = getenv("STILLFRAME_TRANSPORT");
+    if (*transport != SF_TRANSPORT_AUTO || !text || !*text || strcasecmp(text, "auto") == 0)
+        return SF_OK;
+    *transport = strcasecmp(text, "rdma") == 0 ? SF_TRANSPORT_RDMA : SF_TRANSPORT_TCP;
+    if (*transport == SF_TRANSPORT_RDMA || strcasecmp(text, "tcp") == 0)
+        return SF_OK;
+    return sf_fail(SF_INVALID, "STILLFRAME_TRANSPORT is \"%.100s\". Give rdma, tcp or auto", text);
+}
+
+sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,
+                                  struct sf_remote_settings *settings)
+{
+    *settings =
+        (struct sf_remote_settings){.transport = transport, .traffic_class = SF_NO_TRAFFIC_CLASS};
+    uint64_t patience = DEFAULT_PATIENCE_SECONDS;
+    SF_TRY(read_location(location, settings));
+    SF_TRY(read_transport(&settings->transport));
+    SF_TRY(sf_number_from_environment("STILLFRAME_TIMEOUT", SILENCES_IN_PATIENCE,
+                                      MAX_PATIENCE_SECONDS, &patience));
+    SF_TRY(sf_number_from_environment("STILLFRAME_STREAMS", 1, SF_MAX_STREAMS, &settings->streams));
+    SF_TRY(sf_number_from_environment("STILLFRAME_TRAFFIC_CLASS", 0, UINT8_MAX,
+                                      &settings->traffic_class));
+    settings->patience_seconds = (double)patience;
+    settings->silence_seconds = (double)patience / SILENCES_IN_PATIENCE;
+    return sf_key_from_environment(&settings->key);
+}

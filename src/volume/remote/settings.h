@@ -1,0 +1,23 @@
+/* What a client is told by its location and its environment. */
+#ifndef SF_VOLUME_REMOTE_SETTINGS_H
+#define SF_VOLUME_REMOTE_SETTINGS_H
+
+#include "link/key.h"
+#include "link/wire.h"
+#include "volume/remote/remote.h"
+
+struct sf_remote_settings {
+    struct sf_host host;
+    char run[SF_MAX_RUN_BYTES + 1];
+    struct sf_key key;
+    enum sf_transport transport;
+    double patience_seconds; /* that an operation keeps trying */
+    double silence_seconds;  /* after which a connection counts as dead */
+    uint64_t streams;        /* or 0: enough for the routes */
+    uint64_t traffic_class;  /* or SF_NO_TRAFFIC_CLASS: the server's */
+};
+
+sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,
+                                  struct sf_remote_settings *settings);
+
+#endif

@@ -12,7 +12,7 @@ C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu'
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 
-.PHONY: all demo bench test test-long test-c test-python lint format wheel clean FORCE
+.PHONY: all demo bench test test-long test-c test-python test-rdma lint format wheel clean FORCE
 
 all: .venv/installed
 
@@ -47,10 +47,10 @@ build/%/built: .venv/ready FORCE
 
 .PRECIOUS: build/%/built
 
-test: lint test-c test-python
+test: lint test-c test-python test-rdma
 
 test-long:
-	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python
+	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python test-rdma
 
 test-c: build/asan/built build/tsan/built
 	ctest --test-dir build/asan --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
@@ -58,6 +58,11 @@ test-c: build/asan/built build/tsan/built
 
 test-python: all wheel build/plain/built
 	$(BIN)/pytest
+
+# In a VM with Soft-RoCE and an emulated NVMe drive.
+test-rdma: build/plain/built
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --mem 2048 --timeout 1500 -- \
+		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/rdma $(PYTEST_FLAGS)
 
 lint: all build/plain/built
 	@clang-format --dry-run --Werror $(C_FILES)

@@ -13,10 +13,12 @@ import torch
 
 from .host import measure_host
 from .resume import kill_and_resume
+from .savers import Stillframe, StillframeServer
+from .server import measure_clients
 from .training import Row, measure_peers, measure_stillframe
 from .workload import Workload
 
-PARTS = ("stillframe", "peers", "host", "resume")
+PARTS = ("stillframe", "server", "peers", "host", "clients", "resume")
 
 
 def _cell(values: list[float], scale: float, digits: int) -> str:
@@ -40,13 +42,22 @@ def _print_rows(rows: Iterable[Row]) -> list[Row]:
 def _print_ratios(ours: dict[str, Any], size_bytes: int) -> None:
     warm, _, raw = ours["rows"]
     print(
-        f"\nDurable in {median(warm.durable) / median(raw.durable):.2f} x the disk's time; "
+        f"\n{warm.name}: durable in {median(warm.durable) / median(raw.durable):.2f} x the disk's time; "
         f"restored in {median(warm.restore) / median(raw.restore):.2f} x.\n"
         f"Host memory: {ours['host_bytes'] / 1e6:,.0f} MB, {ours['host_bytes'] / size_bytes:.3f} x "
         f"the state. GPU memory: {ours['gpu_bytes'] / 1e6:,.0f} MB held, of which the spare is "
         f"{ours['stats']['spare_bytes'] / 1e6:,.0f} MB; the spare's peak was "
         f"{ours['stats']['spare_peak_bytes'] / 1e6:,.0f} MB. I/O: {ours['stats']['io']}."
     )
+
+
+def _print_clients(results: dict[str, dict[str, list[float]]]) -> None:
+    print(
+        "\n| Clients over TCP | Save, GB/s | Restore, GB/s | Server's peak, MB |\n|---|---|---|---|"
+    )
+    for way, found in results.items():
+        rates = (_cell(found[key], 1e-9, 2) for key in ("save", "restore"))
+        print(f"| {way} | {' | '.join(rates)} | {max(found['memory']) / 1e6:,.0f} |", flush=True)
 
 
 def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[str, Any]:
@@ -56,14 +67,17 @@ def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[st
     size_bytes = workload.size_bytes()
     print(f"{workload.name}: {size_bytes / 1e9:.2f} GB in {len(workload.tensors()):,} tensors")
     print("\n| | Lost per save, ms | Durable after, s | Cold restore, s |\n|---|---|---|---|")
-    ours = measure_stillframe(workload, directory, rounds) if "stillframe" in parts else {}
-    _print_rows(ours.get("rows", []))
+    ours = {}
+    for part, kind in (("stillframe", Stillframe), ("server", StillframeServer)):
+        if part in parts:
+            ours[part] = measure_stillframe(workload, kind, directory, rounds)
+            _print_rows(ours[part]["rows"])
     peers = _print_rows(
         measure_peers(workload, directory, min(rounds, 3)) if "peers" in parts else []
     )
-    if ours:
-        _print_ratios(ours, size_bytes)
-    return {"stillframe": ours, "peers": peers}
+    for result in ours.values():
+        _print_ratios(result, size_bytes)
+    return ours | {"peers": peers}
 
 
 def main() -> None:
@@ -82,13 +96,16 @@ def main() -> None:
     samples: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.directory) as name:
         directory = Path(name)
-        if {"stillframe", "peers"} & set(options.parts):
+        if {"stillframe", "server", "peers"} & set(options.parts):
             samples |= _measure_training(directory, options.parts, options.rounds)
         if "host" in options.parts:
             samples["host"] = measure_host(directory, min(options.rounds, 5))
             print("\n| Host tensors | Seconds |\n|---|---|")
             for way, times in samples["host"].items():
                 print(f"| {way} | {_cell(times, 1, 3)} |", flush=True)
+        if "clients" in options.parts:
+            samples["clients"] = measure_clients(directory, min(options.rounds, 3))
+            _print_clients(samples["clients"])
         if options.json:
             options.json.write_text(json.dumps(samples, default=dataclasses.asdict, indent=1))
         if "resume" in options.parts:

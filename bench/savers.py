@@ -16,6 +16,7 @@ from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
+from .server import Server
 from .workload import Workload
 
 warnings.filterwarnings("ignore", module="torch.distributed")
@@ -67,7 +68,10 @@ class Stillframe(Saver):
     step = 0
 
     def open(self) -> stillframe.Checkpointer:
-        return stillframe.Checkpointer(self.directory, self.workload.state, every=1, keep=1)
+        return stillframe.Checkpointer(self.location(), self.workload.state, every=1, keep=1)
+
+    def location(self) -> Path | str:
+        return self.directory
 
     def save(self) -> None:
         self.checkpointer = self.checkpointer or self.open()
@@ -95,6 +99,22 @@ class Stillframe(Saver):
 
     def close(self) -> None:
         self.stop()
+        super().close()
+
+
+class StillframeServer(Stillframe):
+    name = "stillframe, through a loopback server"
+
+    def __init__(self, workload: Workload, directory: Path) -> None:
+        super().__init__(workload, directory)
+        self.server = Server(directory)
+
+    def location(self) -> str:
+        return self.server.location
+
+    def close(self) -> None:
+        self.stop()
+        self.server.close()
         super().close()
 
 

@@ -86,10 +86,12 @@ def _gpu_bytes_outside_torch(workload: Workload) -> int:
     return total - free - torch.cuda.memory_reserved()
 
 
-def measure_stillframe(workload: Workload, directory: Path, rounds: int) -> dict[str, Any]:
+def measure_stillframe(
+    workload: Workload, kind: type[Stillframe], directory: Path, rounds: int
+) -> dict[str, Any]:
     """The raw disk takes turns with stillframe, since a drive's speed wanders."""
-    first, warm, raw = Row("stillframe, very first"), Row("stillframe"), Row("the disk alone")
-    saver = Stillframe(workload, directory / "stillframe")
+    first, warm, raw = Row(f"{kind.name}, very first"), Row(kind.name), Row("the disk alone")
+    saver = kind(workload, directory / "stillframe")
     host, gpu = _host_bytes(), _gpu_bytes_outside_torch(workload)
     measure_save(workload, saver, first)
     note(f"the first save lost {first.lost[0] * 1000:.1f} ms")

@@ -50,6 +50,8 @@ void sf_channel_adopt(struct sf_channel *channel, int fd, double silence_seconds
     set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, (int)silence_seconds + 1);
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, (int)silence_seconds / KEEPALIVE_PROBES + 1);
     set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
+    /* No probes go out while bytes await their ACK, which Linux would resend for 15 minutes. */
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)(2 * silence_seconds * 1000));
 }
 
 static bool await(struct sf_channel *channel, short events, double deadline)

@@ -72,6 +72,7 @@ static void hand_out(struct sf_slots *slots)
         slot->taken = true;
         slots->taken++;
         slots->waiting--;
+        waiter->pass->tenant->waiting--;
         waiter->pass->tenant->slots++;
         sf_lock(&waiter->monitor);
         waiter->slot = slot;
@@ -94,6 +95,7 @@ static struct sf_server_slot *wait_in_line(struct sf_slots *slots, struct sf_slo
     pthread_mutex_lock(&slots->lock);
     *link_to(slots, NULL) = waiter;
     slots->waiting++;
+    waiter->pass->tenant->waiting++;
     hand_out(slots);
     pthread_mutex_unlock(&slots->lock);
 
@@ -106,6 +108,7 @@ static struct sf_server_slot *wait_in_line(struct sf_slots *slots, struct sf_slo
     if (!waiter->slot) {
         *link_to(slots, waiter) = waiter->next;
         slots->waiting--;
+        waiter->pass->tenant->waiting--;
     }
     pthread_mutex_unlock(&slots->lock);
     return waiter->slot;
@@ -143,4 +146,12 @@ void sf_slots_give(struct sf_slots *slots, struct sf_server_slot *slot)
     slots->taken--;
     hand_out(slots);
     pthread_mutex_unlock(&slots->lock);
+}
+
+bool sf_slots_are_crowded(struct sf_slots *slots, const struct sf_tenant *tenant)
+{
+    pthread_mutex_lock(&slots->lock);
+    bool crowded = tenant->waiting > 0;
+    pthread_mutex_unlock(&slots->lock);
+    return crowded;
 }

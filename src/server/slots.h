@@ -29,6 +29,9 @@ void sf_slots_close(struct sf_slots *slots);
 sf_status sf_slots_take(struct sf_slots *slots, const struct sf_pass *pass, bool small,
                         const atomic_bool *abandoned, struct sf_server_slot **slot);
 
+/* Whether any of this tenant's transfers is waiting. */
+bool sf_slots_are_crowded(struct sf_slots *slots, const struct sf_tenant *tenant);
+
 /* No queue pair that was told of the slot may still be at work. */
 void sf_slots_give(struct sf_slots *slots, struct sf_server_slot *slot);
 

@@ -18,7 +18,7 @@ struct sf_tenant {
     pthread_mutex_t space_lock;
     uint64_t charged_bytes, reserved_bytes;
 
-    size_t slots;                           /* under the pool's lock */
+    size_t slots, waiting;                  /* under the pool's lock */
     size_t descriptors;                     /* under the server's */
     atomic_uint_fast64_t moved_bytes[2][2]; /* by whether written, then by whether over RDMA */
 };

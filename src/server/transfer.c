@@ -1,6 +1,7 @@
 #include "server/state.h"
 
 #define SMALL_BYTES SF_MIB
+enum { TIMEOUTS_FOR_A_TRANSFER = 32 };
 
 sf_status sf_transfer_begin(struct sf_connection *connection, struct sf_frame *request,
                             uint64_t *number, struct sf_transfer *transfer,
@@ -48,6 +49,8 @@ static sf_status put_grant(struct sf_connection *connection, const struct exchan
     }
     sf_put_u64(out, exchange->by_rdma ? (uintptr_t)region->data : 0);
     sf_put_u32(out, window.memory.remote_key);
+    sf_put_u32(out,
+               sf_slots_are_crowded(&connection->server->slots, connection->session->pass->tenant));
     if (!exchange->write)
         sf_put_digests(out, &exchange->transfer);
     return SF_OK;
@@ -61,7 +64,10 @@ static sf_status move_payload(struct sf_connection *connection, const struct exc
     if (!exchange->by_rdma)
         return exchange->write ? sf_channel_receive(channel, data, exchange->transfer.size)
                                : sf_channel_send(channel, data, exchange->transfer.size);
-    SF_TRY(sf_frame_receive(channel, scratch));
+    double deadline = sf_now_seconds() + TIMEOUTS_FOR_A_TRANSFER * channel->silence_seconds;
+    do
+        SF_TRY(sf_frame_receive(channel, scratch));
+    while (scratch->type == SF_FRAME_WAIT && sf_now_seconds() < deadline);
     scratch->in.failed = scratch->type != SF_FRAME_OK;
     return sf_frame_check(scratch);
 }

@@ -15,6 +15,7 @@ struct uring_engine {
     struct sf_engine base;
     struct io_uring ring;
     struct sf_monitor monitor;
+    pthread_cond_t room; /* apart, since a server has hundreds of threads waiting for it */
     pthread_t reaper;
     size_t in_flight;
     bool broken, stopping;
@@ -45,9 +46,11 @@ static void submit(struct sf_engine *engine, struct sf_io *io)
     struct uring_engine *self = (struct uring_engine *)engine;
     sf_lock(&self->monitor);
     while (self->in_flight == DEPTH)
-        sf_await(&self->monitor);
+        pthread_cond_wait(&self->room, &self->monitor.mutex);
     bool queued = !self->broken && queue(self, io);
     self->in_flight += queued;
+    if (!queued)
+        pthread_cond_signal(&self->room);
     sf_notify(&self->monitor);
     sf_unlock(&self->monitor);
     if (!queued)
@@ -76,7 +79,7 @@ static void *reap(void *context)
         /* The lock also orders this thread's use of `io` after the submitter's. */
         sf_lock(&self->monitor);
         self->in_flight--;
-        sf_notify(&self->monitor);
+        pthread_cond_signal(&self->room);
         sf_unlock(&self->monitor);
         /* A request is cancelled when the kernel cannot start a worker for it: do it here. */
         sf_file_finish(io, result == -ECANCELED ? -EINTR : result);
@@ -86,6 +89,7 @@ static void *reap(void *context)
 static void free_engine(struct uring_engine *self)
 {
     io_uring_queue_exit(&self->ring);
+    pthread_cond_destroy(&self->room);
     sf_monitor_destroy(&self->monitor);
     free(self);
 }
@@ -113,6 +117,7 @@ sf_status sf_engine_open_uring(struct sf_engine **engine)
         return sf_fail(SF_UNSUPPORTED, "%s", strerror_r(-result, buffer, sizeof buffer));
     }
     sf_monitor_init(&self->monitor);
+    pthread_cond_init(&self->room, NULL);
     /* This feature came in the same kernel as plain reads and writes. */
     sf_status status = self->ring.features & IORING_FEAT_RW_CUR_POS
                            ? sf_thread_start(&self->reaper, "sf-reap", reap, self)

@@ -1,5 +1,9 @@
+import shutil
+
 import pytest
 import torch
+from helpers import COMMAND
+from serving import Server
 from stillframe import _lifetime
 
 torch.set_num_threads(1)
@@ -15,3 +19,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "gpu" and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=f"{item.name} needs a CUDA GPU"))
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Starts servers. `key` is the one that this process then uses."""
+    servers = []
+    for name in ("KEY", "KEY_FILE", "TRANSPORT"):
+        monkeypatch.delenv(f"STILLFRAME_{name}", raising=False)
+
+    def start(*options, key=None, **others):
+        if key:
+            monkeypatch.setenv("STILLFRAME_KEY", key)
+        servers.append(Server(COMMAND, tmp_path, "--pool", "64M", *options, **others))
+        return servers[-1]
+
+    yield start
+    _lifetime._close_all()
+    for server in servers:
+        server.stop()
+        shutil.rmtree(server.drive, ignore_errors=True)

@@ -1,3 +1,4 @@
+#include "support/contract.h"
 #include "support/faults.h"
 #include "support/fixture.h"
 #include "volume/file.h"
@@ -8,8 +9,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { RECORD_BYTES = 2500000 };
-
 static struct sf_volume *open_volume(void)
 {
     struct sf_volume *volume;
@@ -17,53 +16,11 @@ static struct sf_volume *open_volume(void)
     return volume;
 }
 
-static sf_status count_segment(void *counts, const char *name, bool sealed)
-{
-    ((int *)counts)[sealed] += strcmp(name, "one") == 0;
-    return SF_OK;
-}
-
-static void require_listed(struct sf_volume *volume, int unsealed, int sealed)
-{
-    int counts[2] = {0};
-    OK(volume->ops->list(volume, count_segment, counts));
-    REQUIRE(counts[false] == unsealed && counts[true] == sealed);
-}
-
-/* What every volume must do. Returns how it did its I/O. */
+/* Returns how it did its I/O. */
 static const char *keeps_the_contract(void)
 {
     clear_location();
-    struct sf_volume *volume = open_volume();
-    struct sf_segment *segment;
-    OK(volume->ops->create(volume, "one", SF_IO_ALIGN, &segment));
-    require_listed(volume, 1, 0);
-    REQUIRE(volume->ops->open(volume, "one", &segment) == SF_NOT_FOUND);
-    sf_segment_close(segment);
-    require_listed(volume, 0, 0);
-
-    static uint8_t written[RECORD_BYTES];
-    fill_random(written, sizeof written, 7);
-    OK(sf_record_write(volume, "one", written, sizeof written));
-    REQUIRE(sf_record_write(volume, "one", "other", 5) == SF_EXISTS);
-    require_listed(volume, 0, 1);
-    uint8_t *data;
-    size_t size;
-    OK(sf_record_read(volume, "one", sizeof written, &data, &size));
-    REQUIRE(size == sizeof written && memcmp(data, written, size) == 0);
-
-    OK(volume->ops->open(volume, "one", &segment));
-    OK(volume->ops->remove(volume, "one", true));
-    OK(volume->ops->remove(volume, "one", true));
-    require_listed(volume, 0, 0);
-    OK(sf_segment_read(segment, SF_MIB, data, SF_MIB));
-    assert_memory_equal(data, written + SF_MIB, SF_MIB);
-    FAILS(sf_segment_read(segment, segment->size, data, SF_IO_ALIGN), SF_DAMAGED, "cut short");
-    free(data);
-    sf_segment_close(segment);
-    const char *io = volume->ops->describe(volume);
-    sf_volume_close(volume);
-    return io;
+    return check_volume_contract(location).io;
 }
 
 TEST(a_directory_keeps_the_contract)

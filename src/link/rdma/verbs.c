@@ -17,7 +17,7 @@
 #include <time.h>
 
 /* Soft-RoCE takes a count of 7 to mean for ever. An ACK timeout of N is 4.096 us times 2^N. */
-enum { RETRIES = 6, LEAST_ACK_TIMEOUT = 14, MOST_ACK_TIMEOUT = 18, BACKLOG = 1024 };
+enum { RETRIES = 6, LEAST_ACK_TIMEOUT = 14, MOST_ACK_TIMEOUT = 17, BACKLOG = 1024 };
 
 struct domain {
     struct sf_nic_domain base;

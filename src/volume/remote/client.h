@@ -47,6 +47,7 @@ struct sf_stream {
     uint64_t generation;
     struct sf_queue_pair *pair; /* or NULL: the payload goes over the channel */
     struct sf_route *route;     /* of the pair */
+    double spoke_at;            /* on the channel, during an RDMA transfer */
     struct sf_region staging;   /* for GPU memory that the stream cannot reach */
 };
 
@@ -79,7 +80,8 @@ struct sf_remote {
     bool route_announced, gpu_refused, troubled;
     struct sf_remote_job *first, *last;
     struct sf_stream streams[SF_MAX_STREAMS];
-    size_t stream_count, stream_limit, idle_count;
+    size_t stream_count, stream_limit;
+    size_t width; /* how many streams may take pieces: more while the server has slots free */
     bool stopping;
 };
 
@@ -109,6 +111,8 @@ sf_status sf_session_token(struct sf_remote *remote, void *token);
 /* Connects the first stream, so that the route is known. */
 sf_status sf_queue_start(struct sf_remote *remote);
 void sf_queue_submit(struct sf_segment *segment, struct sf_io *io);
+/* At each grant. */
+void sf_queue_pace(struct sf_remote *remote, bool server_crowded);
 void sf_queue_stop(struct sf_remote *remote);
 
 /* ---- stream.c ---- */

@@ -7,6 +7,10 @@
 
 #include <string.h>
 
+/* A request shows no progress until it is done, and a lost packet costs all the rest of it. */
+#define REQUEST_BYTES SF_MIB
+#define BEAT_SECONDS 0.25
+
 struct grant {
     uint64_t address;
     uint32_t key;
@@ -21,13 +25,18 @@ static sf_status move_registered(struct sf_stream *stream, bool write, struct sf
         struct sf_nic_request request = {
             .write = write,
             .data = data + done,
-            .size = (uint32_t)sf_min(window.size, size - done),
+            .size = (uint32_t)sf_min(sf_min(window.size, REQUEST_BYTES), size - done),
             .local_key = window.memory.local_key,
             .remote_address = grant.address + done,
             .remote_key = grant.key,
         };
         SF_TRY(stream->remote->nic->move(stream->pair, &request));
         done += request.size;
+        /* The server sees nothing of RDMA, and would take a slow transfer for a dead one. */
+        if (sf_now_seconds() - stream->spoke_at > BEAT_SECONDS) {
+            stream->spoke_at = sf_now_seconds();
+            SF_TRY(sf_frame_send_bare(&stream->channel, SF_FRAME_WAIT));
+        }
     }
     return SF_OK;
 }
@@ -71,6 +80,7 @@ static sf_status move_bytes(struct sf_stream *stream, const struct sf_piece_of_i
     if (!stream->pair)
         return piece->write ? sf_channel_send(&stream->channel, piece->data, size)
                             : sf_channel_receive(&stream->channel, piece->data, size);
+    stream->spoke_at = sf_now_seconds();
     SF_TRY(registered
                ? move_registered(stream, piece->write, piece->region, piece->data, size, grant)
                : move_by_bounce(stream, piece, grant));
@@ -97,9 +107,11 @@ static sf_status exchange(struct sf_stream *stream, uint64_t handle, struct sf_p
     struct grant grant;
     grant.address = sf_get_u64(&reply.in);
     grant.key = sf_get_u32(&reply.in);
+    bool crowded = sf_get_u32(&reply.in);
     if (!piece->write)
         sf_get_digests(&reply.in, &piece->transfer);
     SF_TRY(sf_frame_check(&reply));
+    sf_queue_pace(stream->remote, crowded);
 
     SF_TRY(move_bytes(stream, piece, registered, grant));
     if (piece->write)

@@ -94,16 +94,28 @@ static sf_status add_stream(struct sf_remote *remote)
     stream->remote = remote;
     SF_TRY(sf_thread_start_small(&stream->thread, "sf-stream", run_stream, stream));
     remote->stream_count++;
-    remote->idle_count++;
     return SF_OK;
 }
 
-static void find_a_taker(struct sf_remote *remote)
+static void find_takers(struct sf_remote *remote)
 {
-    if (remote->first && remote->idle_count > 0)
-        pthread_cond_signal(&remote->monitor.changed);
-    else if (remote->first && remote->stream_count < remote->stream_limit)
-        (void)add_stream(remote);
+    if (!remote->first)
+        return;
+    while (remote->stream_count < remote->width && add_stream(remote) == SF_OK)
+        continue;
+    sf_notify(&remote->monitor);
+}
+
+void sf_queue_pace(struct sf_remote *remote, bool server_crowded)
+{
+    sf_lock(&remote->monitor);
+    if (server_crowded && remote->width > 1) {
+        remote->width--;
+    } else if (!server_crowded && remote->first && remote->width < remote->stream_limit) {
+        remote->width++;
+        find_takers(remote);
+    }
+    sf_unlock(&remote->monitor);
 }
 
 /* Entered and left with the monitor. */
@@ -117,15 +129,12 @@ static void take_piece(struct sf_stream *stream)
     job->pieces_out++;
     if ((job->cut_bytes += size) == io->size)
         remote->first = job->next;
-    remote->idle_count--;
-    find_a_taker(remote);
     sf_status status = sf_error_raise(&job->error);
     sf_unlock(&remote->monitor);
     if (status == SF_OK)
         status = work_on(stream, io, skip, size);
 
     sf_lock(&remote->monitor);
-    remote->idle_count++;
     sf_error_keep(&job->error, status);
     if (--job->pieces_out > 0 || job->cut_bytes < io->size)
         return;
@@ -141,7 +150,7 @@ static void *run_stream(void *context)
     struct sf_remote *remote = stream->remote;
     sf_lock(&remote->monitor);
     while (!remote->stopping) {
-        if (remote->first)
+        if (remote->first && (size_t)(stream - remote->streams) < remote->width)
             take_piece(stream);
         else
             sf_await(&remote->monitor);
@@ -163,7 +172,7 @@ void sf_queue_submit(struct sf_segment *segment, struct sf_io *io)
     sf_lock(&remote->monitor);
     *(remote->first ? &remote->last->next : &remote->first) = job;
     remote->last = job;
-    find_a_taker(remote);
+    find_takers(remote);
     sf_unlock(&remote->monitor);
 }
 

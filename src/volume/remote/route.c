@@ -54,6 +54,7 @@ void sf_route_plan(struct sf_remote *remote, const struct sf_welcome *welcome,
     sf_routes_inherit(&routes, &remote->routes);
     remote->routes = routes;
     remote->welcome = *welcome;
+    remote->width = 1;
     remote->route_announced = false;
     measure_closeness(remote);
     sf_unlock(&remote->monitor);

@@ -1,0 +1,146 @@
+"""A real server that is killed, frozen, drained or out of room while a job saves."""
+
+import random
+import signal
+import threading
+
+import pytest
+import stillframe
+import torch
+from helpers import LONG, assert_same, steps_in
+from serving import eventually
+from stillframe import Checkpointer
+
+MIB = 2**20
+
+
+def written(server):
+    return server.metric("bytes_total", 'direction="write"')
+
+
+def test_no_server_is_an_error_and_never_a_fresh_start(serve):
+    server = serve()
+    ckpt = Checkpointer(server.url(), {})
+    server.stop()
+    for call in (ckpt.restore, lambda: stillframe.load(server.url())):
+        with pytest.raises(stillframe.UnreachableError, match=r"refused.*stillframe serve"):
+            call()
+
+
+def test_kills_at_seeded_moments_cost_no_snapshot(serve, monkeypatch):
+    monkeypatch.setenv("STILLFRAME_STREAMS", "2")
+    server, rng, weights = serve(), random.Random(0), torch.zeros(8 * MIB)
+    with Checkpointer(server.url(), {"weights": weights}, every=1, keep=1) as ckpt:
+        for step in range(1, 201 if LONG else 21):
+            weights.fill_(step)
+            ckpt.step(step)
+            threading.Event().wait(rng.random() * 0.06)
+            server.stop()
+            server.start()
+            ckpt.wait()
+            assert ckpt.stats()["durable_step"] == step
+            assert_same(stillframe.load(server.url())["weights"], weights)
+    assert steps_in(server.url()) == [step]
+    assert not list(server.drive.rglob("*.part"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_fixed_schedule_raises_when_the_server_stays_away(serve, monkeypatch, number):
+    monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
+    server = serve()
+    with Checkpointer(server.url(), {"weights": torch.ones(32 * MIB)}, every=1) as ckpt:
+        ckpt.save(1).wait()
+        server.process.send_signal(number)
+        ckpt.step(2)
+        with pytest.raises(stillframe.UnreachableError, match=r"after 4 s.*Step 1 is intact"):
+            ckpt.step(3)
+        server.stop()
+        server.start()
+        ckpt.save(3)
+    assert steps_in(server.url()) == [1, 3]
+
+
+class Training:
+    """Its server goes away after the Checkpointer has connected, and before its first snapshot."""
+
+    def __init__(self, server, **options):
+        self.ckpt, self.steps = Checkpointer(server.url(), {"w": torch.ones(9)}, **options), 0
+        self.ckpt.restore()
+        server.stop()
+
+    def until(self, condition):
+        def step():
+            self.steps += 1
+            self.ckpt.step(self.steps)
+            return condition(self.ckpt.stats())
+
+        eventually(step)
+
+
+def test_auto_trains_through_an_outage_and_then_retakes(serve, monkeypatch, caplog):
+    monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
+    server = serve()
+    training = Training(server)
+    training.until(lambda stats: stats["dropped"])
+    dropped_at = training.steps
+    training.until(lambda stats: training.steps > dropped_at + 150)
+    assert training.ckpt.stats()["stalled_seconds"] < 1 and dropped_at > 10
+    assert "lost touch" in caplog.text and "Training goes on for up to" in caplog.text
+    server.start()
+    training.until(lambda stats: stats["committed"])
+    training.ckpt.close()
+    assert training.ckpt.stats()["dropped"] == 1
+    assert steps_in(server.url())[0] > dropped_at + 150
+
+
+def test_auto_raises_at_its_limit(serve, monkeypatch):
+    monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
+    training = Training(serve(), outage_seconds=7)
+    with pytest.raises(stillframe.UnreachableError, match="outage_seconds is 7"):
+        training.until(lambda stats: False)
+    with pytest.raises(stillframe.UnreachableError, match=r"step 1 is not in.*was away"):
+        training.ckpt.close()
+
+
+def test_a_step_that_the_server_lost_is_retaken(serve, monkeypatch, caplog):
+    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
+    server, weights = serve(), torch.ones(128 * MIB)
+    with Checkpointer(server.url(), {"weights": weights}, every=5) as ckpt:
+        ckpt.step(5)
+        eventually(lambda: written(server))
+        server.stop()
+        (part,) = server.drive.rglob("*.data.sf.part")
+        size = part.stat().st_size
+        with part.open("wb") as file:
+            file.truncate(size)
+        server.start()
+        ckpt.wait()
+        assert ckpt.step(6)
+    assert steps_in(server.url()) == [6] and "lost power" in caplog.text
+
+
+def test_sigterm_lets_the_snapshot_under_way_finish_and_takes_no_other(serve, monkeypatch, caplog):
+    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
+    server = serve()
+    with Checkpointer(server.url(), {"weights": torch.ones(128 * MIB)}, keep=1) as ckpt:
+        pending = ckpt.save(1)
+        eventually(lambda: written(server))
+        assert list(server.drive.rglob("*.data.sf.part"))
+        server.process.terminate()
+        eventually(lambda: server.get("/healthz")[0] == 503)
+        pending.wait()
+        assert "lost touch" not in caplog.text
+        ckpt.save(2)
+        assert server.process.wait(timeout=50) == 0
+        assert steps_in(server.drive / "default/run") == [1]
+        server.start()
+    assert steps_in(server.url()) == [2]
+
+
+def test_an_idle_job_is_let_go_and_comes_back_without_a_word(serve, caplog):
+    server = serve("--timeout", "1")
+    with Checkpointer(server.url(), {"weights": torch.ones(9)}) as ckpt:
+        ckpt.save(1).wait()
+        server.assert_nothing_is_held()
+        ckpt.save(2)
+    assert steps_in(server.url()) == [1, 2] and not caplog.text

@@ -1,0 +1,198 @@
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+from conftest import BUILD, shell
+from serving import eventually
+
+MIB = 2**20
+BOTH = pytest.mark.parametrize("transport", ["rdma", "tcp"])
+
+
+def start(server, steps, mib=16, prefix=(), **settings):
+    return subprocess.Popen(
+        [*prefix, BUILD / "tests/saver", server.url(), str(mib), str(steps)],
+        env=os.environ | {f"STILLFRAME_{name.upper()}": str(v) for name, v in settings.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(client, status=0):
+    output, _ = client.communicate(timeout=300)
+    assert client.returncode == status, output
+    return output
+
+
+def command(*arguments):
+    result = subprocess.run([BUILD / "stillframe", *arguments, "--json"], stdout=subprocess.PIPE)
+    assert result.returncode == 0, result.stdout
+    return json.loads(result.stdout)
+
+
+def shape(rule, links=("veth0", "veth1")):
+    for link in links:
+        shell(f"tc qdisc replace dev {link} root netem limit 100000 {rule}")
+
+
+def dropped_packets():
+    listing = subprocess.check_output(["tc", "-s", "-j", "qdisc", "show", "dev", "veth0"])
+    return json.loads(listing)[0]["drops"]
+
+
+def packets(nic):
+    with open(f"/sys/class/infiniband/{nic}/ports/1/hw_counters/rcvd_pkts") as counter:
+        return int(counter.read())
+
+
+def in_mid_transfer(server, transport, **settings):
+    """A client whose step 1 is durable, and whose step 2 is held up on the link."""
+    finish(start(server, 1, transport=transport))
+    before = server.metric("bytes_total", 'direction="write"')
+    shape("rate 40mbit", ["veth0"])
+    client = start(server, 1, transport=transport, **settings)
+    eventually(lambda: server.metric("bytes_total", 'direction="write"') > before)
+    assert client.poll() is None
+    return client
+
+
+def test_the_verbs():
+    result = subprocess.run([BUILD / "tests/test_verbs"], cwd="/tmp/nvme")
+    assert result.returncode == 0
+
+
+def test_rdma_is_chosen_by_itself_and_carries_the_payload_in_its_traffic_class(serve):
+    server = serve("--traffic-class", "104")
+    for setting, expected in (({}, 104), ({"traffic_class": 32}, 32)):
+        before = packets("rxe0"), packets("rxe1")
+        with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as tap:
+            tap.bind(("veth1", 0x0800))
+            tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * MIB)
+            assert "goes by RDMA" in finish(start(server, 1, **setting))
+            tap.settimeout(10)
+            packet = b""
+            while len(packet) < 4096 or packet[9] != socket.IPPROTO_UDP:
+                packet = tap.recv(9000)
+        assert packet[1] & ~3 == expected
+        assert packets("rxe1") - before[1] > 16 * MIB / 4096
+    assert packets("rxe0") - before[0] > 16 * MIB / 4096
+    assert server.metric("bytes_total", 'transport="tcp"') == 0
+    assert 'nic="rxe1",port="1",counter="out_of_seq_request"' in server.get("/metrics")[1]
+
+
+@BOTH
+def test_loss_and_delay_lose_nothing(serve, transport):
+    server = serve("--timeout", "8")
+    shape("loss 1% delay 20ms")
+    assert "warning" not in finish(start(server, 1, mib=9, transport=transport))
+    output = finish(start(server, 0, mib=9, transport=transport))
+    assert "restored 1" in output and "warning" not in output
+    assert dropped_packets() > 0
+
+
+@BOTH
+def test_a_snapshot_is_finished_when_a_dead_link_comes_back(serve, transport):
+    server = serve("--timeout", "5")
+    client = in_mid_transfer(server, transport, timeout=32)
+    shape("loss 100%")
+    while "lost touch" not in (line := client.stdout.readline()):
+        assert line
+    shape("")
+    assert "durable 2" in finish(client)
+    assert "restored 2" in finish(start(server, 0, transport=transport))
+
+
+@BOTH
+def test_a_link_that_stays_dead_hangs_neither_side(serve, transport):
+    server = serve("--timeout", "5")
+    client = in_mid_transfer(server, transport, timeout=12)
+    shape("loss 100%")
+    output = finish(client, status=1)
+    assert "gave up on the server" in output and "Step 1 is intact" in output
+    server.assert_nothing_is_held()
+    shape("")
+    assert "restored 1" in finish(start(server, 0, transport=transport))
+
+
+@BOTH
+def test_a_snapshot_is_finished_after_the_server_is_killed(serve, transport):
+    server = serve()
+    client = in_mid_transfer(server, transport)
+    server.stop()
+    shape("")
+    server.start()
+    output = finish(client)
+    assert "lost touch" in output and "durable 2" in output
+    assert "restored 2" in finish(start(server, 0, transport=transport))
+
+
+@BOTH
+def test_a_killed_client_leaves_no_slot_and_no_part(serve, transport):
+    server = serve()
+    client = in_mid_transfer(server, transport)
+    client.kill()
+    finish(client, status=-9)
+    shape("")
+    server.assert_nothing_is_held()
+    assert list(server.drive.rglob("*.part"))
+    assert "restored 1" in finish(start(server, 1, transport=transport))
+    assert not list(server.drive.rglob("*.part"))
+
+
+def locked(kib):
+    drop = ["--bounding-set", "-ipc_lock", "--inh-caps", "-ipc_lock"]
+    return ["prlimit", f"--memlock={kib * 1024}", "setpriv", *drop]
+
+
+@pytest.mark.parametrize(("kib", "route"), [(8192, "RDMA"), (64, "TCP")])
+def test_a_client_works_within_its_memlock_or_falls_back(serve, kib, route):
+    server = serve()
+    output = finish(start(server, 1, prefix=locked(kib)))
+    assert output.splitlines()[-1].startswith(route) and f"`ulimit -l` is {kib} KiB" in output
+    assert "restored 1" in finish(start(server, 0, prefix=locked(kib)))
+
+
+def test_a_server_short_of_memlock_sends_its_clients_to_tcp(serve):
+    output = finish(start(serve(prefix=locked(8192)), 1))
+    assert "on the server" in output and "`ulimit -l` is 8192 KiB" in output
+
+
+def test_32_clients_at_once(serve):
+    server = serve()
+    (row, _) = command("bench", server.url(), "--clients", "32", "--size", "4M")
+    assert row["route"].startswith("RDMA") and row["save_bytes_per_second"] > 0
+    assert server.metric("bytes_total", 'transport="rdma"', 'direction="write"') == 128 * MIB
+    assert server.peak_memory() < 64 * MIB + 256e6
+
+
+def test_doctor_sees_the_ports_and_the_route(serve):
+    rows = command("doctor", serve().url("new"))
+    verdicts = {row["check"]: row["verdict"] for row in rows}
+    for check in ("rdma", "port", "gid", "mtu", "memlock", "location", "route"):
+        assert verdicts[check] == "ok", rows
+    assert "congestion" in verdicts
+
+
+def test_two_nics_are_both_used_and_one_is_enough(serve):
+    shell("""
+        ip link add veth2 mtu 9000 type veth peer name veth3 mtu 9000
+        ip address add 198.51.100.1/24 dev veth2 metric 1
+        ip address add 198.51.100.2/24 dev veth3 metric 2
+        ip rule add pref 11 iif lo to 198.51.100.2 lookup main
+        for n in 2 3; do ip link set veth$n up; rdma link add rxe$n type rxe netdev veth$n; done
+    """)
+    try:
+        server = serve("--rdma", "192.0.2.2", "--rdma", "198.51.100.2")
+        before = packets("rxe1")
+        client = start(server, 3, timeout=24)
+        eventually(lambda: packets("rxe1") > before + 500 and packets("rxe3") > 500)
+        shape("loss 100%", ["veth2"])
+        output = finish(client)
+        assert output.splitlines()[-1].count("(down)") == 1 and "198.51.100.2 (down)" in output
+        assert server.metric("bytes_total", 'transport="tcp"') == 0
+        assert "restored 3" in finish(start(server, 0, rdma_devices="rxe0"))
+    finally:
+        shell("ip address flush dev veth2; ip address flush dev veth3")

@@ -1,0 +1,154 @@
+#include "support/contract.h"
+
+#include "base/system.h"
+#include "support/fixture.h"
+#include "volume/record.h"
+
+enum { RECORD_BYTES = 2500000, PIECES = 24, LONG_LISTING = 80 };
+
+static sf_status count_segment(void *counts, const char *name, bool sealed)
+{
+    ((int *)counts)[sealed] += strcmp(name, "one") == 0;
+    return SF_OK;
+}
+
+static void require_listed(struct sf_volume *volume, int unsealed, int sealed)
+{
+    int counts[2] = {0};
+    OK(volume->ops->list(volume, count_segment, counts));
+    REQUIRE(counts[false] == unsealed && counts[true] == sealed);
+}
+
+static void names_and_seals(struct sf_volume *volume)
+{
+    struct sf_segment *segment;
+    OK(volume->ops->create(volume, "one", SF_IO_ALIGN, &segment));
+    require_listed(volume, 1, 0);
+    REQUIRE(volume->ops->open(volume, "one", &segment) == SF_NOT_FOUND);
+    sf_segment_close(segment);
+    require_listed(volume, 0, 0);
+
+    static uint8_t written[RECORD_BYTES];
+    fill_random(written, sizeof written, 7);
+    OK(sf_record_write(volume, "one", written, sizeof written));
+    REQUIRE(sf_record_write(volume, "one", "other", 5) == SF_EXISTS);
+    require_listed(volume, 0, 1);
+    uint8_t *data;
+    size_t size;
+    OK(sf_record_read(volume, "one", sizeof written, &data, &size));
+    REQUIRE(size == sizeof written && memcmp(data, written, size) == 0);
+
+    OK(volume->ops->open(volume, "one", &segment));
+    OK(volume->ops->remove(volume, "one", true));
+    OK(volume->ops->remove(volume, "one", true));
+    require_listed(volume, 0, 0);
+    OK(sf_segment_read(segment, SF_MIB, data, SF_MIB));
+    assert_memory_equal(data, written + SF_MIB, SF_MIB);
+    FAILS(sf_segment_read(segment, segment->size, data, SF_IO_ALIGN), SF_DAMAGED, "cut short");
+    free(data);
+    sf_segment_close(segment);
+}
+
+struct batch {
+    struct sf_monitor monitor;
+    size_t done, failed;
+};
+
+static void count_done(struct sf_io *io, sf_status status)
+{
+    struct batch *batch = io->owner;
+    sf_lock(&batch->monitor);
+    batch->done++;
+    batch->failed += status != SF_OK;
+    sf_notify(&batch->monitor);
+    sf_unlock(&batch->monitor);
+}
+
+void transfer_all_at_once(struct sf_segment *segment, struct sf_io *ios, size_t count)
+{
+    struct batch batch = {0};
+    sf_monitor_init(&batch.monitor);
+    for (size_t i = 0; i < count; i++) {
+        ios[i].done = count_done;
+        ios[i].owner = &batch;
+        segment->volume->ops->submit(segment, &ios[i]);
+    }
+    sf_lock(&batch.monitor);
+    while (batch.done < count)
+        sf_await(&batch.monitor);
+    sf_unlock(&batch.monitor);
+    sf_monitor_destroy(&batch.monitor);
+    assert_int_equal(batch.failed, 0);
+}
+
+/* From the end backwards, cut at seeded places. What is left is larger than a server's slot. */
+static void move_in_pieces(struct sf_segment *segment, bool write, struct sf_region *region,
+                           uint64_t seed)
+{
+    struct sf_io ios[PIECES];
+    for (size_t i = 0, end = region->size; i < PIECES; end = ios[i++].offset) {
+        size_t size = i + 1 == PIECES ? end : (1 + next_random(&seed) % 100) * SF_IO_ALIGN;
+        ios[i] = (struct sf_io){.write = write,
+                                .data = region->data + end - size,
+                                .offset = end - size,
+                                .size = size,
+                                .region = i % 2 ? region : NULL};
+    }
+    transfer_all_at_once(segment, ios, PIECES);
+}
+
+static void many_transfers_at_once(struct sf_volume *volume)
+{
+    struct sf_region written, read;
+    struct sf_segment *segment;
+    OK(sf_region_open_host(&written, CONTRACT_BULK_BYTES, NULL));
+    OK(sf_region_open_host(&read, CONTRACT_BULK_BYTES, NULL));
+    fill_random(written.data, written.size, 8);
+    OK(volume->ops->create(volume, "bulk", written.size, &segment));
+    REQUIRE(volume->ops->create(volume, "bulk", written.size, &(struct sf_segment *){0}) ==
+            SF_EXISTS);
+    move_in_pieces(segment, true, &written, 1);
+    OK(volume->ops->seal(segment));
+    sf_segment_close(segment);
+    OK(volume->ops->open(volume, "bulk", &segment));
+    assert_int_equal(segment->size, written.size);
+    move_in_pieces(segment, false, &read, 2);
+    REQUIRE(memcmp(written.data, read.data, read.size) == 0);
+    sf_segment_close(segment);
+    OK(volume->ops->remove(volume, "bulk", true));
+    sf_region_close(&written);
+    sf_region_close(&read);
+}
+
+static sf_status count_all(void *count, const char *name, bool sealed)
+{
+    *(size_t *)count += sealed && strlen(name) == SF_SEGMENT_NAME_BYTES - 1;
+    return SF_OK;
+}
+
+static void a_long_listing(struct sf_volume *volume)
+{
+    for (size_t i = 0; i < LONG_LISTING; i++) {
+        char name[SF_SEGMENT_NAME_BYTES];
+        snprintf(name, sizeof name, "%0127zu", i);
+        OK(sf_record_write(volume, name, NULL, 0));
+    }
+    size_t count = 0;
+    OK(volume->ops->list(volume, count_all, &count));
+    assert_int_equal(count, LONG_LISTING);
+}
+
+struct sf_stats check_volume_contract(const char *where)
+{
+    struct sf_volume *volume;
+    REQUIRE(sf_volume_open(where, SF_VOLUME_EXISTING, &volume) == SF_NOT_FOUND);
+    OK(sf_volume_open(where, SF_VOLUME_CREATE, &volume));
+    REQUIRE(volume->ops->capacity_bytes(volume) > 0);
+    names_and_seals(volume);
+    many_transfers_at_once(volume);
+    a_long_listing(volume);
+    struct sf_stats stats;
+    sf_volume_describe_route(volume, &stats);
+    sf_volume_close(volume);
+    return stats;
+}

@@ -30,9 +30,10 @@ void sf_to_hex(const uint8_t *data, size_t size, char *text)
         snprintf(text + 2 * i, 3, "%02x", data[i]);
 }
 
+/* The key is HMAC's message: as its key, it would be the same with zeros added. */
 static bool derive(const uint8_t *raw, size_t size, const char *label, uint8_t *out)
 {
-    return HMAC(EVP_sha256(), raw, (int)size, (const uint8_t *)label, strlen(label), out, NULL);
+    return HMAC(EVP_sha256(), label, (int)strlen(label), raw, size, out, NULL);
 }
 
 sf_status sf_key_make(const char *tenant, const char *hex, struct sf_key *key)

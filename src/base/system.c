@@ -116,7 +116,7 @@ bool sf_await_until(struct sf_monitor *monitor, double deadline)
     return pthread_cond_timedwait(&monitor->changed, &monitor->mutex, &until) != ETIMEDOUT;
 }
 
-uint64_t sf_raise_limit(int resource)
+uint64_t sf_raise_limit(unsigned resource)
 {
     struct rlimit limit = {0};
     getrlimit(resource, &limit);

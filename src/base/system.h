@@ -13,7 +13,7 @@ size_t sf_cpu_count(void);
 void sf_sleep(double seconds);
 
 /* Raises a soft limit, such as RLIMIT_NOFILE, to the hard one, and returns it. */
-uint64_t sf_raise_limit(int resource);
+uint64_t sf_raise_limit(unsigned resource);
 
 static inline double sf_earlier(double a, double b)
 {

@@ -98,12 +98,13 @@ static void *run_restore(void *client)
     return NULL;
 }
 
-static sf_status time_all(struct client *clients, void *(*run)(void *), double *seconds)
+static sf_status time_all(struct client *clients, size_t count, void *(*run)(void *),
+                          double *seconds)
 {
     double start = sf_now_seconds();
     struct sf_error error = {0};
     size_t started = 0;
-    for (; started < clients->load->clients; started++) {
+    for (; started < count; started++) {
         sf_error_keep(&error, sf_thread_start_small(&clients[started].thread, "sf-load", run,
                                                     &clients[started]));
         if (error.status != SF_OK)
@@ -197,14 +198,14 @@ static sf_status open_client(struct load *load, struct client *client, size_t nu
 
 static sf_status measure(struct load *load, struct client *clients, uint8_t *scratch)
 {
-    SF_TRY(make_source(load, clients->source));
     for (size_t i = 0; i < load->clients; i++)
         SF_TRY(open_client(load, &clients[i], i));
-    SF_TRY(time_all(clients, run_save, &load->save_seconds));
-    SF_TRY(time_all(clients, run_restore, &load->restore_seconds));
-    sf_volume_describe_route(clients->volume, &load->route);
-    for (size_t i = 0; i < load->clients; i++)
+    SF_TRY(time_all(clients, load->clients, run_save, &load->save_seconds));
+    SF_TRY(time_all(clients, load->clients, run_restore, &load->restore_seconds));
+    for (size_t i = 0; i < load->clients; i++) {
         SF_TRY(compare(&clients[i], scratch));
+        sf_volume_describe_route(clients[i].volume, &load->route);
+    }
     return SF_OK;
 }
 
@@ -218,7 +219,8 @@ sf_status run_load(struct load *load)
         sf_monitor_init(&clients[i].monitor);
     }
     struct sf_error error = {0};
-    sf_error_keep(&error, clients && scratch ? measure(load, clients, scratch) : sf_fail_memory());
+    sf_status status = clients && scratch ? make_source(load, &source) : sf_fail_memory();
+    sf_error_keep(&error, status == SF_OK ? measure(load, clients, scratch) : status);
     for (size_t i = 0; clients && i < load->clients; i++) {
         sf_segment_close(clients[i].segment);
         if (clients[i].segment && error.status != SF_UNREACHABLE)

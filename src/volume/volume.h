@@ -19,7 +19,6 @@ struct sf_segment {
 };
 
 struct sf_io {
-    bool write;
     uint8_t *data;
     uint64_t offset;
     size_t size;
@@ -30,11 +29,12 @@ struct sf_io {
      * brings the digest of each MiB, and a read is left to the caller to check. */
     struct sf_region *region;
     const struct sf_digest *digests;
+    bool write;
 
     /* The volume's, from submit() until done(). */
+    bool retried_buffered;
     struct sf_segment *segment;
     size_t transferred;
-    bool retried_buffered;
     struct sf_io *next;
 };
 

@@ -111,7 +111,7 @@ TEST(the_key_to_one_tenants_slot_is_no_use_to_another)
     struct sf_remote *bob = open_as(BOB);
     struct sf_server_slot *slot;
     struct sf_nic_window window;
-    OK(sf_slots_take(&server->slots, domain->owner, false, &(atomic_bool){false}, &slot));
+    OK(sf_slots_take(&server->slots, domain->owner, false, &server->stopping, &slot));
     OK(sf_nic_window(domain, &slot->region, slot->region.data, &window));
     OK(read_slot(alice, slot, window.memory.remote_key));
     FAILS(read_slot(bob, slot, window.memory.remote_key), SF_UNSUPPORTED, "remote access error");

@@ -176,10 +176,10 @@ static sf_status move(struct sf_queue_pair *base, const struct sf_nic_request *r
     if (loopback_nic.dead[pair->nic] || readable(pair->fd, 0))
         return refuse("transport retry counter exceeded");
     void *cuda, *context = gpu_context(&cuda, request->data);
-    uint8_t *copy = context ? malloc(request->size) : NULL;
+    uint8_t *copy = context ? calloc(request->size, 1) : NULL;
     struct iovec here = {copy ? copy : request->data, request->size};
-    struct iovec there = {(void *)request->remote_address,
-                          request->size}; /* NOLINT(performance-no-int-to-ptr) */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is another process's address */
+    struct iovec there = {(void *)request->remote_address, request->size};
     bool moved = (!context || !request->write ||
                   gpu_copy(cuda, context, copy, request->data, request->size)) &&
                  (request->write ? process_vm_writev : process_vm_readv)(

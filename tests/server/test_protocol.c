@@ -318,7 +318,7 @@ TEST(seeded_random_requests_harm_nothing)
                 const uint64_t values[] = {
                     0, 1, 1ULL << 32, 4096, 'o' | 'n' << 8 | 'e' << 16, next_random(&seed)};
                 sf_put_bytes(&out, &values[next_random(&seed) % SF_COUNT(values)],
-                             4 << next_random(&seed) % 2);
+                             4U << next_random(&seed) % 2);
             }
             status = sf_frame_send(on_stream ? &one.stream : &one.control, &out);
         }
@@ -379,7 +379,7 @@ TEST(a_tenant_that_sits_on_slots_leaves_the_others_their_share_and_none_of_its_b
 
     struct sf_server_slot *slots[SHARE];
     for (size_t i = 0; i < SHARE; i++) {
-        OK(sf_slots_take(&server->slots, &server->tenants.passes[0], false, &(atomic_bool){false},
+        OK(sf_slots_take(&server->slots, &server->tenants.passes[0], false, &server->stopping,
                          &slots[i]));
         REQUIRE(memcmp(slots[i]->region.data, "secret", 6) != 0);
     }

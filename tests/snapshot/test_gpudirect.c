@@ -113,7 +113,7 @@ TEST(the_gpu_catches_damage_on_the_way_in_and_in_the_store)
     char address[PATH_MAX];
     memcpy(address, location, sizeof address);
     REQUIRE(snprintf(location, sizeof location, "%s/alice/run", drive) > 0);
-    flip_bit(file_path(".data", 1), 8 * 50000);
+    flip_bit(file_path(".data", 1), 400000);
     memcpy(location, address, sizeof address);
     OK(sf_restore(checkpointer, &model.state, NULL, &step));
     REQUIRE(step == 1 && model_is(&model, 1) && take_warnings("passing over step 2") == 1);

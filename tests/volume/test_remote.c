@@ -214,7 +214,7 @@ TEST(what_the_server_lost_of_an_unsealed_segment_is_never_sealed)
         OK(sf_segment_write(segment, 0, data, SF_MIB));
         stop_server();
         if (loss == 0)
-            flip_bit(path, 8 * 777777);
+            flip_bit(path, 6222222);
         else
             REQUIRE((loss == 1 ? truncate(path, SF_IO_ALIGN) : unlink(path)) == 0);
         start_server();

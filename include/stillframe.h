@@ -55,7 +55,7 @@ typedef enum sf_status {
     SF_PENDING = 14,     /* the timeout passed; call again */
     SF_UNREACHABLE = 15, /* the server did not answer in time */
     SF_DENIED = 16,      /* a wrong key, or one that may only read */
-    SF_LOST = 17         /* the server came back without a part of the unfinished snapshot */
+    SF_LOST = 17         /* the store lost a part of the unfinished snapshot */
 } sf_status;
 
 /* The thing, the cause and the remedy of this thread's latest failure. */

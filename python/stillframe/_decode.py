@@ -42,7 +42,9 @@ class Composite:
 def _ordered_dict(node: dict[str, Any]) -> Any:
     value = OrderedDict(node["$ordered"].items())
     if "metadata" in node:
-        value._metadata = OrderedDict(node["metadata"].items())  # type: ignore[attr-defined]
+        versions = OrderedDict((name, {"version": 1}) for name in node.get("version_1", ()))
+        versions.update(node["metadata"].items())
+        value._metadata = versions  # type: ignore[attr-defined]
     return value
 
 

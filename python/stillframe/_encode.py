@@ -150,10 +150,16 @@ def _float(value: float) -> Any:
 
 def _ordered_dict(encoder: Encoder, value: OrderedDict[Any, Any], path: str, depth: int) -> Any:
     node = {"$ordered": encoder.mapping(value, path, depth)}
-    # PyTorch hangs its modules' versions on a state_dict; version 1 is as good as none.
+    # PyTorch hangs its modules' versions on a state_dict. Nearly all are 1, so those go by name.
     versions = getattr(value, "_metadata", None)
     if isinstance(versions, dict):
-        changed = {name: entry for name, entry in versions.items() if entry != {"version": 1}}
+        usual = {"version": 1}
+        changed = {name: entry for name, entry in versions.items() if entry != usual}
+        names = [name for name in versions if name not in changed] if changed else list(versions)
+        if set(map(type, names)) <= _ONLY_TEXT and fits_json("".join(names)):
+            node["version_1"] = names
+        else:
+            changed = versions
         node["metadata"] = encoder.mapping(changed, path, depth)
     return node
 

@@ -43,9 +43,7 @@ def _add(module: Any, prefix: str, state: Any, versions: _Versions) -> None:
     ):
         module.state_dict(destination=state, prefix=prefix, keep_vars=True)
         return
-    # To PyTorch, version 1 is as good as none.
-    if (version := own.get("_version", version)) != 1:
-        state._metadata[prefix[:-1]] = {"version": version}
+    state._metadata[prefix[:-1]] = {"version": own.get("_version", version)}
     for name, parameter in own["_parameters"].items():
         if parameter is not None:
             state[prefix + name] = parameter

@@ -1,11 +1,9 @@
 #include "base/memory.h"
-#include "base/system.h"
 #include "cli/checks.h"
 #include "volume/engine.h"
 #include "volume/record.h"
 #include "volume/remote/remote.h"
 
-#include <inttypes.h>
 #include <limits.h>
 #include <string.h>
 
@@ -26,13 +24,13 @@ static void check_uring(struct findings *findings)
 
 static sf_status round_trip(struct sf_volume *volume)
 {
-    char name[SF_SEGMENT_NAME_BYTES];
-    snprintf(name, sizeof name, "doctor-%016" PRIx64, sf_random());
+    struct sf_name_text trial = sf_name_for_trial();
+    const char *name = trial.text;
     SF_TRY(sf_record_write(volume, name, name, strlen(name)));
     uint8_t *data = NULL;
     size_t size;
     struct sf_error error = {0};
-    sf_error_keep(&error, sf_record_read(volume, name, sizeof name, &data, &size));
+    sf_error_keep(&error, sf_record_read(volume, name, sizeof trial, &data, &size));
     sf_error_keep(&error, volume->ops->remove(volume, name, true));
     free(data);
     return sf_error_raise(&error);
@@ -64,6 +62,13 @@ static sf_status open_nearby(const char *location, struct sf_volume **volume)
     return status;
 }
 
+static bool looks_like_a_server(const char *location)
+{
+    struct sf_host host;
+    size_t length = strcspn(location, "/");
+    return memchr(location, ':', length) && sf_host_parse(location, length, &host) == SF_OK;
+}
+
 static void check_route(struct findings *findings, struct sf_volume *volume, struct sf_device *gpu)
 {
     struct sf_region region = {0};
@@ -91,7 +96,13 @@ void check_store(struct findings *findings, const char *location, struct sf_devi
     sf_status status = open_nearby(location, &volume);
     if (status == SF_OK)
         status = round_trip(volume);
-    if (status == SF_OK)
+    if (volume && status == SF_DENIED)
+        find(findings, "location", VERDICT_ABSENT, "to save, use a key that is not read-only",
+             "%s answers, but %s", volume->location, sf_error_message());
+    else if (status == SF_OK && !remote && looks_like_a_server(location))
+        find(findings, "location", VERDICT_WARN, "put sf:// before a server's address",
+             "%s is taken for a directory of this machine", location);
+    else if (status == SF_OK)
         find(findings, "location", VERDICT_OK, NULL, "wrote to %s, and read it back",
              volume->location);
     else

@@ -3,10 +3,11 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "link/wire.h"
+#include "store/name.h"
 
-#include <stdio.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <string.h>
-#include <unistd.h>
 
 /* Piece N of every segment is part N % WINDOW of one source. */
 #define READ_BUFFERS_BYTES SF_GIB
@@ -31,6 +32,14 @@ struct client {
     struct sf_error error;
 };
 
+static atomic_bool interrupted;
+
+static void interrupt(int number)
+{
+    (void)number;
+    interrupted = true;
+}
+
 static void on_done(struct sf_io *io, sf_status status)
 {
     struct client *client = io->owner;
@@ -51,7 +60,7 @@ static sf_status move_all(struct client *client, bool write, struct sf_region *r
         sf_lock(&client->monitor);
         while (io->owner)
             sf_await(&client->monitor);
-        status = sf_error_raise(&client->error);
+        status = interrupted ? sf_fail(SF_IO, "interrupted") : sf_error_raise(&client->error);
         sf_unlock(&client->monitor);
         if (status != SF_OK || piece * SF_SLOT_BYTES >= size)
             continue;
@@ -173,13 +182,9 @@ static sf_status clear_away(const struct client *client)
     return client->volume->ops->remove(client->volume, client->name, true);
 }
 
-static sf_status open_client(struct load *load, struct client *client, size_t number)
+static sf_status open_client(struct load *load, struct client *client)
 {
-    /* The same each time, so that a run clears away what an interrupted one left. */
-    char host[SF_HOST_BYTES] = "";
-    gethostname(host, sizeof host - 1);
-    snprintf(client->name, sizeof client->name, "bench-%08x-%zu",
-             (unsigned)sf_digest_of(host, strlen(host)).low, number);
+    memcpy(client->name, sf_name_for_trial().text, sizeof client->name);
     SF_TRY(sf_is_remote(load->location)
                ? sf_remote_open(load->location, SF_VOLUME_CREATE, load->transport, &client->volume)
                : sf_volume_open(load->location, SF_VOLUME_CREATE, &client->volume));
@@ -193,24 +198,30 @@ static sf_status open_client(struct load *load, struct client *client, size_t nu
         return sf_fail(SF_UNSUPPORTED, "there is no GPUDirect on this route: %s",
                        load->route.route);
     }
-    return clear_away(client);
+    return SF_OK;
 }
 
 static sf_status measure(struct load *load, struct client *clients, uint8_t *scratch)
 {
     for (size_t i = 0; i < load->clients; i++)
-        SF_TRY(open_client(load, &clients[i], i));
+        SF_TRY(open_client(load, &clients[i]));
     SF_TRY(time_all(clients, load->clients, run_save, &load->save_seconds));
     SF_TRY(time_all(clients, load->clients, run_restore, &load->restore_seconds));
     for (size_t i = 0; i < load->clients; i++) {
         SF_TRY(compare(&clients[i], scratch));
         sf_volume_describe_route(clients[i].volume, &load->route);
+        if (load->gpu && !strstr(load->route.route, "with GPUDirect"))
+            return sf_fail(SF_UNSUPPORTED, "GPUDirect did not hold: %s", load->route.route);
     }
     return SF_OK;
 }
 
 sf_status run_load(struct load *load)
 {
+    /* So that its files are removed. A second signal ends it at once. */
+    struct sigaction once = {.sa_handler = interrupt, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
+    sigaction(SIGINT, &once, NULL);
+    sigaction(SIGTERM, &once, NULL);
     struct source source = {0};
     struct client *clients = sf_allocate(load->clients, sizeof *clients);
     uint8_t *scratch = malloc(SF_SLOT_BYTES);

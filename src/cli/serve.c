@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum { TIMEOUTS_TO_DRAIN = 2, LOOK_UP_NS = 20000000 };
+enum { LOOK_UP_NS = 20000000 };
 
 static void print_json_line(const struct sf_server_facts *facts)
 {
@@ -75,7 +75,7 @@ static sf_status run(const struct arguments *arguments, bool *failed)
 
     int number;
     sigwait(&signals, &number);
-    drain(server, &signals, TIMEOUTS_TO_DRAIN * (double)options->timeout_seconds);
+    drain(server, &signals, (double)options->timeout_seconds);
     sf_server_stop(server);
     return SF_OK;
 }

@@ -25,7 +25,7 @@ sf_status sf_host_parse(const char *text, size_t length, struct sf_host *host)
     return SF_OK;
 }
 
-static void set_port(union sf_address *address, uint16_t port)
+void sf_address_set_port(union sf_address *address, uint16_t port)
 {
     *(address->any.sa_family == AF_INET ? &address->v4.sin_port : &address->v6.sin6_port) =
         htons(port);
@@ -41,7 +41,7 @@ sf_status sf_host_resolve(const struct sf_host *host, union sf_address *addresse
     *count = 0;
     for (struct addrinfo *at = found; at && *count < SF_MAX_RESOLVED; at = at->ai_next) {
         memcpy(&addresses[*count], at->ai_addr, sf_min(at->ai_addrlen, sizeof *addresses));
-        set_port(&addresses[(*count)++], host->port);
+        sf_address_set_port(&addresses[(*count)++], host->port);
     }
     freeaddrinfo(found);
     return SF_OK;
@@ -52,7 +52,7 @@ bool sf_address_parse(const char *text, uint16_t port, union sf_address *address
     memset(address, 0, sizeof *address);
     bool v6 = strchr(text, ':');
     address->any.sa_family = v6 ? AF_INET6 : AF_INET;
-    set_port(address, port);
+    sf_address_set_port(address, port);
     void *host = v6 ? (void *)&address->v6.sin6_addr : &address->v4.sin_addr;
     return inet_pton(address->any.sa_family, text, host) == 1;
 }

@@ -31,6 +31,7 @@ bool sf_address_parse(const char *text, uint16_t port, union sf_address *address
 struct sf_short_text sf_address_host(const union sf_address *address);
 struct sf_short_text sf_address_text(const union sf_address *address);
 uint16_t sf_address_port(const union sf_address *address);
+void sf_address_set_port(union sf_address *address, uint16_t port);
 socklen_t sf_address_size(const union sf_address *address);
 
 /* Compares the bits that `mask` sets, or all of the host's for NULL. */

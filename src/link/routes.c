@@ -76,6 +76,11 @@ static bool is_usable(const struct sf_route *route, double now)
     return route->failures == 0 || now >= route->retry_at;
 }
 
+static bool is_preferred(const struct sf_route *a, const struct sf_route *b)
+{
+    return a->failures != b->failures ? a->failures < b->failures : a->closeness > b->closeness;
+}
+
 struct sf_route *sf_routes_take(struct sf_routes *routes, double now, bool insist)
 {
     unsigned nearest = 0;
@@ -89,8 +94,8 @@ struct sf_route *sf_routes_take(struct sf_routes *routes, double now, bool insis
         if (!soonest || route->retry_at < soonest->retry_at)
             soonest = route;
         unsigned load = route->streams * (route->closeness == nearest ? 1 : NEAREST_WEIGHT);
-        if (is_usable(route, now) && (!best || load < least_load ||
-                                      (load == least_load && route->closeness > best->closeness))) {
+        if (is_usable(route, now) &&
+            (!best || load < least_load || (load == least_load && is_preferred(route, best)))) {
             best = route;
             least_load = load;
         }
@@ -107,10 +112,14 @@ struct sf_route *sf_routes_take(struct sf_routes *routes, double now, bool insis
 }
 
 bool sf_routes_have_better(const struct sf_routes *routes, const struct sf_route *current,
-                           double now)
+                           double now, bool cautious)
 {
-    for (const struct sf_route *route = routes->all; route < routes->all + routes->count; route++)
-        if (is_usable(route, now) && (!current || (route->streams == 0 && current->streams > 1)))
+    for (const struct sf_route *route = routes->all; route < routes->all + routes->count; route++) {
+        bool hopeful = route->failures > 0 || (!current && route->streams == 0);
+        if (is_usable(route, now) && !(cautious && hopeful) &&
+            (!current || (route->streams == 0 &&
+                          (current->streams > 1 || route->closeness > current->closeness))))
             return true;
+    }
     return false;
 }

@@ -32,9 +32,10 @@ void sf_routes_inherit(struct sf_routes *routes, const struct sf_routes *before)
  */
 struct sf_route *sf_routes_take(struct sf_routes *routes, double now, bool insist);
 
-/* Whether a stream on `current`, or on TCP for NULL, should move. */
+/* Whether a stream on `current`, or on TCP for NULL, should move. If `cautious`, on no mere hope.
+ */
 bool sf_routes_have_better(const struct sf_routes *routes, const struct sf_route *current,
-                           double now);
+                           double now, bool cautious);
 
 void sf_route_failed(const struct sf_routes *routes, struct sf_route *route, double now);
 

@@ -1,12 +1,12 @@
 #include "link/wire.h"
 
+#include "base/log.h"
 #include "base/system.h"
 
 #include <endian.h>
 #include <string.h>
 
-/* A server that says it is at work gets this many times the silence that a client allows. */
-enum { MAGIC = 'S' | 'F' << 8, HEADER_BYTES = 8, PATIENCE_FOR_WORK = 60 };
+enum { MAGIC = 'S' | 'F' << 8, HEADER_BYTES = 8, SILENCES_TO_WARN = 4 };
 
 static size_t span_count(const struct sf_transfer *transfer)
 {
@@ -121,12 +121,15 @@ static sf_status server_status(uint32_t number)
 
 sf_status sf_frame_await(struct sf_channel *channel, struct sf_frame *reply)
 {
-    double patience = PATIENCE_FOR_WORK * channel->silence_seconds;
-    double deadline = sf_now_seconds() + patience;
+    double started_at = sf_now_seconds();
     do {
-        if (sf_now_seconds() > deadline)
-            return sf_fail(SF_UNREACHABLE, "the server has been at one request for %.0f s",
-                           patience);
+        double waited = sf_now_seconds() - started_at;
+        if (waited > SF_SILENCES_FOR_WORK * channel->silence_seconds)
+            return sf_fail(SF_UNREACHABLE, "the server has been at one request for %.0f s", waited);
+        if (waited > SILENCES_TO_WARN * channel->silence_seconds)
+            sf_warn_once(
+                "the server has been at one request for %.0f s. Check its drive and its load",
+                waited);
         SF_TRY(sf_frame_receive(channel, reply));
     } while (reply->type == SF_FRAME_WAIT);
     if (reply->type == SF_FRAME_OK || reply->type == SF_FRAME_MORE)

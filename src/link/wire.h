@@ -20,6 +20,7 @@ enum {
     SF_MAX_STREAMS = 32,
     SF_MAX_NICS = 16,
     SF_NO_TRAFFIC_CLASS = 256,
+    SF_SILENCES_FOR_WORK = 60, /* that a client gives a server which says it is at work */
 };
 
 /* These numbers never change. */

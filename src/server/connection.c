@@ -38,6 +38,14 @@ void sf_work_end(struct sf_connection *connection)
     pthread_mutex_unlock(&connection->lending);
 }
 
+bool sf_is_at_work(struct sf_connection *connection)
+{
+    pthread_mutex_lock(&connection->lending);
+    bool at_work = connection->beat_at != 0;
+    pthread_mutex_unlock(&connection->lending);
+    return at_work;
+}
+
 sf_status sf_reply(struct sf_connection *connection, sf_status status, struct sf_encoder *out)
 {
     sf_work_end(connection);

@@ -1,3 +1,4 @@
+#include "base/log.h"
 #include "server/state.h"
 
 #include <poll.h>
@@ -14,11 +15,15 @@ void sf_connection_break(struct sf_connection *connection)
         sf_channel_break(&connection->channel);
 }
 
-sf_status sf_descriptors_take(struct sf_server *server, struct sf_tenant *tenant, size_t count)
+sf_status sf_descriptors_take(struct sf_server *server, struct sf_tenant *tenant, size_t count,
+                              bool needed)
 {
-    if (server->descriptors + count > server->max_descriptors ||
-        tenant->descriptors + count > sf_tenant_share(&server->tenants, server->max_descriptors)) {
+    size_t limit = needed ? server->max_descriptors : server->max_descriptors / 2;
+    if (server->descriptors + count > limit ||
+        tenant->descriptors + count > sf_tenant_share(&server->tenants, limit)) {
         server->metrics.troubles[SF_TROUBLE_OVERLOAD]++;
+        sf_warn_once(
+            "running short of file descriptors, so clients slow down or wait. Raise `ulimit -n`");
         return sf_fail(SF_UNREACHABLE,
                        "the server has no room for more connections or files of tenant %s; raise "
                        "its `ulimit -n`",

@@ -13,7 +13,7 @@ sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *seg
         !handle ? sf_fail_memory()
         : session->handle_count == SF_MAX_HANDLES
             ? sf_fail(SF_INVALID, "the client has %d segments open. Close some", SF_MAX_HANDLES)
-            : sf_descriptors_take(server, session->pass->tenant, 1);
+            : sf_descriptors_take(server, session->pass->tenant, 1, true);
     if (status == SF_OK) {
         *number = ++session->handles_made;
         *handle = (struct sf_handle){*number, segment, writable, writable, 0, session->handles};

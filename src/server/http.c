@@ -2,9 +2,8 @@
 #include "server/state.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 static bool read_request(struct sf_channel *channel, char *request, size_t room)
@@ -24,13 +23,12 @@ static sf_status check_health(struct sf_server *server)
 {
     if (server->draining)
         return sf_fail(SF_UNREACHABLE, "shutting down");
-    struct stat held, named;
-    if (fstat(server->drive_fd, &held) != 0 || stat(server->drive, &named) != 0 ||
-        access(server->drive, W_OK) != 0)
+    SF_TRY(sf_server_check_drive(server));
+    struct statvfs space;
+    if (access(server->drive, W_OK) != 0 || fstatvfs(server->drive_fd, &space) != 0)
         return sf_fail_errno(errno, "cannot write to the drive");
-    return held.st_dev == named.st_dev && held.st_ino == named.st_ino
-               ? SF_OK
-               : sf_fail(SF_IO, "the drive has been replaced. Restart the server");
+    bool full = space.f_blocks > 0 && (uint64_t)space.f_bavail * space.f_frsize < SF_SLOT_BYTES;
+    return full ? sf_fail(SF_NO_SPACE, "the drive is full") : SF_OK;
 }
 
 static bool asks_for(const char *request, const char *start)

@@ -123,10 +123,12 @@ static void write_run(void *context, const struct sf_run_usage *usage)
         return;
     run_labels(lines->sizes, "run_bytes", lines->tenant, run);
     fprintf(lines->sizes, "} %" PRIu64 "\n", usage->bytes);
-    if (usage->newest_commit_ms == 0)
+    /* A job whose every save fails must grow old too. */
+    int64_t since_ms = usage->newest_commit_ms ? usage->newest_commit_ms : usage->first_attempt_ms;
+    if (since_ms == 0)
         return;
     run_labels(lines->ages, "snapshot_age_seconds", lines->tenant, run);
-    fprintf(lines->ages, "} %.3f\n", (double)(sf_wall_time_ms() - usage->newest_commit_ms) / 1000);
+    fprintf(lines->ages, "} %.3f\n", (double)(sf_wall_time_ms() - since_ms) / 1000);
 }
 
 static void write_runs(const struct sf_server *server, FILE *out)
@@ -137,7 +139,8 @@ static void write_runs(const struct sf_server *server, FILE *out)
     if (!lines.ages)
         return;
     head(out, "run_bytes", "gauge", "Space that a run takes.");
-    head(lines.ages, "snapshot_age_seconds", "gauge", "Time since a run's newest commit.");
+    head(lines.ages, "snapshot_age_seconds", "gauge",
+         "Time since a run's newest commit, or else its first try.");
     for (lines.tenant = server->tenants.first; lines.tenant; lines.tenant = lines.tenant->next)
         sf_tenant_each_run(lines.tenant, write_run, &lines);
     if (fclose(lines.ages) == 0)

@@ -173,6 +173,8 @@ static sf_status remove_segment(struct sf_connection *connection, struct sf_fram
     bool sealed = sf_get_u32(&request->in);
     SF_TRY(sf_check_request(connection, request));
     SF_TRY(check_may_write(connection));
+    /* A client prunes, or clears away what failed, only between snapshots. */
+    set_saving(connection, false);
     return volume->ops->remove(volume, name, sealed);
 }
 

@@ -1,3 +1,4 @@
+#include "base/log.h"
 #include "base/memory.h"
 #include "server/state.h"
 #include "volume/path.h"
@@ -6,10 +7,13 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* After its commit a client still lists and prunes, with no longer pause than this. */
 #define QUIET_SECONDS 0.5
+/* A drain keeps all other clients waiting, so it waits little for one that has stopped. */
+#define STALLED_SECONDS 5.0
 enum { MIN_SLOTS = 2, MAX_STRANGERS = 512, OWN_DESCRIPTORS = 128, MAX_DESCRIPTORS = 32768 };
 
 static sf_status resolve(const char *text, union sf_address *address)
@@ -56,8 +60,16 @@ static sf_status open_drive(struct sf_server *server)
 {
     if (!*server->options.drive)
         return sf_fail(SF_INVALID, "--drive is empty. Name a directory");
-    SF_TRY(
-        sf_path_open(server->options.drive, SF_VOLUME_CREATE, &server->drive, &server->drive_fd));
+    sf_status status =
+        sf_path_open(server->options.drive, SF_VOLUME_EXISTING, &server->drive, &server->drive_fd);
+    bool missing = status == SF_NOT_FOUND;
+    SF_TRY(missing ? sf_path_open(server->options.drive, SF_VOLUME_CREATE, &server->drive,
+                                  &server->drive_fd)
+                   : status);
+    if (missing)
+        sf_warn(
+            "%s is a new, empty store. If it should hold runs, stop the server and mount its drive",
+            server->drive);
     server->facts.drive = server->drive;
     /* The kernel lets go of this at a kill, so nothing is left to clean up. */
     if (flock(server->drive_fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
@@ -117,14 +129,27 @@ const struct sf_server_facts *sf_server_facts(const struct sf_server *server)
     return &server->facts;
 }
 
+sf_status sf_server_check_drive(const struct sf_server *server)
+{
+    struct stat held, named;
+    if (fstat(server->drive_fd, &held) == 0 && stat(server->drive, &named) == 0 &&
+        held.st_dev == named.st_dev && held.st_ino == named.st_ino)
+        return SF_OK;
+    return sf_fail(SF_IO, "the server's drive has been unmounted, moved or replaced. Put it back, "
+                          "and restart the server");
+}
+
 bool sf_server_drain(struct sf_server *server)
 {
     server->draining = true;
     bool busy = false;
     sf_lock(&server->monitor);
-    for (const struct sf_connection *at = server->connections; at; at = at->next)
-        busy |= at->session && (at->in_request || at->session->saving ||
-                                sf_now_seconds() - at->session->active_at < QUIET_SECONDS);
+    for (struct sf_connection *at = server->connections; at; at = at->next) {
+        if (!at->session)
+            continue;
+        double patience = at->in_request || at->session->saving ? STALLED_SECONDS : QUIET_SECONDS;
+        busy |= sf_is_at_work(at) || sf_now_seconds() - at->session->active_at < patience;
+    }
     sf_unlock(&server->monitor);
     return !busy;
 }

@@ -1,5 +1,6 @@
 #include "server/state.h"
 #include "volume/directory.h"
+#include "volume/path.h"
 
 #include <limits.h>
 #include <string.h>
@@ -45,6 +46,7 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     struct sf_tenant *tenant = session->pass->tenant;
     char directory[SF_MAX_RUN_BYTES + 1], path[2 * PATH_MAX];
     SF_TRY(sf_check_run(run, directory));
+    SF_TRY(sf_server_check_drive(connection->server));
     snprintf(path, sizeof path, "%s/%s", tenant->directory, directory);
     sf_status status = sf_directory_open(path, SF_VOLUME_EXISTING, engine, &session->volume);
     if (status != SF_NOT_FOUND)
@@ -68,7 +70,7 @@ static sf_status enrol(struct sf_connection *connection, const struct sf_pass *p
         session ? sf_random_secret(session->id.bytes, sizeof session->id) : sf_fail_memory();
     sf_lock(&server->monitor);
     if (status == SF_OK)
-        status = sf_descriptors_take(server, pass->tenant, SOCKET_AND_DIRECTORY);
+        status = sf_descriptors_take(server, pass->tenant, SOCKET_AND_DIRECTORY, true);
     if (status == SF_OK) {
         session->pass = pass;
         session->beat_seconds = connection->beat_seconds;
@@ -92,6 +94,7 @@ static void put_welcome(const struct sf_connection *connection, struct sf_encode
     sf_put_token(out, session->id);
     sf_put_u64(out, capacity);
     sf_put_u32(out, server->options.plain_data);
+    sf_put_u32(out, sf_address_is_wildcard(&server->facts.address));
     sf_put_u32(out, (uint32_t)server->options.traffic_class);
     sf_put_text(out, server->facts.why_no_rdma);
     sf_put_u64(out, server->facts.rdma_count);
@@ -126,6 +129,11 @@ sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pas
     SF_TRY(enrol(connection, pass, &engine));
     SF_TRY(end_replaced(connection, pass, &replaced));
     SF_TRY(open_run(connection, run, create, engine));
+    /* Whoever made the directories may have been killed before it synced them. */
+    if (create && !pass->read_only) {
+        SF_TRY(sf_path_sync_parent(connection->session->volume->location));
+        SF_TRY(sf_path_sync(connection->server->drive_fd, connection->server->drive));
+    }
     put_welcome(connection, out);
     return SF_OK;
 }
@@ -194,10 +202,11 @@ sf_status sf_session_join(struct sf_connection *connection, const struct sf_pass
     bool valid = session && !session->ending && use_token(session, &token) &&
                  (pass ? pass == session->pass : server->options.plain_data);
     /* Twice the client's most, since the server may not have seen its broken streams end. */
-    sf_status status = !valid ? sf_fail(SF_DENIED, "the token is unknown, used or another's")
-                       : session->stream_count == SF_COUNT(session->tokens)
-                           ? sf_fail(SF_UNREACHABLE, "the session has too many streams")
-                           : sf_descriptors_take(server, session->pass->tenant, 1);
+    sf_status status =
+        !valid ? sf_fail(SF_DENIED, "the token is unknown, used or another's")
+        : session->stream_count == SF_COUNT(session->tokens)
+            ? sf_fail(SF_UNREACHABLE, "the session has too many streams")
+            : sf_descriptors_take(server, session->pass->tenant, 1, session->stream_count == 0);
     if (status == SF_OK) {
         session->stream_count++;
         connection->session = session;

@@ -103,6 +103,9 @@ struct sf_server {
     double complained_at;
 };
 
+/* Fails if the drive's path no longer leads to the directory that the server opened. */
+sf_status sf_server_check_drive(const struct sf_server *server);
+
 /* ---- doorman.c ---- */
 
 /* Returns once the server is stopping and every connection has ended. */
@@ -110,7 +113,9 @@ void *sf_doorman_run(void *server);
 
 /* These need the monitor. */
 void sf_connection_break(struct sf_connection *connection);
-sf_status sf_descriptors_take(struct sf_server *server, struct sf_tenant *tenant, size_t count);
+/* Those that a client can do without are refused early, which leaves room for the others. */
+sf_status sf_descriptors_take(struct sf_server *server, struct sf_tenant *tenant, size_t count,
+                              bool needed);
 void sf_descriptors_give(struct sf_server *server, struct sf_tenant *tenant, size_t count);
 
 /* ---- connection.c ---- */
@@ -120,6 +125,7 @@ void sf_connection_serve(struct sf_connection *connection);
 /* Between these the client is told that it is not forgotten, and the channel may not be used. */
 void sf_work_begin(struct sf_connection *connection);
 void sf_work_end(struct sf_connection *connection);
+bool sf_is_at_work(struct sf_connection *connection);
 
 /* Sends `out` for SF_OK, or else this thread's failure. Fails if the connection should end. */
 sf_status sf_reply(struct sf_connection *connection, sf_status status, struct sf_encoder *out);

@@ -19,7 +19,7 @@ static sf_status tenant_named(struct sf_tenants *tenants, const char *name,
         if (!(*link = sf_allocate(1, sizeof **link)))
             return sf_fail_memory();
         snprintf((*link)->name, sizeof(*link)->name, "%s", name);
-        pthread_mutex_init(&(*link)->space_lock, NULL);
+        sf_monitor_init(&(*link)->space);
         (*link)->charged_bytes = INT64_MAX;
         tenants->count++;
     }
@@ -100,7 +100,7 @@ void sf_tenants_free(struct sf_tenants *tenants)
     while (tenants->first) {
         struct sf_tenant *tenant = tenants->first;
         tenants->first = tenant->next;
-        pthread_mutex_destroy(&tenant->space_lock);
+        sf_monitor_destroy(&tenant->space);
         free(tenant->directory);
         free(tenant);
     }

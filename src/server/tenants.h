@@ -3,9 +3,9 @@
 #ifndef SF_SERVER_TENANTS_H
 #define SF_SERVER_TENANTS_H
 
+#include "base/system.h"
 #include "link/key.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 struct sf_tenant {
@@ -15,7 +15,7 @@ struct sf_tenant {
     struct sf_tenant *next;
 
     /* Removals are not subtracted: the directory is measured again before anything is refused. */
-    pthread_mutex_t space_lock;
+    struct sf_monitor space;
     uint64_t charged_bytes, reserved_bytes;
 
     size_t slots, waiting;                  /* under the pool's lock */
@@ -58,7 +58,7 @@ void sf_tenant_settle(struct sf_tenant *tenant, uint64_t bytes);
 struct sf_run_usage {
     const char *directory_name;
     uint64_t bytes;
-    int64_t newest_commit_ms; /* since 1970, or 0 */
+    int64_t newest_commit_ms, first_attempt_ms; /* since 1970, or 0 */
 };
 
 void sf_tenant_each_run(const struct sf_tenant *tenant,

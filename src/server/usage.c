@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define SETTLE_SECONDS 30.0
+
 /* So that empty files and runs are not free. */
 static uint64_t cost_of(uint64_t bytes)
 {
@@ -25,14 +27,14 @@ static DIR *open_listing(int parent, const char *name)
     return stream;
 }
 
-static bool is_commit(const char *file)
+static bool is_kind(const char *file, enum sf_kind kind)
 {
     char text[SF_SEGMENT_NAME_BYTES];
     const char *suffix = strrchr(file, '.');
     struct sf_name name;
     return suffix && strcmp(suffix, ".sf") == 0 &&
            snprintf(text, sizeof text, "%.*s", (int)(suffix - file), file) > 0 &&
-           sf_name_parse(text, &name) && name.kind == SF_KIND_COMMIT;
+           sf_name_parse(text, &name) && name.kind == kind;
 }
 
 static void measure(DIR *files, struct sf_run_usage *run)
@@ -43,8 +45,11 @@ static void measure(DIR *files, struct sf_run_usage *run)
             continue;
         run->bytes += cost_of((uint64_t)about.st_size);
         int64_t time_ms = about.st_mtim.tv_sec * 1000 + about.st_mtim.tv_nsec / 1000000;
-        if (time_ms > run->newest_commit_ms && is_commit(file->d_name))
+        if (time_ms > run->newest_commit_ms && is_kind(file->d_name, SF_KIND_COMMIT))
             run->newest_commit_ms = time_ms;
+        if ((run->first_attempt_ms == 0 || time_ms < run->first_attempt_ms) &&
+            is_kind(file->d_name, SF_KIND_ATTEMPT))
+            run->first_attempt_ms = time_ms;
     }
 }
 
@@ -80,7 +85,12 @@ sf_status sf_tenant_reserve(struct sf_tenant *tenant, uint64_t bytes)
 {
     if (tenant->quota_bytes == 0)
         return SF_OK;
-    pthread_mutex_lock(&tenant->space_lock);
+    sf_lock(&tenant->space);
+    /* A file that is being made would be counted twice. */
+    double deadline = sf_now_seconds() + SETTLE_SECONDS;
+    while (!fits(tenant, bytes) && tenant->reserved_bytes > 0 &&
+           sf_await_until(&tenant->space, deadline))
+        continue;
     if (!fits(tenant, bytes)) {
         tenant->charged_bytes = 0;
         sf_tenant_each_run(tenant, add_run, &tenant->charged_bytes);
@@ -93,7 +103,7 @@ sf_status sf_tenant_reserve(struct sf_tenant *tenant, uint64_t bytes)
             SF_NO_SPACE, "tenant %s has used %s of its quota of %s, and this needs %s",
             tenant->name, sf_format_bytes(tenant->charged_bytes + tenant->reserved_bytes).text,
             sf_format_bytes(tenant->quota_bytes).text, sf_format_bytes(cost_of(bytes)).text);
-    pthread_mutex_unlock(&tenant->space_lock);
+    sf_unlock(&tenant->space);
     return status;
 }
 
@@ -101,8 +111,9 @@ void sf_tenant_settle(struct sf_tenant *tenant, uint64_t bytes)
 {
     if (tenant->quota_bytes == 0)
         return;
-    pthread_mutex_lock(&tenant->space_lock);
+    sf_lock(&tenant->space);
     tenant->reserved_bytes -= cost_of(bytes);
     tenant->charged_bytes += cost_of(bytes);
-    pthread_mutex_unlock(&tenant->space_lock);
+    sf_notify(&tenant->space);
+    sf_unlock(&tenant->space);
 }

@@ -76,8 +76,9 @@ static bool wants_all_in_spare(const struct sf_lane *lane)
     if (limit == SF_AUTO || lane->block_count == 0)
         return false;
     const struct sf_block *last = &lane->blocks[lane->block_count - 1];
-    return last->offset + last->size - lane->blocks->offset <= limit &&
-           sf_volume_reaches(lane->flow->volume, NULL);
+    size_t size = last->offset + last->size - lane->blocks->offset;
+    struct sf_region wanted = {.size = sf_max(size, lane->spare.areas[SF_AT_CALL].region.size)};
+    return size <= limit && sf_volume_reaches(lane->flow->volume, &wanted);
 }
 
 static bool would_idle(struct sf_lane *lane, void *stream)

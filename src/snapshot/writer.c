@@ -132,7 +132,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
 {
     struct sf_error cause = {0};
     sf_error_keep(&cause, status);
-    /* What stays on a server that is away goes with the next pruning. */
+    /* What stays on a server that is away goes before the next snapshot. */
     if (id.attempt > 0 && status != SF_UNREACHABLE &&
         sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED)
         status = SF_SUPERSEDED;

@@ -114,10 +114,30 @@ static sf_status begin(struct sf_attempt *attempt, int64_t step)
     return SF_OK;
 }
 
+/* What could not be removed from a server that was away may be the space that the next one needs.
+ */
+static sf_status clear_unfinished(struct sf_attempt *attempt)
+{
+    struct sf_catalog *catalog = &attempt->catalog;
+    SF_TRY(sf_catalog_refresh(catalog));
+    if (sf_catalog_has(catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = attempt->last},
+                       true))
+        return SF_OK;
+    for (const struct sf_entry *at = catalog->entries; at < catalog->entries + catalog->entry_count;
+         at++)
+        if (sf_id_order(at->name.id, attempt->last) == 0)
+            SF_TRY(catalog->volume->ops->remove(catalog->volume, sf_name_format(&at->name).text,
+                                                at->sealed));
+    return SF_OK;
+}
+
 sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id)
 {
     if (attempt->last.attempt == 0)
         SF_TRY(begin(attempt, step));
+    else if (attempt->unfinished)
+        SF_TRY(clear_unfinished(attempt));
+    attempt->unfinished = true;
     attempt->last.sequence++;
     attempt->last.step = step;
     *id = attempt->last;
@@ -148,6 +168,23 @@ static sf_status write_manifest(struct sf_volume *volume, const struct sf_manife
     return status;
 }
 
+/* Between two requests, a server may have come back on another drive. */
+static sf_status check_standing(struct sf_attempt *attempt, const struct sf_commit *commit,
+                                bool written)
+{
+    SF_TRY(check_not_superseded(attempt, commit->id.attempt));
+    const struct sf_catalog *catalog = &attempt->catalog;
+    bool whole = sf_catalog_has(catalog, &commit->manifests->name, true) &&
+                 (!written ||
+                  sf_catalog_has(
+                      catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id}, true));
+    for (size_t i = 0; i < commit->segment_count; i++)
+        whole &= sf_catalog_has(catalog, &commit->segments[i], true);
+    return whole ? SF_OK
+                 : sf_fail(SF_LOST, "a file of it is gone already. Check the drive, and what else "
+                                    "uses the location");
+}
+
 sf_status sf_attempt_commit(struct sf_attempt *attempt, const struct sf_manifest *manifest,
                             struct sf_commit commit)
 {
@@ -169,10 +206,11 @@ sf_status sf_attempt_commit(struct sf_attempt *attempt, const struct sf_manifest
     for (size_t i = 0; i < manifest->buffer_count; i++)
         commit.bytes += manifest->buffer_bytes[i];
     /* Looking before as well spares readers a stale job's commit, nearly always. */
-    SF_TRY(check_not_superseded(attempt, commit.id.attempt));
+    SF_TRY(check_standing(attempt, &commit, false));
     /* The commit goes last: a reader that finds it may assume that all it names is durable. */
     SF_TRY(sf_commit_write(volume, &commit));
-    SF_TRY(check_not_superseded(attempt, commit.id.attempt));
+    SF_TRY(check_standing(attempt, &commit, true));
+    attempt->unfinished = false;
     if (sf_mark_committed(&attempt->catalog, commit.id.attempt) != SF_OK)
         sf_warn("step %" PRId64 " of %s is durable, but %s", commit.id.step, volume->location,
                 sf_error_message());

@@ -23,6 +23,7 @@ struct sf_attempt {
     bool follow_newest; /* take the origin from the store: the newest step that is no later */
     struct sf_id last;  /* attempt 0 until the first write */
     uint64_t run;
+    bool unfinished; /* the last snapshot was not committed, and may have left files */
 };
 
 /* Names the next snapshot. The first call takes the attempt's number from the store. */

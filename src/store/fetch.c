@@ -1,5 +1,6 @@
 #include "store/fetch.h"
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/system.h"
 #include "store/landing.h"
@@ -77,6 +78,9 @@ static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_exten
                            chunk->offset, segment->name);
         *dirty |= !sf_all_zero(data + chunk->stored_bytes, piece->padding_bytes);
     }
+    if (landing->found_damage && !*dirty)
+        sf_warn_once("bytes that the NIC wrote to the GPU were wrong, and came again through the "
+                     "host. Run `stillframe bench --gpu N` on the location");
     return fetch->deliver ? fetch->deliver(fetch->context, extent) : SF_OK;
 }
 
@@ -125,7 +129,8 @@ sf_status sf_fetch_run(struct sf_fetch *fetch)
     size_t readers = sf_min(READERS, extent_count);
     if (readers > 0 && fetch->pin_for &&
         readers * sf_align_up(self.buffer_bytes, SF_HUGE_PAGE_BYTES) <= fetch->spare_bytes &&
-        sf_volume_reaches(fetch->pieces->segment->volume, NULL))
+        sf_volume_reaches(fetch->pieces->segment->volume,
+                          &(struct sf_region){.size = self.buffer_bytes}))
         self.land_on = fetch->pin_for;
 
     sf_monitor_init(&self.monitor);

@@ -56,7 +56,7 @@ sf_status sf_landing_read(struct sf_landing *landing, const struct sf_extent *ex
 {
     struct sf_region *region = &landing->region;
     struct sf_device *device = region->device;
-    *landed = false;
+    *landed = landing->found_damage = false;
     if (!device)
         return SF_OK;
     for (size_t i = 0; i < extent->piece_count; i++)
@@ -70,6 +70,7 @@ sf_status sf_landing_read(struct sf_landing *landing, const struct sf_extent *ex
                                                                        .region = region}));
     SF_TRY(device->ops->flush_nic_writes(device));
     SF_TRY(check(landing, extent, landed));
+    landing->found_damage = !*landed;
     if (!*landed)
         return SF_OK;
     for (size_t i = 0; i < extent->piece_count; i++) {

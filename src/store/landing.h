@@ -9,6 +9,7 @@
 struct sf_landing {
     struct sf_region region; /* empty if there is no such way */
     struct sf_job_list list;
+    bool found_damage; /* in the latest extent */
 };
 
 void sf_landing_open(struct sf_landing *landing, struct sf_volume *volume, struct sf_device *device,

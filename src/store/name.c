@@ -1,5 +1,6 @@
 #include "store/name.h"
 
+#include "base/system.h"
 #include "base/util.h"
 
 #include <inttypes.h>
@@ -38,6 +39,13 @@ struct sf_name_text sf_name_format(const struct sf_name *name)
 struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id)
 {
     return sf_name_format(&(struct sf_name){.kind = kind, .id = id});
+}
+
+struct sf_name_text sf_name_for_trial(void)
+{
+    uint64_t random = sf_random();
+    return sf_name_of(SF_KIND_DATA, (struct sf_id){.sequence = (uint32_t)(random >> 32),
+                                                   .nonce = (uint32_t)random});
 }
 
 /* Steps over one separator, and reads the number after it. */

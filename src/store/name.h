@@ -32,6 +32,9 @@ struct sf_name_text {
 
 struct sf_name_text sf_name_format(const struct sf_name *name);
 struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id);
+/* For trying a location out. It is data of no attempt, so any job removes one that is left. */
+struct sf_name_text sf_name_for_trial(void);
+
 bool sf_name_parse(const char *text, struct sf_name *name);
 
 /* Oldest first. Steps never fall within an attempt, so this is by attempt and then by step. */

@@ -25,7 +25,7 @@ sf_status sf_path_sync(int fd, const char *path)
     return SF_OK;
 }
 
-static sf_status sync_parent(const char *path)
+sf_status sf_path_sync_parent(const char *path)
 {
     char parent[PATH_MAX + sizeof "/.."];
     snprintf(parent, sizeof parent, "%s/..", path);
@@ -45,7 +45,7 @@ static sf_status make_directories(char *path)
             continue;
         *end = '\0';
         if (mkdir(path, 0777) == 0)
-            SF_TRY(sync_parent(path));
+            SF_TRY(sf_path_sync_parent(path));
         else if (errno != EEXIST)
             return sf_fail_errno(errno, "cannot create the directory %s", path);
         *end = letter;

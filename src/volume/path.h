@@ -9,5 +9,6 @@ sf_status sf_path_open(const char *path, enum sf_volume_mode mode, char **resolv
 
 /* Makes the directory's entries survive a power cut. */
 sf_status sf_path_sync(int fd, const char *path);
+sf_status sf_path_sync_parent(const char *path);
 
 #endif

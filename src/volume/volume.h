@@ -75,7 +75,7 @@ struct sf_volume_ops {
 
     /* ---- Only for a volume across a network ---- */
 
-    /* Whether a NIC can move bytes of this GPU memory; for NULL, whether it is worth asking. */
+    /* Whether a NIC can move bytes of this GPU memory; with no `data`, whether it might. */
     bool (*reaches)(struct sf_volume *volume, struct sf_region *region);
     /* One try. */
     bool (*answers)(struct sf_volume *volume);

@@ -83,6 +83,7 @@ TEST(all_routes_get_a_stream_the_nearest_most_and_a_failed_one_only_a_rare_try)
     paired(&routes, "1.1 2.1 3.1", "1.9 2.9 3.9");
     struct sf_route *nearest = &routes.all[1];
     nearest->closeness = 5;
+    REQUIRE(sf_routes_have_better(&routes, routes.all, 0, true));
     REQUIRE(sf_routes_take(&routes, 0, false) == nearest);
     for (int i = 0; i < 5; i++)
         sf_routes_take(&routes, 0, false);
@@ -92,8 +93,9 @@ TEST(all_routes_get_a_stream_the_nearest_most_and_a_failed_one_only_a_rare_try)
     sf_route_failed(&routes, nearest, 0);
     sf_route_failed(&routes, nearest, 10);
     REQUIRE(sf_routes_take(&routes, 29, false) != nearest &&
-            !sf_routes_have_better(&routes, routes.all, 29));
-    REQUIRE(sf_routes_have_better(&routes, routes.all, 30) &&
+            !sf_routes_have_better(&routes, routes.all, 29, false));
+    REQUIRE(!sf_routes_have_better(&routes, routes.all, 30, true));
+    REQUIRE(sf_routes_have_better(&routes, routes.all, 30, false) &&
             sf_routes_take(&routes, 30, false) == nearest);
     REQUIRE(sf_routes_take(&routes, 30, false) != nearest);
 }

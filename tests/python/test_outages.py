@@ -2,13 +2,14 @@
 
 import random
 import signal
+import subprocess
 import threading
 
 import pytest
 import stillframe
 import torch
-from helpers import LONG, assert_same, steps_in
-from serving import eventually
+from helpers import COMMAND, LONG, assert_same, steps_in, stillframe_command
+from serving import ALICE, eventually
 from stillframe import Checkpointer
 
 MIB = 2**20
@@ -144,3 +145,50 @@ def test_an_idle_job_is_let_go_and_comes_back_without_a_word(serve, caplog):
         server.assert_nothing_is_held()
         ckpt.save(2)
     assert steps_in(server.url()) == [1, 2] and not caplog.text
+
+
+def test_what_an_outage_left_does_not_take_the_next_snapshots_room(serve, monkeypatch):
+    monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
+    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
+    server = serve(keys=[f"{ALICE} quota=600M"], key=ALICE)
+    with Checkpointer(server.url(), {"weights": torch.ones(128 * MIB)}) as ckpt:
+        pending = ckpt.save(1)
+        eventually(lambda: written(server))
+        server.stop()
+        with pytest.raises(stillframe.UnreachableError):
+            pending.wait()
+        server.start()
+        assert server.metric("snapshot_age_seconds") > 3
+        ckpt.save(2)
+    assert steps_in(server.url()) == [2]
+
+
+def test_a_drive_that_goes_from_under_the_server_is_no_new_run(serve):
+    server = serve()
+    assert "new, empty store" in server.log()
+    stillframe.save([1], server.url())
+    server.drive.rename(server.drive.with_name("elsewhere"))
+    with pytest.raises(stillframe.Error, match="unmounted, moved or replaced"):
+        Checkpointer(server.url(), {})
+    assert not server.drive.exists()
+
+
+def test_a_server_short_of_descriptors_is_only_slower(serve):
+    server = serve(prefix=["prlimit", "--nofile=64"])
+    stillframe_command("bench", server.url(), "--clients", "4", "--size", "128M")
+    assert server.metric("errors_total", 'kind="overload"') and "ulimit -n" in server.log()
+
+
+def test_a_frozen_client_does_not_hold_up_a_drain_and_an_interrupted_bench_cleans_up(serve):
+    server = serve("--timeout", "600")
+    bench = subprocess.Popen([COMMAND, "bench", server.url(), "--size", "8G"])
+    eventually(lambda: written(server))
+    bench.send_signal(signal.SIGSTOP)
+    try:
+        assert server.stop(signal.SIGTERM) == 0
+        server.start()
+    finally:
+        bench.send_signal(signal.SIGCONT)
+    eventually(lambda: written(server))
+    bench.terminate()
+    assert bench.wait() == 1 and not list(server.drive.rglob("*.sf*"))

@@ -83,6 +83,7 @@ def test_tenants_keys_and_quotas(serve, monkeypatch):
     monkeypatch.setenv("STILLFRAME_KEY", reader)
     ckpt = Checkpointer(server.url(), state)
     assert ckpt.restore() == 1
+    assert "may only read" in stillframe_command("doctor", server.url()).stdout
     with pytest.raises(stillframe.DeniedError, match="may only read"):
         ckpt.save(2).wait()
 
@@ -214,6 +215,7 @@ def test_doctor_gives_a_verdict_and_a_fix_and_leaves_nothing(serve, tmp_path):
     found = checks("new/run")
     assert {"gpu", "driver", "gpudirect", "rdma", "memlock", "io_uring", "o_direct"} <= set(found)
     assert found["location"]["verdict"] == "ok" and not list(tmp_path.iterdir())
+    assert "sf://" in checks("store:7411/run")["location"]["fix"]
     server = serve()
     assert checks(server.url(""))["route"]["detail"].startswith("TCP")
     server.stop()

@@ -340,7 +340,18 @@ def test_a_module_is_walked_as_state_dict_would(location):
     assert loaded["2.weight"].eq(7).all()
     with torch.no_grad():
         assert_same(loaded, model.state_dict())
-    assert loaded._metadata == {"4": {"version": 5}, "6": {"version": 2}}
+        assert dict(loaded._metadata) == dict(model.state_dict()._metadata)
+
+
+def test_a_module_is_told_its_version_when_it_is_restored(location):
+    class Versioned(torch.nn.Linear):
+        def _load_from_state_dict(self, state, prefix, metadata, *others):
+            self.told = metadata.get("version")
+
+    stillframe.save({"model": Versioned(2, 2)}, location)
+    model = Versioned(2, 2)
+    stillframe.Checkpointer(location, {"model": model}).restore()
+    assert model.told == 1
 
 
 @pytest.mark.parametrize(

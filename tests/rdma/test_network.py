@@ -176,7 +176,8 @@ def test_doctor_sees_the_ports_and_the_route(serve):
     assert "congestion" in verdicts
 
 
-def test_two_nics_are_both_used_and_one_is_enough(serve):
+@pytest.fixture(scope="module")
+def second_pair_of_nics():
     shell("""
         ip link add veth2 mtu 9000 type veth peer name veth3 mtu 9000
         ip address add 198.51.100.1/24 dev veth2 metric 1
@@ -184,15 +185,21 @@ def test_two_nics_are_both_used_and_one_is_enough(serve):
         ip rule add pref 11 iif lo to 198.51.100.2 lookup main
         for n in 2 3; do ip link set veth$n up; rdma link add rxe$n type rxe netdev veth$n; done
     """)
-    try:
-        server = serve("--rdma", "192.0.2.2", "--rdma", "198.51.100.2")
-        before = packets("rxe1")
-        client = start(server, 3, timeout=24)
-        eventually(lambda: packets("rxe1") > before + 500 and packets("rxe3") > 500)
-        shape("loss 100%", ["veth2"])
-        output = finish(client)
-        assert output.splitlines()[-1].count("(down)") == 1 and "198.51.100.2 (down)" in output
-        assert server.metric("bytes_total", 'transport="tcp"') == 0
-        assert "restored 3" in finish(start(server, 0, rdma_devices="rxe0"))
-    finally:
-        shell("ip address flush dev veth2; ip address flush dev veth3")
+    yield
+    shell("ip address flush dev veth2; ip address flush dev veth3")
+
+
+@pytest.mark.parametrize(("link", "address"), [("veth2", "198.51.100.2"), ("veth0", "192.0.2.2")])
+def test_two_nics_are_both_used_and_either_is_enough(serve, second_pair_of_nics, link, address):
+    rdma = ["--rdma", "192.0.2.2", "--rdma", "198.51.100.2", "--timeout", "5"]
+    server = serve(*rdma, host="0.0.0.0")
+    server.url = lambda: f"sf://192.0.2.2:{server.addresses['listen'].split(':')[1]}/run"
+    before = packets("rxe1"), packets("rxe3")
+    client = start(server, 3, timeout=24)
+    eventually(lambda: packets("rxe1") > before[0] + 500 and packets("rxe3") > before[1] + 500)
+    shape("loss 100%", [link])
+    route = finish(client).splitlines()[-1]
+    shape("", [link])
+    assert route.count("(down)") == 1 and f"{address} (down)" in route
+    assert server.metric("bytes_total", 'transport="tcp"') == 0
+    assert "restored 3" in finish(start(server, 0, rdma_devices="rxe0"))

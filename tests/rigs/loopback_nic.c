@@ -17,7 +17,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { MAX_DOMAINS = 64, CUDA_POINTER_CONTEXT = 1 };
+enum { MAX_DOMAINS = 64, CUDA_POINTER_CONTEXT = 1, GPU_KEY = 1 };
 
 SF_API struct loopback_nic loopback_nic;
 static sf_nic_explainer explain;
@@ -173,7 +173,8 @@ static sf_status move(struct sf_queue_pair *base, const struct sf_nic_request *r
 {
     const struct pair *pair = (struct pair *)base;
     usleep((useconds_t)loopback_nic.delay_us[pair->nic]);
-    if (loopback_nic.dead[pair->nic] || readable(pair->fd, 0))
+    long gpu_fails = request->local_key == GPU_KEY ? loopback_nic.gpu_fails : 0;
+    if (loopback_nic.dead[pair->nic] || readable(pair->fd, 0) || gpu_fails == 1)
         return refuse("transport retry counter exceeded");
     void *cuda, *context = gpu_context(&cuda, request->data);
     uint8_t *copy = context ? calloc(request->size, 1) : NULL;
@@ -184,8 +185,8 @@ static sf_status move(struct sf_queue_pair *base, const struct sf_nic_request *r
                   gpu_copy(cuda, context, copy, request->data, request->size)) &&
                  (request->write ? process_vm_writev : process_vm_readv)(
                      pair->peer, &here, 1, &there, 1, 0) == request->size;
-    if (loopback_nic.corrupt_countdown > 0 &&
-        atomic_fetch_sub(&loopback_nic.corrupt_countdown, 1) == 1) {
+    if (gpu_fails == 2 || (loopback_nic.corrupt_countdown > 0 &&
+                           atomic_fetch_sub(&loopback_nic.corrupt_countdown, 1) == 1)) {
         uint8_t wrong = *(uint8_t *)here.iov_base ^ 1;
         process_vm_writev(request->write ? pair->peer : getpid(), &(struct iovec){&wrong, 1}, 1,
                           request->write ? &there : &here, 1, 0);
@@ -212,7 +213,7 @@ static sf_status enrol(const struct sf_nic_domain *domain, uint8_t *data, size_t
     loopback_nic.dma_bufs += dma_buf >= 0;
     loopback_nic.registrations += !domain->owner;
     loopback_nic.live_registrations++;
-    *memory = (struct sf_nic_memory){0};
+    *memory = (struct sf_nic_memory){.local_key = on_gpu || dma_buf >= 0 ? GPU_KEY : 0};
     return SF_OK;
 }
 

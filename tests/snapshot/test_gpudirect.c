@@ -96,6 +96,17 @@ TEST(blocks_in_the_spare_still_arrive_when_the_nic_dies_under_them)
     finish(checkpointer, "TCP");
 }
 
+TEST(a_nic_that_registers_the_spare_and_cannot_reach_it_goes_on_through_the_host)
+{
+    for (nic->gpu_fails = 1; nic->gpu_fails <= 2; nic->gpu_fails++) {
+        sf_checkpointer *checkpointer = start(64 * SF_MIB, WEIGHT_BYTES);
+        step_and_restore(checkpointer, 1);
+        assert_int_equal(server->tenants.first->moved_bytes[true][false], 0);
+        finish(checkpointer, "through host memory since GPUDirect fails");
+    }
+    assert_int_equal(take_warnings("lost touch"), 0);
+}
+
 TEST(the_gpu_catches_damage_on_the_way_in_and_in_the_store)
 {
     sf_checkpointer *checkpointer = start(64 * SF_MIB, 100000);
@@ -164,6 +175,7 @@ MAIN(SERVED(with_room_in_the_spare_no_byte_passes_through_the_host),
      SERVED(what_has_no_room_in_the_spare_goes_through_the_host),
      SERVED(it_tries_dma_buf_then_peermem_then_the_host_and_says_which),
      SERVED(blocks_in_the_spare_still_arrive_when_the_nic_dies_under_them),
+     SERVED(a_nic_that_registers_the_spare_and_cannot_reach_it_goes_on_through_the_host),
      SERVED(the_gpu_catches_damage_on_the_way_in_and_in_the_store),
      SERVED(a_tensor_that_changes_between_its_digest_and_the_spare_is_never_committed),
      SERVED(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing))

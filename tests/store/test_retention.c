@@ -180,7 +180,26 @@ __attribute__((constructor)) static void make_model(void)
     model_init(&model, 100);
 }
 
-MAIN(ENTRY(keep_counts_steps_across_restarts_and_leaves_no_litter),
+TEST(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported)
+{
+    struct sf_attempt attempt = {0};
+    struct sf_commit commit = {0};
+    OK(sf_volume_open(location, SF_VOLUME_CREATE, &attempt.catalog.volume));
+    OK(sf_attempt_next(&attempt, 1, &commit.id));
+    struct sf_manifest manifest = {.values = "",
+                                   .segments =
+                                       &(struct sf_name){.kind = SF_KIND_DATA, .id = commit.id},
+                                   .segment_count = 1};
+    FAILS(sf_attempt_commit(&attempt, &manifest, commit), SF_LOST, "gone already");
+    assert_int_equal(count_files(".commit"), 0);
+    OK(sf_attempt_next(&attempt, 2, &commit.id));
+    assert_int_equal(count_files(".manifest"), 0);
+    sf_volume_close(attempt.catalog.volume);
+    sf_attempt_free(&attempt);
+}
+
+MAIN(ENTRY(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported),
+     ENTRY(keep_counts_steps_across_restarts_and_leaves_no_litter),
      ENTRY(a_tag_shields_a_snapshot_until_it_moves),
      ENTRY(starting_over_or_going_back_deletes_nothing_that_was_left_behind),
      ENTRY(an_abandoned_snapshot_is_no_fallback),

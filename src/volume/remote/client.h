@@ -27,6 +27,7 @@ struct sf_welcome {
     uint64_t capacity_bytes;
     uint32_t traffic_class;
     bool plain_data;
+    bool everywhere; /* its TCP port is open on its RDMA addresses too */
 };
 
 struct sf_remote_segment {
@@ -54,7 +55,7 @@ struct sf_stream {
 struct sf_piece_of_io {
     struct sf_remote_segment *segment;
     struct sf_transfer transfer;
-    bool write;
+    bool write, through_host;
     uint8_t *data;
     struct sf_region *region; /* or NULL */
 };
@@ -77,11 +78,14 @@ struct sf_remote {
     const struct sf_device *gpu;        /* that the routes' closeness is to, or NULL */
     const struct sf_nic_domain *domain; /* of the latest queue pair, or NULL */
     char why_tcp[SF_REASON_BYTES], gpu_way[SF_REASON_BYTES];
-    bool route_announced, gpu_refused, troubled;
+    uint64_t gpu_refused_bytes; /* the least that a NIC has refused, or 0 */
+    unsigned gpu_failures;      /* in a row, of pieces that then went through the host */
+    bool route_announced, troubled;
     struct sf_remote_job *first, *last;
     struct sf_stream streams[SF_MAX_STREAMS];
     size_t stream_count, stream_limit;
-    size_t width; /* how many streams may take pieces: more while the server has slots free */
+    size_t width;    /* how many streams may take pieces: more while the server has slots free */
+    double widen_at; /* no sooner, after a stream could not connect */
     bool stopping;
 };
 
@@ -117,7 +121,13 @@ void sf_queue_stop(struct sf_remote *remote);
 
 /* ---- stream.c ---- */
 
-/* Leaves the stream connected in the session that `handle` is of. `segment` may be NULL. */
+/*
+ * Needs the monitor. Whether to connect before taking a piece, which a failure would hold up. The
+ * first stream takes its piece anyway, since one of them must see an outage through.
+ */
+bool sf_stream_should_connect(struct sf_stream *stream);
+
+/* Leaves the stream connected in the session that `handle` is of; anew if `segment` is NULL. */
 sf_status sf_stream_ready(struct sf_stream *stream, struct sf_remote_segment *segment,
                           uint64_t *handle);
 void sf_stream_disconnect(struct sf_stream *stream);
@@ -138,6 +148,10 @@ void sf_route_blame(struct sf_stream *stream);
 
 /* After a piece of bulk memory has moved. */
 void sf_route_note_use(struct sf_stream *stream, const struct sf_region *region);
+
+/* After a piece of GPU memory has moved. `failure` is why it had to go through the host, or NULL.
+ */
+void sf_route_note_gpudirect(struct sf_remote *remote, const char *failure);
 
 bool sf_route_reaches(struct sf_volume *volume, struct sf_region *region);
 void sf_route_describe(struct sf_volume *volume, struct sf_stats *stats);

@@ -115,7 +115,7 @@ static sf_status seal(struct sf_segment *segment)
     return sf_session_call(remote_of(segment->volume), request_seal, segment);
 }
 
-/* It waits for no server. What one keeps of an unsealed segment goes with the next pruning. */
+/* It waits for no server. The store removes later what one keeps of an unsealed segment. */
 static void close_segment(struct sf_segment *base)
 {
     struct sf_remote_segment *segment = (struct sf_remote_segment *)base;

@@ -149,7 +149,7 @@ static sf_status exchange_through_host(struct sf_stream *stream, uint64_t handle
 
 sf_status sf_payload_move(struct sf_stream *stream, uint64_t handle, struct sf_piece_of_io *piece)
 {
-    bool registered = is_registered(stream, piece);
+    bool registered = !piece->through_host && is_registered(stream, piece);
     return is_on_gpu(piece) && !registered ? exchange_through_host(stream, handle, piece)
                                            : exchange(stream, handle, piece, registered);
 }

@@ -1,6 +1,7 @@
 /* A stream takes its next piece when it is done with the last, so a slow path gets fewer. */
 #include "volume/remote/client.h"
 
+#include <stdio.h>
 #include <string.h>
 
 struct sf_remote_job {
@@ -24,12 +25,15 @@ static sf_status remember_written(struct sf_stream *stream, const struct sf_piec
     return status;
 }
 
-static sf_status try_piece(struct sf_stream *stream, struct sf_piece_of_io *piece)
+static sf_status move_piece(struct sf_stream *stream, struct sf_piece_of_io *piece,
+                            bool *by_gpudirect)
 {
     uint64_t handle;
     SF_TRY(sf_stream_ready(stream, piece->segment, &handle));
     sf_status status = sf_payload_move(stream, handle, piece);
-    if (status == SF_UNSUPPORTED && stream->pair)
+    *by_gpudirect =
+        stream->pair && piece->region && piece->region->on_device && !piece->through_host;
+    if (status == SF_UNSUPPORTED && stream->pair && !*by_gpudirect)
         sf_route_blame(stream);
     /* After any failure the server may be waiting, and a queue pair may still be at work. */
     if (status != SF_OK) {
@@ -38,6 +42,25 @@ static sf_status try_piece(struct sf_stream *stream, struct sf_piece_of_io *piec
     }
     sf_route_note_use(stream, piece->region);
     return piece->write ? remember_written(stream, piece) : SF_OK;
+}
+
+/* Under ACS or an IOMMU, a NIC may register GPU memory and then fail to reach it. */
+static sf_status try_piece(struct sf_stream *stream, struct sf_piece_of_io *piece)
+{
+    bool by_gpudirect = false;
+    sf_status status = move_piece(stream, piece, &by_gpudirect);
+    if (by_gpudirect && status == SF_OK)
+        sf_route_note_gpudirect(stream->remote, NULL);
+    if (!by_gpudirect || (status != SF_UNSUPPORTED && status != SF_UNREACHABLE))
+        return status;
+    char failure[SF_REASON_BYTES];
+    snprintf(failure, sizeof failure, "%s", sf_error_message());
+    uint64_t generation = stream->generation;
+    piece->through_host = true;
+    status = move_piece(stream, piece, &by_gpudirect);
+    if (status == SF_OK && stream->pair && stream->generation == generation)
+        sf_route_note_gpudirect(stream->remote, failure);
+    return status;
 }
 
 static sf_status carry(struct sf_stream *stream, struct sf_piece_of_io *piece)
@@ -111,7 +134,8 @@ void sf_queue_pace(struct sf_remote *remote, bool server_crowded)
     sf_lock(&remote->monitor);
     if (server_crowded && remote->width > 1) {
         remote->width--;
-    } else if (!server_crowded && remote->first && remote->width < remote->stream_limit) {
+    } else if (!server_crowded && remote->first && remote->width < remote->stream_limit &&
+               sf_now_seconds() >= remote->widen_at) {
         remote->width++;
         find_takers(remote);
     }
@@ -144,16 +168,34 @@ static void take_piece(struct sf_stream *stream)
     sf_lock(&remote->monitor);
 }
 
+/* Entered and left with the monitor. Returns whether the stream may now take a piece. */
+static bool get_connected(struct sf_stream *stream)
+{
+    struct sf_remote *remote = stream->remote;
+    size_t number = (size_t)(stream - remote->streams);
+    if (!sf_stream_should_connect(stream))
+        return true;
+    uint64_t unused;
+    sf_unlock(&remote->monitor);
+    sf_status status = sf_stream_ready(stream, NULL, &unused);
+    sf_lock(&remote->monitor);
+    if (status != SF_OK && number > 0) {
+        remote->width = sf_min(remote->width, number);
+        remote->widen_at = sf_now_seconds() + remote->settings.silence_seconds;
+    }
+    return (status == SF_OK || number == 0) && remote->first;
+}
+
 static void *run_stream(void *context)
 {
     struct sf_stream *stream = context;
     struct sf_remote *remote = stream->remote;
     sf_lock(&remote->monitor);
     while (!remote->stopping) {
-        if (remote->first && (size_t)(stream - remote->streams) < remote->width)
-            take_piece(stream);
-        else
+        if (!remote->first || (size_t)(stream - remote->streams) >= remote->width)
             sf_await(&remote->monitor);
+        else if (get_connected(stream))
+            take_piece(stream);
     }
     sf_unlock(&remote->monitor);
     return NULL;

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { USUAL_STREAMS = 8, STREAMS_FOR_THE_NEAREST = 3 };
+enum { USUAL_STREAMS = 8, STREAMS_FOR_THE_NEAREST = 3, GPU_FAILURES_TO_GIVE_UP = 3 };
 
 static void measure_closeness(struct sf_remote *remote)
 {
@@ -82,10 +82,14 @@ void sf_route_blame(struct sf_stream *stream)
 
 static bool uses_rdma(const struct sf_remote *remote)
 {
-    for (size_t i = 0; i < remote->routes.count; i++)
-        if (remote->routes.all[i].failures == 0)
-            return true;
-    return remote->settings.transport == SF_TRANSPORT_RDMA;
+    bool any_failed = false, any_at_work = false;
+    for (const struct sf_route *at = remote->routes.all;
+         at < remote->routes.all + remote->routes.count; at++) {
+        any_failed |= at->failures > 0;
+        any_at_work |= at->failures == 0 && at->streams > 0;
+    }
+    return any_at_work || (remote->routes.count > 0 && !any_failed) ||
+           remote->settings.transport == SF_TRANSPORT_RDMA;
 }
 
 static void describe(const struct sf_remote *remote, struct sf_stats *stats)
@@ -152,32 +156,57 @@ void sf_route_note_use(struct sf_stream *stream, const struct sf_region *region)
     sf_unlock(&remote->monitor);
 }
 
+/* These two need the monitor. */
+static void set_gpu_way(struct sf_remote *remote, const char *way)
+{
+    remote->route_announced &= strcmp(way, remote->gpu_way) == 0;
+    snprintf(remote->gpu_way, sizeof remote->gpu_way, "%s", way);
+}
+
+static void give_up_gpudirect(struct sf_remote *remote, uint64_t from_bytes, const char *verb,
+                              const char *cause)
+{
+    if (remote->gpu_refused_bytes != 0 && remote->gpu_refused_bytes <= from_bytes)
+        return;
+    char way[SF_REASON_BYTES];
+    snprintf(way, sizeof way, "through host memory since GPUDirect %s (%.250s)", verb, cause);
+    sf_warn_once("RDMA goes %s. Run `stillframe doctor`", way);
+    remote->gpu_refused_bytes = from_bytes;
+    set_gpu_way(remote, way);
+}
+
+void sf_route_note_gpudirect(struct sf_remote *remote, const char *failure)
+{
+    sf_lock(&remote->monitor);
+    remote->gpu_failures = failure ? remote->gpu_failures + 1 : 0;
+    if (failure && remote->gpu_failures >= GPU_FAILURES_TO_GIVE_UP)
+        give_up_gpudirect(remote, 1, "fails", failure);
+    sf_unlock(&remote->monitor);
+}
+
 bool sf_route_reaches(struct sf_volume *volume, struct sf_region *region)
 {
     struct sf_remote *remote = (struct sf_remote *)volume;
     sf_lock(&remote->monitor);
-    const struct sf_nic_domain *domain =
-        uses_rdma(remote) && !remote->gpu_refused ? remote->domain : NULL;
+    /* A small BAR may take a small area, and refuse a large one. */
+    bool refused = remote->gpu_refused_bytes != 0 && region->size >= remote->gpu_refused_bytes;
+    const struct sf_nic_domain *domain = uses_rdma(remote) && !refused ? remote->domain : NULL;
     sf_unlock(&remote->monitor);
-    if (!domain || !region)
+    if (!domain || !region->data)
         return domain;
 
     struct sf_nic_window window = {0};
     sf_status status = SF_OK;
     for (size_t at = 0; status == SF_OK && at < region->size; at += window.size)
         status = sf_nic_window(domain, region, region->data + at, &window);
-    char way[SF_REASON_BYTES];
-    if (status == SF_OK)
-        snprintf(way, sizeof way, "with GPUDirect by %s", window.way);
-    else
-        snprintf(way, sizeof way, "through host memory since GPUDirect is refused (%.250s)",
-                 sf_error_message());
     sf_lock(&remote->monitor);
-    if (status != SF_OK && !remote->gpu_refused)
-        sf_warn_once("RDMA goes %s. Run `stillframe doctor`", way);
-    remote->route_announced &= strcmp(way, remote->gpu_way) == 0;
-    memcpy(remote->gpu_way, way, sizeof way);
-    remote->gpu_refused = status != SF_OK;
+    if (status != SF_OK) {
+        give_up_gpudirect(remote, region->size, "is refused", sf_error_message());
+    } else if (remote->gpu_refused_bytes == 0) {
+        char way[SF_REASON_BYTES];
+        snprintf(way, sizeof way, "with GPUDirect by %s", window.way);
+        set_gpu_way(remote, way);
+    }
     sf_unlock(&remote->monitor);
     return status == SF_OK;
 }

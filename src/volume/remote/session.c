@@ -12,6 +12,7 @@ static sf_status read_welcome(struct sf_remote *remote, struct sf_frame *reply,
     welcome.session = sf_get_token(in);
     welcome.capacity_bytes = sf_get_u64(in);
     welcome.plain_data = sf_get_u32(in);
+    welcome.everywhere = sf_get_u32(in);
     welcome.traffic_class = (uint32_t)sf_min(sf_get_u32(in), SF_NO_TRAFFIC_CLASS);
     const char *why_no_rdma = sf_get_text(in, SF_MESSAGE_BYTES);
     union sf_address addresses[SF_MAX_NICS];
@@ -37,20 +38,36 @@ static sf_status explain_refusal(const struct sf_key *key)
                    key->tenant);
 }
 
+/* The address that worked last, then the name's, then the server's other NICs', in case that one
+ * died. */
+static sf_status dial(struct sf_remote *remote, union sf_address *reached)
+{
+    union sf_address all[1 + SF_MAX_RESOLVED + SF_MAX_NICS] = {remote->welcome.address};
+    size_t count = remote->welcome.generation > 0, resolved = 0;
+    sf_status status = sf_host_resolve(&remote->settings.host, all + count, &resolved);
+    count += resolved;
+    for (size_t i = 0; remote->welcome.everywhere && i < remote->routes.count; i++) {
+        all[count] = remote->routes.all[i].to;
+        sf_address_set_port(&all[count++], remote->settings.host.port);
+    }
+    for (size_t i = 0; i < count; i++) {
+        bool tried = false;
+        for (size_t j = 0; j < i; j++)
+            tried |= sf_address_matches(&all[i], &all[j], NULL);
+        *reached = all[i];
+        if (!tried && (status = sf_channel_connect(&remote->control, reached,
+                                                   remote->settings.silence_seconds)) == SF_OK)
+            break;
+    }
+    return status;
+}
+
 static sf_status greet(struct sf_remote *remote)
 {
     const struct sf_remote_settings *settings = &remote->settings;
-    union sf_address addresses[SF_MAX_RESOLVED];
-    size_t count;
-    SF_TRY(sf_host_resolve(&settings->host, addresses, &count));
     struct sf_welcome welcome = {.generation = remote->welcome.generation + 1};
-    sf_status status = SF_UNREACHABLE;
-    for (size_t i = 0; i < count && status != SF_OK; i++) {
-        welcome.address = addresses[i];
-        status = sf_channel_connect(&remote->control, &addresses[i], settings->silence_seconds);
-    }
-    SF_TRY(status);
-    status = sf_tls_connect(&remote->control, &settings->key);
+    SF_TRY(dial(remote, &welcome.address));
+    sf_status status = sf_tls_connect(&remote->control, &settings->key);
     SF_TRY(status == SF_DENIED ? explain_refusal(&settings->key) : status);
 
     struct sf_frame reply;
@@ -128,7 +145,7 @@ bool sf_session_should_retry(struct sf_remote *remote, sf_status status, double 
     if (*give_up_at == 0)
         *give_up_at = now - sf_earlier(now - started_at, settings->silence_seconds) +
                       settings->patience_seconds;
-    if (now < *give_up_at) {
+    if (now < *give_up_at && now - started_at < SF_SILENCES_FOR_WORK * settings->silence_seconds) {
         /* Growing, and spread out, so that many clients do not all come back at once. */
         double tried = settings->patience_seconds - (*give_up_at - now);
         sf_sleep(sf_earlier(0.02 + tried / 4, MAX_PAUSE_SECONDS) * (double)(50 + sf_random() % 50) /

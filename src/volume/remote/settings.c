@@ -49,6 +49,7 @@ sf_status sf_remote_settings_read(const char *location, enum sf_transport transp
     uint64_t patience = DEFAULT_PATIENCE_SECONDS;
     SF_TRY(read_location(location, settings));
     SF_TRY(read_transport(&settings->transport));
+    settings->forced_by_user = settings->transport != transport;
     SF_TRY(sf_number_from_environment("STILLFRAME_TIMEOUT", SILENCES_IN_PATIENCE,
                                       MAX_PATIENCE_SECONDS, &patience));
     SF_TRY(sf_number_from_environment("STILLFRAME_STREAMS", 1, SF_MAX_STREAMS, &settings->streams));

@@ -11,6 +11,7 @@ struct sf_remote_settings {
     char run[SF_MAX_RUN_BYTES + 1];
     struct sf_key key;
     enum sf_transport transport;
+    bool forced_by_user;
     double patience_seconds; /* that an operation keeps trying */
     double silence_seconds;  /* after which a connection counts as dead */
     uint64_t streams;        /* or 0: enough for the routes */

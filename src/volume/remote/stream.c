@@ -82,7 +82,12 @@ static sf_status find_queue_pair(struct sf_stream *stream, size_t route_count)
 {
     struct sf_remote *remote = stream->remote;
     struct sf_nic_path path;
-    for (size_t tries = 0; !stream->pair && tries < route_count && take_route(stream, &path);
+    /* The other streams try the routes that there is no time for. */
+    double deadline = sf_now_seconds() + MAX_CONNECT_SECONDS;
+    bool forced = remote->settings.transport == SF_TRANSPORT_RDMA;
+    for (size_t tries = 0;
+         !stream->pair && tries < route_count &&
+         (forced || tries < 2 || sf_now_seconds() < deadline) && take_route(stream, &path);
          tries++) {
         sf_status status = attach(stream, &path);
         if (status == SF_UNSUPPORTED)
@@ -93,12 +98,13 @@ static sf_status find_queue_pair(struct sf_stream *stream, size_t route_count)
     sf_lock(&remote->monitor);
     if (stream->pair)
         remote->domain = stream->pair->domain;
-    sf_status status = stream->pair || remote->settings.transport != SF_TRANSPORT_RDMA
+    sf_status status = stream->pair || !forced
                            ? SF_OK
-                           : sf_fail(SF_UNSUPPORTED,
-                                     "RDMA was asked for, but %s. Run `stillframe doctor` on the "
-                                     "location, or unset STILLFRAME_TRANSPORT",
-                                     remote->why_tcp);
+                           : sf_fail(SF_UNSUPPORTED, "%s%s", remote->why_tcp,
+                                     remote->settings.forced_by_user
+                                         ? ". Run `stillframe doctor` on the location, or unset "
+                                           "STILLFRAME_TRANSPORT=rdma"
+                                         : "");
     sf_unlock(&remote->monitor);
     return status;
 }
@@ -123,6 +129,17 @@ static sf_status join(struct sf_stream *stream, const struct ticket *ticket)
     return find_queue_pair(stream, route_count);
 }
 
+bool sf_stream_should_connect(struct sf_stream *stream)
+{
+    const struct sf_remote *remote = stream->remote;
+    bool first = stream == remote->streams;
+    if (!stream->channel.open || stream->generation != remote->welcome.generation ||
+        sf_channel_stirs(&stream->channel, 0))
+        return !first;
+    return sf_routes_have_better(&remote->routes, stream->route, sf_now_seconds(),
+                                 first && remote->stream_limit > 1);
+}
+
 sf_status sf_stream_ready(struct sf_stream *stream, struct sf_remote_segment *segment,
                           uint64_t *handle)
 {
@@ -130,8 +147,7 @@ sf_status sf_stream_ready(struct sf_stream *stream, struct sf_remote_segment *se
     bool connected = stream->channel.open && !sf_channel_stirs(&stream->channel, 0);
     sf_lock(&remote->monitor);
     sf_status status = segment ? sf_error_raise(&segment->failure) : SF_OK;
-    connected &= stream->generation == remote->welcome.generation &&
-                 !sf_routes_have_better(&remote->routes, stream->route, sf_now_seconds());
+    connected &= stream->generation == remote->welcome.generation;
     bool ready = connected && segment && segment->generation == stream->generation;
     *handle = segment ? segment->handle : 0;
     sf_unlock(&remote->monitor);

@@ -16,6 +16,7 @@ int served_set_up(void **state)
     if (fixture_set_up(state) != 0)
         return 1;
     memcpy(drive, location, sizeof drive);
+    mkdir(drive, 0777);
     snprintf(keys, sizeof keys, "%s.keys", drive);
     FILE *file = fopen(keys, "we");
     fputs(ALICE "\n" ALICE_READING " read-only\n" BOB " quota=64M\n", file);

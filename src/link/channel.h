@@ -10,11 +10,11 @@
 
 struct sf_channel {
     struct sf_descriptor socket;
-    bool open;
     struct ssl_st *tls;     /* or NULL */
     double silence_seconds; /* that it may take to move 256 KiB, or less if that is all there is */
     double deadline;
-    int cause;           /* errno of the latest failure; 0 if the peer hung up */
+    int cause; /* errno of the latest failure; 0 if the peer hung up */
+    bool open;
     uint64_t sent_bytes; /* under the present TLS key */
 };
 

@@ -340,7 +340,9 @@ TEST(idle_connections_are_ended_and_keep_nobody_out)
         OK(connect_as(&strangers[i], NULL));
     an_honest_client_is_served();
     REQUIRE(server->metrics.troubles[SF_TROUBLE_OVERLOAD] >= STRANGERS - server->max_strangers);
+    /* The oldest made way: the honest client did not have to outwait them all. */
     require_hung_up(&strangers[0]);
+    REQUIRE(!sf_channel_stirs(&strangers[STRANGERS / 2], 0));
     for (size_t i = 0; i < STRANGERS; i++)
         sf_channel_close(&strangers[i]);
 

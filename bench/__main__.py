@@ -42,8 +42,8 @@ def _print_rows(rows: Iterable[Row]) -> list[Row]:
 def _print_ratios(ours: dict[str, Any], size_bytes: int) -> None:
     warm, _, raw = ours["rows"]
     print(
-        f"\n{warm.name}: durable in {median(warm.durable) / median(raw.durable):.2f} x the disk's time; "
-        f"restored in {median(warm.restore) / median(raw.restore):.2f} x.\n"
+        f"\n{warm.name}: durable in {median(warm.durable) / median(raw.durable):.2f} x the "
+        f"disk's time; restored in {median(warm.restore) / median(raw.restore):.2f} x.\n"
         f"Host memory: {ours['host_bytes'] / 1e6:,.0f} MB, {ours['host_bytes'] / size_bytes:.3f} x "
         f"the state. GPU memory: {ours['gpu_bytes'] / 1e6:,.0f} MB held, of which the spare is "
         f"{ours['stats']['spare_bytes'] / 1e6:,.0f} MB; the spare's peak was "

@@ -202,9 +202,9 @@ static sf_status move(struct sf_queue_pair *base, const struct sf_nic_request *r
 static sf_status enrol(const struct sf_nic_domain *domain, uint8_t *data, size_t size, int dma_buf,
                        struct sf_nic_memory *memory)
 {
-    /* The simulated GPU's memory comes from malloc(), and is not aligned as host buffers are. */
+    /* The simulated GPU's memory never starts on a page. */
     void *cuda;
-    bool on_gpu = (uintptr_t)data % (2 * SF_MIB) != 0 || gpu_context(&cuda, data);
+    bool on_gpu = (uintptr_t)data % (4 * SF_KIB) != 0 || gpu_context(&cuda, data);
     long limit = domain->owner ? 0 : loopback_nic.refuse_bytes_over;
     if (dma_buf >= 0 ? loopback_nic.refuse_dma_buf || fcntl(dma_buf, F_GETFD) < 0
         : on_gpu     ? loopback_nic.refuse_peermem

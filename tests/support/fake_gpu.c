@@ -8,7 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { QUEUE_LENGTH = 256 };
+/* Its memory never starts on a page, which is how the stand-in NIC tells it from the host's. */
+enum { QUEUE_LENGTH = 256, PAGE_BYTES = 4096, SKEW_BYTES = 256 };
 
 struct fake_gpu fake_gpu;
 
@@ -46,6 +47,9 @@ static void *run_stream(void *unused)
 
 void fake_gpu_start(void)
 {
+    /* A test that failed has left it running, and the next would hang. */
+    if (running)
+        abort();
     memset(&fake_gpu, 0, sizeof fake_gpu);
     fake_gpu.free_bytes = 8 * SF_GIB;
     sf_monitor_init(&monitor);
@@ -103,16 +107,19 @@ static uint64_t free_bytes(struct sf_device *device)
 static sf_status allocate(struct sf_device *device, size_t size, uint8_t **memory)
 {
     SF_TRY(maybe_fail(device));
+    void *start;
+    if (posix_memalign(&start, PAGE_BYTES, SKEW_BYTES + size) != 0)
+        return sf_fail_memory();
     /* Not zeros, which padding could then pass for. */
-    *memory = memset(malloc(size), 0xa5, size);
-    fake_gpu.allocated_bytes += malloc_usable_size(*memory);
+    *memory = memset((uint8_t *)start + SKEW_BYTES, 0xa5, size);
+    fake_gpu.allocated_bytes += malloc_usable_size(start);
     return SF_OK;
 }
 
 static void release(struct sf_device *device, uint8_t *memory)
 {
-    fake_gpu.allocated_bytes -= malloc_usable_size(memory);
-    free(memory);
+    fake_gpu.allocated_bytes -= malloc_usable_size(memory - SKEW_BYTES);
+    free(memory - SKEW_BYTES);
 }
 
 static sf_status allocate_jobs(struct sf_device *device, size_t count, struct sf_job **jobs)

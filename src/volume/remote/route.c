@@ -123,13 +123,14 @@ void sf_route_describe(struct sf_volume *volume, struct sf_stats *stats)
     sf_unlock(&remote->monitor);
 }
 
-/* A process may open the same route again and again, and says it once. */
+/* A process may open one server again and again, and says once how it goes. */
 static void announce(const struct sf_remote *remote)
 {
     static atomic_uint_fast64_t said;
     struct sf_stats stats;
     describe(remote, &stats);
-    uint64_t digest = sf_digest_of(stats.route, strlen(stats.route)).low;
+    uint64_t digest = sf_digest_of(stats.route, strlen(stats.route)).low ^
+                      sf_digest_of(&remote->settings.host, sizeof remote->settings.host).low;
     if (atomic_exchange(&said, digest) == digest)
         return;
     bool fell_back = !uses_rdma(remote) && remote->settings.transport == SF_TRANSPORT_AUTO &&

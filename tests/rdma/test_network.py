@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 
@@ -198,8 +199,10 @@ def test_two_nics_are_both_used_and_either_is_enough(serve, second_pair_of_nics,
     client = start(server, 3, timeout=24)
     eventually(lambda: packets("rxe1") > before[0] + 500 and packets("rxe3") > before[1] + 500)
     shape("loss 100%", [link])
-    route = finish(client).splitlines()[-1]
+    output = finish(client)
     shape("", [link])
-    assert route.count("(down)") == 1 and f"{address} (down)" in route
+    # A connection over the dead link may time out after the last save, and so after the route.
+    blamed = re.findall(r"to (\S+) (?:failed:|\(down\))", output)
+    assert set(blamed) == {address} and "durable 3" in output, output
     assert server.metric("bytes_total", 'transport="tcp"') == 0
     assert "restored 3" in finish(start(server, 0, rdma_devices="rxe0"))

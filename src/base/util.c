@@ -55,6 +55,11 @@ static const char *parse_digits(const char *text, uint64_t *value)
     return *text >= '0' && *text <= '9' && errno == 0 ? end : NULL;
 }
 
+bool sf_is_plain_name(const char *text)
+{
+    return *text && *text != '.' && !text[strspn(text, SF_PLAIN_LETTERS)];
+}
+
 bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value)
 {
     const char *rest = parse_digits(text, value);

@@ -54,6 +54,11 @@ struct sf_short_text {
 /* Such as "9.3 GB". */
 struct sf_short_text sf_format_bytes(uint64_t bytes);
 
+#define SF_PLAIN_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+
+/* Those letters alone, with no dot first: safe as a file's name, and in any text. */
+bool sf_is_plain_name(const char *text);
+
 /* Digits alone, from `least` to `most`. */
 bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value);
 

@@ -1,4 +1,4 @@
-#include "volume/engine.h"
+#include "block/engine.h"
 
 #include "base/log.h"
 
@@ -10,4 +10,19 @@ sf_status sf_engine_open(struct sf_engine **engine)
                  "profile blocks it",
                  sf_error_message());
     return sf_engine_open_threads(engine);
+}
+
+void sf_engine_submit(struct sf_engine *engine, struct sf_file *file, struct sf_io *io)
+{
+    io->target = file;
+    io->transferred = 0;
+    io->retried_buffered = false;
+    engine->submit(engine, io);
+}
+
+const char *sf_engine_describe(const struct sf_engine *engine, bool direct)
+{
+    if (direct)
+        return engine->uring ? "io_uring, direct" : "threads, direct";
+    return engine->uring ? "io_uring, buffered" : "threads, buffered";
 }

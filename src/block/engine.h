@@ -1,8 +1,8 @@
 /* An engine runs file I/O in the background. */
-#ifndef SF_VOLUME_ENGINE_H
-#define SF_VOLUME_ENGINE_H
+#ifndef SF_BLOCK_ENGINE_H
+#define SF_BLOCK_ENGINE_H
 
-#include "volume/file.h"
+#include "block/file.h"
 
 struct sf_engine {
     /* Leads to io->done(). The submitting thread must live until then. */
@@ -16,5 +16,10 @@ struct sf_engine {
 sf_status sf_engine_open(struct sf_engine **engine);
 sf_status sf_engine_open_uring(struct sf_engine **engine);
 sf_status sf_engine_open_threads(struct sf_engine **engine);
+
+void sf_engine_submit(struct sf_engine *engine, struct sf_file *file, struct sf_io *io);
+
+/* Such as "io_uring, direct". */
+const char *sf_engine_describe(const struct sf_engine *engine, bool direct);
 
 #endif

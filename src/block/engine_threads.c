@@ -1,7 +1,7 @@
 /* Blocking I/O on a few threads, for systems that refuse io_uring. */
 #include "base/system.h"
 #include "base/util.h"
-#include "volume/engine.h"
+#include "block/engine.h"
 
 enum { THREADS = 8 };
 

@@ -2,7 +2,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "volume/engine.h"
+#include "block/engine.h"
 
 #include <errno.h>
 #include <liburing.h>
@@ -24,7 +24,7 @@ struct uring_engine {
 static bool queue(struct uring_engine *self, struct sf_io *io)
 {
     struct io_uring_sqe *entry = io_uring_get_sqe(&self->ring);
-    int fd = sf_file_of(io->segment)->descriptor.fd;
+    int fd = sf_file_of(io)->descriptor.fd;
     /* sf_file_finish() does whatever is left of a larger request. */
     unsigned size = (unsigned)sf_min(io->size, SF_GIB);
     if (io->write)

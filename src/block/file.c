@@ -1,16 +1,35 @@
-#include "volume/file.h"
+#include "block/file.h"
 
 #include "base/log.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
+
+uint64_t sf_hardware_of(dev_t device)
+{
+    char path[64], line[32] = "";
+    snprintf(path, sizeof path, "/sys/dev/block/%u:%u/partition", major(device), minor(device));
+    if (access(path, F_OK) != 0)
+        return device;
+    snprintf(path, sizeof path, "/sys/dev/block/%u:%u/../dev", major(device), minor(device));
+    FILE *above = fopen(path, "re");
+    if (!above)
+        return device;
+    char *end = fgets(line, sizeof line, above);
+    fclose(above);
+    unsigned long drive = strtoul(line, &end, 10);
+    return *end == ':' ? makedev((unsigned)drive, (unsigned)strtoul(end + 1, NULL, 10)) : device;
+}
 
 static void give_up_direct(struct sf_file *file)
 {
     atomic_store(file->direct, false);
     sf_warn_once("the file system of %s refuses O_DIRECT; using the page cache, which is slower",
-                 file->base.volume->location);
+                 file->location);
 }
 
 void sf_file_try_direct(struct sf_file *file)
@@ -21,7 +40,7 @@ void sf_file_try_direct(struct sf_file *file)
 
 static ssize_t attempt(struct sf_io *io)
 {
-    int fd = sf_file_of(io->segment)->descriptor.fd;
+    int fd = sf_file_of(io)->descriptor.fd;
     uint8_t *data = io->data + io->transferred;
     size_t size = io->size - io->transferred;
     off_t offset = (off_t)(io->offset + io->transferred);
@@ -31,7 +50,7 @@ static ssize_t attempt(struct sf_io *io)
 
 static sf_status explain(const struct sf_io *io, ssize_t result)
 {
-    const char *name = io->segment->name;
+    const char *name = sf_file_of(io)->name;
     if (io->write)
         return sf_fail_errno(result == 0 ? EIO : (int)-result, "cannot write %s", name);
     if (result == 0)
@@ -43,7 +62,7 @@ static sf_status explain(const struct sf_io *io, ssize_t result)
 
 void sf_file_finish(struct sf_io *io, ssize_t result)
 {
-    struct sf_file *file = sf_file_of(io->segment);
+    struct sf_file *file = sf_file_of(io);
     for (;; result = attempt(io)) {
         if (result > 0) {
             io->transferred += (size_t)result;

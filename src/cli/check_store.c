@@ -1,6 +1,6 @@
 #include "base/memory.h"
+#include "block/engine.h"
 #include "cli/checks.h"
-#include "volume/engine.h"
 #include "volume/record.h"
 #include "volume/remote/remote.h"
 

@@ -127,22 +127,16 @@ static sf_status time_all(struct client *clients, size_t count, void *(*run)(voi
     return sf_error_raise(&error);
 }
 
-static sf_status copy_across(struct sf_device *gpu, enum sf_direction direction, uint8_t *to,
-                             const uint8_t *from, size_t size)
-{
-    SF_TRY(gpu->ops->flush_nic_writes(gpu));
-    SF_TRY(gpu->ops->copy(gpu, direction, to, from, size));
-    return gpu->ops->await_copies(gpu);
-}
-
 /* Digests guard every piece on the way. This compares the ones that are still in memory. */
 static sf_status compare(const struct client *client, uint8_t *scratch)
 {
     for (const struct sf_io *io = client->ios; io < client->ios + WINDOW; io++) {
         if (io->write || io->size == 0)
             continue;
-        if (client->load->gpu)
-            SF_TRY(copy_across(client->load->gpu, SF_TO_HOST, scratch, io->data, io->size));
+        if (client->load->gpu) {
+            SF_TRY(client->load->gpu->ops->flush_nic_writes(client->load->gpu));
+            SF_TRY(sf_device_copy(client->load->gpu, SF_TO_HOST, scratch, io->data, io->size));
+        }
         if (memcmp(client->load->gpu ? scratch : io->data,
                    client->source->host.data + io->offset % client->source->host.size,
                    io->size) != 0)
@@ -173,7 +167,7 @@ static sf_status make_source(const struct load *load, struct source *source)
         source->digests[i / SF_MAX_SPANS][i % SF_MAX_SPANS] =
             sf_digest_of(source->host.data + i * SF_SPAN_BYTES, SF_SPAN_BYTES);
     SF_TRY(open_memory(load, &source->gpu, size));
-    return copy_across(load->gpu, SF_TO_DEVICE, source->gpu.data, source->host.data, size);
+    return sf_device_copy(load->gpu, SF_TO_DEVICE, source->gpu.data, source->host.data, size);
 }
 
 static sf_status clear_away(const struct client *client)

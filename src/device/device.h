@@ -71,6 +71,21 @@ struct sf_device_ops {
 /* Opens a device on first use. It stays open for the life of the process. */
 sf_status sf_device_get(int ordinal, struct sf_device **device);
 
+/* These two work on own_stream, and wait. */
+static inline sf_status sf_device_run(struct sf_device *device, enum sf_kernel kernel,
+                                      struct sf_job *jobs, size_t count)
+{
+    SF_TRY(device->ops->launch(device, device->own_stream, kernel, jobs, count));
+    return device->ops->await_copies(device);
+}
+
+static inline sf_status sf_device_copy(struct sf_device *device, enum sf_direction direction,
+                                       uint8_t *to, const uint8_t *from, size_t size)
+{
+    SF_TRY(device->ops->copy(device, direction, to, from, size));
+    return device->ops->await_copies(device);
+}
+
 static inline void *sf_stream_of(const struct sf_streams *streams, int ordinal)
 {
     return streams && (size_t)ordinal < streams->count ? streams->handles[ordinal] : NULL;

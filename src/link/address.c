@@ -5,15 +5,13 @@
 #include <stdio.h>
 #include <string.h>
 
-#define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_"
-
 sf_status sf_host_parse(const char *text, size_t length, struct sf_host *host)
 {
     char copy[SF_HOST_BYTES] = {0};
     memcpy(copy, text, sf_min(length, sizeof copy - 1));
     bool bracketed = copy[0] == '[';
     const char *name = copy + bracketed;
-    size_t name_length = strspn(name, bracketed ? NAME_LETTERS ":%" : NAME_LETTERS);
+    size_t name_length = strspn(name, bracketed ? SF_PLAIN_LETTERS ":%" : SF_PLAIN_LETTERS);
     const char *rest = name + name_length;
     uint64_t port = SF_DEFAULT_PORT;
     if (length >= sizeof copy || name_length == 0 || (bracketed && *rest++ != ']') ||

@@ -10,15 +10,12 @@
 #include <stdio.h>
 #include <string.h>
 
-#define TENANT_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 enum { MIN_KEY_BYTES = 16, MAX_KEY_BYTES = 128, ID_BYTES = 8, MAX_FILE_BYTES = 4 << 20 };
 
 sf_status sf_check_tenant(const char *tenant)
 {
-    size_t length = strlen(tenant);
-    if (length > 0 && length < SF_TENANT_BYTES && strspn(tenant, TENANT_LETTERS) == length &&
-        tenant[0] != '.')
+    if (sf_is_plain_name(tenant) && strlen(tenant) < SF_TENANT_BYTES)
         return SF_OK;
     return sf_fail(SF_INVALID, "the tenant's name is not valid. Give up to 64 letters, digits, "
                                "dots, dashes and underscores, with no dot first");

@@ -3,13 +3,12 @@
 
 #include <string.h>
 
-#define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 #define MAX_SEGMENT_BYTES ((uint64_t)1 << 50)
 
 static const char *get_name(struct sf_frame *request)
 {
     const char *name = sf_get_text(&request->in, SF_SEGMENT_NAME_BYTES - 1);
-    request->in.failed |= !*name || *name == '.' || name[strspn(name, NAME_LETTERS)];
+    request->in.failed |= !sf_is_plain_name(name);
     return name;
 }
 

@@ -15,11 +15,13 @@
 #define SF_SERVER_STATE_H
 
 #include "base/system.h"
+#include "block/engine.h"
 #include "link/nic.h"
 #include "server/metrics.h"
 #include "server/server.h"
 #include "server/slots.h"
-#include "volume/engine.h"
+
+#include "volume/volume.h"
 
 #include <stdio.h>
 

@@ -14,10 +14,7 @@ struct run {
 
 static sf_status run_kernel(const struct run *run, enum sf_kernel kernel, const struct sf_job *end)
 {
-    struct sf_device *device = run->lane->device;
-    SF_TRY(device->ops->launch(device, device->own_stream, kernel, run->jobs,
-                               (size_t)(end - run->jobs)));
-    return device->ops->await_copies(device);
+    return sf_device_run(run->lane->device, kernel, run->jobs, (size_t)(end - run->jobs));
 }
 
 static sf_status zero_padding(const struct run *run)

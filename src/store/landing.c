@@ -19,13 +19,6 @@ void sf_landing_close(struct sf_landing *landing)
     sf_region_close(&landing->region);
 }
 
-static sf_status run_kernel(struct sf_landing *landing, enum sf_kernel kernel, size_t count)
-{
-    struct sf_device *device = landing->region.device;
-    SF_TRY(device->ops->launch(device, device->own_stream, kernel, landing->list.jobs, count));
-    return device->ops->await_copies(device);
-}
-
 static const uint8_t *place_of(const struct sf_landing *landing, const struct sf_extent *extent,
                                const struct sf_piece *piece)
 {
@@ -43,7 +36,7 @@ static sf_status check(struct sf_landing *landing, const struct sf_extent *exten
         jobs[2 * i + 1] =
             (struct sf_job){.source = place + piece->size_bytes, .size = piece->padding_bytes};
     }
-    SF_TRY(run_kernel(landing, SF_KERNEL_DIGEST, 2 * extent->piece_count));
+    SF_TRY(sf_device_run(landing->region.device, SF_KERNEL_DIGEST, jobs, 2 * extent->piece_count));
     *intact = true;
     for (size_t i = 0; i < extent->piece_count; i++)
         *intact &= sf_digest_equal(jobs[2 * i].digest, extent->pieces[i].chunk.digest) &&
@@ -80,5 +73,5 @@ sf_status sf_landing_read(struct sf_landing *landing, const struct sf_extent *ex
                                                 .copy_to = piece->to,
                                                 .size = piece->size_bytes};
     }
-    return run_kernel(landing, SF_KERNEL_COPY, extent->piece_count);
+    return sf_device_run(device, SF_KERNEL_COPY, landing->list.jobs, extent->piece_count);
 }

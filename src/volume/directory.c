@@ -25,6 +25,17 @@ static struct directory *directory_of(struct sf_volume *volume)
     return (struct directory *)volume;
 }
 
+struct file_segment {
+    struct sf_segment base;
+    struct sf_file file;
+    bool unsealed;
+};
+
+static struct file_segment *file_of(struct sf_segment *segment)
+{
+    return (struct file_segment *)segment;
+}
+
 static const char *suffix(bool sealed)
 {
     return sealed ? ".sf" : ".sf.part";
@@ -42,9 +53,9 @@ static struct file_name file_name(const char *name, bool sealed)
 }
 
 static sf_status open_file(struct directory *self, const char *name, bool sealed, int flags,
-                           struct sf_file **opened)
+                           struct file_segment **opened)
 {
-    struct sf_file *file = sf_allocate(1, sizeof *file);
+    struct file_segment *file = sf_allocate(1, sizeof *file);
     if (!file)
         return sf_fail_memory();
     int fd = openat(self->fd, file_name(name, sealed).text, flags | O_CLOEXEC, 0666);
@@ -56,15 +67,16 @@ static sf_status open_file(struct directory *self, const char *name, bool sealed
     file->base.volume = &self->base;
     snprintf(file->base.name, sizeof file->base.name, "%s", name);
     file->unsealed = !sealed;
-    file->direct = &self->direct;
-    sf_descriptor_adopt(&file->descriptor, fd);
+    file->file = (struct sf_file){
+        .name = file->base.name, .location = self->base.location, .direct = &self->direct};
+    sf_descriptor_adopt(&file->file.descriptor, fd);
     *opened = file;
     return SF_OK;
 }
 
 static void leave(struct sf_segment *segment)
 {
-    sf_descriptor_close(&sf_file_of(segment)->descriptor);
+    sf_descriptor_close(&file_of(segment)->file.descriptor);
     free(segment);
 }
 
@@ -72,7 +84,7 @@ static void close_segment(struct sf_segment *segment)
 {
     int directory = directory_of(segment->volume)->fd;
     struct file_name name = file_name(segment->name, false);
-    bool unsealed = sf_file_of(segment)->unsealed;
+    bool unsealed = file_of(segment)->unsealed;
     leave(segment);
     if (unsealed)
         unlinkat(directory, name.text, 0);
@@ -93,11 +105,11 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
                         struct sf_segment **segment)
 {
     struct directory *self = directory_of(volume);
-    struct sf_file *file;
+    struct file_segment *file;
     SF_TRY(open_file(self, name, false, O_WRONLY | O_CREAT | O_EXCL, &file));
-    sf_file_try_direct(file);
+    sf_file_try_direct(&file->file);
     file->base.size = size;
-    sf_status status = reserve(file->descriptor.fd, name, size);
+    sf_status status = reserve(file->file.descriptor.fd, name, size);
     if (status == SF_OK) {
         *segment = &file->base;
         return SF_OK;
@@ -113,12 +125,12 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
 static sf_status open_existing(struct sf_volume *volume, const char *name, bool sealed,
                                struct sf_segment **segment)
 {
-    struct sf_file *file;
+    struct file_segment *file;
     /* O_NONBLOCK, or a FIFO under this name would hang the open. */
     SF_TRY(open_file(directory_of(volume), name, sealed, (sealed ? O_RDONLY : O_RDWR) | O_NONBLOCK,
                      &file));
     struct stat about;
-    sf_status status = fstat(file->descriptor.fd, &about) != 0
+    sf_status status = fstat(file->file.descriptor.fd, &about) != 0
                            ? sf_fail_errno(errno, "cannot stat %s", name)
                        : !S_ISREG(about.st_mode) ? sf_fail(SF_DAMAGED, "%s is not a file", name)
                                                  : SF_OK;
@@ -126,7 +138,7 @@ static sf_status open_existing(struct sf_volume *volume, const char *name, bool 
         leave(&file->base);
         return status;
     }
-    sf_file_try_direct(file);
+    sf_file_try_direct(&file->file);
     file->base.size = (uint64_t)about.st_size;
     *segment = &file->base;
     return SF_OK;
@@ -152,11 +164,7 @@ static sf_status resume(struct sf_volume *volume, const char *name, struct sf_se
 
 static void submit(struct sf_segment *segment, struct sf_io *io)
 {
-    struct sf_engine *engine = directory_of(segment->volume)->engine;
-    io->segment = segment;
-    io->transferred = 0;
-    io->retried_buffered = false;
-    engine->submit(engine, io);
+    sf_engine_submit(directory_of(segment->volume)->engine, &file_of(segment)->file, io);
 }
 
 static int rename_exclusive(int directory, const char *from, const char *to)
@@ -174,11 +182,11 @@ static int rename_exclusive(int directory, const char *from, const char *to)
 static sf_status seal(struct sf_segment *segment)
 {
     struct directory *self = directory_of(segment->volume);
-    struct sf_file *file = sf_file_of(segment);
-    if (fdatasync(file->descriptor.fd) != 0)
+    struct file_segment *file = file_of(segment);
+    if (fdatasync(file->file.descriptor.fd) != 0)
         return sf_fail_errno(errno, "cannot sync %s", segment->name);
     if (!atomic_load(&self->direct))
-        posix_fadvise(file->descriptor.fd, 0, 0, POSIX_FADV_DONTNEED);
+        posix_fadvise(file->file.descriptor.fd, 0, 0, POSIX_FADV_DONTNEED);
     if (rename_exclusive(self->fd, file_name(segment->name, false).text,
                          file_name(segment->name, true).text) != 0)
         return sf_fail_errno(errno, "cannot seal %s", segment->name);
@@ -244,9 +252,7 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
 static const char *describe(struct sf_volume *volume)
 {
     struct directory *self = directory_of(volume);
-    if (atomic_load(&self->direct))
-        return self->engine->uring ? "io_uring, direct" : "threads, direct";
-    return self->engine->uring ? "io_uring, buffered" : "threads, buffered";
+    return sf_engine_describe(self->engine, atomic_load(&self->direct));
 }
 
 static void destroy(struct sf_volume *volume)

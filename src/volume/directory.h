@@ -2,7 +2,8 @@
 #ifndef SF_VOLUME_DIRECTORY_H
 #define SF_VOLUME_DIRECTORY_H
 
-#include "volume/engine.h"
+#include "block/engine.h"
+#include "volume/volume.h"
 
 /* `engine` is borrowed. With NULL, the volume starts its own. */
 sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_engine *engine,

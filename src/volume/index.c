@@ -5,13 +5,6 @@
 #define MAGIC UINT64_C(0x6d72666c6c697473)
 enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16 };
 
-uint8_t *sf_allocate_for_io(size_t size)
-{
-    size = sf_align_up(sf_max(size, 1), SF_IO_ALIGN);
-    uint8_t *memory = aligned_alloc(SF_IO_ALIGN, size);
-    return memory ? memset(memory, 0, size) : NULL;
-}
-
 void sf_put_chunk(struct sf_encoder *out, const struct sf_chunk *chunk)
 {
     sf_put_u64(out, chunk->offset);

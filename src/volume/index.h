@@ -50,9 +50,6 @@ uint64_t sf_index_padding(const struct sf_index *index, size_t number);
 void sf_put_chunk(struct sf_encoder *out, const struct sf_chunk *chunk);
 struct sf_chunk sf_get_chunk(struct sf_decoder *in);
 
-/* Zeroed and aligned for I/O; free() it. */
-uint8_t *sf_allocate_for_io(size_t size);
-
 #define sf_fail_newer(name)                                                                        \
     sf_fail(SF_UNSUPPORTED, "%s was written by a newer stillframe. Upgrade to read it", name)
 

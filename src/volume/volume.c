@@ -53,37 +53,15 @@ void sf_segment_close(struct sf_segment *segment)
         segment->volume->ops->close(segment);
 }
 
-struct waiter {
-    struct sf_monitor monitor;
-    bool done;
-    struct sf_error error;
-};
-
-static void wake(struct sf_io *io, sf_status status)
+static void submit_to(void *target, struct sf_io *io)
 {
-    struct waiter *waiter = io->owner;
-    sf_lock(&waiter->monitor);
-    sf_error_keep(&waiter->error, status);
-    waiter->done = true;
-    sf_notify(&waiter->monitor);
-    sf_unlock(&waiter->monitor);
+    struct sf_segment *segment = target;
+    segment->volume->ops->submit(segment, io);
 }
 
 sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io)
 {
-    if (io.size == 0)
-        return SF_OK;
-    struct waiter waiter = {0};
-    sf_monitor_init(&waiter.monitor);
-    io.done = wake;
-    io.owner = &waiter;
-    segment->volume->ops->submit(segment, &io);
-    sf_lock(&waiter.monitor);
-    while (!waiter.done)
-        sf_await(&waiter.monitor);
-    sf_unlock(&waiter.monitor);
-    sf_monitor_destroy(&waiter.monitor);
-    return sf_error_raise(&waiter.error);
+    return sf_io_run(submit_to, segment, io);
 }
 
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)

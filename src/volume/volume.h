@@ -2,10 +2,9 @@
 #ifndef SF_VOLUME_VOLUME_H
 #define SF_VOLUME_VOLUME_H
 
-#include "device/region.h"
+#include "block/io.h"
 
-/* Sizes, offsets and addresses in I/O are multiples of this, as O_DIRECT needs. */
-enum { SF_IO_ALIGN = 4096, SF_SEGMENT_NAME_BYTES = 128 };
+enum { SF_SEGMENT_NAME_BYTES = 128 };
 
 struct sf_volume {
     const struct sf_volume_ops *ops;
@@ -16,26 +15,6 @@ struct sf_segment {
     struct sf_volume *volume;
     uint64_t size;
     char name[SF_SEGMENT_NAME_BYTES];
-};
-
-struct sf_io {
-    uint8_t *data;
-    uint64_t offset;
-    size_t size;
-    /* Runs once, on any thread, with that thread's error message set if `status` is a failure. */
-    void (*done)(struct sf_io *io, sf_status status);
-    void *owner;
-    /* What `data` lies in, or NULL. It is on a GPU only if reaches() agreed, and then a write
-     * brings the digest of each MiB, and a read is left to the caller to check. */
-    struct sf_region *region;
-    const struct sf_digest *digests;
-    bool write;
-
-    /* The volume's, from submit() until done(). */
-    bool retried_buffered;
-    struct sf_segment *segment;
-    size_t transferred;
-    struct sf_io *next;
 };
 
 typedef sf_status (*sf_segment_visitor)(void *context, const char *name, bool sealed);

@@ -1,7 +1,6 @@
 #include "support/contract.h"
 #include "support/faults.h"
 #include "support/fixture.h"
-#include "volume/file.h"
 #include "volume/record.h"
 
 #include <fcntl.h>
@@ -94,8 +93,10 @@ TEST(a_forked_child_holds_no_segment_open)
 {
     struct sf_volume *volume = open_volume();
     struct sf_segment *segment;
+    int fd = dup(STDERR_FILENO);
+    REQUIRE(close(fd) == 0);
     OK(volume->ops->create(volume, "one", SF_IO_ALIGN, &segment));
-    int fd = sf_file_of(segment)->descriptor.fd;
+    REQUIRE(fcntl(fd, F_GETFD) != -1);
     if (fork() == 0)
         _exit(fcntl(fd, F_GETFD) != -1);
     int status;

@@ -122,13 +122,6 @@ static sf_status exchange(struct sf_stream *stream, uint64_t handle, struct sf_p
     return sf_fail(SF_UNREACHABLE, "bytes were damaged on their way from the server");
 }
 
-static sf_status copy_across(struct sf_device *device, enum sf_direction direction, uint8_t *to,
-                             const uint8_t *from, size_t size)
-{
-    SF_TRY(device->ops->copy(device, direction, to, from, size));
-    return device->ops->await_copies(device);
-}
-
 /* For GPU memory on a stream that has lost its queue pair, or whose NIC refuses it. */
 static sf_status exchange_through_host(struct sf_stream *stream, uint64_t handle,
                                        const struct sf_piece_of_io *piece)
@@ -140,11 +133,11 @@ static sf_status exchange_through_host(struct sf_stream *stream, uint64_t handle
     staged.region = &stream->staging;
     staged.data = stream->staging.data;
     if (piece->write)
-        SF_TRY(copy_across(device, SF_TO_HOST, staged.data, piece->data, piece->transfer.size));
+        SF_TRY(sf_device_copy(device, SF_TO_HOST, staged.data, piece->data, piece->transfer.size));
     SF_TRY(exchange(stream, handle, &staged, is_registered(stream, &staged)));
-    return piece->write
-               ? SF_OK
-               : copy_across(device, SF_TO_DEVICE, piece->data, staged.data, piece->transfer.size);
+    return piece->write ? SF_OK
+                        : sf_device_copy(device, SF_TO_DEVICE, piece->data, staged.data,
+                                         piece->transfer.size);
 }
 
 sf_status sf_payload_move(struct sf_stream *stream, uint64_t handle, struct sf_piece_of_io *piece)

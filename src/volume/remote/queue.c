@@ -94,7 +94,7 @@ static sf_status carry(struct sf_stream *stream, struct sf_piece_of_io *piece)
 static sf_status work_on(struct sf_stream *stream, const struct sf_io *io, size_t skip, size_t size)
 {
     struct sf_piece_of_io piece = {
-        .segment = (struct sf_remote_segment *)io->segment,
+        .segment = io->target,
         .transfer = {.offset = io->offset + skip, .size = (uint32_t)size},
         .write = io->write,
         .data = io->data + skip,
@@ -209,7 +209,7 @@ void sf_queue_submit(struct sf_segment *segment, struct sf_io *io)
         io->done(io, sf_fail_memory());
         return;
     }
-    io->segment = segment;
+    io->target = segment;
     job->io = io;
     sf_lock(&remote->monitor);
     *(remote->first ? &remote->last->next : &remote->first) = job;

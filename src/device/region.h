@@ -1,11 +1,13 @@
-/* Memory for bulk data, on the host or a GPU. A NIC registers it on first use, and only once. */
+/* Memory for bulk data, on the host or a GPU. A NIC or SPDK registers it once, on first use. */
 #ifndef SF_DEVICE_REGION_H
 #define SF_DEVICE_REGION_H
 
 #include "device/device.h"
 
-/* What a link keeps for as long as the memory lasts. */
+/* What a link or a driver keeps for as long as the memory lasts. */
 struct sf_attachment {
+    const void *owner;
+    uint8_t *data; /* where the piece that it covers starts */
     void (*release)(struct sf_attachment *attachment);
     struct sf_attachment *next;
 };
@@ -22,7 +24,18 @@ struct sf_region {
 sf_status sf_region_open_host(struct sf_region *region, size_t size, struct sf_device *device);
 sf_status sf_region_open_device(struct sf_region *region, size_t size, struct sf_device *device);
 
-/* After this no NIC can reach it. */
+/* Returns a new attachment that starts as a copy of `wanted`. */
+typedef sf_status (*sf_attachment_maker)(const struct sf_region *region,
+                                         struct sf_attachment wanted, struct sf_attachment **made);
+
+/*
+ * Finds the attachment with the owner and the data of `wanted`, or adds the one that `make` makes.
+ * Of several threads that ask at once, only one makes it.
+ */
+sf_status sf_region_attach(struct sf_region *region, struct sf_attachment wanted,
+                           sf_attachment_maker make, struct sf_attachment **attachment);
+
+/* Needs all I/O on it to be done. After this no NIC or drive can reach it. */
 void sf_region_detach(struct sf_region *region);
 
 /* A zeroed region may be closed. */

@@ -1,76 +1,32 @@
 #include "link/nic.h"
 
-#include <dlfcn.h>
+#include "base/module.h"
+
 #include <errno.h>
 #include <ifaddrs.h>
-#include <limits.h>
 #include <net/if.h>
-#include <pthread.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define MODULE_FILE "libstillframe-rdma.so"
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static const struct sf_nic_ops *module;
-static bool inherited;
-
 /* ---- The module ---- */
 
-static void in_child(void)
-{
-    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    inherited = module != NULL;
-}
+static const struct sf_nic_ops *module;
 
-__attribute__((constructor)) static void survive_forks(void)
+static const void *start_module(sf_module_entry entry)
 {
-    pthread_atfork(NULL, NULL, in_child);
-}
-
-static bool find_beside(const char *neighbour, char *path)
-{
-    char resolved[PATH_MAX];
-    if (!realpath(neighbour, resolved))
-        return false;
-    *strrchr(resolved, '/') = '\0';
-    return snprintf(path, PATH_MAX, "%s/" MODULE_FILE, resolved) < PATH_MAX &&
-           access(path, F_OK) == 0;
-}
-
-static sf_status load(void)
-{
-    char beside[PATH_MAX];
-    Dl_info self;
-    const char *path = secure_getenv("STILLFRAME_RDMA_MODULE");
-    if (!path || !*path)
-        path = find_beside("/proc/self/exe", beside) ||
-                       (dladdr(&lock, &self) && self.dli_fname[0] == '/' &&
-                        find_beside(self.dli_fname, beside))
-                   ? beside
-                   : MODULE_FILE;
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    void *symbol = library ? dlsym(library, "sf_nic_module") : NULL;
-    if (!symbol)
-        return sf_fail(SF_UNSUPPORTED, "the RDMA module does not load (%s)", dlerror());
-    __typeof__(sf_nic_module) *start;
-    memcpy(&start, &symbol, sizeof start);
-    module = start(SF_NIC_MODULE_VERSION, sf_error_set);
-    return module ? SF_OK : SF_UNSUPPORTED;
+    return module = ((__typeof__(sf_nic_module) *)entry)(SF_NIC_MODULE_VERSION, sf_error_set);
 }
 
 sf_status sf_nic_load(const struct sf_nic_ops **ops)
 {
-    pthread_mutex_lock(&lock);
-    sf_status status =
-        inherited ? sf_fail(SF_UNSUPPORTED,
-                            "this process was forked from one that uses RDMA; spawn it instead")
-        : module  ? SF_OK
-                  : load();
-    *ops = module;
-    pthread_mutex_unlock(&lock);
+    static struct sf_module rdma = {.title = "RDMA",
+                                    .variable = "STILLFRAME_RDMA_MODULE",
+                                    .file = "libstillframe-rdma.so",
+                                    .symbol = "sf_nic_module",
+                                    .start = start_module};
+    sf_status status = sf_module_load(&rdma);
+    *ops = status == SF_OK ? module : NULL;
     return status;
 }
 
@@ -123,9 +79,7 @@ sf_status sf_nic_addresses(struct sf_nic_address *addresses, size_t *count)
 /* ---- Registered memory ---- */
 
 struct registration {
-    struct sf_attachment base;
-    const struct sf_nic_domain *domain;
-    uint8_t *data;
+    struct sf_attachment base; /* whose owner is the domain */
     struct sf_nic_window window;
     char *refusal; /* or NULL */
 };
@@ -142,8 +96,8 @@ static void release(struct sf_attachment *attachment)
 static sf_status enrol_host(struct registration *self)
 {
     self->window.way = "host memory";
-    if (module->enrol(self->domain, self->data, self->window.size, -1, &self->window.memory) ==
-        SF_OK)
+    if (module->enrol(self->base.owner, self->base.data, self->window.size, -1,
+                      &self->window.memory) == SF_OK)
         return SF_OK;
     struct rlimit limit;
     if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
@@ -156,10 +110,10 @@ static sf_status enrol_device(struct registration *self, struct sf_device *devic
 {
     int fd;
     self->window.way = "dma-buf";
-    sf_status status = device->ops->export_memory(device, self->data, self->window.size, &fd);
+    sf_status status = device->ops->export_memory(device, self->base.data, self->window.size, &fd);
     if (status == SF_OK) {
-        status =
-            module->enrol(self->domain, self->data, self->window.size, fd, &self->window.memory);
+        status = module->enrol(self->base.owner, self->base.data, self->window.size, fd,
+                               &self->window.memory);
         close(fd);
     }
     if (status == SF_OK)
@@ -168,51 +122,51 @@ static sf_status enrol_device(struct registration *self, struct sf_device *devic
     sf_error_keep(&first, status);
     /* With that kernel module loaded, the NIC takes a GPU address as it would any other. */
     self->window.way = "nvidia-peermem";
-    if (module->enrol(self->domain, self->data, self->window.size, -1, &self->window.memory) ==
-        SF_OK)
+    if (module->enrol(self->base.owner, self->base.data, self->window.size, -1,
+                      &self->window.memory) == SF_OK)
         return SF_OK;
     return sf_fail(SF_UNSUPPORTED, "dma-buf: %s; nvidia-peermem: %s", first.message,
                    sf_error_message());
 }
 
-static sf_status add_registration(struct sf_region *region, struct registration wanted,
-                                  struct registration **added)
+static size_t piece_bytes(const struct sf_nic_domain *domain)
 {
-    struct registration *self = *added = malloc(sizeof *self);
+    size_t page = (size_t)getpagesize();
+    return sf_max(sf_min(domain->max_registration_bytes, SF_GIB) / page, 1) * page;
+}
+
+static sf_status make_registration(const struct sf_region *region, struct sf_attachment wanted,
+                                   struct sf_attachment **made)
+{
+    const struct sf_nic_domain *domain = wanted.owner;
+    size_t left = region->size - (size_t)(wanted.data - region->data);
+    struct registration *self = malloc(sizeof *self);
     if (!self)
         return sf_fail_memory();
-    *self = wanted;
+    *self = (struct registration){.base = wanted, .window.size = sf_min(piece_bytes(domain), left)};
     sf_status status = region->on_device ? enrol_device(self, region->device) : enrol_host(self);
     /* A client has a way round, and does not ask twice. A server has none. */
-    if (status != SF_OK && (self->domain->owner || !(self->refusal = strdup(sf_error_message())))) {
+    if (status != SF_OK && (domain->owner || !(self->refusal = strdup(sf_error_message())))) {
         free(self);
         return status;
     }
-    self->base = (struct sf_attachment){release, region->attachments};
-    region->attachments = &self->base;
+    *made = &self->base;
     return SF_OK;
 }
 
 sf_status sf_nic_window(const struct sf_nic_domain *domain, struct sf_region *region,
                         const uint8_t *at, struct sf_nic_window *window)
 {
-    size_t page = (size_t)getpagesize();
-    size_t piece = sf_max(sf_min(domain->max_registration_bytes, SF_GIB) / page, 1) * page;
+    size_t piece = piece_bytes(domain);
     size_t start = (size_t)(at - region->data) / piece * piece;
-    struct registration wanted = {.domain = domain,
-                                  .data = region->data + start,
-                                  .window.size = sf_min(piece, region->size - start)};
-
-    pthread_mutex_lock(&lock);
-    struct registration *found = (struct registration *)region->attachments;
-    while (found && (found->domain != domain || found->data != wanted.data))
-        found = (struct registration *)found->base.next;
-    sf_status status = found ? SF_OK : add_registration(region, wanted, &found);
-    pthread_mutex_unlock(&lock);
-    SF_TRY(status);
+    struct sf_attachment wanted = {
+        .owner = domain, .data = region->data + start, .release = release};
+    struct sf_attachment *attachment;
+    SF_TRY(sf_region_attach(region, wanted, make_registration, &attachment));
+    const struct registration *found = (struct registration *)attachment;
     if (found->refusal)
         return sf_fail(SF_UNSUPPORTED, "%s", found->refusal);
     *window = found->window;
-    window->size -= (size_t)(at - found->data);
+    window->size -= (size_t)(at - wanted.data);
     return SF_OK;
 }

@@ -64,6 +64,7 @@ if(RDMA_FOUND)
 else()
   message(WARNING "Building without RDMA. For it, run: apt-get install librdmacm-dev libibverbs-dev")
 endif()
+include(cmake/spdk.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(cli ${cli_sources})

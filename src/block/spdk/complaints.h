@@ -1,0 +1,18 @@
+/* SPDK's and DPDK's logs. Their errors join our messages or become warnings; the rest is dropped.
+ */
+#ifndef SF_BLOCK_SPDK_COMPLAINTS_H
+#define SF_BLOCK_SPDK_COMPLAINTS_H
+
+#include "block/spdk_module.h"
+
+void sf_spdk_take_logs(sf_spdk_warner warn);
+
+/* Whether this thread's complaints are kept for sf_spdk_fail(). Forgets those that were. */
+void sf_spdk_collect_complaints(bool collect);
+
+/* Says `what`, and why: in SPDK's words if it had any, or else from `result`, a negative errno. */
+void sf_spdk_explain(int result, const char *what);
+
+#define sf_spdk_fail(result, what) (sf_spdk_explain(result, what), (sf_status)SF_IO)
+
+#endif

@@ -35,7 +35,7 @@ static inline const char *need_nvme(void)
 }
 
 /* A blank file beside `location`. Returns its absolute path, which lasts until the next call. */
-static inline const char *make_image(size_t number, uint64_t size)
+static inline const char *blank_image(size_t number, uint64_t size)
 {
     static char resolved[PATH_MAX];
     char path[2 * PATH_MAX];

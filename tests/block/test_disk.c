@@ -22,7 +22,7 @@ static void choose(enum driver chosen)
     if (driver == SPDK_AIO)
         need_spdk();
     snprintf(address, sizeof address, "%s",
-             driver == SPDK_NVME ? need_nvme() : make_image(0, IMAGE_BYTES));
+             driver == SPDK_NVME ? need_nvme() : blank_image(0, IMAGE_BYTES));
 }
 
 static sf_status try_open(const char *where, struct sf_disk **disk)
@@ -366,8 +366,8 @@ TEST(as_many_disks_as_spdk_allows_open_and_close_in_any_order)
     need_spdk();
     struct sf_disk *disks[MOST], *extra;
     for (size_t i = 0; i < MOST; i++)
-        OK(sf_disk_open_spdk(make_image(i, BULK_BYTES), &disks[i]));
-    const char *last = make_image(MOST, BULK_BYTES);
+        OK(sf_disk_open_spdk(blank_image(i, BULK_BYTES), &disks[i]));
+    const char *last = blank_image(MOST, BULK_BYTES);
     FAILS(sf_disk_open_spdk(last, &extra), SF_UNSUPPORTED, "32 drives open already");
     close_disk(disks[7]);
     OK(sf_disk_open_spdk(last, &disks[7]));
@@ -393,7 +393,7 @@ TEST(a_missing_module_is_explained)
 {
     struct sf_disk *disk;
     setenv("STILLFRAME_SPDK_MODULE", "/no/such/module.so", true);
-    FAILS(sf_disk_open_spdk(make_image(0, IMAGE_BYTES), &disk), SF_UNSUPPORTED,
+    FAILS(sf_disk_open_spdk(blank_image(0, IMAGE_BYTES), &disk), SF_UNSUPPORTED,
           "module does not load (/no/such/module.so");
 }
 

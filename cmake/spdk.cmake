@@ -40,7 +40,9 @@ target_link_libraries(stillframe-spdk PRIVATE -Wl,--whole-archive ${archives} -W
 set(exports ${PROJECT_SOURCE_DIR}/src/block/spdk/exports.map)
 # See src/block/spdk/environment.c for what is wrapped.
 target_link_options(stillframe-spdk PRIVATE LINKER:--version-script=${exports}
-                    LINKER:--wrap=sigaction LINKER:--wrap=rte_eal_cleanup
-                    $<$<NOT:$<BOOL:${SF_SANITIZE}>>:LINKER:--no-undefined>)
+                    LINKER:--wrap=sigaction LINKER:--wrap=rte_eal_cleanup)
+if(NOT SF_SANITIZE)
+  target_link_options(stillframe-spdk PRIVATE LINKER:--no-undefined)
+endif()
 set_target_properties(stillframe-spdk PROPERTIES LINK_DEPENDS ${exports} SKIP_BUILD_RPATH ON)
 list(APPEND modules stillframe-spdk)

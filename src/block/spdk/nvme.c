@@ -104,6 +104,8 @@ static sf_status attach(const char *address, const char *label, char bdev[SF_BDE
     snprintf(transport.traddr, sizeof transport.traddr, "%s", address);
     struct spdk_nvme_ctrlr_opts options;
     spdk_nvme_ctrlr_get_default_ctrlr_opts(&options, sizeof options);
+    /* Each entry takes a page of the heap. What does not fit waits in SPDK. */
+    options.io_queue_size = 2 * SF_SPDK_MAX_REQUESTS;
     const char *namespaces[MAX_NAMESPACES];
     struct sf_outcome outcome = {0};
     int result = spdk_bdev_nvme_create(&transport, label, namespaces, MAX_NAMESPACES, attached,

@@ -338,6 +338,15 @@ SPDK_TEST(no_thread_is_pinned_or_spins_and_no_signal_is_taken)
     disk->ops->close(disk);
 }
 
+static bool in_child;
+
+/* What the parent's other threads hold looks leaked in a child. */
+SF_API int __lsan_is_turned_off(void); /* NOLINT(bugprone-reserved-identifier) */
+int __lsan_is_turned_off(void)         /* NOLINT(bugprone-reserved-identifier) */
+{
+    return in_child;
+}
+
 SPDK_TEST(a_forked_child_is_refused_and_leaves_its_parent_alone)
 {
     struct sf_disk *disk = open_disk(), *second;
@@ -346,10 +355,12 @@ SPDK_TEST(a_forked_child_is_refused_and_leaves_its_parent_alone)
     fflush(NULL);
     pid_t child = fork();
     if (child == 0) {
+        in_child = true;
+        alarm(20); /* it would wait for ever on a thread that it lacks */
         sf_region_detach(&region);
         bool refused = sf_disk_open_spdk("ffff:ff:1f.7", &second) == SF_UNSUPPORTED &&
                        strstr(sf_error_message(), "spawn it instead");
-        exit(!refused);
+        exit(!refused); /* not _exit(): SPDK's destructors must run */
     }
     int status;
     REQUIRE(waitpid(child, &status, 0) == child && status == 0);

@@ -11,6 +11,7 @@
 #include <spdk/thread.h>
 
 enum { COMMAND_TIMEOUT_US = 30 * 1000 * 1000, THREADS = SF_SPDK_MAX_DRIVES + 1 };
+enum { FEWEST_SMALL_BUFFERS = 64, FEWEST_LARGE_BUFFERS = 8 };
 
 static struct sf_loop main_loop;
 static struct sf_error start_error;
@@ -74,12 +75,14 @@ static int shrink_pools(void)
 {
     struct spdk_iobuf_opts buffers;
     spdk_iobuf_get_opts(&buffers, sizeof buffers);
-    buffers.small_pool_count = buffers.large_pool_count = (uint64_t)4 * THREADS;
-    buffers.large_bufsize = buffers.small_bufsize;
+    buffers.small_pool_count = FEWEST_SMALL_BUFFERS;
+    buffers.large_pool_count = FEWEST_LARGE_BUFFERS;
+    /* The bdev layer still cuts every request to fit one, with room to align it. */
+    buffers.large_bufsize = SF_SPDK_MAX_TRANSFER_BYTES + buffers.small_bufsize;
 
     struct spdk_accel_opts accel;
     spdk_accel_get_opts(&accel, sizeof accel);
-    accel.small_cache_size = accel.large_cache_size = 1;
+    accel.small_cache_size = accel.large_cache_size = 0;
     accel.task_count = accel.sequence_count = accel.buf_count = SF_SPDK_MAX_REQUESTS;
 
     /* Each thread keeps enough for a full queue, and DPDK holds back more for the main one. */
@@ -87,7 +90,7 @@ static int shrink_pools(void)
     spdk_bdev_get_opts(&bdev, sizeof bdev);
     bdev.bdev_io_cache_size = SF_SPDK_MAX_REQUESTS;
     bdev.bdev_io_pool_size = THREADS * SF_SPDK_MAX_REQUESTS + 2 * RTE_MEMPOOL_CACHE_MAX_SIZE;
-    bdev.iobuf_small_cache_size = bdev.iobuf_large_cache_size = 1;
+    bdev.iobuf_small_cache_size = bdev.iobuf_large_cache_size = 0;
     bdev.bdev_auto_examine = false;
 
     int result = spdk_iobuf_set_opts(&buffers);

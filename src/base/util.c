@@ -55,6 +55,12 @@ static const char *parse_digits(const char *text, uint64_t *value)
     return *text >= '0' && *text <= '9' && errno == 0 ? end : NULL;
 }
 
+char *sf_join(const char *first, const char *second, const char *third)
+{
+    char *text;
+    return asprintf(&text, "%s%s%s", first, second, third) < 0 ? NULL : text;
+}
+
 bool sf_is_plain_name(const char *text)
 {
     return *text && *text != '.' && !text[strspn(text, SF_PLAIN_LETTERS)];

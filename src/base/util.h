@@ -47,6 +47,9 @@ void *sf_find(const void *key, const void *items, size_t count, size_t size,
 /* Makes room for one more item in the malloc'd array whose pointer is at `array`. */
 sf_status sf_grow(void *array, size_t count, size_t *capacity, size_t item_size);
 
+/* Malloc'd, or NULL. */
+char *sf_join(const char *first, const char *second, const char *third);
+
 struct sf_short_text {
     char text[64];
 };

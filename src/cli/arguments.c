@@ -25,7 +25,7 @@ static const struct known_option {
     {OPTION_ABANDONED, FLAG, "abandoned",
      .help = "remove untagged snapshots that a later job left behind"},
     {OPTION_DAMAGED, FLAG, "damaged", .help = "read every snapshot, and remove the damaged ones"},
-    {OPTION_DRY_RUN, FLAG, "dry-run", .help = "say what would be removed, and remove nothing"},
+    {OPTION_DRY_RUN, FLAG, "dry-run", .help = "say what would be done, and change nothing"},
     {OPTION_DRIVE, TEXT, "drive", "DIR", "where the runs are stored", .offset = AT(server.drive)},
     {OPTION_LISTEN, TEXT, "listen", "HOST:PORT",
      "the address (127.0.0.1:7411); any but loopback needs --keys", .offset = AT(server.listen)},

@@ -53,7 +53,7 @@ struct command {
 };
 
 extern const struct command ls_command, show_command, verify_command, prune_command, cp_command,
-    serve_command, keygen_command, doctor_command, bench_command;
+    format_command, serve_command, keygen_command, doctor_command, bench_command;
 
 /* Returns -1 to go on, or the exit status. */
 int parse_arguments(const struct command *command, int count, char **words,

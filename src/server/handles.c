@@ -90,7 +90,7 @@ static sf_status check_transfer(const struct sf_handle *handle, bool write,
 }
 
 sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, bool write,
-                             const struct sf_transfer *transfer, uint8_t *data)
+                             const struct sf_transfer *transfer, struct sf_server_slot *slot)
 {
     struct sf_server *server = connection->server;
     struct sf_handle *handle;
@@ -98,14 +98,18 @@ sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, 
     sf_status status = find(connection->session, number, &handle);
     if (status == SF_OK)
         status = check_transfer(handle, write, transfer);
-    if (status == SF_OK && data)
+    if (status == SF_OK && slot)
         handle->users++;
     sf_unlock(&server->monitor);
-    if (status != SF_OK || !data)
+    if (status != SF_OK || !slot)
         return status;
 
-    status = (write ? sf_segment_write : sf_segment_read)(handle->segment, transfer->offset, data,
-                                                          transfer->size);
+    status = sf_segment_transfer(handle->segment, (struct sf_io){.write = write,
+                                                                 .careful = transfer->careful,
+                                                                 .data = slot->region.data,
+                                                                 .region = &slot->region,
+                                                                 .offset = transfer->offset,
+                                                                 .size = transfer->size});
     sf_lock(&server->monitor);
     if (--handle->users == 0 && handle->number == 0)
         sf_notify(&server->monitor);

@@ -1,10 +1,7 @@
 /* GET /metrics and GET /healthz, one request to a connection. */
 #include "server/state.h"
 
-#include <errno.h>
 #include <string.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
 
 static bool read_request(struct sf_channel *channel, char *request, size_t room)
 {
@@ -23,12 +20,10 @@ static sf_status check_health(struct sf_server *server)
 {
     if (server->draining)
         return sf_fail(SF_UNREACHABLE, "shutting down");
-    SF_TRY(sf_server_check_drive(server));
-    struct statvfs space;
-    if (access(server->drive, W_OK) != 0 || fstatvfs(server->drive_fd, &space) != 0)
-        return sf_fail_errno(errno, "cannot write to the drive");
-    bool full = space.f_blocks > 0 && (uint64_t)space.f_bavail * space.f_frsize < SF_SLOT_BYTES;
-    return full ? sf_fail(SF_NO_SPACE, "the drive is full") : SF_OK;
+    uint64_t free_bytes;
+    SF_TRY(server->store->ops->examine(server->store, &free_bytes));
+    return free_bytes < SF_SLOT_BYTES ? sf_fail(SF_NO_SPACE, "the drive is full, or read-only")
+                                      : SF_OK;
 }
 
 static bool asks_for(const char *request, const char *start)

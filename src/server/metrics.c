@@ -4,7 +4,6 @@
 
 #include <inttypes.h>
 #include <string.h>
-#include <sys/statvfs.h>
 
 static const double bounds[SF_LATENCY_BUCKETS - 1] = {.001, .0025, .005, .01, .025, .05,
                                                       .1,   .25,   1,    5,   30};
@@ -61,10 +60,9 @@ static void write_gauges(struct sf_server *server, FILE *out)
     gauge(out, "connections", "Control and data connections.", connections);
     gauge(out, "sessions", "Clients.", sessions);
 
-    struct statvfs space;
-    if (fstatvfs(server->drive_fd, &space) == 0)
-        gauge(out, "drive_free_bytes", "Free space on the drive.",
-              (uint64_t)space.f_bavail * space.f_frsize);
+    uint64_t free_bytes;
+    if (server->store->ops->examine(server->store, &free_bytes) == SF_OK)
+        gauge(out, "drive_free_bytes", "Free space on the drives.", free_bytes);
 }
 
 static void write_counters(struct sf_server *server, FILE *out)
@@ -142,7 +140,7 @@ static void write_runs(const struct sf_server *server, FILE *out)
     head(lines.ages, "snapshot_age_seconds", "gauge",
          "Time since a run's newest commit, or else its first try.");
     for (lines.tenant = server->tenants.first; lines.tenant; lines.tenant = lines.tenant->next)
-        sf_tenant_each_run(lines.tenant, write_run, &lines);
+        (void)sf_tenant_each_run(lines.tenant, server->store, write_run, &lines);
     if (fclose(lines.ages) == 0)
         fwrite(ages, 1, size, out);
     free(ages);

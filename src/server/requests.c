@@ -23,12 +23,6 @@ static sf_status check_may_write(struct sf_connection *connection)
                                pass->tenant->name));
 }
 
-static bool is_kind(const char *text, enum sf_kind kind)
-{
-    struct sf_name name;
-    return sf_name_parse(text, &name) && name.kind == kind;
-}
-
 static void set_saving(struct sf_connection *connection, bool saving)
 {
     sf_lock(&connection->server->monitor);
@@ -41,7 +35,7 @@ static sf_status hand_over(struct sf_connection *connection, struct sf_segment *
 {
     uint64_t number;
     SF_TRY(sf_handle_add(connection, segment, writable, &number));
-    if (writable && is_kind(segment->name, SF_KIND_DATA))
+    if (writable && sf_name_is(segment->name, SF_KIND_DATA))
         set_saving(connection, true);
     sf_put_u64(out, number);
     sf_put_u64(out, segment->size);
@@ -57,10 +51,10 @@ static sf_status create(struct sf_connection *connection, struct sf_frame *reque
     request->in.failed |= size > MAX_SEGMENT_BYTES;
     SF_TRY(sf_check_request(connection, request));
     SF_TRY(check_may_write(connection));
-    if (connection->server->draining && is_kind(name, SF_KIND_DATA))
+    if (connection->server->draining && sf_name_is(name, SF_KIND_DATA))
         return sf_fail(SF_UNREACHABLE, "the server is shutting down");
     struct sf_segment *segment;
-    SF_TRY(sf_tenant_reserve(session->pass->tenant, size));
+    SF_TRY(sf_tenant_reserve(session->pass->tenant, connection->server->store, size));
     sf_status status = session->volume->ops->create(session->volume, name, size, &segment);
     sf_tenant_settle(session->pass->tenant, size);
     return status == SF_OK ? hand_over(connection, segment, true, out) : status;
@@ -87,7 +81,7 @@ static sf_status check(struct sf_connection *connection, struct sf_frame *reques
     struct sf_transfer transfer;
     struct sf_server_slot *slot;
     SF_TRY(sf_transfer_begin(connection, request, &number, &transfer, &slot));
-    sf_status status = sf_handle_transfer(connection, number, false, &transfer, slot->region.data);
+    sf_status status = sf_handle_transfer(connection, number, false, &transfer, slot);
     if (status == SF_OK && !sf_transfer_matches(&transfer, slot->region.data))
         status = sf_complain(
             connection, SF_TROUBLE_DIGEST,
@@ -105,7 +99,7 @@ static sf_status seal(struct sf_connection *connection, struct sf_handle *handle
         SF_TRY(segment->volume->ops->seal(segment));
     handle->unsealed = false;
     sf_metrics_time(&connection->server->metrics, SF_TIMED_SEAL, started_at);
-    if (is_kind(segment->name, SF_KIND_COMMIT))
+    if (sf_name_is(segment->name, SF_KIND_COMMIT))
         set_saving(connection, false);
     return SF_OK;
 }

@@ -1,13 +1,9 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "server/state.h"
-#include "volume/path.h"
 
-#include <errno.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 /* After its commit a client still lists and prunes, with no longer pause than this. */
@@ -58,26 +54,18 @@ static sf_status open_pool(struct sf_server *server)
 
 static sf_status open_drive(struct sf_server *server)
 {
-    if (!*server->options.drive)
+    const char *drive = server->options.drive;
+    if (!*drive)
         return sf_fail(SF_INVALID, "--drive is empty. Name a directory");
-    sf_status status =
-        sf_path_open(server->options.drive, SF_VOLUME_EXISTING, &server->drive, &server->drive_fd);
+    sf_status status = sf_volume_open(drive, SF_VOLUME_SERVE, &server->store);
     bool missing = status == SF_NOT_FOUND;
-    SF_TRY(missing ? sf_path_open(server->options.drive, SF_VOLUME_CREATE, &server->drive,
-                                  &server->drive_fd)
-                   : status);
+    SF_TRY(missing ? sf_volume_open(drive, SF_VOLUME_CREATE_AND_SERVE, &server->store) : status);
+    server->facts.drive = server->store->location;
     if (missing)
         sf_warn(
             "%s is a new, empty store. If it should hold runs, stop the server and mount its drive",
-            server->drive);
-    server->facts.drive = server->drive;
-    /* The kernel lets go of this at a kill, so nothing is left to clean up. */
-    if (flock(server->drive_fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return sf_fail(SF_EXISTS, "another server uses %s. Stop it, or name another --drive",
-                       server->drive);
-    for (; server->engine_count < sf_min(sf_cpu_count(), SF_MAX_ENGINES); server->engine_count++)
-        SF_TRY(sf_engine_open(&server->engines[server->engine_count]));
-    return sf_tenants_place(&server->tenants, server->drive);
+            server->facts.drive);
+    return SF_OK;
 }
 
 static void share_out_descriptors(struct sf_server *server)
@@ -114,7 +102,7 @@ sf_status sf_server_start(const struct sf_server_options *options, struct sf_ser
     /* On loopback, under a key that everyone knows, encrypting would only cost time. */
     server->options.plain_data |= !options->keys;
     server->timeout_seconds = (double)options->timeout_seconds;
-    server->drive_fd = server->listen_fd = server->metrics_fd = -1;
+    server->listen_fd = server->metrics_fd = -1;
     sf_monitor_init(&server->monitor);
     sf_status status = start(server);
     if (status == SF_OK)
@@ -127,16 +115,6 @@ sf_status sf_server_start(const struct sf_server_options *options, struct sf_ser
 const struct sf_server_facts *sf_server_facts(const struct sf_server *server)
 {
     return &server->facts;
-}
-
-sf_status sf_server_check_drive(const struct sf_server *server)
-{
-    struct stat held, named;
-    if (fstat(server->drive_fd, &held) == 0 && stat(server->drive, &named) == 0 &&
-        held.st_dev == named.st_dev && held.st_ino == named.st_ino)
-        return SF_OK;
-    return sf_fail(SF_IO, "the server's drive has been unmounted, moved or replaced. Put it back, "
-                          "and restart the server");
 }
 
 bool sf_server_drain(struct sf_server *server)
@@ -160,15 +138,13 @@ void sf_server_stop(struct sf_server *server)
     if (server->doorman_started)
         pthread_join(server->doorman, NULL);
     sf_rdma_stop(server);
-    for (size_t i = 0; i < server->engine_count; i++)
-        server->engines[i]->destroy(server->engines[i]);
-    const int descriptors[] = {server->listen_fd, server->metrics_fd, server->drive_fd};
+    const int descriptors[] = {server->listen_fd, server->metrics_fd};
     for (size_t i = 0; i < SF_COUNT(descriptors); i++)
         if (descriptors[i] >= 0)
             close(descriptors[i]);
     sf_slots_close(&server->slots);
+    sf_volume_close(server->store);
     sf_tenants_free(&server->tenants);
     sf_monitor_destroy(&server->monitor);
-    free(server->drive);
     free(server);
 }

@@ -1,8 +1,5 @@
 #include "server/state.h"
-#include "volume/directory.h"
-#include "volume/path.h"
 
-#include <limits.h>
 #include <string.h>
 
 #define MIN_BEAT_SECONDS 0.1
@@ -39,30 +36,35 @@ static sf_status end_replaced(struct sf_connection *connection, const struct sf_
     return connection->broken ? sf_fail(SF_UNREACHABLE, "the connection was closed") : SF_OK;
 }
 
-static sf_status open_run(struct sf_connection *connection, const char *run, bool create,
-                          struct sf_engine *engine)
+static sf_status open_run(struct sf_connection *connection, const char *run, bool create)
 {
     struct sf_session *session = connection->session;
     struct sf_tenant *tenant = session->pass->tenant;
-    char directory[SF_MAX_RUN_BYTES + 1], path[2 * PATH_MAX];
+    struct sf_volume *store = connection->server->store;
+    char directory[SF_MAX_RUN_BYTES + 1], path[SF_FOLDER_BYTES];
     SF_TRY(sf_check_run(run, directory));
-    SF_TRY(sf_server_check_drive(connection->server));
-    snprintf(path, sizeof path, "%s/%s", tenant->directory, directory);
-    sf_status status = sf_directory_open(path, SF_VOLUME_EXISTING, engine, &session->volume);
-    if (status != SF_NOT_FOUND)
-        return status;
-    if (!create || session->pass->read_only)
+    snprintf(path, sizeof path, "%s/%s", tenant->name, directory);
+    bool may_create = create && !session->pass->read_only;
+    sf_status status = store->ops->open_folder(store, path, SF_VOLUME_EXISTING, &session->volume);
+    if (status == SF_NOT_FOUND && !may_create)
         return sf_fail(status,
                        "tenant %s has no run \"%s\"%s. Check the name, and the server's --drive",
                        tenant->name, run, create ? ", and this key may only read" : "");
-    SF_TRY(sf_tenant_reserve(tenant, 0));
-    status = sf_directory_open(path, SF_VOLUME_CREATE, engine, &session->volume);
-    sf_tenant_settle(tenant, 0);
+    bool is_new = status == SF_NOT_FOUND;
+    if (!is_new && (status != SF_OK || !may_create))
+        return status;
+    /* Even if it exists, since whoever made it may have been killed before it was durable. */
+    sf_volume_close(session->volume);
+    session->volume = NULL;
+    if (is_new)
+        SF_TRY(sf_tenant_reserve(tenant, store, 0));
+    status = store->ops->open_folder(store, path, SF_VOLUME_CREATE, &session->volume);
+    if (is_new)
+        sf_tenant_settle(tenant, 0);
     return status;
 }
 
-static sf_status enrol(struct sf_connection *connection, const struct sf_pass *pass,
-                       struct sf_engine **engine)
+static sf_status enrol(struct sf_connection *connection, const struct sf_pass *pass)
 {
     struct sf_server *server = connection->server;
     struct sf_session *session = sf_allocate(1, sizeof *session);
@@ -77,7 +79,6 @@ static sf_status enrol(struct sf_connection *connection, const struct sf_pass *p
         session->active_at = sf_now_seconds();
         session->next = server->sessions;
         server->sessions = connection->session = session;
-        *engine = server->engines[server->sessions_made++ % server->engine_count];
     } else {
         free(session);
     }
@@ -123,17 +124,11 @@ sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pas
     if (connection->server->draining)
         return sf_fail(SF_UNREACHABLE, "the server is shutting down");
 
-    struct sf_engine *engine;
     connection->beat_seconds = beat_seconds > MIN_BEAT_SECONDS ? beat_seconds : MIN_BEAT_SECONDS;
     sf_work_begin(connection);
-    SF_TRY(enrol(connection, pass, &engine));
+    SF_TRY(enrol(connection, pass));
     SF_TRY(end_replaced(connection, pass, &replaced));
-    SF_TRY(open_run(connection, run, create, engine));
-    /* Whoever made the directories may have been killed before it synced them. */
-    if (create && !pass->read_only) {
-        SF_TRY(sf_path_sync_parent(connection->session->volume->location));
-        SF_TRY(sf_path_sync(connection->server->drive_fd, connection->server->drive));
-    }
+    SF_TRY(open_run(connection, run, create));
     put_welcome(connection, out);
     return SF_OK;
 }

@@ -15,7 +15,6 @@
 #define SF_SERVER_STATE_H
 
 #include "base/system.h"
-#include "block/engine.h"
 #include "link/nic.h"
 #include "server/metrics.h"
 #include "server/server.h"
@@ -25,7 +24,7 @@
 
 #include <stdio.h>
 
-enum { SF_MAX_ENGINES = 8, SF_MAX_HANDLES = 4096 };
+enum { SF_MAX_HANDLES = 4096 };
 
 struct sf_handle {
     uint64_t number; /* 0 while the control connection has it to itself */
@@ -87,10 +86,8 @@ struct sf_server {
     struct sf_tenants tenants;
     struct sf_slots slots;
     struct sf_metrics metrics;
-    char *drive;
-    int drive_fd, listen_fd, metrics_fd;
-    struct sf_engine *engines[SF_MAX_ENGINES];
-    size_t engine_count;
+    struct sf_volume *store; /* its drives */
+    int listen_fd, metrics_fd;
     const struct sf_nic_ops *nic; /* or NULL */
     struct sf_rdma_listener listeners[SF_MAX_NICS];
     pthread_t doorman;
@@ -101,12 +98,9 @@ struct sf_server {
     struct sf_monitor monitor;
     struct sf_connection *connections; /* newest first */
     struct sf_session *sessions;
-    size_t descriptors, sessions_made; /* the first counts those held for tenants */
+    size_t descriptors; /* held for tenants */
     double complained_at;
 };
-
-/* Fails if the drive's path no longer leads to the directory that the server opened. */
-sf_status sf_server_check_drive(const struct sf_server *server);
 
 /* ---- doorman.c ---- */
 
@@ -165,9 +159,9 @@ sf_status sf_handle_settle(struct sf_connection *connection, uint64_t number,
 void sf_handle_restore(struct sf_connection *connection, struct sf_handle *handle, uint64_t number);
 void sf_handle_remove(struct sf_connection *connection, struct sf_handle *handle);
 
-/* Checks the request, and reads or writes `data` unless that is NULL. */
+/* Checks the request, and reads or writes the slot unless that is NULL. */
 sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, bool write,
-                             const struct sf_transfer *transfer, uint8_t *data);
+                             const struct sf_transfer *transfer, struct sf_server_slot *slot);
 
 /* ---- requests.c, transfer.c, http.c, metrics.c ---- */
 

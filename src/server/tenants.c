@@ -84,24 +84,12 @@ sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path)
     return SF_OK;
 }
 
-sf_status sf_tenants_place(struct sf_tenants *tenants, const char *drive)
-{
-    for (struct sf_tenant *tenant = tenants->first; tenant; tenant = tenant->next) {
-        char *directory;
-        if (asprintf(&directory, "%s/%s", drive, tenant->name) < 0)
-            return sf_fail_memory();
-        tenant->directory = directory;
-    }
-    return SF_OK;
-}
-
 void sf_tenants_free(struct sf_tenants *tenants)
 {
     while (tenants->first) {
         struct sf_tenant *tenant = tenants->first;
         tenants->first = tenant->next;
         sf_monitor_destroy(&tenant->space);
-        free(tenant->directory);
         free(tenant);
     }
     free(tenants->passes);

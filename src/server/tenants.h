@@ -1,20 +1,20 @@
-/* Who may use a server, and how much of its drive. Run RUN of tenant T is the directory
- * DRIVE/T/RUN. */
+/* Who may use a server, and how much of its drive. Run RUN of tenant T is the folder T/RUN. */
 #ifndef SF_SERVER_TENANTS_H
 #define SF_SERVER_TENANTS_H
 
 #include "base/system.h"
 #include "link/key.h"
+#include "link/run_name.h"
+#include "volume/volume.h"
 
 #include <stdatomic.h>
 
 struct sf_tenant {
     char name[SF_TENANT_BYTES];
-    char *directory;
     uint64_t quota_bytes; /* or 0 for none */
     struct sf_tenant *next;
 
-    /* Removals are not subtracted: the directory is measured again before anything is refused. */
+    /* Removals are not subtracted: the drives are measured again before anything is refused. */
     struct sf_monitor space;
     uint64_t charged_bytes, reserved_bytes;
 
@@ -39,7 +39,6 @@ struct sf_tenants {
 
 /* With no `keys_path` there is one tenant, whom anyone may be. Free them after a failure too. */
 sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path);
-sf_status sf_tenants_place(struct sf_tenants *tenants, const char *drive);
 void sf_tenants_free(struct sf_tenants *tenants);
 
 /* An sf_key_finder. The key is the start of its pass. */
@@ -52,17 +51,17 @@ static inline size_t sf_tenant_share(const struct sf_tenants *tenants, size_t to
 }
 
 /* Brackets the making of a file or a run. Settle only after SF_OK. */
-sf_status sf_tenant_reserve(struct sf_tenant *tenant, uint64_t bytes);
+sf_status sf_tenant_reserve(struct sf_tenant *tenant, struct sf_volume *store, uint64_t bytes);
 void sf_tenant_settle(struct sf_tenant *tenant, uint64_t bytes);
 
 struct sf_run_usage {
-    const char *directory_name;
+    char directory_name[SF_MAX_RUN_BYTES + 1]; /* first, so that these sort as names do */
     uint64_t bytes;
     int64_t newest_commit_ms, first_attempt_ms; /* since 1970, or 0 */
 };
 
-void sf_tenant_each_run(const struct sf_tenant *tenant,
-                        void (*visit)(void *context, const struct sf_run_usage *run),
-                        void *context);
+sf_status sf_tenant_each_run(const struct sf_tenant *tenant, struct sf_volume *store,
+                             void (*visit)(void *context, const struct sf_run_usage *run),
+                             void *context);
 
 #endif

@@ -13,6 +13,8 @@ sf_status sf_transfer_begin(struct sf_connection *connection, struct sf_frame *r
     transfer->size = sf_get_u32(&request->in);
     if (request->type != SF_FRAME_READ)
         sf_get_digests(&request->in, transfer);
+    transfer->careful =
+        request->type == SF_FRAME_READ && request->in.left > 0 && sf_get_u32(&request->in);
     SF_TRY(sf_check_request(connection, request));
     SF_TRY(
         sf_handle_transfer(connection, *number, request->type == SF_FRAME_WRITE, transfer, NULL));
@@ -77,7 +79,8 @@ static sf_status use_slot(struct sf_connection *connection, struct exchange *exc
 {
     uint8_t *data = exchange->slot->region.data;
     if (!exchange->write) {
-        SF_TRY(sf_handle_transfer(connection, exchange->number, false, &exchange->transfer, data));
+        SF_TRY(sf_handle_transfer(connection, exchange->number, false, &exchange->transfer,
+                                  exchange->slot));
         sf_transfer_digest(&exchange->transfer, data);
     }
     struct sf_encoder out = sf_frame_begin(SF_FRAME_MORE);
@@ -101,7 +104,8 @@ static sf_status use_slot(struct sf_connection *connection, struct exchange *exc
         return sf_complain(
             connection, SF_TROUBLE_DIGEST,
             sf_fail(SF_UNREACHABLE, "bytes were damaged on their way to the server"));
-    return sf_handle_transfer(connection, exchange->number, true, &exchange->transfer, data);
+    return sf_handle_transfer(connection, exchange->number, true, &exchange->transfer,
+                              exchange->slot);
 }
 
 static sf_status transfer(struct sf_connection *connection, struct sf_frame *request)

@@ -3,12 +3,8 @@
 #include "server/tenants.h"
 #include "store/name.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define SETTLE_SECONDS 30.0
 
@@ -18,62 +14,66 @@ static uint64_t cost_of(uint64_t bytes)
     return sf_max(bytes, SF_IO_ALIGN);
 }
 
-static DIR *open_listing(int parent, const char *name)
+struct runs {
+    struct sf_run_usage *all;
+    size_t count, capacity;
+    sf_status status;
+};
+
+static void merge(struct sf_run_usage *into, const struct sf_run_usage *other)
 {
-    int fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    DIR *stream = fd < 0 ? NULL : fdopendir(fd);
-    if (!stream && fd >= 0)
-        close(fd);
-    return stream;
+    into->bytes += other->bytes;
+    if (other->newest_commit_ms > into->newest_commit_ms)
+        into->newest_commit_ms = other->newest_commit_ms;
+    if (into->first_attempt_ms == 0 ||
+        (other->first_attempt_ms != 0 && other->first_attempt_ms < into->first_attempt_ms))
+        into->first_attempt_ms = other->first_attempt_ms;
 }
 
-static bool is_kind(const char *file, enum sf_kind kind)
+static void add_to_run(void *context, const struct sf_stored *stored)
 {
-    char text[SF_SEGMENT_NAME_BYTES];
-    const char *suffix = strrchr(file, '.');
-    struct sf_name name;
-    return suffix && strcmp(suffix, ".sf") == 0 &&
-           snprintf(text, sizeof text, "%.*s", (int)(suffix - file), file) > 0 &&
-           sf_name_parse(text, &name) && name.kind == kind;
+    struct runs *runs = context;
+    struct sf_run_usage usage = {
+        .bytes = stored->bytes,
+        .newest_commit_ms = sf_name_is(stored->name, SF_KIND_COMMIT) ? stored->time_ms : 0,
+        .first_attempt_ms = sf_name_is(stored->name, SF_KIND_ATTEMPT) ? stored->time_ms : 0};
+    snprintf(usage.directory_name, sizeof usage.directory_name, "%s",
+             strchr(stored->folder, '/') + 1);
+    if (runs->count > 0 &&
+        strcmp(runs->all[runs->count - 1].directory_name, usage.directory_name) == 0)
+        merge(&runs->all[runs->count - 1], &usage);
+    else if (runs->status == SF_OK &&
+             (runs->status = sf_grow(&runs->all, runs->count, &runs->capacity, sizeof usage)) ==
+                 SF_OK)
+        runs->all[runs->count++] = usage;
 }
 
-static void measure(DIR *files, struct sf_run_usage *run)
+static int run_order(const void *a, const void *b)
 {
-    for (const struct dirent *file; (file = readdir(files));) {
-        struct stat about;
-        if (fstatat(dirfd(files), file->d_name, &about, 0) != 0 || !S_ISREG(about.st_mode))
-            continue;
-        run->bytes += cost_of((uint64_t)about.st_size);
-        int64_t time_ms = about.st_mtim.tv_sec * 1000 + about.st_mtim.tv_nsec / 1000000;
-        if (time_ms > run->newest_commit_ms && is_kind(file->d_name, SF_KIND_COMMIT))
-            run->newest_commit_ms = time_ms;
-        if ((run->first_attempt_ms == 0 || time_ms < run->first_attempt_ms) &&
-            is_kind(file->d_name, SF_KIND_ATTEMPT))
-            run->first_attempt_ms = time_ms;
+    return strcmp(a, b);
+}
+
+sf_status sf_tenant_each_run(const struct sf_tenant *tenant, struct sf_volume *store,
+                             void (*visit)(void *context, const struct sf_run_usage *run),
+                             void *context)
+{
+    struct runs runs = {0};
+    store->ops->survey(store, tenant->name, add_to_run, &runs);
+    /* A run comes once from each drive. */
+    sf_sort(runs.all, runs.count, sizeof *runs.all, run_order);
+    for (size_t i = 0; runs.status == SF_OK && i < runs.count; i++) {
+        if (i + 1 < runs.count && run_order(&runs.all[i], &runs.all[i + 1]) == 0)
+            merge(&runs.all[i + 1], &runs.all[i]);
+        else
+            visit(context, &runs.all[i]);
     }
+    free(runs.all);
+    return runs.status;
 }
 
-void sf_tenant_each_run(const struct sf_tenant *tenant,
-                        void (*visit)(void *context, const struct sf_run_usage *run), void *context)
+static void add_bytes(void *total, const struct sf_stored *stored)
 {
-    DIR *runs = open_listing(AT_FDCWD, tenant->directory);
-    if (!runs)
-        return;
-    for (const struct dirent *entry; (entry = readdir(runs));) {
-        DIR *files = entry->d_name[0] == '.' ? NULL : open_listing(dirfd(runs), entry->d_name);
-        if (!files)
-            continue;
-        struct sf_run_usage run = {.directory_name = entry->d_name, .bytes = cost_of(0)};
-        measure(files, &run);
-        closedir(files);
-        visit(context, &run);
-    }
-    closedir(runs);
-}
-
-static void add_run(void *total, const struct sf_run_usage *run)
-{
-    *(uint64_t *)total += run->bytes;
+    *(uint64_t *)total += stored->bytes;
 }
 
 static bool fits(const struct sf_tenant *tenant, uint64_t bytes)
@@ -81,7 +81,7 @@ static bool fits(const struct sf_tenant *tenant, uint64_t bytes)
     return tenant->charged_bytes + tenant->reserved_bytes + cost_of(bytes) <= tenant->quota_bytes;
 }
 
-sf_status sf_tenant_reserve(struct sf_tenant *tenant, uint64_t bytes)
+sf_status sf_tenant_reserve(struct sf_tenant *tenant, struct sf_volume *store, uint64_t bytes)
 {
     if (tenant->quota_bytes == 0)
         return SF_OK;
@@ -93,7 +93,7 @@ sf_status sf_tenant_reserve(struct sf_tenant *tenant, uint64_t bytes)
         continue;
     if (!fits(tenant, bytes)) {
         tenant->charged_bytes = 0;
-        sf_tenant_each_run(tenant, add_run, &tenant->charged_bytes);
+        store->ops->survey(store, tenant->name, add_bytes, &tenant->charged_bytes);
     }
     sf_status status = SF_OK;
     if (fits(tenant, bytes))

@@ -79,6 +79,14 @@ bool sf_name_parse(const char *text, struct sf_name *name)
     return strcmp(sf_name_format(name).text, text) == 0;
 }
 
+bool sf_name_is(const char *text, enum sf_kind kind)
+{
+    char whole[SF_SEGMENT_NAME_BYTES];
+    snprintf(whole, sizeof whole, "%.*s", (int)strcspn(text, SF_STRIPE_MARKS), text);
+    struct sf_name name;
+    return sf_name_parse(whole, &name) && name.kind == kind;
+}
+
 int sf_id_order(struct sf_id a, struct sf_id b)
 {
     return a.attempt != b.attempt     ? SF_COMPARE(a.attempt, b.attempt)

@@ -37,6 +37,9 @@ struct sf_name_text sf_name_for_trial(void);
 
 bool sf_name_parse(const char *text, struct sf_name *name);
 
+/* Also for a stripe of such a segment, which is all that a server or a drive may see of it. */
+bool sf_name_is(const char *text, enum sf_kind kind);
+
 /* Oldest first. Steps never fall within an attempt, so this is by attempt and then by step. */
 int sf_id_order(struct sf_id a, struct sf_id b);
 int sf_name_order(const void *a, const void *b);

@@ -1,6 +1,8 @@
 #include "volume/directory.h"
 
+#include "base/system.h"
 #include "base/util.h"
+#include "block/engine.h"
 #include "volume/path.h"
 
 #include <dirent.h>
@@ -8,15 +10,21 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
+
+enum { MAX_ENGINES = 8 };
 
 struct directory {
     struct sf_volume base;
     int fd;
     struct sf_engine *engine;
-    bool owns_engine;
+    /* Its own. A server's drive has several, and lends them to its folders in turn. */
+    struct sf_engine *engines[MAX_ENGINES];
+    size_t engine_count;
+    atomic_size_t folders_opened;
     atomic_bool direct;
 };
 
@@ -80,11 +88,21 @@ static void leave(struct sf_segment *segment)
     free(segment);
 }
 
+/* Someone may have removed the part, and started another of that name. */
+static bool has_its_name(struct sf_segment *segment)
+{
+    struct stat held, named;
+    return fstat(file_of(segment)->file.descriptor.fd, &held) == 0 &&
+           fstatat(directory_of(segment->volume)->fd, file_name(segment->name, false).text, &named,
+                   0) == 0 &&
+           held.st_ino == named.st_ino;
+}
+
 static void close_segment(struct sf_segment *segment)
 {
     int directory = directory_of(segment->volume)->fd;
     struct file_name name = file_name(segment->name, false);
-    bool unsealed = file_of(segment)->unsealed;
+    bool unsealed = file_of(segment)->unsealed && has_its_name(segment);
     leave(segment);
     if (unsealed)
         unlinkat(directory, name.text, 0);
@@ -106,7 +124,7 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
 {
     struct directory *self = directory_of(volume);
     struct file_segment *file;
-    SF_TRY(open_file(self, name, false, O_WRONLY | O_CREAT | O_EXCL, &file));
+    SF_TRY(open_file(self, name, false, O_RDWR | O_CREAT | O_EXCL, &file));
     sf_file_try_direct(&file->file);
     file->base.size = size;
     sf_status status = reserve(file->file.descriptor.fd, name, size);
@@ -187,6 +205,11 @@ static sf_status seal(struct sf_segment *segment)
         return sf_fail_errno(errno, "cannot sync %s", segment->name);
     if (!atomic_load(&self->direct))
         posix_fadvise(file->file.descriptor.fd, 0, 0, POSIX_FADV_DONTNEED);
+    if (!has_its_name(segment))
+        return sf_fail(SF_NOT_FOUND,
+                       "cannot seal %s: it has been removed. Check what else uses the location, "
+                       "and that its drive is mounted",
+                       segment->name);
     if (rename_exclusive(self->fd, file_name(segment->name, false).text,
                          file_name(segment->name, true).text) != 0)
         return sf_fail_errno(errno, "cannot seal %s", segment->name);
@@ -258,12 +281,100 @@ static const char *describe(struct sf_volume *volume)
 static void destroy(struct sf_volume *volume)
 {
     struct directory *self = directory_of(volume);
-    if (self->owns_engine)
-        self->engine->destroy(self->engine);
+    for (size_t i = 0; i < self->engine_count; i++)
+        self->engines[i]->destroy(self->engines[i]);
     if (self->fd >= 0)
         close(self->fd);
     free(self->base.location);
     free(self);
+}
+
+/* ---- As a server's drive ---- */
+
+static DIR *open_listing(int parent, const char *name)
+{
+    int fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *stream = fd < 0 ? NULL : fdopendir(fd);
+    if (!stream && fd >= 0)
+        close(fd);
+    return stream;
+}
+
+static sf_status keep_if_sealed(void *kept, const char *name, bool sealed)
+{
+    if (sealed)
+        memcpy(kept, name, SF_SEGMENT_NAME_BYTES);
+    return SF_OK;
+}
+
+/* Empty files and runs are not free. */
+static void survey_run(DIR *files, const char *folder, sf_stored_visitor visit, void *context)
+{
+    visit(context, &(struct sf_stored){.folder = folder, .name = "", .bytes = SF_IO_ALIGN});
+    for (const struct dirent *file; (file = readdir(files));) {
+        struct stat about;
+        if (fstatat(dirfd(files), file->d_name, &about, 0) != 0 || !S_ISREG(about.st_mode))
+            continue;
+        char name[SF_SEGMENT_NAME_BYTES] = "";
+        (void)visit_file(file->d_name, keep_if_sealed, name);
+        visit(context,
+              &(struct sf_stored){folder, name, sf_max((uint64_t)about.st_size, SF_IO_ALIGN),
+                                  about.st_mtim.tv_sec * 1000 + about.st_mtim.tv_nsec / 1000000});
+    }
+}
+
+static void survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                   void *context)
+{
+    DIR *entries = open_listing(directory_of(volume)->fd, tenant ? tenant : ".");
+    if (!entries)
+        return;
+    for (const struct dirent *entry; (entry = readdir(entries));) {
+        if (entry->d_name[0] == '.')
+            continue;
+        if (!tenant) {
+            survey(volume, entry->d_name, visit, context);
+            continue;
+        }
+        char folder[SF_FOLDER_BYTES];
+        DIR *files = open_listing(dirfd(entries), entry->d_name);
+        if (files &&
+            snprintf(folder, sizeof folder, "%s/%s", tenant, entry->d_name) < SF_FOLDER_BYTES)
+            survey_run(files, folder, visit, context);
+        if (files)
+            closedir(files);
+    }
+    closedir(entries);
+}
+
+static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
+{
+    int fd = directory_of(volume)->fd;
+    struct stat held, named;
+    struct statvfs space;
+    if (fstat(fd, &held) != 0 || stat(volume->location, &named) != 0 ||
+        held.st_dev != named.st_dev || held.st_ino != named.st_ino || fstatvfs(fd, &space) != 0)
+        return sf_fail(SF_IO, "the server's drive has been unmounted, moved or replaced. Put it "
+                              "back, and restart the server");
+    *free_bytes = access(volume->location, W_OK) != 0 ? 0
+                  : space.f_blocks == 0               ? INT64_MAX / 1024
+                                                      : (uint64_t)space.f_bavail * space.f_frsize;
+    return SF_OK;
+}
+
+static sf_status open_with(const char *path, enum sf_volume_mode mode, struct sf_engine *engine,
+                           struct sf_volume **volume);
+
+static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
+                             struct sf_volume **folder)
+{
+    struct directory *self = directory_of(volume);
+    uint64_t unused;
+    SF_TRY(examine(volume, &unused));
+    char whole[2 * PATH_MAX];
+    snprintf(whole, sizeof whole, "%s/%s", volume->location, path);
+    return open_with(whole, mode, self->engines[self->folders_opened++ % self->engine_count],
+                     folder);
 }
 
 static const struct sf_volume_ops directory_ops = {
@@ -279,27 +390,51 @@ static const struct sf_volume_ops directory_ops = {
     .destroy = destroy,
     .leave = leave,
     .resume = resume,
+    .open_folder = open_folder,
+    .survey = survey,
+    .examine = examine,
 };
 
-sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_engine *engine,
-                            struct sf_volume **volume)
+static sf_status start(struct directory *self, const char *path, enum sf_volume_mode mode)
+{
+    struct stat about;
+    SF_TRY(sf_path_open(path, mode, &self->base.location, &self->fd));
+    if (self->engine)
+        return SF_OK;
+    if (fstat(self->fd, &about) == 0)
+        self->base.hardware = sf_hardware_of(about.st_dev);
+    bool served = mode & SF_VOLUME_SERVE;
+    /* The kernel lets go of this at a kill, so nothing is left to clean up. */
+    if (served && flock(self->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return sf_fail(SF_EXISTS, "another server uses %s. Stop it, or name another --drive",
+                       self->base.location);
+    for (size_t wanted = served ? sf_min(sf_cpu_count(), MAX_ENGINES) : 1;
+         self->engine_count < wanted; self->engine_count++)
+        SF_TRY(sf_engine_open(&self->engines[self->engine_count]));
+    self->engine = self->engines[0];
+    return SF_OK;
+}
+
+/* `engine` is borrowed. With NULL, the volume starts its own. */
+static sf_status open_with(const char *path, enum sf_volume_mode mode, struct sf_engine *engine,
+                           struct sf_volume **volume)
 {
     struct directory *self = sf_allocate(1, sizeof *self);
     if (!self)
         return sf_fail_memory();
     self->base.ops = &directory_ops;
     self->fd = -1;
-    atomic_init(&self->direct, true);
-    sf_status status = sf_path_open(path, mode, &self->base.location, &self->fd);
     self->engine = engine;
-    if (status == SF_OK && !engine) {
-        status = sf_engine_open(&self->engine);
-        self->owns_engine = status == SF_OK;
-    }
-    if (status != SF_OK) {
+    atomic_init(&self->direct, true);
+    sf_status status = start(self, path, mode);
+    if (status == SF_OK)
+        *volume = &self->base;
+    else
         destroy(&self->base);
-        return status;
-    }
-    *volume = &self->base;
-    return SF_OK;
+    return status;
+}
+
+sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume)
+{
+    return open_with(path, mode, NULL, volume);
 }

@@ -2,11 +2,8 @@
 #ifndef SF_VOLUME_DIRECTORY_H
 #define SF_VOLUME_DIRECTORY_H
 
-#include "block/engine.h"
 #include "volume/volume.h"
 
-/* `engine` is borrowed. With NULL, the volume starts its own. */
-sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_engine *engine,
-                            struct sf_volume **volume);
+sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume);
 
 #endif

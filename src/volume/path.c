@@ -1,7 +1,9 @@
 #include "volume/path.h"
 
 #include "base/log.h"
+#include "volume/mounts.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -25,18 +27,6 @@ sf_status sf_path_sync(int fd, const char *path)
     return SF_OK;
 }
 
-sf_status sf_path_sync_parent(const char *path)
-{
-    char parent[PATH_MAX + sizeof "/.."];
-    snprintf(parent, sizeof parent, "%s/..", path);
-    int fd = openat(AT_FDCWD, parent, DIRECTORY_FLAGS);
-    if (fd < 0)
-        return sf_fail_errno(errno, "cannot open the directory above %s", path);
-    sf_status status = sf_path_sync(fd, parent);
-    close(fd);
-    return status;
-}
-
 static sf_status make_directories(char *path)
 {
     for (char *end = path + 1;; end++) {
@@ -44,9 +34,7 @@ static sf_status make_directories(char *path)
         if (letter != '/' && letter != '\0')
             continue;
         *end = '\0';
-        if (mkdir(path, 0777) == 0)
-            SF_TRY(sf_path_sync_parent(path));
-        else if (errno != EEXIST)
+        if (mkdir(path, 0777) != 0 && errno != EEXIST)
             return sf_fail_errno(errno, "cannot create the directory %s", path);
         *end = letter;
         if (letter == '\0')
@@ -54,21 +42,66 @@ static sf_status make_directories(char *path)
     }
 }
 
-sf_status sf_path_open(const char *path, enum sf_volume_mode mode, char **resolved, int *fd)
+/* All of them, since whoever made one may have been killed before this. */
+static sf_status sync_ancestors(int fd, const char *resolved)
+{
+    char path[PATH_MAX];
+    struct stat own, above;
+    snprintf(path, sizeof path, "%s", resolved);
+    if (fstat(fd, &own) != 0)
+        return sf_fail_errno(errno, "cannot stat %s", path);
+    for (char *slash; path[1] && (slash = strrchr(path, '/'));) {
+        slash[slash == path] = '\0';
+        /* One that this user cannot write to holds nothing that this user made. */
+        if (stat(path, &above) != 0 || above.st_dev != own.st_dev || access(path, R_OK | W_OK) != 0)
+            break;
+        int parent = openat(AT_FDCWD, path, DIRECTORY_FLAGS);
+        if (parent < 0)
+            return sf_fail_errno(errno, "cannot open %s", path);
+        sf_status status = sf_path_sync(parent, path);
+        close(parent);
+        SF_TRY(status);
+    }
+    return SF_OK;
+}
+
+static bool holds_nothing(const char *path)
+{
+    DIR *stream = opendir(path);
+    if (!stream)
+        return errno == ENOENT;
+    const struct dirent *entry;
+    while ((entry = readdir(stream)) && strspn(entry->d_name, ".") == strlen(entry->d_name))
+        continue;
+    closedir(stream);
+    return !entry;
+}
+
+sf_status sf_path_expand(const char *path, char expanded[PATH_MAX])
 {
     bool at_home = path[0] == '~' && (path[1] == '/' || path[1] == '\0');
     const char *home = at_home ? getenv("HOME") : "";
     if (!home || (at_home && !*home))
         return sf_fail(SF_INVALID, "cannot expand %s: HOME is not set. Give the full path", path);
-    char expanded[PATH_MAX];
-    if (snprintf(expanded, sizeof expanded, "%s%s", home, path + at_home) >= (int)sizeof expanded)
+    if (snprintf(expanded, PATH_MAX, "%s%s", home, path + at_home) >= PATH_MAX)
         return sf_fail_errno(ENAMETOOLONG, "cannot open %.60s...", path);
+    return SF_OK;
+}
 
+sf_status sf_path_open(const char *path, enum sf_volume_mode mode, char **resolved, int *fd)
+{
+    char expanded[PATH_MAX];
+    SF_TRY(sf_path_expand(path, expanded));
+    bool is_new = holds_nothing(expanded);
+    if (is_new)
+        SF_TRY(sf_check_mounted(expanded));
     *fd = openat(AT_FDCWD, expanded, DIRECTORY_FLAGS);
-    if (*fd < 0 && errno == ENOENT && mode == SF_VOLUME_CREATE) {
+    if (*fd < 0 && errno == ENOENT && mode & SF_VOLUME_CREATE) {
         SF_TRY(make_directories(expanded));
         *fd = openat(AT_FDCWD, expanded, DIRECTORY_FLAGS);
     }
     *resolved = *fd < 0 ? NULL : realpath(expanded, NULL);
-    return *resolved ? SF_OK : sf_fail_errno(errno, "cannot open %s", path);
+    if (!*resolved)
+        return sf_fail_errno(errno, "cannot open %s", path);
+    return is_new && mode & SF_VOLUME_CREATE ? sync_ancestors(*fd, *resolved) : SF_OK;
 }

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "volume/directory.h"
+#include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
 
 #include <stdio.h>
@@ -24,12 +25,14 @@ sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct 
                        "cannot use %s: a server's address starts with sf://. Pass it as a string, "
                        "since a path drops the second slash",
                        location);
+    if (sf_is_raw(location))
+        return sf_raw_open(location, mode, volume);
     if (is_address(location))
         return sf_fail(SF_UNSUPPORTED,
                        "cannot use %s: stillframe has no such kind of store. Name a directory, or "
                        "a server as sf://HOST/RUN",
                        location);
-    return sf_directory_open(location, mode, NULL, volume);
+    return sf_directory_open(location, mode, volume);
 }
 
 void sf_volume_close(struct sf_volume *volume)

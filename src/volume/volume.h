@@ -4,11 +4,24 @@
 
 #include "block/io.h"
 
-enum { SF_SEGMENT_NAME_BYTES = 128 };
+enum { SF_SEGMENT_NAME_BYTES = 128, SF_FOLDER_BYTES = 384 };
+
+/* What follows a segment's name in its stripes': the first for a client, the second for a server.
+ */
+#define SF_STRIPE_MARKS "_+"
+
+enum sf_volume_mode {
+    SF_VOLUME_EXISTING = 0,
+    SF_VOLUME_CREATE = 1,
+    SF_VOLUME_SERVE = 2, /* as a server's drive, which no other server may have */
+    SF_VOLUME_CREATE_AND_SERVE = SF_VOLUME_CREATE | SF_VOLUME_SERVE
+};
 
 struct sf_volume {
     const struct sf_volume_ops *ops;
     char *location;
+    uint64_t hardware; /* the same for volumes that would fail together: a drive, or a host */
+    bool redundant;    /* it keeps more than one copy */
 };
 
 struct sf_segment {
@@ -18,6 +31,18 @@ struct sf_segment {
 };
 
 typedef sf_status (*sf_segment_visitor)(void *context, const char *name, bool sealed);
+
+/* A run, or one of its files. */
+struct sf_stored {
+    const char *folder; /* TENANT/RUN */
+    const char *name;   /* "" unless it is a sealed segment */
+    uint64_t bytes;
+    int64_t time_ms; /* since 1970 */
+};
+
+typedef void (*sf_stored_visitor)(void *context, const struct sf_stored *stored);
+
+struct sf_audit;
 
 /* All may be called from several threads at once. */
 struct sf_volume_ops {
@@ -52,17 +77,33 @@ struct sf_volume_ops {
     sf_status (*resume)(struct sf_volume *volume, const char *name, struct sf_segment **segment,
                         bool *sealed);
 
+    /* ---- Only for a server's drive ---- */
+
+    /* Opens TENANT/RUN as a volume, which must be closed before this one. */
+    sf_status (*open_folder)(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
+                             struct sf_volume **folder);
+    /* Visits what a tenant has, or with NULL all do; each run at least once. `visit` may do no I/O.
+     */
+    void (*survey)(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                   void *context);
+    /* Fails if the drive is gone. One that cannot be written has no bytes free. */
+    sf_status (*examine)(struct sf_volume *volume, uint64_t *free_bytes);
+
+    /* ---- Only for a volume that has, or may have, several copies ---- */
+
+    /* As sf_audit_segment(). */
+    sf_status (*audit)(struct sf_volume *volume, const char *name, struct sf_audit *audit);
+
     /* ---- Only for a volume across a network ---- */
 
     /* Whether a NIC can move bytes of this GPU memory; with no `data`, whether it might. */
     bool (*reaches)(struct sf_volume *volume, struct sf_region *region);
     /* One try. */
     bool (*answers)(struct sf_volume *volume);
-    /* Fills in `transport` and `route`. */
+
+    /* Or NULL. Fills in `transport` and `route`. */
     void (*describe_route)(struct sf_volume *volume, struct sf_stats *stats);
 };
-
-enum sf_volume_mode { SF_VOLUME_EXISTING, SF_VOLUME_CREATE };
 
 sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);
 void sf_volume_close(struct sf_volume *volume);

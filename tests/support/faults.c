@@ -72,7 +72,9 @@ WRAP(int, openat, int directory, const char *path, int flags, mode_t mode)
 
 WRAP(int, mkdir, const char *path, mode_t mode)
 {
-    return struck() ? -1 : change_directory(true, __real_mkdir(path, mode));
+    int result = struck() ? -1 : __real_mkdir(path, mode);
+    faults.directory_dirty |= result == 0;
+    return result;
 }
 
 WRAP(DIR *, fdopendir, int fd)

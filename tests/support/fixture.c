@@ -204,3 +204,15 @@ void flip_bit(const char *path, uint64_t bit)
     REQUIRE(byte != EOF && fseek(file, -1, SEEK_CUR) == 0);
     REQUIRE(fputc(byte ^ 1 << bit % 8, file) != EOF && fclose(file) == 0);
 }
+
+void make_blank_file(const char *path, uint64_t bytes)
+{
+    write_text(path, "");
+    REQUIRE(truncate(path, (off_t)bytes) == 0);
+}
+
+void write_text(const char *path, const char *text)
+{
+    FILE *file = fopen(path, "we");
+    REQUIRE(file && fputs(text, file) != EOF && fclose(file) == 0);
+}

@@ -79,4 +79,8 @@ size_t count_files(const char *words);
 const char *file_path(const char *words, size_t index);
 void flip_bit(const char *path, uint64_t bit);
 
+/* A blank file that stands for a drive. */
+void make_blank_file(const char *path, uint64_t bytes);
+void write_text(const char *path, const char *text);
+
 #endif

@@ -224,7 +224,7 @@ sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
     struct sf_remote *remote = sf_allocate(1, sizeof *remote);
     if (!remote)
         return sf_fail_memory();
-    remote->base = (struct sf_volume){&remote_ops, strdup(location)};
+    remote->base = (struct sf_volume){.ops = &remote_ops, .location = strdup(location)};
     remote->mode = mode;
     sf_monitor_init(&remote->monitor);
     pthread_mutex_init(&remote->turn, NULL);

@@ -103,6 +103,8 @@ static sf_status exchange(struct sf_stream *stream, uint64_t handle, struct sf_p
     sf_put_u32(&out, piece->transfer.size);
     if (piece->write)
         sf_put_digests(&out, &piece->transfer);
+    else
+        sf_put_u32(&out, piece->transfer.careful);
     SF_TRY(sf_frame_ask(&stream->channel, &out, &reply));
     struct grant grant;
     grant.address = sf_get_u64(&reply.in);

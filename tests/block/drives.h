@@ -5,6 +5,7 @@
 #include "block/disk.h"
 #include "support/fixture.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 /* The module of this build, which lies one directory above the tests. */
@@ -39,8 +40,9 @@ static inline const char *blank_image(size_t number, uint64_t size)
     static char resolved[PATH_MAX];
     char path[2 * PATH_MAX];
     snprintf(path, sizeof path, "%s-%zu.img", location, number);
-    make_image(path, size);
-    REQUIRE(realpath(path, resolved));
+    int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    REQUIRE(fd >= 0 && ftruncate(fd, (off_t)size) == 0 && realpath(path, resolved));
+    close(fd);
     return resolved;
 }
 

@@ -128,11 +128,12 @@ struct sf_options {
     const char *meta;       /* JSON recorded with each snapshot, or NULL */
     enum sf_start start;
     uint64_t outage_seconds; /* how long SF_AUTO goes on without its server */
+    uint64_t copies; /* of each snapshot, on a location's members; it never lowers a run's */
 };
 
 #define SF_OPTIONS_DEFAULT                                                                         \
     {                                                                                              \
-        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME, 1800    \
+        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME, 1800, 1 \
     }
 
 /* Names a snapshot. NULL, or a negative step with no tag, means the newest intact one. */
@@ -161,7 +162,10 @@ struct sf_stats {
 
 typedef struct sf_checkpointer sf_checkpointer;
 
-/* `location` is a directory or sf://HOST/RUN, and is created if missing. `options` may be NULL. */
+/*
+ * `location` is a directory, RAW-DRIVE/RUN or sf://HOST/RUN; or several, as mirror:A,B or
+ * sf://A,B/RUN. It is created if missing. `options` may be NULL.
+ */
 SF_API sf_status sf_open(const char *location, const struct sf_options *options,
                          sf_checkpointer **checkpointer);
 

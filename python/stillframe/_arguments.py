@@ -5,6 +5,7 @@ import json
 import math
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,18 +14,21 @@ from ._errors import UsageError
 Path = str | bytes | os.PathLike[str]
 Location = Path | Sequence[Path]
 
+_MIRROR = b"mirror:"
 _MAX_NUMBER = 2**63 - 1
 _MAX_META_DEPTH = 100
 
 
 def location(given: Location) -> bytes:
-    if isinstance(given, (list, tuple)):
-        if len(given) != 1:
-            raise UsageError(
-                f"the location lists {len(given)} paths, and this version stores a run in one "
-                "directory. Name one"
-            )
-        given = given[0]
+    if not isinstance(given, (list, tuple)):
+        return _path(given)
+    if not given:
+        raise UsageError("the location is an empty list. Name a directory")
+    members = [_path(member) for member in given]
+    return members[0] if len(members) == 1 else _mirror(members)
+
+
+def _path(given: Any) -> bytes:
     if not isinstance(given, (str, bytes, os.PathLike)):
         raise UsageError(
             f"the location is a {type(given).__name__}, not a path. Name a directory; the order "
@@ -36,9 +40,20 @@ def location(given: Location) -> bytes:
     return path
 
 
+def _mirror(members: Iterable[bytes]) -> bytes:
+    return _MIRROR + b",".join(re.sub(rb"[,\\]", rb"\\\g<0>", member) for member in members)
+
+
 def canonical(path: bytes) -> bytes:
     """The same for two spellings of one location, and still right after a chdir()."""
-    return path.rstrip(b"/") if path.lower().startswith(b"sf://") else os.path.realpath(path)
+    if path.startswith(_MIRROR):
+        escaped = re.findall(rb"(?:\\[,\\]|[^,])+", path[len(_MIRROR) :])
+        members = (re.sub(rb"\\([,\\])", rb"\1", member) for member in escaped)
+        return _mirror(sorted(canonical(os.path.expanduser(member)) for member in members))
+    if path.lower().startswith(b"sf://"):
+        hosts, slash, run = path[len(b"sf://") :].rstrip(b"/").partition(b"/")
+        return b"sf://" + b",".join(sorted(hosts.split(b","))) + slash + run
+    return path.rstrip(b"/") if path.startswith(b"spdk://") else os.path.realpath(path)
 
 
 def whole_number(name: str, given: Any, least: int, otherwise: str = "") -> int:

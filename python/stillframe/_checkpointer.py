@@ -41,8 +41,6 @@ class Checkpointer:
         outage_seconds: int = 1800,
     ) -> None:
         path = _arguments.location(location)
-        if copies != 1:
-            raise UsageError(f"copies is {copies!r}, and this version keeps one. Leave it out")
         if compress:
             raise UsageError(f"compress is {compress!r}, and this version cannot. Leave it out")
         number = _arguments.optional_number
@@ -58,6 +56,7 @@ class Checkpointer:
             meta=_arguments.meta(meta),
             start=_native.START_FRESH if fresh else _native.START_RESUME,
             outage_seconds=_arguments.whole_number("outage_seconds", outage_seconds, 0),
+            copies=_arguments.whole_number("copies", copies, 1),
         )
         if _frameworks.if_in_use("torch"):
             _frameworks.named("torch_objects").check_one_process()

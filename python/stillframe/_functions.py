@@ -19,7 +19,14 @@ from ._reader import Reader, Reading
 _STAGING_BYTES = 128 * 2**20
 
 
-def save(obj: Any, location: _arguments.Location, step: int = 0, *, tag: str | None = None) -> None:
+def save(
+    obj: Any,
+    location: _arguments.Location,
+    step: int = 0,
+    *,
+    tag: str | None = None,
+    copies: int = 1,
+) -> None:
     """Adds `obj` to the run at `location`, and returns once it is durable. It prunes nothing."""
     path = _arguments.location(location)
     step = _arguments.whole_number("the step", step, 0)
@@ -34,6 +41,7 @@ def save(obj: Any, location: _arguments.Location, step: int = 0, *, tag: str | N
         every=1,
         staging_bytes=_STAGING_BYTES,
         start=_native.START_APPEND,
+        copies=_arguments.whole_number("copies", copies, 1),
     )
     with collector_paused():
         capture, encoder, handle = Capture(), Encoder(), ctypes.c_void_p()

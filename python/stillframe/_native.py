@@ -72,6 +72,7 @@ class Options(Structure):
         ("meta", c_char_p),
         ("start", c_int),
         ("outage_seconds", c_uint64),
+        ("copies", c_uint64),
     )
 
 

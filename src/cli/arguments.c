@@ -26,7 +26,8 @@ static const struct known_option {
      .help = "remove untagged snapshots that a later job left behind"},
     {OPTION_DAMAGED, FLAG, "damaged", .help = "read every snapshot, and remove the damaged ones"},
     {OPTION_DRY_RUN, FLAG, "dry-run", .help = "say what would be done, and change nothing"},
-    {OPTION_DRIVE, TEXT, "drive", "DIR", "where the runs are stored", .offset = AT(server.drive)},
+    {OPTION_DRIVE, LIST, "drive", "DIR", "for each directory or raw drive that stores the runs",
+     .offset = 0},
     {OPTION_LISTEN, TEXT, "listen", "HOST:PORT",
      "the address (127.0.0.1:7411); any but loopback needs --keys", .offset = AT(server.listen)},
     {OPTION_KEYS, TEXT, "keys", "FILE", "lines of TENANT HEX-KEY [read-only] [quota=SIZE]",
@@ -42,8 +43,19 @@ static const struct known_option {
     {OPTION_PLAIN_DATA, FLAG, "plain-data", .help = "do not encrypt snapshots that go over TCP"},
     {OPTION_TIMEOUT, NUMBER, "timeout", "SECONDS", "drop a client that is silent this long (30)",
      AT(server.timeout_seconds), 1, 3600},
-    {OPTION_COPIES, NUMBER, "copies", "N", "of each snapshot; this version keeps 1", AT(copies), 1,
-     1},
+    {OPTION_COPIES, NUMBER, "copies", "N", "of each snapshot, on several members (as before, or 1)",
+     AT(mirror.copies), 1, SF_MAX_MEMBERS},
+    {OPTION_REPLACE, FLAG, "replace",
+     .help = "give up the absent members; empty ones take their place"},
+    {OPTION_ACCEPT_LOSS, FLAG, "accept-loss",
+     .help = "with --replace, even if snapshots go with them"},
+    {OPTION_HOST, TEXT, "host", "NAME", "clients keep copies apart by this (the machine)",
+     .offset = AT(server.host)},
+    {OPTION_SCRUB_RATE, BYTES, "scrub-rate", "SIZE",
+     "the most that the scrub reads in a second (256M)",
+     .offset = AT(server.scrub_bytes_per_second)},
+    {OPTION_SCRUB_EVERY, NUMBER, "scrub-every", "SECONDS",
+     "from one scrub to the next (604800, a week)", AT(server.scrub_seconds), 1, INT64_MAX},
     {OPTION_CLIENTS, NUMBER, "clients", "N", "how many at once (1)", AT(clients), 1, 4096},
     {OPTION_SIZE, BYTES, "size", "SIZE", "what each moves (1G in all, and at least 32M each)",
      .offset = AT(size)},
@@ -64,7 +76,7 @@ static int print_help(const struct command *command)
            command->operands, command->summary, command->details);
     for (size_t i = 0; i < SF_COUNT(known); i++)
         if (takes(command, &known[i]))
-            printf("  --%s %-*s%s\n", known[i].name, 19 - (int)strlen(known[i].name),
+            printf("  --%s %-*s%s\n", known[i].name, 21 - (int)strlen(known[i].name),
                    known[i].value ? known[i].value : "", known[i].help);
     return 0;
 }
@@ -85,12 +97,14 @@ static int take_value(const struct command *command, const struct known_option *
 {
     void *value = (char *)arguments + option->offset;
     struct sf_server_options *server = &arguments->server;
-    if (option->flag == OPTION_DRIVE && server->drive)
-        return refuse(command, "this version serves one --drive");
-    if (option->kind == LIST && server->rdma_count == SF_MAX_NICS)
-        return refuse(command, "--%s may be given %d times", option->name, SF_MAX_NICS);
-    if (option->kind == LIST)
-        server->rdma[server->rdma_count++] = text;
+    if (option->kind == LIST) {
+        bool drive = option->flag == OPTION_DRIVE;
+        size_t *count = drive ? &server->drive_count : &server->rdma_count;
+        size_t most = drive ? SF_COUNT(server->drives) : SF_COUNT(server->rdma);
+        if (*count == most)
+            return refuse(command, "--%s may be given %zu times", option->name, most);
+        (drive ? server->drives : server->rdma)[(*count)++] = text;
+    }
     if (option->kind == TEXT)
         *(const char **)value = text;
     if (option->kind == BYTES && !(sf_parse_bytes(text, value) && *(uint64_t *)value > 0))
@@ -109,10 +123,15 @@ static int take_operands(const struct command *command, size_t count, char **wor
                          struct arguments *arguments)
 {
     if (count < command->least_operands || count > command->most_operands ||
-        (command->options & OPTION_DRIVE && !arguments->server.drive))
+        (command->options & OPTION_DRIVE && arguments->server.drive_count == 0))
         return refuse(command, "expected %s", command->operands);
     if (arguments->keep_every > 0 && arguments->keep == 0)
         return refuse(command, "--keep-every needs --keep");
+    if (arguments->given & OPTION_ACCEPT_LOSS && !(arguments->given & OPTION_REPLACE))
+        return refuse(command, "--accept-loss needs --replace");
+    arguments->mirror.replace = arguments->given & OPTION_REPLACE;
+    arguments->mirror.accept_loss = arguments->given & OPTION_ACCEPT_LOSS;
+    arguments->server.mirror = arguments->mirror;
     for (size_t i = 0; i < count; i++)
         arguments->operands[i] = words[i];
     arguments->server.plain_data = arguments->given & OPTION_PLAIN_DATA;

@@ -3,6 +3,7 @@
 #define SF_CLI_CLI_H
 
 #include "server/server.h"
+#include "store/checkup.h"
 #include "store/choice.h"
 
 #include <jansson.h>
@@ -32,13 +33,19 @@ enum option_flag {
     OPTION_CLIENTS = 1 << 19,
     OPTION_SIZE = 1 << 20,
     OPTION_GPU = 1 << 21,
+    OPTION_REPLACE = 1 << 22,
+    OPTION_ACCEPT_LOSS = 1 << 23,
+    OPTION_HOST = 1 << 24,
+    OPTION_SCRUB_RATE = 1 << 25,
+    OPTION_SCRUB_EVERY = 1 << 26,
 };
 
 struct arguments {
     const char *operands[2];
     unsigned given; /* option flags */
     struct sf_selector selector;
-    uint64_t keep, keep_every, copies, clients, size, gpu;
+    uint64_t keep, keep_every, clients, size, gpu;
+    struct sf_mirror_options mirror;
     struct sf_server_options server;
 };
 
@@ -52,8 +59,8 @@ struct command {
     sf_status (*run_alone)(const struct arguments *arguments, bool *failed);
 };
 
-extern const struct command ls_command, show_command, verify_command, prune_command, cp_command,
-    format_command, serve_command, keygen_command, doctor_command, bench_command;
+extern const struct command ls_command, show_command, verify_command, repair_command, prune_command,
+    cp_command, format_command, serve_command, keygen_command, doctor_command, bench_command;
 
 /* Returns -1 to go on, or the exit status. */
 int parse_arguments(const struct command *command, int count, char **words,
@@ -73,9 +80,15 @@ sf_status print_json(json_t *json);
 json_t *snapshot_json(const struct sf_catalog *catalog, const struct sf_listed *listed);
 struct sf_short_text format_time(int64_t time_ms);
 
-/* Prints "step N: OUTCOME" or its problem, or adds it to `report` if that is not NULL. */
-void report_outcome(json_t *report, const struct sf_catalog *catalog,
-                    const struct sf_listed *listed, const char *outcome);
+/*
+ * Prints "step N: OUTCOME" or its problem, or adds it to `report` if that is not NULL. Returns
+ * whether something is wrong with it.
+ */
+bool report_outcome(json_t *report, const struct sf_catalog *catalog,
+                    const struct sf_listed *listed, const char *outcome, struct sf_verdict verdict);
+
+/* Prints the report, if there is one and nothing has failed, and frees it. */
+sf_status finish_report(json_t *report, sf_status status);
 
 /* ---- selection.c ---- */
 
@@ -91,11 +104,13 @@ sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *c
 
 struct progress_bar {
     const char *verb;
+    bool shown;
     uint64_t done, total;
     double started_at, drawn_at;
 };
 
 struct sf_progress progress_start(struct progress_bar *bar, const char *verb, uint64_t total);
+struct sf_audit progress_of_audit(struct progress_bar *bar);
 void progress_clear(struct progress_bar *bar);
 
 #endif

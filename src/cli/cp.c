@@ -7,7 +7,9 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     uint64_t bytes;
     SF_TRY(measure_selection(catalog, &arguments->selector, &bytes));
     struct sf_catalog to;
-    sf_status status = sf_catalog_open(&to, arguments->operands[1], SF_VOLUME_CREATE);
+    struct sf_mirror_options options = {.mode = SF_VOLUME_CREATE,
+                                        .copies = arguments->mirror.copies};
+    sf_status status = sf_catalog_open_with(&to, arguments->operands[1], &options);
     if (status == SF_OK)
         status = sf_check_destination(catalog, &to);
     if (status == SF_OK)
@@ -23,6 +25,6 @@ const struct command cp_command = {
     .details = "Those already there are checked, so run it again to resume, catch up or mend.",
     .least_operands = 2,
     .most_operands = 2,
-    .options = OPTION_STEP | OPTION_TAG,
+    .options = OPTION_STEP | OPTION_TAG | OPTION_COPIES,
     .run = run,
 };

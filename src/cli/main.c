@@ -4,14 +4,15 @@
 #include <string.h>
 
 static const struct command *const commands[] = {
-    &ls_command,     &show_command,  &verify_command, &prune_command,  &cp_command,
+    &ls_command,     &show_command,  &verify_command, &repair_command, &prune_command, &cp_command,
     &format_command, &serve_command, &keygen_command, &doctor_command, &bench_command};
 
 static void print_usage(FILE *stream)
 {
     fprintf(stream, "Usage: stillframe COMMAND [OPTIONS] [LOCATION...]\n\n"
-                    "Looks after the snapshots of a training run. A location is a directory, or\n"
-                    "sf://HOST[:PORT]/RUN.\n\nCommands:\n");
+                    "Looks after the snapshots of a training run. A location is a directory,\n"
+                    "RAW-DRIVE/RUN or sf://HOST[:PORT]/RUN; or several, as mirror:A,B or "
+                    "sf://A,B/RUN.\n\nCommands:\n");
     for (size_t i = 0; i < SF_COUNT(commands); i++)
         fprintf(stream, "  %-8s%s\n", commands[i]->name, commands[i]->summary);
     fprintf(stream, "\n`stillframe COMMAND --help` gives the options; --version the version.\n"
@@ -22,7 +23,12 @@ static sf_status run_on_catalog(const struct command *command, const struct argu
                                 bool *damaged)
 {
     struct sf_catalog catalog;
-    sf_status status = sf_catalog_open(&catalog, arguments->operands[0], SF_VOLUME_EXISTING);
+    struct sf_mirror_options options = {0};
+    if (command == &repair_command) {
+        options = arguments->mirror;
+        options.repairing = true;
+    }
+    sf_status status = sf_catalog_open_with(&catalog, arguments->operands[0], &options);
     if (status == SF_OK)
         status = command->run(arguments, &catalog, damaged);
     sf_catalog_close(&catalog);

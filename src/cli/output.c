@@ -79,25 +79,37 @@ json_t *snapshot_json(const struct sf_catalog *catalog, const struct sf_listed *
     /* clang-format on */
 }
 
-void report_outcome(json_t *report, const struct sf_catalog *catalog,
-                    const struct sf_listed *listed, const char *outcome)
+bool report_outcome(json_t *report, const struct sf_catalog *catalog,
+                    const struct sf_listed *listed, const char *outcome, struct sf_verdict verdict)
 {
     if (listed->status == SF_NOT_FOUND)
-        return;
+        return false;
+    bool usable = listed->status == SF_OK;
+    const char *finding = usable && *verdict.finding ? verdict.finding : NULL;
     if (report) {
         json_t *json = snapshot_json(catalog, listed);
-        json_object_set_new(json, "outcome",
-                            json_string(listed->status == SF_OK ? outcome : "failed"));
+        json_object_set_new(json, "outcome", json_string(usable ? outcome : "failed"));
+        json_object_set_new(json, "finding", json_text(finding));
+        json_object_set_new(json, "copies_made", json_integer(verdict.mended));
         json_array_append_new(report, json);
-        return;
-    }
-    printf("step %" PRId64 ": ", listed->id.step);
-    if (listed->status == SF_OK) {
-        printf("%s (%s)", outcome, sf_format_bytes(listed->commit->stored_bytes).text);
     } else {
-        fputs(listed->status == SF_DAMAGED ? "damaged: " : "unsupported: ", stdout);
-        print_text(stdout, listed->problem);
+        printf("step %" PRId64 ": ", listed->id.step);
+        if (usable)
+            printf("%s (%s)%s", outcome, sf_format_bytes(listed->commit->stored_bytes).text,
+                   finding ? ": " : "");
+        else
+            fputs(listed->status == SF_DAMAGED ? "damaged: " : "unsupported: ", stdout);
+        print_text(stdout, !usable ? listed->problem : finding ? finding : "");
+        putchar('\n');
+        fflush(stdout);
     }
-    putchar('\n');
-    fflush(stdout);
+    return !usable || verdict.health != SF_WHOLE;
+}
+
+sf_status finish_report(json_t *report, sf_status status)
+{
+    if (status == SF_OK && report)
+        return print_json(report);
+    json_decref(report);
+    return status;
 }

@@ -24,8 +24,22 @@ static void advance(void *context, uint64_t bytes)
 
 struct sf_progress progress_start(struct progress_bar *bar, const char *verb, uint64_t total)
 {
-    *bar = (struct progress_bar){.verb = verb, .total = total, .started_at = sf_now_seconds()};
-    return (struct sf_progress){isatty(STDERR_FILENO) ? advance : NULL, bar};
+    *bar = (struct progress_bar){.verb = verb,
+                                 .total = total,
+                                 .started_at = sf_now_seconds(),
+                                 .shown = isatty(STDERR_FILENO)};
+    return (struct sf_progress){bar->shown ? advance : NULL, bar};
+}
+
+static sf_status advance_audit(void *bar, uint64_t bytes)
+{
+    advance(bar, bytes);
+    return SF_OK;
+}
+
+struct sf_audit progress_of_audit(struct progress_bar *bar)
+{
+    return (struct sf_audit){.advance = bar->shown ? advance_audit : NULL, .context = bar};
 }
 
 void progress_clear(struct progress_bar *bar)

@@ -78,6 +78,7 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
                                .remove_damaged = arguments->given & OPTION_DAMAGED};
     *damaged = false;
     SF_TRY(verify_first(catalog, policy.remove_damaged));
+    SF_TRY(sf_check_newest_has_copies(catalog));
     struct sf_removals removals;
     sf_status status = sf_retention_plan(catalog, &policy, &removals);
     uint64_t bytes = 0;

@@ -87,6 +87,7 @@ const struct command serve_command = {
     .details = "On SIGTERM it lets the snapshots that are under way finish, and then exits.",
     .options = OPTION_LISTEN | OPTION_DRIVE | OPTION_COPIES | OPTION_KEYS | OPTION_METRICS |
                OPTION_POOL | OPTION_RDMA | OPTION_TRAFFIC_CLASS | OPTION_PLAIN_DATA |
-               OPTION_TIMEOUT,
+               OPTION_TIMEOUT | OPTION_REPLACE | OPTION_ACCEPT_LOSS | OPTION_HOST |
+               OPTION_SCRUB_RATE | OPTION_SCRUB_EVERY,
     .run_alone = run,
 };

@@ -9,7 +9,8 @@ const struct command verify_command = {
     .name = "verify",
     .operands = "LOCATION",
     .summary = "Read every stored byte and check it",
-    .details = "Exits with 1 if any snapshot is damaged. It is safe beside a running job.",
+    .details = "Exits with 1 if any snapshot is damaged, or short of a copy. It is safe beside a\n"
+               "running job.",
     .least_operands = 1,
     .most_operands = 1,
     .options = OPTION_STEP | OPTION_TAG,

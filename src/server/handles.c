@@ -13,7 +13,8 @@ sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *seg
         !handle ? sf_fail_memory()
         : session->handle_count == SF_MAX_HANDLES
             ? sf_fail(SF_INVALID, "the client has %d segments open. Close some", SF_MAX_HANDLES)
-            : sf_descriptors_take(server, session->pass->tenant, 1, true);
+            : sf_descriptors_take(server, session->pass->tenant, server->descriptors_of_handle,
+                                  true);
     if (status == SF_OK) {
         *number = ++session->handles_made;
         *handle = (struct sf_handle){*number, segment, writable, writable, 0, session->handles};
@@ -68,7 +69,8 @@ void sf_handle_remove(struct sf_connection *connection, struct sf_handle *handle
         link = &(*link)->next;
     *link = handle->next;
     session->handle_count--;
-    sf_descriptors_give(connection->server, session->pass->tenant, 1);
+    sf_descriptors_give(connection->server, session->pass->tenant,
+                        connection->server->descriptors_of_handle);
     sf_unlock(&connection->server->monitor);
     free(handle);
 }

@@ -65,6 +65,26 @@ static void write_gauges(struct sf_server *server, FILE *out)
         gauge(out, "drive_free_bytes", "Free space on the drives.", free_bytes);
 }
 
+static void counter(FILE *out, const char *name, const char *help, uint64_t value)
+{
+    head(out, name, "counter", help);
+    fprintf(out, "stillframe_%s %" PRIu64 "\n", name, value);
+}
+
+static void write_drives(struct sf_server *server, FILE *out)
+{
+    struct sf_census census = sf_mirror_census(server->store);
+    struct sf_metrics *metrics = &server->metrics;
+    gauge(out, "drives", "Drives that the store has.", census.members);
+    gauge(out, "drives_absent", "Those of them that are not there.", census.absent);
+    gauge(out, "files_short", "Files that the last scrub left short of a copy.",
+          metrics->files_short);
+    gauge(out, "files_broken", "Files of which it found no intact copy.", metrics->files_broken);
+    counter(out, "scrubs_total", "Scrubs that read everything.", metrics->scrubs);
+    counter(out, "scrub_bytes_total", "Bytes that scrubs have read.", metrics->scrubbed_bytes);
+    counter(out, "scrub_copies_total", "Copies that scrubs have made.", metrics->copies_made);
+}
+
 static void write_counters(struct sf_server *server, FILE *out)
 {
     head(out, "bytes_total", "counter", "Payload moved.");
@@ -163,6 +183,7 @@ static void write_port(void *out, const struct sf_nic_port *port)
 void sf_metrics_write(struct sf_server *server, FILE *out)
 {
     write_gauges(server, out);
+    write_drives(server, out);
     write_counters(server, out);
     write_runs(server, out);
     head(out, "nic_events_total", "counter",

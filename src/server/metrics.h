@@ -23,6 +23,7 @@ enum { SF_LATENCY_BUCKETS = 12 };
 
 struct sf_metrics {
     atomic_uint_fast64_t troubles[SF_TROUBLES];
+    atomic_uint_fast64_t scrubs, scrubbed_bytes, copies_made, files_short, files_broken;
     struct sf_latencies {
         atomic_uint_fast64_t counts[SF_LATENCY_BUCKETS], sum_us;
     } latencies[SF_TIMEDS];

@@ -1,5 +1,6 @@
 #include "server/state.h"
 #include "store/name.h"
+#include "volume/audit.h"
 
 #include <string.h>
 
@@ -54,9 +55,10 @@ static sf_status create(struct sf_connection *connection, struct sf_frame *reque
     if (connection->server->draining && sf_name_is(name, SF_KIND_DATA))
         return sf_fail(SF_UNREACHABLE, "the server is shutting down");
     struct sf_segment *segment;
-    SF_TRY(sf_tenant_reserve(session->pass->tenant, connection->server->store, size));
+    uint64_t stored_bytes = size * sf_mirror_census(session->volume).copies;
+    SF_TRY(sf_tenant_reserve(session->pass->tenant, connection->server->store, stored_bytes));
     sf_status status = session->volume->ops->create(session->volume, name, size, &segment);
-    sf_tenant_settle(session->pass->tenant, size);
+    sf_tenant_settle(session->pass->tenant, stored_bytes);
     return status == SF_OK ? hand_over(connection, segment, true, out) : status;
 }
 
@@ -171,6 +173,43 @@ static sf_status remove_segment(struct sf_connection *connection, struct sf_fram
     return volume->ops->remove(volume, name, sealed);
 }
 
+struct auditing {
+    const struct sf_connection *connection;
+    uint64_t bytes;
+};
+
+static sf_status count_audited(void *context, uint64_t bytes)
+{
+    struct auditing *auditing = context;
+    auditing->bytes += bytes;
+    return auditing->connection->broken ? sf_fail(SF_PENDING, "the connection was closed") : SF_OK;
+}
+
+static sf_status audit_segment(struct sf_connection *connection, struct sf_frame *request,
+                               struct sf_encoder *out)
+{
+    _Static_assert(SF_SLOT_BYTES >= SF_AUDIT_BUFFER_BYTES, "a slot is the buffer");
+    const char *name = get_name(request);
+    struct auditing auditing = {.connection = connection};
+    struct sf_audit audit = {.advance = count_audited, .context = &auditing};
+    audit.mend = sf_get_u32(&request->in);
+    audit.shallow = sf_get_u32(&request->in);
+    SF_TRY(sf_check_request(connection, request));
+    if (audit.mend)
+        SF_TRY(check_may_write(connection));
+    struct sf_server_slot *slot;
+    SF_TRY(sf_slots_take(&connection->server->slots, connection->session->pass, false,
+                         &connection->broken, &slot));
+    audit.buffer = &slot->region;
+    sf_status status = sf_audit_segment(connection->session->volume, name, &audit);
+    sf_slots_give(&connection->server->slots, slot);
+    sf_put_u32(out, audit.verdict.health);
+    sf_put_u32(out, audit.verdict.mended);
+    sf_put_u64(out, auditing.bytes);
+    sf_put_text(out, audit.verdict.finding);
+    return status;
+}
+
 static sf_status carry_out(struct sf_connection *connection, struct sf_frame *request,
                            struct sf_encoder *out)
 {
@@ -194,6 +233,8 @@ static sf_status carry_out(struct sf_connection *connection, struct sf_frame *re
         return list(connection);
     case SF_FRAME_REMOVE:
         return remove_segment(connection, request);
+    case SF_FRAME_AUDIT:
+        return audit_segment(connection, request, out);
     default:
         return sf_refuse_type(connection, request);
     }

@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "server/state.h"
+#include "volume/remote/remote.h"
 
 #include <string.h>
 #include <sys/resource.h>
@@ -52,20 +53,64 @@ static sf_status open_pool(struct sf_server *server)
     return sf_slots_open(&server->slots, count, sf_tenant_share(&server->tenants, count));
 }
 
-static sf_status open_drive(struct sf_server *server)
+static sf_status note_label(void *found, const char *name, bool sealed)
 {
-    const char *drive = server->options.drive;
-    if (!*drive)
-        return sf_fail(SF_INVALID, "--drive is empty. Name a directory");
-    sf_status status = sf_volume_open(drive, SF_VOLUME_SERVE, &server->store);
-    bool missing = status == SF_NOT_FOUND;
-    SF_TRY(missing ? sf_volume_open(drive, SF_VOLUME_CREATE_AND_SERVE, &server->store) : status);
-    server->facts.drive = server->store->location;
+    *(bool *)found |= sealed && sf_is_label(name);
+    return SF_OK;
+}
+
+/* Leaves no store if the drive turns out to be a mirror's. */
+static sf_status open_lone_drive(struct sf_server *server)
+{
+    const char *drive = server->options.drives[0];
+    sf_status status = sf_volume_open_one(drive, SF_VOLUME_SERVE, &server->store);
+    bool missing = status == SF_NOT_FOUND, labelled = false;
+    SF_TRY(missing ? sf_volume_open_one(drive, SF_VOLUME_CREATE_AND_SERVE, &server->store)
+                   : status);
     if (missing)
         sf_warn(
             "%s is a new, empty store. If it should hold runs, stop the server and mount its drive",
-            server->facts.drive);
+            server->store->location);
+    SF_TRY(server->store->ops->list(server->store, note_label, &labelled));
+    if (labelled) {
+        sf_volume_close(server->store);
+        server->store = NULL;
+    }
     return SF_OK;
+}
+
+static sf_status open_drives(struct sf_server *server)
+{
+    const struct sf_server_options *options = &server->options;
+    for (size_t i = 0; i < options->drive_count; i++)
+        if (!*options->drives[i] || sf_is_remote(options->drives[i]))
+            return sf_fail(SF_INVALID, "--drive is %s. Name a directory, or a raw drive",
+                           *options->drives[i] ? "another server" : "empty");
+    if (options->drive_count == 1 && options->mirror.copies <= 1)
+        SF_TRY(open_lone_drive(server));
+    if (server->store)
+        return SF_OK;
+    struct sf_mirror_options mirror = options->mirror;
+    mirror.mode = SF_VOLUME_CREATE_AND_SERVE;
+    mirror.repairing = true;
+    char *location = sf_locations_join(options->drives, options->drive_count);
+    sf_status status =
+        location ? sf_volume_open_with(location, &mirror, &server->store) : sf_fail_memory();
+    free(location);
+    return status;
+}
+
+/* Containers on one machine have names of their own, but one kernel. */
+static uint64_t identify_host(const char *name)
+{
+    char text[256] = "";
+    FILE *file = name ? NULL : fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!name && !(file && fgets(text, sizeof text, file)))
+        gethostname(text, sizeof text - 1);
+    if (file)
+        fclose(file);
+    name = name ? name : text;
+    return sf_digest_of(name, strlen(name)).low;
 }
 
 static void share_out_descriptors(struct sf_server *server)
@@ -75,6 +120,8 @@ static void share_out_descriptors(struct sf_server *server)
     uint64_t usable = limit.rlim_cur - sf_min(limit.rlim_cur / 2, OWN_DESCRIPTORS);
     server->max_strangers = sf_min(usable / 4, MAX_STRANGERS);
     server->max_descriptors = sf_min(usable - server->max_strangers, MAX_DESCRIPTORS);
+    server->descriptors_of_handle =
+        server->options.drive_count * sf_mirror_census(server->store).copies;
 }
 
 static sf_status start(struct sf_server *server)
@@ -82,7 +129,9 @@ static sf_status start(struct sf_server *server)
     SF_TRY(choose_addresses(server));
     SF_TRY(sf_tenants_load(&server->tenants, server->options.keys));
     SF_TRY(open_pool(server));
-    SF_TRY(open_drive(server));
+    SF_TRY(open_drives(server));
+    server->facts.drive = server->store->location;
+    server->hardware = identify_host(server->options.host);
     share_out_descriptors(server);
     SF_TRY(sf_rdma_start(server));
     SF_TRY(sf_listen(&server->facts.address, &server->listen_fd));
@@ -90,7 +139,7 @@ static sf_status start(struct sf_server *server)
         SF_TRY(sf_listen(&server->facts.metrics, &server->metrics_fd));
     SF_TRY(sf_thread_start(&server->doorman, "sf-door", sf_doorman_run, server));
     server->doorman_started = true;
-    return SF_OK;
+    return sf_scrub_start(server->store, &server->options, &server->metrics, &server->scrub);
 }
 
 sf_status sf_server_start(const struct sf_server_options *options, struct sf_server **started)
@@ -137,6 +186,7 @@ void sf_server_stop(struct sf_server *server)
     server->stopping = true;
     if (server->doorman_started)
         pthread_join(server->doorman, NULL);
+    sf_scrub_stop(server->scrub);
     sf_rdma_stop(server);
     const int descriptors[] = {server->listen_fd, server->metrics_fd};
     for (size_t i = 0; i < SF_COUNT(descriptors); i++)

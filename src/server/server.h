@@ -1,22 +1,29 @@
-/* A server of the runs in one directory. */
+/* A server of the runs on one or more drives. */
 #ifndef SF_SERVER_SERVER_H
 #define SF_SERVER_SERVER_H
 
 #include "link/wire.h"
+#include "volume/mirror/mirror.h"
 
 struct sf_server_options {
-    const char *listen, *drive;
+    const char *listen;
+    const char *drives[SF_MAX_MEMBERS];
+    size_t drive_count;
+    struct sf_mirror_options mirror;
+    const char *host;              /* or NULL: this machine */
     const char *keys, *metrics;    /* or NULL */
     const char *rdma[SF_MAX_NICS]; /* none: those that `listen` covers */
     size_t rdma_count;
     uint64_t pool_bytes, timeout_seconds, traffic_class;
+    uint64_t scrub_bytes_per_second, scrub_seconds; /* the second is from one pass to the next */
     bool plain_data;
 };
 
 #define SF_SERVER_OPTIONS_DEFAULT                                                                  \
     {                                                                                              \
         .listen = "127.0.0.1", .pool_bytes = SF_GIB, .timeout_seconds = 30,                        \
-        .traffic_class = SF_NO_TRAFFIC_CLASS                                                       \
+        .traffic_class = SF_NO_TRAFFIC_CLASS, .scrub_bytes_per_second = 256 * SF_MIB,              \
+        .scrub_seconds = 604800                                                                    \
     }
 
 /* What a started server turned out to be. */

@@ -3,7 +3,13 @@
 #include <string.h>
 
 #define MIN_BEAT_SECONDS 0.1
-enum { BEATS_IN_A_SILENCE = 4, SOCKET_AND_DIRECTORY = 2 };
+enum { BEATS_IN_A_SILENCE = 4 };
+
+/* Its socket, and its directory on each drive. */
+static size_t descriptors_of_session(const struct sf_server *server)
+{
+    return 1 + server->options.drive_count;
+}
 
 static struct sf_session *find_session(const struct sf_server *server, const struct sf_token *id)
 {
@@ -72,7 +78,7 @@ static sf_status enrol(struct sf_connection *connection, const struct sf_pass *p
         session ? sf_random_secret(session->id.bytes, sizeof session->id) : sf_fail_memory();
     sf_lock(&server->monitor);
     if (status == SF_OK)
-        status = sf_descriptors_take(server, pass->tenant, SOCKET_AND_DIRECTORY, true);
+        status = sf_descriptors_take(server, pass->tenant, descriptors_of_session(server), true);
     if (status == SF_OK) {
         session->pass = pass;
         session->beat_seconds = connection->beat_seconds;
@@ -103,6 +109,8 @@ static void put_welcome(const struct sf_connection *connection, struct sf_encode
         sf_put_text(out, sf_address_host(&server->facts.rdma[i]).text);
         sf_put_u32(out, sf_address_port(&server->facts.rdma[i]));
     }
+    sf_put_u64(out, server->hardware);
+    sf_put_u32(out, session->volume->redundant);
 }
 
 sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pass *pass,
@@ -154,7 +162,7 @@ void sf_session_end(struct sf_connection *connection)
     while (*link != session)
         link = &(*link)->next;
     *link = session->next;
-    sf_descriptors_give(server, session->pass->tenant, SOCKET_AND_DIRECTORY);
+    sf_descriptors_give(server, session->pass->tenant, descriptors_of_session(server));
     connection->session = NULL;
     sf_notify(&server->monitor);
     sf_unlock(&server->monitor);

@@ -9,6 +9,7 @@
  *   handles.c     a session's open segments
  *   transfer.c    a data connection
  *   rdma.c        the listeners for queue pairs
+ *   scrub.c       the thread that checks and mends the drives
  *   metrics.c, http.c
  */
 #ifndef SF_SERVER_STATE_H
@@ -17,6 +18,7 @@
 #include "base/system.h"
 #include "link/nic.h"
 #include "server/metrics.h"
+#include "server/scrub.h"
 #include "server/server.h"
 #include "server/slots.h"
 
@@ -87,12 +89,14 @@ struct sf_server {
     struct sf_slots slots;
     struct sf_metrics metrics;
     struct sf_volume *store; /* its drives */
+    uint64_t hardware;       /* stands for its host */
+    struct sf_scrub *scrub;
     int listen_fd, metrics_fd;
     const struct sf_nic_ops *nic; /* or NULL */
     struct sf_rdma_listener listeners[SF_MAX_NICS];
     pthread_t doorman;
     bool doorman_started;
-    size_t max_strangers, max_descriptors;
+    size_t max_strangers, max_descriptors, descriptors_of_handle;
     atomic_bool draining, stopping;
 
     struct sf_monitor monitor;

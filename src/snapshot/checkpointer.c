@@ -5,6 +5,7 @@
 #include "snapshot/schedule.h"
 #include "snapshot/writer.h"
 #include "store/tensor.h"
+#include "volume/mirror/mirror.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -44,6 +45,8 @@ static sf_status read_options(const struct sf_options *given, struct sf_options 
         *options = *given;
     if (options->every == 0)
         return sf_fail(SF_INVALID, "every is 0. Give a number of steps, or SF_AUTO");
+    if (options->copies == 0)
+        return sf_fail(SF_INVALID, "copies is 0. Give 1 or more");
     if ((unsigned)options->start > SF_START_APPEND)
         return sf_fail(SF_INVALID, "start is not valid. Give one of enum sf_start");
     return sf_check_note("meta", options->meta);
@@ -52,7 +55,9 @@ static sf_status read_options(const struct sf_options *given, struct sf_options 
 static sf_status start(struct sf_checkpointer *self, const char *location,
                        const struct sf_options *options)
 {
-    SF_TRY(sf_volume_open(location, SF_VOLUME_CREATE, &self->volume));
+    SF_TRY(sf_volume_open_with(
+        location, &(struct sf_mirror_options){.mode = SF_VOLUME_CREATE, .copies = options->copies},
+        &self->volume));
     SF_TRY(sf_capture_open(self->volume, options->staging_bytes, options->spare_bytes,
                            &self->capture));
     self->staging_limit = options->staging_bytes;

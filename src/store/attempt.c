@@ -123,12 +123,17 @@ static sf_status clear_unfinished(struct sf_attempt *attempt)
     if (sf_catalog_has(catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = attempt->last},
                        true))
         return SF_OK;
-    for (const struct sf_entry *at = catalog->entries; at < catalog->entries + catalog->entry_count;
-         at++)
+    sf_status status = SF_OK;
+    for (const struct sf_entry *at = catalog->entries;
+         status == SF_OK && at < catalog->entries + catalog->entry_count; at++)
         if (sf_id_order(at->name.id, attempt->last) == 0)
-            SF_TRY(catalog->volume->ops->remove(catalog->volume, sf_name_format(&at->name).text,
-                                                at->sealed));
-    return SF_OK;
+            status = catalog->volume->ops->remove(catalog->volume, sf_name_format(&at->name).text,
+                                                  at->sealed);
+    /* A mirror that lacks a member deletes nothing, and can save all the same. */
+    if (status == SF_IO)
+        sf_warn("what was written of step %" PRId64 " stays in %s for now: %s", attempt->last.step,
+                catalog->volume->location, sf_error_message());
+    return status == SF_IO ? SF_OK : status;
 }
 
 sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id)

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/util.h"
+#include "volume/mirror/mirror.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -11,6 +12,7 @@ enum { MAX_ENTRIES = 1 << 24, MAX_LISTINGS = 16 };
 struct listing {
     struct sf_entry *entries;
     size_t count, capacity;
+    bool labelled;
 };
 
 static int entry_order(const void *a, const void *b)
@@ -24,6 +26,7 @@ static sf_status add_entry(void *context, const char *text, bool sealed)
 {
     struct listing *listing = context;
     struct sf_entry entry = {.sealed = sealed};
+    listing->labelled |= sealed && sf_is_label(text);
     if (!sf_name_parse(text, &entry.name))
         return SF_OK;
     if (listing->count == MAX_ENTRIES)
@@ -55,7 +58,7 @@ static sf_status list_until_settled(struct sf_volume *volume, struct listing *li
         free(before.entries);
         SF_TRY(status);
     }
-    return SF_OK;
+    return listing->labelled ? sf_fail_as_member(volume) : SF_OK;
 }
 
 static int listed_order(const void *a, const void *b)
@@ -106,12 +109,18 @@ void sf_catalog_free(struct sf_catalog *catalog)
     *catalog = (struct sf_catalog){.volume = catalog->volume};
 }
 
+sf_status sf_catalog_open_with(struct sf_catalog *catalog, const char *location,
+                               const struct sf_mirror_options *options)
+{
+    *catalog = (struct sf_catalog){0};
+    SF_TRY(sf_volume_open_with(location, options, &catalog->volume));
+    return sf_catalog_refresh(catalog);
+}
+
 sf_status sf_catalog_open(struct sf_catalog *catalog, const char *location,
                           enum sf_volume_mode mode)
 {
-    *catalog = (struct sf_catalog){0};
-    SF_TRY(sf_volume_open(location, mode, &catalog->volume));
-    return sf_catalog_refresh(catalog);
+    return sf_catalog_open_with(catalog, location, &(struct sf_mirror_options){.mode = mode});
 }
 
 void sf_catalog_close(struct sf_catalog *catalog)

@@ -31,9 +31,11 @@ struct sf_catalog {
 sf_status sf_catalog_refresh(struct sf_catalog *catalog);
 void sf_catalog_free(struct sf_catalog *catalog);
 
-/* Opens a volume and lists it. Call sf_catalog_close() after a failure too. */
+/* These open a volume and list it. Call sf_catalog_close() after a failure too. */
 sf_status sf_catalog_open(struct sf_catalog *catalog, const char *location,
                           enum sf_volume_mode mode);
+sf_status sf_catalog_open_with(struct sf_catalog *catalog, const char *location,
+                               const struct sf_mirror_options *options);
 void sf_catalog_close(struct sf_catalog *catalog);
 
 /* Reads the commit and looks for what it names. Damage goes into `listed`, and is no failure. */

@@ -16,6 +16,14 @@ bool sf_gap_holds(struct sf_gap gap, struct sf_id id)
                                             : id.attempt > gap.after_attempt);
 }
 
+struct sf_name sf_commit_file(const struct sf_commit *commit, size_t number)
+{
+    if (number-- == 0)
+        return (struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id};
+    return number < commit->manifest_count ? commit->manifests[number].name
+                                           : commit->segments[number - commit->manifest_count];
+}
+
 bool sf_commit_abandons(const struct sf_commit *commit, struct sf_id id)
 {
     for (size_t i = 0; i < commit->gap_count; i++)

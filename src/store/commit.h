@@ -36,6 +36,14 @@ sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *comm
 sf_status sf_commit_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit);
 void sf_commit_free(struct sf_commit *commit);
 
+/* Its own name, then its manifests', then its data's: the order of removal. */
+struct sf_name sf_commit_file(const struct sf_commit *commit, size_t number);
+
+static inline size_t sf_commit_file_count(const struct sf_commit *commit)
+{
+    return 1 + commit->manifest_count + commit->segment_count;
+}
+
 /* Whether `id` lies in one of the commit's gaps, off the history that led to it. */
 bool sf_commit_abandons(const struct sf_commit *commit, struct sf_id id);
 bool sf_gap_holds(struct sf_gap gap, struct sf_id id);

@@ -5,8 +5,6 @@
 #include "base/system.h"
 #include "store/landing.h"
 
-#include <inttypes.h>
-
 #define EXTENT_BYTES (8 * SF_MIB)
 #define MAX_GAP_BYTES (256 * SF_KIB)
 enum { READERS = 12 };
@@ -57,28 +55,38 @@ static bool same_chunk(const struct sf_chunk *a, const struct sf_chunk *b)
            sf_digest_equal(a->digest, b->digest);
 }
 
-static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_extent *extent,
-                             struct sf_landing *landing, bool *dirty)
+static sf_status read_and_check(const struct sf_extent *extent, bool careful, bool *dirty)
 {
     struct sf_segment *segment = extent->pieces->segment;
-    bool landed;
-    SF_TRY(sf_landing_read(landing, extent, &landed));
-    if (landed)
-        return SF_OK;
-    SF_TRY(sf_segment_transfer(segment, sf_extent_io(extent, false)));
+    struct sf_io io = sf_extent_io(extent, false);
+    io.careful = careful;
+    *dirty = false;
+    SF_TRY(sf_segment_transfer(segment, io));
     for (size_t i = 0; i < extent->piece_count; i++) {
         const struct sf_piece *piece = &extent->pieces[i];
         const struct sf_chunk *chunk = &piece->chunk;
         if (i > 0 && same_chunk(chunk, &piece[-1].chunk))
             continue;
         const uint8_t *data = extent->buffer->data + (chunk->offset - extent->offset);
-        if (!sf_digest_equal(chunk->digest, sf_digest_of(data, chunk->stored_bytes)))
-            return sf_fail(SF_DAMAGED,
-                           "the chunk at byte %" PRIu64 " of %s does not match its digest",
-                           chunk->offset, segment->name);
+        SF_TRY(sf_chunk_check(segment, chunk, data));
         *dirty |= !sf_all_zero(data + chunk->stored_bytes, piece->padding_bytes);
     }
-    if (landing->found_damage && !*dirty)
+    return SF_OK;
+}
+
+static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_extent *extent,
+                             struct sf_landing *landing, bool *dirty)
+{
+    bool landed;
+    SF_TRY(sf_landing_read(landing, extent, &landed));
+    if (landed)
+        return SF_OK;
+    bool redundant = extent->pieces->segment->volume->redundant;
+    sf_status status = read_and_check(extent, false, dirty);
+    SF_TRY(redundant && (status == SF_DAMAGED || *dirty) ? read_and_check(extent, true, dirty)
+                                                         : status);
+    /* With several copies, the first read may have been of a bad one. */
+    if (landing->found_damage && !*dirty && !redundant)
         sf_warn_once("bytes that the NIC wrote to the GPU were wrong, and came again through the "
                      "host. Run `stillframe bench --gpu N` on the location");
     return fetch->deliver ? fetch->deliver(fetch->context, extent) : SF_OK;

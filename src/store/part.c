@@ -88,6 +88,16 @@ const struct sf_chunk *sf_part_indexed(const struct sf_part *part, size_t chunk)
                : NULL;
 }
 
+sf_status sf_part_check_indexes(const struct sf_part *part)
+{
+    SF_TRY(sf_error_raise(&part->index_damage));
+    for (size_t i = 0; i < part->manifest.chunk_count; i++)
+        if (!sf_part_indexed(part, i))
+            return sf_fail(SF_DAMAGED, "%s is not the one that was committed",
+                           part->segments[part->manifest.chunk_segments[i]]->name);
+    return SF_OK;
+}
+
 struct sf_piece sf_part_piece(const struct sf_part *part, size_t chunk)
 {
     size_t number = part->manifest.chunk_segments[chunk];

@@ -23,6 +23,9 @@ void sf_part_close(struct sf_part *part);
 /* The index's entry for one of the manifest's chunks, or NULL. */
 const struct sf_chunk *sf_part_indexed(const struct sf_part *part, size_t chunk);
 
+/* Fails unless every index is intact, and has the chunks that the manifest says. */
+sf_status sf_part_check_indexes(const struct sf_part *part);
+
 /* The whole of one of the manifest's chunks, with nowhere to go yet. */
 struct sf_piece sf_part_piece(const struct sf_part *part, size_t chunk);
 

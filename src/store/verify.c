@@ -78,11 +78,7 @@ static sf_status scan_part(const struct scan *scan, const struct sf_part *part,
                            const struct sf_name *name)
 {
     const struct sf_manifest *manifest = &part->manifest;
-    SF_TRY(sf_error_raise(&part->index_damage));
-    for (size_t i = 0; i < manifest->chunk_count; i++)
-        if (!sf_part_indexed(part, i))
-            return sf_fail(SF_DAMAGED, "%s is not the one that was committed",
-                           part->segments[manifest->chunk_segments[i]]->name);
+    SF_TRY(sf_part_check_indexes(part));
     for (size_t i = 0; i < manifest->segment_count; i++)
         SF_TRY(scan_segment(scan, part, i));
     if (!scan->to)
@@ -132,20 +128,6 @@ sf_status sf_verify(const struct sf_catalog *catalog, struct sf_listed *listed,
     return scan_listed(catalog, listed, NULL, progress);
 }
 
-/* The commit's own name, then its manifests', then its data's: the order of removal. */
-static struct sf_name file_of(const struct sf_commit *commit, size_t number)
-{
-    if (number-- == 0)
-        return (struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id};
-    return number < commit->manifest_count ? commit->manifests[number].name
-                                           : commit->segments[number - commit->manifest_count];
-}
-
-static size_t file_count(const struct sf_commit *commit)
-{
-    return 1 + commit->manifest_count + commit->segment_count;
-}
-
 static sf_status check_copy(const struct sf_catalog *to, struct sf_id id,
                             struct sf_progress progress, bool *intact)
 {
@@ -164,8 +146,8 @@ static sf_status replace_copy(const struct sf_catalog *from, struct sf_listed *l
     SF_TRY(sf_verify(from, listed, progress));
     if (listed->status != SF_OK)
         return SF_OK;
-    for (size_t i = 0; i < file_count(listed->commit); i++) {
-        struct sf_name name = file_of(listed->commit, i);
+    for (size_t i = 0; i < sf_commit_file_count(listed->commit); i++) {
+        struct sf_name name = sf_commit_file(listed->commit, i);
         SF_TRY(to->volume->ops->remove(to->volume, sf_name_format(&name).text, true));
     }
     SF_TRY(sf_catalog_refresh(to));
@@ -180,8 +162,8 @@ sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struc
     if (listed->status != SF_OK)
         return SF_OK;
     bool any_there = false;
-    for (size_t i = 0; i < file_count(listed->commit); i++) {
-        struct sf_name name = file_of(listed->commit, i);
+    for (size_t i = 0; i < sf_commit_file_count(listed->commit); i++) {
+        struct sf_name name = sf_commit_file(listed->commit, i);
         bool there = sf_catalog_has(to, &name, true);
         any_there |= there;
         if (there && name.kind == SF_KIND_COMMIT)

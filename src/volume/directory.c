@@ -403,7 +403,7 @@ static sf_status start(struct directory *self, const char *path, enum sf_volume_
         return SF_OK;
     if (fstat(self->fd, &about) == 0)
         self->base.hardware = sf_hardware_of(about.st_dev);
-    bool served = mode & SF_VOLUME_SERVE;
+    bool served = self->base.served = mode & SF_VOLUME_SERVE;
     /* The kernel lets go of this at a kill, so nothing is left to clean up. */
     if (served && flock(self->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
         return sf_fail(SF_EXISTS, "another server uses %s. Stop it, or name another --drive",

@@ -1,9 +1,10 @@
 #include "volume/index.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #define MAGIC UINT64_C(0x6d72666c6c697473)
-enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16 };
+enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16, SPARE_ENTRIES = 128 };
 
 void sf_put_chunk(struct sf_encoder *out, const struct sf_chunk *chunk)
 {
@@ -43,9 +44,14 @@ uint64_t sf_index_padding(const struct sf_index *index, size_t number)
     return next - chunk->offset - chunk->stored_bytes;
 }
 
-sf_status sf_index_seal(struct sf_segment *segment, const struct sf_index *index)
+size_t sf_index_room(uint64_t bytes)
 {
-    size_t size = tail_bytes(index->count);
+    return (bytes - TRAILER_BYTES) / SF_CHUNK_ENTRY_BYTES;
+}
+
+sf_status sf_index_write(struct sf_segment *segment, const struct sf_index *index)
+{
+    size_t size = segment->size - index->data_bytes;
     struct sf_encoder out = {.data = sf_allocate_for_io(size), .capacity = size};
     if (!out.data)
         return sf_fail_memory();
@@ -60,7 +66,13 @@ sf_status sf_index_seal(struct sf_segment *segment, const struct sf_index *index
     sf_put_digest(&out, sf_digest_of(out.data + trailer, TRAILER_BYTES - DIGEST_BYTES));
     sf_status status = sf_segment_write(segment, index->data_bytes, out.data, size);
     free(out.data);
-    return status == SF_OK ? segment->volume->ops->seal(segment) : status;
+    return status;
+}
+
+sf_status sf_index_seal(struct sf_segment *segment, const struct sf_index *index)
+{
+    SF_TRY(sf_index_write(segment, index));
+    return segment->volume->ops->seal(segment);
 }
 
 static sf_status read_trailer(struct sf_segment *segment, struct sf_index *index,
@@ -84,7 +96,10 @@ static sf_status read_trailer(struct sf_segment *segment, struct sf_index *index
     if (version != SF_FORMAT_VERSION)
         return sf_fail_newer(segment->name);
     if (index->count > SF_MAX_CHUNKS || index->data_bytes >= segment->size ||
-        sf_index_segment_bytes(index) != segment->size)
+        index->data_bytes % SF_IO_ALIGN != 0 || sf_index_segment_bytes(index) > segment->size ||
+        segment->size - index->data_bytes >
+            tail_bytes(sf_min(SF_MAX_CHUNKS,
+                              SPARE_ENTRIES + index->data_bytes / SF_IO_ALIGN * 2 + index->count)))
         return sf_fail(SF_DAMAGED, "%s has the wrong length", segment->name);
     return SF_OK;
 }
@@ -104,7 +119,7 @@ sf_status sf_index_read(struct sf_segment *segment, struct sf_index *index)
     struct sf_index found;
     struct sf_digest expected;
     SF_TRY(read_trailer(segment, &found, &expected));
-    size_t size = tail_bytes(found.count);
+    size_t size = segment->size - found.data_bytes;
     uint8_t *tail = aligned_alloc(SF_IO_ALIGN, size);
     found.chunks = sf_allocate(found.count, sizeof *found.chunks);
     sf_status status = tail && found.chunks ? sf_segment_read(segment, found.data_bytes, tail, size)
@@ -118,4 +133,48 @@ sf_status sf_index_read(struct sf_segment *segment, struct sf_index *index)
     else
         free(found.chunks);
     return status;
+}
+
+static uint64_t end_of(const struct sf_index *index, size_t number)
+{
+    return sf_align_up(number + 1 < index->count ? index->chunks[number + 1].offset
+                                                 : index->data_bytes,
+                       SF_IO_ALIGN);
+}
+
+struct sf_span sf_index_span(const struct sf_index *index, size_t first, uint64_t most_bytes)
+{
+    struct sf_span span = {first, first + 1,
+                           index->chunks[first].offset / SF_IO_ALIGN * SF_IO_ALIGN, 0};
+    while (span.end < index->count && end_of(index, span.end) - span.offset <= most_bytes)
+        span.end++;
+    span.size = end_of(index, span.end - 1) - span.offset;
+    return span;
+}
+
+sf_status sf_chunk_check(const struct sf_segment *segment, const struct sf_chunk *chunk,
+                         const uint8_t *data)
+{
+    if (sf_digest_equal(chunk->digest, sf_digest_of(data, chunk->stored_bytes)))
+        return SF_OK;
+    return sf_fail(SF_DAMAGED, "the chunk at byte %" PRIu64 " of %s does not match its digest",
+                   chunk->offset, segment->name);
+}
+
+sf_status sf_span_read(struct sf_segment *segment, const struct sf_index *index,
+                       const struct sf_span *span, struct sf_io io)
+{
+    io.offset = span->offset;
+    io.size = span->size;
+    SF_TRY(sf_segment_transfer(segment, io));
+    for (size_t i = span->first; i < span->end; i++) {
+        const struct sf_chunk *chunk = &index->chunks[i];
+        const uint8_t *data = io.data + (chunk->offset - span->offset);
+        if (chunk->codec != SF_CODEC_NONE)
+            return sf_fail_newer(segment->name);
+        SF_TRY(sf_chunk_check(segment, chunk, data));
+        if (!sf_all_zero(data + chunk->stored_bytes, sf_index_padding(index, i)))
+            return sf_fail(SF_DAMAGED, "the padding of %s is damaged", segment->name);
+    }
+    return SF_OK;
 }

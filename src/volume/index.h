@@ -38,7 +38,11 @@ struct sf_index {
 
 uint64_t sf_index_segment_bytes(const struct sf_index *index);
 
-/* Writes the index and seals the segment. */
+/* The most entries that fit in so many bytes after the data. */
+size_t sf_index_room(uint64_t tail_bytes);
+
+/* The index fills the segment from data_bytes on. The second then seals it. */
+sf_status sf_index_write(struct sf_segment *segment, const struct sf_index *index);
 sf_status sf_index_seal(struct sf_segment *segment, const struct sf_index *index);
 
 /* On success the caller frees index->chunks. */
@@ -46,6 +50,23 @@ sf_status sf_index_read(struct sf_segment *segment, struct sf_index *index);
 
 /* How many zeros follow chunk `number`. */
 uint64_t sf_index_padding(const struct sf_index *index, size_t number);
+
+/* Chunks that follow one another, and the aligned bytes that hold them and their padding. */
+struct sf_span {
+    size_t first, end;
+    uint64_t offset, size;
+};
+
+/* From chunk `first`: as many as fit `most_bytes`, and at least one. */
+struct sf_span sf_index_span(const struct sf_index *index, size_t first, uint64_t most_bytes);
+
+/* Reads it as `io` says, and checks it. */
+sf_status sf_span_read(struct sf_segment *segment, const struct sf_index *index,
+                       const struct sf_span *span, struct sf_io io);
+
+/* SF_DAMAGED unless the bytes at `data` match its digest. */
+sf_status sf_chunk_check(const struct sf_segment *segment, const struct sf_chunk *chunk,
+                         const uint8_t *data);
 
 void sf_put_chunk(struct sf_encoder *out, const struct sf_chunk *chunk);
 struct sf_chunk sf_get_chunk(struct sf_decoder *in);

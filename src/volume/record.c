@@ -14,7 +14,7 @@ uint64_t sf_record_stored_bytes(size_t size)
     return size == 0 ? 0 : sf_index_segment_bytes(&index);
 }
 
-static sf_status fill_and_seal(struct sf_segment *segment, const uint8_t *data, size_t size)
+sf_status sf_record_fill(struct sf_segment *segment, const uint8_t *data, size_t size)
 {
     struct sf_index index = shape_of(size);
     index.chunks = sf_allocate(index.count, sizeof *index.chunks);
@@ -31,7 +31,7 @@ static sf_status fill_and_seal(struct sf_segment *segment, const uint8_t *data, 
         status = sf_segment_write(segment, 0, aligned, index.data_bytes);
     }
     if (status == SF_OK)
-        status = sf_index_seal(segment, &index);
+        status = sf_index_write(segment, &index);
     free(aligned);
     free(index.chunks);
     return status;
@@ -41,7 +41,9 @@ sf_status sf_record_write(struct sf_volume *volume, const char *name, const void
 {
     struct sf_segment *segment;
     SF_TRY(volume->ops->create(volume, name, sf_record_stored_bytes(size), &segment));
-    sf_status status = size == 0 ? volume->ops->seal(segment) : fill_and_seal(segment, data, size);
+    sf_status status = size == 0 ? SF_OK : sf_record_fill(segment, data, size);
+    if (status == SF_OK)
+        status = volume->ops->seal(segment);
     sf_segment_close(segment);
     return status;
 }
@@ -59,8 +61,8 @@ static bool intact(const struct sf_index *index, const uint8_t *data, size_t *si
     return sf_all_zero(data + *size, index->data_bytes - *size);
 }
 
-static sf_status read_whole(struct sf_segment *segment, size_t max_size, uint8_t **data,
-                            size_t *size)
+sf_status sf_record_read_from(struct sf_segment *segment, size_t max_size, uint8_t **data,
+                              size_t *size)
 {
     if (segment->size > sf_record_stored_bytes(max_size))
         return sf_fail(SF_DAMAGED, "%s is larger than the limit of %s", segment->name,
@@ -85,7 +87,7 @@ sf_status sf_record_read(struct sf_volume *volume, const char *name, size_t max_
 {
     struct sf_segment *segment;
     SF_TRY(volume->ops->open(volume, name, &segment));
-    sf_status status = read_whole(segment, max_size, data, size);
+    sf_status status = sf_record_read_from(segment, max_size, data, size);
     sf_segment_close(segment);
     return status;
 }

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "volume/directory.h"
+#include "volume/mirror/mirror.h"
 #include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
 
@@ -14,7 +15,8 @@ static bool is_address(const char *location)
     return scheme > 0 && strncmp(location + scheme, "://", 3) == 0;
 }
 
-sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume)
+sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
+                             struct sf_volume **volume)
 {
     if (!location || !*location)
         return sf_fail(SF_INVALID, "the location is empty. Name a directory");
@@ -33,6 +35,30 @@ sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct 
                        "a server as sf://HOST/RUN",
                        location);
     return sf_directory_open(location, mode, volume);
+}
+
+sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
+                              struct sf_volume **volume)
+{
+    if (options->copies > SF_MAX_MEMBERS)
+        return sf_fail(SF_INVALID, "copies is over %d. Ask for fewer", SF_MAX_MEMBERS);
+    if (location && sf_is_mirror(location))
+        return sf_mirror_open(location, options, volume);
+    if (location && (options->copies > 1 || options->replace))
+        return sf_fail(
+            SF_INVALID,
+            "%s is one place, and %s several. Name a list of paths, " SF_MIRROR_SCHEME
+            "A,B or sf://A,B/RUN. A server's own copies are set by `stillframe serve --copies`",
+            location, options->replace ? "--replace is for" : "copies need");
+    sf_status status = sf_volume_open_one(location, options->mode, volume);
+    if (status == SF_NOT_FOUND && location && strchr(location, ',') && !is_address(location))
+        sf_error_append(". For several directories, put " SF_MIRROR_SCHEME " first");
+    return status;
+}
+
+sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume)
+{
+    return sf_volume_open_with(location, &(struct sf_mirror_options){.mode = mode}, volume);
 }
 
 void sf_volume_close(struct sf_volume *volume)
@@ -69,8 +95,8 @@ sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io)
 
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)
 {
-    return sf_segment_transfer(segment,
-                               (struct sf_io){.data = data, .offset = offset, .size = size});
+    return sf_segment_transfer(
+        segment, (struct sf_io){.data = data, .offset = offset, .size = size, .careful = true});
 }
 
 sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)

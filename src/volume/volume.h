@@ -22,6 +22,10 @@ struct sf_volume {
     char *location;
     uint64_t hardware; /* the same for volumes that would fail together: a drive, or a host */
     bool redundant;    /* it keeps more than one copy */
+    bool served;       /* it is a server's drive */
+    /* Or NULL. Asked when a server is away: whether its holder will do without it. */
+    bool (*may_give_up)(void *holder);
+    void *holder;
 };
 
 struct sf_segment {
@@ -106,6 +110,17 @@ struct sf_volume_ops {
 };
 
 sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);
+
+/* The same for a location that is no mirror. */
+sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
+                             struct sf_volume **volume);
+
+struct sf_mirror_options;
+
+/* The same with more to say. A location that is no mirror is refused if that needs one. */
+sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
+                              struct sf_volume **volume);
+
 void sf_volume_close(struct sf_volume *volume);
 
 /* Fills in `io`, `transport` and `route`. */
@@ -116,7 +131,7 @@ static inline bool sf_volume_reaches(struct sf_volume *volume, struct sf_region 
     return volume->ops->reaches && volume->ops->reaches(volume, region);
 }
 
-/* These submit and wait. */
+/* These submit and wait. The read is a careful one. */
 sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io);
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
 sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);

@@ -1,5 +1,8 @@
 #include "support/faults.h"
 
+#include "support/simulator.h"
+#include "support/wrap.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -41,6 +44,11 @@ static bool struck(void)
     return refuse(now || (faults.struck && faults.kind == FAIL_FROM_THEN_ON), faults.number);
 }
 
+static bool fails(int fd, const char *path)
+{
+    return struck() || simulator_strikes(fd, path, false);
+}
+
 static bool direct_io_refused(int fd)
 {
     return refuse(faults.no_direct_io && fcntl(fd, F_GETFL) & O_DIRECT, EINVAL);
@@ -59,68 +67,87 @@ static int change_directory(bool safe, int result)
     return result;
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses): the linker's names */
-#define WRAP(result, name, ...)                                                                    \
-    result __real_##name(__VA_ARGS__);                                                             \
-    result __wrap_##name(__VA_ARGS__);                                                             \
-    result __wrap_##name(__VA_ARGS__)
-
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 WRAP(int, openat, int directory, const char *path, int flags, mode_t mode)
 {
-    return struck() ? -1 : __real_openat(directory, path, flags, mode);
+    int fd = fails(directory, path) ? -1 : __real_openat(directory, path, flags, mode);
+    if (fd >= 0 && flags & O_CREAT)
+        simulator_created(directory, path);
+    return fd;
 }
 
 WRAP(int, mkdir, const char *path, mode_t mode)
 {
-    int result = struck() ? -1 : __real_mkdir(path, mode);
-    faults.directory_dirty |= result == 0;
-    return result;
+    if (fails(AT_FDCWD, path) || __real_mkdir(path, mode) != 0)
+        return -1;
+    faults.directory_dirty = true;
+    simulator_created(AT_FDCWD, path);
+    return 0;
 }
 
 WRAP(DIR *, fdopendir, int fd)
 {
-    return struck() ? NULL : __real_fdopendir(fd);
+    return fails(fd, NULL) ? NULL : __real_fdopendir(fd);
 }
 
 WRAP(int, fallocate, int fd, int mode, off_t offset, off_t size)
 {
-    bool refused = struck() || refuse(faults.no_fallocate, EOPNOTSUPP);
-    return refused ? -1 : __real_fallocate(fd, mode, offset, size);
+    if (fails(fd, NULL) || refuse(faults.no_fallocate, EOPNOTSUPP) ||
+        __real_fallocate(fd, mode, offset, size) != 0)
+        return -1;
+    if (mode & FALLOC_FL_PUNCH_HOLE)
+        simulator_wrote(fd, NULL, (size_t)size, offset);
+    else
+        simulator_resized(fd, offset + size);
+    return 0;
 }
 
 WRAP(ssize_t, pwrite, int fd, const void *data, size_t size, off_t offset)
 {
     faults.data_dirty = true;
-    return struck() || direct_io_refused(fd) ? -1
-                                             : __real_pwrite(fd, data, shortened(size), offset);
+    ssize_t written = fails(fd, NULL) || direct_io_refused(fd)
+                          ? -1
+                          : __real_pwrite(fd, data, shortened(size), offset);
+    if (written > 0)
+        simulator_wrote(fd, data, (size_t)written, offset);
+    return written;
 }
 
 WRAP(ssize_t, pread, int fd, void *data, size_t size, off_t offset)
 {
-    return struck() || direct_io_refused(fd) ? -1 : __real_pread(fd, data, shortened(size), offset);
+    return fails(fd, NULL) || direct_io_refused(fd)
+               ? -1
+               : __real_pread(fd, data, shortened(size), offset);
+}
+
+static int flush(int fd, atomic_bool *dirty, int (*real)(int))
+{
+    if (struck() || simulator_strikes(fd, NULL, true))
+        return -1;
+    *dirty = false;
+    if (simulator.on)
+        simulator_flushed(fd);
+    return simulator.on ? 0 : real(fd);
 }
 
 WRAP(int, fdatasync, int fd)
 {
-    if (struck())
-        return -1;
-    faults.data_dirty = false;
-    return __real_fdatasync(fd);
+    return flush(fd, &faults.data_dirty, __real_fdatasync);
 }
 
 WRAP(int, fsync, int fd)
 {
-    if (struck())
-        return -1;
-    faults.directory_dirty = false;
-    return __real_fsync(fd);
+    return flush(fd, &faults.directory_dirty, __real_fsync);
 }
 
 WRAP(int, renameat2, int from_fd, const char *from, int to_fd, const char *to, unsigned flags)
 {
-    if (struck() || refuse(faults.no_exclusive_rename, EINVAL))
+    if (fails(from_fd, from) || refuse(faults.no_exclusive_rename, EINVAL) ||
+        change_directory(!faults.data_dirty, __real_renameat2(from_fd, from, to_fd, to, flags)) !=
+            0)
         return -1;
-    return change_directory(!faults.data_dirty, __real_renameat2(from_fd, from, to_fd, to, flags));
+    simulator_renamed(to_fd, from, to);
+    return 0;
 }
 
 WRAP(int, linkat, int from_fd, const char *from, int to_fd, const char *to, int flags)
@@ -132,7 +159,9 @@ WRAP(int, linkat, int from_fd, const char *from, int to_fd, const char *to, int 
 
 WRAP(int, unlinkat, int directory, const char *path, int flags)
 {
-    int result = struck() ? -1 : __real_unlinkat(directory, path, flags);
+    int result = fails(directory, path) ? -1 : __real_unlinkat(directory, path, flags);
+    if (result == 0)
+        simulator_unlinked(directory, path);
     return strstr(path, ".part") ? result : change_directory(true, result);
 }
 
@@ -155,4 +184,4 @@ WRAP(int, io_uring_submit, struct io_uring *ring)
         entry->fd = -1;
     return __real_io_uring_submit(ring);
 }
-/* NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses) */
+/* NOLINTEND(bugprone-reserved-identifier) */

@@ -24,9 +24,14 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
     return remove(path);
 }
 
+int remove_tree(const char *path)
+{
+    return nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
 void clear_location(void)
 {
-    nftw(location, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    remove_tree(location);
 }
 
 int fixture_set_up(void **state)
@@ -42,7 +47,7 @@ int fixture_set_up(void **state)
 int fixture_tear_down(void **state)
 {
     (void)state;
-    return nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    return remove_tree(scratch);
 }
 
 size_t take_warnings(const char *words)

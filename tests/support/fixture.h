@@ -18,6 +18,7 @@ extern char location[PATH_MAX];
 int fixture_set_up(void **state);
 int fixture_tear_down(void **state);
 void clear_location(void);
+int remove_tree(const char *path);
 
 #define TEST(name)                                                                                 \
     static void name##_body(void);                                                                 \

@@ -24,7 +24,7 @@ int served_set_up(void **state)
     chmod(keys, 0600);
     serving = (struct sf_server_options)SF_SERVER_OPTIONS_DEFAULT;
     serving.listen = "127.0.0.1:0";
-    serving.drive = drive;
+    serving.drives[serving.drive_count++] = drive;
     serving.keys = keys;
     serving.pool_bytes = 8 * SF_SLOT_BYTES;
     setenv("STILLFRAME_KEY", ALICE, 1);

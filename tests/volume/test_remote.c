@@ -253,11 +253,11 @@ TEST(a_server_that_comes_back_with_an_empty_drive_is_no_new_run)
     stop_server();
     char other[2 * PATH_MAX];
     snprintf(other, sizeof other, "%s-unmounted", drive);
-    serving.drive = other;
+    serving.drives[0] = other;
     start_server();
     FAILS(save_step(checkpointer, &model, 2, NULL), SF_IO, "has no run");
     stop_server();
-    serving.drive = drive;
+    serving.drives[0] = drive;
     start_server();
     finish(checkpointer, 1);
 }

@@ -362,6 +362,7 @@ static sf_status open_on(struct sf_raw_drive *drive, const char *folder, enum sf
         .ops = &raw_ops,
         .location = sf_join(drive->disk->name, *folder ? "/" : "", folder),
         .hardware = drive->disk->hardware,
+        .served = mode & SF_VOLUME_SERVE,
     };
     sf_status status =
         !self->base.location ? sf_fail_memory()

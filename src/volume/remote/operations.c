@@ -1,3 +1,4 @@
+#include "volume/audit.h"
 #include "volume/remote/client.h"
 
 #include <stdio.h>
@@ -168,6 +169,38 @@ static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *
     return status;
 }
 
+struct auditing {
+    const char *name;
+    struct sf_audit *audit;
+    uint64_t bytes;
+};
+
+static sf_status request_audit(struct sf_remote *remote, void *context)
+{
+    struct auditing *auditing = context;
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_AUDIT);
+    sf_put_text(&out, auditing->name);
+    sf_put_u32(&out, auditing->audit->mend);
+    sf_put_u32(&out, auditing->audit->shallow);
+    SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
+    enum sf_health health = (enum sf_health)sf_min(sf_get_u32(&reply.in), SF_BROKEN);
+    uint32_t mended = sf_get_u32(&reply.in);
+    auditing->bytes = sf_get_u64(&reply.in);
+    const char *finding = sf_get_text(&reply.in, SF_MESSAGE_BYTES);
+    SF_TRY(sf_frame_check(&reply));
+    sf_verdict_add(&auditing->audit->verdict, health, mended, finding);
+    return SF_OK;
+}
+
+/* The server reads its own drives, so no bytes cross the network. */
+static sf_status audit_segment(struct sf_volume *volume, const char *name, struct sf_audit *audit)
+{
+    struct auditing auditing = {name, audit, 0};
+    SF_TRY(sf_session_call(remote_of(volume), request_audit, &auditing));
+    return sf_audit_advance(audit, auditing.bytes);
+}
+
 static uint64_t capacity_bytes(struct sf_volume *volume)
 {
     struct sf_remote *remote = remote_of(volume);
@@ -213,6 +246,7 @@ static const struct sf_volume_ops remote_ops = {
     .capacity_bytes = capacity_bytes,
     .describe = describe,
     .destroy = destroy,
+    .audit = audit_segment,
     .reaches = sf_route_reaches,
     .answers = answers,
     .describe_route = sf_route_describe,
@@ -225,7 +259,7 @@ sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
     if (!remote)
         return sf_fail_memory();
     remote->base = (struct sf_volume){.ops = &remote_ops, .location = strdup(location)};
-    remote->mode = mode;
+    remote->mode = mode & SF_VOLUME_CREATE;
     sf_monitor_init(&remote->monitor);
     pthread_mutex_init(&remote->turn, NULL);
     sf_status status = remote->base.location

@@ -4,6 +4,8 @@
 
 #include "volume/volume.h"
 
+#define SF_REMOTE_SCHEME "sf://"
+
 /* SF_TRANSPORT_AUTO leaves the choice to STILLFRAME_TRANSPORT, and then to what both ends have. */
 enum sf_transport { SF_TRANSPORT_AUTO, SF_TRANSPORT_RDMA, SF_TRANSPORT_TCP };
 

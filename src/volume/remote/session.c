@@ -2,6 +2,8 @@
 #include "link/tls.h"
 #include "volume/remote/client.h"
 
+/* That a server gets even if a mirror could do without it. */
+#define BRIEF_SECONDS 1.0
 #define MAX_PAUSE_SECONDS 1.0
 
 static sf_status read_welcome(struct sf_remote *remote, struct sf_frame *reply,
@@ -21,7 +23,14 @@ static sf_status read_welcome(struct sf_remote *remote, struct sf_frame *reply,
         const char *host = sf_get_text(in, SF_HOST_BYTES);
         in->failed |= !sf_address_parse(host, (uint16_t)sf_get_u32(in), &addresses[i]);
     }
+    uint64_t hardware = sf_get_u64(in);
+    bool redundant = sf_get_u32(in);
     SF_TRY(sf_frame_check(reply));
+    /* Set once, since others read them without a lock. */
+    if (welcome.generation == 1) {
+        remote->base.hardware = hardware;
+        remote->base.redundant = redundant;
+    }
     sf_route_plan(remote, &welcome, addresses, count, why_no_rdma);
     return SF_OK;
 }
@@ -141,6 +150,11 @@ bool sf_session_should_retry(struct sf_remote *remote, sf_status status, double 
         return false;
 
     double now = sf_now_seconds();
+    bool tried_a_while =
+        *give_up_at != 0 && now - (*give_up_at - settings->patience_seconds) > BRIEF_SECONDS;
+    if ((tried_a_while || now - started_at > BRIEF_SECONDS) && remote->base.may_give_up &&
+        remote->base.may_give_up(remote->base.holder))
+        return false;
     /* A try that took longer than the silence was getting answers until then. */
     if (*give_up_at == 0)
         *give_up_at = now - sf_earlier(now - started_at, settings->silence_seconds) +

@@ -2,21 +2,17 @@
 
 #include <string.h>
 
-#define SCHEME "sf://"
 enum { DEFAULT_PATIENCE_SECONDS = 60, MAX_PATIENCE_SECONDS = 86400, SILENCES_IN_PATIENCE = 4 };
 
 bool sf_is_remote(const char *location)
 {
-    return strncasecmp(location, SCHEME, strlen(SCHEME)) == 0;
+    return strncasecmp(location, SF_REMOTE_SCHEME, strlen(SF_REMOTE_SCHEME)) == 0;
 }
 
 static sf_status read_location(const char *location, struct sf_remote_settings *settings)
 {
-    const char *host = location + strlen(SCHEME);
+    const char *host = location + strlen(SF_REMOTE_SCHEME);
     size_t host_length = strcspn(host, "/");
-    if (memchr(host, ',', host_length))
-        return sf_fail(SF_INVALID,
-                       "it lists several servers, and this version stores a run on one. Name one");
     SF_TRY(sf_host_parse(host, host_length, &settings->host));
     const char *run = host + host_length + (host[host_length] == '/');
     size_t length = strlen(run);

@@ -1,0 +1,44 @@
+/* Checking every stored copy of a segment, and making up for those that are bad or missing. */
+#ifndef SF_VOLUME_AUDIT_H
+#define SF_VOLUME_AUDIT_H
+
+#include "volume/index.h"
+
+#define SF_AUDIT_BUFFER_BYTES (8 * SF_MIB)
+
+/* From best to worst. These numbers never change. */
+enum sf_health {
+    SF_WHOLE = 0,
+    SF_SHORT = 1, /* every byte can be read, but a copy is damaged or missing */
+    SF_BROKEN = 2
+};
+
+struct sf_verdict {
+    enum sf_health health; /* after any mending */
+    uint32_t mended;       /* copies made */
+    char finding[600];     /* the worst thing that was found, or "" */
+};
+
+struct sf_audit {
+    bool mend;
+    bool shallow;             /* count the copies, and read only what must be copied */
+    struct sf_region *buffer; /* of SF_AUDIT_BUFFER_BYTES or more */
+    /* Or NULL. It is told of the bytes read, and may wait, or fail to end the audit. */
+    sf_status (*advance)(void *context, uint64_t bytes);
+    void *context;
+    struct sf_verdict verdict;
+};
+
+/* Adds to the verdict. Damage is no failure; a segment that is not there is SF_NOT_FOUND. */
+sf_status sf_audit_segment(struct sf_volume *volume, const char *name, struct sf_audit *audit);
+
+/* The finding is kept if it is the first of its gravity. */
+void sf_verdict_add(struct sf_verdict *verdict, enum sf_health health, uint32_t mended,
+                    const char *finding);
+
+static inline sf_status sf_audit_advance(const struct sf_audit *audit, uint64_t bytes)
+{
+    return audit->advance ? audit->advance(audit->context, bytes) : SF_OK;
+}
+
+#endif

@@ -1,0 +1,128 @@
+/* A segment's own index says which of its copies is right, a span of chunks at a time. */
+#include "base/log.h"
+#include "volume/mirror/group.h"
+
+#include <string.h>
+
+#define SPAN_BYTES (SF_CHUNK_BYTES + SF_MAX_PADDING_BYTES + (uint64_t)2 * SF_IO_ALIGN)
+
+void sf_copies_warn_of_damage(struct sf_copies *copies, size_t member)
+{
+    if (!atomic_exchange(&copies->warned, true))
+        sf_warn("going round the copy on %s: %s. Run `stillframe repair`",
+                copies->on[member]->volume->location, sf_error_message());
+}
+
+static void note_failure(struct sf_copies *copies, size_t member, sf_status status)
+{
+    if (status == SF_DAMAGED)
+        sf_copies_warn_of_damage(copies, member);
+    sf_member_blame(&copies->mirror->group->members[member], status);
+}
+
+bool sf_copies_has_index(struct sf_copies *copies, size_t member)
+{
+    struct sf_index index;
+    if (copies->indexed & sf_just(member))
+        return true;
+    sf_status status = sf_index_read(copies->on[member], &index);
+    if (status != SF_OK) {
+        note_failure(copies, member, status);
+        return false;
+    }
+    if (copies->indexed)
+        free(index.chunks);
+    else
+        copies->index = index;
+    copies->indexed |= sf_just(member);
+    return true;
+}
+
+/* Reads from a copy whose index is intact, as that is all that vouches for the index's own bytes.
+ */
+static bool read_indexed(struct sf_copies *copies, struct sf_io io)
+{
+    for (sf_members untried = ~(sf_members)0, next; (next = sf_copies_readable(copies, untried));) {
+        pthread_mutex_lock(&copies->checking);
+        size_t member = sf_first_of(next & copies->indexed ? next & copies->indexed : next);
+        bool indexed = sf_copies_has_index(copies, member);
+        pthread_mutex_unlock(&copies->checking);
+        untried &= ~sf_just(member);
+        sf_status status = indexed ? sf_segment_transfer(copies->on[member], io) : SF_OK;
+        note_failure(copies, member, status);
+        if (indexed && status == SF_OK)
+            return true;
+    }
+    return false;
+}
+
+static bool read_span(struct sf_copies *copies, const struct sf_span *span, uint8_t *buffer)
+{
+    for (sf_members untried = ~(sf_members)0, next; (next = sf_copies_readable(copies, untried));) {
+        size_t member = sf_first_of(next);
+        untried &= ~sf_just(member);
+        sf_status status = sf_span_read(copies->on[member], &copies->index, span,
+                                        (struct sf_io){.data = buffer, .careful = true});
+        if (status == SF_OK)
+            return true;
+        note_failure(copies, member, status);
+    }
+    return false;
+}
+
+static sf_status read_unchecked(struct sf_copies *copies, struct sf_io io)
+{
+    io.careful = false;
+    return sf_segment_transfer(&copies->base, io);
+}
+
+/* The chunk that a byte of the data lies in, or in whose padding. */
+static size_t chunk_at(const struct sf_index *index, uint64_t offset)
+{
+    size_t low = 0;
+    for (size_t high = index->count; high - low > 1;) {
+        size_t middle = low + (high - low) / 2;
+        *(index->chunks[middle].offset <= offset ? &low : &high) = middle;
+    }
+    return low;
+}
+
+static sf_status read_data(struct sf_copies *copies, const struct sf_io *io, uint64_t end,
+                           uint8_t *buffer, bool *intact)
+{
+    const struct sf_index *index = &copies->index;
+    struct sf_span span = {.end = chunk_at(index, io->offset)};
+    for (uint64_t at = io->offset, to; at < end; at = to) {
+        span = sf_index_span(index, span.end, SPAN_BYTES);
+        if (!read_span(copies, &span, buffer)) {
+            *intact = false;
+            SF_TRY(read_unchecked(
+                copies, (struct sf_io){.data = buffer, .offset = span.offset, .size = span.size}));
+        }
+        to = sf_min(end, span.end < index->count ? index->chunks[span.end].offset : end);
+        memcpy(io->data + (at - io->offset), buffer + (at - span.offset), to - at);
+    }
+    return SF_OK;
+}
+
+sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io, bool *intact)
+{
+    if (!(*intact = read_indexed(copies, (struct sf_io){0})))
+        return read_unchecked(copies, *io);
+    uint64_t end = io->offset + io->size;
+    uint64_t middle = sf_min(end, sf_max(io->offset, copies->index.data_bytes));
+    struct sf_io tail = {.data = io->data + (middle - io->offset),
+                         .offset = middle,
+                         .size = end - middle,
+                         .careful = true};
+    if (!read_indexed(copies, tail)) {
+        *intact = false;
+        SF_TRY(read_unchecked(copies, tail));
+    }
+    if (middle <= io->offset)
+        return SF_OK;
+    uint8_t *buffer = sf_allocate_for_io(sf_min(SPAN_BYTES, copies->index.data_bytes));
+    sf_status status = buffer ? read_data(copies, io, middle, buffer, intact) : sf_fail_memory();
+    free(buffer);
+    return status;
+}

@@ -1,0 +1,24 @@
+/* A column's index. Its chunks are the writes as they came, digested while they are in memory. */
+#ifndef SF_VOLUME_MIRROR_COLUMN_H
+#define SF_VOLUME_MIRROR_COLUMN_H
+
+#include "volume/index.h"
+
+struct sf_column {
+    struct sf_segment *segment;
+    uint64_t data_bytes;
+    bool sealed, sealed_here;
+    struct sf_chunk *written;
+    size_t written_count, written_capacity;
+};
+
+/* With room for the index. */
+uint64_t sf_column_stored_bytes(uint64_t data_bytes, uint64_t stripe_bytes);
+
+/* For a write, before it is submitted. `lock` guards the column. */
+void sf_column_note(struct sf_column *column, pthread_mutex_t *lock, const struct sf_io *io);
+
+/* Reads back whatever it has no digest of, as after a restart. */
+sf_status sf_column_seal(struct sf_column *column);
+
+#endif

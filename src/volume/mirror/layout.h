@@ -1,0 +1,42 @@
+/*
+ * How a large segment lies in whole ones. Stripe N is in column N mod `width`.
+ *
+ *   NAME_sK       column K: its stripes one after another, then an index of their own
+ *   NAME_stripes  a record: u64 version, u64 size, u64 stripe_bytes, u64 width
+ *
+ * The record is sealed last and removed first, so NAME is sealed for as long as it is. A server has
+ * + for _, which no client can name, so that it can stripe a client's columns.
+ */
+#ifndef SF_VOLUME_MIRROR_LAYOUT_H
+#define SF_VOLUME_MIRROR_LAYOUT_H
+
+#include "volume/mirror/group.h"
+
+enum { SF_LAYOUT_RECORD = SF_MAX_MEMBERS, SF_NOT_STRIPED };
+
+struct sf_layout {
+    uint64_t size, stripe_bytes, width;
+};
+
+struct sf_file_name {
+    char text[SF_SEGMENT_NAME_BYTES];
+};
+
+/* For a column, or SF_LAYOUT_RECORD. "" if that would be too long. */
+struct sf_file_name sf_layout_name(const struct sf_mirror *mirror, const char *name, size_t file);
+
+/* The reverse. A name that is neither gives itself, and SF_NOT_STRIPED. */
+size_t sf_layout_parse(const struct sf_mirror *mirror, const char *text, struct sf_file_name *name);
+
+/* A width of 1 means that the segment stays whole. */
+struct sf_layout sf_layout_choose(struct sf_mirror *mirror, const char *name, uint64_t size);
+
+uint64_t sf_layout_column_bytes(const struct sf_layout *layout, size_t column);
+
+/* Creates and fills the record, unsealed. Close it after a failure too. */
+sf_status sf_layout_create(struct sf_mirror *mirror, const char *name,
+                           const struct sf_layout *layout, struct sf_segment **record);
+sf_status sf_layout_read(struct sf_segment *record, struct sf_layout *layout);
+sf_status sf_layout_find(struct sf_mirror *mirror, const char *name, struct sf_layout *layout);
+
+#endif

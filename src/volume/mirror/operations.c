@@ -1,0 +1,310 @@
+#include "base/log.h"
+#include "volume/mirror/group.h"
+#include "volume/path.h"
+#include "volume/remote/remote.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static struct sf_mirror *mirror_of(struct sf_volume *volume)
+{
+    return (struct sf_mirror *)volume;
+}
+
+static struct sf_volume *root_of(struct sf_group *group, size_t member)
+{
+    sf_lock(&group->monitor);
+    struct sf_volume *volume = group->members[member].volume;
+    sf_unlock(&group->monitor);
+    return volume;
+}
+
+sf_status sf_mirror_member(struct sf_mirror *mirror, size_t member, enum sf_volume_mode mode,
+                           struct sf_volume **volume)
+{
+    struct sf_volume *root = *volume = root_of(mirror->group, member);
+    if (!root)
+        return sf_fail(SF_NOT_FOUND, "%s does not exist", mirror->group->members[member].given);
+    if (!mirror->folder)
+        return SF_OK;
+    pthread_mutex_lock(&mirror->opening);
+    struct sf_member_folder *folder = &mirror->folders[member];
+    sf_status status =
+        !folder->volume        ? root->ops->open_folder(root, mirror->folder, mode, &folder->volume)
+        : folder->root != root ? sf_fail(SF_IO, "%s has been mounted anew", root->location)
+                               : SF_OK;
+    if (status == SF_OK)
+        folder->root = root;
+    *volume = folder->volume;
+    pthread_mutex_unlock(&mirror->opening);
+    return status;
+}
+
+static uint64_t capacity_bytes(struct sf_volume *volume)
+{
+    struct sf_group *group = mirror_of(volume)->group;
+    struct sf_roster roster = sf_group_roster(group);
+    uint64_t bytes = 0;
+    SF_EACH (member, roster.present) {
+        struct sf_volume *root = root_of(group, member);
+        bytes += root ? root->ops->capacity_bytes(root) / roster.copies : 0;
+    }
+    return bytes;
+}
+
+/* One that stands for all; or NULL. */
+static struct sf_volume *any_member(struct sf_group *group)
+{
+    SF_EACH (member, sf_group_roster(group).present)
+        if (root_of(group, member))
+            return root_of(group, member);
+    return NULL;
+}
+
+static const char *describe(struct sf_volume *volume)
+{
+    struct sf_volume *member = any_member(mirror_of(volume)->group);
+    return member ? member->ops->describe(member) : "none";
+}
+
+static void describe_route(struct sf_volume *volume, struct sf_stats *stats)
+{
+    struct sf_volume *member = any_member(mirror_of(volume)->group);
+    struct sf_stats first = {.transport = "local"};
+    if (member)
+        sf_volume_describe_route(member, &first);
+    struct sf_census census = sf_mirror_census(volume);
+    stats->transport = first.transport;
+    snprintf(stats->route, sizeof stats->route,
+             "%u cop%s on %zu member%s, %zu absent, with no GPUDirect; the first is %.400s",
+             census.copies, census.copies == 1 ? "y" : "ies", census.members,
+             census.members == 1 ? "" : "s", census.absent, first.route);
+}
+
+static bool answers(struct sf_volume *volume)
+{
+    return sf_group_require(mirror_of(volume)->group, SF_TO_WRITE, NULL) != SF_UNREACHABLE;
+}
+
+static void survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                   void *context)
+{
+    struct sf_group *group = mirror_of(volume)->group;
+    SF_EACH (member, sf_group_roster(group).present) {
+        struct sf_volume *root = root_of(group, member);
+        root->ops->survey(root, tenant, visit, context);
+    }
+}
+
+static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
+{
+    struct sf_group *group = mirror_of(volume)->group;
+    struct sf_roster roster = sf_group_roster(group);
+    *free_bytes = 0;
+    sf_group_probe(group);
+    SF_EACH (member, roster.present) {
+        struct sf_volume *root = root_of(group, member);
+        uint64_t bytes;
+        if (sf_member_confirm(&group->members[member]) && root->ops->examine(root, &bytes) == SF_OK)
+            *free_bytes += bytes / roster.copies;
+    }
+    return sf_group_require(group, SF_TO_WRITE, NULL);
+}
+
+static void free_group(struct sf_group *group)
+{
+    sf_group_stop_probing(group);
+    sf_group_stop_workers(group);
+    for (struct sf_member *member = group->members; member < group->members + group->count;
+         member++) {
+        sf_volume_close(member->volume);
+        pthread_mutex_destroy(&member->looking);
+        pthread_cond_destroy(&member->wanted);
+        free(member->given);
+    }
+    for (size_t i = 0; i < group->replaced_count; i++)
+        sf_volume_close(group->replaced[i]);
+    sf_monitor_destroy(&group->monitor);
+    free(group->replaced);
+    free(group->location);
+    free(group);
+}
+
+static void destroy(struct sf_volume *volume)
+{
+    struct sf_mirror *mirror = mirror_of(volume);
+    struct sf_error callers = {0};
+    sf_error_keep(&callers, SF_IO);
+    for (size_t i = 0; i < SF_MAX_MEMBERS; i++)
+        sf_volume_close(mirror->folders[i].volume);
+    if (!mirror->folder)
+        free_group(mirror->group);
+    pthread_mutex_destroy(&mirror->opening);
+    free(mirror->folder);
+    free(mirror);
+    sf_error_raise(&callers);
+}
+
+static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
+                             struct sf_volume **folder);
+
+static const struct sf_volume_ops mirror_ops = {
+    .create = sf_stripes_create,
+    .open = sf_stripes_open,
+    .submit = sf_stripes_submit,
+    .seal = sf_stripes_seal,
+    .close = sf_stripes_close,
+    .list = sf_stripes_list,
+    .remove = sf_stripes_remove,
+    .capacity_bytes = capacity_bytes,
+    .describe = describe,
+    .destroy = destroy,
+    .leave = sf_stripes_leave,
+    .resume = sf_stripes_resume,
+    .open_folder = open_folder,
+    .survey = survey,
+    .examine = examine,
+    .audit = sf_stripes_audit,
+    .answers = answers,
+    .describe_route = describe_route,
+};
+
+static struct sf_mirror *new_mirror(struct sf_group *group)
+{
+    struct sf_mirror *mirror = sf_allocate(1, sizeof *mirror);
+    if (!mirror)
+        return NULL;
+    struct sf_roster roster = sf_group_roster(group);
+    mirror->base = (struct sf_volume){
+        .ops = &mirror_ops, .location = group->location, .redundant = roster.copies > 1};
+    SF_EACH (member, roster.present)
+        mirror->base.redundant |= root_of(group, member) && root_of(group, member)->redundant;
+    mirror->whole = mirror->base;
+    mirror->whole.ops = &sf_copies_ops;
+    mirror->group = group;
+    pthread_mutex_init(&mirror->opening, NULL);
+    return mirror;
+}
+
+/* A folder exists if any member has it. */
+static sf_status find_folder(struct sf_mirror *mirror, enum sf_volume_mode mode)
+{
+    struct sf_group *group = mirror->group;
+    struct sf_roster roster;
+    SF_TRY(sf_group_require(group, SF_TO_READ, &roster));
+    struct sf_error failure = {0};
+    bool found = false;
+    SF_EACH (member, roster.present) {
+        struct sf_volume *unused;
+        sf_status status = sf_mirror_member(mirror, member, mode, &unused);
+        found |= status == SF_OK;
+        if (status != SF_OK && sf_member_confirm(&group->members[member]) && status != SF_NOT_FOUND)
+            sf_error_keep(&failure, status);
+    }
+    SF_TRY(sf_group_require(group, SF_TO_READ, NULL));
+    if (found || failure.status != SF_OK)
+        return found ? SF_OK : sf_error_raise(&failure);
+    return sf_fail(SF_NOT_FOUND, "no drive has %s", mirror->folder);
+}
+
+static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
+                             struct sf_volume **folder)
+{
+    char *copy = strdup(path);
+    struct sf_mirror *mirror = copy ? new_mirror(mirror_of(volume)->group) : NULL;
+    if (!mirror) {
+        free(copy);
+        return sf_fail_memory();
+    }
+    mirror->folder = copy;
+    sf_status status = find_folder(mirror, mode);
+    if (status == SF_OK)
+        *folder = &mirror->base;
+    else
+        destroy(&mirror->base);
+    return status;
+}
+
+/* So that a member that turns up later is looked for in the same place, even after a chdir(). */
+static sf_status anchor(char **location)
+{
+    char expanded[PATH_MAX], here[PATH_MAX];
+    if (strstr(*location, ":/"))
+        return SF_OK;
+    SF_TRY(sf_path_expand(*location, expanded));
+    bool relative = expanded[0] != '/' && getcwd(here, sizeof here);
+    free(*location);
+    *location = sf_join(relative ? here : "", relative ? "/" : "", expanded);
+    return *location ? SF_OK : sf_fail_memory();
+}
+
+static sf_status start(struct sf_group *group, const char *location, struct sf_locations *locations)
+{
+    SF_TRY(sf_locations_parse(location, locations));
+    for (size_t i = 0; i < locations->count; i++)
+        SF_TRY(anchor(&locations->all[i]));
+    group->location =
+        sf_is_remote(location)
+            ? strdup(location)
+            : sf_locations_join((const char *const *)locations->all, locations->count);
+    if (!group->location)
+        return sf_fail_memory();
+    for (; group->count < locations->count; group->count++) {
+        struct sf_member *member = &group->members[group->count];
+        *member = (struct sf_member){
+            .group = group, .given = locations->all[group->count], .status = SF_NO_MEMORY};
+        pthread_mutex_init(&member->looking, NULL);
+        pthread_cond_init(&member->wanted, NULL);
+    }
+    locations->count = 0;
+    group->turn = sf_random() % SF_MAX_MEMBERS;
+    SF_TRY(sf_group_enrol(group));
+    group->opened = true;
+    sf_group_count(group);
+    struct sf_census census = sf_group_census(group);
+    if (census.members - census.absent == group->count && census.absent > 0)
+        sf_warn("%s leaves out a member of its mirror, so nothing is deleted. Name them all, or "
+                "give that one up with --replace",
+                group->location);
+    if (!census.settled && !group->options.repairing && !(group->options.mode & SF_VOLUME_SERVE))
+        sf_warn("older files of %s may have fewer than %u copies, so fewer members may be absent. "
+                "Run `stillframe repair`",
+                group->location, census.copies);
+    return SF_OK;
+}
+
+sf_status sf_mirror_open(const char *location, const struct sf_mirror_options *options,
+                         struct sf_volume **volume)
+{
+    struct sf_group *group = sf_allocate(1, sizeof *group);
+    if (!group)
+        return sf_fail_memory();
+    group->options = *options;
+    sf_monitor_init(&group->monitor);
+    struct sf_locations locations;
+    sf_status status = start(group, location, &locations);
+    sf_locations_free(&locations);
+    struct sf_mirror *mirror = status == SF_OK ? new_mirror(group) : NULL;
+    if (mirror) {
+        *volume = &mirror->base;
+        return SF_OK;
+    }
+    struct sf_error error = {0};
+    sf_error_keep(&error, status == SF_OK ? sf_fail_memory() : status);
+    free_group(group);
+    return sf_never_ok(sf_error_raise(&error));
+}
+
+struct sf_census sf_mirror_census(struct sf_volume *volume)
+{
+    return volume->ops == &mirror_ops
+               ? sf_group_census(mirror_of(volume)->group)
+               : (struct sf_census){.members = 1, .copies = 1, .settled = true};
+}
+
+sf_status sf_mirror_settle(struct sf_volume *volume, const struct sf_census *census)
+{
+    return volume->ops == &mirror_ops ? sf_group_settle(mirror_of(volume)->group, census->changes)
+                                      : SF_OK;
+}

@@ -1,0 +1,211 @@
+#include "volume/mirror/column.h"
+#include "volume/mirror/layout.h"
+
+#include <stdio.h>
+
+struct striped {
+    struct sf_segment base;
+    struct sf_layout layout;
+    struct sf_segment *top; /* the layout's record; or with no columns, the segment itself */
+    bool top_may_be_sealed;
+    pthread_mutex_t lock;
+    size_t column_count;
+    struct sf_column columns[SF_MAX_MEMBERS];
+};
+
+static struct striped *self_of(struct sf_segment *segment)
+{
+    return (struct striped *)segment;
+}
+
+static struct sf_mirror *mirror_of(const struct striped *self)
+{
+    return (struct sf_mirror *)self->base.volume;
+}
+
+static struct sf_file_name file_name(const struct striped *self, size_t file)
+{
+    return sf_layout_name(mirror_of(self), self->base.name, file);
+}
+
+static void end(struct striped *self, bool discard)
+{
+    struct sf_error callers = {0};
+    sf_error_keep(&callers, SF_IO);
+    void (*let_go)(struct sf_segment *) = discard ? sf_copies_ops.close : sf_copies_ops.leave;
+    for (size_t i = 0; i < self->column_count; i++) {
+        struct sf_column *column = &self->columns[i];
+        if (column->segment)
+            let_go(column->segment);
+        if (discard && column->sealed_here && !self->top_may_be_sealed)
+            (void)sf_copies_ops.remove(&mirror_of(self)->whole, file_name(self, i).text, true);
+        free(column->written);
+    }
+    if (self->top)
+        let_go(self->top);
+    pthread_mutex_destroy(&self->lock);
+    free(self);
+    sf_error_raise(&callers);
+}
+
+void sf_stripes_close(struct sf_segment *segment)
+{
+    end(self_of(segment), true);
+}
+
+void sf_stripes_leave(struct sf_segment *segment)
+{
+    end(self_of(segment), false);
+}
+
+static sf_status begin(struct sf_volume *volume, const char *name, struct striped **self)
+{
+    if (!(*self = sf_allocate(1, sizeof **self)))
+        return sf_fail_memory();
+    (*self)->base.volume = volume;
+    snprintf((*self)->base.name, sizeof(*self)->base.name, "%s", name);
+    pthread_mutex_init(&(*self)->lock, NULL);
+    return SF_OK;
+}
+
+static sf_status finish(struct striped *self, sf_status status, struct sf_segment **segment)
+{
+    if (status != SF_OK) {
+        end(self, true);
+        return status;
+    }
+    self->base.size = self->column_count > 0 ? self->layout.size : self->top->size;
+    *segment = &self->base;
+    return SF_OK;
+}
+
+enum opening { TO_CREATE, TO_READ, TO_RESUME };
+
+static sf_status open_columns(struct striped *self, enum opening opening)
+{
+    struct sf_volume *whole = &mirror_of(self)->whole;
+    while (self->column_count < self->layout.width) {
+        size_t number = self->column_count++;
+        struct sf_column *column = &self->columns[number];
+        struct sf_file_name name = file_name(self, number);
+        struct sf_segment *segment;
+        column->data_bytes = sf_layout_column_bytes(&self->layout, number);
+        column->sealed = opening == TO_READ;
+        uint64_t size = sf_column_stored_bytes(column->data_bytes, self->layout.stripe_bytes);
+        SF_TRY(opening == TO_CREATE ? whole->ops->create(whole, name.text, size, &segment)
+               : opening == TO_READ
+                   ? whole->ops->open(whole, name.text, &segment)
+                   : whole->ops->resume(whole, name.text, &segment, &column->sealed));
+        column->segment = segment;
+        if (opening == TO_RESUME && segment->size != size)
+            return sf_fail(SF_NOT_FOUND, "%s is cut short", name.text);
+    }
+    return SF_OK;
+}
+
+sf_status sf_stripes_create(struct sf_volume *volume, const char *name, uint64_t size,
+                            struct sf_segment **segment)
+{
+    struct striped *self;
+    SF_TRY(begin(volume, name, &self));
+    struct sf_mirror *mirror = mirror_of(self);
+    self->layout = sf_layout_choose(mirror, name, size);
+    if (self->layout.width == 1)
+        return finish(self, sf_copies_ops.create(&mirror->whole, name, size, &self->top), segment);
+    sf_status status = sf_layout_create(mirror, name, &self->layout, &self->top);
+    return finish(self, status == SF_OK ? open_columns(self, TO_CREATE) : status, segment);
+}
+
+static sf_status open_sealed(struct striped *self)
+{
+    struct sf_mirror *mirror = mirror_of(self);
+    sf_status status = sf_copies_ops.open(&mirror->whole, self->base.name, &self->top);
+    if (status != SF_NOT_FOUND)
+        return status;
+    SF_TRY(sf_layout_find(mirror, self->base.name, &self->layout));
+    if ((status = open_columns(self, TO_READ)) != SF_NOT_FOUND)
+        return status;
+    /* Unless it was being removed just now. */
+    SF_TRY(sf_layout_find(mirror, self->base.name, &self->layout));
+    return sf_fail(SF_DAMAGED, "%s is missing", file_name(self, self->column_count - 1).text);
+}
+
+sf_status sf_stripes_open(struct sf_volume *volume, const char *name, struct sf_segment **segment)
+{
+    struct striped *self;
+    SF_TRY(begin(volume, name, &self));
+    return finish(self, open_sealed(self), segment);
+}
+
+static sf_status pick_up(struct striped *self, bool *sealed)
+{
+    struct sf_volume *whole = &mirror_of(self)->whole;
+    struct sf_file_name record = file_name(self, SF_LAYOUT_RECORD);
+    struct sf_segment *top;
+    sf_status status = whole->ops->resume(whole, self->base.name, &top, sealed);
+    bool striped = status == SF_NOT_FOUND && *record.text;
+    SF_TRY(striped ? whole->ops->resume(whole, record.text, &top, sealed) : status);
+    self->top = top;
+    if (!striped)
+        return SF_OK;
+    status = sf_layout_read(top, &self->layout);
+    SF_TRY(status == SF_DAMAGED ? SF_NOT_FOUND : status);
+    return open_columns(self, *sealed ? TO_READ : TO_RESUME);
+}
+
+sf_status sf_stripes_resume(struct sf_volume *volume, const char *name, struct sf_segment **segment,
+                            bool *sealed)
+{
+    struct striped *self;
+    SF_TRY(begin(volume, name, &self));
+    return finish(self, pick_up(self, sealed), segment);
+}
+
+void sf_stripes_submit(struct sf_segment *segment, struct sf_io *io)
+{
+    struct striped *self = self_of(segment);
+    if (self->column_count == 0) {
+        sf_copies_submit(self->top, io);
+        return;
+    }
+    if (io->offset > segment->size || io->size > segment->size - io->offset) {
+        io->done(io,
+                 sf_fail(io->write ? SF_INVALID : SF_DAMAGED, "%s is cut short", segment->name));
+        return;
+    }
+    uint64_t unit = self->layout.stripe_bytes;
+    struct sf_io_parts *parts = sf_io_split(io, io->size / unit + 2);
+    if (!parts)
+        return;
+    for (size_t skip = 0, size; skip < io->size; skip += size) {
+        uint64_t stripe = (io->offset + skip) / unit, within = (io->offset + skip) % unit;
+        struct sf_column *column = &self->columns[stripe % self->column_count];
+        size = sf_min(unit - within, io->size - skip);
+        struct sf_io *part =
+            sf_io_next_part(parts, skip, size, stripe / self->column_count * unit + within);
+        if (io->write)
+            sf_column_note(column, &self->lock, part);
+        sf_copies_submit(column->segment, part);
+    }
+    sf_io_join(parts);
+}
+
+/* A name may have been sealed whole, or striped, when there were other members. */
+static sf_status check_name_is_free(struct striped *self)
+{
+    struct sf_file_name record = file_name(self, SF_LAYOUT_RECORD);
+    if (*record.text)
+        SF_TRY(sf_copies_check_free(mirror_of(self), record.text));
+    return self->column_count > 0 ? sf_copies_check_free(mirror_of(self), self->base.name) : SF_OK;
+}
+
+sf_status sf_stripes_seal(struct sf_segment *segment)
+{
+    struct striped *self = self_of(segment);
+    SF_TRY(check_name_is_free(self));
+    for (size_t i = 0; i < self->column_count; i++)
+        if (!self->columns[i].sealed)
+            SF_TRY(sf_column_seal(&self->columns[i]));
+    self->top_may_be_sealed = true;
+    return sf_copies_ops.seal(self->top);
+}

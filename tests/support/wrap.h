@@ -1,0 +1,12 @@
+/* Defines what the linker calls in place of `name`; tests/CMakeLists.txt lists the names. */
+#ifndef SF_TESTS_WRAP_H
+#define SF_TESTS_WRAP_H
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses) */
+#define WRAP(result, name, ...)                                                                    \
+    result __real_##name(__VA_ARGS__);                                                             \
+    result __wrap_##name(__VA_ARGS__);                                                             \
+    result __wrap_##name(__VA_ARGS__)
+/* NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses) */
+
+#endif

@@ -12,7 +12,7 @@ C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu'
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 
-.PHONY: all demo bench test test-long test-c test-python test-rdma lint format wheel clean FORCE
+.PHONY: all demo bench test test-long test-c test-python test-rdma test-spdk lint format wheel clean FORCE
 
 all: .venv/installed
 
@@ -64,9 +64,16 @@ test-rdma: build/plain/built
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/rdma $(PYTEST_FLAGS)
 
+# Needs PKG_CONFIG_PATH to lead to SPDK: see docs/spdk.md.
+test-spdk: build/spdk/built
+	clang-tidy --quiet -p build/spdk src/block/spdk/*.c 2>build/tidy.log
+	ctest --test-dir build/spdk --output-on-failure -R 'test_disk|test_spdk'
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --iommu --nvme 2 --mem 2048 --timeout 1500 -- \
+		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/spdk $(PYTEST_FLAGS)
+
 lint: all build/plain/built
 	@clang-format --dry-run --Werror $(C_FILES)
-	@echo $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/plain 2>build/tidy.log
+	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/plain 2>build/tidy.log
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy

@@ -138,11 +138,8 @@ static void a_long_listing(struct sf_volume *volume)
     assert_int_equal(count, LONG_LISTING);
 }
 
-struct sf_stats check_volume_contract(const char *where)
+struct sf_stats check_contract_of(struct sf_volume *volume)
 {
-    struct sf_volume *volume;
-    REQUIRE(sf_volume_open(where, SF_VOLUME_EXISTING, &volume) == SF_NOT_FOUND);
-    OK(sf_volume_open(where, SF_VOLUME_CREATE, &volume));
     REQUIRE(volume->ops->capacity_bytes(volume) > 0);
     names_and_seals(volume);
     many_transfers_at_once(volume);
@@ -151,4 +148,12 @@ struct sf_stats check_volume_contract(const char *where)
     sf_volume_describe_route(volume, &stats);
     sf_volume_close(volume);
     return stats;
+}
+
+struct sf_stats check_volume_contract(const char *where)
+{
+    struct sf_volume *volume;
+    REQUIRE(sf_volume_open(where, SF_VOLUME_EXISTING, &volume) == SF_NOT_FOUND);
+    OK(sf_volume_open(where, SF_VOLUME_CREATE, &volume));
+    return check_contract_of(volume);
 }

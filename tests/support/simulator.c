@@ -8,6 +8,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -440,6 +441,9 @@ void simulator_rot(const char *name)
 void simulator_start(const char *path, uint64_t first_seed)
 {
     REQUIRE(mkdirat(AT_FDCWD, path, 0777) == 0 && realpath(path, root_path));
+    /* Or most of the time goes into faulting in the same few buffers. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
     seed = first_seed;
     root = new_node(AT_FDCWD, root_path);
     simulator = (struct simulator){.on = true};

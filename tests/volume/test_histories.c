@@ -104,8 +104,7 @@ static int64_t newest_reported(void)
 
 static bool is_owed(int64_t step)
 {
-    return history.reported[step] &&
-           (step == newest_reported() || history.last_step - step < (int64_t)history.keep);
+    return history.reported[step] && history.last_step - step < (int64_t)history.keep;
 }
 
 static bool must_be_readable(void)
@@ -183,11 +182,14 @@ static void check_store(void)
         return;
     expect(status == SF_OK || (status == SF_NOT_FOUND && newest_reported() == 0),
            "the store cannot be listed");
+    int64_t newest = 0;
     for (int64_t step = 1; step <= history.last_step; step++) {
+        newest = listed[step] ? step : newest;
         expect(listed[step] || !is_owed(step), "a snapshot that should be kept is gone");
         if (listed[step] && (is_owed(step) || !history.ever_rotten))
             check_snapshot(step);
     }
+    expect(newest >= newest_reported(), "a snapshot went before a newer one was durable");
     check_notes();
 }
 
@@ -311,7 +313,7 @@ static void plan_mishap(long usual_calls)
     simulator.mishap = mishaps[simulator_random(SF_COUNT(mishaps))];
     simulator.only_flushes_count = simulator_random(2);
     long calls = usual_calls * (long)(history.members * history.copies) /
-                 (simulator.only_flushes_count ? 6 : 1);
+                 (simulator.only_flushes_count ? 7 : 1);
     simulator.countdown = 1 + (long)simulator_random((uint64_t)calls);
     simulator.error_number =
         simulator.mishap == ONE_CALL_FAILS && simulator_random(3) == 0 ? ENOSPC : EIO;
@@ -324,7 +326,7 @@ static void plan_mishap(long usual_calls)
 static void run_program(size_t number)
 {
     static const char *const names[] = {"job", "job", "job", "prune", "repair", "note"};
-    static const long usual_calls[] = {120, 120, 120, 16, 80, 14};
+    static const long usual_calls[] = {100, 100, 100, 14, 40, 14};
     size_t program = simulator_random(SF_COUNT(names));
     tell("%s on %s\n", names[program], location);
     plan_mishap(usual_calls[program]);
@@ -467,9 +469,14 @@ TEST(simulated_histories_keep_the_promises)
         REQUIRE(sf_parse_number(one, 0, INT64_MAX, &first));
         end = first + 1;
     }
-    for (uint64_t seed = first; seed < end; seed++)
-        if (*live(seed, FLUSH_NONE, one))
-            fail_msg("with STILLFRAME_SEED=%" PRIu64 ", %s", seed, history.broken);
+    size_t broken = 0;
+    for (uint64_t seed = first; seed < end && broken < 10; seed++) {
+        if (!*live(seed, FLUSH_NONE, one))
+            continue;
+        print_error("ERROR: with STILLFRAME_SEED=%" PRIu64 ", %s\n", seed, history.broken);
+        broken++;
+    }
+    assert_int_equal(broken, 0);
 }
 
 TEST(a_history_replays_from_its_seed)

@@ -32,11 +32,22 @@ static sf_status raise_failure(const struct sf_member *member)
     return sf_fail(member->status, "%s", member->why);
 }
 
+/* Even one that exists: whoever made it may have been killed before it was durable. */
 static sf_status make_sure_of_volume(struct sf_member *member)
 {
+    struct sf_volume *volume;
+    SF_TRY(sf_volume_open_one(member->given, SF_VOLUME_CREATE, &volume));
     if (!member->volume)
-        sf_member_look(member, mode_of(member->group, SF_VOLUME_CREATE));
+        sf_member_look(member, mode_of(member->group, SF_VOLUME_EXISTING));
+    sf_volume_close(volume);
     return member->volume ? SF_OK : raise_failure(member);
+}
+
+static void look_at_all(struct sf_group *group, bool only_unlabelled)
+{
+    for (size_t i = 0; i < group->count; i++)
+        if (!only_unlabelled || is_unlabelled(&group->members[i]))
+            sf_member_look(&group->members[i], mode_of(group, SF_VOLUME_EXISTING));
 }
 
 static sf_status give_label(struct sf_member *member, const struct sf_label *label, uint64_t id)
@@ -50,7 +61,11 @@ static sf_status give_label(struct sf_member *member, const struct sf_label *lab
         sf_error_prefix("cannot label %s", volume->location);
     sf_error_keep(&error, status);
     sf_member_look(member, mode_of(member->group, SF_VOLUME_EXISTING));
-    return sf_error_raise(&error);
+    sf_lock(&member->group->monitor);
+    bool overtaken = status == SF_NOT_FOUND && member->status == SF_OK &&
+                     member->generation >= label->generation;
+    sf_unlock(&member->group->monitor);
+    return overtaken ? SF_OK : sf_error_raise(&error);
 }
 
 /* In the order of the seats, so that if any member is past generation 0, the first is. */
@@ -151,7 +166,9 @@ static sf_status draft(struct sf_group *group, struct sf_label *label)
     for (size_t i = 0; i < group->count; i++)
         add_seat(label, sorted[i]);
     SF_TRY(make_room_for_copies(group, label));
-    return group->label.count > 0 ? SF_OK : give_label(sorted[0], label, label->seats[0].id);
+    SF_TRY(give_label(sorted[0], label, label->seats[0].id));
+    look_at_all(group, false);
+    return SF_OK;
 }
 
 static struct sf_member *find_seated(struct sf_group *group, const struct sf_seat *seat)
@@ -171,10 +188,12 @@ static bool is_draft(struct sf_group *group)
 static sf_status finish_draft(struct sf_group *group, struct sf_label *label)
 {
     *label = group->label;
+    for (struct sf_member *at = group->members; at < group->members + group->count; at++)
+        if (!at->volume)
+            SF_TRY(make_sure_of_volume(at));
     for (const struct sf_seat *seat = label->seats; seat < label->seats + label->count; seat++)
         for (struct sf_member *at = group->members; at < group->members + group->count; at++)
-            if (is_unlabelled(at) && make_sure_of_volume(at) == SF_OK &&
-                sf_seat_is_at(seat, sf_member_name(at)))
+            if (is_unlabelled(at) && at->volume && sf_seat_is_at(seat, sf_member_name(at)))
                 SF_TRY(give_label(at, label, seat->id));
     SF_TRY(sf_group_require(group, SF_TO_DELETE, NULL));
     label->generation = 1;
@@ -329,8 +348,10 @@ static sf_status enrol(struct sf_group *group, struct sf_label *scratch)
 {
     const struct sf_mirror_options *options = &group->options;
     bool writes = options->mode & SF_VOLUME_CREATE || options->repairing;
-    for (size_t i = 0; i < group->count; i++)
-        sf_member_look(&group->members[i], mode_of(group, SF_VOLUME_EXISTING));
+    look_at_all(group, false);
+    /* Another job may be labelling them at this moment. */
+    if (group->label.count > 0)
+        look_at_all(group, true);
     SF_TRY(check_one_set(group));
     if (group->label.count == 0 || is_draft(group))
         SF_TRY(start_mirror(group, writes, scratch));

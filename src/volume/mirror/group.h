@@ -107,6 +107,7 @@ struct sf_mirror {
     pthread_mutex_t opening;
     struct sf_member_folder {
         struct sf_volume *volume, *root;
+        bool durable; /* it has been opened to be written */
     } folders[SF_MAX_MEMBERS];
 };
 

@@ -20,6 +20,22 @@ static struct sf_volume *root_of(struct sf_group *group, size_t member)
     return volume;
 }
 
+static sf_status enter_folder(struct sf_member_folder *folder, struct sf_volume *root,
+                              const char *path, enum sf_volume_mode mode)
+{
+    if (folder->volume && folder->root != root)
+        return sf_fail(SF_IO, "%s has been mounted anew", root->location);
+    if (folder->volume && (folder->durable || mode == SF_VOLUME_EXISTING))
+        return SF_OK;
+    struct sf_volume *opened;
+    SF_TRY(root->ops->open_folder(root, path, mode, &opened));
+    if (folder->volume)
+        sf_volume_close(opened);
+    *folder = (struct sf_member_folder){folder->volume ? folder->volume : opened, root,
+                                        mode != SF_VOLUME_EXISTING};
+    return SF_OK;
+}
+
 sf_status sf_mirror_member(struct sf_mirror *mirror, size_t member, enum sf_volume_mode mode,
                            struct sf_volume **volume)
 {
@@ -29,14 +45,8 @@ sf_status sf_mirror_member(struct sf_mirror *mirror, size_t member, enum sf_volu
     if (!mirror->folder)
         return SF_OK;
     pthread_mutex_lock(&mirror->opening);
-    struct sf_member_folder *folder = &mirror->folders[member];
-    sf_status status =
-        !folder->volume        ? root->ops->open_folder(root, mirror->folder, mode, &folder->volume)
-        : folder->root != root ? sf_fail(SF_IO, "%s has been mounted anew", root->location)
-                               : SF_OK;
-    if (status == SF_OK)
-        folder->root = root;
-    *volume = folder->volume;
+    sf_status status = enter_folder(&mirror->folders[member], root, mirror->folder, mode);
+    *volume = mirror->folders[member].volume;
     pthread_mutex_unlock(&mirror->opening);
     return status;
 }

@@ -42,7 +42,8 @@ static sf_members readable(const struct sf_copies *copies, sf_members untried)
         holders &= group->roster.present;
     double best = 1;
     SF_EACH (member, holders)
-        best = sf_earlier(best, pace_of(&group->members[member]));
+        if (pace_of(&group->members[member]) > 0)
+            best = sf_earlier(best, pace_of(&group->members[member]));
     SF_EACH (member, holders)
         if (pace_of(&group->members[member]) <= SLOW_FACTOR * best + SLOW_SECONDS_PER_MIB / SF_MIB)
             quick |= sf_just(member);

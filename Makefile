@@ -31,6 +31,7 @@ demo: all
 	$(BIN)/python examples/demo.py
 
 bench: all
+	scripts/system-packages fio iproute2
 	$(BIN)/python -m bench
 
 # A wheel that carries liburing, Jansson and OpenSSL inside. rdma-core must match the host's drivers.
@@ -59,9 +60,9 @@ test-c: build/asan/built build/tsan/built
 test-python: all wheel build/plain/built
 	$(BIN)/pytest
 
-# In a VM with Soft-RoCE and an emulated NVMe drive.
+# In a VM with Soft-RoCE and emulated NVMe drives.
 test-rdma: build/plain/built
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --mem 2048 --timeout 1500 -- \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --nvme 2 --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/rdma $(PYTEST_FLAGS)
 
 # Needs PKG_CONFIG_PATH to lead to SPDK: see docs/spdk.md.

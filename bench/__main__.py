@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .drives import measure_members, measure_raw
 from .host import measure_host
 from .resume import kill_and_resume
 from .savers import Stillframe, StillframeServer
@@ -18,7 +19,7 @@ from .server import measure_clients
 from .training import Row, measure_peers, measure_stillframe
 from .workload import Workload
 
-PARTS = ("stillframe", "server", "peers", "host", "clients", "resume")
+PARTS = ("stillframe", "server", "peers", "host", "clients", "drives", "resume")
 
 
 def _cell(values: list[float], scale: float, digits: int) -> str:
@@ -58,6 +59,13 @@ def _print_clients(results: dict[str, dict[str, list[float]]]) -> None:
     for way, found in results.items():
         rates = (_cell(found[key], 1e-9, 2) for key in ("save", "restore"))
         print(f"| {way} | {' | '.join(rates)} | {max(found['memory']) / 1e6:,.0f} |", flush=True)
+
+
+def _print_rates(title: str, results: dict[str, list[tuple[float, float]]]) -> None:
+    print(f"\n| {title} | Write, MB/s | Read, MB/s |\n|---|---|---|")
+    for way, rates in results.items():
+        cells = (_cell(list(column), 1e-6, 1) for column in zip(*rates, strict=True))
+        print(f"| {way} | {' | '.join(cells)} |", flush=True)
 
 
 def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[str, Any]:
@@ -106,6 +114,14 @@ def main() -> None:
         if "clients" in options.parts:
             samples["clients"] = measure_clients(directory, min(options.rounds, 3))
             _print_clients(samples["clients"])
+        if "drives" in options.parts and os.geteuid() != 0:
+            print("\nThe part `drives` is left out: it needs root, for loop devices and links.")
+        elif "drives" in options.parts:
+            rounds = min(options.rounds, 5)
+            samples["raw"] = measure_raw(directory, rounds)
+            _print_rates("One block device", samples["raw"])
+            samples["members"] = measure_members(directory, min(rounds, 3))
+            _print_rates("Servers on links of 50 MB/s", samples["members"])
         if options.json:
             options.json.write_text(json.dumps(samples, default=dataclasses.asdict, indent=1))
         if "resume" in options.parts:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from .progress import note
@@ -14,12 +15,15 @@ TOTAL_MIB = 8192
 
 
 class Server:
-    def __init__(self, drive: Path, *options: str | Path) -> None:
-        where = ["--listen", "127.0.0.1:0", "--drive", drive]
+    def __init__(
+        self, drive: Path, *options: str | Path, host: str = "127.0.0.1", prefix: Sequence[str] = ()
+    ) -> None:
+        where = ["--listen", f"{host}:0", "--drive", drive]
         self.process = subprocess.Popen(
-            [*COMMAND, "serve", "--json", *where, *options], stdout=subprocess.PIPE
+            [*prefix, *COMMAND, "serve", "--json", *where, *options], stdout=subprocess.PIPE
         )
-        self.location = f"sf://{json.loads(self.process.stdout.readline())['listen']}/bench"
+        self.address = json.loads(self.process.stdout.readline())["listen"]
+        self.location = f"sf://{self.address}/bench"
 
     def peak_bytes(self) -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -28,6 +32,13 @@ class Server:
     def close(self) -> None:
         self.process.terminate()
         self.process.communicate()
+
+
+def make_keys(directory: Path) -> Path:
+    keys = directory / "keys"
+    keys.touch(0o600)
+    keys.write_bytes(subprocess.check_output([*COMMAND, "keygen", "bench"]))
+    return keys
 
 
 def _rates(server: Server, keys: Path, clients: int) -> dict[str, float]:
@@ -43,9 +54,7 @@ def _rates(server: Server, keys: Path, clients: int) -> dict[str, float]:
 
 def measure_clients(directory: Path, rounds: int) -> dict[str, dict[str, list[float]]]:
     """The counts take turns, after one round that makes the server touch its whole pool."""
-    keys = directory / "keys"
-    keys.touch(0o600)
-    keys.write_bytes(subprocess.check_output([*COMMAND, "keygen", "bench"]))
+    keys = make_keys(directory)
     results: dict[str, dict[str, list[float]]] = {}
     for way, options in (("encrypted", []), ("plain", ["--plain-data"])):
         server = Server(directory / "drive", "--keys", keys, *options)

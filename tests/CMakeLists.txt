@@ -1,7 +1,7 @@
 # The linker routes these through support/, which passes them on unless a test injects a fault.
 set(wrapped sf_device_get io_uring_queue_init io_uring_submit openat mkdir fallocate fdatasync fsync
             renameat2 linkat unlinkat pwrite pread fdopendir sf_engine_open sf_thread_start sf_sleep
-            sf_random)
+            sf_random sf_memory_map)
 list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)

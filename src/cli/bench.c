@@ -39,7 +39,7 @@ static void report(json_t *rows, const struct load *load, const char *transport,
 static sf_status measure(json_t *rows, struct load load)
 {
     struct sf_remote_settings settings = {.transport = SF_TRANSPORT_TCP};
-    if (sf_is_remote(load.location))
+    if (is_one_server(load.location))
         SF_TRY(sf_remote_settings_read(
             load.location, load.gpu ? SF_TRANSPORT_RDMA : SF_TRANSPORT_AUTO, &settings));
     for (load.transport = SF_TRANSPORT_RDMA; load.transport <= SF_TRANSPORT_TCP; load.transport++) {
@@ -63,6 +63,7 @@ static sf_status run(const struct arguments *arguments, bool *failed)
     *failed = false;
     sf_raise_limit(RLIMIT_NOFILE);
     struct load load = {.location = arguments->operands[0],
+                        .copies = arguments->mirror.copies,
                         .clients = sf_max(arguments->clients, 1)};
     uint64_t bytes = arguments->size ? arguments->size
                                      : sf_max(USUAL_BYTES / load.clients, LEAST_USUAL_BYTES_EACH);
@@ -87,6 +88,6 @@ const struct command bench_command = {
     .details = "It writes files of its own, syncs them, reads them back and removes them.",
     .least_operands = 1,
     .most_operands = 1,
-    .options = OPTION_CLIENTS | OPTION_SIZE | OPTION_GPU,
+    .options = OPTION_CLIENTS | OPTION_SIZE | OPTION_GPU | OPTION_COPIES,
     .run_alone = run,
 };

@@ -1,6 +1,8 @@
 #include "base/memory.h"
 #include "block/engine.h"
 #include "cli/checks.h"
+#include "volume/mirror/mirror.h"
+#include "volume/raw/raw.h"
 #include "volume/record.h"
 #include "volume/remote/remote.h"
 
@@ -88,9 +90,8 @@ static void check_route(struct findings *findings, struct sf_volume *volume, str
          "run `stillframe doctor DRIVE` on the server to check its drive");
 }
 
-void check_store(struct findings *findings, const char *location, struct sf_device *gpu)
+static void check_member(struct findings *findings, const char *location, struct sf_device *gpu)
 {
-    check_uring(findings);
     bool remote = sf_is_remote(location);
     struct sf_volume *volume = NULL;
     sf_status status = open_nearby(location, &volume);
@@ -115,10 +116,25 @@ void check_store(struct findings *findings, const char *location, struct sf_devi
              "%s", sf_error_message());
     if (volume && remote)
         check_route(findings, volume, gpu);
-    else if (status == SF_OK)
+    else if (status == SF_OK && !sf_is_raw(location))
         find(findings, "o_direct",
              strstr(volume->ops->describe(volume), "direct") ? VERDICT_OK : VERDICT_WARN,
              "use a directory on ext4 or XFS", "files are written by %s",
              volume->ops->describe(volume));
     sf_volume_close(volume);
+}
+
+void check_store(struct findings *findings, const char *location, struct sf_device *gpu)
+{
+    check_uring(findings);
+    if (!sf_is_mirror(location)) {
+        check_member(findings, location, gpu);
+        return;
+    }
+    struct sf_locations members;
+    if (sf_locations_parse(location, &members) != SF_OK)
+        find(findings, "location", VERDICT_FAIL, NULL, "%s", sf_error_message());
+    for (size_t i = 0; i < members.count; i++)
+        check_member(findings, members.all[i], gpu);
+    sf_locations_free(&members);
 }

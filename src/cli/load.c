@@ -179,9 +179,10 @@ static sf_status clear_away(const struct client *client)
 static sf_status open_client(struct load *load, struct client *client)
 {
     memcpy(client->name, sf_name_for_trial().text, sizeof client->name);
-    SF_TRY(sf_is_remote(load->location)
+    struct sf_mirror_options options = {.mode = SF_VOLUME_CREATE, .copies = load->copies};
+    SF_TRY(is_one_server(load->location) && load->copies <= 1
                ? sf_remote_open(load->location, SF_VOLUME_CREATE, load->transport, &client->volume)
-               : sf_volume_open(load->location, SF_VOLUME_CREATE, &client->volume));
+               : sf_volume_open_with(load->location, &options, &client->volume));
     size_t room = sf_min(READ_BUFFERS_BYTES, sf_memory_available() / 4) / load->clients;
     SF_TRY(open_memory(
         load, &client->landing,

@@ -5,6 +5,7 @@
 #include "store/checkup.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -158,8 +159,7 @@ static void *run(void *context)
         if (self->census.copies > 1 && sf_now_seconds() >= shallow_at) {
             struct pass pass = {.shallow = true};
             if (go_on_with(self, &pass))
-                shallow_at =
-                    sf_now_seconds() + (pass.failed ? RETRY_SECONDS : self->interval_seconds);
+                shallow_at = pass.failed ? sf_now_seconds() + RETRY_SECONDS : INFINITY;
         } else if (sf_now_seconds() >= deep_at && go_on_with(self, &deep)) {
             self->metrics->scrubs += !deep.failed;
             deep = (struct pass){0};

@@ -6,6 +6,9 @@
 
 enum { SF_SEGMENT_NAME_BYTES = 128, SF_FOLDER_BYTES = 384 };
 
+/* A raw drive keeps room for such names, or a mirror that has filled up could not be mended. */
+#define SF_LABEL_PREFIX "label-"
+
 /* What follows a segment's name in its stripes': the first for a client, the second for a server.
  */
 #define SF_STRIPE_MARKS "_+"

@@ -28,10 +28,11 @@ def serve(tmp_path, monkeypatch):
     for name in ("KEY", "KEY_FILE", "TRANSPORT"):
         monkeypatch.delenv(f"STILLFRAME_{name}", raising=False)
 
-    def start(*options, key=None, **others):
+    def start(*options, key=None, name=".", **others):
         if key:
             monkeypatch.setenv("STILLFRAME_KEY", key)
-        servers.append(Server(COMMAND, tmp_path, "--pool", "64M", *options, **others))
+        (tmp_path / name).mkdir(exist_ok=True)
+        servers.append(Server(COMMAND, tmp_path / name, "--pool", "64M", *options, **others))
         return servers[-1]
 
     yield start

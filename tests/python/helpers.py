@@ -93,8 +93,8 @@ def run_python(code, *arguments, status=0, **options):
     return run(python_command(code, *arguments), status, **options)
 
 
-def stillframe_command(*arguments, status=0, **options):
-    return run([COMMAND, *map(str, arguments)], status, **options)
+def stillframe_command(*arguments, status=0, prefix=(), **options):
+    return run([*prefix, COMMAND, *map(str, arguments)], status, **options)
 
 
 def run(command, status=0, **options):

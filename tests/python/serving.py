@@ -22,8 +22,10 @@ def eventually(condition, seconds=120):
 class Server:
     """It keeps its ports from one start to the next."""
 
-    def __init__(self, command, directory, *options, host="127.0.0.1", keys=None, prefix=()):
-        self.directory, self.drive = Path(directory), Path(directory) / "drive"
+    def __init__(
+        self, command, directory, *options, host="127.0.0.1", keys=None, prefix=(), drive=None
+    ):
+        self.directory, self.drive = Path(directory), Path(drive or f"{directory}/drive")
         self.command = [*prefix, command, "serve", "--json", "--drive", self.drive, *options]
         self.addresses = {"listen": f"{host}:0", "metrics": "127.0.0.1:0"}
         if keys:

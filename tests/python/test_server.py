@@ -157,8 +157,9 @@ def test_a_server_refuses_what_it_cannot_do_safely(serve, tmp_path):
     assert "in use" in refusal("--listen", server.addresses["listen"])
     assert "16M or more" in refusal("--pool", "1M")
     assert "smaller --pool" in refusal("--pool", "9P")
-    assert "one --drive" in refusal("--drive", tmp_path, status=2)
-    assert "--copies" in refusal("--copies", "2", status=2)
+    assert "named twice" in refusal("--drive", tmp_path / "other")
+    assert "too few for 2 copies" in refusal("--copies", "2")
+    assert "another server" in refusal("--drive", server.url())
     assert "--drive DIR" in stillframe_command("serve", status=2).stderr
     assert "another server" in stillframe_command("serve", "--drive", server.drive, status=1).stderr
 

@@ -9,6 +9,7 @@ from conftest import BUILD, shell
 from serving import eventually
 
 MIB = 2**20
+RAW_DRIVE = "/dev/nvme1n1"
 BOTH = pytest.mark.parametrize("transport", ["rdma", "tcp"])
 
 
@@ -47,6 +48,11 @@ def dropped_packets():
 def packets(nic):
     with open(f"/sys/class/infiniband/{nic}/ports/1/hw_counters/rcvd_pkts") as counter:
         return int(counter.read())
+
+
+def sectors_trimmed():
+    with open(f"/sys/block/{os.path.basename(RAW_DRIVE)}/stat") as counters:
+        return int(counters.read().split()[13])
 
 
 def in_mid_transfer(server, transport, **settings):
@@ -167,6 +173,21 @@ def test_32_clients_at_once(serve):
     assert row["route"].startswith("RDMA") and row["save_bytes_per_second"] > 0
     assert server.metric("bytes_total", 'transport="rdma"', 'direction="write"') == 128 * MIB
     assert server.peak_memory() < 64 * MIB + 256e6
+
+
+def test_a_raw_nvme_drive_keeps_the_contract_and_is_served_by_rdma(serve):
+    mounted = subprocess.run([BUILD / "stillframe", "format", "/dev/nvme0n1"], capture_output=True)
+    assert mounted.returncode == 1 and b"in use" in mounted.stderr
+    command("format", RAW_DRIVE)
+    environment = os.environ | {"STILLFRAME_TEST_DRIVE": RAW_DRIVE}
+    subprocess.run([BUILD / "tests/test_raw"], cwd="/tmp/nvme", env=environment, check=True)
+    server = serve(drive=RAW_DRIVE)
+    trimmed = sectors_trimmed()
+    assert "goes by RDMA" in finish(start(server, 2, mib=8))
+    assert sectors_trimmed() - trimmed >= 8 * MIB / 512
+    server.stop()
+    server.start()
+    assert "restored 2" in finish(start(server, 0, mib=8))
 
 
 def test_doctor_sees_the_ports_and_the_route(serve):

@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -174,9 +175,14 @@ static void rebuild(struct node *node, const char *path)
         REQUIRE(mkdirat(AT_FDCWD, path, 0777) == 0);
     } else {
         int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-        REQUIRE(fd >= 0 &&
-                (node->size == 0 || write(fd, node->bytes, node->size) == (ssize_t)node->size) &&
-                close(fd) == 0);
+        REQUIRE(fd >= 0 && ftruncate(fd, (off_t)node->size) == 0);
+        for (size_t at = 0, size; at < node->size; at += size) {
+            size = sf_min(SF_IO_ALIGN, node->size - at);
+            REQUIRE(sf_all_zero(node->bytes + at, size) ||
+                    (lseek(fd, (off_t)at, SEEK_SET) >= 0 &&
+                     write(fd, node->bytes + at, size) == (ssize_t)size));
+        }
+        close(fd);
     }
     bind(node, AT_FDCWD, path);
 }
@@ -340,6 +346,15 @@ WRAP(sf_status, sf_thread_start, pthread_t *thread, const char *name, void *(*ru
     if (simulator.on && (strcmp(name, "sf-mirror") == 0 || strcmp(name, "sf-probe") == 0))
         return sf_fail(SF_NO_MEMORY, "the simulator starts no such thread");
     return __real_sf_thread_start(thread, name, run, context);
+}
+
+/* Real staging memory is filled in up front, which would take most of the time. */
+WRAP(sf_status, sf_memory_map, size_t size, uint8_t **memory)
+{
+    if (!simulator.on)
+        return __real_sf_memory_map(size, memory);
+    *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return *memory == MAP_FAILED ? SF_NO_MEMORY : SF_OK;
 }
 
 WRAP(void, sf_sleep, double seconds)

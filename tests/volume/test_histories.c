@@ -246,20 +246,31 @@ static sf_status prune(void)
     return status;
 }
 
+static bool is_short_of_space(const struct sf_checkup *checkup)
+{
+    bool all = true;
+    for (size_t i = 0; i < checkup->files.count; i++)
+        all &= checkup->of_file[i].verdict.health != SF_SHORT ||
+               strstr(checkup->of_file[i].verdict.finding, "cannot make room");
+    return all;
+}
+
 static sf_status repair(void)
 {
+    /* Rot may take both of a raw drive's records of its label. */
+    bool replace = history.hurt != NOBODY &&
+                   (history.harm == GONE || (history.harm == ROTTEN && history.raw[history.hurt]));
     struct sf_volume *volume;
     SF_TRY(open_store(
-        (struct sf_mirror_options){.mode = SF_VOLUME_CREATE,
-                                   .repairing = true,
-                                   .replace = history.hurt != NOBODY && history.harm == GONE},
+        (struct sf_mirror_options){.mode = SF_VOLUME_CREATE, .repairing = true, .replace = replace},
         &volume));
     struct sf_checkup checkup;
     sf_status status = sf_checkup_begin(&checkup, volume, (struct sf_audit){0});
     if (status == SF_OK)
         status = sf_checkup_repair(&checkup);
     if (status == SF_OK && checkup.counts[SF_SHORT] > 0)
-        status = sf_fail(SF_IO, "a file is still short of a copy");
+        status = sf_fail(is_short_of_space(&checkup) ? SF_NO_SPACE : SF_IO,
+                         "a file is still short of a copy");
     struct sf_census census = sf_mirror_census(volume);
     if (status == SF_OK && !simulator.struck && (history.hurt == NOBODY || history.harm != AWAY)) {
         expect(census.settled && census.absent == 0, "a repair left the mirror short");
@@ -336,7 +347,8 @@ static void run_program(size_t number)
                                       : write_note(number);
     tell("  %s%s\n", simulator.struck ? "struck; " : "",
          status == SF_OK ? "done" : sf_error_message());
-    expect(status == SF_OK || program == 3 || !must_be_writable(),
+    /* Raw drives fill up while nothing is deleted. */
+    expect(status == SF_OK || status == SF_NO_SPACE || program == 3 || !must_be_writable(),
            "a program failed with nothing wrong");
     simulator.mishap = NO_MISHAP;
     simulator.struck = false;

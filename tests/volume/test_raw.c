@@ -184,6 +184,16 @@ TEST(seeded_changes_fill_every_hole_and_survive_remounting)
     sf_volume_close(volume);
 }
 
+TEST(a_full_drive_has_room_for_a_label)
+{
+    struct sf_volume *volume = make_drive(16 * SF_MIB, SF_MIB);
+    uint64_t number = 0;
+    while (put(volume, number, number < 20 ? 1 : 0) == SF_OK || number < 20)
+        number++;
+    OK(sf_record_write(volume, SF_LABEL_PREFIX "1", "text", 4));
+    sf_volume_close(volume);
+}
+
 TEST(what_another_left_in_an_extent_is_neither_read_nor_sealed)
 {
     struct sf_volume *volume = make_drive(16 * SF_MIB, SF_MIB);
@@ -277,13 +287,30 @@ TEST(a_place_whose_drive_is_missing_is_not_taken_for_an_empty_one)
     OK(sf_check_mounted_by(location, planned, mounted));
 }
 
-MAIN(ENTRY(a_raw_drive_keeps_the_contract),
-     ENTRY(runs_on_one_drive_are_apart_and_need_room_for_only_one_more_snapshot),
-     ENTRY(formatting_refuses_a_disk_that_holds_anything_and_opening_never_formats),
-     ENTRY(a_drive_serves_one_process), ENTRY(freed_space_is_trimmed_once_no_reader_has_it),
-     ENTRY(seeded_changes_fill_every_hole_and_survive_remounting),
-     ENTRY(what_another_left_in_an_extent_is_neither_read_nor_sealed),
-     ENTRY(damage_to_one_header_or_table_loses_nothing_and_the_table_is_mended),
-     ENTRY(a_record_that_lies_is_ignored),
-     ENTRY(a_failed_flush_fails_every_segment_that_it_may_have_been_about),
-     ENTRY(a_place_whose_drive_is_missing_is_not_taken_for_an_empty_one))
+TEST(the_drive_that_was_named_keeps_the_contract)
+{
+    char run[PATH_MAX];
+    snprintf(run, sizeof run, "%s/contract", getenv("STILLFRAME_TEST_DRIVE"));
+    assert_string_equal(check_volume_contract(run).io, "io_uring, direct");
+}
+
+/* tests/rdma names a formatted NVMe drive. */
+int main(void)
+{
+    const struct CMUnitTest on_a_drive[] = {ENTRY(the_drive_that_was_named_keeps_the_contract)};
+    const struct CMUnitTest on_files[] = {
+        ENTRY(a_raw_drive_keeps_the_contract),
+        ENTRY(runs_on_one_drive_are_apart_and_need_room_for_only_one_more_snapshot),
+        ENTRY(formatting_refuses_a_disk_that_holds_anything_and_opening_never_formats),
+        ENTRY(a_drive_serves_one_process),
+        ENTRY(freed_space_is_trimmed_once_no_reader_has_it),
+        ENTRY(seeded_changes_fill_every_hole_and_survive_remounting),
+        ENTRY(a_full_drive_has_room_for_a_label),
+        ENTRY(what_another_left_in_an_extent_is_neither_read_nor_sealed),
+        ENTRY(damage_to_one_header_or_table_loses_nothing_and_the_table_is_mended),
+        ENTRY(a_record_that_lies_is_ignored),
+        ENTRY(a_failed_flush_fails_every_segment_that_it_may_have_been_about),
+        ENTRY(a_place_whose_drive_is_missing_is_not_taken_for_an_empty_one)};
+    return getenv("STILLFRAME_TEST_DRIVE") ? cmocka_run_group_tests(on_a_drive, NULL, NULL)
+                                           : cmocka_run_group_tests(on_files, NULL, NULL);
+}

@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#define PREFIX "label-"
 /* A live writer of the same name is about to seal it. */
 #define LEFTOVER_SECONDS 1.0
 enum { VERSION = 1, MAX_LABEL_BYTES = 1 << 16 };
@@ -16,15 +15,15 @@ enum { VERSION = 1, MAX_LABEL_BYTES = 1 << 16 };
 struct sf_short_text sf_label_name(uint64_t generation)
 {
     struct sf_short_text name;
-    snprintf(name.text, sizeof name.text, PREFIX "%010" PRIu64, generation);
+    snprintf(name.text, sizeof name.text, SF_LABEL_PREFIX "%010" PRIu64, generation);
     return name;
 }
 
 bool sf_is_label(const char *name)
 {
     uint64_t generation;
-    return strncmp(name, PREFIX, strlen(PREFIX)) == 0 &&
-           sf_parse_number(name + strlen(PREFIX), 0, UINT32_MAX, &generation) &&
+    return strncmp(name, SF_LABEL_PREFIX, strlen(SF_LABEL_PREFIX)) == 0 &&
+           sf_parse_number(name + strlen(SF_LABEL_PREFIX), 0, UINT32_MAX, &generation) &&
            strcmp(name, sf_label_name(generation).text) == 0;
 }
 

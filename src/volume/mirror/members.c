@@ -48,10 +48,12 @@ static void announce(struct sf_group *group)
         struct sf_member *member = &group->members[i];
         bool absent = !(group->roster.present & sf_just(i));
         if (absent && !member->warned_absent)
-            sf_warn("going on without %s: %s. %sBring it back, or replace it with `stillframe %s "
-                    "--replace`",
+            sf_warn(group->roster.absent_places
+                        ? "going on without %s: %s. Nothing is deleted meanwhile. Bring it back, "
+                          "or replace it with `stillframe %s --replace`"
+                        : "%s is no member, and is not used: %s. Leave it out, or take it in with "
+                          "`stillframe %s --replace`",
                     sf_member_name(member), why_absent(group, member),
-                    group->roster.absent_places ? "Nothing is deleted meanwhile. " : "",
                     group->options.mode & SF_VOLUME_SERVE ? "serve" : "repair");
         if (!absent && member->warned_absent)
             sf_note("%s is back", sf_member_name(member));

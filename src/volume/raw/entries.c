@@ -5,6 +5,8 @@
 #include <search.h>
 #include <string.h>
 
+enum { LABEL_EXTENTS = 2 };
+
 static int key_order(const void *a, const void *b)
 {
     const struct sf_raw_key *x = a, *y = b;
@@ -62,12 +64,19 @@ static struct sf_range slot_of(const struct sf_raw_record *record)
     return (struct sf_range){record->slot, record->slot + 1};
 }
 
+static uint64_t count_beyond(const struct sf_ranges *set, uint64_t reserve)
+{
+    uint64_t count = 0;
+    for (size_t i = 0; i < set->count; i++)
+        count += length_of(set->all[i]);
+    return count - sf_min(count, reserve);
+}
+
 uint64_t sf_raw_free_bytes(const struct sf_raw_drive *drive)
 {
-    uint64_t extents = 0;
-    for (size_t i = 0; i < drive->free_extents.count; i++)
-        extents += length_of(drive->free_extents.all[i]);
-    return extents * drive->header.extent_bytes;
+    return count_beyond(&drive->free_slots, 1) == 0
+               ? 0
+               : count_beyond(&drive->free_extents, LABEL_EXTENTS) * drive->header.extent_bytes;
 }
 
 static int shorter_first(const void *a, const void *b)
@@ -96,7 +105,9 @@ static bool choose_runs(struct sf_range *holes, size_t count, uint64_t wanted,
 
 sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_record *record)
 {
-    if (drive->free_slots.count == 0)
+    bool label = strncmp(record->name, SF_LABEL_PREFIX, strlen(SF_LABEL_PREFIX)) == 0;
+    uint64_t free_bytes = sf_raw_free_bytes(drive);
+    if (count_beyond(&drive->free_slots, !label) == 0)
         return sf_fail(SF_NO_SPACE,
                        "cannot make room for %s: the drive holds its most, %" PRIu64 " files",
                        record->name, drive->header.slot_count);
@@ -107,11 +118,11 @@ sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_recor
         return sf_fail_memory();
     memcpy(holes, drive->free_extents.all, count * sizeof *holes);
     bool found =
+        (label || record->size <= free_bytes) &&
         choose_runs(holes, count, sf_divide_up(record->size, drive->header.extent_bytes), record);
     free(holes);
     if (found)
         return SF_OK;
-    uint64_t free_bytes = sf_raw_free_bytes(drive);
     return sf_fail(SF_NO_SPACE, "cannot make room for %s: no space left (needs %s, %s free%s)",
                    record->name, sf_format_bytes(record->size).text,
                    sf_format_bytes(free_bytes).text,

@@ -294,7 +294,7 @@ static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
 {
     struct sf_raw_drive *drive = self_of(volume)->drive;
     pthread_mutex_lock(&drive->lock);
-    *free_bytes = drive->free_slots.count > 0 ? sf_raw_free_bytes(drive) : 0;
+    *free_bytes = sf_raw_free_bytes(drive);
     pthread_mutex_unlock(&drive->lock);
     /* The table is in memory, and would go on answering for a drive that has been pulled. */
     _Alignas(SF_IO_ALIGN) uint8_t page[SF_RAW_PAGE];
@@ -337,15 +337,22 @@ static sf_status enter(struct raw_volume *self, enum sf_volume_mode mode)
     sealed &= status == SF_OK;
     if (status == SF_NOT_FOUND && mode & SF_VOLUME_CREATE)
         status = create(&self->base, "", 0, &mark);
-    else if (status == SF_NOT_FOUND)
-        sf_error_set("cannot open %s: the drive has no such run. Check the name",
-                     self->base.location);
+
     if (status == SF_OK) {
         status = sealed ? SF_OK : seal(mark);
         close_segment(mark);
     }
     pthread_mutex_unlock(&making);
-    return status;
+    if (status != SF_NOT_FOUND)
+        return status;
+    /* Its files count even if its own record has been lost. */
+    pthread_mutex_lock(&self->drive->lock);
+    const struct sf_raw_folder *folder = sf_raw_find_folder(self->drive, self->folder);
+    bool has_files = folder && folder->entries;
+    pthread_mutex_unlock(&self->drive->lock);
+    return has_files ? SF_OK
+                     : sf_fail(status, "cannot open %s: the drive has no such run. Check the name",
+                               self->base.location);
 }
 
 /* Takes over a use of the drive. */

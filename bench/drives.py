@@ -1,0 +1,135 @@
+"""A raw drive beside fio, and a mirror's rate as its members grow in number. Both need root."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy
+import stillframe
+
+from .progress import note
+from .server import COMMAND, Server, make_keys
+
+Rates = tuple[float, float]  # bytes written and read in a second
+
+RAW_MIB = 4096
+FIO_SETTINGS = ((4, "1M"), (16, "1M"), (12, "8M"), (64, "256K"))  # depth, request size
+LINK_RATE = "400mbit"
+STATE_MIB = 768
+MIRRORS = {"1 server": (1, 1), "4 servers": (4, 1), "4 servers, 2 copies": (4, 2)}
+
+
+def _run(*words: str | Path) -> str:
+    return subprocess.check_output(words, text=True)
+
+
+def _fio(device: str, setting: tuple[int, str]) -> Rates:
+    def rate(way: str) -> float:
+        job = [f"--filename={device}", f"--rw={way}", f"--size={RAW_MIB}M", "--end_fsync=1"]
+        how = ["--ioengine=io_uring", "--direct=1", f"--iodepth={setting[0]}", f"--bs={setting[1]}"]
+        report = json.loads(_run("fio", "--name=bench", "--output-format=json", *job, *how))
+        return report["jobs"][0][way]["bw_bytes"]
+
+    _run("blkdiscard", "--force", "--quiet", device)
+    return rate("write"), rate("read")
+
+
+def _raw_volume(device: str) -> Rates:
+    _run("blkdiscard", "--force", "--quiet", device)
+    _run(*COMMAND, "format", device)
+    (row,) = json.loads(_run(*COMMAND, "bench", "--json", "--size", f"{RAW_MIB}M", device))
+    return row["save_bytes_per_second"], row["restore_bytes_per_second"]
+
+
+def measure_raw(directory: Path, rounds: int) -> dict[str, list[Rates]]:
+    """They take turns on one loop device, which is discarded before each."""
+    image = directory / "image"
+    with image.open("wb") as file:
+        file.truncate((RAW_MIB + 256) * 2**20)
+    device = _run("losetup", "--find", "--show", "--direct-io=on", image).strip()
+    results: dict[str, list[Rates]] = {}
+    try:
+        for _ in range(rounds):
+            results.setdefault("stillframe, raw", []).append(_raw_volume(device))
+            for setting in FIO_SETTINGS:
+                name = f"fio, {setting[0]} x {setting[1]}"
+                results.setdefault(name, []).append(_fio(device, setting))
+            note("measured a round on the block device")
+    finally:
+        _run("losetup", "--detach", device)
+        image.unlink()
+    return results
+
+
+@contextlib.contextmanager
+def _namespace(name: str) -> Iterator[str]:
+    name = f"stillframe-{os.getpid()}-{name}"
+    _run("ip", "netns", "add", name)
+    try:
+        yield name
+    finally:
+        _run("ip", "netns", "delete", name)
+
+
+def _link(client: str, server: str, number: int) -> str:
+    """Returns the server's address."""
+    name = f"link{number}"
+    _run("ip", "-n", client, "link", "add", name, "type", "veth", "peer", name, "netns", server)
+    for end, namespace in enumerate((client, server), 1):
+        _run("ip", "-n", namespace, "address", "add", f"10.0.{number}.{end}/24", "dev", name)
+        _run("ip", "-n", namespace, "link", "set", name, "up")
+        limit = ["tbf", "rate", LINK_RATE, "burst", "256k", "latency", "50ms"]
+        _run("tc", "-n", namespace, "qdisc", "add", "dev", name, "root", *limit)
+    return f"10.0.{number}.2"
+
+
+def measure_members(directory: Path, rounds: int) -> dict[str, list[Rates]]:
+    """Real snapshots, to servers that are each behind a link of the same rate."""
+    keys = make_keys(directory)
+    results: dict[str, list[Rates]] = {}
+    with contextlib.ExitStack() as stack:
+        client, addresses = stack.enter_context(_namespace("client")), []
+        for number in range(4):
+            namespace = stack.enter_context(_namespace(str(number)))
+            server = Server(
+                directory / f"member{number}",
+                *("--keys", keys, "--host", namespace, "--pool", "128M"),
+                host=_link(client, namespace, number),
+                prefix=("ip", "netns", "exec", namespace),
+            )
+            stack.callback(server.close)
+            addresses.append(server.address)
+        inside = ["ip", "netns", "exec", client, "env", f"STILLFRAME_KEY_FILE={keys}"]
+        for run, (name, (count, copies)) in enumerate([*MIRRORS.items()] * rounds):
+            location = f"sf://{','.join(addresses[:count])}/{run}"
+            script = [sys.executable, "-m", __name__, location, str(copies)]
+            rates = _run(*inside, "STILLFRAME_TRANSPORT=tcp", *script)
+            results.setdefault(name, []).append(tuple(json.loads(rates)))
+            note(f"measured {name}")
+    return results
+
+
+def _save_and_restore(location: str, copies: int) -> Rates:
+    weights = numpy.random.default_rng(0).integers(0, 2**63, STATE_MIB * 2**17)
+    expected = weights.copy()
+    with stillframe.Checkpointer(location, {"weights": weights}, copies=copies) as ckpt:
+        start = time.perf_counter()
+        ckpt.save(1).wait()
+        save_seconds = time.perf_counter() - start
+        ckpt.wait()
+        weights.fill(0)
+        start = time.perf_counter()
+        ckpt.restore()
+        restore_seconds = time.perf_counter() - start
+    if not numpy.array_equal(weights, expected):
+        raise RuntimeError("other values came back than were saved")
+    return weights.nbytes / save_seconds, weights.nbytes / restore_seconds
+
+
+if __name__ == "__main__":
+    print(json.dumps(_save_and_restore(sys.argv[1], int(sys.argv[2]))))

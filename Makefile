@@ -54,8 +54,8 @@ test-long:
 	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python test-rdma
 
 test-c: build/asan/built build/tsan/built
-	ctest --test-dir build/asan --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
-	ctest --test-dir build/tsan --output-on-failure --label-regex threaded
+	ctest --test-dir build/asan --parallel $$(nproc) --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
+	ctest --test-dir build/tsan --parallel $$(nproc) --output-on-failure --label-regex threaded
 
 test-python: all wheel build/plain/built
 	$(BIN)/pytest

@@ -11,6 +11,12 @@ from serving import eventually
 MIB = 2**20
 RAW_DRIVE = "/dev/nvme1n1"
 BOTH = pytest.mark.parametrize("transport", ["rdma", "tcp"])
+# tests/python/test_outages.py has these faults over TCP too, on loopback.
+BOTH_IF_LONG = (
+    BOTH
+    if os.environ.get("STILLFRAME_TEST_LONG")
+    else pytest.mark.parametrize("transport", ["rdma"])
+)
 
 
 def start(server, steps, mib=16, prefix=(), **settings):
@@ -112,7 +118,7 @@ def test_a_snapshot_is_finished_when_a_dead_link_comes_back(serve, transport):
     assert "restored 2" in finish(start(server, 0, transport=transport))
 
 
-@BOTH
+@BOTH_IF_LONG
 def test_a_link_that_stays_dead_hangs_neither_side(serve, transport):
     server = serve("--timeout", "5")
     client = in_mid_transfer(server, transport, timeout=12)
@@ -124,7 +130,7 @@ def test_a_link_that_stays_dead_hangs_neither_side(serve, transport):
     assert "restored 1" in finish(start(server, 0, transport=transport))
 
 
-@BOTH
+@BOTH_IF_LONG
 def test_a_snapshot_is_finished_after_the_server_is_killed(serve, transport):
     server = serve()
     client = in_mid_transfer(server, transport)
@@ -136,7 +142,7 @@ def test_a_snapshot_is_finished_after_the_server_is_killed(serve, transport):
     assert "restored 2" in finish(start(server, 0, transport=transport))
 
 
-@BOTH
+@BOTH_IF_LONG
 def test_a_killed_client_leaves_no_slot_and_no_part(serve, transport):
     server = serve()
     client = in_mid_transfer(server, transport)

@@ -323,28 +323,34 @@ static void survey_run(DIR *files, const char *folder, sf_stored_visitor visit, 
     }
 }
 
-static void survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
-                   void *context)
+static void survey_tenant(int drive, const char *tenant, sf_stored_visitor visit, void *context)
 {
-    DIR *entries = open_listing(directory_of(volume)->fd, tenant ? tenant : ".");
-    if (!entries)
-        return;
-    for (const struct dirent *entry; (entry = readdir(entries));) {
-        if (entry->d_name[0] == '.')
-            continue;
-        if (!tenant) {
-            survey(volume, entry->d_name, visit, context);
-            continue;
-        }
+    DIR *runs = open_listing(drive, tenant);
+    for (const struct dirent *entry; runs && (entry = readdir(runs));) {
         char folder[SF_FOLDER_BYTES];
-        DIR *files = open_listing(dirfd(entries), entry->d_name);
+        DIR *files = entry->d_name[0] == '.' ? NULL : open_listing(dirfd(runs), entry->d_name);
         if (files &&
             snprintf(folder, sizeof folder, "%s/%s", tenant, entry->d_name) < SF_FOLDER_BYTES)
             survey_run(files, folder, visit, context);
         if (files)
             closedir(files);
     }
-    closedir(entries);
+    if (runs)
+        closedir(runs);
+}
+
+static void survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                   void *context)
+{
+    int drive = directory_of(volume)->fd;
+    if (tenant)
+        survey_tenant(drive, tenant, visit, context);
+    DIR *tenants = tenant ? NULL : open_listing(drive, ".");
+    for (const struct dirent *entry; tenants && (entry = readdir(tenants));)
+        if (entry->d_name[0] != '.')
+            survey_tenant(drive, entry->d_name, visit, context);
+    if (tenants)
+        closedir(tenants);
 }
 
 static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)

@@ -111,7 +111,7 @@ TEST(formatting_refuses_a_disk_that_holds_anything_and_opening_never_formats)
 {
     enum { BYTES = 20 << 20 };
     make_blank(BYTES);
-    const uint64_t bits[] = {0, 8 * 1080, 8 * 9999999, 8 * BYTES - 1};
+    const uint64_t bits[] = {0, 8640, 79999999, 8 * (uint64_t)BYTES - 1};
     for (size_t i = 0; i < SF_COUNT(bits); i++) {
         flip_bit(image, bits[i]);
         FAILS(sf_raw_format(image, SF_MIB, false, &header), SF_EXISTS, "holds data");
@@ -158,12 +158,12 @@ TEST(freed_space_is_trimmed_once_no_reader_has_it)
 
 TEST(seeded_changes_fill_every_hole_and_survive_remounting)
 {
-    enum { FILES = 40, EXTENT = 2 * SF_IO_ALIGN };
-    struct sf_volume *volume = make_drive(4 * SF_MIB, 4 * EXTENT);
+    enum { FILES = 40 };
+    struct sf_volume *volume = make_drive(4 * SF_MIB, 32 * SF_KIB);
     uint64_t seed = 5, at_first = free_bytes(volume), refusals = 0;
     size_t sizes[FILES] = {0};
     for (size_t round = 0; round < rounds(400); round++) {
-        size_t at = next_random(&seed) % FILES, size = 1 + next_random(&seed) % (40 * EXTENT);
+        size_t at = next_random(&seed) % FILES, size = 1 + next_random(&seed) % (320 * SF_KIB);
         if (sizes[at] > 0) {
             require_stored(volume, at, sizes[at]);
             take_away(volume, at);

@@ -25,6 +25,12 @@ struct pages {
     bool unreadable[BATCH_PAGES];
 };
 
+static __attribute__((returns_nonnull)) const uint8_t *page_of(const struct pages *pages,
+                                                               size_t number)
+{
+    return pages->data + number * SF_RAW_PAGE;
+}
+
 /* A bad sector costs only its own page, which comes back as zeros. */
 static sf_status read_pages(struct sf_disk *disk, uint64_t offset, size_t count,
                             struct pages *pages)
@@ -97,7 +103,7 @@ static sf_status note_slot(const struct sf_raw_drive *drive, uint64_t slot, size
     struct found found = {.slot = slot};
     const uint8_t *best = NULL;
     for (size_t i = 0; i < SF_RAW_TWINS; i++) {
-        const uint8_t *page = tables[i].data + at * SF_RAW_PAGE;
+        const uint8_t *page = page_of(&tables[i], at);
         if (sf_raw_get_record(&drive->header, page, &record) &&
             (!best || record.sequence > found.sequence)) {
             best = page;
@@ -105,7 +111,7 @@ static sf_status note_slot(const struct sf_raw_drive *drive, uint64_t slot, size
         }
     }
     for (size_t i = 0; i < SF_RAW_TWINS; i++)
-        found.stale[i] = best ? memcmp(best, tables[i].data + at * SF_RAW_PAGE, SF_RAW_PAGE) != 0
+        found.stale[i] = best ? memcmp(best, page_of(&tables[i], at), SF_RAW_PAGE) != 0
                               : tables[i].unreadable[at];
     if (!best && !found.stale[0] && !found.stale[1])
         return SF_OK;
@@ -174,15 +180,15 @@ static sf_status load(struct sf_raw_drive *drive)
 {
     struct findings findings = {0};
     struct pages tables[SF_RAW_TWINS];
-    for (size_t i = 0; i < SF_RAW_TWINS; i++)
-        tables[i].data = aligned_alloc(SF_IO_ALIGN, (size_t)BATCH_PAGES * SF_RAW_PAGE);
-    sf_status status =
-        tables[0].data && tables[1].data ? read_tables(drive, tables, &findings) : sf_fail_memory();
+    size_t batch_bytes = (size_t)BATCH_PAGES * SF_RAW_PAGE;
+    uint8_t *memory = aligned_alloc(SF_IO_ALIGN, SF_RAW_TWINS * batch_bytes);
+    for (size_t i = 0; memory && i < SF_RAW_TWINS; i++)
+        tables[i].data = memory + i * batch_bytes;
+    sf_status status = memory ? read_tables(drive, tables, &findings) : sf_fail_memory();
     for (size_t i = 0; i < findings.count; i++)
         free(findings.all[i].page);
     free(findings.all);
-    for (size_t i = 0; i < SF_RAW_TWINS; i++)
-        free(tables[i].data);
+    free(memory);
     if (status != SF_OK)
         sf_error_prefix("cannot use %s", drive->disk->name);
     return status;

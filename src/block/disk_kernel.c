@@ -1,3 +1,5 @@
+#include "base/log.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "block/disk.h"
 #include "block/engine.h"
@@ -9,6 +11,9 @@
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#define CLAIM_PAUSE_SECONDS 0.02
+enum { CLAIM_TRIES = 25 };
 
 struct kernel_disk {
     struct sf_disk base;
@@ -72,6 +77,21 @@ static sf_status fail_in_use(const char *path)
                    path);
 }
 
+/* O_EXCL keeps a device from all who claim it, as a mount does; the lock is for a file. */
+static int claim(const char *path, bool is_device)
+{
+    int flags = O_CLOEXEC | (is_device ? O_EXCL : 0);
+    int fd = openat(AT_FDCWD, path, flags | O_RDWR);
+    if (fd < 0 && (errno == EROFS || errno == EACCES) &&
+        (fd = openat(AT_FDCWD, path, flags | O_RDONLY)) >= 0)
+        sf_warn("%s can only be read. Check the owner, and whether it is set read-only", path);
+    if (fd < 0 || is_device || flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
+        return fd;
+    close(fd);
+    errno = EBUSY;
+    return -1;
+}
+
 static sf_status start(struct kernel_disk *self, const char *path)
 {
     struct stat about;
@@ -81,15 +101,17 @@ static sf_status start(struct kernel_disk *self, const char *path)
     if (!self->is_device && !S_ISREG(about.st_mode))
         return sf_fail(SF_INVALID, "%s is not a block device. Name one, such as /dev/nvme1n1",
                        path);
-    /* O_EXCL keeps a device from all who claim it, as a mount does; the lock is for a file. */
-    int fd = openat(AT_FDCWD, path, O_RDWR | O_CLOEXEC | (self->is_device ? O_EXCL : 0));
+    int fd = claim(path, self->is_device);
+    /* io_uring lets go of a killed process's files a moment after it has ended. */
+    for (int tries = 0; fd < 0 && errno == EBUSY && tries < CLAIM_TRIES; tries++) {
+        sf_sleep(CLAIM_PAUSE_SECONDS);
+        fd = claim(path, self->is_device);
+    }
     if (fd < 0)
         return errno == EBUSY ? fail_in_use(path) : sf_fail_errno(errno, "cannot open %s", path);
     self->file = (struct sf_file){
         .name = self->base.name, .location = self->base.name, .direct = &self->direct};
     sf_descriptor_adopt(&self->file.descriptor, fd);
-    if (!self->is_device && flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return fail_in_use(path);
     off_t size = lseek(fd, 0, SEEK_END);
     if (size < 0)
         return sf_fail_errno(errno, "cannot measure %s", path);

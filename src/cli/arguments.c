@@ -25,6 +25,8 @@ static const struct known_option {
     {OPTION_ABANDONED, FLAG, "abandoned",
      .help = "remove untagged snapshots that a later job left behind"},
     {OPTION_DAMAGED, FLAG, "damaged", .help = "read every snapshot, and remove the damaged ones"},
+    {OPTION_ALL, FLAG, "all",
+     .help = "remove the whole run, the newest snapshot too; stop its job first"},
     {OPTION_DRY_RUN, FLAG, "dry-run", .help = "say what would be done, and change nothing"},
     {OPTION_DRIVE, LIST, "drive", "DIR", "for each directory or raw drive that stores the runs",
      .offset = 0},
@@ -127,6 +129,9 @@ static int take_operands(const struct command *command, size_t count, char **wor
         return refuse(command, "expected %s", command->operands);
     if (arguments->keep_every > 0 && arguments->keep == 0)
         return refuse(command, "--keep-every needs --keep");
+    if (arguments->given & OPTION_ALL &&
+        arguments->given & (OPTION_KEEP | OPTION_ABANDONED | OPTION_DAMAGED))
+        return refuse(command, "--all removes everything, and takes no choice of snapshots");
     if (arguments->given & OPTION_ACCEPT_LOSS && !(arguments->given & OPTION_REPLACE))
         return refuse(command, "--accept-loss needs --replace");
     arguments->mirror.replace = arguments->given & OPTION_REPLACE;

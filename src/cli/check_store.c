@@ -124,6 +124,26 @@ static void check_member(struct findings *findings, const char *location, struct
     sf_volume_close(volume);
 }
 
+/* Each alone may look well, with an empty directory where a drive belongs. */
+static void check_mirror(struct findings *findings, const char *location)
+{
+    struct sf_volume *volume = NULL;
+    sf_status status = sf_volume_open(location, SF_VOLUME_EXISTING, &volume);
+    const char *fix = "bring back what is absent, or run `stillframe repair --replace`";
+    if (status == SF_OK) {
+        struct sf_census census = sf_mirror_census(volume);
+        find(findings, "mirror",
+             census.members - census.absent < census.copies ? VERDICT_FAIL
+             : census.absent > 0                            ? VERDICT_WARN
+                                                            : VERDICT_OK,
+             fix, "%zu of %zu members are there, for %u copies", census.members - census.absent,
+             census.members, census.copies);
+    } else if (status != SF_NOT_FOUND) {
+        find(findings, "mirror", VERDICT_FAIL, NULL, "%s", sf_error_message());
+    }
+    sf_volume_close(volume);
+}
+
 void check_store(struct findings *findings, const char *location, struct sf_device *gpu)
 {
     check_uring(findings);
@@ -132,8 +152,8 @@ void check_store(struct findings *findings, const char *location, struct sf_devi
         return;
     }
     struct sf_locations members;
-    if (sf_locations_parse(location, &members) != SF_OK)
-        find(findings, "location", VERDICT_FAIL, NULL, "%s", sf_error_message());
+    check_mirror(findings, location);
+    (void)sf_locations_parse(location, &members);
     for (size_t i = 0; i < members.count; i++)
         check_member(findings, members.all[i], gpu);
     sf_locations_free(&members);

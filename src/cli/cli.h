@@ -38,6 +38,7 @@ enum option_flag {
     OPTION_HOST = 1 << 24,
     OPTION_SCRUB_RATE = 1 << 25,
     OPTION_SCRUB_EVERY = 1 << 26,
+    OPTION_ALL = 1 << 27,
 };
 
 struct arguments {

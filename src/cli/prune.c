@@ -75,10 +75,13 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     struct sf_policy policy = {.keep = arguments->keep,
                                .keep_every = arguments->keep_every,
                                .remove_abandoned = arguments->given & OPTION_ABANDONED,
-                               .remove_damaged = arguments->given & OPTION_DAMAGED};
+                               .remove_damaged = arguments->given & OPTION_DAMAGED,
+                               .remove_all = arguments->given & OPTION_ALL};
     *damaged = false;
-    SF_TRY(verify_first(catalog, policy.remove_damaged));
-    SF_TRY(sf_check_newest_has_copies(catalog));
+    if (!policy.remove_all) {
+        SF_TRY(verify_first(catalog, policy.remove_damaged));
+        SF_TRY(sf_check_newest_has_copies(catalog));
+    }
     struct sf_removals removals;
     sf_status status = sf_retention_plan(catalog, &policy, &removals);
     uint64_t bytes = 0;
@@ -96,9 +99,10 @@ const struct command prune_command = {
     .name = "prune",
     .operands = "LOCATION",
     .summary = "Remove old snapshots, and what interrupted saves left",
-    .details = "The newest snapshot is verified first, and always stays.",
+    .details = "The newest snapshot is verified first, and stays unless --all is given.",
     .least_operands = 1,
     .most_operands = 1,
-    .options = OPTION_KEEP | OPTION_KEEP_EVERY | OPTION_ABANDONED | OPTION_DAMAGED | OPTION_DRY_RUN,
+    .options = OPTION_KEEP | OPTION_KEEP_EVERY | OPTION_ABANDONED | OPTION_DAMAGED | OPTION_ALL |
+               OPTION_DRY_RUN,
     .run = run,
 };

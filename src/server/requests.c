@@ -55,7 +55,8 @@ static sf_status create(struct sf_connection *connection, struct sf_frame *reque
     if (connection->server->draining && sf_name_is(name, SF_KIND_DATA))
         return sf_fail(SF_UNREACHABLE, "the server is shutting down");
     struct sf_segment *segment;
-    uint64_t stored_bytes = size * sf_mirror_census(session->volume).copies;
+    uint64_t stored_bytes = sf_align_up(sf_max(size, 1), connection->server->store->grain_bytes) *
+                            sf_mirror_census(session->volume).copies;
     SF_TRY(sf_tenant_reserve(session->pass->tenant, connection->server->store, stored_bytes));
     sf_status status = session->volume->ops->create(session->volume, name, size, &segment);
     sf_tenant_settle(session->pass->tenant, stored_bytes);
@@ -92,13 +93,17 @@ static sf_status check(struct sf_connection *connection, struct sf_frame *reques
     return status;
 }
 
-static sf_status seal(struct sf_connection *connection, struct sf_handle *handle)
+static sf_status seal(struct sf_connection *connection, struct sf_handle *handle, bool replace)
 {
     struct sf_segment *segment = handle->segment;
+    const struct sf_volume_ops *ops = segment->volume->ops;
+    if (replace && !ops->replace)
+        return sf_fail(SF_UNSUPPORTED, "a server with several drives cannot replace %s in one step",
+                       segment->name);
     double started_at = sf_now_seconds();
     /* It is sealed already if the answer to an earlier SEAL was lost. */
     if (handle->unsealed)
-        SF_TRY(segment->volume->ops->seal(segment));
+        SF_TRY((replace ? ops->replace : ops->seal)(segment));
     handle->unsealed = false;
     sf_metrics_time(&connection->server->metrics, SF_TIMED_SEAL, started_at);
     if (sf_name_is(segment->name, SF_KIND_COMMIT))
@@ -112,8 +117,8 @@ static sf_status seal_or_close(struct sf_connection *connection, struct sf_frame
     uint64_t number = sf_get_u64(&request->in);
     SF_TRY(sf_check_request(connection, request));
     SF_TRY(sf_handle_settle(connection, number, &handle));
-    if (request->type == SF_FRAME_SEAL) {
-        sf_status status = seal(connection, handle);
+    if (request->type != SF_FRAME_CLOSE) {
+        sf_status status = seal(connection, handle, request->type == SF_FRAME_REPLACE);
         sf_handle_restore(connection, handle, number);
         return status;
     }
@@ -227,6 +232,7 @@ static sf_status carry_out(struct sf_connection *connection, struct sf_frame *re
     case SF_FRAME_CHECK:
         return check(connection, request);
     case SF_FRAME_SEAL:
+    case SF_FRAME_REPLACE:
     case SF_FRAME_CLOSE:
         return seal_or_close(connection, request);
     case SF_FRAME_LIST:

@@ -116,7 +116,10 @@ static void note_folder(void *context, const struct sf_stored *stored)
 static bool go_on_with(struct sf_scrub *self, struct pass *pass)
 {
     struct sf_listing folders = {0};
-    self->store->ops->survey(self->store, NULL, note_folder, &folders);
+    if (self->store->ops->survey(self->store, NULL, note_folder, &folders) != SF_OK) {
+        sf_warn("scrub: %s", sf_error_message());
+        pass->failed = true;
+    }
     sf_listing_tidy(&folders);
     pass->failed |= folders.failed;
     sf_status status = SF_OK;
@@ -159,8 +162,12 @@ static void *run(void *context)
         if (self->census.copies > 1 && sf_now_seconds() >= shallow_at) {
             struct pass pass = {.shallow = true};
             if (go_on_with(self, &pass))
-                shallow_at = pass.failed ? sf_now_seconds() + RETRY_SECONDS : INFINITY;
+                shallow_at = pass.failed || pass.counts[SF_SHORT] > 0
+                                 ? sf_now_seconds() + RETRY_SECONDS
+                                 : INFINITY;
         } else if (sf_now_seconds() >= deep_at && go_on_with(self, &deep)) {
+            if (deep.counts[SF_SHORT] > 0)
+                shallow_at = sf_now_seconds() + RETRY_SECONDS;
             self->metrics->scrubs += !deep.failed;
             deep = (struct pass){0};
             deep_at = sf_now_seconds() + self->interval_seconds;

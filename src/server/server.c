@@ -83,9 +83,11 @@ static sf_status open_drives(struct sf_server *server)
 {
     const struct sf_server_options *options = &server->options;
     for (size_t i = 0; i < options->drive_count; i++)
-        if (!*options->drives[i] || sf_is_remote(options->drives[i]))
-            return sf_fail(SF_INVALID, "--drive is %s. Name a directory, or a raw drive",
-                           *options->drives[i] ? "another server" : "empty");
+        if (!*options->drives[i] || sf_is_remote(options->drives[i]) ||
+            sf_is_mirror(options->drives[i]))
+            return sf_fail(SF_INVALID,
+                           "--drive is %s. Give it once for each directory or raw drive",
+                           *options->drives[i] ? "another server, or a list" : "empty");
     if (options->drive_count == 1 && options->mirror.copies <= 1)
         SF_TRY(open_lone_drive(server));
     if (server->store)

@@ -63,10 +63,10 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     sf_volume_close(session->volume);
     session->volume = NULL;
     if (is_new)
-        SF_TRY(sf_tenant_reserve(tenant, store, 0));
+        SF_TRY(sf_tenant_reserve(tenant, store, store->grain_bytes));
     status = store->ops->open_folder(store, path, SF_VOLUME_CREATE, &session->volume);
     if (is_new)
-        sf_tenant_settle(tenant, 0);
+        sf_tenant_settle(tenant, store->grain_bytes);
     return status;
 }
 

@@ -8,12 +8,6 @@
 
 #define SETTLE_SECONDS 30.0
 
-/* So that empty files and runs are not free. */
-static uint64_t cost_of(uint64_t bytes)
-{
-    return sf_max(bytes, SF_IO_ALIGN);
-}
-
 struct runs {
     struct sf_run_usage *all;
     size_t count, capacity;
@@ -58,7 +52,7 @@ sf_status sf_tenant_each_run(const struct sf_tenant *tenant, struct sf_volume *s
                              void *context)
 {
     struct runs runs = {0};
-    store->ops->survey(store, tenant->name, add_to_run, &runs);
+    (void)store->ops->survey(store, tenant->name, add_to_run, &runs);
     /* A run comes once from each drive. */
     sf_sort(runs.all, runs.count, sizeof *runs.all, run_order);
     for (size_t i = 0; runs.status == SF_OK && i < runs.count; i++) {
@@ -78,7 +72,7 @@ static void add_bytes(void *total, const struct sf_stored *stored)
 
 static bool fits(const struct sf_tenant *tenant, uint64_t bytes)
 {
-    return tenant->charged_bytes + tenant->reserved_bytes + cost_of(bytes) <= tenant->quota_bytes;
+    return tenant->charged_bytes + tenant->reserved_bytes + bytes <= tenant->quota_bytes;
 }
 
 sf_status sf_tenant_reserve(struct sf_tenant *tenant, struct sf_volume *store, uint64_t bytes)
@@ -93,16 +87,16 @@ sf_status sf_tenant_reserve(struct sf_tenant *tenant, struct sf_volume *store, u
         continue;
     if (!fits(tenant, bytes)) {
         tenant->charged_bytes = 0;
-        store->ops->survey(store, tenant->name, add_bytes, &tenant->charged_bytes);
+        (void)store->ops->survey(store, tenant->name, add_bytes, &tenant->charged_bytes);
     }
     sf_status status = SF_OK;
     if (fits(tenant, bytes))
-        tenant->reserved_bytes += cost_of(bytes);
+        tenant->reserved_bytes += bytes;
     else
-        status = sf_fail(
-            SF_NO_SPACE, "tenant %s has used %s of its quota of %s, and this needs %s",
-            tenant->name, sf_format_bytes(tenant->charged_bytes + tenant->reserved_bytes).text,
-            sf_format_bytes(tenant->quota_bytes).text, sf_format_bytes(cost_of(bytes)).text);
+        status = sf_fail(SF_NO_SPACE, "tenant %s has used %s of its quota of %s, and this needs %s",
+                         tenant->name,
+                         sf_format_bytes(tenant->charged_bytes + tenant->reserved_bytes).text,
+                         sf_format_bytes(tenant->quota_bytes).text, sf_format_bytes(bytes).text);
     sf_unlock(&tenant->space);
     return status;
 }
@@ -112,8 +106,8 @@ void sf_tenant_settle(struct sf_tenant *tenant, uint64_t bytes)
     if (tenant->quota_bytes == 0)
         return;
     sf_lock(&tenant->space);
-    tenant->reserved_bytes -= cost_of(bytes);
-    tenant->charged_bytes += cost_of(bytes);
+    tenant->reserved_bytes -= bytes;
+    tenant->charged_bytes += bytes;
     sf_notify(&tenant->space);
     sf_unlock(&tenant->space);
 }

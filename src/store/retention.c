@@ -70,7 +70,8 @@ static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *
     if (name->kind == SF_KIND_ATTEMPT || name->kind == SF_KIND_COMMITTED)
         return name->id.attempt < newest.attempt &&
                (name->kind == SF_KIND_ATTEMPT || !entry->sealed);
-    if (entry->sealed && sf_find(name, needs->names, needs->count, sizeof *name, sf_name_order))
+    /* If it is unsealed, a repair is making a copy of it. */
+    if (sf_find(name, needs->names, needs->count, sizeof *name, sf_name_order))
         return false;
     if (entry->sealed && name->kind == SF_KIND_DATA &&
         sf_id_order(name->id, needs->unknown_up_to) <= 0)
@@ -104,10 +105,23 @@ static sf_status plan(struct walk *walk, struct needs *needs, struct sf_removals
     return SF_OK;
 }
 
+static sf_status plan_all(const struct sf_catalog *catalog, struct sf_removals *removals)
+{
+    if (!(removals->entries = sf_allocate(catalog->entry_count, sizeof *removals->entries)))
+        return sf_fail_memory();
+    for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_COMMITTED; kind++)
+        for (size_t i = 0; i < catalog->entry_count; i++)
+            if (catalog->entries[i].name.kind == kind)
+                removals->entries[removals->count++] = catalog->entries[i];
+    return SF_OK;
+}
+
 sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_policy *policy,
                             struct sf_removals *removals)
 {
     *removals = (struct sf_removals){0};
+    if (policy->remove_all)
+        return plan_all(catalog, removals);
     struct walk walk = {.catalog = catalog, .policy = policy, .last_step = -1};
     for (size_t i = catalog->snapshot_count; i-- > 0 && !walk.newest;)
         if (catalog->snapshots[i].status == SF_OK)

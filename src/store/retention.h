@@ -8,6 +8,7 @@ struct sf_policy {
     uint64_t keep;       /* 0 for all */
     uint64_t keep_every; /* 0 for none */
     bool remove_abandoned, remove_damaged;
+    bool remove_all; /* whatever the rest says */
 };
 
 /* Entries of the catalog: commits, then manifests, then data, then markers. */

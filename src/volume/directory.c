@@ -197,7 +197,13 @@ static int rename_exclusive(int directory, const char *from, const char *to)
     return result;
 }
 
-static sf_status seal(struct sf_segment *segment)
+static int rename_over(int directory, const char *from, const char *to)
+{
+    return renameat2(directory, from, directory, to, 0);
+}
+
+static sf_status seal_by(struct sf_segment *segment,
+                         int (*rename_part)(int, const char *, const char *))
 {
     struct directory *self = directory_of(segment->volume);
     struct file_segment *file = file_of(segment);
@@ -210,11 +216,21 @@ static sf_status seal(struct sf_segment *segment)
                        "cannot seal %s: it has been removed. Check what else uses the location, "
                        "and that its drive is mounted",
                        segment->name);
-    if (rename_exclusive(self->fd, file_name(segment->name, false).text,
-                         file_name(segment->name, true).text) != 0)
+    if (rename_part(self->fd, file_name(segment->name, false).text,
+                    file_name(segment->name, true).text) != 0)
         return sf_fail_errno(errno, "cannot seal %s", segment->name);
     file->unsealed = false;
     return sf_path_sync(self->fd, self->base.location);
+}
+
+static sf_status seal(struct sf_segment *segment)
+{
+    return seal_by(segment, rename_exclusive);
+}
+
+static sf_status replace(struct sf_segment *segment)
+{
+    return seal_by(segment, rename_over);
 }
 
 static sf_status visit_file(const char *file, sf_segment_visitor visit, void *context)
@@ -323,34 +339,53 @@ static void survey_run(DIR *files, const char *folder, sf_stored_visitor visit, 
     }
 }
 
-static void survey_tenant(int drive, const char *tenant, sf_stored_visitor visit, void *context)
+/* What is no directory, or is another user's such as lost+found, is no part of the store. */
+static sf_status check_passed_over(const char *name)
 {
-    DIR *runs = open_listing(drive, tenant);
-    for (const struct dirent *entry; runs && (entry = readdir(runs));) {
-        char folder[SF_FOLDER_BYTES];
-        DIR *files = entry->d_name[0] == '.' ? NULL : open_listing(dirfd(runs), entry->d_name);
-        if (files &&
-            snprintf(folder, sizeof folder, "%s/%s", tenant, entry->d_name) < SF_FOLDER_BYTES)
-            survey_run(files, folder, visit, context);
-        if (files)
-            closedir(files);
-    }
-    if (runs)
-        closedir(runs);
+    return errno == ENOENT || errno == ENOTDIR || errno == EACCES
+               ? SF_OK
+               : sf_fail_errno(errno, "cannot list %s", name);
 }
 
-static void survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
-                   void *context)
+static sf_status survey_tenant(int drive, const char *tenant, sf_stored_visitor visit,
+                               void *context)
+{
+    DIR *runs = open_listing(drive, tenant);
+    if (!runs)
+        return check_passed_over(tenant);
+    struct sf_error error = {0};
+    for (const struct dirent *entry; (entry = readdir(runs));) {
+        char folder[SF_FOLDER_BYTES];
+        if (entry->d_name[0] == '.' ||
+            snprintf(folder, sizeof folder, "%s/%s", tenant, entry->d_name) >= SF_FOLDER_BYTES)
+            continue;
+        DIR *files = open_listing(dirfd(runs), entry->d_name);
+        if (!files) {
+            sf_error_keep(&error, check_passed_over(folder));
+            continue;
+        }
+        survey_run(files, folder, visit, context);
+        closedir(files);
+    }
+    closedir(runs);
+    return sf_error_raise(&error);
+}
+
+static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                        void *context)
 {
     int drive = directory_of(volume)->fd;
     if (tenant)
-        survey_tenant(drive, tenant, visit, context);
-    DIR *tenants = tenant ? NULL : open_listing(drive, ".");
-    for (const struct dirent *entry; tenants && (entry = readdir(tenants));)
+        return survey_tenant(drive, tenant, visit, context);
+    DIR *tenants = open_listing(drive, ".");
+    if (!tenants)
+        return sf_fail_errno(errno, "cannot list %s", volume->location);
+    struct sf_error error = {0};
+    for (const struct dirent *entry; (entry = readdir(tenants));)
         if (entry->d_name[0] != '.')
-            survey_tenant(drive, entry->d_name, visit, context);
-    if (tenants)
-        closedir(tenants);
+            sf_error_keep(&error, survey_tenant(drive, entry->d_name, visit, context));
+    closedir(tenants);
+    return sf_error_raise(&error);
 }
 
 static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
@@ -388,6 +423,7 @@ static const struct sf_volume_ops directory_ops = {
     .open = open_segment,
     .submit = submit,
     .seal = seal,
+    .replace = replace,
     .close = close_segment,
     .list = list,
     .remove = remove_segment,
@@ -428,7 +464,8 @@ static sf_status open_with(const char *path, enum sf_volume_mode mode, struct sf
     struct directory *self = sf_allocate(1, sizeof *self);
     if (!self)
         return sf_fail_memory();
-    self->base.ops = &directory_ops;
+    self->base = (struct sf_volume){
+        .ops = &directory_ops, .served = engine != NULL, .grain_bytes = SF_IO_ALIGN};
     self->fd = -1;
     self->engine = engine;
     atomic_init(&self->direct, true);

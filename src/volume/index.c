@@ -4,6 +4,8 @@
 #include <string.h>
 
 #define MAGIC UINT64_C(0x6d72666c6c697473)
+/* Or any client could make a server take gigabytes. */
+#define MAX_SERVED_INDEX_BYTES (32 * SF_MIB)
 enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16, SPARE_ENTRIES = 128 };
 
 void sf_put_chunk(struct sf_encoder *out, const struct sf_chunk *chunk)
@@ -44,6 +46,16 @@ uint64_t sf_index_padding(const struct sf_index *index, size_t number)
     return next - chunk->offset - chunk->stored_bytes;
 }
 
+/* With the name in it, a file that is whole but is another's counts as damaged. */
+static struct sf_digest digest_of_trailer(const uint8_t *trailer, const char *name)
+{
+    uint8_t bytes[TRAILER_BYTES + SF_SEGMENT_NAME_BYTES];
+    size_t length = strlen(name);
+    memcpy(bytes, trailer, TRAILER_BYTES - DIGEST_BYTES);
+    memcpy(bytes + TRAILER_BYTES - DIGEST_BYTES, name, length + 1);
+    return sf_digest_of(bytes, TRAILER_BYTES - DIGEST_BYTES + length);
+}
+
 size_t sf_index_room(uint64_t bytes)
 {
     return (bytes - TRAILER_BYTES) / SF_CHUNK_ENTRY_BYTES;
@@ -63,7 +75,7 @@ sf_status sf_index_write(struct sf_segment *segment, const struct sf_index *inde
     sf_put_u64(&out, index->count);
     sf_put_u64(&out, index->data_bytes);
     sf_put_digest(&out, sf_digest_of(out.data, trailer));
-    sf_put_digest(&out, sf_digest_of(out.data + trailer, TRAILER_BYTES - DIGEST_BYTES));
+    sf_put_digest(&out, digest_of_trailer(out.data + trailer, segment->name));
     sf_status status = sf_segment_write(segment, index->data_bytes, out.data, size);
     free(out.data);
     return status;
@@ -90,9 +102,11 @@ static sf_status read_trailer(struct sf_segment *segment, struct sf_index *index
     index->count = sf_get_u64(&in);
     index->data_bytes = sf_get_u64(&in);
     *entries_digest = sf_get_digest(&in);
-    if (magic != MAGIC ||
-        !sf_digest_equal(sf_get_digest(&in), sf_digest_of(trailer, TRAILER_BYTES - DIGEST_BYTES)))
-        return sf_fail(SF_DAMAGED, "the end of %s is cut off or damaged", segment->name);
+    struct sf_digest stored = sf_get_digest(&in);
+    if (magic != MAGIC || !(sf_digest_equal(stored, digest_of_trailer(trailer, segment->name)) ||
+                            sf_digest_equal(stored, digest_of_trailer(trailer, ""))))
+        return sf_fail(SF_DAMAGED, "the end of %s is cut off, damaged or another file's",
+                       segment->name);
     if (version != SF_FORMAT_VERSION)
         return sf_fail_newer(segment->name);
     if (index->count > SF_MAX_CHUNKS || index->data_bytes >= segment->size ||
@@ -120,6 +134,11 @@ sf_status sf_index_read(struct sf_segment *segment, struct sf_index *index)
     struct sf_digest expected;
     SF_TRY(read_trailer(segment, &found, &expected));
     size_t size = segment->size - found.data_bytes;
+    if (segment->volume->served && size > MAX_SERVED_INDEX_BYTES)
+        return sf_fail(SF_UNSUPPORTED,
+                       "%s has over a million chunks, too many for a server to check. Use "
+                       "`stillframe cp` to read it all",
+                       segment->name);
     uint8_t *tail = aligned_alloc(SF_IO_ALIGN, size);
     found.chunks = sf_allocate(found.count, sizeof *found.chunks);
     sf_status status = tail && found.chunks ? sf_segment_read(segment, found.data_bytes, tail, size)

@@ -6,7 +6,8 @@
  *
  *   entry:   u64 offset, u32 stored_bytes, u32 codec, digest
  *   trailer: "stillfrm", u64 version, u64 entry count, u64 data_bytes,
- *            digest from data_bytes up to the trailer, digest of the trailer up to here
+ *            digest from data_bytes up to the trailer, digest of the trailer up to here and
+ *            the segment's name
  */
 #ifndef SF_VOLUME_INDEX_H
 #define SF_VOLUME_INDEX_H

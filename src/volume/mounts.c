@@ -47,7 +47,8 @@ static bool find_mount_point(const char *table, const char *path, char point[PAT
         size_t length = strlen(entry.mnt_dir);
         while (length > 1 && entry.mnt_dir[length - 1] == '/')
             length--;
-        if (lies_in(path, entry.mnt_dir) && length > strlen(point))
+        if (lies_in(path, entry.mnt_dir) && !hasmntopt(&entry, MNTOPT_NOAUTO) &&
+            length > strlen(point))
             snprintf(point, PATH_MAX, "%.*s", (int)length, entry.mnt_dir);
     }
     if (file)

@@ -97,6 +97,11 @@ sf_status sf_path_open(const char *path, enum sf_volume_mode mode, char **resolv
         SF_TRY(sf_check_mounted(expanded));
     *fd = openat(AT_FDCWD, expanded, DIRECTORY_FLAGS);
     if (*fd < 0 && errno == ENOENT && mode & SF_VOLUME_CREATE) {
+        if (strstr(path, ",/"))
+            return sf_fail(SF_INVALID,
+                           "%s looks like several paths. For those, give a list, or put mirror: "
+                           "first. If it is one, make the directory yourself",
+                           path);
         SF_TRY(make_directories(expanded));
         *fd = openat(AT_FDCWD, expanded, DIRECTORY_FLAGS);
     }

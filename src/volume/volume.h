@@ -23,9 +23,10 @@ enum sf_volume_mode {
 struct sf_volume {
     const struct sf_volume_ops *ops;
     char *location;
-    uint64_t hardware; /* the same for volumes that would fail together: a drive, or a host */
-    bool redundant;    /* it keeps more than one copy */
-    bool served;       /* it is a server's drive */
+    uint64_t hardware;    /* the same for volumes that would fail together: a drive, or a host */
+    bool redundant;       /* it keeps more than one copy */
+    bool served;          /* it is a server's drive, or a folder on one */
+    uint64_t grain_bytes; /* on such a drive, a file takes a multiple of this */
     /* Or NULL. Asked when a server is away: whether its holder will do without it. */
     bool (*may_give_up)(void *holder);
     void *holder;
@@ -65,6 +66,9 @@ struct sf_volume_ops {
      * name is taken. After any other failure it may or may not be sealed.
      */
     sf_status (*seal)(struct sf_segment *segment);
+    /* A mirror has none. Like seal(), but it takes the place of one of that name: there is always
+     * one or the other. */
+    sf_status (*replace)(struct sf_segment *segment);
     /* Needs all I/O to be done. Discards a segment that was created and not sealed. */
     void (*close)(struct sf_segment *segment);
     sf_status (*list)(struct sf_volume *volume, sf_segment_visitor visit, void *context);
@@ -91,8 +95,8 @@ struct sf_volume_ops {
                              struct sf_volume **folder);
     /* Visits what a tenant has, or with NULL all do; each run at least once. `visit` may do no I/O.
      */
-    void (*survey)(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
-                   void *context);
+    sf_status (*survey)(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                        void *context);
     /* Fails if the drive is gone. One that cannot be written has no bytes free. */
     sf_status (*examine)(struct sf_volume *volume, uint64_t *free_bytes);
 

@@ -13,12 +13,16 @@ def digest(data):
     return xxhash.xxh3_128_intdigest(data).to_bytes(16, "little")
 
 
+def seal(trailer, path):
+    return digest(trailer + Path(path).stem.encode())
+
+
 def read_chunks(path):
     """Yields each chunk's bytes and the digest that the index has for it."""
     whole = Path(path).read_bytes()
     magic, version, count, start, of_index, of_trailer = struct.unpack("<8s3Q16s16s", whole[-64:])
     assert (magic, version) == (b"stillfrm", 1)
-    assert (of_index, of_trailer) == (digest(whole[start:-64]), digest(whole[-64:-16]))
+    assert (of_index, of_trailer) == (digest(whole[start:-64]), seal(whole[-64:-16], path))
     for offset, size, codec, stored in struct.iter_unpack("<QII16s", whole[start:][: 32 * count]):
         assert codec == 0
         yield whole[offset : offset + size], stored
@@ -34,7 +38,7 @@ def write_record(path, payload, version=1):
     index = b"".join(struct.pack("<QII16s", at, len(c), 0, digest(c)) for at, c in chunks)
     index += bytes(-(len(index) + 64) % PAGE)
     trailer = struct.pack("<8s3Q16s", b"stillfrm", version, len(chunks), len(data), digest(index))
-    Path(path).write_bytes(data + index + trailer + digest(trailer))
+    Path(path).write_bytes(data + index + trailer + seal(trailer, path))
 
 
 def replace_manifest(commit_path, manifest_path, payload):

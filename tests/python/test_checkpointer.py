@@ -262,7 +262,7 @@ def test_load_is_safe_beside_a_job_that_prunes(location):
         ({"state": {"epoch": 3}}, "bare int.*extra"),
         ({"state": {"best": np.float32(1)}}, "bare float32.*extra"),
         ({"state": torch.nn.Linear(1, 1)}, "Pass a dict"),
-        ({"location": ["a", "b"]}, "2 paths"),
+        ({"location": []}, "empty list"),
         ({"location": 5}, "not a path"),
         ({"location": "a\0b"}, "zero byte"),
         ({"location": ""}, "empty"),

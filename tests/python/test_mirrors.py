@@ -12,7 +12,7 @@ import pytest
 import stillframe
 import torch
 from helpers import LONG, Job, assert_same, copy_of, flip_bit, steps_in, stillframe_command
-from serving import eventually
+from serving import ALICE, eventually
 from stillframe import Checkpointer
 
 MIB = 2**20
@@ -21,6 +21,13 @@ MIB = 2**20
 @pytest.fixture
 def paths(location, tmp_path):
     return [tmp_path / name for name in ("a", "b", "c")]
+
+
+@pytest.fixture
+def image(tmp_path):
+    with open(tmp_path / "image", "wb") as file:
+        file.truncate(64 * MIB)
+    return tmp_path / "image"
 
 
 def whole(paths):
@@ -115,10 +122,38 @@ def test_with_one_copy_a_lost_member_is_an_error_until_the_loss_is_accepted(path
     assert_same(stillframe.load(paths), weights(2))
 
 
-def test_cp_goes_to_and_from_a_mirror_and_a_raw_drive(location, paths, tmp_path):
-    image = tmp_path / "image"
-    with open(image, "wb") as file:
-        file.truncate(64 * MIB)
+def test_a_mistyped_list_is_not_taken_for_one_odd_path(location, paths, tmp_path):
+    stillframe.save({}, location, 1)
+    assert "mirror: first" in stillframe_command("cp", location, whole(paths)[7:], status=1).stderr
+    assert "once for each" in stillframe_command("serve", "--drive", whole(paths), status=1).stderr
+    stillframe_command("cp", location, whole(paths).replace(",", ", "), cwd=tmp_path)
+    assert sorted(tmp_path.iterdir()) == [*paths, location]
+
+
+def test_a_mirror_that_holds_nothing_takes_more_copies_at_once(paths):
+    stillframe_command("bench", whole(paths), "--size", "16M")
+    stillframe.save(weights(1), paths, 1, copies=2)
+    shutil.rmtree(paths[0])
+    assert_same(stillframe.load(paths), weights(1))
+    rows = json.loads(stillframe_command("doctor", "--json", whole(paths)).stdout)
+    assert [row["verdict"] for row in rows if row["check"] == "mirror"] == ["warn"]
+
+
+def test_small_files_on_a_raw_drive_count_in_full_and_a_run_can_be_removed(serve, image):
+    stillframe_command("format", image)
+    server = serve(keys=[ALICE + " quota=16M"], key=ALICE, drive=image)
+    with pytest.raises(stillframe.Error, match="quota"):
+        for step in range(1, 9):
+            stillframe.save({}, server.url(), step)
+    stillframe_command("prune", server.url(), "--all", "--keep", 1, status=2)
+    assert "would remove" in stillframe_command("prune", server.url(), "--all", "--dry-run").stdout
+    assert steps_in(server.url())
+    stillframe_command("prune", server.url(), "--all")
+    assert server.metric("run_bytes") == MIB
+    assert Checkpointer(server.url(), {}).restore() == 0
+
+
+def test_cp_goes_to_and_from_a_mirror_and_a_raw_drive(location, paths, image):
     assert "would format" in stillframe_command("format", "--dry-run", image).stdout
     assert json.loads(stillframe_command("format", "--json", image).stdout)["bytes"] == 63 * MIB
     assert "formatted already" in stillframe_command("format", image, status=1).stderr

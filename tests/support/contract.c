@@ -49,6 +49,28 @@ static void names_and_seals(struct sf_volume *volume)
     sf_segment_close(segment);
 }
 
+static void replacing(struct sf_volume *volume)
+{
+    struct sf_segment *old, *segment;
+    uint8_t *data;
+    size_t size;
+    OK(sf_record_write(volume, "one", "old", 3));
+    OK(volume->ops->open(volume, "one", &old));
+    OK(volume->ops->create(volume, "one", sf_record_stored_bytes(5), &segment));
+    OK(sf_record_fill(segment, (const uint8_t *)"newer", 5));
+    OK(volume->ops->replace(segment));
+    sf_segment_close(segment);
+    require_listed(volume, 0, 1);
+    OK(sf_record_read(volume, "one", 5, &data, &size));
+    assert_int_equal(size, 5);
+    free(data);
+    OK(sf_record_read_from(old, 5, &data, &size));
+    assert_int_equal(size, 3);
+    free(data);
+    sf_segment_close(old);
+    OK(volume->ops->remove(volume, "one", true));
+}
+
 struct batch {
     struct sf_monitor monitor;
     size_t done, failed;
@@ -142,6 +164,8 @@ struct sf_stats check_contract_of(struct sf_volume *volume)
 {
     REQUIRE(volume->ops->capacity_bytes(volume) > 0);
     names_and_seals(volume);
+    if (volume->ops->replace)
+        replacing(volume);
     many_transfers_at_once(volume);
     a_long_listing(volume);
     struct sf_stats stats;

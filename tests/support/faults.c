@@ -142,7 +142,7 @@ WRAP(int, fsync, int fd)
 
 WRAP(int, renameat2, int from_fd, const char *from, int to_fd, const char *to, unsigned flags)
 {
-    if (fails(from_fd, from) || refuse(faults.no_exclusive_rename, EINVAL) ||
+    if (fails(from_fd, from) || refuse(faults.no_exclusive_rename && flags, EINVAL) ||
         change_directory(!faults.data_dirty, __real_renameat2(from_fd, from, to_fd, to, flags)) !=
             0)
         return -1;

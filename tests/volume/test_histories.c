@@ -445,6 +445,11 @@ static const char *live(uint64_t seed, enum flush ignored, bool told)
     size_t shape = simulator_random(SF_COUNT(shapes)), rawness = simulator_random(3);
     history.members = shapes[shape].members;
     history.copies = shapes[shape].copies;
+    /* One drive of the right kind finds a missing flush soonest. */
+    if (ignored != FLUSH_NONE) {
+        history.members = history.copies = 1;
+        rawness = ignored >= FLUSH_RAW_HEADER;
+    }
     history.keep = 1 + simulator_random(2);
     model_init(&history.model, 1 + simulator_random(30000));
     for (size_t i = 0; i < history.members; i++) {

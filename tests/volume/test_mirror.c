@@ -1,9 +1,11 @@
 #include "support/contract.h"
+#include "support/faults.h"
 #include "support/members.h"
 #include "volume/mirror/group.h"
 #include "volume/raw/raw.h"
 #include "volume/record.h"
 
+#include <errno.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -76,6 +78,23 @@ static void erase(const char *path)
     REQUIRE(unlink(path) == 0);
 }
 
+static void make_unopenable(const char *path)
+{
+    REQUIRE(unlink(path) == 0 && symlink(strrchr(path, '/') + 1, path) == 0);
+}
+
+/* Whole in itself, as after a careless `cp`. */
+static void make_anothers(const char *path)
+{
+    struct sf_volume *volume;
+    OK(sf_volume_open(member_paths[5], SF_VOLUME_CREATE, &volume));
+    OK(sf_record_write(volume, "other", "text", 4));
+    char other[PATH_MAX + 16];
+    snprintf(other, sizeof other, "%s/other.sf", member_paths[5]);
+    REQUIRE(rename(other, path) == 0);
+    sf_volume_close(volume);
+}
+
 static uint64_t bytes_seen;
 
 static void add_size(const char *path)
@@ -135,14 +154,15 @@ TEST(each_member_takes_an_even_share)
 
 TEST(any_damage_to_any_one_member_is_gone_round_and_repaired)
 {
-    void (*const harms[])(const char *) = {flip_start, flip_later, flip_end, cut_short, erase};
+    void (*const harms[])(const char *) = {flip_start, flip_later,      flip_end,     cut_short,
+                                           erase,      make_unopenable, make_anothers};
     name_directories("012");
     save(2, 1);
-    for (size_t i = 0; i < 3 * SF_COUNT(harms); i++) {
-        void (*harm)(const char *) = harms[i / 3];
+    for (size_t i = 0; i < rounds(1) * SF_COUNT(harms); i++) {
+        void (*harm)(const char *) = harms[i % SF_COUNT(harms)];
         /* Repairs move copies, and may have left this member none. */
         save(2, 1);
-        REQUIRE(each_file_of(i % 3, harm == erase ? "step" : "", harm) > 0);
+        REQUIRE(each_file_of(i % 3, i % SF_COUNT(harms) >= 4 ? "step" : "", harm) > 0);
         take_warnings("");
         name_directories(i % 2 ? "201" : "120");
         assert_int_equal(restored_step(&model), 1);
@@ -169,6 +189,75 @@ TEST(two_damaged_copies_make_a_whole_one_unless_the_same_part_is_gone)
         each_file_of(i, ".data", flip_later);
     assert_int_equal(check_up(REPAIR).health, SF_BROKEN);
     REQUIRE(each_file_of(0, ".data", NULL) == 1 && each_file_of(1, ".data", NULL) == 1);
+}
+
+static void flip_second_chunk(const char *path)
+{
+    flip_at(path, SF_MIB + 50000);
+}
+
+TEST(a_repair_that_dies_at_any_call_keeps_what_only_the_damaged_copies_had)
+{
+    enum { BYTES = 1200000 };
+    uint8_t *written = sf_allocate(BYTES, 1), *data;
+    size_t size;
+    struct sf_region buffer;
+    OK(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
+    name_directories("01");
+    struct sf_volume *volume = open_mirror(2);
+    bool struck = true;
+    for (long call = 1; struck; call++) {
+        OK(sf_record_write(volume, "one", written, BYTES));
+        each_file_of(0, "one", flip_start);
+        each_file_of(1, "one", flip_second_chunk);
+        faults_arm(call, FAIL_FROM_THEN_ON, EIO);
+        (void)sf_audit_segment(volume, "one", &(struct sf_audit){.mend = true, .buffer = &buffer});
+        struck = faults.struck;
+        faults_reset();
+        sf_volume_close(volume);
+        volume = open_mirror(2);
+        OK(sf_record_read(volume, "one", BYTES, &data, &size));
+        free(data);
+        for (size_t i = 0; i < 2; i++)
+            each_file_of(i, "one", erase);
+        take_warnings("");
+    }
+    sf_volume_close(volume);
+    sf_region_close(&buffer);
+    free(written);
+}
+
+TEST(a_running_job_keeps_the_copies_that_a_repair_has_just_asked_for)
+{
+    name_directories("012");
+    sf_checkpointer *checkpointer = open_with_copies(1, 1);
+    OK(save_step(checkpointer, &model, 1, NULL));
+    REQUIRE(check_up((struct sf_mirror_options){.repairing = true, .copies = 2}).mended > 0);
+    OK(save_step(checkpointer, &model, 2, NULL));
+    assert_int_equal(check_up(VERIFY).health, SF_WHOLE);
+    OK(sf_close(checkpointer));
+}
+
+static void start_a_copy(const char *path)
+{
+    char part[PATH_MAX];
+    snprintf(part, sizeof part, "%.4000s.part", path);
+    if (!strstr(path, ".part"))
+        write_text(part, "");
+}
+
+TEST(a_running_job_leaves_alone_the_copy_that_a_repair_is_making)
+{
+    name_directories("012");
+    sf_checkpointer *checkpointer = open_with_copies(2, 2);
+    OK(save_step(checkpointer, &model, 1, NULL));
+    each_file_of(0, "step", start_a_copy);
+    size_t parts = each_file_of(0, ".part", NULL);
+    OK(save_step(checkpointer, &model, 2, NULL));
+    REQUIRE(parts > 0 && each_file_of(0, ".part", NULL) == parts);
+    OK(save_step(checkpointer, &model, 3, NULL));
+    assert_int_equal(each_file_of(0, ".part", NULL), 0);
+    OK(sf_close(checkpointer));
 }
 
 TEST(an_unmounted_member_is_never_taken_for_an_empty_one)
@@ -262,7 +351,8 @@ TEST(wrong_lists_of_members_are_refused_with_the_remedy)
     name_directories("014");
     OK(try_to_open(REPLACE));
     assert_int_equal(each_file_of(4, "label", NULL), 0);
-    const char *const malformed[] = {"mirror:", "mirror:a,,b", "mirror:a,mirror:b", "sf://a,/run"};
+    const char *const malformed[] = {"mirror:", "mirror:a,,b", "mirror:a,mirror:b", "sf://a,/run",
+                                     "sf://a:1,2/run"};
     for (size_t i = 0; i < SF_COUNT(malformed); i++)
         REQUIRE(sf_list(malformed[i], NULL, NULL) == SF_INVALID);
 }
@@ -452,6 +542,22 @@ TEST(copies_lie_on_different_hosts_so_a_whole_host_may_go)
     FAILS(try_to_open(VERIFY), SF_UNREACHABLE, "the only copy");
 }
 
+TEST(copies_that_had_to_share_a_host_move_apart_once_there_is_another)
+{
+    start_member_server(0, "0", 0, "a");
+    start_member_server(1, "1", 0, "a");
+    start_member_server(2, "2", 0, "b");
+    name_servers("01");
+    save(2, 1);
+    assert_int_equal(take_warnings("too few drives or hosts"), 1);
+    name_servers("012");
+    REQUIRE(check_up(REPAIR).mended > 0);
+    stop_member_server(0);
+    stop_member_server(1);
+    assert_int_equal(restored_step(&model), 1);
+    FAILS(try_to_open(REPLACE), SF_UNREACHABLE, "leave it out of the list");
+}
+
 TEST(a_running_job_takes_up_a_replaced_member_and_prunes_again)
 {
     name_directories("012");
@@ -484,6 +590,9 @@ int main(void)
         MIRRORED(each_member_takes_an_even_share),
         MIRRORED(any_damage_to_any_one_member_is_gone_round_and_repaired),
         MIRRORED(two_damaged_copies_make_a_whole_one_unless_the_same_part_is_gone),
+        MIRRORED(a_repair_that_dies_at_any_call_keeps_what_only_the_damaged_copies_had),
+        MIRRORED(a_running_job_keeps_the_copies_that_a_repair_has_just_asked_for),
+        MIRRORED(a_running_job_leaves_alone_the_copy_that_a_repair_is_making),
         MIRRORED(an_unmounted_member_is_never_taken_for_an_empty_one),
         MIRRORED(a_member_is_replaced_only_when_asked_and_may_then_return),
         MIRRORED(a_plain_run_grows_into_a_mirror_and_is_trusted_once_repaired),
@@ -494,6 +603,7 @@ int main(void)
         MIRRORED(losing_any_directory_during_a_write_loses_nothing),
         MIRRORED(a_server_with_several_drives_restarts_under_a_write_and_finishes_it),
         MIRRORED(copies_lie_on_different_hosts_so_a_whole_host_may_go),
+        MIRRORED(copies_that_had_to_share_a_host_move_apart_once_there_is_another),
         MIRRORED(a_running_job_takes_up_a_replaced_member_and_prunes_again),
     };
     return cmocka_run_group_tests(tests, set_up_model, NULL);

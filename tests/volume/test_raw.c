@@ -95,7 +95,7 @@ TEST(runs_on_one_drive_are_apart_and_need_room_for_only_one_more_snapshot)
     model_init(&model, 5 * SF_MIB);
     sf_volume_close(make_drive(40 * SF_MIB, SF_RAW_EXTENT_BYTES));
     for (int run = 0; run < 2; run++) {
-        snprintf(location, sizeof location, "%.4000s//project/%d/", image, run);
+        snprintf(location, sizeof location, "%.4000s//./project/other/../%d/.", image, run);
         sf_checkpointer *checkpointer = open_run(1, SF_START_RESUME);
         for (int64_t step = 1; step <= 10 + run; step++)
             OK(save_step(checkpointer, &model, step, NULL));
@@ -227,6 +227,37 @@ TEST(damage_to_one_header_or_table_loses_nothing_and_the_table_is_mended)
     REQUIRE(sf_volume_open(image, SF_VOLUME_EXISTING, &volume) == SF_DAMAGED);
 }
 
+TEST(a_table_that_was_overwritten_is_not_taken_for_an_empty_one)
+{
+    struct sf_volume *volume = make_drive(16 * SF_MIB, SF_MIB);
+    OK(put(volume, 1, 100));
+    for (size_t table = 0; table < SF_RAW_TWINS; table++)
+        flip_bit(image, 8 * sf_raw_slot_offset(&header, table, 0));
+    remount(&volume);
+    remount(&volume);
+    assert_int_equal(take_warnings("lost the record of a file"), 1);
+    sf_volume_close(volume);
+    for (uint64_t slot = 0; slot < SF_RAW_TWINS * header.slot_count; slot++)
+        flip_bit(image, 8 * sf_raw_slot_offset(&header, 0, slot));
+    FAILS(sf_volume_open(location, SF_VOLUME_CREATE, &volume), SF_DAMAGED, "overwritten");
+}
+
+TEST(a_drive_that_takes_no_more_writes_is_still_read)
+{
+    struct sf_volume *volume = make_drive(16 * SF_MIB, SF_MIB);
+    OK(put(volume, 1, 100));
+    sf_volume_close(volume);
+    flip_bit(image, 8 * sf_raw_slot_offset(&header, 0, 0));
+    /* The open, the header, the two tables, and then the write that mends one. */
+    faults_arm(5, FAIL_ONCE, 5);
+    OK(sf_volume_open(image, SF_VOLUME_EXISTING, &volume));
+    assert_int_equal(take_warnings("is only read"), 1);
+    require_stored(volume, 1, 100);
+    FAILS(put(volume, 2, 100), SF_IO, "is only read");
+    FAILS(volume->ops->remove(volume, "1", true), SF_IO, "is only read");
+    sf_volume_close(volume);
+}
+
 TEST(a_record_that_lies_is_ignored)
 {
     struct sf_volume *volume = make_drive(16 * SF_MIB, SF_MIB);
@@ -273,15 +304,17 @@ TEST(a_place_whose_drive_is_missing_is_not_taken_for_an_empty_one)
     char planned[PATH_MAX + 8], mounted[PATH_MAX + 8];
     snprintf(planned, sizeof planned, "%s.fstab", location);
     snprintf(mounted, sizeof mounted, "%s.mounts", location);
-    write_text(planned,
-               "# comment\nUUID=1 / ext4 defaults 0 1\nUUID=2 /no/a\\040b/ xfs nofail 0 0\n"
-               "UUID=3 /no/c xfs defaults 0 0\nUUID=4 none swap sw 0 0\n");
+    write_text(
+        planned,
+        "# comment\nUUID=1 / ext4 defaults 0 1\nUUID=2 /no/a\\040b/ xfs nofail 0 0\n"
+        "UUID=3 /no/c xfs defaults 0 0\nUUID=4 none swap sw 0 0\nUUID=5 /no/d xfs noauto 0 0\n");
     write_text(mounted,
                "/dev/a / ext4 rw 0 0\n/dev/c /no/c xfs rw 0 0\nudev /dev devtmpfs rw 0 0\n");
     FAILS(sf_check_mounted_by("/no/a b/runs/1", planned, mounted), SF_IO, "/no/a b is not mounted");
     FAILS(sf_check_mounted_by("/no/a b", planned, mounted), SF_IO, "not mounted");
     FAILS(sf_check_mounted_by("/dev/nvme99n1/run", planned, mounted), SF_IO, "no such device");
     OK(sf_check_mounted_by("/no/a bc/run", planned, mounted));
+    OK(sf_check_mounted_by("/no/d/run", planned, mounted));
     OK(sf_check_mounted_by("/no/c/run", planned, mounted));
     OK(sf_check_mounted_by("/dev/shm/run", planned, mounted));
     OK(sf_check_mounted_by(location, planned, mounted));
@@ -308,6 +341,8 @@ int main(void)
         ENTRY(a_full_drive_has_room_for_a_label),
         ENTRY(what_another_left_in_an_extent_is_neither_read_nor_sealed),
         ENTRY(damage_to_one_header_or_table_loses_nothing_and_the_table_is_mended),
+        ENTRY(a_table_that_was_overwritten_is_not_taken_for_an_empty_one),
+        ENTRY(a_drive_that_takes_no_more_writes_is_still_read),
         ENTRY(a_record_that_lies_is_ignored),
         ENTRY(a_failed_flush_fails_every_segment_that_it_may_have_been_about),
         ENTRY(a_place_whose_drive_is_missing_is_not_taken_for_an_empty_one)};

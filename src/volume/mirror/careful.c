@@ -17,51 +17,44 @@ static void note_failure(struct sf_copies *copies, size_t member, sf_status stat
 {
     if (status == SF_DAMAGED)
         sf_copies_warn_of_damage(copies, member);
-    sf_member_blame(&copies->mirror->group->members[member], status);
+    (void)sf_member_excuse(&copies->mirror->group->members[member], status);
 }
 
-bool sf_copies_has_index(struct sf_copies *copies, size_t member)
+bool sf_copies_read_index(struct sf_copies *copies, size_t member, struct sf_index *index)
 {
-    struct sf_index index;
-    if (copies->indexed & sf_just(member))
-        return true;
-    sf_status status = sf_index_read(copies->on[member], &index);
-    if (status != SF_OK) {
-        note_failure(copies, member, status);
-        return false;
-    }
-    if (copies->indexed)
-        free(index.chunks);
-    else
-        copies->index = index;
-    copies->indexed |= sf_just(member);
-    return true;
+    sf_status status = sf_index_read(copies->on[member], index);
+    note_failure(copies, member, status);
+    return status == SF_OK;
 }
 
-/* Reads from a copy whose index is intact, as that is all that vouches for the index's own bytes.
+/* The index is all that vouches for its own bytes, so those come from the copy that it came from.
  */
-static bool read_indexed(struct sf_copies *copies, struct sf_io io)
-{
-    for (sf_members untried = ~(sf_members)0, next; (next = sf_copies_readable(copies, untried));) {
-        pthread_mutex_lock(&copies->checking);
-        size_t member = sf_first_of(next & copies->indexed ? next & copies->indexed : next);
-        bool indexed = sf_copies_has_index(copies, member);
-        pthread_mutex_unlock(&copies->checking);
-        untried &= ~sf_just(member);
-        sf_status status = indexed ? sf_segment_transfer(copies->on[member], io) : SF_OK;
-        note_failure(copies, member, status);
-        if (indexed && status == SF_OK)
-            return true;
-    }
-    return false;
-}
-
-static bool read_span(struct sf_copies *copies, const struct sf_span *span, uint8_t *buffer)
+static bool read_index_and_tail(struct sf_copies *copies, const struct sf_io *io,
+                                struct sf_index *index)
 {
     for (sf_members untried = ~(sf_members)0, next; (next = sf_copies_readable(copies, untried));) {
         size_t member = sf_first_of(next);
         untried &= ~sf_just(member);
-        sf_status status = sf_span_read(copies->on[member], &copies->index, span,
+        if (!sf_copies_read_index(copies, member, index))
+            continue;
+        size_t skip = sf_min(io->size, index->data_bytes - sf_min(index->data_bytes, io->offset));
+        sf_status status = sf_segment_read(copies->on[member], io->offset + skip, io->data + skip,
+                                           io->size - skip);
+        if (status == SF_OK)
+            return true;
+        note_failure(copies, member, status);
+        free(index->chunks);
+    }
+    return false;
+}
+
+static bool read_span(struct sf_copies *copies, const struct sf_index *index,
+                      const struct sf_span *span, uint8_t *buffer)
+{
+    for (sf_members untried = ~(sf_members)0, next; (next = sf_copies_readable(copies, untried));) {
+        size_t member = sf_first_of(next);
+        untried &= ~sf_just(member);
+        sf_status status = sf_span_read(copies->on[member], index, span,
                                         (struct sf_io){.data = buffer, .careful = true});
         if (status == SF_OK)
             return true;
@@ -87,14 +80,14 @@ static size_t chunk_at(const struct sf_index *index, uint64_t offset)
     return low;
 }
 
-static sf_status read_data(struct sf_copies *copies, const struct sf_io *io, uint64_t end,
-                           uint8_t *buffer, bool *intact)
+static sf_status read_data(struct sf_copies *copies, const struct sf_index *index,
+                           const struct sf_io *io, uint8_t *buffer, bool *intact)
 {
-    const struct sf_index *index = &copies->index;
+    uint64_t end = sf_min(io->offset + io->size, index->data_bytes);
     struct sf_span span = {.end = chunk_at(index, io->offset)};
     for (uint64_t at = io->offset, to; at < end; at = to) {
         span = sf_index_span(index, span.end, SPAN_BYTES);
-        if (!read_span(copies, &span, buffer)) {
+        if (!read_span(copies, index, &span, buffer)) {
             *intact = false;
             SF_TRY(read_unchecked(
                 copies, (struct sf_io){.data = buffer, .offset = span.offset, .size = span.size}));
@@ -107,22 +100,12 @@ static sf_status read_data(struct sf_copies *copies, const struct sf_io *io, uin
 
 sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io, bool *intact)
 {
-    if (!(*intact = read_indexed(copies, (struct sf_io){0})))
+    struct sf_index index;
+    if (!(*intact = read_index_and_tail(copies, io, &index)))
         return read_unchecked(copies, *io);
-    uint64_t end = io->offset + io->size;
-    uint64_t middle = sf_min(end, sf_max(io->offset, copies->index.data_bytes));
-    struct sf_io tail = {.data = io->data + (middle - io->offset),
-                         .offset = middle,
-                         .size = end - middle,
-                         .careful = true};
-    if (!read_indexed(copies, tail)) {
-        *intact = false;
-        SF_TRY(read_unchecked(copies, tail));
-    }
-    if (middle <= io->offset)
-        return SF_OK;
-    uint8_t *buffer = sf_allocate_for_io(sf_min(SPAN_BYTES, copies->index.data_bytes));
-    sf_status status = buffer ? read_data(copies, io, middle, buffer, intact) : sf_fail_memory();
+    uint8_t *buffer = sf_allocate_for_io(sf_min(SPAN_BYTES, index.data_bytes));
+    sf_status status = buffer ? read_data(copies, &index, io, buffer, intact) : sf_fail_memory();
     free(buffer);
+    free(index.chunks);
     return status;
 }

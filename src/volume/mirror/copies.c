@@ -41,7 +41,6 @@ static struct sf_copies *start(struct sf_mirror *mirror, const char *name, uint6
     self->base = (struct sf_segment){.volume = &mirror->whole, .size = size};
     snprintf(self->base.name, sizeof self->base.name, "%s", name);
     self->mirror = mirror;
-    pthread_mutex_init(&self->checking, NULL);
     return self;
 }
 
@@ -93,8 +92,6 @@ static void end(struct sf_copies *self, sf_members left)
     }
     if (self->unsealed)
         give_up_claim(self);
-    pthread_mutex_destroy(&self->checking);
-    free(self->index.chunks);
     free(self);
     sf_error_raise(&callers);
 }
@@ -199,8 +196,23 @@ static sf_status open_on(struct sf_mirror *mirror, size_t member, const char *na
     sf_status status = sf_mirror_member(mirror, member, SF_VOLUME_EXISTING, &volume);
     if (status == SF_OK)
         status = volume->ops->open(volume, name, segment);
-    sf_member_blame(&mirror->group->members[member], status);
     return status;
+}
+
+/* SF_IO if the member has failed; SF_DAMAGED if it is well, and keeps failing on this one file. */
+static sf_status open_or_blame(struct sf_copies *self, size_t number)
+{
+    struct sf_member *member = &self->mirror->group->members[number];
+    sf_status status = SF_IO;
+    for (int tries = 0; status == SF_IO && tries < 2; tries++)
+        if (!sf_member_excuse(
+                member, status = open_on(self->mirror, number, self->base.name, &self->on[number])))
+            return SF_IO;
+    if (status == SF_IO || status == SF_DAMAGED) {
+        self->failure = status;
+        snprintf(self->why, sizeof self->why, "%s", sf_error_message());
+    }
+    return status == SF_IO ? SF_DAMAGED : status;
 }
 
 /* A look that ends with fewer members than it began with may have missed what a new one finds. */
@@ -214,8 +226,7 @@ static sf_status open_all(struct sf_copies *self, sf_members *found)
         if (status != SF_OK || !(roster.present & ~asked))
             return *found ? SF_OK : status;
         SF_EACH (member, roster.present & ~asked) {
-            status = open_on(self->mirror, member, self->base.name, &self->on[member]);
-            if (status == SF_IO || status == SF_UNREACHABLE)
+            if ((status = open_or_blame(self, member)) == SF_IO)
                 continue;
             asked |= sf_just(member);
             if (status == SF_OK)
@@ -256,14 +267,19 @@ static sf_status seal(struct sf_segment *segment)
     }
     give_up_claim(self);
     struct sf_roster roster = sf_group_roster(group);
-    if (is_enough(self, &roster, self->live))
-        return SF_OK;
-    if (!self->live || segment->size == 0) {
+    if (!self->live || (segment->size == 0 && !is_enough(self, &roster, self->live))) {
         SF_TRY(sf_group_require(group, SF_TO_WRITE, NULL));
         return self->failure == SF_OK
                    ? sf_fail(SF_IO, "cannot seal %s: the members changed. Try again", segment->name)
                    : sf_fail(self->failure, "%s", self->why);
     }
+    /* A repair changes the label and then lists, so it sees this segment, or this sees its label.
+     */
+    SF_EACH (member, roster.present)
+        (void)sf_member_confirm(&group->members[member]);
+    roster = sf_group_roster(group);
+    if (sf_has_copies(&roster, self->live & roster.present))
+        return SF_OK;
     for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {
         if (self->live & sf_just(i))
             continue;
@@ -283,9 +299,14 @@ static void agree_on_size(struct sf_copies *self, sf_members found)
         differ |= self->on[member]->size != self->on[sf_first_of(found)]->size;
         self->base.size = sf_max(self->base.size, self->on[member]->size);
     }
-    SF_EACH (member, differ ? found : 0)
-        if (!self->indexed && sf_copies_has_index(self, member))
-            self->base.size = self->on[member]->size;
+    SF_EACH (member, differ ? found : 0) {
+        struct sf_index index;
+        if (!sf_copies_read_index(self, member, &index))
+            continue;
+        free(index.chunks);
+        self->base.size = self->on[member]->size;
+        break;
+    }
     SF_EACH (member, found)
         *(self->on[member]->size == self->base.size ? &self->live : &self->odd) |= sf_just(member);
 }
@@ -296,7 +317,7 @@ sf_status sf_copies_open(struct sf_mirror *mirror, const char *name, struct sf_c
     sf_members found = 0;
     sf_status status = self ? open_all(self, &found) : sf_fail_memory();
     if (status == SF_OK && !found)
-        status = self->odd ? sf_fail(SF_DAMAGED, "%s is not a file", name)
+        status = self->odd ? sf_fail(self->failure, "%s", self->why)
                            : sf_fail(SF_NOT_FOUND, "cannot open %s: no member has it", name);
     if (status == SF_OK)
         agree_on_size(self, found);
@@ -431,8 +452,12 @@ static sf_status remove_segment(struct sf_volume *whole, const char *name, bool 
             status = volume->ops->remove(volume, name, sealed);
         if (status == SF_UNREACHABLE)
             sf_member_blame(&mirror->group->members[member], status);
-        if (status != SF_NOT_FOUND && (sealed || !may_go_round(status)))
-            SF_TRY(status);
+        if (status == SF_OK || status == SF_NOT_FOUND || (!sealed && may_go_round(status)))
+            continue;
+        sf_error_prefix("on %s", mirror->group->members[member].given);
+        if (status == SF_IO)
+            sf_error_append(". To give that member up, leave it out and use --replace");
+        return status;
     }
     return SF_OK;
 }

@@ -116,7 +116,7 @@ static sf_status make_room_for_copies(const struct sf_group *group, struct sf_la
     if (label->copies > label->count)
         return sf_fail(
             SF_INVALID,
-            "%s would have %zu member%s, too few for %u copies. Name more, or ask for fewer copies",
+            "%s would have %zu member%s, too few for %u copies. Name more, or lower --copies",
             group->location, label->count, label->count == 1 ? "" : "s", label->copies);
     if (sf_size_of(places_in(label)) >= label->copies)
         return SF_OK;
@@ -247,6 +247,11 @@ static sf_status start_mirror(struct sf_group *group, bool writes, struct sf_lab
 
 static sf_status drop_absent(struct sf_group *group, struct sf_label *label)
 {
+    /* It may have failed only just now, and not be the one that is meant. */
+    for (const struct sf_member *at = group->members; at < group->members + group->count; at++)
+        if (at->status != SF_OK && !is_unlabelled(at) && !at->damaged_label)
+            return sf_fail(at->status, "%s. To give that member up, leave it out of the list",
+                           at->why);
     size_t lost = sf_size_of(group->roster.absent_places);
     if (lost >= label->assured && !group->options.accept_loss) {
         sf_status status = sf_group_require(group, SF_TO_READ, NULL);
@@ -275,12 +280,47 @@ static bool may_join(const struct sf_group *group, const struct sf_member *membe
     return was_one || (is_unlabelled(member) && member->blank);
 }
 
+/* Members that had to stand as places of their own no longer need to, once there are enough. */
+static void regroup(const struct sf_group *group, struct sf_label *label)
+{
+    uint64_t hardware[SF_MAX_MEMBERS] = {0}, places = 0;
+    uint32_t first_alike[SF_MAX_MEMBERS];
+    bool set_apart = false;
+    for (uint32_t i = 0; i < label->count; i++) {
+        const struct sf_member *member = group->members;
+        while (member < group->members + group->count &&
+               !(member->volume && member->id == label->seats[i].id))
+            member++;
+        if (member == group->members + group->count)
+            return;
+        hardware[i] = member->volume->hardware;
+        for (first_alike[i] = 0; hardware[first_alike[i]] != hardware[i];)
+            first_alike[i]++;
+        places |= sf_just(first_alike[i]);
+        set_apart |= label->seats[i].place != label->seats[first_alike[i]].place;
+    }
+    if (!set_apart || sf_size_of(places) < label->copies)
+        return;
+    for (size_t i = 0; i < label->count; i++)
+        label->seats[i].place = first_alike[i];
+    label->assured = 1;
+}
+
+static bool holds_nothing(const struct sf_group *group)
+{
+    /* A server's labels lie above its runs. */
+    bool nothing = !group->roster.absent_places && !(group->options.mode & SF_VOLUME_SERVE);
+    for (size_t i = 0; i < group->count; i++)
+        nothing &= group->members[i].blank;
+    return nothing;
+}
+
 static bool differs(const struct sf_label *a, const struct sf_label *b)
 {
     bool same = a->count == b->count && a->copies == b->copies && a->assured == b->assured;
     for (size_t i = 0; same && i < a->count; i++)
-        same =
-            a->seats[i].id == b->seats[i].id && sf_seat_is_at(&a->seats[i], b->seats[i].location);
+        same = a->seats[i].id == b->seats[i].id && a->seats[i].place == b->seats[i].place &&
+               sf_seat_is_at(&a->seats[i], b->seats[i].location);
     return !same;
 }
 
@@ -316,6 +356,10 @@ static sf_status change(struct sf_group *group, struct sf_label *label)
             snprintf(label->seats[i].location, SF_LABEL_LOCATION_BYTES, "%s",
                      sf_member_name(member));
     }
+    if (options->repairing)
+        regroup(group, label);
+    if (holds_nothing(group))
+        label->assured = label->copies;
     if (!any_damaged && !differs(label, &group->label))
         return SF_OK;
     SF_TRY(make_room_for_copies(group, label));
@@ -332,6 +376,7 @@ static sf_status change(struct sf_group *group, struct sf_label *label)
 static sf_status check_one_set(const struct sf_group *group)
 {
     const struct sf_member *first = NULL;
+    SF_TRY(check_distinct(group));
     for (const struct sf_member *at = group->members; at < group->members + group->count; at++) {
         if (at->status == SF_EXISTS || at->status == SF_UNSUPPORTED)
             return raise_failure(at);
@@ -341,7 +386,7 @@ static sf_status check_one_set(const struct sf_group *group)
         if (at->status == SF_OK)
             first = at;
     }
-    return check_distinct(group);
+    return SF_OK;
 }
 
 static sf_status enrol(struct sf_group *group, struct sf_label *scratch)

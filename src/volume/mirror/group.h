@@ -107,6 +107,8 @@ struct sf_mirror {
     pthread_mutex_t opening;
     struct sf_member_folder {
         struct sf_volume *volume, *root;
+        struct sf_member_folder
+            *earlier; /* on a root that was replaced; segments may be open in it */
         bool durable; /* it has been opened to be written */
     } folders[SF_MAX_MEMBERS];
 };
@@ -121,7 +123,7 @@ struct sf_copies {
     struct sf_segment base;
     struct sf_mirror *mirror;
     struct sf_segment *on[SF_MAX_MEMBERS];
-    sf_members odd; /* that have it, at another size or not as a file */
+    sf_members odd; /* that have it at another size, or cannot open it */
     bool unsealed;
     atomic_bool warned;
 
@@ -130,10 +132,6 @@ struct sf_copies {
     sf_status failure; /* of the last copy that was dropped */
     char why[SF_WHY_BYTES];
     struct sf_copies *next;
-
-    pthread_mutex_t checking; /* for the rest */
-    struct sf_index index;
-    sf_members indexed; /* whose index is known to be intact */
 };
 
 /* ---- members.c ---- */
@@ -147,6 +145,9 @@ const char *sf_member_name(const struct sf_member *member);
 
 /* Counts it absent if this thread's failure is about the member, and not about one file. */
 void sf_member_blame(struct sf_member *member, sf_status status);
+
+/* The same, unless its label can still be read. Returns whether it is present. */
+bool sf_member_excuse(struct sf_member *member, sf_status status);
 
 /* After its listing: looks again if its label has changed. Returns whether it is present. */
 bool sf_member_confirm(struct sf_member *member);
@@ -211,8 +212,8 @@ sf_members sf_copies_readable(struct sf_copies *copies, sf_members untried);
 /* With this thread's failure, once for a segment. */
 void sf_copies_warn_of_damage(struct sf_copies *copies, size_t member);
 
-/* Whether the index of that copy is intact. The first such is kept. Needs `checking`. */
-bool sf_copies_has_index(struct sf_copies *copies, size_t member);
+/* Whether the index of that copy is intact. If so, the caller frees index->chunks. */
+bool sf_copies_read_index(struct sf_copies *copies, size_t member, struct sf_index *index);
 
 /* Sets `intact` unless some of what it gives could be checked in no copy. */
 sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io, bool *intact);

@@ -92,7 +92,7 @@ static sf_status read_newest(struct sf_volume *volume, struct sf_label *label, u
         status = sf_fail(SF_NOT_FOUND, "it has no label");
     for (size_t i = listing.count; i-- > 0;) {
         const struct sf_listed_name *at = &listing.all[i];
-        *blank &= !at->sealed;
+        *blank &= !at->sealed || sf_is_label(at->name);
         if (at->sealed && sf_is_label(at->name) &&
             (status == SF_NOT_FOUND || status == SF_DAMAGED) &&
             (status = read_one(volume, at->name, label, id)) == SF_NOT_FOUND)
@@ -110,7 +110,7 @@ sf_status sf_label_read(struct sf_volume *volume, struct sf_label *label, uint64
     for (int round = 0; status == SF_PENDING && round < MAX_CHANGES; round++)
         status = read_newest(volume, label, id, blank);
     if (status == SF_NOT_FOUND && volume->served)
-        volume->ops->survey(volume, NULL, note_content, blank);
+        SF_TRY(volume->ops->survey(volume, NULL, note_content, blank));
     return status == SF_PENDING ? SF_IO : status;
 }
 
@@ -184,8 +184,8 @@ sf_status sf_fail_as_member(struct sf_volume *volume)
             locations[i] = label->seats[i].location;
         whole = sf_locations_join(locations, label->count);
     }
-    sf_error_set("%s is one member of a mirror, and holds only a part. Name them all, as a list or "
-                 "as %s",
+    sf_error_set("%s is one member of a mirror, and holds only a part. Name the whole, such as "
+                 "%s",
                  volume->location, whole ? whole : SF_MIRROR_SCHEME "A,B");
     free(whole);
     free(label);

@@ -44,6 +44,9 @@ static sf_status parse_servers(const char *hosts, struct sf_locations *locations
     for (size_t length; hosts <= run; hosts += length + 1) {
         length = strcspn(hosts, ",/");
         size_t blanks = strspn(hosts, " ");
+        if (length > blanks && strspn(hosts, " 0123456789") == length)
+            return sf_fail(SF_INVALID, "%.*s is no host. Give each as HOST or HOST:PORT",
+                           (int)length, hosts);
         char *member;
         if (asprintf(&member, "%s%.*s%s", SF_REMOTE_SCHEME, (int)(length - blanks), hosts + blanks,
                      run) < 0)
@@ -58,6 +61,7 @@ static sf_status parse_servers(const char *hosts, struct sf_locations *locations
 static sf_status parse_list(const char *at, struct sf_locations *locations)
 {
     do {
+        at += strspn(at, " ");
         char *member = sf_allocate(strlen(at) + 1, 1);
         for (char *end = member; member && *at && *at != ','; *end++ = *at++)
             at += at[0] == '\\' && (at[1] == ',' || at[1] == '\\');

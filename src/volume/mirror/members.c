@@ -94,8 +94,9 @@ void sf_group_count(struct sf_group *group)
         roster.absent_places = 0;
         roster.present |= sf_just(i);
     }
-    group->changes +=
-        roster.present != group->roster.present || roster.copies != group->roster.copies;
+    group->changes += roster.present != group->roster.present ||
+                      roster.copies != group->roster.copies ||
+                      memcmp(roster.places, group->roster.places, sizeof roster.places) != 0;
     group->roster = roster;
     if (group->opened && suffices(&roster, SF_TO_READ))
         announce(group);
@@ -266,11 +267,27 @@ bool sf_member_confirm(struct sf_member *member)
     sf_unlock(&group->monitor);
     struct sf_segment *label = NULL;
     uint64_t unused;
-    if (!group->provisional && (volume->ops->open(volume, name.text, &label) != SF_OK ||
-                                (volume->served && volume->ops->examine(volume, &unused) != SF_OK)))
-        look_at(group, itself);
+    sf_status status = group->provisional ? SF_OK : volume->ops->open(volume, name.text, &label);
     sf_segment_close(label);
+    if (status == SF_UNREACHABLE)
+        sf_member_blame(member, status);
+    else if (status != SF_OK || (!group->provisional && volume->served &&
+                                 volume->ops->examine(volume, &unused) != SF_OK))
+        look_at(group, itself);
     return sf_group_roster(group).present & itself;
+}
+
+bool sf_member_excuse(struct sf_member *member, sf_status status)
+{
+    if (status != SF_IO) {
+        sf_member_blame(member, status);
+        return status != SF_UNREACHABLE;
+    }
+    struct sf_error cause = {0};
+    sf_error_keep(&cause, status);
+    bool present = sf_member_confirm(member);
+    sf_error_raise(&cause);
+    return present;
 }
 
 /* Needs the monitor. */

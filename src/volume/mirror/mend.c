@@ -29,15 +29,16 @@ static sf_status judge_copies(struct mending *self, sf_members doubted)
 {
     const struct sf_copies *source = self->source;
     self->bad = source->odd | (source->live & doubted);
-    SF_EACH (member, source->odd)
-        note(self, member, SF_WHOLE, 0,
-             (sf_error_set("%s has the wrong length", source->base.name), sf_error_message()));
+    SF_EACH (member, source->odd) {
+        sf_error_set("%s has the wrong length", source->base.name);
+        note(self, member, SF_WHOLE, 0, source->on[member] ? sf_error_message() : source->why);
+    }
     SF_EACH (member, source->live & ~doubted) {
         struct sf_audit audit = *self->audit;
         audit.verdict = (struct sf_verdict){0};
         sf_status status = sf_audit_segment(source->on[member]->volume, source->base.name, &audit);
-        sf_member_blame(&self->mirror->group->members[member], status);
-        if (status == SF_IO || status == SF_UNREACHABLE || status == SF_NOT_FOUND)
+        if (!sf_member_excuse(&self->mirror->group->members[member], status) ||
+            status == SF_NOT_FOUND)
             continue;
         SF_TRY(status);
         bool broken = audit.verdict.health == SF_BROKEN;
@@ -71,6 +72,18 @@ static sf_status pour(const struct mending *self, struct sf_segment *copy, bool 
     return SF_OK;
 }
 
+static sf_status put_in_place(const struct mending *self, size_t member, struct sf_segment *copy)
+{
+    const struct sf_volume_ops *ops = copy->volume->ops;
+    if (!(self->bad & sf_just(member)))
+        return ops->seal(copy);
+    /* While no copy is good, each bad one may hold bytes that no other does. */
+    if (!self->good)
+        return ops->replace(copy);
+    SF_TRY(ops->remove(copy->volume, copy->name, true));
+    return ops->seal(copy);
+}
+
 /* A failure of the member that was to take it goes into `failure`. */
 static sf_status make_copy(struct mending *self, size_t member, bool *intact)
 {
@@ -82,11 +95,9 @@ static sf_status make_copy(struct mending *self, size_t member, bool *intact)
         written = sf_create_past_leftover(volume, source->name, source->size, &copy);
     sf_status status = pour(self, copy, intact, &written);
     bool ready = status == SF_OK && *intact;
-    if (ready && written == SF_OK && self->bad & sf_just(member) &&
-        (written = volume->ops->remove(volume, source->name, true)) == SF_OK)
-        self->bad &= ~sf_just(member);
-    if (ready && written == SF_OK && (written = volume->ops->seal(copy)) == SF_OK) {
+    if (ready && written == SF_OK && (written = put_in_place(self, member, copy)) == SF_OK) {
         self->good |= sf_just(member);
+        self->bad &= ~sf_just(member);
         self->verdict.mended++;
     }
     sf_error_keep(&self->failure,
@@ -102,9 +113,7 @@ static sf_status make_copies(struct mending *self, bool *intact)
     struct sf_group *group = self->mirror->group;
     for (sf_members untried = self->roster.present & ~self->good;
          *intact && !sf_has_copies(&self->roster, self->good);) {
-        /* While no copy is good, each bad one may hold bytes that no other does. */
-        sf_members preferred = untried & (self->good ? self->bad : ~self->bad);
-        sf_members chosen = sf_copies_choose(group, &self->roster, preferred, self->good);
+        sf_members chosen = sf_copies_choose(group, &self->roster, untried & self->bad, self->good);
         if (!chosen && !(chosen = sf_copies_choose(group, &self->roster, untried, self->good)))
             return SF_OK;
         untried &= ~chosen;
@@ -119,22 +128,6 @@ static sf_status make_copies(struct mending *self, bool *intact)
         sf_error_keep(&self->failure, status);
     }
     return SF_OK;
-}
-
-/* The segment may have been pruned meanwhile, and must not come back. */
-static sf_status take_back_if_removed(struct mending *self, sf_members before)
-{
-    const char *name = self->source->base.name;
-    SF_EACH (member, before) {
-        struct sf_volume *volume = self->source->on[member]->volume;
-        struct sf_segment *still = NULL;
-        sf_status status = volume->ops->open(volume, name, &still);
-        sf_segment_close(still);
-        if (status != SF_NOT_FOUND)
-            return SF_OK;
-    }
-    SF_TRY(sf_copies_ops.remove(&self->mirror->whole, name, true));
-    return sf_fail(SF_NOT_FOUND, "%s has been removed", name);
 }
 
 static sf_status examine(struct mending *self, sf_members doubted)
@@ -153,13 +146,10 @@ static sf_status examine(struct mending *self, sf_members doubted)
     sf_error_set("%s has %zu of %u copies", name,
                  sf_size_of(sf_places_of(&self->roster, self->good)), self->roster.copies);
     sf_verdict_add(&self->verdict, SF_WHOLE, 0, sf_error_message());
-    sf_members before = self->good;
     if (!self->good)
         SF_TRY(pour(self, NULL, &intact, &unused));
     if (self->audit->mend && intact)
         SF_TRY(make_copies(self, &intact));
-    if (before && self->good != before)
-        SF_TRY(take_back_if_removed(self, before));
     if (!intact)
         sf_verdict_add(&self->verdict, SF_BROKEN, 0,
                        (sf_error_set("no copy of %s is intact", name), sf_error_message()));

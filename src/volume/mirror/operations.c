@@ -23,8 +23,13 @@ static struct sf_volume *root_of(struct sf_group *group, size_t member)
 static sf_status enter_folder(struct sf_member_folder *folder, struct sf_volume *root,
                               const char *path, enum sf_volume_mode mode)
 {
-    if (folder->volume && folder->root != root)
-        return sf_fail(SF_IO, "%s has been mounted anew", root->location);
+    if (folder->volume && folder->root != root) {
+        struct sf_member_folder *earlier = malloc(sizeof *earlier);
+        if (!earlier)
+            return sf_fail_memory();
+        *earlier = *folder;
+        *folder = (struct sf_member_folder){.earlier = earlier};
+    }
     if (folder->volume && (folder->durable || mode == SF_VOLUME_EXISTING))
         return SF_OK;
     struct sf_volume *opened;
@@ -32,7 +37,7 @@ static sf_status enter_folder(struct sf_member_folder *folder, struct sf_volume 
     if (folder->volume)
         sf_volume_close(opened);
     *folder = (struct sf_member_folder){folder->volume ? folder->volume : opened, root,
-                                        mode != SF_VOLUME_EXISTING};
+                                        folder->earlier, mode != SF_VOLUME_EXISTING};
     return SF_OK;
 }
 
@@ -97,14 +102,16 @@ static bool answers(struct sf_volume *volume)
     return sf_group_require(mirror_of(volume)->group, SF_TO_WRITE, NULL) != SF_UNREACHABLE;
 }
 
-static void survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
-                   void *context)
+static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                        void *context)
 {
     struct sf_group *group = mirror_of(volume)->group;
+    struct sf_error error = {0};
     SF_EACH (member, sf_group_roster(group).present) {
         struct sf_volume *root = root_of(group, member);
-        root->ops->survey(root, tenant, visit, context);
+        sf_error_keep(&error, root->ops->survey(root, tenant, visit, context));
     }
+    return sf_error_raise(&error);
 }
 
 static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
@@ -146,8 +153,14 @@ static void destroy(struct sf_volume *volume)
     struct sf_mirror *mirror = mirror_of(volume);
     struct sf_error callers = {0};
     sf_error_keep(&callers, SF_IO);
-    for (size_t i = 0; i < SF_MAX_MEMBERS; i++)
+    for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {
         sf_volume_close(mirror->folders[i].volume);
+        for (struct sf_member_folder *at = mirror->folders[i].earlier, *next; at; at = next) {
+            next = at->earlier;
+            sf_volume_close(at->volume);
+            free(at);
+        }
+    }
     if (!mirror->folder)
         free_group(mirror->group);
     pthread_mutex_destroy(&mirror->opening);
@@ -188,8 +201,11 @@ static struct sf_mirror *new_mirror(struct sf_group *group)
     struct sf_roster roster = sf_group_roster(group);
     mirror->base = (struct sf_volume){
         .ops = &mirror_ops, .location = group->location, .redundant = roster.copies > 1};
-    SF_EACH (member, roster.present)
-        mirror->base.redundant |= root_of(group, member) && root_of(group, member)->redundant;
+    SF_EACH (member, roster.present) {
+        const struct sf_volume *root = root_of(group, member);
+        mirror->base.redundant |= root && root->redundant;
+        mirror->base.grain_bytes = sf_max(mirror->base.grain_bytes, root ? root->grain_bytes : 0);
+    }
     mirror->whole = mirror->base;
     mirror->whole.ops = &sf_copies_ops;
     mirror->group = group;
@@ -243,6 +259,8 @@ static sf_status anchor(char **location)
     if (strstr(*location, ":/"))
         return SF_OK;
     SF_TRY(sf_path_expand(*location, expanded));
+    for (size_t length = strlen(expanded); length > 1 && expanded[length - 1] == '/';)
+        expanded[--length] = '\0';
     bool relative = expanded[0] != '/' && getcwd(here, sizeof here);
     free(*location);
     *location = sf_join(relative ? here : "", relative ? "/" : "", expanded);
@@ -271,6 +289,9 @@ static sf_status start(struct sf_group *group, const char *location, struct sf_l
     group->turn = sf_random() % SF_MAX_MEMBERS;
     SF_TRY(sf_group_enrol(group));
     group->opened = true;
+    for (size_t i = 0; i < group->count; i++)
+        if (group->members[i].status == SF_UNREACHABLE)
+            group->probed_at = sf_now_seconds();
     sf_group_count(group);
     struct sf_census census = sf_group_census(group);
     if (census.members - census.absent == group->count && census.absent > 0)

@@ -32,12 +32,13 @@ sf_status sf_stripes_list(struct sf_volume *volume, sf_segment_visitor visit, vo
 static sf_status remove_unsealed(struct sf_mirror *mirror, const char *name)
 {
     struct sf_volume *whole = &mirror->whole;
+    struct sf_census before = sf_group_census(mirror->group);
     struct sf_listing files;
     sf_status status = sf_listing_take(whole, &files);
     /* An absent member may have the record. */
     bool orphaned =
         !sf_listing_find(&files, sf_layout_name(mirror, name, SF_LAYOUT_RECORD).text, true) &&
-        !sf_group_roster(mirror->group).absent_places;
+        before.absent == 0 && sf_group_census(mirror->group).changes == before.changes;
     for (size_t i = 0; status == SF_OK && i < files.count; i++) {
         const struct sf_listed_name *at = &files.all[i];
         struct sf_file_name owner;

@@ -202,10 +202,16 @@ static sf_status check_name_is_free(struct striped *self)
 sf_status sf_stripes_seal(struct sf_segment *segment)
 {
     struct striped *self = self_of(segment);
+    struct sf_group *group = mirror_of(self)->group;
+    uint64_t changes = sf_group_census(group).changes;
     SF_TRY(check_name_is_free(self));
     for (size_t i = 0; i < self->column_count; i++)
         if (!self->columns[i].sealed)
             SF_TRY(sf_column_seal(&self->columns[i]));
     self->top_may_be_sealed = true;
-    return sf_copies_ops.seal(self->top);
+    SF_TRY(sf_copies_ops.seal(self->top));
+    /* No repair could see the columns until now. */
+    for (size_t i = 0; i < self->column_count && sf_group_census(group).changes != changes; i++)
+        SF_TRY(sf_copies_top_up(mirror_of(self), file_name(self, i).text, 0));
+    return SF_OK;
 }

@@ -47,7 +47,9 @@ struct sf_raw_drive {
     struct sf_disk *disk;
     struct sf_raw_header header;
 
-    pthread_mutex_t writing; /* held while the table on the disk changes; taken before `lock` */
+    struct sf_error read_only; /* why, if it is; set under both `writing` and `lock` */
+    pthread_mutex_t entering;  /* held while a folder is made; taken first */
+    pthread_mutex_t writing;   /* held while the table on the disk changes; taken before `lock` */
     uint64_t sequence;
 
     pthread_mutex_t lock; /* for the entries too */
@@ -85,6 +87,9 @@ void sf_raw_unmount(struct sf_raw_drive *drive);
 struct sf_raw_folder *sf_raw_find_folder(const struct sf_raw_drive *drive, const char *path);
 struct sf_raw_entry *sf_raw_find(const struct sf_raw_folder *folder, const char *name, bool sealed);
 
+/* Or with `writing` in place of the lock. */
+sf_status sf_raw_check_writable(const struct sf_raw_drive *drive);
+
 /* Fills in the slot and the runs, for which `record` has room, without taking them. */
 sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_record *record);
 
@@ -92,6 +97,8 @@ sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_recor
 sf_status sf_raw_add(struct sf_raw_drive *drive, const struct sf_raw_record *record, bool sealed,
                      struct sf_raw_entry **entry);
 sf_status sf_raw_list_as_sealed(struct sf_raw_entry *entry);
+/* The second takes the first's place. */
+void sf_raw_list_instead(struct sf_raw_entry *old, struct sf_raw_entry *entry);
 void sf_raw_unlist(struct sf_raw_entry *entry);
 uint64_t sf_raw_free_bytes(const struct sf_raw_drive *drive);
 
@@ -104,7 +111,9 @@ void sf_raw_release(struct sf_raw_drive *drive, struct sf_raw_entry *entry);
 
 /* ---- table.c; these take both locks, and need a use of the entry ---- */
 
-sf_status sf_raw_seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry);
+/* `replaced` is the sealed entry of that name, which then goes; or NULL. */
+sf_status sf_raw_seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry,
+                      struct sf_raw_entry *replaced);
 
 /* Makes sure of an entry that is listed as sealed. */
 sf_status sf_raw_confirm(struct sf_raw_drive *drive, struct sf_raw_entry *entry);

@@ -74,7 +74,7 @@ static uint64_t count_beyond(const struct sf_ranges *set, uint64_t reserve)
 
 uint64_t sf_raw_free_bytes(const struct sf_raw_drive *drive)
 {
-    return count_beyond(&drive->free_slots, 1) == 0
+    return drive->read_only.status != SF_OK || count_beyond(&drive->free_slots, 1) == 0
                ? 0
                : count_beyond(&drive->free_extents, LABEL_EXTENTS) * drive->header.extent_bytes;
 }
@@ -103,14 +103,23 @@ static bool choose_runs(struct sf_range *holes, size_t count, uint64_t wanted,
     return wanted == 0;
 }
 
+sf_status sf_raw_check_writable(const struct sf_raw_drive *drive)
+{
+    return drive->read_only.status == SF_OK
+               ? SF_OK
+               : sf_fail(SF_IO, "%s is only read until it is opened again: %s", drive->disk->name,
+                         drive->read_only.message);
+}
+
 sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_record *record)
 {
+    SF_TRY(sf_raw_check_writable(drive));
     bool label = strncmp(record->name, SF_LABEL_PREFIX, strlen(SF_LABEL_PREFIX)) == 0;
     uint64_t free_bytes = sf_raw_free_bytes(drive);
     if (count_beyond(&drive->free_slots, !label) == 0)
         return sf_fail(SF_NO_SPACE,
                        "cannot make room for %s: the drive holds its most, %" PRIu64 " files",
-                       record->name, drive->header.slot_count);
+                       *record->name ? record->name : record->folder, drive->header.slot_count);
     record->slot = drive->free_slots.all->start;
     size_t count = drive->free_extents.count;
     struct sf_range *holes = sf_allocate(count, sizeof *holes);
@@ -226,12 +235,22 @@ sf_status sf_raw_list_as_sealed(struct sf_raw_entry *entry)
     return list_as(entry, true);
 }
 
+void sf_raw_list_instead(struct sf_raw_entry *old, struct sf_raw_entry *entry)
+{
+    sf_raw_unlist(entry);
+    entry->key.sealed = entry->listed = true;
+    old->listed = false;
+    *(void **)tfind(old, &old->folder->entries, key_order) = entry;
+}
+
 void sf_raw_release(struct sf_raw_drive *drive, struct sf_raw_entry *entry)
 {
     pthread_mutex_lock(&drive->lock);
-    bool dead = --entry->users == 0 && !entry->listed;
+    bool dead = --entry->users == 0 && !entry->listed, writable = drive->read_only.status == SF_OK;
     pthread_mutex_unlock(&drive->lock);
-    if (!dead)
+    if (dead && !writable)
+        free_entry(entry);
+    if (!dead || !writable)
         return;
     struct sf_error callers = {0};
     sf_error_keep(&callers, SF_IO);

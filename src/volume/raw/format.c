@@ -7,16 +7,11 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Of a large disk, both ends are read, where every format has its marks, and samples between. */
+/* Of a large disk, the tables are read, both ends, where every format has its marks, and samples.
+ */
 #define PIECE_BYTES SF_MIB
 #define END_BYTES (256 * SF_MIB)
 enum { SAMPLES = 2048 };
-
-/* An NVMe drive gives either for what was never written. */
-static bool is_blank(const uint8_t *page)
-{
-    return (page[0] == 0 || page[0] == UINT8_MAX) && memcmp(page, page + 1, SF_RAW_PAGE - 1) == 0;
-}
 
 static sf_status check_piece(struct sf_disk *disk, struct sf_io io)
 {
@@ -24,17 +19,19 @@ static sf_status check_piece(struct sf_disk *disk, struct sf_io io)
     if (io.offset == 0 && memcmp(io.data, SF_RAW_MAGIC, strlen(SF_RAW_MAGIC)) == 0)
         return sf_fail(SF_EXISTS, "it is formatted already, and may hold snapshots");
     for (size_t at = 0; at < io.size; at += SF_RAW_PAGE)
-        if (!is_blank(io.data + at))
+        if (!sf_raw_is_blank(io.data + at))
             return sf_fail(SF_EXISTS, "it holds data, at byte %" PRIu64, io.offset + at);
     return SF_OK;
 }
 
-static sf_status check_blank(struct sf_disk *disk, uint8_t *buffer)
+static sf_status check_blank(struct sf_disk *disk, const struct sf_raw_header *header,
+                             uint8_t *buffer)
 {
     uint64_t size = disk->size_bytes / SF_RAW_PAGE * SF_RAW_PAGE;
     uint64_t stride = sf_align_up(size / SAMPLES, PIECE_BYTES);
     for (uint64_t at = 0; at < size; at += PIECE_BYTES)
-        if (at < END_BYTES || size - at <= END_BYTES || at % stride == 0)
+        if (at < END_BYTES + sf_raw_extent_offset(header, 0) || size - at <= END_BYTES ||
+            at % stride == 0)
             SF_TRY(check_piece(disk, (struct sf_io){.data = buffer,
                                                     .offset = at,
                                                     .size = sf_min(PIECE_BYTES, size - at)}));
@@ -68,10 +65,10 @@ sf_status sf_raw_format(const char *location, uint64_t least_extent_bytes, bool 
     sf_status status =
         buffer ? sf_raw_plan(disk->size_bytes, least_extent_bytes, header) : sf_fail_memory();
     if (status == SF_OK)
-        status = check_blank(disk, buffer);
+        status = check_blank(disk, header, buffer);
     if (status == SF_EXISTS)
         sf_error_append(". If all on it may go, erase it first with `blkdiscard`, or "
-                        "`blkdiscard --zeroout`");
+                        "`blkdiscard --zeroout`; or a file with `truncate`");
     if (status == SF_OK && !trial)
         status = write_headers(disk, header, buffer);
     if (status != SF_OK)

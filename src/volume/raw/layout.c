@@ -39,6 +39,12 @@ sf_status sf_raw_plan(uint64_t disk_bytes, uint64_t least_extent_bytes,
     return SF_OK;
 }
 
+/* An NVMe drive gives either for what was never written. */
+bool sf_raw_is_blank(const uint8_t *page)
+{
+    return (page[0] == 0 || page[0] == UINT8_MAX) && memcmp(page, page + 1, SF_RAW_PAGE - 1) == 0;
+}
+
 static struct sf_encoder begin_page(uint8_t *page)
 {
     return (struct sf_encoder){.data = memset(page, 0, SF_RAW_PAGE), .capacity = SF_RAW_PAGE};

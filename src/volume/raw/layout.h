@@ -52,6 +52,8 @@ sf_status sf_raw_plan(uint64_t disk_bytes, uint64_t least_extent_bytes,
 uint64_t sf_raw_slot_offset(const struct sf_raw_header *header, size_t table, uint64_t slot);
 uint64_t sf_raw_extent_offset(const struct sf_raw_header *header, uint64_t extent);
 
+bool sf_raw_is_blank(const uint8_t *page);
+
 void sf_raw_put_header(const struct sf_raw_header *header, uint8_t *page);
 /* SF_NOT_FOUND if the page is no header at all. */
 sf_status sf_raw_get_header(const uint8_t *page, uint64_t disk_bytes, struct sf_raw_header *header);

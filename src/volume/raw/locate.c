@@ -39,13 +39,20 @@ static mode_t cut_to_existing(char *path)
     return about.st_mode;
 }
 
-static void copy_folder(const char *from, char *to)
+/* As realpath() would have it, so that two spellings are one run. */
+static void copy_folder(char *from, char *to)
 {
-    const char *start = to;
-    for (; *from; from++)
-        if (*from != '/' || (to > start && from[1] && from[1] != '/'))
-            *to++ = *from;
+    size_t length = 0;
     *to = '\0';
+    for (char *rest, *part = strtok_r(from, "/", &rest); part; part = strtok_r(NULL, "/", &rest)) {
+        if (strcmp(part, "..") == 0) {
+            const char *slash = strrchr(to, '/');
+            to[length = slash ? (size_t)(slash - to) : 0] = '\0';
+        } else if (strcmp(part, ".") != 0) {
+            length +=
+                (size_t)snprintf(to + length, PATH_MAX - length, "%s%s", length ? "/" : "", part);
+        }
+    }
 }
 
 bool sf_raw_locate(const char *location, struct sf_raw_place *place)

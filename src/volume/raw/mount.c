@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { BATCH_PAGES = 1024 };
+enum { BATCH_PAGES = 1024, MOST_TORN_SLOTS = 8 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct sf_raw_drive *mounted;
@@ -89,6 +89,7 @@ struct found {
 struct findings {
     struct found *all;
     size_t count, capacity;
+    size_t garbled; /* slots that are neither blank nor valid in either table */
 };
 
 static sf_status note_slot(const struct sf_raw_drive *drive, uint64_t slot, size_t at,
@@ -110,9 +111,15 @@ static sf_status note_slot(const struct sf_raw_drive *drive, uint64_t slot, size
             found.sequence = record.sequence;
         }
     }
+    bool garbled = !best && !sf_raw_is_blank(page_of(&tables[0], at)) &&
+                   !sf_raw_is_blank(page_of(&tables[1], at));
+    if ((findings->garbled += garbled) > MOST_TORN_SLOTS)
+        return sf_fail(
+            SF_DAMAGED,
+            "its table has been overwritten. Check what else used the drive, and replace it");
     for (size_t i = 0; i < SF_RAW_TWINS; i++)
         found.stale[i] = best ? memcmp(best, page_of(&tables[i], at), SF_RAW_PAGE) != 0
-                              : tables[i].unreadable[at];
+                              : garbled || tables[i].unreadable[at];
     if (!best && !found.stale[0] && !found.stale[1])
         return SF_OK;
     SF_TRY(sf_grow(&findings->all, findings->count, &findings->capacity, sizeof found));
@@ -143,14 +150,15 @@ static sf_status adopt(struct sf_raw_drive *drive, struct found *found)
             SF_TRY(status);
         if (status == SF_EXISTS) {
             sf_warn("%s has a record of %s, whose name or space a later file has taken; it is "
-                    "erased. The drive may ignore flushes",
+                    "erased",
                     drive->disk->name, record.name);
             found->stale[0] = found->stale[1] = true;
         }
     }
     for (size_t table = 0; table < SF_RAW_TWINS; table++)
-        if (found->stale[table])
-            SF_TRY(sf_raw_write_slot(drive, table, found->slot, entry ? &record : NULL));
+        if (found->stale[table] && drive->read_only.status == SF_OK)
+            sf_error_keep(&drive->read_only,
+                          sf_raw_write_slot(drive, table, found->slot, entry ? &record : NULL));
     return SF_OK;
 }
 
@@ -173,7 +181,14 @@ static sf_status read_tables(struct sf_raw_drive *drive, struct pages *tables,
     for (size_t i = 0; i < findings->count; i++)
         SF_TRY(adopt(drive, &findings->all[i]));
     /* A process that was killed may have left an erasure in the cache, and its space looks free. */
-    return drive->disk->ops->flush(drive->disk);
+    sf_error_keep(&drive->read_only, drive->disk->ops->flush(drive->disk));
+    if (sf_raw_check_writable(drive) != SF_OK)
+        sf_warn("%s", sf_error_message());
+    if (findings->garbled > 0)
+        sf_warn("%s has lost the record of a file. Unless its power was cut during a save, run "
+                "`stillframe verify`",
+                drive->disk->name);
+    return SF_OK;
 }
 
 static sf_status load(struct sf_raw_drive *drive)
@@ -201,6 +216,7 @@ static void free_drive(struct sf_raw_drive *drive)
     sf_raw_forget_all(drive);
     pthread_mutex_destroy(&drive->lock);
     pthread_mutex_destroy(&drive->writing);
+    pthread_mutex_destroy(&drive->entering);
     free(drive->spelling);
     free(drive);
 }
@@ -212,6 +228,7 @@ static sf_status mount_anew(const struct sf_raw_place *place, struct sf_raw_driv
         return sf_fail_memory();
     pthread_mutex_init(&drive->lock, NULL);
     pthread_mutex_init(&drive->writing, NULL);
+    pthread_mutex_init(&drive->entering, NULL);
     drive->spelling = strdup(place->disk);
     drive->process = getpid();
     sf_status status = drive->spelling ? sf_raw_open_disk(place, &drive->disk) : sf_fail_memory();

@@ -188,7 +188,17 @@ static void submit(struct sf_segment *segment, struct sf_io *io)
 
 static sf_status seal(struct sf_segment *segment)
 {
-    return sf_raw_seal(drive_of(segment), entry_of(segment));
+    return sf_raw_seal(drive_of(segment), entry_of(segment), NULL);
+}
+
+static sf_status replace(struct sf_segment *segment)
+{
+    struct sf_raw_entry *old = use(self_of(segment->volume), segment->name, true);
+    sf_status status =
+        sf_raw_seal(drive_of(segment), entry_of(segment), old == entry_of(segment) ? NULL : old);
+    if (old)
+        sf_raw_release(drive_of(segment), old);
+    return status;
 }
 
 static void add_to_listing(void *listing, const void *item)
@@ -250,6 +260,13 @@ static void destroy(struct sf_volume *volume)
     free(volume);
 }
 
+/* Its slots must last as long as its space. */
+static uint64_t grain_of(const struct sf_raw_drive *drive)
+{
+    return sf_divide_up(drive->header.extent_count, drive->header.slot_count) *
+           drive->header.extent_bytes;
+}
+
 struct survey {
     const struct sf_raw_drive *drive;
     const char *tenant;
@@ -261,14 +278,12 @@ static void survey_entry(void *context, const void *item)
 {
     const struct survey *survey = context;
     const struct sf_raw_entry *entry = item;
-    uint64_t extent_bytes = survey->drive->header.extent_bytes;
-    /* An empty one counts too, since there are no more slots than extents. */
-    survey->visit(
-        survey->context,
-        &(struct sf_stored){.folder = entry->folder->path,
-                            .name = entry->key.sealed ? entry->name : "",
-                            .bytes = sf_align_up(sf_max(entry->record.size, 1), extent_bytes),
-                            .time_ms = entry->record.time_ms});
+    survey->visit(survey->context,
+                  &(struct sf_stored){
+                      .folder = entry->folder->path,
+                      .name = entry->key.sealed ? entry->name : "",
+                      .bytes = sf_align_up(sf_max(entry->record.size, 1), grain_of(survey->drive)),
+                      .time_ms = entry->record.time_ms});
 }
 
 static void survey_folder(void *context, const void *item)
@@ -281,13 +296,14 @@ static void survey_folder(void *context, const void *item)
         sf_raw_each(folder->entries, survey_entry, context);
 }
 
-static void survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
-                   void *context)
+static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                        void *context)
 {
     struct sf_raw_drive *drive = self_of(volume)->drive;
     pthread_mutex_lock(&drive->lock);
     sf_raw_each(drive->folders, survey_folder, &(struct survey){drive, tenant, visit, context});
     pthread_mutex_unlock(&drive->lock);
+    return SF_OK;
 }
 
 static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
@@ -313,6 +329,7 @@ static const struct sf_volume_ops raw_ops = {
     .open = open_segment,
     .submit = submit,
     .seal = seal,
+    .replace = replace,
     .close = close_segment,
     .list = list,
     .remove = remove_segment,
@@ -329,10 +346,9 @@ static const struct sf_volume_ops raw_ops = {
 
 static sf_status enter(struct raw_volume *self, enum sf_volume_mode mode)
 {
-    static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
     struct sf_segment *mark;
     bool sealed;
-    pthread_mutex_lock(&making);
+    pthread_mutex_lock(&self->drive->entering);
     sf_status status = resume(&self->base, "", &mark, &sealed);
     sealed &= status == SF_OK;
     if (status == SF_NOT_FOUND && mode & SF_VOLUME_CREATE)
@@ -342,7 +358,7 @@ static sf_status enter(struct raw_volume *self, enum sf_volume_mode mode)
         status = sealed ? SF_OK : seal(mark);
         close_segment(mark);
     }
-    pthread_mutex_unlock(&making);
+    pthread_mutex_unlock(&self->drive->entering);
     if (status != SF_NOT_FOUND)
         return status;
     /* Its files count even if its own record has been lost. */
@@ -370,6 +386,7 @@ static sf_status open_on(struct sf_raw_drive *drive, const char *folder, enum sf
         .location = sf_join(drive->disk->name, *folder ? "/" : "", folder),
         .hardware = drive->disk->hardware,
         .served = mode & SF_VOLUME_SERVE,
+        .grain_bytes = grain_of(drive),
     };
     sf_status status =
         !self->base.location ? sf_fail_memory()
@@ -390,7 +407,7 @@ static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf
                              struct sf_volume **folder)
 {
     sf_raw_share(self_of(volume)->drive);
-    return open_on(self_of(volume)->drive, path, mode, folder);
+    return open_on(self_of(volume)->drive, path, mode | SF_VOLUME_SERVE, folder);
 }
 
 sf_status sf_raw_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume)

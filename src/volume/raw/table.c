@@ -34,6 +34,7 @@ static sf_status flush(struct sf_raw_drive *drive)
 static sf_status change_slot(struct sf_raw_drive *drive, struct sf_raw_entry *entry,
                              const struct sf_raw_record *record)
 {
+    SF_TRY(sf_raw_check_writable(drive));
     entry->doubtful = true;
     for (size_t table = 0; table < SF_RAW_TWINS; table++)
         SF_TRY(sf_raw_write_slot(drive, table, entry->record.slot, record));
@@ -42,11 +43,13 @@ static sf_status change_slot(struct sf_raw_drive *drive, struct sf_raw_entry *en
     return SF_OK;
 }
 
-static sf_status check_sealable(const struct sf_raw_drive *drive, const struct sf_raw_entry *entry)
+static sf_status check_sealable(const struct sf_raw_drive *drive, const struct sf_raw_entry *entry,
+                                const struct sf_raw_entry *replaced)
 {
+    SF_TRY(sf_raw_check_writable(drive));
     if (!entry->listed)
         return sf_fail(SF_NOT_FOUND, "cannot seal %s: it has been removed", entry->name);
-    if (sf_raw_find(entry->folder, entry->name, true))
+    if (sf_raw_find(entry->folder, entry->name, true) != replaced)
         return sf_fail(SF_EXISTS, "cannot seal %s: it exists", entry->name);
     if (!sf_ranges_hold(&entry->written, (struct sf_range){0, entry->record.size}))
         return sf_fail(SF_INVALID, "cannot seal %s: a part of it was never written", entry->name);
@@ -58,26 +61,41 @@ static sf_status check_sealable(const struct sf_raw_drive *drive, const struct s
     return SF_OK;
 }
 
-static sf_status seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry)
+static sf_status seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry,
+                      struct sf_raw_entry *replaced)
 {
     if (entry->record.size > 0)
         SF_TRY(flush(drive));
     pthread_mutex_lock(&drive->lock);
-    sf_status status = check_sealable(drive, entry);
+    sf_status status = check_sealable(drive, entry, replaced);
     /* First, so that it keeps its space even if the record only may have been written. */
     if (status == SF_OK) {
         entry->record.sequence = ++drive->sequence;
         entry->record.time_ms = sf_wall_time_ms();
-        status = sf_raw_list_as_sealed(entry);
+        if (replaced)
+            sf_raw_list_instead(replaced, entry);
+        else
+            status = sf_raw_list_as_sealed(entry);
     }
     pthread_mutex_unlock(&drive->lock);
-    return status == SF_OK ? change_slot(drive, entry, &entry->record) : status;
+    SF_TRY(status);
+    status = change_slot(drive, entry, &entry->record);
+    if (status == SF_OK && replaced)
+        status = change_slot(drive, replaced, NULL);
+    /* Its record may be the one that lasts, so nothing may take its space or remove the other. */
+    if (status != SF_OK && replaced) {
+        pthread_mutex_lock(&drive->lock);
+        sf_error_keep(&drive->read_only, status);
+        pthread_mutex_unlock(&drive->lock);
+    }
+    return status;
 }
 
-sf_status sf_raw_seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry)
+sf_status sf_raw_seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry,
+                      struct sf_raw_entry *replaced)
 {
     pthread_mutex_lock(&drive->writing);
-    sf_status status = seal(drive, entry);
+    sf_status status = seal(drive, entry, replaced);
     pthread_mutex_unlock(&drive->writing);
     return status;
 }

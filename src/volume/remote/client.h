@@ -33,6 +33,7 @@ struct sf_welcome {
 struct sf_remote_segment {
     struct sf_segment base;
     bool unsealed; /* created here, and not known to be sealed */
+    bool replaces;
 
     /* Under the monitor. */
     uint64_t generation, handle;

@@ -106,7 +106,7 @@ static sf_status request_seal(struct sf_remote *remote, void *context)
 {
     struct sf_remote_segment *segment = context;
     SF_TRY(sf_session_revive(remote, segment));
-    SF_TRY(ask_about(remote, SF_FRAME_SEAL, segment));
+    SF_TRY(ask_about(remote, segment->replaces ? SF_FRAME_REPLACE : SF_FRAME_SEAL, segment));
     segment->unsealed = false;
     return SF_OK;
 }
@@ -114,6 +114,12 @@ static sf_status request_seal(struct sf_remote *remote, void *context)
 static sf_status seal(struct sf_segment *segment)
 {
     return sf_session_call(remote_of(segment->volume), request_seal, segment);
+}
+
+static sf_status replace(struct sf_segment *segment)
+{
+    ((struct sf_remote_segment *)segment)->replaces = true;
+    return seal(segment);
 }
 
 /* It waits for no server. The store removes later what one keeps of an unsealed segment. */
@@ -240,6 +246,7 @@ static const struct sf_volume_ops remote_ops = {
     .open = open_segment,
     .submit = sf_queue_submit,
     .seal = seal,
+    .replace = replace,
     .close = close_segment,
     .list = list,
     .remove = remove_segment,

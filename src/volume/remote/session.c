@@ -269,7 +269,8 @@ sf_status sf_session_revive(struct sf_remote *remote, struct sf_remote_segment *
     if (status == SF_NOT_FOUND)
         return sf_fail(
             segment->unsealed ? SF_LOST : SF_IO,
-            "%s went from the server while the connection was down. Check what else uses the run",
+            "%s went from the server while the connection was down. A raw drive forgets what is "
+            "unfinished when its server restarts; else check what else uses the run",
             segment->base.name);
     return status;
 }

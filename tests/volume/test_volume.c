@@ -75,6 +75,19 @@ TEST(every_byte_of_a_record_is_checked)
     sf_volume_close(volume);
 }
 
+TEST(a_whole_file_under_another_name_is_damaged)
+{
+    struct sf_volume *volume = open_volume();
+    uint8_t *data;
+    size_t size;
+    char other[2 * PATH_MAX];
+    OK(sf_record_write(volume, "one", "some text", 9));
+    snprintf(other, sizeof other, "%s/two.sf", location);
+    REQUIRE(rename(file_path("one", 0), other) == 0);
+    FAILS(sf_record_read(volume, "two", 9, &data, &size), SF_DAMAGED, "another file's");
+    sf_volume_close(volume);
+}
+
 TEST(a_huge_file_or_a_fifo_is_refused_without_reading_it)
 {
     struct sf_volume *volume = open_volume();
@@ -110,5 +123,6 @@ MAIN(ENTRY(a_directory_keeps_the_contract), ENTRY(without_io_uring_it_falls_back
      ENTRY(when_direct_io_is_refused_after_the_open_it_falls_back_and_says_so_once),
      ENTRY(a_ring_that_stops_taking_requests_loses_none),
      ENTRY(a_network_file_systems_habits_change_nothing), ENTRY(every_byte_of_a_record_is_checked),
+     ENTRY(a_whole_file_under_another_name_is_damaged),
      ENTRY(a_huge_file_or_a_fifo_is_refused_without_reading_it),
      ENTRY(a_forked_child_holds_no_segment_open))

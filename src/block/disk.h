@@ -36,8 +36,7 @@ struct sf_disk_ops {
 /* A block device, or a file that stands for one, through the kernel. */
 sf_status sf_disk_open_kernel(const char *path, struct sf_disk **disk);
 
-/* What follows the scheme: an NVMe controller's PCI address, or an absolute path for an aio bdev.
- */
+/* What follows the scheme: a controller's PCI address, or an absolute path for an aio bdev. */
 sf_status sf_disk_open_spdk(const char *address, struct sf_disk **disk);
 
 #endif

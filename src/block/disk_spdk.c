@@ -1,5 +1,4 @@
-/* A disk through the SPDK module: in place where the drive reaches the memory, or else by a copy.
- */
+/* A disk through the SPDK module: in place where the drive reaches the memory, else by a copy. */
 #include "base/log.h"
 #include "base/module.h"
 #include "base/system.h"

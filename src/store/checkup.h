@@ -41,8 +41,7 @@ void sf_checkup_each_stray(const struct sf_checkup *checkup,
                                          const struct sf_verdict *verdict),
                            void *context);
 
-/* Before pruning: a save that was cut off may have left its commit on one member. Needs all loaded.
- */
+/* For pruning, with all loaded: a save that was cut off may have left one copy of its commit. */
 sf_status sf_check_newest_has_copies(const struct sf_catalog *catalog);
 
 /* "ok", "repaired", "degraded" or "damaged". */

@@ -233,19 +233,21 @@ static sf_status replace(struct sf_segment *segment)
     return seal_by(segment, rename_over);
 }
 
+bool sf_segment_of_file(const char *file, bool sealed, char name[SF_SEGMENT_NAME_BYTES])
+{
+    size_t length = strlen(file), tail = strlen(suffix(sealed));
+    if (length <= tail || length - tail >= SF_SEGMENT_NAME_BYTES ||
+        strcmp(file + length - tail, suffix(sealed)) != 0)
+        return false;
+    snprintf(name, SF_SEGMENT_NAME_BYTES, "%.*s", (int)(length - tail), file);
+    return true;
+}
+
 static sf_status visit_file(const char *file, sf_segment_visitor visit, void *context)
 {
-    size_t length = strlen(file);
-    for (int sealed = 0; sealed <= 1; sealed++) {
-        size_t tail = strlen(suffix(sealed));
-        if (length <= tail || length - tail >= SF_SEGMENT_NAME_BYTES ||
-            strcmp(file + length - tail, suffix(sealed)) != 0)
-            continue;
-        char name[SF_SEGMENT_NAME_BYTES] = {0};
-        memcpy(name, file, length - tail);
-        return visit(context, name, sealed);
-    }
-    return SF_OK;
+    char name[SF_SEGMENT_NAME_BYTES];
+    bool sealed = sf_segment_of_file(file, true, name);
+    return sealed || sf_segment_of_file(file, false, name) ? visit(context, name, sealed) : SF_OK;
 }
 
 static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *context)
@@ -307,85 +309,10 @@ static void destroy(struct sf_volume *volume)
 
 /* ---- As a server's drive ---- */
 
-static DIR *open_listing(int parent, const char *name)
-{
-    int fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    DIR *stream = fd < 0 ? NULL : fdopendir(fd);
-    if (!stream && fd >= 0)
-        close(fd);
-    return stream;
-}
-
-static sf_status keep_if_sealed(void *kept, const char *name, bool sealed)
-{
-    if (sealed)
-        memcpy(kept, name, SF_SEGMENT_NAME_BYTES);
-    return SF_OK;
-}
-
-/* Empty files and runs are not free. */
-static void survey_run(DIR *files, const char *folder, sf_stored_visitor visit, void *context)
-{
-    visit(context, &(struct sf_stored){.folder = folder, .name = "", .bytes = SF_IO_ALIGN});
-    for (const struct dirent *file; (file = readdir(files));) {
-        struct stat about;
-        if (fstatat(dirfd(files), file->d_name, &about, 0) != 0 || !S_ISREG(about.st_mode))
-            continue;
-        char name[SF_SEGMENT_NAME_BYTES] = "";
-        (void)visit_file(file->d_name, keep_if_sealed, name);
-        visit(context,
-              &(struct sf_stored){folder, name, sf_max((uint64_t)about.st_size, SF_IO_ALIGN),
-                                  about.st_mtim.tv_sec * 1000 + about.st_mtim.tv_nsec / 1000000});
-    }
-}
-
-/* What is no directory, or is another user's such as lost+found, is no part of the store. */
-static sf_status check_passed_over(const char *name)
-{
-    return errno == ENOENT || errno == ENOTDIR || errno == EACCES
-               ? SF_OK
-               : sf_fail_errno(errno, "cannot list %s", name);
-}
-
-static sf_status survey_tenant(int drive, const char *tenant, sf_stored_visitor visit,
-                               void *context)
-{
-    DIR *runs = open_listing(drive, tenant);
-    if (!runs)
-        return check_passed_over(tenant);
-    struct sf_error error = {0};
-    for (const struct dirent *entry; (entry = readdir(runs));) {
-        char folder[SF_FOLDER_BYTES];
-        if (entry->d_name[0] == '.' ||
-            snprintf(folder, sizeof folder, "%s/%s", tenant, entry->d_name) >= SF_FOLDER_BYTES)
-            continue;
-        DIR *files = open_listing(dirfd(runs), entry->d_name);
-        if (!files) {
-            sf_error_keep(&error, check_passed_over(folder));
-            continue;
-        }
-        survey_run(files, folder, visit, context);
-        closedir(files);
-    }
-    closedir(runs);
-    return sf_error_raise(&error);
-}
-
 static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
                         void *context)
 {
-    int drive = directory_of(volume)->fd;
-    if (tenant)
-        return survey_tenant(drive, tenant, visit, context);
-    DIR *tenants = open_listing(drive, ".");
-    if (!tenants)
-        return sf_fail_errno(errno, "cannot list %s", volume->location);
-    struct sf_error error = {0};
-    for (const struct dirent *entry; (entry = readdir(tenants));)
-        if (entry->d_name[0] != '.')
-            sf_error_keep(&error, survey_tenant(drive, entry->d_name, visit, context));
-    closedir(tenants);
-    return sf_error_raise(&error);
+    return sf_directory_survey(directory_of(volume)->fd, volume->location, tenant, visit, context);
 }
 
 static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)

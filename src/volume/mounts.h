@@ -4,8 +4,7 @@
 
 #include "base/error.h"
 
-/* For a path that holds nothing, or does not exist. Fails with SF_IO if that is not to be believed.
- */
+/* For a path that is empty or missing. Fails with SF_IO if that is not to be believed. */
 sf_status sf_check_mounted(const char *path);
 
 /* The same, with other files for /etc/fstab and /proc/self/mounts. */

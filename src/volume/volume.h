@@ -9,8 +9,7 @@ enum { SF_SEGMENT_NAME_BYTES = 128, SF_FOLDER_BYTES = 384 };
 /* A raw drive keeps room for such names, or a mirror that has filled up could not be mended. */
 #define SF_LABEL_PREFIX "label-"
 
-/* What follows a segment's name in its stripes': the first for a client, the second for a server.
- */
+/* What follows a segment's name in its columns': a client's mark, and then a server's. */
 #define SF_STRIPE_MARKS "_+"
 
 enum sf_volume_mode {
@@ -93,8 +92,7 @@ struct sf_volume_ops {
     /* Opens TENANT/RUN as a volume, which must be closed before this one. */
     sf_status (*open_folder)(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
                              struct sf_volume **folder);
-    /* Visits what a tenant has, or with NULL all do; each run at least once. `visit` may do no I/O.
-     */
+    /* Visits a tenant's runs and files, or with NULL everyone's. `visit` may do no I/O. */
     sf_status (*survey)(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
                         void *context);
     /* Fails if the drive is gone. One that cannot be written has no bytes free. */

@@ -1,5 +1,4 @@
-/* Raw volumes on SPDK, and what only a controller can show. test_nvme.py supplies the controller.
- */
+/* Raw volumes on SPDK, and what only a controller can show. test_nvme.py supplies one. */
 #include "base/system.h"
 #include "block/drives.h"
 #include "support/contract.h"

@@ -1,5 +1,4 @@
-/* SPDK's and DPDK's logs. Their errors join our messages or become warnings; the rest is dropped.
- */
+/* SPDK's and DPDK's logs. Errors join our messages or become warnings; the rest is dropped. */
 #ifndef SF_BLOCK_SPDK_COMPLAINTS_H
 #define SF_BLOCK_SPDK_COMPLAINTS_H
 

@@ -28,8 +28,7 @@ int __wrap_sigaction(int number, const struct sigaction *action, struct sigactio
     return -1;
 }
 
-/* At exit SPDK would unmap its heap under running threads, or in a child, stop the parent's drives.
- */
+/* At exit SPDK would unmap its heap under running threads, or stop a parent's drives. */
 int __wrap_rte_eal_cleanup(void)
 {
     return 0;

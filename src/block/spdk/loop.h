@@ -1,5 +1,4 @@
-/* A thread that hosts an SPDK thread. It polls while there is work, and sleeps when there is none.
- */
+/* A thread that hosts an SPDK thread. It polls while there is work, and otherwise sleeps. */
 #ifndef SF_BLOCK_SPDK_LOOP_H
 #define SF_BLOCK_SPDK_LOOP_H
 

@@ -27,8 +27,7 @@ bool sf_copies_read_index(struct sf_copies *copies, size_t member, struct sf_ind
     return status == SF_OK;
 }
 
-/* The index is all that vouches for its own bytes, so those come from the copy that it came from.
- */
+/* Only the index vouches for its own bytes, so those come from the copy that it came from. */
 static bool read_index_and_tail(struct sf_copies *copies, const struct sf_io *io,
                                 struct sf_index *index)
 {

@@ -4,7 +4,6 @@
  * member that is there, so that any two who try meet on one.
  */
 #include "base/log.h"
-#include "volume/listing.h"
 #include "volume/mirror/group.h"
 
 #include <stdio.h>
@@ -135,12 +134,6 @@ static sf_status create_on(struct sf_copies *self, size_t number)
     return status;
 }
 
-static bool may_go_round(sf_status status)
-{
-    return status == SF_IO || status == SF_UNREACHABLE || status == SF_NO_SPACE ||
-           status == SF_LOST;
-}
-
 static bool is_enough(const struct sf_copies *self, const struct sf_roster *roster,
                       sf_members members)
 {
@@ -165,7 +158,7 @@ static sf_status place(struct sf_copies *self)
             break;
         untried &= ~chosen;
         sf_status status = create_on(self, sf_first_of(chosen));
-        if (!may_go_round(status))
+        if (!sf_may_go_round(status))
             SF_TRY(status);
         sf_error_keep(&refusal, status);
     }
@@ -273,8 +266,7 @@ static sf_status seal(struct sf_segment *segment)
                    ? sf_fail(SF_IO, "cannot seal %s: the members changed. Try again", segment->name)
                    : sf_fail(self->failure, "%s", self->why);
     }
-    /* A repair changes the label and then lists, so it sees this segment, or this sees its label.
-     */
+    /* A repair changes the label and then lists, so it sees this, or this sees its label. */
     SF_EACH (member, roster.present)
         (void)sf_member_confirm(&group->members[member]);
     roster = sf_group_roster(group);
@@ -393,83 +385,14 @@ static sf_status resume(struct sf_volume *whole, const char *name, struct sf_seg
     return open_segment(whole, name, segment);
 }
 
-/* ---- Listing and removing ---- */
-
-static sf_status list_member(struct sf_mirror *mirror, size_t member, struct sf_listing *listing)
-{
-    struct sf_volume *volume;
-    sf_status status = sf_mirror_member(mirror, member, SF_VOLUME_EXISTING, &volume);
-    if (status == SF_OK)
-        status = volume->ops->list(volume, sf_listing_add, listing);
-    sf_member_blame(&mirror->group->members[member], status);
-    return status == SF_NOT_FOUND ? SF_OK : status;
-}
-
-static sf_status gather(struct sf_mirror *mirror, struct sf_listing *listing)
-{
-    enum { MAX_LOOKS = 4 };
-    struct sf_group *group = mirror->group;
-    sf_members listed = 0;
-    sf_group_probe(group);
-    for (int look = 0; look < MAX_LOOKS; look++) {
-        struct sf_roster roster;
-        SF_TRY(sf_group_require(group, SF_TO_READ, &roster));
-        if (!(roster.present & ~listed))
-            return SF_OK;
-        SF_EACH (member, roster.present & ~listed) {
-            sf_status status = list_member(mirror, member, listing);
-            if (status != SF_IO && status != SF_UNREACHABLE)
-                SF_TRY(status);
-            if (status == SF_OK && sf_member_confirm(&group->members[member]))
-                listed |= sf_just(member);
-        }
-    }
-    sf_error_prefix("a member of %s keeps failing", group->location);
-    return SF_IO;
-}
-
-static sf_status list(struct sf_volume *whole, sf_segment_visitor visit, void *context)
-{
-    struct sf_listing listing = {0};
-    sf_status status = gather(sf_mirror_of_whole(whole), &listing);
-    sf_listing_tidy(&listing);
-    if (status == SF_OK)
-        status = sf_listing_visit(&listing, visit, context);
-    sf_listing_free(&listing);
-    return status;
-}
-
-/* What an absent member keeps of a sealed segment would bring it back, in part. */
-static sf_status remove_segment(struct sf_volume *whole, const char *name, bool sealed)
-{
-    struct sf_mirror *mirror = sf_mirror_of_whole(whole);
-    struct sf_roster roster;
-    SF_TRY(sf_group_require(mirror->group, sealed ? SF_TO_DELETE : SF_TO_READ, &roster));
-    SF_EACH (member, roster.present) {
-        struct sf_volume *volume;
-        sf_status status = sf_mirror_member(mirror, member, SF_VOLUME_EXISTING, &volume);
-        if (status == SF_OK)
-            status = volume->ops->remove(volume, name, sealed);
-        if (status == SF_UNREACHABLE)
-            sf_member_blame(&mirror->group->members[member], status);
-        if (status == SF_OK || status == SF_NOT_FOUND || (!sealed && may_go_round(status)))
-            continue;
-        sf_error_prefix("on %s", mirror->group->members[member].given);
-        if (status == SF_IO)
-            sf_error_append(". To give that member up, leave it out and use --replace");
-        return status;
-    }
-    return SF_OK;
-}
-
 const struct sf_volume_ops sf_copies_ops = {
     .create = create,
     .open = open_segment,
     .submit = sf_copies_submit,
     .seal = seal,
     .close = close_segment,
-    .list = list,
-    .remove = remove_segment,
+    .list = sf_copies_list,
+    .remove = sf_copies_remove,
     .leave = leave,
     .resume = resume,
     .audit = sf_copies_audit,

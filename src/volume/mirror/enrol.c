@@ -195,7 +195,7 @@ static sf_status finish_draft(struct sf_group *group, struct sf_label *label)
         for (struct sf_member *at = group->members; at < group->members + group->count; at++)
             if (is_unlabelled(at) && at->volume && sf_seat_is_at(seat, sf_member_name(at)))
                 SF_TRY(give_label(at, label, seat->id));
-    SF_TRY(sf_group_require(group, SF_TO_DELETE, NULL));
+    SF_TRY(sf_group_require(group, SF_TO_START, NULL));
     label->generation = 1;
     return spread(group, label);
 }
@@ -348,8 +348,7 @@ static sf_status change(struct sf_group *group, struct sf_label *label)
         newcomers |= sf_just(i);
     }
     SF_TRY(check_distinct(group));
-    /* Only a repair notes where the members are now, or jobs on two hosts would take turns at it.
-     */
+    /* Only a repair notes where members are now, or jobs on two hosts would take turns at it. */
     for (size_t i = 0; options->repairing && i < label->count; i++) {
         const struct sf_member *member = find_seated(group, &label->seats[i]);
         if (member)
@@ -401,7 +400,7 @@ static sf_status enrol(struct sf_group *group, struct sf_label *scratch)
     if (group->label.count == 0 || is_draft(group))
         SF_TRY(start_mirror(group, writes, scratch));
     if (group->label.generation == 0 && !group->provisional)
-        return sf_group_require(group, SF_TO_DELETE, NULL);
+        return sf_group_require(group, SF_TO_START, NULL);
     if (writes) {
         SF_TRY(change(group, scratch));
         *scratch = group->label;

@@ -2,15 +2,16 @@
  * The parts of a mirror. The lower half keeps whole segments on `copies` members. The upper half
  * cuts a large segment into columns, each of which is such a segment.
  *
- *   operations.c  the mirror's own table, its opening and its folders
- *   stripes.c     an open segment, and its columns
+ *   operations.c    the mirror's own table, its opening and its folders
+ *   stripes.c       an open segment, and its columns
  *   stripe_files.c  listing, removing and auditing them
- *   copies.c      whole segments: where they go, and when they count as sealed
- *   transfer.c    their I/O, on each member's threads
- *   careful.c     reading that checks, and picks the copy that is intact
- *   mend.c        audits, and making copies
- *   members.c     which members are there
- *   enrol.c       changing the label
+ *   copies.c        whole segments: where they go, and when they count as sealed
+ *   copy_files.c    listing and removing those
+ *   transfer.c      their I/O, on each member's threads
+ *   careful.c       reading that checks, and picks the copy that is intact
+ *   mend.c          audits, and making copies
+ *   members.c       which members are there
+ *   enrol.c         changing the label
  *
  * A set of members is a mask of their positions in the location.
  */
@@ -152,7 +153,8 @@ bool sf_member_excuse(struct sf_member *member, sf_status status);
 /* After its listing: looks again if its label has changed. Returns whether it is present. */
 bool sf_member_confirm(struct sf_member *member);
 
-enum sf_need { SF_TO_READ, SF_TO_WRITE, SF_TO_DELETE };
+/* The last two need all members. */
+enum sf_need { SF_TO_READ, SF_TO_WRITE, SF_TO_DELETE, SF_TO_START };
 
 /* Fails if too few members are there, even on a second look. `roster` may be NULL. */
 sf_status sf_group_require(struct sf_group *group, enum sf_need need, struct sf_roster *roster);
@@ -195,6 +197,18 @@ sf_status sf_copies_check_free(struct sf_mirror *mirror, const char *name);
 /* The least busy of `candidates` that is in none of the places of `holders`; or no one. */
 sf_members sf_copies_choose(struct sf_group *group, const struct sf_roster *roster,
                             sf_members candidates, sf_members holders);
+
+/* Whether another member might do what one has failed to. */
+static inline bool sf_may_go_round(sf_status status)
+{
+    return status == SF_IO || status == SF_UNREACHABLE || status == SF_NO_SPACE ||
+           status == SF_LOST;
+}
+
+/* ---- copy_files.c ---- */
+
+sf_status sf_copies_list(struct sf_volume *whole, sf_segment_visitor visit, void *context);
+sf_status sf_copies_remove(struct sf_volume *whole, const char *name, bool sealed);
 
 /* ---- transfer.c ---- */
 

@@ -31,8 +31,7 @@ struct sf_label {
 
 struct sf_short_text sf_label_name(uint64_t generation);
 
-/* The newest one that is intact. SF_NOT_FOUND if there is none. `blank` if it holds nothing else.
- */
+/* The newest intact one; SF_NOT_FOUND if there is none. `blank` if it holds nothing else. */
 sf_status sf_label_read(struct sf_volume *volume, struct sf_label *label, uint64_t *id,
                         bool *blank);
 

@@ -63,7 +63,7 @@ static void announce(struct sf_group *group)
 
 static bool suffices(const struct sf_roster *roster, enum sf_need need)
 {
-    return sf_size_of(roster->absent_places) < (need == SF_TO_DELETE ? 1 : roster->assured) &&
+    return sf_size_of(roster->absent_places) < (need >= SF_TO_DELETE ? 1 : roster->assured) &&
            (need != SF_TO_WRITE || sf_has_copies(roster, roster->present));
 }
 
@@ -297,6 +297,8 @@ static sf_status explain(struct sf_group *group, enum sf_need need)
     const struct sf_roster *roster = &group->roster;
     if (need == SF_TO_DELETE)
         sf_error_set("nothing is deleted while a member is absent");
+    else if (need == SF_TO_START)
+        sf_error_set("%s is still being labelled, and needs all its members", group->location);
     else if (suffices(roster, SF_TO_READ))
         sf_error_set("too few members are there to keep %u copies", roster->copies);
     else

@@ -49,8 +49,7 @@ static sf_status judge_copies(struct mending *self, sf_members doubted)
     return SF_OK;
 }
 
-/* Passes every byte, checked, to `copy` unless that is NULL. Clears `intact` if some cannot be had.
- */
+/* Checks every byte, and passes it to `copy` unless that is NULL. */
 static sf_status pour(const struct mending *self, struct sf_segment *copy, bool *intact,
                       sf_status *written)
 {
@@ -150,9 +149,9 @@ static sf_status examine(struct mending *self, sf_members doubted)
         SF_TRY(pour(self, NULL, &intact, &unused));
     if (self->audit->mend && intact)
         SF_TRY(make_copies(self, &intact));
+    sf_error_set("no copy of %s is intact", name);
     if (!intact)
-        sf_verdict_add(&self->verdict, SF_BROKEN, 0,
-                       (sf_error_set("no copy of %s is intact", name), sf_error_message()));
+        sf_verdict_add(&self->verdict, SF_BROKEN, 0, sf_error_message());
     else if (self->bad || !sf_has_copies(&self->roster, self->good))
         sf_verdict_add(&self->verdict, SF_SHORT, 0, self->failure.message);
     return SF_OK;

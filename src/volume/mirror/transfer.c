@@ -118,8 +118,7 @@ static sf_status carry_out(size_t member, const struct sf_io *task)
     return (task->write ? write_copy : read_copy)(task->target, member, task);
 }
 
-/* Needs the monitor. Reads that share a drive each take longer, and a small one is mostly latency.
- */
+/* Needs the monitor. Reads that share a drive take longer, and a small one is mostly latency. */
 static void note_pace(struct sf_member *member, double seconds, size_t size, size_t sharing)
 {
     double pace = seconds / (double)(sharing * (size + SF_MIB)), before = pace_of(member);

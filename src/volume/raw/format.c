@@ -7,8 +7,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Of a large disk, the tables are read, both ends, where every format has its marks, and samples.
- */
+/* Of a large disk it reads the tables, both ends, where formats have their marks, and samples. */
 #define PIECE_BYTES SF_MIB
 #define END_BYTES (256 * SF_MIB)
 enum { SAMPLES = 2048 };

@@ -16,8 +16,7 @@ static size_t reaching(const struct sf_ranges *set, uint64_t number)
     return low;
 }
 
-/* Puts `count` ranges, at most one more than it removes, in place of those from `first` to `end`.
- */
+/* Puts `count` ranges in place of those from `first` to `end`. The set grows by at most one. */
 static sf_status splice(struct sf_ranges *set, size_t first, size_t end,
                         const struct sf_range *ranges, size_t count)
 {

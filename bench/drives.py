@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ Rates = tuple[float, float]  # bytes written and read in a second
 RAW_MIB = 4096
 FIO_SETTINGS = ((4, "1M"), (16, "1M"), (12, "8M"), (64, "256K"))  # depth, request size
 LINK_RATE = "400mbit"
-STATE_MIB = 768
+STATE_MIB = 384
 MIRRORS = {"1 server": (1, 1), "4 servers": (4, 1), "4 servers, 2 copies": (4, 2)}
 
 
@@ -32,15 +33,17 @@ def _fio(device: str, setting: tuple[int, str]) -> Rates:
     def rate(way: str) -> float:
         job = [f"--filename={device}", f"--rw={way}", f"--size={RAW_MIB}M", "--end_fsync=1"]
         how = ["--ioengine=io_uring", "--direct=1", f"--iodepth={setting[0]}", f"--bs={setting[1]}"]
-        report = json.loads(_run("fio", "--name=bench", "--output-format=json", *job, *how))
+        # Huge pages, as stillframe's buffers are.
+        fio = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "fio", "--name=bench"]
+        report = json.loads(_run(*fio, "--output-format=json", *job, *how))
         return report["jobs"][0][way]["bw_bytes"]
 
-    _run("blkdiscard", "--force", "--quiet", device)
+    _run("blkdiscard", "--force", device)
     return rate("write"), rate("read")
 
 
 def _raw_volume(device: str) -> Rates:
-    _run("blkdiscard", "--force", "--quiet", device)
+    _run("blkdiscard", "--force", device)
     _run(*COMMAND, "format", device)
     (row,) = json.loads(_run(*COMMAND, "bench", "--json", "--size", f"{RAW_MIB}M", device))
     return row["save_bytes_per_second"], row["restore_bytes_per_second"]
@@ -88,16 +91,36 @@ def _link(client: str, server: str, number: int) -> str:
     return f"10.0.{number}.2"
 
 
+def _raw_image(path: Path) -> Path:
+    with path.open("wb") as file:
+        file.truncate((STATE_MIB + 64) * 2**20)
+    _run(*COMMAND, "format", path)
+    return path
+
+
 def measure_members(directory: Path, rounds: int) -> dict[str, list[Rates]]:
     """Real snapshots, to servers that are each behind a link of the same rate."""
     keys = make_keys(directory)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        drives = {
+            "own drives in memory": [_raw_image(Path(memory, str(n))) for n in range(4)],
+            "one disk for all": [directory / f"member{n}" for n in range(4)],
+        }
+        return {
+            f"{name}; {kind}": rates
+            for kind in drives
+            for name, rates in _measure_servers(drives[kind], keys, rounds).items()
+        }
+
+
+def _measure_servers(drives: list[Path], keys: Path, rounds: int) -> dict[str, list[Rates]]:
     results: dict[str, list[Rates]] = {}
     with contextlib.ExitStack() as stack:
         client, addresses = stack.enter_context(_namespace("client")), []
-        for number in range(4):
+        for number, drive in enumerate(drives):
             namespace = stack.enter_context(_namespace(str(number)))
             server = Server(
-                directory / f"member{number}",
+                drive,
                 *("--keys", keys, "--host", namespace, "--pool", "128M"),
                 host=_link(client, namespace, number),
                 prefix=("ip", "netns", "exec", namespace),
@@ -110,6 +133,7 @@ def measure_members(directory: Path, rounds: int) -> dict[str, list[Rates]]:
             script = [sys.executable, "-m", __name__, location, str(copies)]
             rates = _run(*inside, "STILLFRAME_TRANSPORT=tcp", *script)
             results.setdefault(name, []).append(tuple(json.loads(rates)))
+            _run(*inside, "STILLFRAME_TRANSPORT=tcp", *COMMAND, "prune", "--all", location)
             note(f"measured {name}")
     return results
 

@@ -199,15 +199,46 @@ static sf_status check_name_is_free(struct striped *self)
     return self->column_count > 0 ? sf_copies_check_free(mirror_of(self), self->base.name) : SF_OK;
 }
 
+struct sealing {
+    struct striped *segment;
+    atomic_size_t next;
+    struct sf_error error; /* under the segment's lock */
+};
+
+static void *seal_some(void *context)
+{
+    struct sealing *sealing = context;
+    struct striped *self = sealing->segment;
+    for (size_t i; (i = sealing->next++) < self->column_count;) {
+        sf_status status = self->columns[i].sealed ? SF_OK : sf_column_seal(&self->columns[i]);
+        pthread_mutex_lock(&self->lock);
+        sf_error_keep(&sealing->error, status);
+        pthread_mutex_unlock(&self->lock);
+    }
+    return NULL;
+}
+
+/* All at once, or the members' flushes would add up. This thread does what no other takes. */
+static sf_status seal_columns(struct striped *self)
+{
+    struct sealing sealing = {.segment = self};
+    pthread_t threads[SF_MAX_MEMBERS];
+    size_t started = 0;
+    while (started + 1 < self->column_count &&
+           sf_thread_start(&threads[started], "sf-mirror", seal_some, &sealing) == SF_OK)
+        started++;
+    seal_some(&sealing);
+    sf_threads_join(threads, started);
+    return sf_error_raise(&sealing.error);
+}
+
 sf_status sf_stripes_seal(struct sf_segment *segment)
 {
     struct striped *self = self_of(segment);
     struct sf_group *group = mirror_of(self)->group;
     uint64_t changes = sf_group_census(group).changes;
     SF_TRY(check_name_is_free(self));
-    for (size_t i = 0; i < self->column_count; i++)
-        if (!self->columns[i].sealed)
-            SF_TRY(sf_column_seal(&self->columns[i]));
+    SF_TRY(seal_columns(self));
     self->top_may_be_sealed = true;
     SF_TRY(sf_copies_ops.seal(self->top));
     /* No repair could see the columns until now. */

@@ -223,13 +223,27 @@ def test_two_nics_are_both_used_and_either_is_enough(serve, second_pair_of_nics,
     server = serve(*rdma, host="0.0.0.0")
     server.url = lambda: f"sf://192.0.2.2:{server.addresses['listen'].split(':')[1]}/run"
     before = packets("rxe1"), packets("rxe3")
-    client = start(server, 3, timeout=24)
-    eventually(lambda: packets("rxe1") > before[0] + 500 and packets("rxe3") > before[1] + 500)
-    shape("loss 100%", [link])
-    output = finish(client)
-    shape("", [link])
-    # A connection over the dead link may time out after the last save, and so after the route.
-    blamed = re.findall(r"to (\S+) (?:failed:|\(down\))", output)
-    assert set(blamed) == {address} and "durable 3" in output, output
+    # It saves on and on, since a second stream may take longer to connect than a few saves do.
+    client, lines = start(server, 100, timeout=24), []
+
+    def read_until(pattern):
+        while not (found := re.search(pattern, line := client.stdout.readline())):
+            lines.append(line)
+            assert line, lines
+        return found[1]
+
+    try:
+        while packets("rxe1") < before[0] + 500 or packets("rxe3") < before[1] + 500:
+            read_until(r"durable (\d+)")
+        shape("loss 100%", [link])
+        assert read_until(r"to (\S+) failed:") == address
+        read_until(r"durable (\d+)")
+        step = int(read_until(r"durable (\d+)"))
+    finally:
+        shape("", [link])
+        client.kill()
+    finish(client, status=-9)
+    assert set(re.findall(r"to (\S+) failed:", "".join(lines))) <= {address}
     assert server.metric("bytes_total", 'transport="tcp"') == 0
-    assert "restored 3" in finish(start(server, 0, rdma_devices="rxe0"))
+    output = finish(start(server, 0, rdma_devices="rxe0"))
+    assert int(re.search(r"restored (\d+)", output)[1]) >= step

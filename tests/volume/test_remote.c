@@ -115,9 +115,11 @@ TEST(a_dead_nic_gets_nothing_until_it_is_back)
     OK(save_step(checkpointer, &model, ++step, NULL));
     REQUIRE(take_warnings("RDMA from loop0 to 127.0.0.1 failed") > 0);
     assert_int_equal(server->tenants.first->moved_bytes[true][false], 0);
+    struct sf_stats stats = {.size = sizeof stats};
+    sf_get_stats(checkpointer, &stats);
+    require_route(stats, "rdma", "from loop0 to 127.0.0.1 (down) and");
     nic->dead[1] = true;
     OK(save_step(checkpointer, &model, ++step, NULL));
-    struct sf_stats stats = {.size = sizeof stats};
     sf_get_stats(checkpointer, &stats);
     require_route(stats, "tcp", "because RDMA from loop");
 

@@ -39,7 +39,7 @@ include(cmake/kernels.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS
      src/base/*.c src/device/*.c src/link/*.c src/block/*.c src/volume/*.c src/volume/*/*.c
-     src/store/*.c src/snapshot/*.c)
+     src/store/*.c src/tier/*.c src/snapshot/*.c)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_source_files_properties(src/base/digest_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
 endif()

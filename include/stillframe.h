@@ -76,7 +76,12 @@ enum { SF_HOST = -1, SF_MAX_DEVICES = 64, SF_MAX_DIMENSIONS = 64, SF_FOREVER = -
 
 enum sf_tensor_flags {
     /* Unchanged until the next sf_fence(), so it may leave the GPU while training goes on. */
-    SF_TENSOR_STABLE = 1
+    SF_TENSOR_STABLE = 1,
+    /*
+     * A parameter or optimizer state. If it holds a non-finite value, the snapshot is marked as
+     * diverged. If all ranks hold the same bytes under its name, they are stored once.
+     */
+    SF_TENSOR_TRAINED = 2
 };
 
 /* Tensors whose memory overlaps are stored once. */

@@ -5,6 +5,7 @@
 #include "snapshot/schedule.h"
 #include "snapshot/writer.h"
 #include "store/tensor.h"
+#include "tier/board.h"
 #include "volume/mirror/mirror.h"
 
 #include <inttypes.h>
@@ -19,7 +20,9 @@ struct sf_checkpointer {
     enum sf_start start;
     bool may_write;
     bool partly_restored;
-    int64_t first_step; /* that this process started from */
+    struct sf_board board;
+    struct sf_seat *seat; /* or NULL */
+    int64_t first_step;   /* that this process started from */
 
     /* The snapshot that sf_due() asked for. */
     bool due;
@@ -73,6 +76,12 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
         (struct sf_policy){.keep = options->keep, .keep_every = options->keep_every};
     self->writer.attempt.catalog.volume = self->volume;
     self->writer.attempt.follow_newest = options->start == SF_START_APPEND;
+    size_t seat;
+    SF_TRY(sf_board_open(&self->board));
+    if (self->board.header) {
+        SF_TRY(sf_board_sit(&self->board, location, 0, &seat));
+        self->seat = &self->board.header->seats[seat];
+    }
     SF_TRY(copy_text(options->meta, &self->writer.meta));
     return sf_writer_start(&self->writer);
 }
@@ -80,6 +89,9 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
 static void free_checkpointer(struct sf_checkpointer *self)
 {
     sf_capture_close(self->capture);
+    if (self->seat)
+        self->seat->pid = 0;
+    sf_board_close(&self->board);
     sf_volume_close(self->volume);
     free(self->writer.meta);
     free(self);
@@ -186,6 +198,10 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
                        "Count finished optimizer steps across epochs, from what restore() returns",
                        step, schedule->last_step);
     SF_TRY(check_may_write(self));
+    if (self->seat && step > self->seat->step) {
+        self->seat->step = step;
+        self->seat->beats++;
+    }
     sf_status status = sf_wait(self, SF_UNTIL_DURABLE, 0);
     bool busy = status == SF_PENDING;
     if (!busy)
@@ -330,6 +346,8 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
     writer->dropped_step = writer->stats.durable_step = -1;
     sf_unlock(&writer->monitor);
     self->first_step = self->schedule.last_step = listed ? listed->id.step : 0;
+    if (self->seat)
+        self->seat->resumed_step = self->seat->step = self->first_step;
     self->may_write = true;
     self->partly_restored &= !listed;
     self->due = false;

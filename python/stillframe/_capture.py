@@ -76,11 +76,21 @@ class Capture:
     def __init__(self) -> None:
         self._table = Table([], [])
         self._memo: Memo = {}
+        self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._held: list[Any] = []  # the stable storages, from a snapshot until its fence
         self._watched: list[weakref.ref[Any]] = []  # the same, at all times
         self._places: tuple[list[int], list[int]] = ([], [])
         self._addresses: list[int] = []  # of the stable tensors
         self._current = False  # whether all that is of the library's latest snapshot
+
+    def excuse_non_finite(self, state: Mapping[str, Any]) -> None:
+        """Parameters that are non-finite now, and no others, never mark a snapshot as diverged."""
+        encoder = Encoder(rehearsal=True)
+        encoder.encode_all(dict(state))
+        self._excused.clear()
+        if encoder.parameters:
+            found = _frameworks.named("torch_finite").non_finite(encoder.parameters)
+            self._excused.update({id(parameter): parameter for parameter in found})
 
     def streams(self) -> _native.Streams:
         devices = self._table.devices
@@ -92,6 +102,7 @@ class Capture:
     ) -> _native.State:
         """The result is valid while the encoder lives, and until the next call."""
         encoder.earlier_memo, self._memo = self._memo, encoder.memo
+        encoder.excused = frozenset(self._excused)
         document = {"stillframe": 1, "state": encoder.encode_all(state), "random": random}
         if encoder.optimizers:
             document["optimizers"] = encoder.describe_optimizers()

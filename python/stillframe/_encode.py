@@ -3,12 +3,12 @@
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from . import _frameworks
 from ._errors import unstorable
-from ._table import Layout, overlapping
+from ._table import STABLE, TRAINED, Layout, overlapping
 
 MAX_DEPTH = 100
 _MANY = 6
@@ -22,14 +22,19 @@ Memo = dict[Any, tuple[Any, Any]]
 class Encoder:
     """One walk."""
 
-    def __init__(self, *, stable_parameters: bool = False, rehearsal: bool = False) -> None:
+    def __init__(
+        self, *, stable_parameters: bool = False, trained: bool = False, rehearsal: bool = False
+    ) -> None:
         self.names: list[str] = []
         self.layouts: list[Layout] = []
         self.addresses: list[int] = []
         self.arrays: list[Any] = []  # what the addresses point into
         self.last_steps: list[Callable[[], None]] = []
-        self.stable_parameters = stable_parameters
-        self.stable = False
+        self.wholes: dict[int, Any] = {}  # by row, the tensors that shards are part of
+        self.trained = trained
+        self.parameter_flags = STABLE * stable_parameters | TRAINED * trained
+        self.flags = 0  # of other tensors, at this point of the walk
+        self.excused: Container[int] = ()  # the ids of parameters that may be non-finite
         self.in_module = False
         self.optimizers: dict[str, Any] = {}  # by path
         self.optimizer_rows: list[range] = []
@@ -38,6 +43,7 @@ class Encoder:
         self._tied: set[int] | None = None
         # A rehearsal only checks, and calls no state_dict() that might have a side effect.
         self.rehearsal = rehearsal
+        self.parameters: list[Any] = []  # those that a rehearsal came across
 
     def encode_all(self, value: Any, path: str = "") -> Any:
         tree = self.encode(value, path, 0)
@@ -56,6 +62,10 @@ class Encoder:
         self.arrays.append(array)
         return len(self.names) - 1
 
+    def flags_of(self, tensor: Any, is_parameter: bool) -> int:
+        flags = self.parameter_flags if is_parameter else self.flags
+        return flags & ~TRAINED if id(tensor) in self.excused else flags
+
     def replace(self, index: int, layout: Layout, address: int, array: Any) -> None:
         self.layouts[index], self.addresses[index] = layout, address
         self.arrays.append(array)
@@ -73,8 +83,11 @@ class Encoder:
         """Each one's class and its parameters' rows, which its own state knows only by position."""
         rows: dict[int, int] = {}
         start, end = 0, len(self.names)
+        arrays = self.arrays.copy()
+        for row, whole in self.wholes.items():
+            arrays[row] = whole
         for own in (*self.optimizer_rows, range(end, end)):
-            between = self.arrays[start : own.start]
+            between = arrays[start : own.start]
             rows.update(zip(map(id, between), range(start, own.start), strict=True))
             start = own.stop
         return [

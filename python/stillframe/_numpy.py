@@ -57,14 +57,14 @@ def _strides(array: np.ndarray[Any, Any]) -> tuple[int, ...] | None:
 def _encode_array(encoder: Encoder, array: np.ndarray[Any, Any], path: str, depth: int) -> Any:
     dtype = (_checked_name(array.dtype, path), array.itemsize)
     strides = _strides(array)
-    layout = (dtype, array.shape, strides, HOST, False)
+    layout = (dtype, array.shape, strides, HOST, 0, None)
     index = encoder.add(path, layout, array.ctypes.data, array)
     if strides is None or has_gaps(array.shape, strides):
 
         def compact_unless_tied() -> None:
             if strides is None or not encoder.is_tied(index):
                 copy = array.copy()
-                layout = (dtype, array.shape, None, HOST, False)
+                layout = (dtype, array.shape, None, HOST, 0, None)
                 encoder.replace(index, layout, copy.ctypes.data, copy)
 
         encoder.last_steps.append(compact_unless_tied)

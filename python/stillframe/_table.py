@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 from . import _native
 
-# (dtype name, item bytes), shape, strides or None for row-major, device, whether it is stable
-Layout = tuple[tuple[str, int], Sequence[int], Sequence[int] | None, int, bool]
+STABLE, TRAINED = 1, 2  # sf_tensor_flags
+
+# A shard's whole shape, and where it starts in that
+Box = tuple[Sequence[int], Sequence[int]]
+# (dtype name, item bytes), shape, strides or None for row-major, device, flags, box
+Layout = tuple[tuple[str, int], Sequence[int], Sequence[int] | None, int, int, Box | None]
 
 _WORDS = ctypes.sizeof(_native.Tensor) // 8
 _NAME, _DATA = _native.Tensor.name.offset // 8, _native.Tensor.data.offset // 8
@@ -45,7 +49,7 @@ def overlapping(layouts: list[Layout], addresses: list[int]) -> set[int]:
     found: set[int] = set()
     furthest, reach = 0, (_native.HOST - 1, 0)
     for row in sorted(range(len(layouts)), key=lambda row: (layouts[row][3], addresses[row])):
-        (_, item_bytes), shape, strides, device, _ = layouts[row]
+        (_, item_bytes), shape, strides, device, _, _ = layouts[row]
         items = math.prod(shape) if strides is None else span(shape, strides)
         if items and (device, addresses[row]) < reach:
             found |= {row, furthest}
@@ -75,8 +79,8 @@ class Table:
         words[_NAME::_WORDS] = starts
         self._names, self._layouts, self._words = names, layouts, words
         self._pointed_to = [entries, text]
-        self.stable = [stable for _, _, _, _, stable in layouts]
-        self.devices = {device for _, _, _, device, _ in entries} - {_native.HOST}
+        self.stable = [flags & STABLE for _, _, _, _, flags, _ in layouts]
+        self.devices = {device for _, _, _, device, _, _ in entries} - {_native.HOST}
 
     def describes(self, names: list[str], layouts: list[Layout]) -> bool:
         return layouts == self._layouts and names == self._names
@@ -88,14 +92,16 @@ class Table:
 
 
 def _entry(layout: Layout) -> _native.Tensor:
-    (dtype, item_bytes), shape, strides, device, stable = layout
+    (dtype, item_bytes), shape, strides, device, flags, box = layout
     numbers = ctypes.c_int64 * len(shape)
     return _native.Tensor(
         dtype=dtype.encode(),
         shape=numbers(*shape),
         strides=None if strides is None else numbers(*strides),
+        global_shape=numbers(*box[0]) if box else None,
+        global_offset=numbers(*box[1]) if box else None,
         dimensions=len(shape),
         item_bytes=item_bytes,
         device=device,
-        flags=_native.TENSOR_STABLE if stable else 0,
+        flags=flags,
     )

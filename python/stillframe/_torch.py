@@ -11,8 +11,9 @@ from ._decode import Stored
 from ._encode import Encoder, Handler
 from ._errors import Error, UsageError, unstorable, warn
 from ._native import HOST
-from ._table import Layout, Memory, has_gaps, span
+from ._table import STABLE, Box, Layout, Memory, has_gaps, span
 from ._torch_composites import encode_composite, is_composite
+from ._torch_shards import box_of, is_dtensor
 
 NAME = "torch"
 Array = torch.Tensor
@@ -63,16 +64,18 @@ def why_not_writable(tensor: torch.Tensor) -> str | None:
 # ---- Saving ----
 
 
-def _add_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stable: bool) -> int | None:
+def _add_tensor(
+    encoder: Encoder, tensor: torch.Tensor, path: str, flags: int, box: Box | None
+) -> int | None:
     """The common case. None if this is not it."""
     try:
         dtype = REAL_DTYPES[tensor.dtype]
         if not tensor.is_contiguous() or tensor.is_neg():
             return None
         if tensor.is_cuda and NVIDIA:
-            layout = (dtype, tensor.shape, None, tensor.get_device(), stable)
+            layout = (dtype, tensor.shape, None, tensor.get_device(), flags, box)
         elif tensor.is_cpu:
-            layout = (dtype, tensor.shape, None, HOST, False)
+            layout = (dtype, tensor.shape, None, HOST, flags & ~STABLE, box)
         else:
             return None
         return encoder.add(path, layout, tensor.data_ptr(), tensor)
@@ -80,9 +83,9 @@ def _add_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stable: bool)
         return None
 
 
-def _row(tensor: torch.Tensor, stable: bool) -> tuple[Layout, int, torch.Tensor]:
-    layout = (_DESCRIBED[tensor.dtype], tensor.shape, tensor.stride(), tensor.get_device(), stable)
-    return layout, tensor.data_ptr(), tensor
+def _row(tensor: torch.Tensor, flags: int, box: Box | None) -> tuple[Layout, int, torch.Tensor]:
+    dtype, device = _DESCRIBED[tensor.dtype], tensor.get_device()
+    return (dtype, tensor.shape, tensor.stride(), device, flags, box), tensor.data_ptr(), tensor
 
 
 def _compacted(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,22 +99,25 @@ def _compacted(tensor: torch.Tensor) -> torch.Tensor:
         return whole.as_strided(raw.shape, raw.stride()).contiguous().view(tensor.dtype)
 
 
-def _add_unusual_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stable: bool) -> int:
+def _add_unusual_tensor(
+    encoder: Encoder, tensor: torch.Tensor, path: str, flags: int, box: Box | None
+) -> int:
     if tensor.is_meta:
         raise unstorable(path, "it is on the meta device and has no values. Materialise it first")
     if tensor.dtype not in _DESCRIBED or tensor.is_nested or tensor.layout != torch.strided:
         raise unstorable(path, "it is a quantized, nested or MKL-DNN tensor. Store plain tensors")
     if memory_of(tensor) is None:
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        tensor, stable = tensor if memory_of(tensor) else tensor.cpu(), False
+        tensor, flags = tensor if memory_of(tensor) else tensor.cpu(), flags & ~STABLE
     # What lies in the gaps belongs to others, who may change it at any time.
     gaps = has_gaps(tensor.shape, tensor.stride())
-    stable = stable and tensor.is_cuda and not gaps
-    index = encoder.add(path, *_row(tensor, stable))
+    if not tensor.is_cuda:
+        flags &= ~STABLE
+    index = encoder.add(path, *_row(tensor, 0 if gaps else flags, box))
 
     def compact_unless_tied() -> None:
         if not encoder.is_tied(index):
-            encoder.replace(index, *_row(_compacted(tensor), False))
+            encoder.replace(index, *_row(_compacted(tensor), 0, box))
 
     if gaps and not encoder.rehearsal:
         encoder.last_steps.append(compact_unless_tied)
@@ -121,12 +127,38 @@ def _add_unusual_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, stabl
 def _encode_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int) -> Any:
     kind = type(tensor)
     parameter = kind is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
-    stable = encoder.stable_parameters if parameter else encoder.stable
-    index = _add_tensor(encoder, tensor, path, stable)
+    flags = encoder.flags_of(tensor, parameter)
+    index = _add_tensor(encoder, tensor, path, flags, None)
     if index is None:
         if is_composite(tensor):
             return encode_composite(encoder, tensor, path, depth)
-        index = _add_unusual_tensor(encoder, tensor, path, stable)
+        index = _add_unusual_tensor(encoder, tensor, path, flags, None)
+    return _node(encoder, tensor, index, parameter)
+
+
+def _encode_shard(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int) -> Any:
+    found = box_of(tensor, path)
+    assert found
+    local, offset = found
+    if local.shape != tensor.shape and not (encoder.trained or encoder.rehearsal):
+        raise unstorable(
+            path,
+            "this process holds only a shard of it. Save it with a Checkpointer on every rank, or "
+            "gather it with full_tensor()",
+        )
+    parameter = isinstance(tensor, torch.nn.Parameter)
+    flags = encoder.flags_of(tensor, parameter)
+    box = (tensor.shape or (1,) * len(offset), offset)
+    index = _add_tensor(encoder, local, path, flags, box)
+    if index is None:
+        index = _add_unusual_tensor(encoder, local, path, flags, box)
+    encoder.wholes[index] = tensor
+    return _node(encoder, tensor, index, parameter)
+
+
+def _node(encoder: Encoder, tensor: torch.Tensor, index: int, parameter: bool) -> Any:
+    if parameter and encoder.rehearsal:
+        encoder.parameters.append(tensor)
     if encoder.in_module or not (parameter or tensor.requires_grad):
         return {"$tensor": index}
     return {"$tensor": index, "parameter": parameter, "requires_grad": tensor.requires_grad}
@@ -144,7 +176,7 @@ def handler_for(kind: type) -> Handler | None:
     if kind in (torch.Tensor, torch.nn.Parameter):
         return _encode_tensor
     if issubclass(kind, torch.Tensor):
-        return _encode_subclass
+        return _encode_shard if is_dtensor(kind) else _encode_subclass
     if kind is torch.Size:
         return lambda e, v, p, d: {"$torch": ["size", list(v)]}
     if kind is TorchVersion:

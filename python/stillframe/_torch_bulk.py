@@ -5,14 +5,15 @@ of the walk before are used again wherever the columns are the same.
 """
 
 from collections.abc import Mapping
-from itertools import chain, repeat
-from operator import and_, attrgetter, or_
+from itertools import chain
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
 
 from ._encode import Encoder, fits_json
-from ._table import Layout
+from ._native import HOST
+from ._table import STABLE, Layout
 from ._torch import NVIDIA, REAL_DTYPES
 
 _Tensor = torch.Tensor
@@ -27,15 +28,12 @@ def _are_plain(keys: list[Any]) -> bool:
 
 
 def _layouts(
-    kinds: list[type],
-    dtypes: list[torch.dtype],
-    shapes: list[torch.Size],
-    devices: list[int],
-    on_gpu: list[bool],
-    is_stable: dict[type, bool],
+    dtypes: list[torch.dtype], shapes: list[torch.Size], devices: list[int], flags: list[int]
 ) -> list[Layout]:
-    stable = map(and_, on_gpu, map(is_stable.__getitem__, kinds))
-    return list(zip(map(REAL_DTYPES.__getitem__, dtypes), shapes, repeat(None), devices, stable))
+    return [
+        (REAL_DTYPES[dtype], shape, None, device, flag & ~STABLE if device == HOST else flag, None)
+        for dtype, shape, device, flag in zip(dtypes, shapes, devices, flags, strict=True)
+    ]
 
 
 def _names(prefix: str, keys: list[Any], inner: list[Any] | None) -> list[str]:
@@ -61,12 +59,10 @@ def _add_all(encoder: Encoder, tensors: list[Any]) -> bool:
         addresses = list(map(_Tensor.data_ptr, tensors))
         encoder.layouts += encoder.remembered(
             _layouts,
-            kinds,
             list(map(attrgetter("dtype"), tensors)),
             list(map(attrgetter("shape"), tensors)),
             list(map(_Tensor.get_device, tensors)),
-            on_gpu,
-            {_Tensor: encoder.stable, torch.nn.Parameter: encoder.stable_parameters},
+            list(map(encoder.flags_of, tensors, [kind is not _Tensor for kind in kinds])),
         )
     except (KeyError, RuntimeError):
         return False

@@ -34,8 +34,8 @@ def take_apart(tensor: Any, path: str) -> Composite:
         parts = {"indices": tensor._indices(), "values": tensor._values()}
         return Composite(_SPARSE, parts, details | {"coalesced": tensor.is_coalesced()})
     kind = type(tensor)
-    if kind.__name__ in ("DTensor", "ShardedTensor"):
-        raise unstorable(path, "it is sharded, and this version serves one process. Gather it")
+    if kind.__name__ == "ShardedTensor":
+        raise unstorable(path, "it is a ShardedTensor. Use a DTensor, or gather it")
     if hasattr(tensor, "__tensor_flatten__"):
         names, context = tensor.__tensor_flatten__()
         parts = {name: getattr(tensor, name) for name in names}

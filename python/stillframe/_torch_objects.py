@@ -7,8 +7,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from ._encode import Encoder, Handler
+from ._encode import Encoder, Handler, fits_json
 from ._errors import UsageError, unstorable
+from ._table import TRAINED
 from ._torch_modules import module_state
 
 
@@ -26,6 +27,7 @@ def unwrapped(module: Any) -> Any:
 def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
     # Lazy and meta modules get their values later, so there is nothing to check yet.
     if encoder.rehearsal:
+        encoder.parameters += module.parameters()
         return None
     before, encoder.in_module = encoder.in_module, True
     node = encoder.encode(module_state(unwrapped(module)), path, depth + 1)
@@ -33,20 +35,30 @@ def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
     return node
 
 
+def _is_json_key(key: Any) -> bool:
+    return type(key) is str and "$" not in key and fits_json(key)
+
+
 def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -> Any:
     encoder.optimizers[path] = optimizer
     if encoder.rehearsal:
+        for group in getattr(optimizer, "param_groups", ()):
+            encoder.parameters += group["params"]
         return None
     state = optimizer.state_dict()
-    if type(state) is not dict or not {"state", "param_groups"} >= set(state):
+    if type(state) is not dict or not all(map(_is_json_key, state)):
         return encoder.encode(state, path, depth + 1)
+    # An optimizer that keeps more than the usual may also change its state at other times.
+    usual = {"state", "param_groups"} >= set(state)
+    flags = encoder.parameter_flags if usual else encoder.parameter_flags & TRAINED
     node, first = {}, len(encoder.names)
     for key, value in state.items():
         # Schedulers change the groups' tensors between optimizer steps.
-        encoder.stable = key == "state" and encoder.stable_parameters
+        encoder.flags = flags if key == "state" else 0
         node[key] = encoder.encode(value, f"{path}/{key}" if path else key, depth + 1)
-    encoder.stable = False
-    encoder.optimizer_rows.append(range(first, len(encoder.names)))
+    encoder.flags = 0
+    if usual:
+        encoder.optimizer_rows.append(range(first, len(encoder.names)))
     return node
 
 

@@ -1,0 +1,51 @@
+"""Finds the parameters that hold an infinity or a NaN, such as a mask of -inf."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ._torch_composites import is_composite
+from ._torch_shards import is_dtensor
+
+_PIECE_ITEMS = 2**20
+
+
+def non_finite(parameters: list[Any]) -> list[Any]:
+    """Waits once for each device."""
+    by_device: defaultdict[torch.device, list[tuple[Any, torch.Tensor]]] = defaultdict(list)
+    for parameter in {id(parameter): parameter for parameter in parameters}.values():
+        values = parameter._local_tensor if is_dtensor(type(parameter)) else parameter
+        if _has_values(values):
+            values = values.detach()
+            by_device[values.device] += ((parameter, finite) for finite in _verdicts(values))
+    found = []
+    for pairs in by_device.values():
+        verdicts = torch.stack([finite for _, finite in pairs]).tolist()
+        found += [owner for (owner, _), finite in zip(pairs, verdicts, strict=True) if not finite]
+    return found
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(tensor) or is_composite(tensor) or tensor.is_meta:
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    # Four-bit floats are all finite, and FSDP frees the memory under some parameters.
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    has_memory = tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+    return inexact and "float4" not in str(tensor.dtype) and has_memory
+
+
+def _verdicts(values: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Scalars, all true if it is finite. The extremes carry any NaN, and need no temporary."""
+    if values.is_complex():
+        values = torch.view_as_real(values.conj() if values.is_conj() else values)
+    if values.element_size() > 1:
+        yield torch.stack([values.amin(), values.amax()]).isfinite().all()
+    elif values.numel() <= _PIECE_ITEMS:
+        yield from _verdicts(values.float())
+    else:
+        for half in values.chunk(2, values.shape.index(max(values.shape))):
+            yield from _verdicts(half)

@@ -9,7 +9,7 @@
 enum kind { FLAG, TEXT, NUMBER, BYTES, LIST };
 
 static const struct known_option {
-    enum option_flag flag;
+    uint64_t flag;
     enum kind kind;
     const char *name, *value, *help;
     size_t offset;
@@ -63,6 +63,18 @@ static const struct known_option {
      .offset = AT(size)},
     {OPTION_GPU, NUMBER, "gpu", "N", "move this GPU's memory, by GPUDirect or not at all", AT(gpu),
      0, SF_MAX_DEVICES - 1},
+    {OPTION_MAX_RESTARTS, NUMBER, "max-restarts", "N", "in all (no limit); 0 never restarts",
+     AT(run.max_restarts), 0, INT64_MAX},
+    {OPTION_MEMORY_EVERY, NUMBER, "memory-every", "N",
+     "steps between snapshots in memory (as often as is cheap)", AT(run.memory_every), 1,
+     INT64_MAX},
+    {OPTION_NO_MEMORY, FLAG, "no-memory", .help = "keep no snapshots in memory"},
+    {OPTION_HANG_AFTER, NUMBER, "hang-after", "SECONDS",
+     "restart after this long between steps (learned); 0 never", AT(run.hang_seconds), 0,
+     INT64_MAX},
+    {OPTION_GRACE, NUMBER, "grace", "SECONDS",
+     "from SIGTERM to SIGKILL, for what the job leaves behind (10)", AT(run.grace_seconds), 0,
+     86400},
     {OPTION_JSON, FLAG, "json", .help = "print JSON"},
     {OPTION_HELP, FLAG, "help", .help = "print this help"},
 };
@@ -134,10 +146,13 @@ static int take_operands(const struct command *command, size_t count, char **wor
         return refuse(command, "--all removes everything, and takes no choice of snapshots");
     if (arguments->given & OPTION_ACCEPT_LOSS && !(arguments->given & OPTION_REPLACE))
         return refuse(command, "--accept-loss needs --replace");
+    if (arguments->given & OPTION_NO_MEMORY && arguments->given & OPTION_MEMORY_EVERY)
+        return refuse(command, "give --no-memory or --memory-every, not both");
+    arguments->run.command = words;
     arguments->mirror.replace = arguments->given & OPTION_REPLACE;
     arguments->mirror.accept_loss = arguments->given & OPTION_ACCEPT_LOSS;
     arguments->server.mirror = arguments->mirror;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < sf_min(count, SF_COUNT(arguments->operands)); i++)
         arguments->operands[i] = words[i];
     arguments->server.plain_data = arguments->given & OPTION_PLAIN_DATA;
     return -1;
@@ -153,8 +168,11 @@ int parse_arguments(const struct command *command, int count, char **words,
             options[used++] =
                 (struct option){known[i].name, known[i].value != NULL, NULL, FIRST_CODE + (int)i};
 
-    *arguments = (struct arguments){.selector.step = -1, .server = SF_SERVER_OPTIONS_DEFAULT};
-    for (int code; (code = getopt_long(count, words, ":h", options, NULL)) != -1;) {
+    *arguments = (struct arguments){
+        .selector.step = -1, .server = SF_SERVER_OPTIONS_DEFAULT, .run = SF_RUN_OPTIONS_DEFAULT};
+    /* With the plus, options end at the first operand: those after it are the job's. */
+    const char *letters = command->run_job ? "+:h" : ":h";
+    for (int code; (code = getopt_long(count, words, letters, options, NULL)) != -1;) {
         if (code == ':')
             return refuse(command, "%s needs a value", words[optind - 1]);
         if (code == '?' && optopt > 0 && optopt < FIRST_CODE)

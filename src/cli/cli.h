@@ -2,6 +2,7 @@
 #ifndef SF_CLI_CLI_H
 #define SF_CLI_CLI_H
 
+#include "run/supervisor.h"
 #include "server/server.h"
 #include "store/checkup.h"
 #include "store/choice.h"
@@ -10,58 +11,67 @@
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
-enum option_flag {
-    OPTION_JSON = 1 << 0,
-    OPTION_STEP = 1 << 1,
-    OPTION_TAG = 1 << 2,
-    OPTION_KEEP = 1 << 3,
-    OPTION_KEEP_EVERY = 1 << 4,
-    OPTION_ABANDONED = 1 << 5,
-    OPTION_DAMAGED = 1 << 6,
-    OPTION_DRY_RUN = 1 << 7,
-    OPTION_HELP = 1 << 8,
-    OPTION_LISTEN = 1 << 9,
-    OPTION_DRIVE = 1 << 10,
-    OPTION_COPIES = 1 << 11,
-    OPTION_KEYS = 1 << 12,
-    OPTION_METRICS = 1 << 13,
-    OPTION_POOL = 1 << 14,
-    OPTION_RDMA = 1 << 15,
-    OPTION_TRAFFIC_CLASS = 1 << 16,
-    OPTION_PLAIN_DATA = 1 << 17,
-    OPTION_TIMEOUT = 1 << 18,
-    OPTION_CLIENTS = 1 << 19,
-    OPTION_SIZE = 1 << 20,
-    OPTION_GPU = 1 << 21,
-    OPTION_REPLACE = 1 << 22,
-    OPTION_ACCEPT_LOSS = 1 << 23,
-    OPTION_HOST = 1 << 24,
-    OPTION_SCRUB_RATE = 1 << 25,
-    OPTION_SCRUB_EVERY = 1 << 26,
-    OPTION_ALL = 1 << 27,
-};
+/* Macros, since an enum holds only 31 flags. */
+#define OPTION_BIT(number) ((uint64_t)1 << (number))
+#define OPTION_JSON OPTION_BIT(0)
+#define OPTION_STEP OPTION_BIT(1)
+#define OPTION_TAG OPTION_BIT(2)
+#define OPTION_KEEP OPTION_BIT(3)
+#define OPTION_KEEP_EVERY OPTION_BIT(4)
+#define OPTION_ABANDONED OPTION_BIT(5)
+#define OPTION_DAMAGED OPTION_BIT(6)
+#define OPTION_DRY_RUN OPTION_BIT(7)
+#define OPTION_HELP OPTION_BIT(8)
+#define OPTION_LISTEN OPTION_BIT(9)
+#define OPTION_DRIVE OPTION_BIT(10)
+#define OPTION_COPIES OPTION_BIT(11)
+#define OPTION_KEYS OPTION_BIT(12)
+#define OPTION_METRICS OPTION_BIT(13)
+#define OPTION_POOL OPTION_BIT(14)
+#define OPTION_RDMA OPTION_BIT(15)
+#define OPTION_TRAFFIC_CLASS OPTION_BIT(16)
+#define OPTION_PLAIN_DATA OPTION_BIT(17)
+#define OPTION_TIMEOUT OPTION_BIT(18)
+#define OPTION_CLIENTS OPTION_BIT(19)
+#define OPTION_SIZE OPTION_BIT(20)
+#define OPTION_GPU OPTION_BIT(21)
+#define OPTION_REPLACE OPTION_BIT(22)
+#define OPTION_ACCEPT_LOSS OPTION_BIT(23)
+#define OPTION_HOST OPTION_BIT(24)
+#define OPTION_SCRUB_RATE OPTION_BIT(25)
+#define OPTION_SCRUB_EVERY OPTION_BIT(26)
+#define OPTION_ALL OPTION_BIT(27)
+#define OPTION_MAX_RESTARTS OPTION_BIT(28)
+#define OPTION_MEMORY_EVERY OPTION_BIT(29)
+#define OPTION_NO_MEMORY OPTION_BIT(30)
+#define OPTION_HANG_AFTER OPTION_BIT(31)
+#define OPTION_GRACE OPTION_BIT(32)
 
 struct arguments {
     const char *operands[2];
-    unsigned given; /* option flags */
+    uint64_t given; /* option flags */
     struct sf_selector selector;
     uint64_t keep, keep_every, clients, size, gpu;
     struct sf_mirror_options mirror;
     struct sf_server_options server;
+    struct sf_run_options run;
 };
 
 struct command {
     const char *name, *operands, *summary, *details;
     size_t least_operands, most_operands;
-    unsigned options;
+    uint64_t options;
     /* `catalog` lists the first location. Damage that was found and printed sets `damaged`. */
     sf_status (*run)(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged);
     /* Instead, for a command that is about no run. */
     sf_status (*run_alone)(const struct arguments *arguments, bool *failed);
+    /* Instead, for a command whose operands are another program and its arguments. */
+    sf_status (*run_job)(const struct arguments *arguments, int *exit_status);
 };
 
 extern const struct command ls_command, show_command, verify_command, repair_command, prune_command,
-    cp_command, format_command, serve_command, keygen_command, doctor_command, bench_command;
+    cp_command, format_command, serve_command, keygen_command, doctor_command, bench_command,
+    run_command;
 
 /* Returns -1 to go on, or the exit status. */
 int parse_arguments(const struct command *command, int count, char **words,

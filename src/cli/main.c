@@ -3,9 +3,10 @@
 #include <errno.h>
 #include <string.h>
 
-static const struct command *const commands[] = {
-    &ls_command,     &show_command,  &verify_command, &repair_command, &prune_command, &cp_command,
-    &format_command, &serve_command, &keygen_command, &doctor_command, &bench_command};
+static const struct command *const commands[] = {&ls_command,     &show_command,  &verify_command,
+                                                 &repair_command, &prune_command, &cp_command,
+                                                 &format_command, &serve_command, &keygen_command,
+                                                 &doctor_command, &bench_command, &run_command};
 
 static void print_usage(FILE *stream)
 {
@@ -43,8 +44,10 @@ static int run(const struct command *command, int count, char **words)
         return exit_status;
 
     bool damaged = false;
-    sf_status status = command->run ? run_on_catalog(command, &arguments, &damaged)
-                                    : command->run_alone(&arguments, &damaged);
+    exit_status = 0;
+    sf_status status = command->run       ? run_on_catalog(command, &arguments, &damaged)
+                       : command->run_job ? command->run_job(&arguments, &exit_status)
+                                          : command->run_alone(&arguments, &damaged);
     if (status == SF_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = sf_fail_errno(errno, "cannot write the output");
     if (status != SF_OK) {
@@ -52,7 +55,7 @@ static int run(const struct command *command, int count, char **words)
         print_text(stderr, sf_error_message());
         fputc('\n', stderr);
     }
-    return status != SF_OK || damaged ? EXIT_FAILED : 0;
+    return status != SF_OK || damaged ? EXIT_FAILED : exit_status;
 }
 
 int main(int count, char **words)

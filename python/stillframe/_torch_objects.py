@@ -1,14 +1,14 @@
-"""Reading the state of PyTorch's modules, optimizers and data loaders."""
+"""Reading the state of PyTorch's modules and optimizers."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader
 
+from . import _torch_loaders
 from ._encode import Encoder, Handler, fits_json
-from ._errors import UsageError, unstorable
+from ._errors import UsageError
 from ._table import TRAINED
 from ._torch_modules import module_state
 
@@ -62,22 +62,12 @@ def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -
     return node
 
 
-def _refuse_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
-    raise unstorable(
-        path,
-        "a DataLoader does not know its position. Use StatefulDataLoader, from "
-        "torchdata.stateful_dataloader",
-    )
-
-
 def handler_for(kind: type) -> Handler | None:
     if issubclass(kind, torch.nn.Module):
         return _encode_module
     if issubclass(kind, torch.optim.Optimizer):
         return _encode_optimizer
-    if issubclass(kind, DataLoader) and not hasattr(kind, "state_dict"):
-        return _refuse_loader
-    return None
+    return _torch_loaders.handler_for(kind)
 
 
 def before_optimizer_steps(fence: Callable[[], None]) -> Callable[[], None]:

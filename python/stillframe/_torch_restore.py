@@ -1,4 +1,4 @@
-"""Restoring PyTorch's modules and data loaders in place."""
+"""Restoring PyTorch's modules in place."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._decode import Stored
+from ._torch_loaders import plan_loader
 from ._torch_modules import module_state
 from ._torch_objects import unwrapped
 from ._torch_optimizer import plan_optimizer
@@ -87,21 +88,10 @@ def _resizes_itself(module: Any, name: Any, live: torch.Tensor, saved: Any) -> b
     )
 
 
-def _plan_loader(restore: "Restore", loader: Any, saved: Any, path: str) -> None:
-    planned = restore.adopt(None, saved)
-
-    def load() -> None:
-        loader.load_state_dict(restore.finished(planned))
-        # This makes the iterator now. Made later, it would draw from the restored random state.
-        loader.state_dict()
-
-    restore.afterwards(path, load)
-
-
 def planner_for(live: Any, saved: Any) -> Callable[..., None] | None:
     if isinstance(live, torch.nn.Module):
         return _plan_module
     if isinstance(live, torch.optim.Optimizer):
         usual = not isinstance(saved, dict) or {"state", "param_groups"} <= saved.keys()
         return plan_optimizer if usual else None
-    return _plan_loader if isinstance(live, DataLoader) else None
+    return plan_loader if isinstance(live, DataLoader) else None

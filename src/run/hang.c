@@ -4,7 +4,7 @@
 #define HOUR 3600.0
 
 /* Looks are far closer than this, unless the supervisor itself was suspended. */
-#define LONGEST_LOOK 5.0
+#define LONGEST_LOOK 1.0
 
 /* Work pays off idleness at this rate, so a logger that wakes now and then hides no hang. */
 #define WORK_WEIGHT 4.0
@@ -82,6 +82,7 @@ enum sf_hang sf_hang_judge(struct sf_hang_watch *watch, const struct sf_sighting
     double frozen_limit = patience * larger(5, 20 * watch->typical_gap);
     if (watch->frozen > (watch->fixed_limit > 0 ? watch->fixed_limit : frozen_limit))
         return SF_HUNG_FROZEN;
-    return seen->training || seen->stopping ? judge_training(watch, patience)
-                                            : judge_waiting(watch, patience);
+    enum sf_hang hang = seen->training || seen->stopping ? judge_training(watch, patience)
+                                                         : judge_waiting(watch, patience);
+    return hang && seen->frozen ? SF_HUNG_FROZEN : hang;
 }

@@ -38,10 +38,10 @@ static void keep_event(const struct sf_run_options *options, const struct sf_run
     last_event = *event;
 }
 
-static int supervise(char *role)
+static int supervise(const char *role)
 {
     struct sf_run_options options = SF_RUN_OPTIONS_DEFAULT;
-    options.command = (char *[]){"/proc/self/exe", role, NULL};
+    options.command = (char *[]){"/proc/self/exe", (char *)role, NULL};
     options.max_restarts = 1;
     options.report = keep_event;
     int exit_status;

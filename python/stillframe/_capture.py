@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import json
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,10 +11,10 @@ from typing import Any
 from . import _frameworks, _native
 from ._encode import Encoder, Memo
 from ._errors import UsageError, unstorable
+from ._json import Rendered, to_json
 from ._table import Table
 
 _MAX_EXTRA_BYTES = 4 * 2**20
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @contextmanager
@@ -61,9 +60,16 @@ def encode_extra(extra: Any) -> bytes | None:
         raise unstorable(
             encoder.names[0], "extra holds plain values. Use .item(), or put it in the state"
         )
-    text = _to_json(tree).encode()
+    text = to_json(tree).encode()
     if len(text) > _MAX_EXTRA_BYTES:
         raise unstorable("extra", "it is larger than the limit of 4 MiB. Put it in the state")
+    return text
+
+
+def _rendered(encoder: Encoder, name: str, random: Any) -> Rendered:
+    """Most programs leave most generators alone, and their states are long."""
+    text: Rendered = encoder.recall(name, random) or Rendered(random)
+    encoder.note(name, random, text)
     return text
 
 
@@ -103,6 +109,7 @@ class Capture:
         """The result is valid while the encoder lives, and until the next call."""
         encoder.earlier_memo, self._memo = self._memo, encoder.memo
         encoder.excused = frozenset(self._excused)
+        random = random and {name: _rendered(encoder, name, part) for name, part in random.items()}
         document = {"stillframe": 1, "state": encoder.encode_all(state), "random": random}
         if encoder.optimizers:
             document["optimizers"] = encoder.describe_optimizers()
@@ -111,7 +118,7 @@ class Capture:
             table = self._table = Table(encoder.names, encoder.layouts)
         tensors = table.point_at(encoder.addresses)
         return _native.State(
-            tensors, len(encoder.names), _to_json(document).encode(), extra, self.streams()
+            tensors, len(encoder.names), to_json(document).encode(), extra, self.streams()
         )
 
     def hold(self, encoder: Encoder, in_place: list[Any]) -> None:
@@ -139,7 +146,10 @@ class Capture:
 
     def in_place(self) -> list[Any]:
         """The last snapshot's stable storages, if all are still allocated where they were."""
-        storages = self._held or list(map(weakref.ref.__call__, self._watched))
-        if not self._current or not storages or type(None) in map(type, storages):
+        if not self._current or not self._watched:
             return []
-        return storages if _places(storages) == self._places else []
+        storages = self._held or [watched() for watched in self._watched]
+        try:
+            return storages if _places(storages) == self._places else []
+        except (AttributeError, TypeError):  # one has died, and is None
+            return []

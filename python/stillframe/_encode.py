@@ -8,10 +8,11 @@ from typing import Any
 
 from . import _frameworks
 from ._errors import unstorable
+from ._json import Rendered, fits_json
 from ._table import STABLE, TRAINED, Layout, overlapping
 
 MAX_DEPTH = 100
-_MANY = 6
+MANY = 6
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
 
 # Takes the encoder, the value, its path and its depth.
@@ -70,38 +71,35 @@ class Encoder:
         self.layouts[index], self.addresses[index] = layout, address
         self.arrays.append(array)
 
+    def recall(self, subject: Any, facts: Any) -> Any:
+        """What the walk before noted at this row, if the facts are the same. Else None."""
+        known = self.earlier_memo.get((subject, len(self.names)))
+        return known[1] if known and known[0] == facts else None
+
+    def note(self, subject: Any, facts: Any, result: Any) -> None:
+        """For the next walk. Neither part may refer to the state, which must be free to die."""
+        self.memo[subject, len(self.names)] = facts, result
+
     def remembered(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """function(*arguments), or the walk before's result if it had the same at this row."""
-        where = (function, len(self.names))
-        known = self.earlier_memo.get(where)
-        if not known or known[0] != arguments:
-            known = (arguments, function(*arguments))
-        self.memo[where] = known
-        return known[1]
+        result = self.recall(function, arguments) or function(*arguments)
+        self.note(function, arguments, result)
+        return result
 
     def describe_optimizers(self) -> Any:
         """Each one's class and its parameters' rows, which its own state knows only by position."""
-        rows: dict[int, int] = {}
-        start, end = 0, len(self.names)
-        arrays = self.arrays.copy()
+        arrays = self.arrays.copy() if self.wholes else self.arrays
         for row, whole in self.wholes.items():
             arrays[row] = whole
+        start, end, others = 0, len(self.names), []
         for own in (*self.optimizer_rows, range(end, end)):
-            between = arrays[start : own.start]
-            rows.update(zip(map(id, between), range(start, own.start), strict=True))
+            others.append((start, list(map(id, arrays[start : own.start]))))
             start = own.stop
-        return [
-            {
-                "path": path.encode(errors="surrogatepass").hex(),
-                "class": f"{type(optimizer).__module__}.{type(optimizer).__qualname__}",
-                "parameters": [
-                    row
-                    for group in optimizer.param_groups
-                    for row in map(rows.get, map(id, group["params"]))
-                ],
-            }
+        optimizers = [
+            (path, type(optimizer), parameter_ids(optimizer))
             for path, optimizer in self.optimizers.items()
         ]
+        return self.remembered(_optimizers_node, optimizers, others)
 
     def is_tied(self, index: int) -> bool:
         """Whether a tensor with gaps overlaps another. Only for the last steps."""
@@ -110,7 +108,7 @@ class Encoder:
         return index in self._tied
 
     def items(self, values: Any, path: str, depth: int) -> list[Any]:
-        prefix = _prefix(path, depth)
+        prefix = prefix_of(path, depth)
         return [
             _handlers[type(value)](self, value, f"{prefix}{index}", depth + 1)
             for index, value in enumerate(values)
@@ -118,8 +116,8 @@ class Encoder:
 
     def mapping(self, values: Mapping[Any, Any], path: str, depth: int) -> Any:
         """A JSON object if the keys allow it, or else pairs."""
-        prefix = _prefix(path, depth)
-        if len(values) >= _MANY and depth + 1 < MAX_DEPTH and _frameworks.if_in_use("torch"):
+        prefix = prefix_of(path, depth)
+        if len(values) >= MANY and depth + 1 < MAX_DEPTH and _frameworks.if_in_use("torch"):
             node = _frameworks.named("torch_bulk").encode(self, values, prefix)
             if node:
                 return node
@@ -144,7 +142,7 @@ class Encoder:
 _ONLY_TEXT = {str}
 
 
-def _prefix(path: str, depth: int) -> str:
+def prefix_of(path: str, depth: int) -> str:
     if depth >= MAX_DEPTH:
         raise unstorable(
             f"{path[:200]}...", f"it nests deeper than {MAX_DEPTH} levels. Does it hold itself?"
@@ -152,9 +150,22 @@ def _prefix(path: str, depth: int) -> str:
     return path + "/" if path else ""
 
 
-def fits_json(text: str) -> bool:
-    """Strict JSON parsers refuse zero bytes and lone surrogates."""
-    return "\0" not in text and (text.isascii() or text.encode(errors="replace").decode() == text)
+def parameter_ids(optimizer: Any) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in optimizer.param_groups]
+
+
+def _optimizers_node(optimizers: list[Any], others: list[tuple[int, list[int]]]) -> Rendered:
+    rows = {which: row for start, ids in others for row, which in enumerate(ids, start)}
+    return Rendered(
+        [
+            {
+                "path": path.encode(errors="surrogatepass").hex(),
+                "class": f"{kind.__module__}.{kind.__qualname__}",
+                "parameters": [rows.get(which) for group in groups for which in group],
+            }
+            for path, kind, groups in optimizers
+        ]
+    )
 
 
 def _float(value: float) -> Any:
@@ -163,7 +174,12 @@ def _float(value: float) -> Any:
 
 def _ordered_dict(encoder: Encoder, value: OrderedDict[Any, Any], path: str, depth: int) -> Any:
     node = {"$ordered": encoder.mapping(value, path, depth)}
-    # PyTorch hangs its modules' versions on a state_dict. Nearly all are 1, so those go by name.
+    return node | versions_node(encoder, value, path, depth)
+
+
+def versions_node(encoder: Encoder, value: Any, path: str, depth: int) -> dict[str, Any]:
+    """PyTorch hangs its modules' versions on a state_dict. Nearly all are 1, so go by name."""
+    node: dict[str, Any] = {}
     versions = getattr(value, "_metadata", None)
     if isinstance(versions, dict):
         usual = {"version": 1}
@@ -205,7 +221,7 @@ def _object(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
             "it into tensors, numbers, strings, lists and dicts, or give it state_dict() and "
             "load_state_dict()",
         )
-    _prefix(path, depth)
+    prefix_of(path, depth)
     return None if encoder.rehearsal else encoder.encode(stateful.get(), path, depth + 1)
 
 
@@ -222,6 +238,7 @@ class _Handlers(dict[type, Handler]):
 _handlers = _Handlers(
     {
         type(None): lambda e, v, p, d: v,
+        Rendered: lambda e, v, p, d: v,
         bool: lambda e, v, p, d: v,
         int: lambda e, v, p, d: v if -(2**63) <= v < 2**63 else {"$int": hex(v)},
         float: lambda e, v, p, d: _float(v),

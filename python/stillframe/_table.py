@@ -78,16 +78,23 @@ class Table:
             address += len(name) + 1
         words[_NAME::_WORDS] = starts
         self._names, self._layouts, self._words = names, layouts, words
+        self._addresses: list[int] = []
         self._pointed_to = [entries, text]
         self.stable = [flags & STABLE for _, _, _, _, flags, _ in layouts]
         self.devices = {device for _, _, _, device, _, _ in entries} - {_native.HOST}
 
     def describes(self, names: list[str], layouts: list[Layout]) -> bool:
-        return layouts == self._layouts and names == self._names
+        if layouts != self._layouts or names != self._names:
+            return False
+        # The next walk's items are likely these very objects, which compare at once.
+        self._names, self._layouts = names, layouts
+        return True
 
     def point_at(self, addresses: list[int]) -> int:
         """Returns the array's address."""
-        self._words[_DATA::_WORDS] = array("Q", addresses)
+        if addresses != self._addresses:
+            self._words[_DATA::_WORDS] = array("Q", addresses)
+            self._addresses = addresses
         return self._words.buffer_info()[0]
 
 

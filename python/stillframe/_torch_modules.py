@@ -53,3 +53,45 @@ def _add(module: Any, prefix: str, state: Any, versions: _Versions) -> None:
     for name, child in own["_modules"].items():
         if child is not None:
             _add(child, f"{prefix}{name}.", state, versions)
+
+
+def outline(module: Any) -> tuple[list[Any], list[Any]] | None:
+    """All that decides the keys and versions in module_state(), and then its values.
+
+    It is quicker, since it builds no name. None if any module saves in its own way.
+    """
+    words: list[Any] = []
+    tensors: list[Any] = []
+    return (words, tensors) if _trace(module, words, tensors, _Versions()) else None
+
+
+def _trace(module: Any, words: list[Any], tensors: list[Any], versions: _Versions) -> bool:
+    version, own = versions[type(module)], module.__dict__
+    if (
+        version is None
+        or own["_state_dict_hooks"]
+        or own["_state_dict_pre_hooks"]
+        or "state_dict" in own
+        or "_save_to_state_dict" in own
+        or "_version" in own
+    ):
+        return False
+    words.append(version)
+    if parameters := own["_parameters"]:
+        for name, parameter in parameters.items():
+            if parameter is not None:
+                words.append(name)
+                tensors.append(parameter)
+    if buffers := own["_buffers"]:
+        for name, buffer in buffers.items():
+            if buffer is not None and name not in own["_non_persistent_buffers_set"]:
+                words.append(name)
+                tensors.append(buffer)
+    if children := own["_modules"]:
+        for name, child in children.items():
+            if child is not None:
+                words.append(name)
+                if not _trace(child, words, tensors, versions):
+                    return False
+    words.append(None)
+    return True

@@ -1,16 +1,18 @@
 """Reading the state of PyTorch's modules and optimizers."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _torch_loaders
-from ._encode import Encoder, Handler, fits_json
+from . import _frameworks, _torch_loaders
+from ._encode import MANY, MAX_DEPTH, Encoder, Handler, parameter_ids, prefix_of, versions_node
 from ._errors import UsageError
+from ._json import Rendered, fits_json
 from ._table import TRAINED
-from ._torch_modules import module_state
+from ._torch_modules import module_state, outline
 
 
 def unwrapped(module: Any) -> Any:
@@ -30,9 +32,61 @@ def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
         encoder.parameters += module.parameters()
         return None
     before, encoder.in_module = encoder.in_module, True
-    node = encoder.encode(module_state(unwrapped(module)), path, depth + 1)
+    module, depth = unwrapped(module), depth + 1
+    node = _encode_ordinary_module(encoder, module, path, depth)
+    node = node or encoder.encode(module_state(module), path, depth)
     encoder.in_module = before
     return node
+
+
+def _encode_ordinary_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
+    """With the names of the walk before, while its outline is the same. None if it is unusual."""
+    words, tensors = outline(module) or ([], [])
+    if len(tensors) < MANY or depth + 2 >= MAX_DEPTH:
+        return None
+    bulk, facts = _frameworks.named("torch_bulk"), (path, words)
+    known = encoder.recall(outline, facts)
+    if not known:
+        state = module_state(module)
+        keys = list(state)
+        if len(keys) != len(tensors) or not bulk.are_plain(keys):
+            return None
+        names, node = bulk.names_and_node(len(encoder.names), prefix_of(path, depth), keys)
+        known = names, Rendered({"$ordered": node} | versions_node(encoder, state, path, depth))
+    encoder.note(outline, facts, known)
+    return known[1] if bulk.add_rows(encoder, tensors, known[0]) else None
+
+
+def _optimizer_state(encoder: Encoder, optimizer: Any) -> Any:
+    """Its state_dict(). PyTorch's own only numbers the parameters, as the walk before did."""
+    own = vars(optimizer)
+    if (
+        type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        or "state_dict" in own
+        or own.get("_optimizer_state_dict_pre_hooks", True)
+        or own.get("_optimizer_state_dict_post_hooks", True)
+    ):
+        return optimizer.state_dict()
+    owners = list(map(id, optimizer.state))
+    keys, numbers = encoder.remembered(_numbering, parameter_ids(optimizer), owners)
+    if keys is None:
+        return optimizer.state_dict()
+    return {
+        "state": dict(zip(keys, optimizer.state.values(), strict=True)),
+        "param_groups": [
+            {key: value for key, value in group.items() if key != "params"} | {"params": params}
+            for group, params in zip(optimizer.param_groups, numbers, strict=True)
+        ],
+    }
+
+
+def _numbering(groups: list[list[int]], owners: list[int]) -> tuple[list[int] | None, list[Any]]:
+    """The state's keys and each group's "params". No keys if they are not just the parameters'."""
+    numbers = {which: number for number, which in enumerate(chain.from_iterable(groups))}
+    if len(numbers) < sum(map(len, groups)) or not numbers.keys() >= set(owners):
+        return None, []
+    params = [Rendered([numbers[which] for which in group]) for group in groups]
+    return [numbers[which] for which in owners], params
 
 
 def _is_json_key(key: Any) -> bool:
@@ -45,7 +99,7 @@ def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -
         for group in getattr(optimizer, "param_groups", ()):
             encoder.parameters += group["params"]
         return None
-    state = optimizer.state_dict()
+    state = _optimizer_state(encoder, optimizer)
     if type(state) is not dict or not all(map(_is_json_key, state)):
         return encoder.encode(state, path, depth + 1)
     # An optimizer that keeps more than the usual may also change its state at other times.

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 import multiprocessing
 import os
 
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from rows import walk
 from stillframe._capture import Capture
-from stillframe._torch_shards import box_of
+from stillframe._torch_shards import _Cut, _start, box_of
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -97,6 +98,36 @@ def test_fsdp_over_tensor_parallelism(tmp_path):
                     moment = found.named[f"optim/state/{index}/exp_avg"]
                     assert (moment.global_offset, moment.flags) == (row.global_offset, 2)
                 assert found.document["optimizers"][0]["parameters"] == list(range(6))
+
+    on_ranks(tmp_path, check)
+
+
+def test_a_strided_shard_on_a_larger_mesh_starts_where_fsdp_cut_it():
+    def chunk(items, count, which):
+        return [*items.chunk(count), *[items[:0]] * count][which]
+
+    for size, dp, tp in itertools.product(range(1, 40), (3, 4), (2, 3)):
+        for dp_rank, tp_rank in itertools.product(range(dp), range(tp)):
+            local = chunk(chunk(torch.arange(size), tp, tp_rank), dp, dp_rank).tolist()
+            cuts = [_Cut(dp, dp_rank, tp), _Cut(tp, tp_rank, 1)]
+            assert _start(size, len(local), cuts) == (local[0] if local else 0)
+
+
+def test_a_later_walk_sees_a_shard_change(tmp_path):
+    def check(mesh):
+        def placed(*placements):
+            return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+        whole, capture = torch.randn(4, 4), Capture()
+        shards = {name: placed(Shard(0), Shard(1)) for name in "abcdef"}
+        walk({"s": shards}, capture)
+        for other in (placed(Shard(1), Shard(0)), torch.ones(2, 2), placed(Shard(0), Shard(1))):
+            shards["c"] = other
+            assert walk({"s": shards}, capture).rows == walk({"s": shards}).rows
+        assert_is_box(walk({"s": shards}, capture).named["s/c"], other, whole)
+        shards["c"] = DTensor.from_local(torch.ones(2, 2), mesh, [Partial(), Shard(0)])
+        with pytest.raises(stillframe.Error, match=r"s/c.*Partial"):
+            walk({"s": shards}, capture)
 
     on_ranks(tmp_path, check)
 

@@ -78,6 +78,7 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
                                .remove_damaged = arguments->given & OPTION_DAMAGED,
                                .remove_all = arguments->given & OPTION_ALL};
     *damaged = false;
+    /* Both read it. Only the second sees every copy, but it checks columns, and not chunks. */
     if (!policy.remove_all) {
         SF_TRY(verify_first(catalog, policy.remove_damaged));
         SF_TRY(sf_check_newest_has_copies(catalog));

@@ -24,7 +24,7 @@ sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *seg
     sf_unlock(&server->monitor);
     if (status != SF_OK) {
         free(handle);
-        segment->volume->ops->leave(segment);
+        sf_segment_leave(segment);
     }
     return status;
 }
@@ -85,10 +85,7 @@ static sf_status check_transfer(const struct sf_handle *handle, bool write,
                        "a transfer is a multiple of 4096 bytes, up to 8 MiB, at such an offset");
     if (write && !handle->writable)
         return sf_fail(SF_INVALID, "%s is not open for writing", segment->name);
-    if (transfer->offset <= segment->size && transfer->size <= segment->size - transfer->offset)
-        return SF_OK;
-    return write ? sf_fail(SF_INVALID, "a write lies outside %s", segment->name)
-                 : sf_fail(SF_DAMAGED, "%s is cut short", segment->name);
+    return sf_segment_check_range(segment, write, transfer->offset, transfer->size);
 }
 
 sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, bool write,

@@ -51,6 +51,7 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     SF_TRY(sf_check_run(run, directory));
     snprintf(path, sizeof path, "%s/%s", tenant->name, directory);
     bool may_create = create && !session->pass->read_only;
+    /* A writer looks first too, or a run on a failing drive would be made anew on the others. */
     sf_status status = store->ops->open_folder(store, path, SF_VOLUME_EXISTING, &session->volume);
     if (status == SF_NOT_FOUND && !may_create)
         return sf_fail(status,
@@ -152,7 +153,7 @@ void sf_session_end(struct sf_connection *connection)
     sf_unlock(&server->monitor);
     /* Unsealed segments stay, since the client may come back to finish them. */
     while (session->handles) {
-        session->volume->ops->leave(session->handles->segment);
+        sf_segment_leave(session->handles->segment);
         sf_handle_remove(connection, session->handles);
     }
     sf_volume_close(session->volume);

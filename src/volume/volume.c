@@ -9,6 +9,14 @@
 #include <stdio.h>
 #include <string.h>
 
+/* A close often follows a failure, and may fail itself. */
+static struct sf_error callers_failure(void)
+{
+    struct sf_error error = {0};
+    sf_error_keep(&error, SF_IO);
+    return error;
+}
+
 static bool is_address(const char *location)
 {
     size_t scheme = strspn(location, "abcdefghijklmnopqrstuvwxyz0123456789+");
@@ -63,8 +71,11 @@ sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct 
 
 void sf_volume_close(struct sf_volume *volume)
 {
-    if (volume)
-        volume->ops->destroy(volume);
+    if (!volume)
+        return;
+    struct sf_error callers = callers_failure();
+    volume->ops->destroy(volume);
+    sf_error_raise(&callers);
 }
 
 void sf_volume_describe_route(struct sf_volume *volume, struct sf_stats *stats)
@@ -76,10 +87,33 @@ void sf_volume_describe_route(struct sf_volume *volume, struct sf_stats *stats)
         volume->ops->describe_route(volume, stats);
 }
 
+static void let_go(struct sf_segment *segment, bool discard)
+{
+    if (!segment)
+        return;
+    const struct sf_volume_ops *ops = segment->volume->ops;
+    struct sf_error callers = callers_failure();
+    (discard || !ops->leave ? ops->close : ops->leave)(segment);
+    sf_error_raise(&callers);
+}
+
 void sf_segment_close(struct sf_segment *segment)
 {
-    if (segment)
-        segment->volume->ops->close(segment);
+    let_go(segment, true);
+}
+
+void sf_segment_leave(struct sf_segment *segment)
+{
+    let_go(segment, false);
+}
+
+sf_status sf_segment_check_range(const struct sf_segment *segment, bool write, uint64_t offset,
+                                 uint64_t size)
+{
+    if (offset <= segment->size && size <= segment->size - offset)
+        return SF_OK;
+    return write ? sf_fail(SF_INVALID, "a write lies outside %s", segment->name)
+                 : sf_fail(SF_DAMAGED, "%s is cut short", segment->name);
 }
 
 static void submit_to(void *target, struct sf_io *io)

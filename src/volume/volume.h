@@ -126,6 +126,7 @@ struct sf_mirror_options;
 sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
                               struct sf_volume **volume);
 
+/* Takes NULL, and leaves this thread's message as it was. */
 void sf_volume_close(struct sf_volume *volume);
 
 /* Fills in `io`, `transport` and `route`. */
@@ -141,6 +142,12 @@ sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io);
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
 sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
 
+/* Past the end, a write is SF_INVALID and a read is SF_DAMAGED. */
+sf_status sf_segment_check_range(const struct sf_segment *segment, bool write, uint64_t offset,
+                                 uint64_t size);
+
+/* Both take NULL, and leave this thread's message as it was. A volume with no leave() closes. */
 void sf_segment_close(struct sf_segment *segment);
+void sf_segment_leave(struct sf_segment *segment);
 
 #endif

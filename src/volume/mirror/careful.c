@@ -31,6 +31,10 @@ bool sf_copies_read_index(struct sf_copies *copies, size_t member, struct sf_ind
 static bool read_index_and_tail(struct sf_copies *copies, const struct sf_io *io,
                                 struct sf_index *index)
 {
+    if (index->chunks && io->offset + io->size <= index->data_bytes)
+        return true;
+    free(index->chunks);
+    index->chunks = NULL;
     for (sf_members untried = ~(sf_members)0, next; (next = sf_copies_readable(copies, untried));) {
         size_t member = sf_first_of(next);
         untried &= ~sf_just(member);
@@ -43,6 +47,7 @@ static bool read_index_and_tail(struct sf_copies *copies, const struct sf_io *io
             return true;
         note_failure(copies, member, status);
         free(index->chunks);
+        index->chunks = NULL;
     }
     return false;
 }
@@ -97,14 +102,13 @@ static sf_status read_data(struct sf_copies *copies, const struct sf_index *inde
     return SF_OK;
 }
 
-sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io, bool *intact)
+sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io,
+                                   struct sf_index *index, bool *intact)
 {
-    struct sf_index index;
-    if (!(*intact = read_index_and_tail(copies, io, &index)))
+    if (!(*intact = read_index_and_tail(copies, io, index)))
         return read_unchecked(copies, *io);
-    uint8_t *buffer = sf_allocate_for_io(sf_min(SPAN_BYTES, index.data_bytes));
-    sf_status status = buffer ? read_data(copies, &index, io, buffer, intact) : sf_fail_memory();
+    uint8_t *buffer = sf_allocate_for_io(sf_min(SPAN_BYTES, index->data_bytes));
+    sf_status status = buffer ? read_data(copies, index, io, buffer, intact) : sf_fail_memory();
     free(buffer);
-    free(index.chunks);
     return status;
 }

@@ -81,18 +81,11 @@ static void give_up_claim(struct sf_copies *self)
 
 static void end(struct sf_copies *self, sf_members left)
 {
-    struct sf_error callers = {0};
-    sf_error_keep(&callers, SF_IO);
-    for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {
-        if (self->on[i] && left & sf_just(i) && self->on[i]->volume->ops->leave)
-            self->on[i]->volume->ops->leave(self->on[i]);
-        else
-            sf_segment_close(self->on[i]);
-    }
+    for (size_t i = 0; i < SF_MAX_MEMBERS; i++)
+        (left & sf_just(i) ? sf_segment_leave : sf_segment_close)(self->on[i]);
     if (self->unsealed)
         give_up_claim(self);
     free(self);
-    sf_error_raise(&callers);
 }
 
 static void close_segment(struct sf_segment *segment)
@@ -245,11 +238,10 @@ sf_status sf_copies_check_free(struct sf_mirror *mirror, const char *name)
                                     : status;
 }
 
-static sf_status seal(struct sf_segment *segment)
+sf_status sf_copies_seal_free_name(struct sf_segment *segment)
 {
     struct sf_copies *self = copies_of(segment);
     struct sf_group *group = self->mirror->group;
-    SF_TRY(sf_copies_check_free(self->mirror, segment->name));
     sf_members tried = self->live;
     SF_EACH (member, tried) {
         sf_status status = self->on[member]->volume->ops->seal(self->on[member]);
@@ -279,6 +271,12 @@ static sf_status seal(struct sf_segment *segment)
         self->on[i] = NULL;
     }
     return sf_copies_top_up(self->mirror, segment->name, tried & ~self->live);
+}
+
+static sf_status seal(struct sf_segment *segment)
+{
+    SF_TRY(sf_copies_check_free(copies_of(segment)->mirror, segment->name));
+    return sf_copies_seal_free_name(segment);
 }
 
 /* ---- Reading ---- */

@@ -194,6 +194,9 @@ sf_status sf_copies_open(struct sf_mirror *mirror, const char *name, struct sf_c
 /* SF_EXISTS if any member has it sealed. */
 sf_status sf_copies_check_free(struct sf_mirror *mirror, const char *name);
 
+/* seal(), for a caller that has made that check. */
+sf_status sf_copies_seal_free_name(struct sf_segment *segment);
+
 /* The least busy of `candidates` that is in none of the places of `holders`; or no one. */
 sf_members sf_copies_choose(struct sf_group *group, const struct sf_roster *roster,
                             sf_members candidates, sf_members holders);
@@ -229,8 +232,12 @@ void sf_copies_warn_of_damage(struct sf_copies *copies, size_t member);
 /* Whether the index of that copy is intact. If so, the caller frees index->chunks. */
 bool sf_copies_read_index(struct sf_copies *copies, size_t member, struct sf_index *index);
 
-/* Sets `intact` unless some of what it gives could be checked in no copy. */
-sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io, bool *intact);
+/*
+ * Sets `intact` unless some of what it gives could be checked in no copy. `index` starts zeroed,
+ * and is kept from one read to the next. The caller frees index->chunks.
+ */
+sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io,
+                                   struct sf_index *index, bool *intact);
 
 /* ---- mend.c ---- */
 

@@ -5,6 +5,7 @@
 struct mending {
     struct sf_mirror *mirror;
     struct sf_copies *source; /* held open, so that a bad copy serves until it has been replaced */
+    struct sf_index index;    /* of the source, once it has been poured */
     struct sf_audit *audit;
     struct sf_roster roster;
     sf_members good, bad;
@@ -50,7 +51,7 @@ static sf_status judge_copies(struct mending *self, sf_members doubted)
 }
 
 /* Checks every byte, and passes it to `copy` unless that is NULL. */
-static sf_status pour(const struct mending *self, struct sf_segment *copy, bool *intact,
+static sf_status pour(struct mending *self, struct sf_segment *copy, bool *intact,
                       sf_status *written)
 {
     uint64_t size = self->source->base.size;
@@ -60,7 +61,7 @@ static sf_status pour(const struct mending *self, struct sf_segment *copy, bool 
         io.write = false;
         sf_status status = size % SF_IO_ALIGN != 0
                                ? SF_DAMAGED
-                               : sf_copies_read_carefully(self->source, &io, intact);
+                               : sf_copies_read_carefully(self->source, &io, &self->index, intact);
         if (status != SF_DAMAGED)
             SF_TRY(status);
         io.write = true;
@@ -161,6 +162,7 @@ static sf_status run(struct mending *self, const char *name, sf_members doubted)
 {
     SF_TRY(sf_copies_open(self->mirror, name, &self->source));
     sf_status status = examine(self, doubted);
+    free(self->index.chunks);
     sf_segment_close(&self->source->base);
     return status;
 }

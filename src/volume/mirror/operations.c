@@ -151,8 +151,6 @@ static void free_group(struct sf_group *group)
 static void destroy(struct sf_volume *volume)
 {
     struct sf_mirror *mirror = mirror_of(volume);
-    struct sf_error callers = {0};
-    sf_error_keep(&callers, SF_IO);
     for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {
         sf_volume_close(mirror->folders[i].volume);
         for (struct sf_member_folder *at = mirror->folders[i].earlier, *next; at; at = next) {
@@ -166,7 +164,6 @@ static void destroy(struct sf_volume *volume)
     pthread_mutex_destroy(&mirror->opening);
     free(mirror->folder);
     free(mirror);
-    sf_error_raise(&callers);
 }
 
 static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
@@ -248,7 +245,7 @@ static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf
     if (status == SF_OK)
         *folder = &mirror->base;
     else
-        destroy(&mirror->base);
+        sf_volume_close(&mirror->base);
     return status;
 }
 

@@ -30,22 +30,17 @@ static struct sf_file_name file_name(const struct striped *self, size_t file)
 
 static void end(struct striped *self, bool discard)
 {
-    struct sf_error callers = {0};
-    sf_error_keep(&callers, SF_IO);
-    void (*let_go)(struct sf_segment *) = discard ? sf_copies_ops.close : sf_copies_ops.leave;
+    void (*let_go)(struct sf_segment *) = discard ? sf_segment_close : sf_segment_leave;
     for (size_t i = 0; i < self->column_count; i++) {
         struct sf_column *column = &self->columns[i];
-        if (column->segment)
-            let_go(column->segment);
+        let_go(column->segment);
         if (discard && column->sealed_here && !self->top_may_be_sealed)
             (void)sf_copies_ops.remove(&mirror_of(self)->whole, file_name(self, i).text, true);
         free(column->written);
     }
-    if (self->top)
-        let_go(self->top);
+    let_go(self->top);
     pthread_mutex_destroy(&self->lock);
     free(self);
-    sf_error_raise(&callers);
 }
 
 void sf_stripes_close(struct sf_segment *segment)
@@ -71,7 +66,7 @@ static sf_status begin(struct sf_volume *volume, const char *name, struct stripe
 static sf_status finish(struct striped *self, sf_status status, struct sf_segment **segment)
 {
     if (status != SF_OK) {
-        end(self, true);
+        sf_segment_close(&self->base);
         return status;
     }
     self->base.size = self->column_count > 0 ? self->layout.size : self->top->size;
@@ -168,9 +163,9 @@ void sf_stripes_submit(struct sf_segment *segment, struct sf_io *io)
         sf_copies_submit(self->top, io);
         return;
     }
-    if (io->offset > segment->size || io->size > segment->size - io->offset) {
-        io->done(io,
-                 sf_fail(io->write ? SF_INVALID : SF_DAMAGED, "%s is cut short", segment->name));
+    sf_status status = sf_segment_check_range(segment, io->write, io->offset, io->size);
+    if (status != SF_OK) {
+        io->done(io, status);
         return;
     }
     uint64_t unit = self->layout.stripe_bytes;
@@ -196,7 +191,7 @@ static sf_status check_name_is_free(struct striped *self)
     struct sf_file_name record = file_name(self, SF_LAYOUT_RECORD);
     if (*record.text)
         SF_TRY(sf_copies_check_free(mirror_of(self), record.text));
-    return self->column_count > 0 ? sf_copies_check_free(mirror_of(self), self->base.name) : SF_OK;
+    return sf_copies_check_free(mirror_of(self), self->base.name);
 }
 
 struct sealing {
@@ -240,7 +235,7 @@ sf_status sf_stripes_seal(struct sf_segment *segment)
     SF_TRY(check_name_is_free(self));
     SF_TRY(seal_columns(self));
     self->top_may_be_sealed = true;
-    SF_TRY(sf_copies_ops.seal(self->top));
+    SF_TRY(sf_copies_seal_free_name(self->top));
     /* No repair could see the columns until now. */
     for (size_t i = 0; i < self->column_count && sf_group_census(group).changes != changes; i++)
         SF_TRY(sf_copies_top_up(mirror_of(self), file_name(self, i).text, 0));

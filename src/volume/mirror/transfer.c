@@ -204,15 +204,17 @@ void sf_copies_submit(struct sf_segment *segment, struct sf_io *io)
     sf_unlock(&copies->mirror->group->monitor);
     bool intact;
     struct sf_io_parts *parts;
-    if (!live) {
-        io->done(io, raise_failure(copies));
-    } else if (io->offset > segment->size || io->size > segment->size - io->offset) {
-        io->done(io,
-                 sf_fail(io->write ? SF_INVALID : SF_DAMAGED, "%s is cut short", segment->name));
+    sf_status status = live ? sf_segment_check_range(segment, io->write, io->offset, io->size)
+                            : raise_failure(copies);
+    if (!live || status != SF_OK) {
+        io->done(io, status);
     } else if (io->write && !unsealed) {
         io->done(io, sf_fail(SF_INVALID, "cannot write %s: it is sealed", segment->name));
     } else if (!io->write && io->careful && !unsealed && sf_size_of(live) > 1) {
-        io->done(io, sf_copies_read_carefully(copies, io, &intact));
+        struct sf_index index = {0};
+        status = sf_copies_read_carefully(copies, io, &index, &intact);
+        free(index.chunks);
+        io->done(io, status);
     } else if (!io->write) {
         dispatch(copies, io, takers);
     } else if ((parts = sf_io_split(io, sf_size_of(live)))) {

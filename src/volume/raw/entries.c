@@ -252,6 +252,7 @@ void sf_raw_release(struct sf_raw_drive *drive, struct sf_raw_entry *entry)
         free_entry(entry);
     if (!dead || !writable)
         return;
+    /* Not only a close comes here after a failure. */
     struct sf_error callers = {0};
     sf_error_keep(&callers, SF_IO);
     const struct sf_raw_record *record = &entry->record;

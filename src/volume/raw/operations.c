@@ -125,17 +125,16 @@ static struct sf_range range_of(const struct sf_io *io)
     return (struct sf_range){io->offset, io->offset + io->size};
 }
 
-static sf_status check_transfer(const struct sf_raw_entry *entry, const struct sf_io *io)
+static sf_status check_transfer(struct sf_segment *segment, const struct sf_io *io)
 {
-    uint64_t size = entry->record.size;
-    bool inside = io->offset <= size && io->size <= size - io->offset;
-    if (io->write && (!inside || entry->key.sealed))
-        return sf_fail(SF_INVALID, "cannot write %s: it is sealed, or too short", entry->name);
+    const struct sf_raw_entry *entry = entry_of(segment);
+    SF_TRY(sf_segment_check_range(segment, io->write, io->offset, io->size));
+    if (io->write && entry->key.sealed)
+        return sf_fail(SF_INVALID, "cannot write %s: it is sealed", entry->name);
     if (io->write && entry->written.count >= MAX_WRITTEN_RANGES)
         return sf_fail(SF_INVALID, "cannot write %s: it is in over %d pieces. Write it in order",
                        entry->name, MAX_WRITTEN_RANGES);
-    if (!io->write &&
-        !(inside && (entry->key.sealed || sf_ranges_hold(&entry->written, range_of(io)))))
+    if (!io->write && !entry->key.sealed && !sf_ranges_hold(&entry->written, range_of(io)))
         return sf_fail(SF_DAMAGED, "%s is cut short", entry->name);
     return SF_OK;
 }
@@ -158,7 +157,7 @@ static void submit(struct sf_segment *segment, struct sf_io *io)
     struct sf_raw_drive *drive = drive_of(segment);
     const struct sf_raw_record *record = &entry_of(segment)->record;
     pthread_mutex_lock(&drive->lock);
-    sf_status status = check_transfer(entry_of(segment), io);
+    sf_status status = check_transfer(segment, io);
     pthread_mutex_unlock(&drive->lock);
     if (status != SF_OK) {
         io->done(io, status);

@@ -127,8 +127,6 @@ static void close_segment(struct sf_segment *base)
 {
     struct sf_remote_segment *segment = (struct sf_remote_segment *)base;
     struct sf_remote *remote = remote_of(base->volume);
-    struct sf_error callers = {0};
-    sf_error_keep(&callers, SF_IO);
     pthread_mutex_lock(&remote->turn);
     sf_status status = !remote->control.open ? SF_OK
                        : segment->generation == remote->welcome.generation
@@ -138,7 +136,6 @@ static void close_segment(struct sf_segment *base)
     if (status == SF_UNREACHABLE)
         sf_channel_close(&remote->control);
     pthread_mutex_unlock(&remote->turn);
-    sf_error_raise(&callers);
     free(segment->written);
     free(segment);
 }

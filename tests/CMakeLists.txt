@@ -20,7 +20,7 @@ target_link_libraries(saver PRIVATE support server core)
 target_link_options(saver PRIVATE ${wrapped})
 
 set(threaded test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
-             test_protocol test_mirror test_raw test_disk)
+             test_protocol test_turns test_mirror test_raw test_disk)
 file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)

@@ -99,11 +99,24 @@ sf_status sf_channel_connect(struct sf_channel *channel, const union sf_address 
     return sf_channel_failure(channel);
 }
 
+static void announce_wait(struct sf_channel *channel, bool waiting)
+{
+    if (!channel->on_wait)
+        return;
+    double started_at = sf_now_seconds();
+    channel->on_wait(channel->waiter, waiting);
+    channel->deadline += sf_now_seconds() - started_at;
+}
+
 static bool worth_another_try(struct sf_channel *channel, ssize_t result, short events)
 {
     channel->cause = result == 0 ? 0 : errno;
-    return channel->cause == EINTR ||
-           (channel->cause == EAGAIN && await(channel, events, channel->deadline));
+    if (channel->cause != EAGAIN)
+        return channel->cause == EINTR;
+    announce_wait(channel, true);
+    bool ready = await(channel, events, channel->deadline);
+    announce_wait(channel, false);
+    return ready;
 }
 
 size_t sf_channel_send_raw(struct sf_channel *channel, const void *data, size_t size)

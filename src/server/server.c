@@ -11,7 +11,13 @@
 #define QUIET_SECONDS 0.5
 /* A drain keeps all other clients waiting, so it waits little for one that has stopped. */
 #define STALLED_SECONDS 5.0
-enum { MIN_SLOTS = 2, MAX_STRANGERS = 512, OWN_DESCRIPTORS = 128, MAX_DESCRIPTORS = 32768 };
+enum {
+    TURNS_PER_CPU = 2,
+    MIN_SLOTS = 2,
+    MAX_STRANGERS = 512,
+    OWN_DESCRIPTORS = 128,
+    MAX_DESCRIPTORS = 32768
+};
 
 static sf_status resolve(const char *text, union sf_address *address)
 {
@@ -50,6 +56,8 @@ static sf_status open_pool(struct sf_server *server)
                        "Give a smaller --pool",
                        sf_format_bytes(bytes).text, sf_format_bytes(available).text);
     size_t count = bytes / SF_SLOT_BYTES;
+    server->turns = (struct sf_turns){.lock = PTHREAD_MUTEX_INITIALIZER,
+                                      .count = TURNS_PER_CPU * sf_cpu_count()};
     return sf_slots_open(&server->slots, count, sf_tenant_share(&server->tenants, count));
 }
 

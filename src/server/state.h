@@ -21,6 +21,7 @@
 #include "server/scrub.h"
 #include "server/server.h"
 #include "server/slots.h"
+#include "server/turns.h"
 
 #include "volume/volume.h"
 
@@ -87,6 +88,7 @@ struct sf_server {
     double timeout_seconds;
     struct sf_tenants tenants;
     struct sf_slots slots;
+    struct sf_turns turns;
     struct sf_metrics metrics;
     struct sf_volume *store; /* its drives */
     uint64_t hardware;       /* stands for its host */

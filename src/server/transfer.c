@@ -64,8 +64,10 @@ static sf_status move_payload(struct sf_connection *connection, const struct exc
     struct sf_channel *channel = &connection->channel;
     uint8_t *data = exchange->slot->region.data;
     if (!exchange->by_rdma)
-        return exchange->write ? sf_channel_receive(channel, data, exchange->transfer.size)
-                               : sf_channel_send(channel, data, exchange->transfer.size);
+        return exchange->write
+                   ? sf_receive_in_turn(&connection->server->turns, connection->beat_seconds,
+                                        channel, data, exchange->transfer.size)
+                   : sf_channel_send(channel, data, exchange->transfer.size);
     double deadline = sf_now_seconds() + TIMEOUTS_FOR_A_TRANSFER * channel->silence_seconds;
     do
         SF_TRY(sf_frame_receive(channel, scratch));

@@ -50,6 +50,7 @@ struct sf_stream {
     struct sf_queue_pair *pair; /* or NULL: the payload goes over the channel */
     struct sf_route *route;     /* of the pair */
     double spoke_at;            /* on the channel, during an RDMA transfer */
+    bool behind;                /* more pieces were waiting when it finished its last */
     struct sf_region staging;   /* for GPU memory that the stream cannot reach */
 };
 
@@ -117,7 +118,7 @@ sf_status sf_session_token(struct sf_remote *remote, void *token);
 sf_status sf_queue_start(struct sf_remote *remote);
 void sf_queue_submit(struct sf_segment *segment, struct sf_io *io);
 /* At each grant. */
-void sf_queue_pace(struct sf_remote *remote, bool server_crowded);
+void sf_queue_pace(struct sf_stream *stream, bool server_crowded);
 void sf_queue_stop(struct sf_remote *remote);
 
 /* ---- stream.c ---- */

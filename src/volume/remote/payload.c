@@ -113,7 +113,7 @@ static sf_status exchange(struct sf_stream *stream, uint64_t handle, struct sf_p
     if (!piece->write)
         sf_get_digests(&reply.in, &piece->transfer);
     SF_TRY(sf_frame_check(&reply));
-    sf_queue_pace(stream->remote, crowded);
+    sf_queue_pace(stream, crowded);
 
     SF_TRY(move_bytes(stream, piece, registered, grant));
     if (piece->write)

@@ -129,13 +129,15 @@ static void find_takers(struct sf_remote *remote)
     sf_notify(&remote->monitor);
 }
 
-void sf_queue_pace(struct sf_remote *remote, bool server_crowded)
+/* When many clients start together, the first grants come before the server sees the crowd. */
+void sf_queue_pace(struct sf_stream *stream, bool server_crowded)
 {
+    struct sf_remote *remote = stream->remote;
     sf_lock(&remote->monitor);
     if (server_crowded && remote->width > 1) {
         remote->width--;
-    } else if (!server_crowded && remote->first && remote->width < remote->stream_limit &&
-               sf_now_seconds() >= remote->widen_at) {
+    } else if (!server_crowded && stream->behind && remote->first &&
+               remote->width < remote->stream_limit && sf_now_seconds() >= remote->widen_at) {
         remote->width++;
         find_takers(remote);
     }
@@ -159,6 +161,7 @@ static void take_piece(struct sf_stream *stream)
         status = work_on(stream, io, skip, size);
 
     sf_lock(&remote->monitor);
+    stream->behind = remote->first != NULL;
     sf_error_keep(&job->error, status);
     if (--job->pieces_out > 0 || job->cut_bytes < io->size)
         return;

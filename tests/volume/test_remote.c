@@ -230,6 +230,25 @@ TEST(what_the_server_lost_of_an_unsealed_segment_is_never_sealed)
     sf_volume_close(volume);
 }
 
+TEST(a_client_gives_up_once_for_all_of_a_segments_writes)
+{
+    static _Alignas(SF_IO_ALIGN) uint8_t page[SF_IO_ALIGN];
+    struct sf_volume *volume;
+    struct sf_segment *segment;
+    setenv("STILLFRAME_TIMEOUT", "4", 1);
+    start_server();
+    OK(sf_volume_open(location, SF_VOLUME_CREATE, &volume));
+    OK(volume->ops->create(volume, "one", sizeof page, &segment));
+    stop_server();
+    struct sf_error first = {0};
+    sf_error_keep(&first, sf_segment_write(segment, 0, page, sizeof page));
+    FAILS(sf_error_raise(&first), SF_UNREACHABLE, "gave up on the server");
+    assert_int_equal(sf_segment_write(segment, 0, page, sizeof page), SF_UNREACHABLE);
+    assert_string_equal(sf_error_message(), first.message);
+    sf_segment_close(segment);
+    sf_volume_close(volume);
+}
+
 TEST(a_seal_whose_answer_was_lost_stands)
 {
     start_server();
@@ -311,6 +330,7 @@ MAIN(SERVED(tcp_keeps_the_contract), SERVED(tcp_in_the_clear_keeps_the_contract)
      SERVED(a_snapshot_is_finished_with_the_next_server_over_tcp),
      SERVED(a_snapshot_is_finished_with_the_next_server_over_rdma),
      SERVED(what_the_server_lost_of_an_unsealed_segment_is_never_sealed),
+     SERVED(a_client_gives_up_once_for_all_of_a_segments_writes),
      SERVED(a_seal_whose_answer_was_lost_stands),
      SERVED(a_server_that_comes_back_with_an_empty_drive_is_no_new_run),
      SERVED(a_failure_of_each_of_the_servers_io_calls_leaves_the_old_or_the_new_snapshot),

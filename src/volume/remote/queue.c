@@ -63,6 +63,14 @@ static sf_status try_piece(struct sf_stream *stream, struct sf_piece_of_io *piec
     return status;
 }
 
+static sf_status raise_failure(struct sf_remote *remote, const struct sf_remote_segment *segment)
+{
+    sf_lock(&remote->monitor);
+    sf_status status = sf_error_raise(&segment->failure);
+    sf_unlock(&remote->monitor);
+    return status;
+}
+
 static sf_status carry(struct sf_stream *stream, struct sf_piece_of_io *piece)
 {
     struct sf_remote *remote = stream->remote;
@@ -70,6 +78,7 @@ static sf_status carry(struct sf_stream *stream, struct sf_piece_of_io *piece)
     double started_at, give_up_at = 0;
     size_t other_routes = SF_MAX_NICS;
     do {
+        SF_TRY(raise_failure(remote, piece->segment));
         started_at = sf_now_seconds();
         status = try_piece(stream, piece);
         /* A route that fails is no outage while there is another, or TCP. */

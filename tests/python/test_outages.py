@@ -1,5 +1,6 @@
 """A real server that is killed, frozen, drained or out of room while a job saves."""
 
+import contextlib
 import random
 import signal
 import subprocess
@@ -11,12 +12,26 @@ import torch
 from helpers import COMMAND, LONG, assert_same, steps_in, stillframe_command
 from serving import ALICE, eventually
 from stillframe import Checkpointer
+from valve import Valve
 
 MIB = 2**20
 
 
 def written(server):
     return server.metric("bytes_total", 'direction="write"')
+
+
+@pytest.fixture
+def valve_to(monkeypatch):
+    """It lets the first of a snapshot's transfers through, and stops the second halfway."""
+    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
+    with contextlib.ExitStack() as valves:
+        yield lambda server: valves.enter_context(contextlib.closing(Valve(server, 12 * MIB)))
+
+
+def await_first_transfer(server):
+    """The second begins only when the client has had the answer to the first."""
+    eventually(lambda: written(server) > MIB and server.metric("slots_in_use"))
 
 
 def test_no_server_is_an_error_and_never_a_fresh_start(serve):
@@ -49,8 +64,9 @@ def test_kills_at_seeded_moments_cost_no_snapshot(serve, monkeypatch):
 def test_a_fixed_schedule_raises_when_the_server_stays_away(serve, monkeypatch, number):
     monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
     server = serve()
-    with Checkpointer(server.url(), {"weights": torch.ones(32 * MIB)}, every=1) as ckpt:
-        ckpt.save(1).wait()
+    with Checkpointer(server.url(), {"weights": torch.ones(4 * MIB)}, every=1) as ckpt:
+        ckpt.save(1)
+        ckpt.wait()  # for the pruning too, which would sit out a timeout of its own
         server.process.send_signal(number)
         ckpt.step(2)
         with pytest.raises(stillframe.UnreachableError, match=r"after 4 s.*Step 1 is intact"):
@@ -96,20 +112,21 @@ def test_auto_trains_through_an_outage_and_then_retakes(serve, monkeypatch, capl
 
 def test_auto_raises_at_its_limit(serve, monkeypatch):
     monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
-    training = Training(serve(), outage_seconds=7)
-    with pytest.raises(stillframe.UnreachableError, match="outage_seconds is 7"):
+    training = Training(serve(), outage_seconds=6)
+    with pytest.raises(stillframe.UnreachableError, match="outage_seconds is 6"):
         training.until(lambda stats: False)
     with pytest.raises(stillframe.UnreachableError, match=r"step 1 is not in.*was away"):
         training.ckpt.close()
 
 
-def test_a_step_that_the_server_lost_is_retaken(serve, monkeypatch, caplog):
-    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
-    server, weights = serve(), torch.ones(128 * MIB)
-    with Checkpointer(server.url(), {"weights": weights}, every=5) as ckpt:
+def test_a_step_that_the_server_lost_is_retaken(serve, valve_to, caplog):
+    server = serve()
+    valve = valve_to(server)
+    with Checkpointer(valve.url, {"weights": torch.ones(6 * MIB)}, every=5) as ckpt:
         ckpt.step(5)
-        eventually(lambda: written(server))
+        await_first_transfer(server)
         server.stop()
+        valve.open()
         (part,) = server.drive.rglob("*.data.sf.part")
         size = part.stat().st_size
         with part.open("wb") as file:
@@ -120,15 +137,16 @@ def test_a_step_that_the_server_lost_is_retaken(serve, monkeypatch, caplog):
     assert steps_in(server.url()) == [6] and "lost power" in caplog.text
 
 
-def test_sigterm_lets_the_snapshot_under_way_finish_and_takes_no_other(serve, monkeypatch, caplog):
-    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
+def test_sigterm_lets_the_snapshot_under_way_finish_and_takes_no_other(serve, valve_to, caplog):
     server = serve()
-    with Checkpointer(server.url(), {"weights": torch.ones(128 * MIB)}, keep=1) as ckpt:
+    valve = valve_to(server)
+    with Checkpointer(valve.url, {"weights": torch.ones(6 * MIB)}, keep=1) as ckpt:
         pending = ckpt.save(1)
-        eventually(lambda: written(server))
+        await_first_transfer(server)
         assert list(server.drive.rglob("*.data.sf.part"))
         server.process.terminate()
         eventually(lambda: server.get("/healthz")[0] == 503)
+        valve.open()
         pending.wait()
         assert "lost touch" not in caplog.text
         ckpt.save(2)
@@ -147,16 +165,18 @@ def test_an_idle_job_is_let_go_and_comes_back_without_a_word(serve, caplog):
     assert steps_in(server.url()) == [1, 2] and not caplog.text
 
 
-def test_what_an_outage_left_does_not_take_the_next_snapshots_room(serve, monkeypatch):
+def test_what_an_outage_left_does_not_take_the_next_snapshots_room(serve, valve_to, monkeypatch):
     monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
-    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
-    server = serve(keys=[f"{ALICE} quota=600M"], key=ALICE)
-    with Checkpointer(server.url(), {"weights": torch.ones(128 * MIB)}) as ckpt:
+    server = serve(keys=[f"{ALICE} quota=30M"], key=ALICE)
+    valve = valve_to(server)
+    with Checkpointer(valve.url, {"weights": torch.ones(6 * MIB)}) as ckpt:
         pending = ckpt.save(1)
-        eventually(lambda: written(server))
+        await_first_transfer(server)
         server.stop()
-        with pytest.raises(stillframe.UnreachableError):
+        valve.open()
+        with pytest.raises(stillframe.UnreachableError, match="after 4 s"):
             pending.wait()
+        assert list(server.drive.rglob("*.data.sf.part"))
         server.start()
         assert server.metric("snapshot_age_seconds") > 3
         ckpt.save(2)
@@ -175,7 +195,7 @@ def test_a_drive_that_goes_from_under_the_server_is_no_new_run(serve):
 
 def test_a_server_short_of_descriptors_is_only_slower(serve):
     server = serve(prefix=["prlimit", "--nofile=64"])
-    stillframe_command("bench", server.url(), "--clients", "4", "--size", "128M")
+    stillframe_command("bench", server.url(), "--clients", "4", "--size", "64M")
     assert server.metric("errors_total", 'kind="overload"') and "ulimit -n" in server.log()
 
 

@@ -1,0 +1,50 @@
+"""A relay to a server that holds a snapshot up in mid-transfer, however small and fast it is."""
+
+import contextlib
+import socket
+import threading
+
+
+class Valve:
+    """Once `passing` bytes have gone to the server, the rest wait for open()."""
+
+    def __init__(self, server, passing):
+        host, _, port = server.addresses["listen"].rpartition(":")
+        self.target, self.passing = (host, int(port)), passing
+        self.opened = threading.Event()
+        self.listener = socket.create_server((host, 0))
+        self.url = f"sf://{host}:{self.listener.getsockname()[1]}/run"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def open(self):
+        self.opened.set()
+
+    def close(self):
+        self.open()
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self.listener.accept()
+                threading.Thread(target=self._relay, args=[client], daemon=True).start()
+
+    def _relay(self, client):
+        with client, contextlib.suppress(OSError), socket.create_connection(self.target) as server:
+            replies = threading.Thread(target=self._pump, args=[server, client, False], daemon=True)
+            replies.start()
+            self._pump(client, server, True)
+            replies.join()
+
+    def _pump(self, source, sink, counted):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(2**18):
+                if counted:
+                    self.passing -= len(data)
+                    if self.passing < 0:
+                        self.opened.wait()
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)

@@ -16,4 +16,5 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -DINPUT=kernels.ptx -DOUTPUT=kernels_ptx.c -DSYMBOL=sf_kernels_ptx
           -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
   DEPENDS ${kernels} ${PROJECT_SOURCE_DIR}/src/device/job.h ${PROJECT_SOURCE_DIR}/src/base/digest.h
+          ${PROJECT_SOURCE_DIR}/src/base/finite.h
   COMMAND_EXPAND_LISTS VERBATIM)

@@ -55,7 +55,8 @@ typedef enum sf_status {
     SF_PENDING = 14,     /* the timeout passed; call again */
     SF_UNREACHABLE = 15, /* the server did not answer in time */
     SF_DENIED = 16,      /* a wrong key, or one that may only read */
-    SF_LOST = 17         /* the store lost a part of the unfinished snapshot */
+    SF_LOST = 17,        /* the store lost a part of the unfinished snapshot */
+    SF_RANKS = 18        /* another rank made no call in time, or another call */
 } sf_status;
 
 /* The thing, the cause and the remedy of this thread's latest failure. */
@@ -123,6 +124,23 @@ enum sf_start {
 
 #define SF_AUTO UINT64_MAX
 
+/*
+ * The ranks of a job, which all make the same calls on their checkpointers. Both functions run only
+ * within those calls, on the caller's thread, and take turns. On failure they return false, with
+ * the cause and the remedy in `problem`.
+ */
+struct sf_team {
+    uint32_t rank, ranks;
+    uint32_t node_ranks; /* how many consecutive ranks share each machine; 1 if unknown */
+    void *context;
+    /* Starts finding the largest of all ranks' values at each index, and does not wait. */
+    bool (*start_max)(void *context, const int64_t *values, size_t count, char *problem,
+                      size_t problem_bytes);
+    /* Waits for the result, for a limited time. */
+    bool (*finish_max)(void *context, int64_t *values, size_t count, char *problem,
+                       size_t problem_bytes);
+};
+
 struct sf_options {
     size_t size;            /* sizeof(struct sf_options), so that it can grow */
     uint64_t every;         /* steps between snapshots, or SF_AUTO */
@@ -134,11 +152,15 @@ struct sf_options {
     enum sf_start start;
     uint64_t outage_seconds; /* how long SF_AUTO goes on without its server */
     uint64_t copies; /* of each snapshot, on a location's members; it never lowers a run's */
+    const struct sf_team *team; /* or NULL for one process; it is copied */
+    uint64_t timeout_seconds;   /* how long a commit waits for the slowest rank's part */
+    bool allow_non_finite;      /* never mark a snapshot as diverged */
 };
 
 #define SF_OPTIONS_DEFAULT                                                                         \
     {                                                                                              \
-        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME, 1800, 1 \
+        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME, 1800,   \
+            1, NULL, 600, false                                                                    \
     }
 
 /* Names a snapshot. NULL, or a negative step with no tag, means the newest intact one. */
@@ -163,6 +185,9 @@ struct sf_stats {
     const char *io;          /* how files are written, such as "io_uring, direct" */
     const char *transport;   /* "local", "rdma" or "tcp" */
     char route[512];         /* the way that the bytes take, and why */
+    uint64_t kept;           /* snapshots that went into the memory of `stillframe run` */
+    int64_t kept_step;       /* the newest there, or -1 */
+    bool resumed_from_memory;
 };
 
 typedef struct sf_checkpointer sf_checkpointer;
@@ -192,6 +217,15 @@ SF_API sf_status sf_save(sf_checkpointer *checkpointer, int64_t step, const stru
 /* After this, work queued on `streams` (NULL for the default ones) may change any tensor. */
 SF_API sf_status sf_fence(sf_checkpointer *checkpointer, const struct sf_streams *streams);
 
+/*
+ * Asks for a last snapshot, as before a preemption. It is safe in a signal handler. A coming
+ * sf_step() then acts as sf_save(), at the same step on all ranks.
+ */
+SF_API void sf_request_stop(sf_checkpointer *checkpointer, int signal_number);
+
+/* Not 0 once that snapshot is taken: the signal that some rank gave. Close, and exit. */
+SF_API int sf_stop_signal(const sf_checkpointer *checkpointer);
+
 enum sf_until { SF_UNTIL_DURABLE = 0, SF_UNTIL_PRUNED = 1 };
 
 /* Waits for the latest snapshot. A background failure is returned once, here or by a later save. */
@@ -206,15 +240,16 @@ SF_API sf_status sf_close(sf_checkpointer *checkpointer);
 
 struct sf_snapshot_info {
     const char *name;
-    const char *status;  /* "ok", "damaged" or "unsupported"; judged without reading the data */
-    const char *problem; /* why it is not "ok", or NULL */
-    const char *tag;     /* or NULL */
+    const char *status;       /* "ok", "diverged", "damaged" or "unsupported"; no data is read */
+    const char *problem;      /* why it is not "ok", or NULL */
+    const char *tag;          /* or NULL */
     const char *meta, *extra; /* JSON, or NULL */
     int64_t step;
     int64_t time_ms; /* since 1970, UTC */
     uint64_t attempt;
     uint64_t tensor_count, bytes, stored_bytes;
     bool abandoned; /* a later job resumed from before it, or started over */
+    uint32_t ranks;
 };
 
 /* Visits each snapshot, oldest first. `info` lasts for the visit. */
@@ -249,11 +284,17 @@ typedef struct sf_reader sf_reader;
 SF_API sf_status sf_reader_open(const char *location, const struct sf_selector *selector,
                                 sf_reader **reader);
 
-/* Valid until the reader falls back or closes. */
+/* Valid until the reader falls back or closes. Of several ranks' parts, this is rank 0's. */
 SF_API const struct sf_contents *sf_reader_contents(const sf_reader *reader);
 
 /* Checks each chunk before it reaches a target, and again where it lands on a GPU. */
 SF_API sf_status sf_reader_read(sf_reader *reader, const struct sf_target *targets, size_t count);
+
+/* The same two for the part of any rank below info->ranks. */
+SF_API sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
+                                         const struct sf_contents **contents);
+SF_API sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank,
+                                     const struct sf_target *targets, size_t count);
 
 /* After SF_DAMAGED: warns, and moves to the snapshot before. If that fails, close the reader. */
 SF_API sf_status sf_reader_fall_back(sf_reader *reader);
@@ -264,9 +305,12 @@ SF_API void sf_reader_close(sf_reader *reader);
 
 enum sf_reason { SF_FOR_STEP = 0, SF_FOR_SAVE = 1 };
 
-/* Decides whether to snapshot `step`, and if so waits until the one before is durable. */
+/* Decides whether to snapshot `step`, and if so waits until the one before is out of the way. */
 SF_API sf_status sf_due(sf_checkpointer *checkpointer, int64_t step, enum sf_reason reason,
                         int timeout_ms, bool *due);
+
+/* Whether what is due goes to the store, and not only to the memory of `stillframe run`. */
+SF_API bool sf_due_is_durable(const sf_checkpointer *checkpointer);
 
 /*
  * Optional, after sf_due(): sets the GPU digesting the previous snapshot's stable tensors, so that
@@ -284,8 +328,19 @@ SF_API sf_status sf_fence_without_spare(sf_checkpointer *checkpointer);
 /* Checks a state and readies memory for it in the background, to spare the first snapshot that. */
 SF_API sf_status sf_prepare(sf_checkpointer *checkpointer, const struct sf_state *state);
 
-/* As sf_options.spare_bytes, for the GPU memory that a reader lets a NIC write to. */
-SF_API void sf_reader_limit_spare(sf_reader *reader, uint64_t spare_bytes);
+/*
+ * A reader for resuming: it looks in the memory of `stillframe run` too, and all ranks choose and
+ * fall back together. Its own part is that of this rank, modulo the snapshot's ranks. SF_EMPTY
+ * means starting afresh.
+ */
+SF_API sf_status sf_resume_reader(sf_checkpointer *checkpointer, const struct sf_selector *selector,
+                                  sf_reader **reader);
+
+/*
+ * Every rank gives the outcome of its latest work with such a reader, and `message` if that failed.
+ * Returns the worst of them; after SF_DAMAGED, all fall back.
+ */
+SF_API sf_status sf_reader_vote(sf_reader *reader, sf_status status, const char *message);
 
 /* Continues the run from the snapshot that `reader` loaded, or with NULL from the start. */
 SF_API sf_status sf_resume(sf_checkpointer *checkpointer, const sf_reader *reader);

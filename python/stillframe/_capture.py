@@ -98,6 +98,10 @@ class Capture:
             found = _frameworks.named("torch_finite").non_finite(encoder.parameters)
             self._excused.update({id(parameter): parameter for parameter in found})
 
+    @property
+    def excuses_any(self) -> bool:
+        return bool(self._excused)
+
     def streams(self) -> _native.Streams:
         devices = self._table.devices
         handles = _frameworks.named("torch").streams(devices) if devices else []

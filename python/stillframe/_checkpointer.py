@@ -1,14 +1,14 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any, Literal
 
-from . import _arguments, _frameworks, _lifetime, _native, _random
+from . import _arguments, _frameworks, _lifetime, _native, _preemption, _random
 from ._capture import Capture, check_state, collector_paused, encode_extra
 from ._encode import Encoder
-from ._errors import EmptyError, Error, UsageError
+from ._errors import EmptyError, Error, UsageError, warn
 from ._native import check, lib
 from ._pending import Pending
 from ._reader import Reader, Reading
@@ -39,6 +39,10 @@ class Checkpointer:
         staging_bytes: int | None = None,
         spare_bytes: int | None = None,
         outage_seconds: int = 1800,
+        distributed: bool = True,
+        timeout_seconds: int = 600,
+        preemption: bool = True,
+        check_finite: bool = True,
     ) -> None:
         path = _arguments.location(location)
         if compress:
@@ -57,20 +61,22 @@ class Checkpointer:
             start=_native.START_FRESH if fresh else _native.START_RESUME,
             outage_seconds=_arguments.whole_number("outage_seconds", outage_seconds, 0),
             copies=_arguments.whole_number("copies", copies, 1),
+            timeout_seconds=_arguments.whole_number("timeout_seconds", timeout_seconds, 1),
+            allow_non_finite=not check_finite,
         )
-        if _frameworks.if_in_use("torch"):
-            _frameworks.named("torch_objects").check_one_process()
         self._has_optimizer = check_state(state)
 
         self.resumed = False
         self.extra: Any = {}
         self._state = state
-        self._spare_bytes = options.spare_bytes
-        self._starting_over = fresh
+        self._preemption = preemption
         self._prepared = False
         self._partly_restored = False
         self._capture = Capture()
-        self._pending: Pending | None = None
+        if check_finite:
+            self._capture.excuse_non_finite(state)
+        self._pending: Pending | None = None  # the latest snapshot for the store
+        self._taken, self._taken_step = 0, 0  # of any kind
         self._unhook: Callable[[], None] | None = None
         self._stats: dict[str, Any] = {}
         self._process = os.getpid()
@@ -80,14 +86,32 @@ class Checkpointer:
         self._location = _arguments.canonical(path)
         _lifetime.close_previous(self._location)
         self._handle: ctypes.c_void_p | None = ctypes.c_void_p()
-        check(lib.sf_open(path, options, self._handle))
-        _lifetime.remember(self._location, self.close)
+        self._team: Any = None
+        if distributed and _frameworks.if_in_use("torch"):
+            self._team = _frameworks.named("torch_team").team_of_job(options.timeout_seconds)
+        if self._team:
+            options.team = ctypes.pointer(self._team.native)
+        try:
+            with self._rounds():
+                check(lib.sf_open(path, options, self._handle))
+        except BaseException:
+            self._leave_team()
+            raise
+        _lifetime.remember(self._location, self._close)
 
     def __enter__(self) -> "Checkpointer":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if not kind:
+            self.close()
+            return
+        if self._team and issubclass(kind, Exception):
+            # A dead rank's part never comes, so the launcher's signal must end the wait.
+            _preemption.forget(self._request_stop)
+            if _preemption.is_asked() and not self._settle(_native.UNTIL_DURABLE):
+                _preemption.die()
+        self._close()
 
     def restore(
         self, step: int | None = None, *, tag: str | None = None, skip: Iterable[str] = ()
@@ -106,18 +130,25 @@ class Checkpointer:
         with self._turn():
             self.wait()
             try:
-                if self._starting_over and step is None and tag is None:
-                    raise EmptyError
-                reader = Reader(self._location, step, tag)
+                reader = Reader(self._location, step, tag, self._open_handle())
             except EmptyError:
                 check(lib.sf_resume(self._open_handle(), None))
                 return 0
             with closing(reader), collector_paused():
-                lib.sf_reader_limit_spare(reader.handle, self._spare_bytes)
-                restore = reader.read_newest_intact(plan)
-                restore.apply()
+                rank, ranks = (self._team.rank, self._team.ranks) if self._team else (0, 1)
+                restore = reader.read_newest_intact(plan, rank, ranks)
+                reader.together(restore.apply)
                 check(lib.sf_resume(self._open_handle(), reader.handle))
-            self.resumed, self._starting_over, self._partly_restored = True, False, False
+                if rank == 0 and reader.info.ranks != ranks:
+                    warn(
+                        f"step {restore.step} was saved by {reader.info.ranks} ranks, and this job "
+                        f"has {ranks}. Shards are cut anew; what else differs by rank, such as a "
+                        f"data position, is that of the rank modulo {reader.info.ranks}"
+                    )
+                # Memory that to_empty() left may have looked non-finite.
+                if self._capture.excuses_any and reader.info.status == b"ok":
+                    self._capture.excuse_non_finite(self._state)
+            self.resumed, self._partly_restored = True, False
             self.extra = {} if restore.extra is None else restore.extra
             return restore.step
 
@@ -125,23 +156,27 @@ class Checkpointer:
         """Counts `n` finished optimizer steps, and snapshots if the schedule says so."""
         n = _arguments.whole_number("the step", n, 0)
         with self._turn():
-            if self._snapshot(n, _native.FOR_STEP, extra, None):
-                return True
-            if not self._prepared:
+            if self._preemption:
+                _preemption.watch(self._request_stop)
+            taken = self._snapshot(n, _native.FOR_STEP, extra, None)
+            if not taken and not self._prepared:
                 self._prepared = True
-                encoder = Encoder(stable_parameters=self._has_optimizer)
+                encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
                 state = self._describe(encoder)
                 check(lib.sf_prepare(self._open_handle(), state))
-            return False
+            if number := lib.sf_stop_signal(self._open_handle()):
+                self.wait()
+                _preemption.note_saved(self._request_stop, number)
+            return taken
 
     def save(self, n: int, extra: Any = None, *, tag: str | None = None) -> Pending:
         """Always snapshots. The tensors may be changed as soon as it returns."""
         n = _arguments.whole_number("the step", n, 0)
         with self._turn():
-            pending = self._snapshot(n, _native.FOR_SAVE, extra, _arguments.tag(tag))
+            self._snapshot(n, _native.FOR_SAVE, extra, _arguments.tag(tag))
             self._capture.let_go()
-        assert pending
-        return pending
+            assert self._pending
+            return self._pending
 
     def fence(self) -> None:
         """After this, parameters and optimizer state may change. Optimizer steps call it."""
@@ -152,11 +187,11 @@ class Checkpointer:
     def wait(self) -> None:
         """Returns once every snapshot so far is durable or dropped, and older ones are pruned."""
         self._open_handle()
-        latest = self._pending
+        taken = self._taken
         while not self._settle(_native.UNTIL_PRUNED):
             pass
         with self._turn_lock:
-            if latest is self._pending:
+            if taken == self._taken:
                 self._capture.let_go()
 
     def stats(self) -> dict[str, Any]:
@@ -168,12 +203,17 @@ class Checkpointer:
                 self._stats = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
                 for name in ("io", "transport", "route"):
                     self._stats[name] = _native.text(self._stats[name])
-                if stats.durable_step < 0:
-                    self._stats["durable_step"] = None
+                for name in ("durable_step", "kept_step"):
+                    if self._stats[name] < 0:
+                        self._stats[name] = None
             return dict(self._stats)
 
     def close(self) -> None:
         """Waits until everything is durable, and raises if it is not."""
+        self._close()
+        _preemption.end_if_asked()
+
+    def _close(self) -> None:
         if not self._handle or self._process != os.getpid():
             return
         with self._turn_lock:
@@ -195,7 +235,20 @@ class Checkpointer:
             self.stats()
             handle, self._handle = self._handle, None
             self._capture, self._state = Capture(), {}
-            check(lib.sf_close(handle))
+            try:
+                check(lib.sf_close(handle))
+            finally:
+                _preemption.forget(self._request_stop)
+                self._leave_team()
+
+    def _leave_team(self) -> None:
+        if self._team:
+            self._team.close()
+
+    def _request_stop(self, number: int) -> None:
+        with self._handle_lock:
+            if self._handle:
+                lib.sf_request_stop(self._handle, number)
 
     def _open_handle(self) -> ctypes.c_void_p:
         if self._process != os.getpid():
@@ -207,10 +260,23 @@ class Checkpointer:
             )
         return self._handle
 
-    def _turn(self) -> AbstractContextManager[bool]:
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
         """Threads take turns. A signal handler may still cut in on the one whose turn it is."""
         self._open_handle()
-        return self._turn_lock
+        with self._turn_lock, self._rounds():
+            yield
+
+    @contextmanager
+    def _rounds(self) -> Iterator[None]:
+        """What interrupts a round of the ranks, such as Ctrl-C, cannot pass through the library."""
+        try:
+            yield
+        except Error:
+            if self._team and self._team.interruption:
+                interruption, self._team.interruption = self._team.interruption, None
+                raise interruption from None
+            raise
 
     def _conclude(self, pending: Pending | None, error: Error | None) -> None:
         if pending:
@@ -236,7 +302,7 @@ class Checkpointer:
             error = _native.error_for(status)
             if error and status == _native.INVALID:
                 raise error
-            if error or due:
+            if error or lib.sf_due_is_durable(self._open_handle()):
                 self._conclude(self._pending, error)
         return due.value
 
@@ -244,7 +310,7 @@ class Checkpointer:
         state = dict(self._state)
         return self._capture.describe(encoder, state, _random.state(), encode_extra(self.extra))
 
-    def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> Pending | None:
+    def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:
             raise UsageError(
                 f"step {n} is not saved: restore() failed and left the state partly filled. "
@@ -254,24 +320,26 @@ class Checkpointer:
             encode_extra(extra)
             self.extra = extra
         while True:
-            before = self._pending
+            before = self._taken
             try:
-                return self._take(n, tag) if self._due(n, reason) else None
+                if due := self._due(n, reason):
+                    self._take(n, tag)
+                return due
             except UsageError:
-                if self._pending is before or not self._pending:
+                if self._taken == before:
                     raise
                 # A signal handler saved in the middle of this call, and used up what was due.
-                if self._pending.step > n and reason == _native.FOR_STEP:
-                    return None
+                if self._taken_step > n and reason == _native.FOR_STEP:
+                    return False
 
-    def _take(self, n: int, tag: bytes | None) -> Pending:
-        capture = self._capture
+    def _take(self, n: int, tag: bytes | None) -> None:
+        capture, durable = self._capture, lib.sf_due_is_durable(self._open_handle())
         with collector_paused():
             if in_place := capture.in_place():
                 streams = capture.streams()
                 check(lib.sf_digest_ahead(self._open_handle(), streams))
             capture.forget()
-            encoder = Encoder(stable_parameters=self._has_optimizer)
+            encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
             state = self._describe(encoder)
             check(lib.sf_take(self._open_handle(), state, tag))
             capture.hold(encoder, in_place)
@@ -279,15 +347,15 @@ class Checkpointer:
             del encoder, in_place
         if capture.holding and not self._unhook:
             self._unhook = _frameworks.named("torch_objects").before_optimizer_steps(self._fence)
-        self._prepared, self._starting_over = True, False
+        self._prepared, self._taken, self._taken_step = True, self._taken + 1, n
         _lifetime.note_writing(self._location)
 
         def settle() -> None:
             while pending._unsettled:
                 self._settle(_native.UNTIL_DURABLE)
 
-        pending = self._pending = Pending(n, settle)
-        return pending
+        if durable:
+            pending = self._pending = Pending(n, settle)
 
     def _fence(self) -> None:
         """Raises no background failure, since it runs inside the user's optimizer."""

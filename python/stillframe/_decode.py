@@ -26,8 +26,15 @@ class Stored:
     buffer: int
     offset_bytes: int
     span_bytes: int
+    rank: int = 0  # whose part holds it
+    global_shape: tuple[int, ...] | None = None  # for a shard, as is `offset`
+    offset: tuple[int, ...] | None = None
     framework: str = "torch"
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shape if self.global_shape is None else self.global_shape
 
 
 @dataclass(slots=True)

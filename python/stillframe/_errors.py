@@ -59,6 +59,12 @@ class DeniedError(Error):
     __module__ = "stillframe"
 
 
+class RanksError(Error):
+    """Another rank made another call, or none in time."""
+
+    __module__ = "stillframe"
+
+
 class EmptyError(NotFoundError):
     """The run never committed a snapshot."""
 

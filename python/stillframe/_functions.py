@@ -41,6 +41,7 @@ def save(
         every=1,
         staging_bytes=_STAGING_BYTES,
         start=_native.START_APPEND,
+        timeout_seconds=1,
         copies=_arguments.whole_number("copies", copies, 1),
     )
     with collector_paused():
@@ -77,13 +78,16 @@ def load(
     tag: str | None = None,
     keys: Iterable[str] | None = None,
     device: Any = None,
+    rank: int = 0,
 ) -> Any:
     """Returns the tree in the newest intact snapshot, or the one named. It only reads.
 
     `keys` reads just those entries. Tensors go to `device`, or else to where they were saved from.
+    Sharded tensors come whole. What differs by rank is `rank`'s.
     """
     path = _arguments.location(location)
     wanted = None if keys is None else _arguments.paths("keys", keys)
+    rank = _arguments.whole_number("rank", rank, 0)
     if device is not None and device != "cpu":
         _frameworks.named("torch").ordinal_of(device)
 
@@ -92,7 +96,7 @@ def load(
         return reading, reading.new(saved, device)
 
     with closing(Reader(path, step, tag)) as reader, collector_paused():
-        reading, tree = reader.read_newest_intact(plan)
+        reading, tree = reader.read_newest_intact(plan, min(rank, 2**32 - 1), 0)
         with reading.interpreting():
             return reading.finished(tree)
 

@@ -23,8 +23,9 @@ def why_not(live: Any, saved: Any) -> str | None:
             )
         problems = (why_not(ours.parts[n], part) for n, part in saved.parts.items())
         return next(filter(None, problems), None)
-    if (framework.dtype_name(live), tuple(live.shape)) != (saved.dtype, saved.shape):
+    if (framework.dtype_name(live), tuple(live.shape)) != (saved.dtype, saved.whole_shape):
         return f"is {describe(live)} here, and {describe(saved)} in the snapshot"
+    live = box_of(live)[0]
     if live.itemsize != saved.item_bytes:
         return "has items of another size in the snapshot"
     memory = framework.memory_of(live)
@@ -41,14 +42,20 @@ def _repeats_more(strides: Sequence[int], saved: Stored) -> bool:
     )
 
 
+def box_of(live: Any) -> tuple[Any, tuple[int, ...]]:
+    """The part of a tensor that this process holds, and where it starts; () if it has all."""
+    box = _frameworks.if_in_use("torch") and _frameworks.named("torch_shards").box_of(live)
+    return box or (live, ())
+
+
 def memory_of(live: Any) -> Any:
     framework = _frameworks.of_array(live)
-    return framework and framework.memory_of(live)
+    return framework and framework.memory_of(box_of(live)[0])
 
 
 def _taken_apart(live: Any) -> Composite | None:
     framework = _frameworks.of_array(live)
-    if not framework or not framework.is_composite(live):
+    if not framework or not framework.is_composite(box_of(live)[0]):
         return None
     parts: Composite = _frameworks.named("torch_composites").take_apart(live, "the state")
     return parts
@@ -90,7 +97,7 @@ def holds_tensors(saved: Any) -> bool:
 
 def describe(value: Any) -> str:
     if isinstance(value, Stored):
-        return f"{value.dtype}{list(value.shape)}"
+        return f"{value.dtype}{list(value.whole_shape)}"
     if isinstance(value, Composite):
         return f"{value.kind}{list(value.details.get('shape', ()))}"
     framework = _frameworks.of_array(value)

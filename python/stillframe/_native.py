@@ -19,7 +19,7 @@ from pathlib import Path
 
 from . import _errors
 
-OK, INVALID, PENDING = 0, 1, 14
+OK, INVALID, IO, PENDING = 0, 1, 7, 14
 HOST = -1
 AUTO = 2**64 - 1
 TENSOR_STABLE = 1
@@ -61,6 +61,20 @@ class State(Structure):
     )
 
 
+Round = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t)
+
+
+class Team(Structure):
+    _fields_ = (
+        ("rank", c_uint32),
+        ("ranks", c_uint32),
+        ("node_ranks", c_uint32),
+        ("context", c_void_p),
+        ("start_max", Round),
+        ("finish_max", Round),
+    )
+
+
 class Options(Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -73,6 +87,9 @@ class Options(Structure):
         ("start", c_int),
         ("outage_seconds", c_uint64),
         ("copies", c_uint64),
+        ("team", POINTER(Team)),
+        ("timeout_seconds", c_uint64),
+        ("allow_non_finite", c_bool),
     )
 
 
@@ -99,6 +116,9 @@ class Stats(Structure):
         ("io", c_char_p),
         ("transport", c_char_p),
         ("route", ctypes.c_char * 512),
+        ("kept", c_uint64),
+        ("kept_step", c_int64),
+        ("resumed_from_memory", c_bool),
     )
 
 
@@ -117,6 +137,7 @@ class SnapshotInfo(Structure):
         ("bytes", c_uint64),
         ("stored_bytes", c_uint64),
         ("abandoned", c_bool),
+        ("ranks", c_uint32),
     )
 
 
@@ -152,6 +173,9 @@ for _name, _result, *_arguments in (
     ("sf_next_notice", c_char_p),
     ("sf_open", c_int, c_char_p, POINTER(Options), POINTER(c_void_p)),
     ("sf_due", c_int, c_void_p, c_int64, c_int, c_int, POINTER(c_bool)),
+    ("sf_due_is_durable", c_bool, c_void_p),
+    ("sf_request_stop", None, c_void_p, c_int),
+    ("sf_stop_signal", c_int, c_void_p),
     ("sf_digest_ahead", c_int, c_void_p, POINTER(Streams)),
     ("sf_take", c_int, c_void_p, POINTER(State), c_char_p),
     ("sf_save", c_int, c_void_p, c_int64, POINTER(State), c_char_p),
@@ -165,8 +189,10 @@ for _name, _result, *_arguments in (
     ("sf_list", c_int, c_char_p, Visitor, c_void_p),
     ("sf_reader_open", c_int, c_char_p, POINTER(Selector), POINTER(c_void_p)),
     ("sf_reader_contents", POINTER(Contents), c_void_p),
-    ("sf_reader_limit_spare", None, c_void_p, c_uint64),
-    ("sf_reader_read", c_int, c_void_p, c_void_p, c_size_t),
+    ("sf_resume_reader", c_int, c_void_p, POINTER(Selector), POINTER(c_void_p)),
+    ("sf_reader_rank_contents", c_int, c_void_p, c_uint32, POINTER(POINTER(Contents))),
+    ("sf_reader_rank_read", c_int, c_void_p, c_uint32, c_void_p, c_size_t),
+    ("sf_reader_vote", c_int, c_void_p, c_int, c_char_p),
     ("sf_reader_fall_back", c_int, c_void_p),
     ("sf_reader_close", None, c_void_p),
 ):
@@ -186,6 +212,7 @@ _ERRORS: dict[int, type[_errors.Error]] = {
     15: _errors.UnreachableError,
     16: _errors.DeniedError,
     17: _errors.UnreachableError,
+    18: _errors.RanksError,
 }
 
 
@@ -203,6 +230,12 @@ def error_for(status: int) -> _errors.Error | None:
     while notice := lib.sf_next_notice():
         _errors.note(text(notice))
     return error
+
+
+def status_for(error: BaseException | None) -> int:
+    """How a failure in Python is told to the other ranks."""
+    known = (status for status, kind in _ERRORS.items() if type(error) is kind)
+    return next(known, IO) if error else OK
 
 
 def check(status: int) -> None:

@@ -149,6 +149,10 @@ def view(buffer: Any, offset_bytes: int, stored: Stored) -> Any:
         ) from error
 
 
+def part_of(array: Any, place: tuple[slice, ...]) -> Any:
+    return array[(*place, ...)]
+
+
 def dress(array: Any, options: dict[str, Any]) -> Any:
     return array
 

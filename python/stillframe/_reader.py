@@ -2,10 +2,13 @@
 
 import ctypes
 import importlib.util
+import math
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -13,7 +16,8 @@ from . import _arguments, _frameworks, _native
 from ._decode import Composite, Stored, decode, rebuild
 from ._errors import DamagedError, Error, MismatchError
 from ._native import HOST, check, lib
-from ._table import Memory, has_gaps
+from ._shards import Shards
+from ._table import Memory, has_gaps, row_major
 
 DOCUMENT_START = b'{"stillframe":1,'
 _TARGET_WORDS = 5
@@ -22,60 +26,94 @@ T = TypeVar("T")
 
 
 class Reader:
-    def __init__(self, location: bytes, step: int | None, tag: str | None) -> None:
+    """With a `checkpointer` it reads to resume, together with the job's other ranks."""
+
+    def __init__(
+        self,
+        location: bytes,
+        step: int | None,
+        tag: str | None,
+        checkpointer: ctypes.c_void_p | None = None,
+    ) -> None:
         selector = _native.Selector(
             _arguments.optional_number("step", step, 0, -1), _arguments.tag(tag)
         )
-        self._location = _native.text(location)
+        self.location = _native.text(location)
         self.handle = ctypes.c_void_p()
-        check(lib.sf_reader_open(location, selector, self.handle))
+        if checkpointer:
+            check(lib.sf_resume_reader(checkpointer, selector, self.handle))
+        else:
+            check(lib.sf_reader_open(location, selector, self.handle))
 
     def close(self) -> None:
         lib.sf_reader_close(self.handle)
 
-    def read_newest_intact(self, plan: Callable[["Reading"], T]) -> T:
+    @property
+    def info(self) -> Any:
+        return lib.sf_reader_contents(self.handle).contents.info.contents
+
+    def contents(self, rank: int) -> Any:
+        contents = ctypes.POINTER(_native.Contents)()
+        check(lib.sf_reader_rank_contents(self.handle, rank, contents))
+        return contents.contents
+
+    def together(self, action: Callable[[], T]) -> T:
+        """If it fails on any rank, it fails on all, and in the same way."""
+        try:
+            result = action()
+        except Exception as error:
+            message = str(error).encode(errors="replace")
+            own = _native.status_for(error)
+            status = lib.sf_reader_vote(self.handle, own, message)
+            if status != own:
+                check(status)
+            raise
+        check(lib.sf_reader_vote(self.handle, _native.OK, None))
+        return result
+
+    def read_newest_intact(self, plan: Callable[["Reading"], T], rank: int, ranks: int) -> T:
         """Plans and reads, and does both again on the snapshot before if one is damaged."""
-        fell_back = False
+        written = False
         while True:
-            reading = Reading(lib.sf_reader_contents(self.handle).contents, self._location)
+            reading = Reading(self, rank, ranks)
             try:
-                with reading.interpreting():
-                    result = plan(reading)
+                result = self.together(partial(reading.planned, plan))
+                written = True
+                self.together(reading.read)
+                return result
             except MismatchError as error:
-                if not fell_back:
+                if not written:
                     raise
                 raise DamagedError(
                     "a damaged snapshot has partly filled the state, and the one before cannot "
                     f"stand in: {error}"
                 ) from error
-            address, count = reading.targets.buffer_info()
-            try:
-                check(lib.sf_reader_read(self.handle, address, count // _TARGET_WORDS))
             except DamagedError:
                 pass
-            else:
-                reading.finish()
-                return result
             # What was allocated for this snapshot must go before the next is planned.
-            del result
+            result = None  # type: ignore[assignment]
             reading.discard()
             check(lib.sf_reader_fall_back(self.handle))
-            fell_back = True
 
 
-def _stored(entry: _native.StoredTensor) -> Stored:
-    tensor = entry.tensor
-    return Stored(
+def _stored(entry: _native.StoredTensor, rank: int) -> Stored:
+    tensor, dimensions = entry.tensor, entry.tensor.dimensions
+    stored = Stored(
         _native.text(tensor.name),
         _native.text(tensor.dtype),
         tensor.item_bytes,
-        tuple(tensor.shape[: tensor.dimensions]),
-        tuple(tensor.strides[: tensor.dimensions]),
+        tuple(tensor.shape[:dimensions]),
+        tuple(tensor.strides[:dimensions]),
         tensor.device,
         entry.buffer,
         entry.offset_bytes,
         entry.span_bytes,
+        rank,
     )
+    if tensor.global_shape:
+        stored.global_shape = tuple(tensor.global_shape[:dimensions])
+        stored.offset = tuple(tensor.global_offset[:dimensions])
+    return stored
 
 
 class Unfinished:
@@ -88,13 +126,20 @@ class Unfinished:
 class Reading:
     """One snapshot's values, and where its bytes are to go. Nothing is written until the read."""
 
-    def __init__(self, contents: _native.Contents, location: str) -> None:
-        info = contents.info.contents
+    def __init__(self, reader: Reader, rank: int, ranks: int) -> None:
+        """For `rank` of a job of `ranks`; or with no `ranks`, for that rank of the snapshot."""
+        info = reader.info
         self.step: int = info.step
-        self.name = f"step {info.step} of {location}"
-        self.extra = decode(info.extra, [], self.name) if info.extra else None
-        self.targets = array("q")
-        self._buffer_bytes: list[int] = contents.buffer_bytes[: contents.buffer_count]
+        self.name = f"step {info.step} of {reader.location}"
+        self.has_own_part = rank < info.ranks
+        self._reader = reader
+        self._rank = rank % info.ranks if ranks else rank
+        self._tensors: dict[int, list[Stored]] = {}
+        self._shards = Shards(
+            self._tensors_of, info.ranks, rank * info.ranks // max(ranks, 1), self.name
+        )
+        self._targets: dict[int, array[int]] = defaultdict(lambda: array("q"))
+        self._buffer_bytes: dict[int, list[int]] = {}
         self._has_unfinished = False
         self._buffers: dict[Any, Any] = {}
         self._views: dict[Any, Any] = {}
@@ -102,7 +147,23 @@ class Reading:
         self._copies: list[tuple[ModuleType, Any, Any]] = []
         self._written: dict[ModuleType, list[Any]] = {}
 
-        tensors = [_stored(entry) for entry in contents.tensors[: contents.tensor_count]]
+    def _tensors_of(self, rank: int) -> list[Stored]:
+        if rank not in self._tensors:
+            contents = self._reader.contents(rank)
+            entries = contents.tensors[: contents.tensor_count]
+            self._tensors[rank] = [_stored(entry, rank) for entry in entries]
+            self._buffer_bytes[rank] = contents.buffer_bytes[: contents.buffer_count]
+        return self._tensors[rank]
+
+    def planned(self, plan: Callable[["Reading"], T]) -> T:
+        self._decode()
+        with self.interpreting():
+            return plan(self)
+
+    def _decode(self) -> None:
+        contents, tensors = self._reader.contents(self._rank), self._tensors_of(self._rank)
+        extra = self._reader.info.extra
+        self.extra = decode(extra, [], self.name) if extra else None
         values = contents.values
         if values.startswith(DOCUMENT_START):
             document = decode(values, tensors, self.name)
@@ -130,17 +191,18 @@ class Reading:
                 "step"
             ) from error
 
-    def _want(self, buffer: int, offset: int, size: int, address: int, device: int) -> None:
-        target = (buffer, offset, size, address, device)
-        if size and target not in self._wanted:
-            self._wanted.add(target)
-            self.targets.extend(target)
+    def _want(self, stored: Stored, offset: int, size: int, address: int, device: int) -> None:
+        target = (stored.buffer, offset, size, address, device)
+        if size and (stored.rank, *target) not in self._wanted:
+            self._wanted.add((stored.rank, *target))
+            self._targets[stored.rank].extend(target)
 
     def new(self, saved: Any, device: Any = None) -> Any:
         """The saved value with new tensors, tied as they were."""
         if isinstance(saved, Stored):
             framework = _frameworks.named(saved.framework)
-            return self._new_tensor(saved, framework, framework.place(saved, device))
+            make = self._new_tensor if saved.shape == saved.whole_shape else self._new_whole
+            return make(saved, framework, framework.place(saved, device))
         if isinstance(saved, Composite):
             return self.composite(saved, self.new(saved.parts, device), device)
         return rebuild(saved, lambda _, item: self.new(item, device))
@@ -162,15 +224,17 @@ class Reading:
             return value
         return rebuild(value, lambda _, item: self.finished(item))
 
-    def _new_tensor(self, stored: Stored, framework: ModuleType, device: int) -> Any:
+    def _new_tensor(
+        self, stored: Stored, framework: ModuleType, device: int, *, alone: bool = False
+    ) -> Any:
         # A view that starts between two of its items cannot share the whole buffer.
-        shares = stored.offset_bytes % stored.item_bytes == 0
+        shares = not alone and stored.offset_bytes % stored.item_bytes == 0
         start = 0 if shares else stored.offset_bytes
-        size = self._buffer_bytes[stored.buffer] if shares else stored.span_bytes
-        where = (stored.framework, device, stored.buffer, start, size)
+        size = self._buffer_bytes[stored.rank][stored.buffer] if shares else stored.span_bytes
+        where = (stored.framework, device, stored.rank, stored.buffer, start, size)
         if where not in self._buffers:
             self._buffers[where], address = framework.allocate(size, device)
-            self._want(stored.buffer, start, size, address, device)
+            self._want(stored, start, size, address, device)
         layout = (stored.offset_bytes, stored.dtype, stored.shape, stored.strides)
         which = (where, layout, *map(bool, stored.options.values()))
         if which not in self._views:
@@ -178,19 +242,52 @@ class Reading:
             self._views[which] = framework.dress(view, stored.options) if stored.options else view
         return self._views[which]
 
-    def into(self, live: Any, stored: Stored, framework: ModuleType) -> None:
+    def _new_whole(self, stored: Stored, framework: ModuleType, device: int) -> Any:
+        shape = stored.whole_shape
+        overlaps = self._shards.covering(stored, (0,) * len(shape), shape)
+        pieces = [(s.rank, s.buffer, s.offset_bytes, s.shape, s.strides) for s, _ in overlaps]
+        which = (device, shape, stored.dtype, *pieces, *map(bool, stored.options.values()))
+        if which not in self._views:
+            buffer, _ = framework.allocate(math.prod(shape) * stored.item_bytes, device)
+            view = framework.view(buffer, 0, replace(stored, shape=shape, strides=row_major(shape)))
+            for piece, place in overlaps:
+                self._into(framework.part_of(view, place), piece, framework, alone=True)
+            self._views[which] = framework.dress(view, stored.options) if stored.options else view
+        return self._views[which]
+
+    def into(
+        self, live: Any, offset: tuple[int, ...], stored: Stored, framework: ModuleType
+    ) -> list[tuple[Any, Stored]]:
+        """Fills the box at `offset` of the whole tensor. Returns each part and what goes there."""
+        origin = (0,) * len(stored.shape)
+        if (offset or origin, tuple(live.shape)) == (stored.offset or origin, stored.shape):
+            self._into(live, stored, framework, alone=False)
+            return [(live, stored)]
+        overlaps = self._shards.covering(stored, offset or origin, tuple(live.shape))
+        parts = [(framework.part_of(live, place), piece) for piece, place in overlaps]
+        for part, piece in parts:
+            self._into(part, piece, framework, alone=True)
+        return parts
+
+    def _into(self, live: Any, stored: Stored, framework: ModuleType, *, alone: bool) -> None:
         """Straight into the live tensor if its items lie the same way; else through the host."""
         memory: Memory | None = framework.memory_of(live)
         if memory and lies_alike(memory, stored):
             self._want(
-                stored.buffer, stored.offset_bytes, stored.span_bytes, memory.address, memory.device
+                stored, stored.offset_bytes, stored.span_bytes, memory.address, memory.device
             )
             self._written.setdefault(framework, []).append(live)
         else:
             plain = replace(stored, framework=framework.NAME, options={})
-            self._copies.append((framework, live, self._new_tensor(plain, framework, HOST)))
+            loaded = self._new_tensor(plain, framework, HOST, alone=alone)
+            self._copies.append((framework, live, loaded))
 
-    def finish(self) -> None:
+    def read(self) -> None:
+        for rank, targets in self._targets.items():
+            address, count = targets.buffer_info()
+            check(
+                lib.sf_reader_rank_read(self._reader.handle, rank, address, count // _TARGET_WORDS)
+            )
         for framework, live, loaded in self._copies:
             framework.copy(live, loaded)
         for framework, written in self._written.items():

@@ -7,7 +7,7 @@ from typing import Any
 from . import _frameworks, _random
 from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, UsageError, warn
-from ._matching import child, children, describe, holds_tensors, memory_of, pairs, why_not
+from ._matching import box_of, child, children, describe, holds_tensors, memory_of, pairs, why_not
 from ._native import HOST
 from ._reader import Reading, lies_alike
 from ._table import span
@@ -24,7 +24,7 @@ class Restore:
         self._skip = dict.fromkeys(skip, False)
         self._differences: list[str] = []
         self._afterwards: list[tuple[str, Callable[[], Any]]] = []
-        self._claims: list[tuple[int, int, int, tuple[int, int], str]] = []
+        self._claims: list[tuple[int, int, int, tuple[int, ...], str]] = []
         self._adopted: dict[tuple[int, int], tuple[int, int]] = {}
         self._kept: set[int] = set()
         self._refilled_from: dict[int, Any] = {}
@@ -48,7 +48,8 @@ class Restore:
             for name, value in saved.items()
             if value is not None and state.get(name) is None and not self.skips(str(name))
         ]
-        self._restore_random = not self.skips(RANDOM)
+        # A new rank that took another's random state would draw the same numbers as that one.
+        self._restore_random = not self.skips(RANDOM) and reading.has_own_part
         for last_check in (*self._last_checks, self._check_ties):
             last_check()
         self._refuse_if_different()
@@ -126,6 +127,8 @@ class Restore:
         memory = memory_of(live)
         if not memory:
             return self._reading.new(saved)
+        if box_of(live)[0] is not live:
+            return self.fill(_frameworks.named("torch").empty_like(live), saved, path)
         if memory.device == HOST:
             return self._reading.new(saved, "cpu")
         if why_not(live, saved) or _frameworks.named("torch").has_room_for_a_copy(live):
@@ -146,14 +149,17 @@ class Restore:
     def _write(self, live: Any, stored: Stored, path: str) -> None:
         framework = _frameworks.of_array(live)
         assert framework
-        self._reading.into(live, stored, framework)
-        memory = framework.memory_of(live)
-        if memory and stored.span_bytes:
-            self._adopted[memory.device, memory.address] = (stored.buffer, stored.offset_bytes)
-            if lies_alike(memory, stored):
-                end = memory.address + span(stored.shape, memory.strides) * stored.item_bytes
-                source = (stored.buffer, stored.offset_bytes - memory.address)
+        live, offset = box_of(live)
+        if 0 in live.shape:
+            return
+        for part, piece in self._reading.into(live, offset, stored, framework):
+            memory = framework.memory_of(part)
+            if memory and lies_alike(memory, piece):
+                end = memory.address + span(piece.shape, memory.strides) * piece.item_bytes
+                source = (piece.rank, piece.buffer, piece.offset_bytes - memory.address)
                 self._claims.append((memory.device, memory.address, end, source, path))
+        if (memory := framework.memory_of(live)) and stored.span_bytes:
+            self._adopted[memory.device, memory.address] = (stored.buffer, stored.offset_bytes)
 
     def _check_ties(self) -> None:
         """Live tensors that share memory cannot take different values."""

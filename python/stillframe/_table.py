@@ -35,6 +35,10 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[after:]) for after in range(1, len(shape) + 1))
+
+
 def has_gaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
     covered = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):

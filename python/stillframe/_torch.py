@@ -242,6 +242,14 @@ def view(buffer: torch.Tensor, offset_bytes: int, stored: Stored) -> torch.Tenso
     )
 
 
+def part_of(tensor: torch.Tensor, place: tuple[slice, ...]) -> torch.Tensor:
+    return tensor.detach()[place]
+
+
+def empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor)
+
+
 def dress(tensor: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
     requires_grad = bool(options.get("requires_grad"))
     if options.get("parameter"):

@@ -9,7 +9,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _frameworks, _torch_loaders
 from ._encode import MANY, MAX_DEPTH, Encoder, Handler, parameter_ids, prefix_of, versions_node
-from ._errors import UsageError
 from ._json import Rendered, fits_json
 from ._table import TRAINED
 from ._torch_modules import module_state, outline
@@ -132,14 +131,3 @@ def before_optimizer_steps(fence: Callable[[], None]) -> Callable[[], None]:
 
     # A compiled optimizer must really call the hook, not trace it away.
     return register_optimizer_step_pre_hook(torch.compiler.disable(hook)).remove
-
-
-def check_one_process() -> None:
-    distributed = torch.distributed
-    if distributed.is_available() and distributed.is_initialized():
-        ranks = distributed.get_world_size()
-        if ranks > 1:
-            raise UsageError(
-                f"this job has {ranks} ranks, and this version's Checkpointer serves one process. "
-                "Call stillframe.save() on one rank, and stillframe.load() on all"
-            )

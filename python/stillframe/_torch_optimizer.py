@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ._decode import Composite, Stored, rebuild
+from ._torch_shards import empty_state, is_dtensor
 
 if TYPE_CHECKING:
     from ._restore import Restore
@@ -21,7 +22,9 @@ def _plan_parameter_state(
         if not isinstance(value, (Stored, Composite)):
             return restore.adopt(current, value, device=parameter.device)
         on_host = isinstance(value, Stored) and value.device < 0 and value.shape == ()
-        if current is None and isinstance(value, Stored) and _laid_out_unlike(parameter, value):
+        if current is None and isinstance(value, Stored) and is_dtensor(type(parameter)):
+            current = empty_state(parameter, value)
+        elif current is None and isinstance(value, Stored) and _laid_out_unlike(parameter, value):
             # Fused optimizers need their state to lie in memory as the parameter does.
             current = torch.empty_like(parameter, dtype=getattr(torch, value.dtype, None))
         return restore.adopt(current, value, device="cpu" if on_host else parameter.device)
@@ -31,7 +34,8 @@ def _plan_parameter_state(
 
 
 def _laid_out_unlike(parameter: torch.Tensor, stored: Stored) -> bool:
-    return stored.shape == tuple(parameter.shape) and stored.strides != parameter.stride()
+    alike = stored.global_shape is None and stored.strides == parameter.stride()
+    return stored.whole_shape == tuple(parameter.shape) and not alike
 
 
 def _why_not(optimizer: Any, saved: dict[Any, Any], saved_class: str | None) -> str | None:
@@ -73,8 +77,8 @@ def _check_parameters(
 def _check_moments(restore: "Restore", parameter: torch.Tensor, state: Any, path: str) -> None:
     """A fused kernel would run past the end of a moment that is too small."""
     for moment in map(state.get, _MOMENTS):
-        if isinstance(moment, Stored) and moment.shape != tuple(parameter.shape):
-            shapes = f"{list(parameter.shape)} here, and {list(moment.shape)} in the snapshot"
+        if isinstance(moment, Stored) and moment.whole_shape != tuple(parameter.shape):
+            shapes = f"{list(parameter.shape)} here, and {list(moment.whole_shape)} in the snapshot"
             restore.differs(path, f"belongs to a parameter that is {shapes}")
 
 

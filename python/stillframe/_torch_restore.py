@@ -76,7 +76,7 @@ def _takes_any_shape(live: Any) -> bool:
 
 def _resizes_itself(module: Any, name: Any, live: torch.Tensor, saved: Any) -> bool:
     """Modules that load in their own way may fit a tensor to the saved one, as observers do."""
-    if not isinstance(saved, Stored) or saved.shape == tuple(live.shape):
+    if not isinstance(saved, Stored) or saved.whole_shape == tuple(live.shape):
         return False
     try:
         owner = module.get_submodule(str(name).rpartition(".")[0])

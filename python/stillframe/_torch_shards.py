@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._decode import Stored
 from ._errors import unstorable
 
 Offset = tuple[int, ...]
@@ -52,6 +53,25 @@ def box_of(tensor: Any, path: str = "a DTensor") -> tuple[torch.Tensor, Offset] 
     if len(offset) != local.dim():
         local = local.new_empty([0] * len(offset))
     return local, offset
+
+
+def empty_state(parameter: Any, stored: Stored) -> torch.Tensor | None:
+    """For an optimizer's state of a DTensor, sharded as that is. None for a plain counter."""
+    shape, dtype = stored.whole_shape, getattr(torch, stored.dtype, None)
+    if shape == tuple(parameter.shape) and (shape or stored.global_shape is not None):
+        return torch.empty_like(parameter, dtype=dtype)
+    if len(shape) != parameter.ndim or not shape:
+        return None
+    # A factored moment is whole along the dimension that it sums over.
+    tensor = sys.modules["torch.distributed.tensor"]
+    placements = [
+        p if p.is_replicate() or shape[p.dim] == parameter.shape[p.dim] else tensor.Replicate()
+        for p in parameter.placements
+    ]
+    empty: torch.Tensor = tensor.empty(
+        shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements
+    )
+    return empty
 
 
 def _offset(spec: Any, local_shape: Sequence[int], path: str) -> Offset:

@@ -17,13 +17,17 @@ static void touch(volatile uint8_t *memory, size_t size, size_t stride)
         memory[at] = 0;
 }
 
+static bool back_with(uint8_t *memory, size_t size, int fd, uint64_t offset)
+{
+    return mmap(memory, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) !=
+           MAP_FAILED;
+}
+
 /* A memfd, unlike /dev/shm, has no size limit of its own. */
 static bool back_with_memfd(uint8_t *memory, size_t size)
 {
     int fd = memfd_create("stillframe", MFD_CLOEXEC);
-    bool mapped =
-        fd >= 0 && ftruncate(fd, (off_t)size) == 0 &&
-        mmap(memory, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED;
+    bool mapped = fd >= 0 && ftruncate(fd, (off_t)size) == 0 && back_with(memory, size, fd, 0);
     if (!mapped) {
         (void)sf_fail_errno(errno, "cannot make a memfd");
         sf_warn_once("staging in anonymous memory: %s", sf_error_message());
@@ -33,7 +37,7 @@ static bool back_with_memfd(uint8_t *memory, size_t size)
     return mapped;
 }
 
-sf_status sf_memory_map(size_t size, uint8_t **memory)
+static sf_status reserve(size_t size, uint8_t **memory)
 {
     uint8_t *area = mmap(NULL, size + SF_HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -44,8 +48,12 @@ sf_status sf_memory_map(size_t size, uint8_t **memory)
     if (lead > 0)
         munmap(area, lead);
     munmap(start + size, SF_HUGE_PAGE_BYTES - lead);
+    *memory = start;
+    return SF_OK;
+}
 
-    bool shared = back_with_memfd(start, size);
+static sf_status populate(uint8_t *start, size_t size, bool shared, uint8_t **memory)
+{
     madvise(start, size, MADV_DONTFORK);
     madvise(start, size, MADV_DONTDUMP);
     madvise(start, size, MADV_HUGEPAGE);
@@ -66,6 +74,24 @@ sf_status sf_memory_map(size_t size, uint8_t **memory)
     }
     *memory = start;
     return SF_OK;
+}
+
+sf_status sf_memory_map(size_t size, uint8_t **memory)
+{
+    uint8_t *start;
+    SF_TRY(reserve(size, &start));
+    return populate(start, size, back_with_memfd(start, size), memory);
+}
+
+sf_status sf_memory_map_file(size_t size, int fd, uint64_t offset, uint8_t **memory)
+{
+    uint8_t *start;
+    SF_TRY(reserve(size, &start));
+    if (back_with(start, size, fd, offset))
+        return populate(start, size, true, memory);
+    sf_status status = sf_fail_errno(errno, "cannot map %s of a memfd", sf_format_bytes(size).text);
+    munmap(start, size);
+    return status;
 }
 
 void sf_memory_unmap(uint8_t *memory, size_t size)

@@ -11,6 +11,8 @@
  * absent from forked children.
  */
 sf_status sf_memory_map(size_t size, uint8_t **memory);
+/* The same from a range of a memfd, whose bytes are then undefined. */
+sf_status sf_memory_map_file(size_t size, int fd, uint64_t offset, uint8_t **memory);
 void sf_memory_unmap(uint8_t *memory, size_t size);
 
 /* What this process could still take, within the machine's memory and its cgroups' limits. */

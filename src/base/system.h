@@ -64,4 +64,13 @@ static inline void sf_await(struct sf_monitor *monitor)
 /* Returns false once sf_now_seconds() has passed `deadline`. */
 bool sf_await_until(struct sf_monitor *monitor, double deadline);
 
+/* The same, with no deadline if `timeout_ms` is SF_FOREVER. */
+static inline bool sf_await_within(struct sf_monitor *monitor, int timeout_ms, double deadline)
+{
+    if (timeout_ms >= 0)
+        return timeout_ms > 0 && sf_await_until(monitor, deadline);
+    sf_await(monitor);
+    return true;
+}
+
 #endif

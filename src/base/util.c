@@ -55,6 +55,12 @@ static const char *parse_digits(const char *text, uint64_t *value)
     return *text >= '0' && *text <= '9' && errno == 0 ? end : NULL;
 }
 
+sf_status sf_copy_text(const char *text, char **copy)
+{
+    *copy = text ? strdup(text) : NULL;
+    return !text || *copy ? SF_OK : sf_fail_memory();
+}
+
 char *sf_join(const char *first, const char *second, const char *third)
 {
     char *text;

@@ -47,6 +47,9 @@ void *sf_find(const void *key, const void *items, size_t count, size_t size,
 /* Makes room for one more item in the malloc'd array whose pointer is at `array`. */
 sf_status sf_grow(void *array, size_t count, size_t *capacity, size_t item_size);
 
+/* A malloc'd copy; of NULL, NULL. */
+sf_status sf_copy_text(const char *text, char **copy);
+
 /* Malloc'd, or NULL. */
 char *sf_join(const char *first, const char *second, const char *third);
 

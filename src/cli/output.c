@@ -62,13 +62,14 @@ json_t *snapshot_json(const struct sf_catalog *catalog, const struct sf_listed *
     struct sf_name_text name;
     struct sf_snapshot_info info = sf_catalog_info(catalog, listed, &name);
     /* clang-format off */
-    return json_pack("{sI ss? ss sI sI sI so sI sb ss so so so}",
+    return json_pack("{sI ss? ss sI sI sI sI so sI sb ss so so so}",
                      "step", (json_int_t)info.step,
                      "time", listed->commit ? format_time(info.time_ms).text : NULL,
                      "status", info.status,
                      "bytes", (json_int_t)info.bytes,
                      "stored_bytes", (json_int_t)info.stored_bytes,
                      "tensor_count", (json_int_t)info.tensor_count,
+                     "ranks", (json_int_t)info.ranks,
                      "tag", json_text(info.tag),
                      "attempt", (json_int_t)info.attempt,
                      "abandoned", (int)info.abandoned,

@@ -49,6 +49,20 @@ static void describe_resumption(FILE *out, const struct sf_resumption *resumed)
             plural((uint64_t)resumed->lost_steps), resumed->lost_seconds);
 }
 
+static void describe_flush(FILE *out, const struct sf_flushed *flushed)
+{
+    if (flushed->status != SF_OK)
+        fputs("cannot write what is in memory to ", out);
+    else
+        fprintf(out, "wrote %sstep %" PRId64 " from memory to ",
+                flushed->whole ? "" : "this machine's part of ", flushed->step);
+    print_text(out, flushed->location);
+    if (flushed->status != SF_OK) {
+        fputs(": ", out);
+        print_text(out, sf_error_message());
+    }
+}
+
 static void describe(FILE *out, const struct sf_run_options *options,
                      const struct sf_run_event *event)
 {
@@ -92,6 +106,9 @@ static void describe(FILE *out, const struct sf_run_options *options,
         if (event->step >= 0)
             fprintf(out, " after step %" PRId64 "%s", event->step,
                     event->saved ? ", which is saved" : "");
+        break;
+    case SF_RUN_FLUSHED:
+        describe_flush(out, event->flushed);
         break;
     }
 }
@@ -159,6 +176,11 @@ static json_t *event_json(const struct sf_run_event *event)
     case SF_RUN_STOPPED:
         return json_pack("{ss ss so sb}", "event", "stopped", "signal", signal.text, "step",
                          number_or_null(event->step), "saved", (int)event->saved);
+    case SF_RUN_FLUSHED:
+        return json_pack("{ss so so sb}", "event", "flushed", "location",
+                         json_text(event->flushed->location), "step",
+                         number_or_null(event->flushed->step), "saved",
+                         event->flushed->status == SF_OK && event->flushed->whole);
     }
     return NULL;
 }

@@ -52,6 +52,9 @@ static void show_text(const struct sf_choice *choice)
     print_field("time", format_time(info.time_ms).text);
     print_field("size", sf_format_bytes(info.bytes).text);
     print_field("stored", sf_format_bytes(info.stored_bytes).text);
+    if (info.ranks > 1)
+        printf("%-14s%" PRIu32 "; the tensors below are rank 0's\n", "ranks", info.ranks);
+    print_field("diverged", choice->listed->commit->diverged);
     print_field("tag", info.tag);
     print_field("resumed from", choice->listed->commit->resumed_from);
     print_field("meta", info.meta);

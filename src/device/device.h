@@ -20,7 +20,7 @@ enum sf_stream_state {
 };
 
 enum sf_kernel {
-    SF_KERNEL_DIGEST, /* sets each job's digest */
+    SF_KERNEL_DIGEST, /* sets each job's digest and non_finite */
     SF_KERNEL_COPY    /* copies each job's source to its copy_to */
 };
 
@@ -70,6 +70,13 @@ struct sf_device_ops {
 
 /* Opens a device on first use. It stays open for the life of the process. */
 sf_status sf_device_get(int ordinal, struct sf_device **device);
+
+static inline sf_status sf_check_not_recording(struct sf_device *device, void *stream)
+{
+    if (device->ops->stream_state(device, stream) != SF_STREAM_RECORDING)
+        return SF_OK;
+    return sf_fail(SF_INVALID, "a CUDA graph is being captured. Take snapshots between replays");
+}
 
 /* These two work on own_stream, and wait. */
 static inline sf_status sf_device_run(struct sf_device *device, enum sf_kernel kernel,

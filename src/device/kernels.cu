@@ -88,7 +88,8 @@ static __device__ inline uint64_t scramble(uint64_t value, uint64_t key)
  * share one: lane L holds accumulators 2(L%4) and 2(L%4)+1, for stripes L/4 and L/4+8.
  */
 template <typename Word>
-static __device__ inline pair accumulate(const uint8_t *input, uint32_t size, unsigned lane)
+static __device__ inline pair accumulate(const uint8_t *input, uint32_t size, unsigned lane,
+                                         uint64_t mask, uint64_t &carries)
 {
     const uint64_t initial[8] = XXH3_INIT_ACC;
     const unsigned column = lane % 4, stripe = lane / 4;
@@ -99,6 +100,8 @@ static __device__ inline pair accumulate(const uint8_t *input, uint32_t size, un
     pair state = {initial[2 * column], initial[2 * column + 1]};
 
     auto take_block = [&](pair first, pair second) {
+        carries |= SF_CARRIES(first.even, mask) | SF_CARRIES(first.odd, mask) |
+                   SF_CARRIES(second.even, mask) | SF_CARRIES(second.odd, mask);
         pair sum = {0, 0};
         absorb(sum, first, first_key);
         absorb(sum, second, second_key);
@@ -143,6 +146,25 @@ static __device__ __attribute__((noinline)) XXH128_hash_t digest_short(const uin
     return XXH3_128bits(input, size);
 }
 
+/* The slow way, for what follows the last whole block, or for a chunk that is known to hold some. */
+static __device__ inline uint32_t count_non_finite(const uint8_t *input, uint32_t from,
+                                                   uint32_t size, uint64_t mask, unsigned lane)
+{
+    uint64_t count = 0;
+#pragma unroll 1
+    for (uint32_t at = from + lane * sizeof mask; at < size; at += WARP * sizeof mask) {
+        uint64_t word = 0;
+#pragma unroll 1
+        for (unsigned i = 0; i < sizeof word && at + i < size; i++)
+            word |= (uint64_t)input[at + i] << 8 * i;
+        count += __builtin_popcountll(SF_CARRIES(word, mask) & SF_SIGN_BITS(mask));
+    }
+#pragma unroll 1
+    for (unsigned distance = 1; distance < WARP; distance *= 2)
+        count += from_lane(count, lane ^ distance);
+    return (uint32_t)count;
+}
+
 /* One warp for each job. */
 extern "C" __global__ void sf_digest_jobs(sf_job *jobs, uint32_t count)
 {
@@ -154,14 +176,17 @@ extern "C" __global__ void sf_digest_jobs(sf_job *jobs, uint32_t count)
     const uint8_t *input = jobs[index].source;
     const uint32_t size = jobs[index].size;
 
+    const uint64_t mask = jobs[index].mask;
+    uint64_t carries = 0;
+
     XXH128_hash_t hash;
     if (size <= SHORT_INPUT_BYTES) {
         hash = digest_short(input, size);
     } else {
         const uintptr_t address = reinterpret_cast<uintptr_t>(input);
-        const pair state = address % 16 == 0  ? accumulate<pair>(input, size, lane)
-                           : address % 4 == 0 ? accumulate<uint32_t>(input, size, lane)
-                                              : accumulate<uint8_t>(input, size, lane);
+        const pair state = address % 16 == 0  ? accumulate<pair>(input, size, lane, mask, carries)
+                           : address % 4 == 0 ? accumulate<uint32_t>(input, size, lane, mask, carries)
+                                              : accumulate<uint8_t>(input, size, lane, mask, carries);
         uint64_t all[8];
         for (unsigned column = 0; column < 4; column++) {
             all[2 * column] = from_lane(state.even, column);
@@ -170,8 +195,13 @@ extern "C" __global__ void sf_digest_jobs(sf_job *jobs, uint32_t count)
         hash.low64 = XXH3_mergeAccs(all, XXH3_kSecret + LOW_MERGE_KEY, size * XXH_PRIME64_1);
         hash.high64 = XXH3_mergeAccs(all, XXH3_kSecret + HIGH_MERGE_KEY, ~(size * XXH_PRIME64_2));
     }
-    if (lane == 0)
+    const bool any = __nvvm_vote_any_sync(~0U, (carries & SF_SIGN_BITS(mask)) != 0);
+    const uint32_t from = any || size == 0 ? 0 : (size - 1) / BLOCK_BYTES * BLOCK_BYTES;
+    const uint32_t non_finite = mask ? count_non_finite(input, from, size, mask, lane) : 0;
+    if (lane == 0) {
         jobs[index].digest = {hash.low64, hash.high64};
+        jobs[index].non_finite = non_finite;
+    }
 }
 
 template <typename Word>
@@ -191,6 +221,8 @@ static __device__ inline void copy(uint8_t *__restrict to, const uint8_t *__rest
 extern "C" __global__ void sf_copy_jobs(sf_job *jobs, uint32_t)
 {
     const sf_job *job = &jobs[__nvvm_read_ptx_sreg_ctaid_x()];
+    if (!job->copy_to)
+        return;
     const uintptr_t addresses =
         reinterpret_cast<uintptr_t>(job->source) | reinterpret_cast<uintptr_t>(job->copy_to);
     if (addresses % 16 == 0)

@@ -18,17 +18,31 @@ __attribute__((constructor)) static void survive_forks(void)
     pthread_atfork(NULL, NULL, in_child);
 }
 
-sf_status sf_region_open_host(struct sf_region *region, size_t size, struct sf_device *device)
+static void pin(struct sf_region *region, struct sf_device *device)
 {
-    *region = (struct sf_region){.size = sf_align_up(size, SF_HUGE_PAGE_BYTES)};
-    SF_TRY(sf_memory_map(region->size, &region->data));
     if (!device)
-        return SF_OK;
+        return;
     if (device->ops->pin(device, region->data, region->size) == SF_OK)
         region->device = device;
     else
         sf_warn_once("copying through unpinned memory, which is slower; see `ulimit -l`: %s",
                      sf_error_message());
+}
+
+sf_status sf_region_open_host(struct sf_region *region, size_t size, struct sf_device *device)
+{
+    *region = (struct sf_region){.size = sf_align_up(size, SF_HUGE_PAGE_BYTES)};
+    SF_TRY(sf_memory_map(region->size, &region->data));
+    pin(region, device);
+    return SF_OK;
+}
+
+sf_status sf_region_open_file(struct sf_region *region, size_t size, int fd, uint64_t offset,
+                              struct sf_device *device)
+{
+    *region = (struct sf_region){.size = size};
+    SF_TRY(sf_memory_map_file(size, fd, offset, &region->data));
+    pin(region, device);
     return SF_OK;
 }
 

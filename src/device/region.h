@@ -22,6 +22,9 @@ struct sf_region {
 
 /* `device` may be NULL. If it cannot pin the memory, this warns and copies are slower. */
 sf_status sf_region_open_host(struct sf_region *region, size_t size, struct sf_device *device);
+/* Host memory too: whole huge pages of a memfd. */
+sf_status sf_region_open_file(struct sf_region *region, size_t size, int fd, uint64_t offset,
+                              struct sf_device *device);
 sf_status sf_region_open_device(struct sf_region *region, size_t size, struct sf_device *device);
 
 /* Returns a new attachment that starts as a copy of `wanted`. */

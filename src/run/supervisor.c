@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "run/job.h"
 #include "run/signals.h"
+#include "tier/flush.h"
 
 #include <errno.h>
 #include <sys/wait.h>
@@ -18,9 +19,10 @@
 
 /* For what the command left behind to finish by itself, such as a pipe into a log. */
 #define SETTLE_SECONDS 0.25
+/* For other machines' parts, once this one's are written. */
+#define FLUSH_SECONDS 60.0
 
-struct
-try {
+struct trial {
     struct sf_ending ending;
     struct sf_seats_view view;
     bool resumption_told, working;
@@ -35,7 +37,7 @@ struct supervisor {
     struct sf_supervised job;
     struct sf_ledger ledger;
     struct sf_hang_watch watch;
-    struct try try;
+    struct trial trial;
     uint64_t restarts;
     int stop_signal; /* once it is set, nothing is restarted */
 };
@@ -51,7 +53,7 @@ static void pass_on(struct supervisor *self, struct sf_signal signal)
     pid_t command = self->job.command;
     bool delivered = signal.whole_group && command && getpgid(command) == getpgrp();
     if (sf_signal_preempts(signal.number))
-        delivered = sf_seats_signal(&self->board, signal.number, self->try.told);
+        delivered = sf_seats_signal(&self->board, signal.number, self->trial.told);
     if (!delivered && command)
         kill(command, signal.number);
 }
@@ -66,7 +68,7 @@ static bool take_signal(struct supervisor *self, double seconds)
         self->stop_signal = signal.number;
         report(self, (struct sf_run_event){SF_RUN_STOPPING, .signal = signal.number});
         /* The time that it has been quiet so far was under other limits. */
-        if (!self->try.view.training)
+        if (!self->trial.view.training)
             sf_hang_restart(&self->watch, false);
     }
     pass_on(self, signal);
@@ -76,26 +78,26 @@ static bool take_signal(struct supervisor *self, double seconds)
 /* Returns whether the job has stepped since the last look. */
 static bool read_seats(struct supervisor *self, double now)
 {
-    struct try *try = &self->try;
+    struct trial *trial = &self->trial;
     const struct sf_seat *seats = self->board.header->seats;
     struct sf_seats_view view = sf_seats_look(&self->board);
-    bool stepped = view.beats != try->view.beats;
+    bool stepped = view.beats != trial->view.beats;
     if (stepped)
         sf_ledger_note_step(&self->ledger, seats, now);
 
     /* The first to die is the cause: the launcher kills the others. */
-    if (view.dead.pid && !try->view.dead.pid) {
-        try->ending.rank = view.dead;
-        try->dead_since = now;
+    if (view.dead.pid && !trial->view.dead.pid) {
+        trial->ending.rank = view.dead;
+        trial->dead_since = now;
     }
     if (!view.dead.pid)
-        try->ending.rank = view.dead;
-    try->view = view;
+        trial->ending.rank = view.dead;
+    trial->view = view;
 
     struct sf_run_event event = {.kind = SF_RUN_RESUMED};
-    if (self->restarts > 0 && !try->resumption_told &&
+    if (self->restarts > 0 && !trial->resumption_told &&
         sf_ledger_find_resumption(&self->ledger, seats, now, &event.resumption)) {
-        try->resumption_told = true;
+        trial->resumption_told = true;
         report(self, event);
     }
     return stepped;
@@ -103,30 +105,30 @@ static bool read_seats(struct supervisor *self, double now)
 
 static bool hangs(struct supervisor *self, bool stepped, double now)
 {
-    struct try *try = &self->try;
+    struct trial *trial = &self->trial;
     if (stepped) {
-        try->working = true;
-        try->sampled_at = now;
-    } else if (now - try->sampled_at >= WORK_SAMPLE_SECONDS) {
-        try->working = sf_supervised_worked(&self->job, now - try->sampled_at);
-        try->sampled_at = now;
+        trial->working = true;
+        trial->sampled_at = now;
+    } else if (now - trial->sampled_at >= WORK_SAMPLE_SECONDS) {
+        trial->working = sf_supervised_worked(&self->job, now - trial->sampled_at);
+        trial->sampled_at = now;
     }
     struct sf_rank frozen = sf_seats_find_in_state(&self->board, 'T');
-    struct sf_sighting seen = {.seconds = now - try->looked_at,
+    struct sf_sighting seen = {.seconds = now - trial->looked_at,
                                .stepped = stepped,
-                               .training = try->view.training,
+                               .training = trial->view.training,
                                .stopping = self->stop_signal != 0,
-                               .working = try->working,
+                               .working = trial->working || trial->view.waiting,
                                .frozen = frozen.pid != 0,
                                .debugged = sf_seats_find_in_state(&self->board, 't').pid != 0};
-    try->looked_at = now;
-    try->ending.hang = sf_hang_judge(&self->watch, &seen);
-    try->ending.hung_seconds = self->watch.quiet;
-    if (try->ending.hang == SF_HUNG_FROZEN) {
-        try->ending.rank = frozen;
-        try->ending.hung_seconds = self->watch.frozen;
+    trial->looked_at = now;
+    trial->ending.hang = sf_hang_judge(&self->watch, &seen);
+    trial->ending.hung_seconds = self->watch.quiet;
+    if (trial->ending.hang == SF_HUNG_FROZEN) {
+        trial->ending.rank = frozen;
+        trial->ending.hung_seconds = self->watch.frozen;
     }
-    return try->ending.hang != SF_NOT_HUNG;
+    return trial->ending.hang != SF_NOT_HUNG;
 }
 
 /* Returns when the job has ended, or must be ended. */
@@ -142,10 +144,10 @@ static void watch_try(struct supervisor *self)
         bool stepped = read_seats(self, now);
         /* Reaches ranks that have only now stepped. They may outlive a shell that started them. */
         bool saving = sf_signal_preempts(self->stop_signal) &&
-                      sf_seats_signal(&self->board, self->stop_signal, self->try.told);
+                      sf_seats_signal(&self->board, self->stop_signal, self->trial.told);
         if (!self->job.command && !saving)
             return;
-        if (self->try.view.dead.pid && now - self->try.dead_since > LAUNCHER_SECONDS)
+        if (self->trial.view.dead.pid && now - self->trial.dead_since > LAUNCHER_SECONDS)
             return;
         if (self->options->hang_seconds != 0 && hangs(self, stepped, now))
             return;
@@ -156,16 +158,16 @@ static void watch_try(struct supervisor *self)
 static sf_status end_try(struct supervisor *self)
 {
     struct sf_supervised *job = &self->job;
-    struct sf_ending *ending = &self->try.ending;
+    struct sf_ending *ending = &self->trial.ending;
     ending->ended_here = job->command != 0;
     if (!job->command && !ending->hang && !sf_supervised_ask_to_end(job, 0, SETTLE_SECONDS)) {
         /* After a failure, ranks would take SIGTERM for preemption, and may be stuck besides. */
-        if (job->wait_status == 0 || self->stop_signal || self->try.view.stopped_by)
+        if (job->wait_status == 0 || self->stop_signal || self->trial.view.stopped_by)
             sf_supervised_ask_to_end(job, SIGTERM, (double)self->options->grace_seconds);
     }
     SF_TRY(sf_supervised_kill(job));
     struct sf_seats_view last = sf_seats_look(&self->board);
-    if (last.beats != self->try.view.beats)
+    if (last.beats != self->trial.view.beats)
         sf_ledger_note_step(&self->ledger, self->board.header->seats, sf_now_seconds());
     ending->step = self->ledger.latest.step;
     ending->signal = WIFSIGNALED(job->wait_status) ? WTERMSIG(job->wait_status) : 0;
@@ -176,16 +178,16 @@ static sf_status end_try(struct supervisor *self)
 /* Tells why the try ended, unless it is no failure. Returns whether to restart. */
 static bool plan_restart(struct supervisor *self)
 {
-    const struct try *try = &self->try;
-    bool broke = try->ending.hang || try->ending.rank.pid;
+    const struct trial *trial = &self->trial;
+    bool broke = trial->ending.hang || trial->ending.rank.pid;
     /* A launcher sends SIGTERM to the ranks that outlive a dead one. That is no preemption. */
-    if (!self->stop_signal && !try->ending.rank.pid)
-        self->stop_signal = try->view.stopped_by;
+    if (!self->stop_signal && !trial->ending.rank.pid)
+        self->stop_signal = trial->view.stopped_by;
     /* Ctrl-C, when the command has taken the terminal for a group of its own. */
-    if (!self->stop_signal && try->ending.signal == SIGINT)
+    if (!self->stop_signal && trial->ending.signal == SIGINT)
         self->stop_signal = SIGINT;
-    if (!self->stop_signal || (broke && try->ending.signal != self->stop_signal))
-        report(self, (struct sf_run_event){SF_RUN_FAILED, .ending = try->ending});
+    if (!self->stop_signal || (broke && trial->ending.signal != self->stop_signal))
+        report(self, (struct sf_run_event){SF_RUN_FAILED, .ending = trial->ending});
     if (self->stop_signal)
         return false;
 
@@ -202,7 +204,7 @@ static bool plan_restart(struct supervisor *self)
         return false;
     }
     self->restarts++;
-    sf_hang_restart(&self->watch, try->ending.hang && self->ledger.vain_tries > 0);
+    sf_hang_restart(&self->watch, trial->ending.hang && self->ledger.vain_tries > 0);
     report(self, (struct sf_run_event){SF_RUN_RESTARTING, .delay_seconds = delay});
     for (double until = sf_now_seconds() + delay; !self->stop_signal && sf_now_seconds() < until;)
         take_signal(self, LOOK_SECONDS);
@@ -216,7 +218,7 @@ static sf_status run_tries(struct supervisor *self, int *exit_status)
     do {
         int refusal;
         double now = sf_now_seconds();
-        self->try = (struct try){.working = true, .looked_at = now, .sampled_at = now};
+        self->trial = (struct trial){.working = true, .looked_at = now, .sampled_at = now};
         sf_board_clear_progress(&self->board);
         SF_TRY(sf_supervised_start(&self->job, self->options->command, &self->signals.original,
                                    &refusal));
@@ -227,23 +229,22 @@ static sf_status run_tries(struct supervisor *self, int *exit_status)
         }
         watch_try(self);
         SF_TRY(end_try(self));
-        *exit_status = self->try.ending.exit_status;
+        *exit_status = self->trial.ending.exit_status;
     } while (*exit_status != 0 && plan_restart(self));
 
     if (*exit_status != 0 && self->stop_signal) {
         report(self, (struct sf_run_event){SF_RUN_STOPPED, .signal = self->stop_signal,
-                                           .step = self->try.ending.step,
-                                           .saved = self->try.view.stopped_by != 0});
+                                           .step = self->trial.ending.step,
+                                           .saved = self->trial.view.stopped_by != 0});
         if (sf_signal_preempts(self->stop_signal))
             *exit_status = 128 + self->stop_signal;
     }
     return SF_OK;
 }
 
-/* The job has ended for good without success, and all its processes are gone. */
-static void after_final_failure(struct supervisor *self)
+static void report_flush(void *context, const struct sf_flushed *flushed)
 {
-    (void)self;
+    report(context, (struct sf_run_event){SF_RUN_FLUSHED, .flushed = flushed});
 }
 
 sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
@@ -258,7 +259,7 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
     if (status == SF_OK)
         status = run_tries(&self, exit_status);
     if (status == SF_OK && *exit_status != 0)
-        after_final_failure(&self);
+        sf_board_flush(&self.board, FLUSH_SECONDS, report_flush, &self);
     sf_supervised_close(&self.job);
     sf_board_close(&self.board);
     return status;

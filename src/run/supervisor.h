@@ -5,6 +5,7 @@
 #include "run/hang.h"
 #include "run/ledger.h"
 #include "run/seats.h"
+#include "tier/flush.h"
 
 /* How a try ended. */
 struct sf_ending {
@@ -26,19 +27,21 @@ enum sf_run_event_kind {
     SF_RUN_NO_PROGRESS,
     SF_RUN_STOPPING,
     SF_RUN_STOPPED,
+    SF_RUN_FLUSHED,
 };
 
 struct sf_run_event {
     enum sf_run_event_kind kind;
     uint64_t restarts;
-    int error;                       /* CANNOT_START */
-    struct sf_ending ending;         /* FAILED */
-    double delay_seconds;            /* RESTARTING */
-    struct sf_resumption resumption; /* RESUMED */
-    unsigned vain_tries;             /* NO_PROGRESS */
-    int64_t step;                    /* NO_PROGRESS: the best; STOPPED: the latest; or -1 */
-    int signal;                      /* STOPPING, STOPPED */
-    bool saved;                      /* STOPPED */
+    int error;                        /* CANNOT_START */
+    struct sf_ending ending;          /* FAILED */
+    double delay_seconds;             /* RESTARTING */
+    struct sf_resumption resumption;  /* RESUMED */
+    unsigned vain_tries;              /* NO_PROGRESS */
+    int64_t step;                     /* NO_PROGRESS: the best; STOPPED: the latest; or -1 */
+    int signal;                       /* STOPPING, STOPPED */
+    bool saved;                       /* STOPPED */
+    const struct sf_flushed *flushed; /* FLUSHED */
 };
 
 struct sf_run_options {

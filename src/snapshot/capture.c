@@ -15,9 +15,23 @@ struct sf_capture {
 
 /* ---- Workers ---- */
 
+static void digest_host_chunk(struct sf_plan *plan, size_t number, const uint8_t *data)
+{
+    struct sf_chunk *chunk = &plan->manifest.chunks[number];
+    struct sf_source *source = &plan->sources[number];
+    chunk->digest = sf_digest_of(data, chunk->stored_bytes);
+    source->non_finite =
+        sf_count_non_finite(data, chunk->stored_bytes, plan->buffers[source->buffer].mask);
+}
+
 /* Copies a host block in, or checks a GPU block against the digests made at the call. */
 static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
 {
+    if (block->size == 0) {
+        for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
+            digest_host_chunk(plan, i, plan->sources[i].data);
+        return false;
+    }
     bool torn = false;
     uint8_t *slot = block->slot->buffer.data;
     size_t filled = 0;
@@ -27,11 +41,9 @@ static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
         memset(slot + filled, 0, offset - filled);
         filled = offset + chunk->stored_bytes;
         if (block->device == SF_HOST)
-            memcpy(slot + offset, plan->sources[i].data, chunk->stored_bytes);
-        struct sf_digest digest = sf_digest_of(slot + offset, chunk->stored_bytes);
-        if (block->device == SF_HOST)
-            chunk->digest = digest;
-        else if (!sf_digest_equal(digest, chunk->digest))
+            digest_host_chunk(plan, i,
+                              memcpy(slot + offset, plan->sources[i].data, chunk->stored_bytes));
+        else if (!sf_digest_equal(sf_digest_of(slot + offset, chunk->stored_bytes), chunk->digest))
             torn = plan->sources[i].torn = true;
     }
     memset(slot + filled, 0, block->size - filled);
@@ -40,7 +52,8 @@ static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
 
 static struct sf_block *take_work(struct sf_flow *flow)
 {
-    if (flow->host_taken == flow->host_blocks || !sf_flow_can_start_block(flow))
+    if (flow->host_taken == flow->host_blocks ||
+        (flow->plan->blocks[flow->host_taken].size > 0 && !sf_flow_can_start_block(flow)))
         return sf_queue_pop(&flow->staged);
     struct sf_block *block = &flow->plan->blocks[flow->host_taken++];
     sf_flow_start_block(flow, block);
@@ -97,11 +110,11 @@ static sf_status open_lanes(struct sf_capture *capture, const struct sf_plan *pl
                             struct sf_device **any)
 {
     *any = NULL;
-    for (size_t i = 0; i < plan->block_count; i++) {
+    for (size_t i = 0; i < plan->manifest.buffer_count; i++) {
         struct sf_lane *lane;
-        if (plan->blocks[i].device == SF_HOST)
+        if (plan->buffers[i].device == SF_HOST)
             continue;
-        SF_TRY(lane_for(capture, plan->blocks[i].device, &lane));
+        SF_TRY(lane_for(capture, plan->buffers[i].device, &lane));
         *any = lane->device;
     }
     return SF_OK;
@@ -112,10 +125,16 @@ sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *p
     struct sf_device *device;
     SF_TRY(open_lanes(capture, plan, &device));
     sf_lock(&capture->flow.monitor);
-    sf_staging_aim(&capture->flow.staging, plan->slot_bytes, plan->block_count, device);
+    sf_status status =
+        sf_staging_aim(&capture->flow.staging, plan->slot_bytes, plan->slot_count, device);
     sf_notify(&capture->flow.monitor);
     sf_unlock(&capture->flow.monitor);
-    return SF_OK;
+    return status;
+}
+
+struct sf_staging *sf_capture_staging(struct sf_capture *capture)
+{
+    return &capture->flow.staging;
 }
 
 static void *stream_of(const struct sf_streams *streams, const struct sf_lane *lane)
@@ -146,10 +165,11 @@ sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
         SF_TRY(sf_lane_digest(capture->lanes[i], plan, stream_of(streams, capture->lanes[i])));
 
     sf_lock(&flow->monitor);
-    sf_staging_aim(&flow->staging, plan->slot_bytes, plan->block_count, device);
+    sf_status status = sf_staging_aim(&flow->staging, plan->slot_bytes, plan->slot_count, device);
     flow->plan = plan;
     flow->host_blocks = flow->host_taken = flow->host_copied = flow->finished = 0;
     flow->error.status = SF_OK;
+    sf_error_keep(&flow->error, status);
     flow->torn = false;
     while (flow->host_blocks < plan->block_count &&
            plan->blocks[flow->host_blocks].device == SF_HOST)
@@ -180,7 +200,7 @@ double sf_capture_protect(struct sf_capture *capture, enum sf_protection protect
 
 static void release(struct sf_flow *flow, struct sf_block *block)
 {
-    if (block->slot)
+    if (block->slot && !block->slot->holder)
         sf_staging_give(&flow->staging, block->slot);
     flow->direct_out -= block->direct_digests != NULL;
     flow->finished++;
@@ -196,7 +216,7 @@ struct sf_block *sf_capture_next(struct sf_capture *capture)
         block = sf_queue_pop(&flow->ready);
         if (!block) {
             sf_await(&flow->monitor);
-        } else if (flow->torn || flow->error.status != SF_OK) {
+        } else if (flow->torn || flow->error.status != SF_OK || block->size == 0) {
             /* A torn capture still runs to its end, to find every tensor that changed. */
             release(flow, block);
             block = NULL;
@@ -210,6 +230,14 @@ void sf_capture_release(struct sf_capture *capture, struct sf_block *block, sf_s
 {
     sf_lock(&capture->flow.monitor);
     sf_error_keep(&capture->flow.error, status);
+    release(&capture->flow, block);
+    sf_unlock(&capture->flow.monitor);
+}
+
+void sf_capture_hold(struct sf_capture *capture, struct sf_block *block, const void *holder)
+{
+    sf_lock(&capture->flow.monitor);
+    block->slot->holder = holder;
     release(&capture->flow, block);
     sf_unlock(&capture->flow.monitor);
 }
@@ -282,7 +310,7 @@ void sf_capture_close(struct sf_capture *capture)
     struct sf_flow *flow = &capture->flow;
     sf_lock(&flow->monitor);
     flow->stopping = true;
-    sf_staging_aim(&flow->staging, 1, 0, NULL);
+    sf_staging_move(&flow->staging, (struct sf_room){0}, 0);
     sf_notify(&flow->monitor);
     sf_unlock(&flow->monitor);
     sf_threads_join(capture->workers, capture->worker_count);

@@ -10,10 +10,12 @@ sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint
                           struct sf_capture **capture);
 void sf_capture_close(struct sf_capture *capture);
 
-/* ---- For the training thread; the first four only between snapshots ---- */
+/* ---- For the training thread; the first five only between snapshots ---- */
 
 /* Opens the plan's devices and starts making its staging memory. */
 sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *plan);
+/* For the memory tier, which decides where slots lie and how long they are held. */
+struct sf_staging *sf_capture_staging(struct sf_capture *capture);
 sf_status sf_capture_digest_ahead(struct sf_capture *capture, const struct sf_streams *streams);
 void sf_capture_forget_ahead(struct sf_capture *capture);
 
@@ -33,6 +35,9 @@ struct sf_block *sf_capture_next(struct sf_capture *capture);
 /* Both take the outcome of the consumer's own work. A failure stops the capture. */
 void sf_capture_release(struct sf_capture *capture, struct sf_block *block, sf_status status);
 void sf_capture_report(struct sf_capture *capture, sf_status status);
+
+/* Like a release, but the block's slot stays filled, and `holder`'s. */
+void sf_capture_hold(struct sf_capture *capture, struct sf_block *block, const void *holder);
 
 /* The first failure, or SF_TORN with the plan's sources marked, or SF_OK. */
 sf_status sf_capture_finish(struct sf_capture *capture);

@@ -72,7 +72,7 @@ static void offer_spare(struct sf_lane *lane)
         end++;
     bool wanted = flow->error.status == SF_OK, torn = false;
     sf_unlock(&flow->monitor);
-    bool direct = wanted && sf_volume_reaches(flow->volume, &area->region);
+    bool direct = wanted && sf_flow_reaches(flow, &area->region);
     sf_status status = direct ? sf_lane_make_direct(lane, first, end, &torn) : SF_OK;
     sf_lock(&flow->monitor);
     sf_error_keep(&flow->error, status);
@@ -116,8 +116,10 @@ static void drain(struct sf_lane *lane)
     struct sf_device *device = lane->device;
     sf_unlock(&flow->monitor);
     sf_status status = device->ops->await_mark(device, lane->digested);
-    for (size_t i = 0; status == SF_OK && i < lane->job_count; i++)
+    for (size_t i = 0; status == SF_OK && i < lane->job_count; i++) {
         lane->plan->manifest.chunks[lane->first_chunk + i].digest = lane->list.jobs[i].digest;
+        lane->plan->sources[lane->first_chunk + i].non_finite = lane->list.jobs[i].non_finite;
+    }
     sf_lock(&flow->monitor);
     sf_error_keep(&flow->error, status);
     drain_blocks(lane);

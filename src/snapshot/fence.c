@@ -15,6 +15,12 @@ static bool exposed(const struct sf_lane *lane, size_t end)
 static sf_status fill_spare(struct sf_lane *lane, struct sf_spare_area *area, size_t first,
                             size_t end, void *stream)
 {
+    const struct sf_block *last = &lane->blocks[end - 1];
+    size_t first_job = lane->blocks[first].first_chunk - lane->first_chunk;
+    size_t end_job = last->first_chunk + last->chunk_count - lane->first_chunk;
+    /* Between the blocks may lie chunks that another rank stores. */
+    for (size_t i = first_job; i < end_job; i++)
+        lane->list.jobs[i].copy_to = NULL;
     uint64_t used = 0;
     for (size_t i = first; i < end; i++) {
         struct sf_block *block = &lane->blocks[i];
@@ -25,10 +31,7 @@ static sf_status fill_spare(struct sf_lane *lane, struct sf_spare_area *area, si
             lane->list.jobs[chunk - lane->first_chunk].copy_to =
                 block->spare + sf_offset_in(lane->plan, block, chunk);
     }
-    const struct sf_block *last = &lane->blocks[end - 1];
-    SF_TRY(sf_lane_launch(
-        lane, stream, SF_KERNEL_COPY, lane->blocks[first].first_chunk - lane->first_chunk,
-        last->first_chunk + last->chunk_count - lane->first_chunk, &area->filled));
+    SF_TRY(sf_lane_launch(lane, stream, SF_KERNEL_COPY, first_job, end_job, &area->filled));
     for (size_t i = first; i < end; i++)
         lane->blocks[i].spare_area = area;
     return SF_OK;
@@ -75,10 +78,11 @@ static bool wants_all_in_spare(const struct sf_lane *lane)
     uint64_t limit = lane->spare.limit_bytes;
     if (limit == SF_AUTO || lane->block_count == 0)
         return false;
-    const struct sf_block *last = &lane->blocks[lane->block_count - 1];
-    size_t size = last->offset + last->size - lane->blocks->offset;
+    size_t size = 0;
+    for (size_t i = 0; i < lane->block_count; i++)
+        size += lane->blocks[i].size;
     struct sf_region wanted = {.size = sf_max(size, lane->spare.areas[SF_AT_CALL].region.size)};
-    return size <= limit && sf_volume_reaches(lane->flow->volume, &wanted);
+    return size <= limit && sf_flow_reaches(lane->flow, &wanted);
 }
 
 static bool would_idle(struct sf_lane *lane, void *stream)
@@ -119,7 +123,8 @@ double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void
     }
     sf_unlock(&flow->monitor);
     /* The drain waits for the same mark, and reports any failure. */
-    if (moved && protection == SF_PROTECT_ALL)
-        (void)lane->device->ops->await_mark(lane->device, lane->spare.areas[SF_AT_CALL].filled);
+    if (protection == SF_PROTECT_ALL && lane->job_count > 0)
+        (void)lane->device->ops->await_mark(
+            lane->device, moved ? lane->spare.areas[SF_AT_CALL].filled : lane->digested);
     return may_move ? 0 : sf_now_seconds() - idle_since;
 }

@@ -53,7 +53,8 @@ static inline bool sf_flow_can_start_block(const struct sf_flow *flow)
 /* Gives the block a slot, unless the snapshot has failed. */
 static inline void sf_flow_start_block(struct sf_flow *flow, struct sf_block *block)
 {
-    block->slot = flow->error.status == SF_OK ? sf_staging_take(&flow->staging) : NULL;
+    block->slot =
+        flow->error.status == SF_OK && block->size > 0 ? sf_staging_take(&flow->staging) : NULL;
 }
 
 /* The training thread's wait. It counts as a stall if it is for want of a slot. */
@@ -64,6 +65,12 @@ static inline void sf_flow_hold_training(struct sf_flow *flow, double seconds)
     sf_await_until(&flow->monitor, start + seconds);
     if (starved)
         flow->stalled_seconds += sf_now_seconds() - start;
+}
+
+/* An image in the memory tier needs every byte to pass through the host. */
+static inline bool sf_flow_reaches(const struct sf_flow *flow, struct sf_region *region)
+{
+    return flow->staging.room.images == 0 && sf_volume_reaches(flow->volume, region);
 }
 
 #endif

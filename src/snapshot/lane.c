@@ -13,18 +13,11 @@ sf_status sf_lane_launch(struct sf_lane *lane, void *stream, enum sf_kernel kern
     return status;
 }
 
-static sf_status check_not_recording(const struct sf_lane *lane, void *stream)
-{
-    if (lane->device->ops->stream_state(lane->device, stream) != SF_STREAM_RECORDING)
-        return SF_OK;
-    return sf_fail(SF_INVALID, "a CUDA graph is being captured. Take snapshots between replays");
-}
-
 sf_status sf_lane_digest_ahead(struct sf_lane *lane, void *stream)
 {
     if (lane->job_count == lane->unstable_jobs)
         return SF_OK;
-    SF_TRY(check_not_recording(lane, stream));
+    SF_TRY(sf_check_not_recording(lane->device, stream));
     SF_TRY(sf_lane_launch(lane, stream, SF_KERNEL_DIGEST, lane->unstable_jobs, lane->job_count,
                           &lane->digested));
     lane->ahead = true;
@@ -49,23 +42,38 @@ static void find_blocks(struct sf_lane *lane, struct sf_plan *plan, size_t *chun
         struct sf_block *block = &plan->blocks[i];
         if (block->device != lane->device->ordinal)
             continue;
-        if (lane->block_count++ == 0) {
+        if (lane->block_count++ == 0)
             lane->blocks = block;
-            lane->first_chunk = block->first_chunk;
-        }
-        *chunks += block->chunk_count;
         lane->unstable_blocks += !block->stable;
-        *unstable_chunks += block->stable ? 0 : block->chunk_count;
     }
+    for (size_t i = 0; i < plan->manifest.buffer_count; i++) {
+        const struct sf_buffer *buffer = &plan->buffers[i];
+        if (buffer->device != lane->device->ordinal)
+            continue;
+        if (*chunks == 0)
+            lane->first_chunk = plan->manifest.first_chunk[i];
+        *chunks += sf_buffer_chunks(buffer);
+        *unstable_chunks += buffer->stable ? 0 : sf_buffer_chunks(buffer);
+    }
+}
+
+static struct sf_job job_for(const struct sf_lane *lane, size_t number)
+{
+    const struct sf_plan *plan = lane->plan;
+    const struct sf_source *source = &plan->sources[lane->first_chunk + number];
+    return (struct sf_job){.source = source->data,
+                           .mask = plan->buffers[source->buffer].mask,
+                           .size = plan->manifest.chunks[lane->first_chunk + number].stored_bytes};
 }
 
 static bool stable_jobs_match(const struct sf_lane *lane, size_t count, size_t unstable)
 {
     bool match = count == lane->job_count && unstable == lane->unstable_jobs;
-    for (size_t i = unstable; match && i < count; i++)
-        match = lane->list.jobs[i].source == lane->plan->sources[lane->first_chunk + i].data &&
-                lane->list.jobs[i].size ==
-                    lane->plan->manifest.chunks[lane->first_chunk + i].stored_bytes;
+    for (size_t i = unstable; match && i < count; i++) {
+        const struct sf_job *queued = &lane->list.jobs[i], wanted = job_for(lane, i);
+        match = queued->source == wanted.source && queued->size == wanted.size &&
+                queued->mask == wanted.mask;
+    }
     return match;
 }
 
@@ -84,11 +92,9 @@ sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *strea
     lane->job_count = count;
     lane->unstable_jobs = unstable;
     for (size_t i = 0; i < (stable_done ? unstable : count); i++)
-        lane->list.jobs[i] =
-            (struct sf_job){.source = plan->sources[lane->first_chunk + i].data,
-                            .size = plan->manifest.chunks[lane->first_chunk + i].stored_bytes};
+        lane->list.jobs[i] = job_for(lane, i);
 
-    SF_TRY(check_not_recording(lane, stream));
+    SF_TRY(sf_check_not_recording(lane->device, stream));
     SF_TRY(sf_lane_launch(lane, stream, SF_KERNEL_DIGEST, 0, stable_done ? unstable : count,
                           &lane->digested));
     /* Until the lane starts, these digests too are only ahead of a snapshot that may not come. */
@@ -100,7 +106,7 @@ void sf_lane_start(struct sf_lane *lane)
 {
     lane->ahead = false;
     lane->taken = lane->drained = 0;
-    lane->busy = lane->block_count > 0;
+    lane->busy = lane->job_count > 0;
     lane->held = true;
     lane->spare.stay_small = lane->plan->before_training;
 }

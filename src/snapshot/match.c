@@ -40,7 +40,8 @@ static bool same_shape(const struct sf_tensor *a, const struct sf_tensor *b)
     bool same = strcmp(a->dtype, b->dtype) == 0 && a->item_bytes == b->item_bytes &&
                 a->dimensions == b->dimensions;
     for (uint32_t i = 0; same && i < a->dimensions; i++)
-        same = a->shape[i] == b->shape[i];
+        same = a->shape[i] == b->shape[i] && (!a->global_offset || !b->global_offset ||
+                                              a->global_offset[i] == b->global_offset[i]);
     return same;
 }
 

@@ -1,5 +1,6 @@
 #include "snapshot/plan.h"
 
+#include "base/finite.h"
 #include "store/tensor.h"
 
 #include <string.h>
@@ -7,16 +8,8 @@
 /* A block wastes up to a chunk of its slot: about 3% at the largest size. */
 #define MIN_SLOT_BYTES (2 * SF_MIB)
 #define MAX_SLOT_BYTES (32 * SF_MIB)
-enum { MIN_SLOTS_WANTED = 8, SMALL_CHUNK_ALIGN = 16, LARGE_CHUNK_ALIGN = 256 };
-
-/* The memory of one tensor, and after merging that of one buffer. */
-struct range {
-    const uint8_t *start;
-    uint64_t size;
-    int device;
-    bool stable;
-    uint32_t first_tensor, number;
-};
+/* A shared buffer is padded to a page, so a smaller one is cheaper to repeat. */
+enum { MIN_SLOTS_WANTED = 8, MIN_SHARED_BYTES = 1024 };
 
 static const char *keep_text(uint8_t **room, const char *text)
 {
@@ -34,7 +27,7 @@ static const int64_t *keep_list(int64_t **room, const int64_t *list, uint32_t le
     return list ? kept : NULL;
 }
 
-static sf_status copy_tensors(const struct sf_state *state, const struct sf_restless *restless,
+static sf_status copy_tensors(const struct sf_state *state, const struct sf_names *restless,
                               struct sf_manifest *manifest)
 {
     const char *values = state->values ? state->values : "";
@@ -67,40 +60,45 @@ static sf_status copy_tensors(const struct sf_state *state, const struct sf_rest
         kept->strides = keep_list(&numbers, strides, given->dimensions);
         kept->global_shape = keep_list(&numbers, given->global_shape, given->dimensions);
         kept->global_offset = keep_list(&numbers, given->global_offset, given->dimensions);
-        kept->flags = sf_restless_has(restless, given->name) ? SF_STORED_RESTLESS : 0;
+        kept->flags = sf_names_has(restless, given->name) ? SF_STORED_RESTLESS : 0;
     }
     return SF_OK;
 }
 
 static int address_order(const void *a, const void *b)
 {
-    const struct range *x = a;
-    const struct range *y = b;
+    const struct sf_buffer *x = a;
+    const struct sf_buffer *y = b;
     return x->device != y->device ? SF_COMPARE(x->device, y->device)
                                   : SF_COMPARE((uintptr_t)x->start, (uintptr_t)y->start);
 }
 
 static int storage_order(const void *a, const void *b)
 {
-    const struct range *x = a;
-    const struct range *y = b;
+    const struct sf_buffer *x = a;
+    const struct sf_buffer *y = b;
     return x->device != y->device   ? SF_COMPARE(x->device, y->device)
            : x->stable != y->stable ? SF_COMPARE(x->stable, y->stable)
+           : x->shared != y->shared ? SF_COMPARE(y->shared, x->shared)
                                     : SF_COMPARE(x->first_tensor, y->first_tensor);
 }
 
-/* Leaves one range for each buffer, and points each tensor at its range's number. */
-static size_t merge_ranges(struct range *ranges, struct sf_manifest *manifest)
+/* Takes a range for each tensor, leaves one for each buffer, and points the tensors at them. */
+static size_t merge_ranges(struct sf_buffer *ranges, struct sf_manifest *manifest)
 {
     sf_sort(ranges, manifest->tensor_count, sizeof *ranges, address_order);
     uint32_t count = 0;
     for (size_t i = 0; i < manifest->tensor_count; i++) {
-        struct range next = ranges[i];
-        struct range *last = &ranges[count > 0 ? count - 1 : 0];
+        struct sf_buffer next = ranges[i];
+        struct sf_buffer *last = &ranges[count > 0 ? count - 1 : 0];
         uint64_t offset = (uintptr_t)next.start - (uintptr_t)last->start;
         if (count > 0 && next.device == last->device && offset < last->size) {
             last->size = sf_max(last->size, offset + next.size);
             last->stable &= next.stable;
+            last->shareable &= next.shareable;
+            if (last->mask != next.mask ||
+                offset % manifest->tensors[next.first_tensor].tensor.item_bytes != 0)
+                last->mask = 0;
             last->first_tensor = (uint32_t)sf_min(last->first_tensor, next.first_tensor);
         } else {
             offset = 0;
@@ -113,23 +111,43 @@ static size_t merge_ranges(struct range *ranges, struct sf_manifest *manifest)
     return count;
 }
 
-static sf_status make_buffers(const struct sf_state *state, struct range *ranges,
+static bool is_shard(const struct sf_tensor *tensor)
+{
+    return tensor->global_shape &&
+           memcmp(tensor->global_shape, tensor->shape, tensor->dimensions * sizeof(int64_t)) != 0;
+}
+
+static struct sf_buffer range_of(const struct sf_tensor *given,
+                                 const struct sf_stored_tensor *stored, bool watch)
+{
+    bool trained = given->flags & SF_TENSOR_TRAINED;
+    return (struct sf_buffer){
+        .start = stored->span_bytes > 0 ? given->data : NULL,
+        .size = stored->span_bytes,
+        .mask = trained && watch ? sf_non_finite_mask(given->dtype) : 0,
+        .device = stored->span_bytes > 0 ? given->device : SF_HOST,
+        .stable = stored->span_bytes > 0 && given->device != SF_HOST &&
+                  given->flags & SF_TENSOR_STABLE && !(stored->tensor.flags & SF_STORED_RESTLESS),
+        .shareable = trained && stored->span_bytes >= MIN_SHARED_BYTES && !is_shard(given),
+    };
+}
+
+static sf_status make_buffers(const struct sf_state *state, const struct sf_planning *planning,
                               struct sf_plan *plan)
 {
     struct sf_manifest *manifest = &plan->manifest;
+    struct sf_buffer *ranges = plan->buffers = sf_allocate(state->tensor_count, sizeof *ranges);
+    if (!ranges)
+        return sf_fail_memory();
     for (uint32_t i = 0; i < state->tensor_count; i++) {
-        const struct sf_tensor *given = &state->tensors[i];
-        const struct sf_stored_tensor *stored = &manifest->tensors[i];
-        ranges[i] = (struct range){
-            .start = stored->span_bytes > 0 ? given->data : NULL,
-            .size = stored->span_bytes,
-            .device = stored->span_bytes > 0 ? given->device : SF_HOST,
-            .stable = given->device != SF_HOST && given->flags & SF_TENSOR_STABLE &&
-                      !(stored->tensor.flags & SF_STORED_RESTLESS),
-            .first_tensor = i,
-        };
+        ranges[i] =
+            range_of(&state->tensors[i], &manifest->tensors[i], !planning->allow_non_finite);
+        ranges[i].first_tensor = i;
     }
     size_t count = manifest->buffer_count = merge_ranges(ranges, manifest);
+    for (size_t i = 0; i < count; i++)
+        ranges[i].shared = planning->sharers.count > 1 && ranges[i].shareable &&
+                           sf_names_has(planning->replicated, sf_buffer_name(plan, &ranges[i]));
     sf_sort(ranges, count, sizeof *ranges, storage_order);
 
     manifest->buffer_bytes = sf_allocate(count, sizeof *manifest->buffer_bytes);
@@ -146,38 +164,19 @@ static sf_status make_buffers(const struct sf_state *state, struct range *ranges
     return allocated ? SF_OK : sf_fail_memory();
 }
 
-static size_t choose_slot_bytes(uint64_t staged_bytes)
+static size_t choose_slot_bytes(const struct sf_plan *plan, uint64_t limit_bytes)
 {
+    uint64_t staged_bytes = 0;
+    for (size_t i = 0; i < plan->manifest.buffer_count; i++)
+        staged_bytes += plan->buffers[i].size / (plan->buffers[i].shared ? plan->sharers.count : 1);
     size_t size = MIN_SLOT_BYTES;
-    while (size < MAX_SLOT_BYTES && 2 * size * MIN_SLOTS_WANTED <= staged_bytes)
+    while (size < MAX_SLOT_BYTES &&
+           2 * size * MIN_SLOTS_WANTED <= sf_min(staged_bytes, limit_bytes))
         size *= 2;
     return size;
 }
 
-static sf_status place_chunk(struct sf_plan *plan, size_t *capacity, const struct range *range,
-                             size_t number, uint32_t size)
-{
-    struct sf_block *block = plan->block_count > 0 ? &plan->blocks[plan->block_count - 1] : NULL;
-    uint64_t offset =
-        sf_align_up(plan->data_bytes, size < SF_IO_ALIGN ? SMALL_CHUNK_ALIGN : LARGE_CHUNK_ALIGN);
-    if (!block || block->device != range->device || block->stable != range->stable ||
-        offset + size - block->offset > plan->slot_bytes) {
-        SF_TRY(sf_grow(&plan->blocks, plan->block_count, capacity, sizeof *block));
-        offset = sf_align_up(plan->data_bytes, SF_IO_ALIGN);
-        block = &plan->blocks[plan->block_count++];
-        *block = (struct sf_block){.device = range->device,
-                                   .stable = range->stable,
-                                   .first_chunk = number,
-                                   .offset = offset};
-    }
-    plan->manifest.chunks[number] = (struct sf_chunk){.offset = offset, .stored_bytes = size};
-    plan->data_bytes = offset + size;
-    block->chunk_count++;
-    block->size = sf_align_up(plan->data_bytes - block->offset, SF_IO_ALIGN);
-    return SF_OK;
-}
-
-static sf_status make_blocks(const struct range *ranges, struct sf_plan *plan)
+static sf_status make_chunks(struct sf_plan *plan)
 {
     struct sf_manifest *manifest = &plan->manifest;
     SF_TRY(sf_manifest_number_chunks(manifest));
@@ -188,40 +187,35 @@ static sf_status make_blocks(const struct range *ranges, struct sf_plan *plan)
     plan->sources = sf_allocate(manifest->chunk_count, sizeof *plan->sources);
     if (!plan->sources)
         return sf_fail_memory();
-
-    size_t capacity = 0;
     size_t number = 0;
-    for (uint32_t buffer = 0; buffer < manifest->buffer_count; buffer++) {
-        const struct range *range = &ranges[buffer];
-        for (uint64_t at = 0; at < range->size; at += SF_CHUNK_BYTES, number++) {
-            plan->sources[number] = (struct sf_source){.data = range->start + at, .buffer = buffer};
-            SF_TRY(place_chunk(plan, &capacity, range, number,
-                               (uint32_t)sf_min(SF_CHUNK_BYTES, range->size - at)));
+    for (uint32_t i = 0; i < manifest->buffer_count; i++) {
+        const struct sf_buffer *buffer = &plan->buffers[i];
+        for (uint64_t at = 0; at < buffer->size; at += SF_CHUNK_BYTES, number++) {
+            plan->sources[number] = (struct sf_source){.data = buffer->start + at, .buffer = i};
+            manifest->chunks[number].stored_bytes =
+                (uint32_t)sf_min(SF_CHUNK_BYTES, buffer->size - at);
         }
     }
-    plan->data_bytes = sf_align_up(plan->data_bytes, SF_IO_ALIGN);
     return SF_OK;
 }
 
-sf_status sf_plan_build(const struct sf_state *state, const struct sf_restless *restless,
-                        uint64_t staging_limit, struct sf_plan *plan)
+sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
+                        struct sf_plan *plan)
 {
-    *plan = (struct sf_plan){0};
+    *plan = (struct sf_plan){.sharers = planning->sharers};
     SF_TRY(sf_check_state(state));
-    SF_TRY(copy_tensors(state, restless, &plan->manifest));
-    struct range *ranges = sf_allocate(state->tensor_count, sizeof *ranges);
-    sf_status status = ranges ? make_buffers(state, ranges, plan) : sf_fail_memory();
-    if (status == SF_OK) {
-        plan->slot_bytes = choose_slot_bytes(sf_min(plan->state_bytes, staging_limit));
-        status = make_blocks(ranges, plan);
-    }
-    free(ranges);
-    return status;
+    SF_TRY(copy_tensors(state, planning->restless, &plan->manifest));
+    SF_TRY(make_buffers(state, planning, plan));
+    SF_TRY(make_chunks(plan));
+    plan->slot_bytes = planning->slot_bytes ? planning->slot_bytes
+                                            : choose_slot_bytes(plan, planning->staging_limit);
+    return sf_plan_lay_out(plan, planning->rank);
 }
 
 void sf_plan_free(struct sf_plan *plan)
 {
     sf_manifest_free(&plan->manifest);
+    free(plan->buffers);
     free(plan->sources);
     free(plan->blocks);
     *plan = (struct sf_plan){0};

@@ -5,14 +5,15 @@
 #ifndef SF_SNAPSHOT_PLAN_H
 #define SF_SNAPSHOT_PLAN_H
 
-#include "snapshot/restless.h"
+#include "snapshot/names.h"
 
 struct sf_block {
     int device;
     bool stable; /* may stay where it is until the fence */
+    bool shared;
     size_t first_chunk, chunk_count;
     uint64_t offset; /* in the segment */
-    size_t size;
+    size_t size;     /* 0 for host chunks that another rank stores: they are only digested */
 
     /* The capture's. */
     struct sf_slot *slot;
@@ -23,27 +24,82 @@ struct sf_block {
     struct sf_io io;
 };
 
+struct sf_buffer {
+    const uint8_t *start;
+    uint64_t size;
+    uint64_t mask; /* as in base/finite.h; 0 unless it is watched */
+    int device;
+    bool stable;
+    bool shareable; /* trained, whole, and large enough to be worth it */
+    bool shared;    /* the same on all ranks, so each stores a slice of all such */
+    uint32_t first_tensor, number;
+};
+
 struct sf_source {
     const uint8_t *data;
-    uint32_t buffer;
+    uint32_t buffer, non_finite;
     bool torn;
 };
 
+/* The ranks that store the shared buffers between them. This one need not be among them. */
+struct sf_sharers {
+    uint32_t first, count;
+};
+
+struct sf_planning {
+    const struct sf_names *restless, *replicated; /* or NULL */
+    uint64_t staging_limit;
+    size_t slot_bytes; /* or 0 to choose */
+    uint32_t rank;
+    struct sf_sharers sharers;
+    bool allow_non_finite;
+};
+
 struct sf_plan {
-    struct sf_manifest manifest; /* its digests and its segment come later */
-    struct sf_source *sources;   /* of each chunk */
-    struct sf_block *blocks;     /* the host's, then each device's with the stable ones last */
-    size_t block_count;
-    size_t slot_bytes;
-    uint64_t state_bytes, data_bytes;
+    /* Its digests and its segments' id come later. Segment 0 is this rank's own. */
+    struct sf_manifest manifest;
+    struct sf_buffer *buffers; /* the host's, then each device's with the stable ones last */
+    struct sf_source *sources; /* of each chunk */
+    struct sf_block *blocks;   /* in that order too */
+    size_t block_count, slot_count, slot_bytes;
+    struct sf_sharers sharers;
+    uint64_t state_bytes, own_bytes, data_bytes;
     bool before_training; /* so the GPU memory that is free now may be about to be needed */
 };
 
 /* Copies what it needs of `state`, except the tensors' memory. Free the plan after a failure too.
  */
-sf_status sf_plan_build(const struct sf_state *state, const struct sf_restless *restless,
-                        uint64_t staging_limit, struct sf_plan *plan);
+sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
+                        struct sf_plan *plan);
 void sf_plan_free(struct sf_plan *plan);
+
+/* The last part of that: gives each chunk its segment and offset, and makes the blocks. */
+sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank);
+
+/* The chunks of the rank's own segment. The caller frees index->chunks. */
+sf_status sf_plan_index(const struct sf_plan *plan, struct sf_index *index);
+uint64_t sf_plan_segment_bytes(const struct sf_plan *plan);
+
+/* The same on two ranks only if their shared chunks have the same bytes, in the same places. */
+struct sf_digest sf_plan_digest_shared(const struct sf_plan *plan);
+
+static inline const char *sf_buffer_name(const struct sf_plan *plan, const struct sf_buffer *buffer)
+{
+    return plan->manifest.tensors[buffer->first_tensor].tensor.name;
+}
+
+static inline size_t sf_buffer_chunks(const struct sf_buffer *buffer)
+{
+    return sf_divide_up(buffer->size, SF_CHUNK_BYTES);
+}
+
+/* The buffer that this tensor is the first of, or NULL. Unlike theirs, the tensors' order is the
+ * same on all ranks. */
+static inline const struct sf_buffer *sf_buffer_led_by(const struct sf_plan *plan, size_t tensor)
+{
+    const struct sf_buffer *buffer = &plan->buffers[plan->manifest.tensors[tensor].buffer];
+    return buffer->first_tensor == tensor ? buffer : NULL;
+}
 
 /* Where a chunk lies within its block. */
 static inline size_t sf_offset_in(const struct sf_plan *plan, const struct sf_block *block,

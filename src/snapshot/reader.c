@@ -1,19 +1,17 @@
-/* The capture backwards: from the store, checked, through small buffers, into live memory. */
+/* Choosing what to read, from the store and the memory tier, with all ranks of one mind. */
 #include "snapshot/reader.h"
 
-#include "base/log.h"
-#include "snapshot/spare.h"
+#include "snapshot/loading.h"
+#include "tier/usable.h"
 
 #include <inttypes.h>
-#include <string.h>
+#include <stdio.h>
 
-static void present(struct sf_reader *reader)
+static const struct sf_round restoring = {SF_CALL_RESTORE, 0};
+
+static struct sf_contents contents_of(const sf_reader *reader, const struct sf_manifest *manifest)
 {
-    const struct sf_choice *choice = &reader->choice;
-    const struct sf_manifest *manifest = &choice->part.manifest;
-    reader->damage.status = SF_OK;
-    reader->info = sf_catalog_info(&choice->catalog, choice->listed, &reader->name);
-    reader->contents = (struct sf_contents){
+    return (struct sf_contents){
         .info = &reader->info,
         .values = manifest->values,
         .tensors = manifest->tensors,
@@ -23,21 +21,119 @@ static void present(struct sf_reader *reader)
     };
 }
 
-sf_status sf_reader_open(const char *location, const struct sf_selector *selector,
-                         sf_reader **opened)
+static void present(struct sf_reader *reader)
+{
+    const struct sf_choice *choice = reader->choice;
+    reader->info = sf_catalog_info(&choice->catalog, choice->listed, &reader->name);
+    if (choice == &reader->in_memory)
+        reader->info.ranks = reader->ranks->team.ranks;
+    reader->contents = contents_of(reader, &choice->part.manifest);
+}
+
+static void close_others(struct sf_reader *reader)
+{
+    for (size_t i = 0; reader->others && i < reader->info.ranks; i++) {
+        if (reader->others[i])
+            sf_part_close(&reader->others[i]->part);
+        free(reader->others[i]);
+    }
+    free(reader->others);
+    reader->others = NULL;
+}
+
+/* Snapshots of both tiers are numbered alike. 0 stands for none. */
+static uint64_t age_of(const struct sf_choice *choice)
+{
+    const struct sf_listed *listed = choice->listed;
+    return listed ? (uint64_t)listed->id.attempt << 32 | listed->id.sequence : 0;
+}
+
+/* That one tier has nothing left is no failure yet. */
+static sf_status note_end(struct sf_reader *reader, const struct sf_choice *choice,
+                          sf_status status)
+{
+    if (status != SF_EMPTY && status != SF_DAMAGED)
+        return status;
+    if (choice == &reader->stored)
+        sf_error_keep(&reader->unstored, status);
+    return SF_OK;
+}
+
+static sf_status go_back_to(struct sf_reader *reader, uint64_t age)
+{
+    struct sf_error elsewhere = {0};
+    sf_error_keep(&elsewhere, sf_fail(SF_DAMAGED, "another rank cannot open its part"));
+    while (age_of(&reader->stored) > age)
+        SF_TRY(note_end(reader, &reader->stored, sf_choice_fall_back(&reader->stored, &elsewhere)));
+    /* It is in the nature of a crash that some ranks have an image which others lack. */
+    while (age_of(&reader->in_memory) > age)
+        SF_TRY(note_end(reader, &reader->in_memory, sf_choice_fall_back(&reader->in_memory, NULL)));
+    return SF_OK;
+}
+
+/* Each rank offers its newest, and all go back to the oldest offer, until the offers are equal. */
+static sf_status agree(struct sf_reader *reader, sf_status status)
+{
+    reader->choice = NULL;
+    reader->damage.status = SF_OK;
+    for (;;) {
+        SF_TRY(sf_ranks_vote(reader->ranks, restoring, status));
+        struct sf_choice *newer =
+            reader->in_memory.listed && age_of(&reader->in_memory) >= age_of(&reader->stored)
+                ? &reader->in_memory
+                : &reader->stored;
+        uint64_t ages[SF_ROUND_VALUES] = {age_of(newer), ~age_of(newer), !newer->listed};
+        SF_TRY(sf_ranks_max(reader->ranks, restoring, ages));
+        if (ages[0] != ~ages[1]) {
+            status = go_back_to(reader, ~ages[1]);
+        } else if (ages[2] || !newer->listed) {
+            status = sf_ranks_vote(reader->ranks, restoring, sf_error_raise(&reader->unstored));
+            return sf_never_ok(status);
+        } else {
+            reader->choice = newer;
+            present(reader);
+            return SF_OK;
+        }
+    }
+}
+
+static sf_status choose(struct sf_reader *reader, const char *location,
+                        const struct sf_selector *selector, const struct sf_reader_options *options)
+{
+    struct sf_choice *stored = &reader->stored, *in_memory = &reader->in_memory;
+    stored->rank = options->ranks ? options->ranks->team.rank : 0;
+    stored->healthy = !options->allow_non_finite;
+    SF_TRY(sf_catalog_open(&stored->catalog, location, SF_VOLUME_EXISTING));
+    SF_TRY(note_end(reader, stored, sf_choice_make(stored, selector)));
+    if (!options->ranks || !options->board || stored->step >= 0 || stored->tag)
+        return SF_OK;
+    SF_TRY(sf_list_usable(options->board, options->seat, options->ranks->team.ranks,
+                          &stored->catalog, &in_memory->catalog));
+    in_memory->partial = true;
+    return note_end(reader, in_memory, sf_choice_make(in_memory, NULL));
+}
+
+sf_status sf_reader_open_with(const char *location, const struct sf_selector *selector,
+                              struct sf_reader_options options, sf_reader **opened)
 {
     struct sf_reader *reader = sf_allocate(1, sizeof *reader);
     if (!reader)
         return sf_fail_memory();
-    sf_status status = sf_choice_open(&reader->choice, location, selector);
-    if (status != SF_OK) {
+    reader->ranks = options.ranks;
+    reader->spare_limit = options.spare_limit;
+    sf_status status = agree(reader, choose(reader, location, selector, &options));
+    if (status == SF_OK)
+        *opened = reader;
+    else
         sf_reader_close(reader);
-        return status;
-    }
-    *opened = reader;
-    reader->spare_limit = SF_AUTO;
-    present(reader);
-    return SF_OK;
+    return status;
+}
+
+sf_status sf_reader_open(const char *location, const struct sf_selector *selector,
+                         sf_reader **opened)
+{
+    return sf_reader_open_with(location, selector,
+                               (struct sf_reader_options){.spare_limit = SF_AUTO}, opened);
 }
 
 const struct sf_contents *sf_reader_contents(const sf_reader *reader)
@@ -45,166 +141,132 @@ const struct sf_contents *sf_reader_contents(const sf_reader *reader)
     return &reader->contents;
 }
 
-void sf_reader_limit_spare(sf_reader *reader, uint64_t spare_bytes)
+sf_status sf_reader_vote(sf_reader *reader, sf_status status, const char *message)
 {
-    reader->spare_limit = spare_bytes;
+    if (status != SF_OK && message != sf_error_message())
+        sf_error_set("%s", message ? message : "the restore failed");
+    status = sf_ranks_vote(reader->ranks, restoring, status);
+    sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
+    return status;
 }
 
 sf_status sf_reader_fall_back(sf_reader *reader)
 {
-    if (reader->damage.status != SF_DAMAGED || !reader->choice.listed)
+    struct sf_choice *choice = reader->choice;
+    if (reader->damage.status != SF_DAMAGED || !choice)
         return sf_fail(SF_INVALID, "no damage was found. Fall back only after SF_DAMAGED");
-    SF_TRY(sf_choice_fall_back(&reader->choice, &reader->damage));
-    present(reader);
-    return SF_OK;
+    close_others(reader);
+    sf_status status =
+        agree(reader, note_end(reader, choice, sf_choice_fall_back(choice, &reader->damage)));
+    /* The tensors may be partly filled, so this must never read as a run that starts afresh. */
+    if (status == SF_EMPTY)
+        return sf_fail(SF_DAMAGED,
+                       "the snapshots in the memory of `stillframe run` are damaged, and "
+                       "%s has none. Test the host's memory, and start the job again",
+                       reader->stored.catalog.volume->location);
+    return status;
 }
 
 void sf_reader_close(sf_reader *reader)
 {
-    if (reader)
-        sf_choice_close(&reader->choice);
+    if (!reader)
+        return;
+    close_others(reader);
+    sf_choice_close(&reader->stored);
+    sf_choice_close(&reader->in_memory);
     free(reader);
 }
 
-struct reading {
-    struct sf_fetch fetch;
-    size_t capacity;
-    uint64_t spare_limit;
-    struct sf_device *devices[SF_MAX_DEVICES];
-};
+/* ---- The parts ---- */
 
-static sf_status find_device(struct reading *reading, int64_t ordinal, struct sf_device **device)
+static uint32_t own_rank(const sf_reader *reader)
 {
-    *device = NULL;
-    if (ordinal == SF_HOST)
+    return reader->stored.rank % reader->info.ranks;
+}
+
+static sf_status blame(sf_reader *reader, sf_status status)
+{
+    if (status == SF_OK)
         return SF_OK;
-    if (!reading->devices[ordinal]) {
-        SF_TRY(sf_device_get((int)ordinal, device));
-        /* Work that is still queued could write to the targets after the restore has. */
-        SF_TRY((*device)->ops->await_all(*device));
-        reading->fetch.pin_for = reading->devices[ordinal] = *device;
-        reading->fetch.spare_bytes = sf_spare_limit(
-            &(struct sf_spare){.device = *device, .limit_bytes = reading->spare_limit});
-    }
-    *device = reading->devices[ordinal];
-    return SF_OK;
-}
-
-static sf_status add_target(struct reading *reading, const struct sf_part *part,
-                            const struct sf_target *target)
-{
-    const struct sf_manifest *manifest = &part->manifest;
-    if (target->buffer >= manifest->buffer_count ||
-        target->size_bytes > manifest->buffer_bytes[target->buffer] ||
-        target->offset_bytes > manifest->buffer_bytes[target->buffer] - target->size_bytes ||
-        target->device < SF_HOST || target->device >= SF_MAX_DEVICES ||
-        (target->size_bytes > 0 && !target->data))
-        return sf_fail(SF_INVALID, "a target lies outside the snapshot, or has no memory. Take "
-                                   "ranges from sf_reader_contents()");
-    struct sf_fetch *fetch = &reading->fetch;
-    for (uint64_t done = 0; done < target->size_bytes;) {
-        uint64_t at = target->offset_bytes + done;
-        struct sf_piece piece =
-            sf_part_piece(part, manifest->first_chunk[target->buffer] + at / SF_CHUNK_BYTES);
-        piece.skip_bytes = (uint32_t)(at % SF_CHUNK_BYTES);
-        piece.size_bytes = (uint32_t)sf_min(piece.chunk.stored_bytes - piece.skip_bytes,
-                                            target->size_bytes - done);
-        piece.to = (uint8_t *)target->data + done;
-        SF_TRY(find_device(reading, target->device, &piece.device));
-        SF_TRY(sf_grow(&fetch->pieces, fetch->piece_count, &reading->capacity, sizeof piece));
-        fetch->pieces[fetch->piece_count++] = piece;
-        done += piece.size_bytes;
-    }
-    return SF_OK;
-}
-
-static sf_status deliver(void *context, const struct sf_extent *extent)
-{
-    const struct reading *reading = context;
-    sf_status status = SF_OK;
-    for (size_t i = 0; i < extent->piece_count && status == SF_OK; i++) {
-        struct sf_piece *piece = &extent->pieces[i];
-        const uint8_t *from =
-            extent->buffer->data + (piece->chunk.offset - extent->offset) + piece->skip_bytes;
-        if (!piece->device) {
-            memcpy(piece->to, from, piece->size_bytes);
-            continue;
-        }
-        piece->expected = piece->size_bytes == piece->chunk.stored_bytes
-                              ? piece->chunk.digest
-                              : sf_digest_of(from, piece->size_bytes);
-        status = piece->device->ops->copy(piece->device, SF_TO_DEVICE, piece->to, from,
-                                          piece->size_bytes);
-    }
-    for (size_t i = 0; i < SF_MAX_DEVICES; i++) {
-        struct sf_device *device = reading->devices[i];
-        sf_status waited = device ? device->ops->await_copies(device) : SF_OK;
-        status = status == SF_OK ? waited : status;
-    }
+    /* A part that is not held open may have been pruned since; what comes after it will serve. */
+    status = status == SF_NOT_FOUND ? SF_DAMAGED : status;
+    sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
+    sf_error_prefix("cannot load step %" PRId64 " of %s", reader->info.step,
+                    reader->choice->catalog.volume->location);
     return status;
 }
 
-static sf_status check_arrival(const struct sf_fetch *fetch, struct sf_device *device,
-                               struct sf_job *jobs)
+static sf_status open_other(sf_reader *reader, uint32_t rank)
 {
-    size_t count = 0;
-    for (size_t i = 0; i < fetch->piece_count; i++)
-        if (fetch->pieces[i].device == device)
-            jobs[count++] =
-                (struct sf_job){.source = fetch->pieces[i].to, .size = fetch->pieces[i].size_bytes};
-    SF_TRY(device->ops->launch(device, NULL, SF_KERNEL_DIGEST, jobs, count));
-    SF_TRY(device->ops->await_all(device));
-    for (size_t i = 0; i < fetch->piece_count; i++)
-        if (fetch->pieces[i].device == device &&
-            !sf_digest_equal((jobs++)->digest, fetch->pieces[i].expected))
-            return sf_fail(
-                SF_DEVICE,
-                "bytes that were read intact differ on GPU %d. Stop whatever else writes "
-                "to these tensors; if nothing does, test the GPU",
-                device->ordinal);
+    const struct sf_choice *choice = reader->choice;
+    if (choice == &reader->in_memory)
+        return sf_fail(SF_DAMAGED,
+                       "a rank can read only its own part there, and needs rank %" PRIu32 "'s",
+                       rank);
+    if (!reader->others &&
+        !(reader->others = sf_allocate(reader->info.ranks, sizeof(struct sf_other_part *))))
+        return sf_fail_memory();
+    if (reader->others[rank])
+        return SF_OK;
+    struct sf_other_part *other = sf_allocate(1, sizeof *other);
+    if (!other)
+        return sf_fail_memory();
+    sf_status status =
+        sf_part_read_manifest(choice->catalog.volume, choice->listed->commit, rank, &other->part);
+    /* Opening them once bounds what the caller allocates by what the files really hold. */
+    if (status == SF_OK)
+        status = sf_part_open_segments(choice->catalog.volume, &other->part);
+    sf_part_close_segments(&other->part);
+    if (status != SF_OK) {
+        sf_part_close(&other->part);
+        free(other);
+        return status;
+    }
+    other->contents = contents_of(reader, &other->part.manifest);
+    reader->others[rank] = other;
     return SF_OK;
 }
 
-static sf_status read_targets(struct reading *reading, const struct sf_part *part,
-                              const struct sf_target *targets, size_t count)
+sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
+                                  const struct sf_contents **contents)
 {
-    for (size_t i = 0; i < count; i++)
-        SF_TRY(add_target(reading, part, &targets[i]));
-    SF_TRY(sf_fetch_run(&reading->fetch));
-    for (size_t i = 0; i < SF_MAX_DEVICES; i++) {
-        struct sf_device *device = reading->devices[i];
-        struct sf_job *jobs;
-        if (!device)
-            continue;
-        SF_TRY(device->ops->allocate_jobs(device, reading->fetch.piece_count, &jobs));
-        sf_status status = check_arrival(&reading->fetch, device, jobs);
-        device->ops->release_jobs(device, jobs);
-        SF_TRY(status);
+    if (!reader->choice)
+        return sf_fail(SF_INVALID, "the reader has no snapshot left. Close it");
+    if (rank >= reader->info.ranks)
+        return sf_fail(SF_NOT_FOUND,
+                       "step %" PRId64 " of %s has no rank %" PRIu32
+                       ". Its ranks are 0 to %" PRIu32,
+                       reader->info.step, reader->stored.catalog.volume->location, rank,
+                       reader->info.ranks - 1);
+    if (rank == own_rank(reader)) {
+        *contents = &reader->contents;
+        return SF_OK;
     }
+    SF_TRY(blame(reader, open_other(reader, rank)));
+    *contents = &reader->others[rank]->contents;
     return SF_OK;
+}
+
+sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_target *targets,
+                              size_t count)
+{
+    const struct sf_contents *contents;
+    SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
+    struct sf_volume *volume = reader->choice->catalog.volume;
+    bool own = contents == &reader->contents;
+    struct sf_part *part = own ? &reader->choice->part : &reader->others[rank]->part;
+    char what[SF_MESSAGE_BYTES];
+    snprintf(what, sizeof what, "step %" PRId64 " of %s", reader->info.step, volume->location);
+    sf_status status = own ? SF_OK : sf_part_open_segments(volume, part);
+    if (status == SF_OK)
+        status = sf_load_part(part, targets, count, reader->spare_limit, what);
+    status = blame(reader, status);
+    if (!own)
+        sf_part_close_segments(part);
+    return status;
 }
 
 sf_status sf_reader_read(sf_reader *reader, const struct sf_target *targets, size_t count)
 {
-    const struct sf_part *part = &reader->choice.part;
-    const char *location = reader->choice.catalog.volume->location;
-    if (!reader->choice.listed)
-        return sf_fail(SF_INVALID, "the reader has no snapshot left. Close it");
-    struct reading reading = {.fetch = {.deliver = deliver, .context = &reading},
-                              .spare_limit = reader->spare_limit};
-    sf_status status = read_targets(&reading, part, targets, count);
-    free(reading.fetch.pieces);
-    if (status != SF_OK) {
-        sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
-        sf_error_prefix("cannot load step %" PRId64 " of %s", reader->info.step, location);
-        return status;
-    }
-    if (reading.fetch.dirty_padding)
-        sf_warn("step %" PRId64 " of %s loaded intact, but the padding of %s is damaged. Check the "
-                "drive",
-                reader->info.step, location, reading.fetch.dirty_padding->name);
-    if (part->index_damage.status != SF_OK)
-        sf_warn("step %" PRId64 " of %s loaded intact, but %s. Check the drive", reader->info.step,
-                location, part->index_damage.message);
-    return SF_OK;
+    return sf_reader_rank_read(reader, own_rank(reader), targets, count);
 }

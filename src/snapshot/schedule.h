@@ -10,10 +10,15 @@ struct sf_schedule {
     uint64_t capacity_bytes; /* of the store; 0 if unknown */
     int64_t last_step;       /* the latest that was counted, saved or not */
 
-    /* Of the latest snapshot. */
+    uint64_t memory_every; /* or SF_AUTO; 0 for none */
+
+    /* Of the latest durable snapshot. */
     bool any_taken;
-    double taken_at, cost_seconds;
+    double taken_at;
     uint64_t bytes;
+
+    /* Of the latest of any kind, and of the one before. */
+    double kept_at, cost_seconds, earlier_cost_seconds;
 };
 
 /* What SF_AUTO leaves between snapshots; 0 for a fixed number of steps. */
@@ -24,7 +29,14 @@ static inline bool sf_schedule_keeps(const struct sf_schedule *schedule, int64_t
     return schedule->keep_every > 0 && (uint64_t)step % schedule->keep_every == 0;
 }
 
-/* For a step after last_step. */
-bool sf_schedule_due(const struct sf_schedule *schedule, int64_t step, double now, bool store_busy);
+/* Whether SF_AUTO would still wait. */
+bool sf_schedule_is_early(const struct sf_schedule *schedule, double now);
+bool sf_schedule_is_early_for_memory(const struct sf_schedule *schedule, double now);
+
+/* For a step after last_step. Only SF_AUTO heeds `wait`. */
+bool sf_schedule_due(const struct sf_schedule *schedule, int64_t step, bool wait);
+bool sf_schedule_due_in_memory(const struct sf_schedule *schedule, int64_t step, bool wait);
+
+void sf_schedule_note(struct sf_schedule *schedule, double now, bool durable, uint64_t bytes);
 
 #endif

@@ -16,12 +16,8 @@ void sf_staging_give(struct sf_staging *staging, struct sf_slot *slot)
     staging->free = slot;
 }
 
-void sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted,
-                    struct sf_device *pin_for)
+static void drop_down_to(struct sf_staging *staging, size_t kept)
 {
-    wanted = sf_min(wanted, sf_max(1, staging->limit_bytes / slot_bytes));
-    bool reusable = slot_bytes == staging->slot_bytes && (!pin_for || staging->pin_for);
-    size_t kept = reusable ? wanted : 0;
     staging->wanted = 0;
     while (staging->count + staging->being_made > kept) {
         if (!staging->free) {
@@ -30,13 +26,115 @@ void sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted
         }
         struct sf_slot *slot = sf_staging_take(staging);
         sf_region_close(&slot->buffer);
-        free(slot);
+        if (staging->room.images == 0)
+            free(slot);
         staging->count--;
     }
+}
+
+static sf_status number_slots(struct sf_staging *staging, size_t count)
+{
+    while (staging->numbered_count < count) {
+        SF_TRY(sf_grow(&staging->numbered, staging->numbered_count, &staging->numbered_capacity,
+                       sizeof(struct sf_slot *)));
+        struct sf_slot *slot = sf_allocate(1, sizeof *slot);
+        if (!slot)
+            return sf_fail_memory();
+        slot->place = staging->room.start + staging->numbered_count * staging->slot_bytes;
+        staging->numbered[staging->numbered_count++] = slot;
+    }
+    return SF_OK;
+}
+
+static sf_status aim_in_room(struct sf_staging *staging, size_t wanted, struct sf_device *pin_for)
+{
+    size_t held = 0, inherited = 0;
+    for (size_t i = 0; i < staging->numbered_count; i++) {
+        const struct sf_slot *slot = staging->numbered[i];
+        held += slot->holder != NULL;
+        inherited += slot->holder && !slot->made;
+    }
+    SF_TRY(number_slots(staging, sf_max(staging->room.images * wanted, held + wanted)));
+    staging->wanted = staging->numbered_count - inherited;
+    if (pin_for)
+        staging->pin_for = pin_for;
+    return SF_OK;
+}
+
+sf_status sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted,
+                         struct sf_device *pin_for)
+{
+    if (staging->room.images > 0)
+        return aim_in_room(staging, wanted, pin_for);
+    wanted = sf_min(wanted, sf_max(1, staging->limit_bytes / slot_bytes));
+    bool reusable = slot_bytes == staging->slot_bytes && (!pin_for || staging->pin_for);
+    drop_down_to(staging, reusable ? wanted : 0);
     if (!reusable)
         staging->pin_for = pin_for;
     staging->slot_bytes = slot_bytes;
     staging->wanted = wanted;
+    return SF_OK;
+}
+
+static void let_go(struct sf_staging *staging, struct sf_slot *slot)
+{
+    slot->holder = NULL;
+    if (slot->made)
+        sf_staging_give(staging, slot);
+}
+
+void sf_staging_move(struct sf_staging *staging, struct sf_room room, size_t slot_bytes)
+{
+    for (size_t i = 0; i < staging->numbered_count; i++)
+        if (staging->numbered[i]->holder)
+            let_go(staging, staging->numbered[i]);
+    drop_down_to(staging, 0);
+    for (size_t i = 0; i < staging->numbered_count; i++)
+        free(staging->numbered[i]);
+    free(staging->numbered);
+    staging->numbered = NULL;
+    staging->numbered_count = staging->numbered_capacity = 0;
+    staging->room = room;
+    staging->slot_bytes = slot_bytes;
+}
+
+sf_status sf_staging_inherit(struct sf_staging *staging, size_t number, const void *holder)
+{
+    SF_TRY(number_slots(staging, number + 1));
+    staging->numbered[number]->holder = holder;
+    return SF_OK;
+}
+
+void sf_staging_release(struct sf_staging *staging, const void *holder)
+{
+    for (size_t i = 0; i < staging->numbered_count; i++)
+        if (staging->numbered[i]->holder == holder)
+            let_go(staging, staging->numbered[i]);
+}
+
+/* An image needs all its slots at once, so here one that is lacking is a failure. */
+static sf_status grow_in_room(struct sf_staging *staging)
+{
+    struct sf_slot **next = staging->numbered;
+    while ((*next)->made || (*next)->holder)
+        next++;
+    struct sf_slot *slot = *next;
+    struct sf_device *pin_for = staging->pin_for;
+    slot->made = true;
+    staging->being_made++;
+    sf_unlock(staging->monitor);
+    sf_status status = sf_region_open_file(&slot->buffer, staging->slot_bytes, staging->room.fd,
+                                           slot->place, pin_for);
+    sf_lock(staging->monitor);
+    staging->being_made--;
+    slot->made = status == SF_OK;
+    if (status != SF_OK) {
+        staging->wanted = 0;
+        return status;
+    }
+    staging->count++;
+    sf_staging_give(staging, slot);
+    return SF_OK;
 }
 
 /* Staging never holds more than is left for everything else. One slot is always allowed. */
@@ -51,6 +149,8 @@ static sf_status check_room(uint64_t held_bytes, size_t slot_bytes)
 
 sf_status sf_staging_grow(struct sf_staging *staging)
 {
+    if (staging->room.images > 0)
+        return grow_in_room(staging);
     size_t slot_bytes = staging->slot_bytes;
     uint64_t held_bytes = (staging->count + staging->being_made++) * slot_bytes;
     struct sf_device *pin_for = staging->pin_for;

@@ -5,113 +5,130 @@
 #include <inttypes.h>
 
 #define PROBE_SECONDS 1.0
-enum { TORN_NAMES_SHOWN = 3 };
 
-void sf_order_free(struct sf_order *order)
+static void submit(struct sf_segment *segment, struct sf_block *block,
+                   void (*done)(struct sf_io *io, sf_status status), void *owner)
 {
-    if (!order)
-        return;
-    sf_plan_free(&order->plan);
-    free(order->tag);
-    free(order->extra);
-    free(order);
+    bool direct = block->direct_digests;
+    block->io = (struct sf_io){.write = true,
+                               .data = direct ? block->spare : block->slot->buffer.data,
+                               .region = direct ? &block->spare_area->region : &block->slot->buffer,
+                               .digests = block->direct_digests,
+                               .offset = block->offset,
+                               .size = block->size,
+                               .done = done,
+                               .owner = owner};
+    segment->volume->ops->submit(segment, &block->io);
 }
 
-static void on_written(struct sf_io *io, sf_status status)
+static void release_block(struct sf_io *io, sf_status status)
 {
     sf_capture_release(io->owner, (struct sf_block *)((char *)io - offsetof(struct sf_block, io)),
                        status);
 }
 
-static struct sf_index index_of(const struct sf_plan *plan)
+/* Each block is written as soon as it is staged, and its slot is then free again. */
+static sf_status write_from_capture(struct sf_writer *writer, struct sf_order *order,
+                                    struct sf_segment *segment, sf_status created)
 {
-    return (struct sf_index){plan->manifest.chunks, plan->manifest.chunk_count, plan->data_bytes};
+    sf_capture_report(writer->capture, created);
+    for (struct sf_block *block; (block = sf_capture_next(writer->capture)) && segment;)
+        submit(segment, block, release_block, writer->capture);
+    return sf_order_judge(order, sf_capture_finish(writer->capture), &writer->restless);
 }
 
-static sf_status create_segment(struct sf_writer *writer, struct sf_order *order, struct sf_id *id,
+struct writes {
+    struct sf_monitor monitor;
+    size_t pending;
+    struct sf_error error;
+};
+
+static void count_block(struct sf_io *io, sf_status status)
+{
+    struct writes *writes = io->owner;
+    sf_lock(&writes->monitor);
+    sf_error_keep(&writes->error, status);
+    writes->pending--;
+    sf_notify(&writes->monitor);
+    sf_unlock(&writes->monitor);
+}
+
+/* The capture is free for the next snapshot meanwhile. */
+static sf_status write_from_image(struct sf_plan *plan, struct sf_segment *segment)
+{
+    struct writes writes = {0};
+    sf_monitor_init(&writes.monitor);
+    sf_lock(&writes.monitor);
+    for (size_t i = 0; writes.error.status == SF_OK && i < plan->block_count; i++) {
+        if (plan->blocks[i].size == 0)
+            continue;
+        writes.pending++;
+        sf_unlock(&writes.monitor);
+        submit(segment, &plan->blocks[i], count_block, &writes);
+        sf_lock(&writes.monitor);
+    }
+    while (writes.pending > 0)
+        sf_await(&writes.monitor);
+    sf_unlock(&writes.monitor);
+    sf_monitor_destroy(&writes.monitor);
+    return sf_error_raise(&writes.error);
+}
+
+static sf_status start_snapshot(struct sf_writer *writer, struct sf_order *order)
+{
+    sf_joint_pay(&writer->joint);
+    return order->id.attempt > 0 ? sf_attempt_start(&writer->attempt, order->id)
+                                 : sf_attempt_next(&writer->attempt, order->id.step, &order->id);
+}
+
+static sf_status create_segment(struct sf_writer *writer, struct sf_order *order,
                                 struct sf_segment **segment)
 {
     struct sf_volume *volume = writer->attempt.catalog.volume;
-    struct sf_manifest *manifest = &order->plan.manifest;
-    SF_TRY(sf_attempt_next(&writer->attempt, order->step, id));
-    manifest->segments = sf_allocate(1, sizeof *manifest->segments);
-    if (!manifest->segments)
-        return sf_fail_memory();
-    manifest->segments[manifest->segment_count++] =
-        (struct sf_name){.kind = SF_KIND_DATA, .id = *id};
-    struct sf_index index = index_of(&order->plan);
-    return volume->ops->create(volume, sf_name_format(manifest->segments).text,
-                               sf_index_segment_bytes(&index), segment);
+    SF_TRY(start_snapshot(writer, order));
+    return volume->ops->create(volume, sf_order_name_segments(order).text,
+                               sf_plan_segment_bytes(&order->plan), segment);
 }
 
-static sf_status write_data(struct sf_writer *writer, struct sf_order *order, struct sf_id *id)
+static sf_status write_data(struct sf_writer *writer, struct sf_order *order)
 {
-    struct sf_segment *segment = NULL;
-    sf_capture_report(writer->capture, create_segment(writer, order, id, &segment));
-    for (struct sf_block *block; (block = sf_capture_next(writer->capture)) && segment;) {
-        bool direct = block->direct_digests;
-        block->io =
-            (struct sf_io){.write = true,
-                           .data = direct ? block->spare : block->slot->buffer.data,
-                           .region = direct ? &block->spare_area->region : &block->slot->buffer,
-                           .digests = block->direct_digests,
-                           .offset = block->offset,
-                           .size = block->size,
-                           .done = on_written,
-                           .owner = writer->capture};
-        segment->volume->ops->submit(segment, &block->io);
+    struct sf_error captured = {0};
+    if (order->kept)
+        sf_error_keep(&captured, sf_keeper_await(writer->keeper, order));
+    if (captured.status != SF_OK) {
+        /* So that what other ranks write of it is cleared away later. */
+        (void)start_snapshot(writer, order);
+        return sf_error_raise(&captured);
     }
-    sf_status status = sf_capture_finish(writer->capture);
-    struct sf_index index = index_of(&order->plan);
+    struct sf_segment *segment = NULL;
+    sf_status status = create_segment(writer, order, &segment);
+    if (!order->kept)
+        status = write_from_capture(writer, order, segment, status);
+    else if (status == SF_OK)
+        status = write_from_image(&order->plan, segment);
     if (status == SF_OK)
-        status = sf_index_seal(segment, &index);
+        status = sf_order_seal(order, segment);
     sf_segment_close(segment);
     return status;
 }
 
-/* Flags and names the tensors that were torn. Returns whether copying them at the call can help. */
-static bool blame_tensors(struct sf_plan *plan)
+static sf_status store(struct sf_writer *writer, struct sf_order *order, struct sf_receipt *receipt)
 {
-    struct sf_manifest *manifest = &plan->manifest;
-    bool curable = true;
-    for (size_t i = 0; i < plan->block_count; i++) {
-        const struct sf_block *block = &plan->blocks[i];
-        for (size_t j = block->first_chunk; j < block->first_chunk + block->chunk_count; j++) {
-            if (!plan->sources[j].torn)
-                continue;
-            curable &= block->stable;
-            plan->sources[manifest->first_chunk[plan->sources[j].buffer]].torn = true;
-        }
-    }
-    size_t count = 0;
-    sf_error_set("%s", "");
-    for (size_t i = 0; i < manifest->tensor_count; i++) {
-        struct sf_stored_tensor *stored = &manifest->tensors[i];
-        if (stored->span_bytes == 0 || !plan->sources[manifest->first_chunk[stored->buffer]].torn)
-            continue;
-        stored->tensor.flags |= SF_STORED_RESTLESS;
-        if (count++ < TORN_NAMES_SHOWN)
-            sf_error_append("%s%.300s", count > 1 ? ", " : "", stored->tensor.name);
-    }
-    if (count > TORN_NAMES_SHOWN)
-        sf_error_append(" and %zu more", count - TORN_NAMES_SHOWN);
-    return curable;
-}
-
-/* SF_OK if the snapshot is merely dropped. */
-static sf_status handle_tear(struct sf_writer *writer, struct sf_order *order)
-{
-    if (!blame_tensors(&order->plan) || !order->may_retake) {
-        sf_error_append(
-            " changed during the call. Wait for other streams and threads before it; if "
-            "there are none, test the GPU and the host's memory");
-        return SF_TORN;
-    }
-    sf_warn("dropped the snapshot of step %" PRId64 ": %s changed before the optimizer step. It is "
-            "retaken at the next step, and from now on that is copied at the call. Or call fence() "
-            "before the change",
-            order->step, sf_error_message());
-    return sf_restless_learn(&writer->restless, &order->plan.manifest);
+    struct sf_attempt *attempt = &writer->attempt;
+    const struct sf_manifest *manifest = &order->plan.manifest;
+    sf_status status = write_data(writer, order);
+    *receipt = status == SF_OK ? sf_order_receipt(order) : (struct sf_receipt){0};
+    struct sf_commit commit = {
+        .id = order->id, .tag = order->tag, .meta = writer->meta, .extra = order->extra};
+    if (writer->joint.ranks == 1)
+        return status == SF_OK ? sf_attempt_commit(attempt, manifest, commit, receipt) : status;
+    if (status == SF_OK)
+        status =
+            sf_manifest_write(attempt->catalog.volume, manifest, order->id, attempt->rank, receipt);
+    sf_receipt_fail(receipt, status);
+    struct sf_name_text origin;
+    sf_attempt_describe(attempt, &commit, &origin);
+    return sf_joint_conclude(&writer->joint, commit, receipt);
 }
 
 /* The step that this job last committed or resumed from, if the store still lists it; or -1. */
@@ -127,9 +144,9 @@ static int64_t last_intact_step(const struct sf_writer *writer)
     return -1;
 }
 
-static sf_status explain(struct sf_writer *writer, const struct sf_order *order, struct sf_id id,
-                         sf_status status)
+static sf_status explain(struct sf_writer *writer, const struct sf_order *order, sf_status status)
 {
+    struct sf_id id = order->id;
     struct sf_error cause = {0};
     sf_error_keep(&cause, status);
     /* What stays on a server that is away goes before the next snapshot. */
@@ -138,7 +155,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
         status = SF_SUPERSEDED;
     else
         sf_error_raise(&cause);
-    sf_error_prefix("cannot save step %" PRId64 " to %s", order->step,
+    sf_error_prefix("cannot save step %" PRId64 " to %s", order->id.step,
                     writer->attempt.catalog.volume->location);
 
     int64_t intact = last_intact_step(writer);
@@ -152,43 +169,50 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
     return status == SF_INVALID ? SF_IO : status;
 }
 
+/* Warns if so. */
 static bool may_drop(struct sf_writer *writer, const struct sf_order *order, sf_status status)
 {
-    return (status == SF_LOST ? order->may_retake : status == SF_UNREACHABLE && order->may_skip) &&
-           sf_outage_allows_drop(&writer->outage, writer->attempt.catalog.volume, order->step,
-                                 order->called_at);
+    if (!order->may_retake)
+        return false;
+    if (status == SF_TORN)
+        sf_order_warn_torn(order);
+    if (status == SF_MISMATCH)
+        sf_warn("dropped the snapshot of step %" PRId64 ": %s. It is retaken, and from now on each "
+                "rank stores its own",
+                order->id.step, sf_error_message());
+    if (status == SF_LOST || (status == SF_UNREACHABLE && order->may_skip))
+        return sf_outage_allows_drop(&writer->outage, writer->attempt.catalog.volume,
+                                     order->id.step, order->called_at);
+    return status == SF_TORN || status == SF_MISMATCH;
 }
 
 /* Returns whether it was committed. */
 static bool carry_out(struct sf_writer *writer, struct sf_order *order)
 {
-    struct sf_commit commit = {.tag = order->tag, .meta = writer->meta, .extra = order->extra};
-    struct sf_index index = index_of(&order->plan);
-    commit.stored_bytes = sf_index_segment_bytes(&index);
-    sf_status status = write_data(writer, order, &commit.id);
-    if (status == SF_OK)
-        status = sf_attempt_commit(&writer->attempt, &order->plan.manifest, commit);
-    sf_status outcome = status;
-    if (status == SF_TORN)
-        status = handle_tear(writer, order);
-    else if (may_drop(writer, order, status))
-        status = SF_OK;
-    if (status != SF_OK)
-        status = explain(writer, order, commit.id, status);
+    struct sf_receipt receipt;
+    sf_status outcome = store(writer, order, &receipt);
+    sf_status status = outcome == SF_OK || may_drop(writer, order, outcome)
+                           ? SF_OK
+                           : explain(writer, order, outcome);
+    if (outcome == SF_OK && *receipt.text)
+        sf_warn("step %" PRId64 " has diverged: %s. It is stored, and restore() will pass over it. "
+                "If that is by design, pass check_finite=False",
+                order->id.step, receipt.text);
     bool committed = outcome == SF_OK, dropped = status == SF_OK && !committed;
 
     sf_lock(&writer->monitor);
     sf_error_keep(&writer->unreported, status);
-    writer->dropped_step = dropped ? order->step : -1;
+    writer->dropped_step = dropped ? order->id.step : -1;
     writer->dropped_for = outcome;
     writer->offline = dropped && outcome == SF_UNREACHABLE;
     writer->stats.dropped += dropped;
     writer->stats.failed += status != SF_OK;
     if (committed) {
         writer->outage.since = 0;
+        writer->durable = order->id;
         writer->stats.committed++;
-        writer->stats.durable_step = order->step;
-        writer->stats.written_bytes += commit.stored_bytes;
+        writer->stats.durable_step = order->id.step;
+        writer->stats.written_bytes += receipt.stored_bytes;
         writer->stats.durable_seconds = sf_now_seconds() - order->called_at;
     }
     writer->order = NULL;
@@ -201,11 +225,14 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
 /* Entered and left with the lock. */
 static void await_order(struct sf_writer *writer)
 {
-    if (!writer->offline) {
+    bool offline = writer->offline;
+    if (!offline && !writer->joint.owes) {
         sf_await(&writer->monitor);
     } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + PROBE_SECONDS)) {
         sf_unlock(&writer->monitor);
-        sf_status status = sf_outage_probe(&writer->outage, writer->attempt.catalog.volume);
+        sf_joint_pay(&writer->joint);
+        sf_status status =
+            offline ? sf_outage_probe(&writer->outage, writer->attempt.catalog.volume) : SF_OK;
         sf_lock(&writer->monitor);
         writer->offline = status == SF_PENDING;
         if (status != SF_PENDING && !writer->order)
@@ -224,7 +251,7 @@ static void *run(void *context)
             continue;
         }
         sf_unlock(&writer->monitor);
-        if (carry_out(writer, order) &&
+        if (carry_out(writer, order) && writer->attempt.rank == 0 &&
             sf_attempt_prune(&writer->attempt, &writer->policy) != SF_OK)
             sf_warn("old snapshots stay in %s for now: %s",
                     writer->attempt.catalog.volume->location, sf_error_message());
@@ -256,13 +283,12 @@ void sf_writer_stop(struct sf_writer *writer)
     pthread_join(writer->thread, NULL);
     sf_monitor_destroy(&writer->monitor);
     sf_attempt_free(&writer->attempt);
-    sf_restless_free(&writer->restless);
+    sf_names_free(&writer->restless);
 }
 
 void sf_writer_submit(struct sf_writer *writer, struct sf_order *order)
 {
     sf_lock(&writer->monitor);
-    writer->stats.state_bytes = order->plan.state_bytes;
     writer->order = order;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
@@ -277,12 +303,8 @@ sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int time
 {
     double deadline = sf_now_seconds() + timeout_ms / 1e3;
     sf_lock(&writer->monitor);
-    while (!reached(writer, until)) {
-        if (timeout_ms < 0)
-            sf_await(&writer->monitor);
-        else if (!sf_await_until(&writer->monitor, deadline))
-            break;
-    }
+    while (!reached(writer, until) && sf_await_within(&writer->monitor, timeout_ms, deadline))
+        ;
     sf_status status = reached(writer, until) ? sf_error_raise(&writer->unreported) : SF_PENDING;
     if (status != SF_PENDING)
         writer->unreported.status = SF_OK;

@@ -2,28 +2,22 @@
 #ifndef SF_SNAPSHOT_WRITER_H
 #define SF_SNAPSHOT_WRITER_H
 
-#include "snapshot/capture.h"
+#include "snapshot/keeper.h"
 #include "snapshot/outage.h"
-#include "store/attempt.h"
-
-struct sf_order {
-    struct sf_plan plan;
-    int64_t step;
-    char *tag, *extra;
-    bool may_retake; /* if it is torn, or lost by the server */
-    bool may_skip;   /* if the server is away */
-    double called_at;
-};
+#include "store/joint.h"
 
 struct sf_writer {
     /* Set these, and attempt.catalog.volume, before starting. */
     struct sf_capture *capture;
+    struct sf_keeper *keeper;
+    struct sf_joint joint;
     struct sf_policy policy;
     char *meta;
 
-    /* The thread's; the caller may use these while it is idle, and `restless` while no order is. */
+    /* The thread's; the caller may use these while it is idle, and `restless` while no capture is.
+     */
     struct sf_attempt attempt;
-    struct sf_restless restless;
+    struct sf_names restless;
     struct sf_outage outage;
 
     pthread_t thread;
@@ -34,6 +28,7 @@ struct sf_writer {
     struct sf_error unreported;
     int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
     sf_status dropped_for;
+    struct sf_id durable;
     struct sf_stats stats;
 };
 
@@ -45,7 +40,5 @@ void sf_writer_submit(struct sf_writer *writer, struct sf_order *order);
 
 /* SF_PENDING at the timeout. A failure is returned once. */
 sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms);
-
-void sf_order_free(struct sf_order *order);
 
 #endif

@@ -68,6 +68,11 @@ static sf_status check_not_superseded(struct sf_attempt *attempt, uint32_t numbe
                    attempt->catalog.highest_attempt, number);
 }
 
+sf_status sf_attempt_check_standing(struct sf_attempt *attempt)
+{
+    return check_not_superseded(attempt, attempt->last.attempt);
+}
+
 /* Later steps end up abandoned, so that retention never takes them for older ones. */
 static sf_status follow(struct sf_attempt *attempt, const struct sf_commit *newest, int64_t step)
 {
@@ -88,7 +93,7 @@ static sf_status follow(struct sf_attempt *attempt, const struct sf_commit *newe
     return SF_OK;
 }
 
-static sf_status begin(struct sf_attempt *attempt, int64_t step)
+sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step)
 {
     struct sf_catalog *catalog = &attempt->catalog;
     struct sf_id id = {.nonce = (uint32_t)sf_random()};
@@ -111,11 +116,23 @@ static sf_status begin(struct sf_attempt *attempt, int64_t step)
                                                 false));
     }
     attempt->last = id;
+    attempt->unfinished = false;
     return SF_OK;
 }
 
-/* What could not be removed from a server that was away may be the space that the next one needs.
- */
+/* All that is listed of a snapshot but the verdict, which other ranks may have yet to read. */
+static sf_status remove_listed(const struct sf_catalog *catalog, struct sf_id id)
+{
+    for (const struct sf_entry *at = catalog->entries; at < catalog->entries + catalog->entry_count;
+         at++)
+        if (sf_id_order(at->name.id, id) == 0 &&
+            !(at->name.kind == SF_KIND_RECEIPT && at->name.rank == 0))
+            SF_TRY(catalog->volume->ops->remove(catalog->volume, sf_name_format(&at->name).text,
+                                                at->sealed));
+    return SF_OK;
+}
+
+/* What stayed on a server that was away may be the space that the next snapshot needs. */
 static sf_status clear_unfinished(struct sf_attempt *attempt)
 {
     struct sf_catalog *catalog = &attempt->catalog;
@@ -123,12 +140,7 @@ static sf_status clear_unfinished(struct sf_attempt *attempt)
     if (sf_catalog_has(catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = attempt->last},
                        true))
         return SF_OK;
-    sf_status status = SF_OK;
-    for (const struct sf_entry *at = catalog->entries;
-         status == SF_OK && at < catalog->entries + catalog->entry_count; at++)
-        if (sf_id_order(at->name.id, attempt->last) == 0)
-            status = catalog->volume->ops->remove(catalog->volume, sf_name_format(&at->name).text,
-                                                  at->sealed);
+    sf_status status = remove_listed(catalog, attempt->last);
     /* A mirror that lacks a member deletes nothing, and can save all the same. */
     if (status == SF_IO)
         sf_warn("what was written of step %" PRId64 " stays in %s for now: %s", attempt->last.step,
@@ -136,16 +148,24 @@ static sf_status clear_unfinished(struct sf_attempt *attempt)
     return status == SF_IO ? SF_OK : status;
 }
 
+sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id)
+{
+    if (attempt->unfinished && attempt->rank == 0)
+        SF_TRY(clear_unfinished(attempt));
+    attempt->unfinished = true;
+    attempt->last = id;
+    return SF_OK;
+}
+
 sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id)
 {
     if (attempt->last.attempt == 0)
-        SF_TRY(begin(attempt, step));
-    else if (attempt->unfinished)
-        SF_TRY(clear_unfinished(attempt));
-    attempt->unfinished = true;
-    attempt->last.sequence++;
-    attempt->last.step = step;
-    *id = attempt->last;
+        SF_TRY(sf_attempt_begin(attempt, step));
+    struct sf_id next = attempt->last;
+    next.sequence++;
+    next.step = step;
+    SF_TRY(sf_attempt_start(attempt, next));
+    *id = next;
     return SF_OK;
 }
 
@@ -159,67 +179,86 @@ sf_status sf_mark_committed(struct sf_catalog *catalog, uint32_t attempt)
     return catalog->marked_committed ? SF_OK : status;
 }
 
-static sf_status write_manifest(struct sf_volume *volume, const struct sf_manifest *manifest,
-                                struct sf_manifest_link *link, uint64_t *stored_bytes)
+void sf_attempt_describe(const struct sf_attempt *attempt, struct sf_commit *commit,
+                         struct sf_name_text *origin)
 {
+    *origin = sf_name_of(SF_KIND_COMMIT, attempt->origin.id);
+    commit->run = attempt->run;
+    commit->time_ms = sf_wall_time_ms();
+    commit->resumed_from = attempt->origin.resumed ? origin->text : NULL;
+    commit->gaps = attempt->origin.gaps;
+    commit->gap_count = attempt->origin.gap_count;
+}
+
+sf_status sf_manifest_write(struct sf_volume *volume, const struct sf_manifest *manifest,
+                            struct sf_id id, uint32_t rank, struct sf_receipt *receipt)
+{
+    struct sf_name name = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = id};
     struct sf_encoder out = {0};
     sf_status status = sf_manifest_encode(manifest, &out);
     if (status == SF_OK) {
-        link->digest = sf_digest_of(out.data, out.size);
-        *stored_bytes += sf_record_stored_bytes(out.size);
-        status = sf_record_write(volume, sf_name_format(&link->name).text, out.data, out.size);
+        receipt->manifest = sf_digest_of(out.data, out.size);
+        receipt->stored_bytes += sf_record_stored_bytes(out.size);
+        receipt->tensor_count = manifest->tensor_count;
+        status = sf_record_write(volume, sf_name_format(&name).text, out.data, out.size);
     }
     free(out.data);
     return status;
 }
 
-/* Between two requests, a server may have come back on another drive. */
-static sf_status check_standing(struct sf_attempt *attempt, const struct sf_commit *commit,
-                                bool written)
+void sf_commit_one_part(struct sf_commit *commit, const struct sf_manifest *manifest, uint32_t rank,
+                        struct sf_receipt *receipt, struct sf_manifest_link *link)
 {
-    SF_TRY(check_not_superseded(attempt, commit->id.attempt));
-    const struct sf_catalog *catalog = &attempt->catalog;
-    bool whole = sf_catalog_has(catalog, &commit->manifests->name, true) &&
-                 (!written ||
-                  sf_catalog_has(
-                      catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id}, true));
-    for (size_t i = 0; i < commit->segment_count; i++)
-        whole &= sf_catalog_has(catalog, &commit->segments[i], true);
-    return whole ? SF_OK
-                 : sf_fail(SF_LOST, "a file of it is gone already. Check the drive, and what else "
+    *link = (struct sf_manifest_link){{.kind = SF_KIND_MANIFEST, .rank = rank, .id = commit->id},
+                                      receipt->manifest};
+    commit->manifests = link;
+    commit->manifest_count = 1;
+    commit->segments = manifest->segments;
+    commit->segment_count = manifest->segment_count;
+    commit->tensor_count = receipt->tensor_count;
+    commit->bytes = receipt->bytes;
+    commit->stored_bytes = receipt->stored_bytes;
+    commit->diverged = *receipt->text ? receipt->text : NULL;
+}
+
+/* Between two requests, a server may have come back on another drive. */
+static sf_status check_whole(struct sf_attempt *attempt, const struct sf_commit *commit,
+                             bool written)
+{
+    SF_TRY(sf_attempt_check_standing(attempt));
+    for (size_t i = !written; i < sf_commit_file_count(commit); i++) {
+        struct sf_name name = sf_commit_file(commit, i);
+        if (!sf_catalog_has(&attempt->catalog, &name, true))
+            return sf_fail(SF_LOST, "a file of it is gone already. Check the drive, and what else "
                                     "uses the location");
+    }
+    return SF_OK;
+}
+
+sf_status sf_attempt_seal(struct sf_attempt *attempt, const struct sf_commit *commit)
+{
+    struct sf_volume *volume = attempt->catalog.volume;
+    /* Looking before as well spares readers a stale job's commit, nearly always. */
+    SF_TRY(check_whole(attempt, commit, false));
+    /* The commit goes last: a reader that finds it may assume that all it names is durable. */
+    SF_TRY(sf_commit_write(volume, commit));
+    SF_TRY(check_whole(attempt, commit, true));
+    attempt->unfinished = false;
+    if (sf_mark_committed(&attempt->catalog, commit->id.attempt) != SF_OK)
+        sf_warn("step %" PRId64 " of %s is durable, but %s", commit->id.step, volume->location,
+                sf_error_message());
+    return SF_OK;
 }
 
 sf_status sf_attempt_commit(struct sf_attempt *attempt, const struct sf_manifest *manifest,
-                            struct sf_commit commit)
+                            struct sf_commit commit, struct sf_receipt *receipt)
 {
-    struct sf_volume *volume = attempt->catalog.volume;
-    struct sf_manifest_link link = {.name = {.kind = SF_KIND_MANIFEST, .id = commit.id}};
-    SF_TRY(write_manifest(volume, manifest, &link, &commit.stored_bytes));
-
-    struct sf_name_text origin = sf_name_of(SF_KIND_COMMIT, attempt->origin.id);
-    commit.run = attempt->run;
-    commit.time_ms = sf_wall_time_ms();
-    commit.resumed_from = attempt->origin.resumed ? origin.text : NULL;
-    commit.gaps = attempt->origin.gaps;
-    commit.gap_count = attempt->origin.gap_count;
-    commit.manifests = &link;
-    commit.manifest_count = 1;
-    commit.segments = manifest->segments;
-    commit.segment_count = manifest->segment_count;
-    commit.tensor_count = manifest->tensor_count;
-    for (size_t i = 0; i < manifest->buffer_count; i++)
-        commit.bytes += manifest->buffer_bytes[i];
-    /* Looking before as well spares readers a stale job's commit, nearly always. */
-    SF_TRY(check_standing(attempt, &commit, false));
-    /* The commit goes last: a reader that finds it may assume that all it names is durable. */
-    SF_TRY(sf_commit_write(volume, &commit));
-    SF_TRY(check_standing(attempt, &commit, true));
-    attempt->unfinished = false;
-    if (sf_mark_committed(&attempt->catalog, commit.id.attempt) != SF_OK)
-        sf_warn("step %" PRId64 " of %s is durable, but %s", commit.id.step, volume->location,
-                sf_error_message());
-    return SF_OK;
+    struct sf_name_text origin;
+    struct sf_manifest_link link;
+    SF_TRY(sf_manifest_write(attempt->catalog.volume, manifest, commit.id, 0, receipt));
+    sf_attempt_describe(attempt, &commit, &origin);
+    sf_commit_one_part(&commit, manifest, 0, receipt, &link);
+    return sf_attempt_seal(attempt, &commit);
 }
 
 sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id)
@@ -230,12 +269,15 @@ sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id)
     sf_error_keep(&superseded, standing == SF_SUPERSEDED ? standing : SF_OK);
     /* The later job may have resumed from this very commit, so it is that job's to remove. */
     struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = id};
-    if (standing == SF_SUPERSEDED && sf_catalog_has(&attempt->catalog, &commit, true))
-        return standing;
+    if (attempt->rank > 0 ||
+        (standing == SF_SUPERSEDED && sf_catalog_has(&attempt->catalog, &commit, true)))
+        return sf_error_raise(&superseded);
 
     sf_status status = SF_OK;
     for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_DATA && status == SF_OK; kind++)
         status = volume->ops->remove(volume, sf_name_of(kind, id).text, true);
+    if (status == SF_OK && standing == SF_OK)
+        status = remove_listed(&attempt->catalog, id);
     if (status != SF_OK)
         sf_warn("what was written of step %" PRId64 " stays in %s for now: %s", id.step,
                 volume->location, sf_error_message());

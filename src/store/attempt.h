@@ -3,6 +3,7 @@
 #define SF_STORE_ATTEMPT_H
 
 #include "store/manifest.h"
+#include "store/receipt.h"
 #include "store/retention.h"
 
 /* The history that a job continues. Zeroed, it means starting over. */
@@ -23,18 +24,40 @@ struct sf_attempt {
     bool follow_newest; /* take the origin from the store: the newest step that is no later */
     struct sf_id last;  /* attempt 0 until the first write */
     uint64_t run;
+    uint32_t rank;   /* only rank 0 begins an attempt, commits and removes */
     bool unfinished; /* the last snapshot was not committed, and may have left files */
 };
 
-/* Names the next snapshot. The first call takes the attempt's number from the store. */
+/* Takes the attempt's number from the store, and sets `last`. `step` is the first to be saved. */
+sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step);
+
+/* Makes way for a snapshot that the caller has named, within the attempt. */
+sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id);
+
+/* Names the next snapshot and starts it, beginning the attempt if need be. */
 sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id);
 
-/*
- * Writes the manifest and then the commit, for data that is already sealed. `commit` brings the id,
- * the tag, the notes and the data's stored size. SF_OK means that it may be reported durable.
- */
+/* Lists the store again. SF_SUPERSEDED if a later attempt has begun. */
+sf_status sf_attempt_check_standing(struct sf_attempt *attempt);
+
+/* Fills in the run, the time and the history. `origin` holds text that the commit points to. */
+void sf_attempt_describe(const struct sf_attempt *attempt, struct sf_commit *commit,
+                         struct sf_name_text *origin);
+
+/* Writes a rank's manifest, and adds it to the receipt. */
+sf_status sf_manifest_write(struct sf_volume *volume, const struct sf_manifest *manifest,
+                            struct sf_id id, uint32_t rank, struct sf_receipt *receipt);
+
+/* Makes `commit` name that one manifest, through `link`, and borrow from the receipt. */
+void sf_commit_one_part(struct sf_commit *commit, const struct sf_manifest *manifest, uint32_t rank,
+                        struct sf_receipt *receipt, struct sf_manifest_link *link);
+
+/* Writes a commit, all of whose files are sealed. SF_OK means that it may be reported durable. */
+sf_status sf_attempt_seal(struct sf_attempt *attempt, const struct sf_commit *commit);
+
+/* For a job of one process: the manifest, and then the commit. */
 sf_status sf_attempt_commit(struct sf_attempt *attempt, const struct sf_manifest *manifest,
-                            struct sf_commit commit);
+                            struct sf_commit commit, struct sf_receipt *receipt);
 
 /* After a failure: removes what exists of the snapshot. Returns SF_SUPERSEDED if that is why. */
 sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id);

@@ -260,6 +260,11 @@ struct sf_snapshot_info sf_catalog_info(const struct sf_catalog *catalog,
         info.tensor_count = commit->tensor_count;
         info.bytes = commit->bytes;
         info.stored_bytes = commit->stored_bytes;
+        info.ranks = (uint32_t)commit->manifest_count;
+    }
+    if (commit && commit->diverged && listed->status == SF_OK) {
+        info.status = "diverged";
+        info.problem = commit->diverged;
     }
     return info;
 }

@@ -41,9 +41,8 @@ static void pass_over(struct sf_choice *choice, const struct sf_listed *listed, 
 
 static sf_status open_part(struct sf_choice *choice, const struct sf_listed *listed)
 {
-    if (listed->commit->manifest_count > 1)
-        return sf_fail_newer(sf_name_of(SF_KIND_COMMIT, listed->id).text);
-    return sf_part_open(choice->catalog.volume, listed->commit, 0, &choice->part);
+    return sf_part_open(choice->catalog.volume, listed->commit,
+                        choice->rank % listed->commit->manifest_count, &choice->part);
 }
 
 static bool is_candidate(const struct sf_choice *choice, const struct sf_listed *listed)
@@ -53,6 +52,25 @@ static bool is_candidate(const struct sf_choice *choice, const struct sf_listed 
     bool abandoned = choice->step < 0 && !choice->tag && choice->newest &&
                      sf_commit_abandons(choice->newest, listed->id);
     return !abandoned && sf_is_selected(&choice->catalog, listed, &selector);
+}
+
+static bool skips_as_diverged(struct sf_choice *choice, const struct sf_listed *listed)
+{
+    const char *cause = listed->commit ? listed->commit->diverged : NULL;
+    if (!cause || !choice->healthy)
+        return false;
+    if (choice->step >= 0 || choice->tag) {
+        sf_warn("step %" PRId64 " of %s has diverged: %s", listed->id.step,
+                choice->catalog.volume->location, cause);
+        return false;
+    }
+    sf_warn("passing over step %" PRId64 " of %s, which has diverged: %s. It loads by its step",
+            listed->id.step, choice->catalog.volume->location, cause);
+    sf_error_keep(&choice->first_damage,
+                  sf_fail(SF_DAMAGED,
+                          "step %" PRId64 " has diverged, and loads only by its step: %s",
+                          listed->id.step, cause));
+    return true;
 }
 
 static sf_status nothing_left(const struct sf_choice *choice)
@@ -75,7 +93,7 @@ static sf_status search(struct sf_choice *choice, size_t end)
         SF_TRY(sf_catalog_load(catalog, listed));
         if (!choice->newest)
             choice->newest = listed->commit;
-        if (!is_candidate(choice, listed))
+        if (!is_candidate(choice, listed) || skips_as_diverged(choice, listed))
             continue;
         sf_part_close(&choice->part);
         if (listed->status == SF_OK)
@@ -119,21 +137,29 @@ static sf_status choose(struct sf_choice *choice, size_t end)
 sf_status sf_choice_open(struct sf_choice *choice, const char *location,
                          const struct sf_selector *selector)
 {
-    *choice = (struct sf_choice){.step = selector ? selector->step : -1};
+    *choice = (struct sf_choice){0};
+    SF_TRY(sf_catalog_open(&choice->catalog, location, SF_VOLUME_EXISTING));
+    return sf_choice_make(choice, selector);
+}
+
+sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *selector)
+{
+    choice->step = selector ? selector->step : -1;
     if (selector && selector->tag) {
         SF_TRY(sf_check_tag(selector->tag));
         choice->tag = strdup(selector->tag);
         if (!choice->tag)
             return sf_fail_memory();
     }
-    SF_TRY(sf_catalog_open(&choice->catalog, location, SF_VOLUME_EXISTING));
-    SF_TRY(sf_catalog_check_for_losses(&choice->catalog));
+    if (!choice->partial)
+        SF_TRY(sf_catalog_check_for_losses(&choice->catalog));
     return choose(choice, choice->catalog.snapshot_count);
 }
 
 sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage)
 {
-    pass_over(choice, choice->listed, damage->message);
+    if (damage)
+        pass_over(choice, choice->listed, damage->message);
     return choose(choice, (size_t)(choice->listed - choice->catalog.snapshots));
 }
 

@@ -7,9 +7,12 @@
 
 struct sf_choice {
     struct sf_catalog catalog;
-    int64_t step; /* or -1 */
-    char *tag;    /* or NULL */
-    struct sf_listed *listed;
+    int64_t step;             /* or -1 */
+    char *tag;                /* or NULL */
+    uint32_t rank;            /* whose part to open, modulo the snapshot's ranks */
+    bool healthy;             /* unless one is named, pass over snapshots that have diverged */
+    bool partial;             /* the catalog leaves snapshots out, and those are no losses */
+    struct sf_listed *listed; /* NULL once nothing is left */
     struct sf_part part;
     struct sf_error first_damage;
     const struct sf_commit *newest;
@@ -19,7 +22,11 @@ struct sf_choice {
 sf_status sf_choice_open(struct sf_choice *choice, const char *location,
                          const struct sf_selector *selector);
 
-/* Gives up the chosen snapshot, for the reason in `damage`, and chooses the one before. */
+/* The second half of that, once the catalog is open, and the three fields above are set. */
+sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *selector);
+
+/* Gives up the chosen snapshot, for the reason in `damage` or with NULL quietly, and chooses the
+ * one before. */
 sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage);
 
 void sf_choice_close(struct sf_choice *choice);

@@ -83,6 +83,15 @@ static json_t *note_to_json(const char *note)
     return note ? json_loads(note, JSON_DECODE_ANY, NULL) : json_null();
 }
 
+/* A tensor's name may be any bytes, or be cut short within a letter. */
+static json_t *text_to_json(const char *text)
+{
+    if (!text)
+        return NULL;
+    json_t *json = json_string(text);
+    return json ? json : json_string("a tensor holds non-finite values");
+}
+
 static json_t *to_json(const struct sf_commit *commit)
 {
     json_t *gaps = json_array();
@@ -105,7 +114,7 @@ static json_t *to_json(const struct sf_commit *commit)
         segments = append(segments, json_string(sf_name_format(&commit->segments[i]).text));
 
     /* clang-format off */
-    return json_pack("{ss so sI sI sI sI ss? ss? so so so so so}",
+    return json_pack("{ss so sI sI sI sI ss? ss? so* so so so so so}",
                      "name", sf_name_of(SF_KIND_COMMIT, commit->id).text,
                      "run", json_sprintf("%016" PRIx64, commit->run),
                      "time_ms", (json_int_t)commit->time_ms,
@@ -114,6 +123,7 @@ static json_t *to_json(const struct sf_commit *commit)
                      "stored_bytes", (json_int_t)commit->stored_bytes,
                      "tag", commit->tag,
                      "resumed_from", commit->resumed_from,
+                     "diverged", text_to_json(commit->diverged),
                      "gaps", gaps,
                      "manifests", manifests,
                      "segments", segments,
@@ -225,8 +235,9 @@ static sf_status from_json(json_t *json, const char *name, struct sf_commit *com
     commit->manifests = sf_allocate(commit->manifest_count, sizeof *commit->manifests);
     commit->segments = sf_allocate(commit->segment_count, sizeof *commit->segments);
     if (!commit->gaps || !commit->manifests || !commit->segments || !copy_text(tag, &commit->tag) ||
-        !copy_text(resumed_from, &commit->resumed_from) || !copy_note(meta, &commit->meta) ||
-        !copy_note(extra, &commit->extra))
+        !copy_text(resumed_from, &commit->resumed_from) ||
+        !copy_text(json_object_get(json, "diverged"), &commit->diverged) ||
+        !copy_note(meta, &commit->meta) || !copy_note(extra, &commit->extra))
         return sf_fail_memory();
     return parse_lists(commit, gaps, manifests, segments)
                ? SF_OK
@@ -262,6 +273,7 @@ void sf_commit_free(struct sf_commit *commit)
     free(commit->meta);
     free(commit->extra);
     free(commit->resumed_from);
+    free(commit->diverged);
     free(commit->gaps);
     free(commit->manifests);
     free(commit->segments);

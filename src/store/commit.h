@@ -24,6 +24,7 @@ struct sf_commit {
     int64_t time_ms;
     uint64_t tensor_count, bytes, stored_bytes;
     char *tag, *meta, *extra, *resumed_from; /* or NULL */
+    char *diverged;                          /* what has turned non-finite, or NULL */
     struct sf_gap *gaps;
     size_t gap_count;
     struct sf_manifest_link *manifests; /* by rank */

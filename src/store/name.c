@@ -19,8 +19,10 @@ struct sf_name_text sf_name_format(const struct sf_name *name)
                  id->nonce);
         break;
     case SF_KIND_MANIFEST:
-        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".manifest", id->step, id->attempt,
-                 id->sequence, id->nonce, name->rank);
+    case SF_KIND_RECEIPT:
+        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".%s", id->step, id->attempt,
+                 id->sequence, id->nonce, name->rank,
+                 name->kind == SF_KIND_RECEIPT ? "receipt" : "manifest");
         break;
     case SF_KIND_DATA:
         snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".%" PRIu32 ".data", id->step,
@@ -65,6 +67,7 @@ bool sf_name_parse(const char *text, struct sf_name *name)
     if (text[0] == 's') {
         name->kind = strstr(text, ".data")       ? SF_KIND_DATA
                      : strstr(text, ".manifest") ? SF_KIND_MANIFEST
+                     : strstr(text, ".receipt")  ? SF_KIND_RECEIPT
                                                  : SF_KIND_COMMIT;
         name->id.step = (int64_t)(next_number(&at, 10) & INT64_MAX);
         name->id.attempt = (uint32_t)next_number(&at, 10);

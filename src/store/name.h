@@ -4,6 +4,7 @@
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.PART.data
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.manifest
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.commit
+ *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.receipt
  *   attempt-ATTEMPT      empty: a job took this number
  *   committed-ATTEMPT    empty: the run has had a snapshot, so having none is damage
  */
@@ -18,7 +19,14 @@ struct sf_id {
 };
 
 /* The first three are in the order in which a snapshot is removed. */
-enum sf_kind { SF_KIND_COMMIT, SF_KIND_MANIFEST, SF_KIND_DATA, SF_KIND_ATTEMPT, SF_KIND_COMMITTED };
+enum sf_kind {
+    SF_KIND_COMMIT,
+    SF_KIND_MANIFEST,
+    SF_KIND_DATA,
+    SF_KIND_RECEIPT,
+    SF_KIND_ATTEMPT,
+    SF_KIND_COMMITTED
+};
 
 struct sf_name {
     enum sf_kind kind;

@@ -7,9 +7,11 @@ static sf_status missing(sf_status status, const char *name)
     return status == SF_NOT_FOUND ? sf_fail(status, "%s is missing", name) : status;
 }
 
-static sf_status read_manifest(struct sf_volume *volume, const struct sf_manifest_link *link,
-                               struct sf_part *part)
+sf_status sf_part_read_manifest(struct sf_volume *volume, const struct sf_commit *commit,
+                                size_t rank, struct sf_part *part)
 {
+    *part = (struct sf_part){0};
+    const struct sf_manifest_link *link = &commit->manifests[rank];
     struct sf_name_text name = sf_name_format(&link->name);
     uint8_t *data;
     SF_TRY(missing(
@@ -41,8 +43,12 @@ static sf_status check_chunks_fit(const struct sf_part *part)
 sf_status sf_part_open(struct sf_volume *volume, const struct sf_commit *commit, size_t rank,
                        struct sf_part *part)
 {
-    *part = (struct sf_part){0};
-    SF_TRY(read_manifest(volume, &commit->manifests[rank], part));
+    SF_TRY(sf_part_read_manifest(volume, commit, rank, part));
+    return sf_part_open_segments(volume, part);
+}
+
+sf_status sf_part_open_segments(struct sf_volume *volume, struct sf_part *part)
+{
     size_t count = part->manifest.segment_count;
     part->segments = sf_allocate(count, sizeof(struct sf_segment *));
     part->indexes = sf_allocate(count, sizeof *part->indexes);
@@ -59,7 +65,7 @@ sf_status sf_part_open(struct sf_volume *volume, const struct sf_commit *commit,
     return check_chunks_fit(part);
 }
 
-void sf_part_close(struct sf_part *part)
+void sf_part_close_segments(struct sf_part *part)
 {
     for (size_t i = 0; part->segments && part->indexes && i < part->manifest.segment_count; i++) {
         sf_segment_close(part->segments[i]);
@@ -67,13 +73,15 @@ void sf_part_close(struct sf_part *part)
     }
     free(part->segments);
     free(part->indexes);
-    sf_manifest_free(&part->manifest);
-    *part = (struct sf_part){0};
+    part->segments = NULL;
+    part->indexes = NULL;
 }
 
-static int offset_order(const void *a, const void *b)
+void sf_part_close(struct sf_part *part)
 {
-    return SF_COMPARE(((const struct sf_chunk *)a)->offset, ((const struct sf_chunk *)b)->offset);
+    sf_part_close_segments(part);
+    sf_manifest_free(&part->manifest);
+    *part = (struct sf_part){0};
 }
 
 const struct sf_chunk *sf_part_indexed(const struct sf_part *part, size_t chunk)
@@ -81,7 +89,7 @@ const struct sf_chunk *sf_part_indexed(const struct sf_part *part, size_t chunk)
     const struct sf_chunk *wanted = &part->manifest.chunks[chunk];
     const struct sf_index *index = &part->indexes[part->manifest.chunk_segments[chunk]];
     const struct sf_chunk *found =
-        sf_find(wanted, index->chunks, index->count, sizeof *wanted, offset_order);
+        sf_find(wanted, index->chunks, index->count, sizeof *wanted, sf_chunk_order);
     return found && found->stored_bytes == wanted->stored_bytes &&
                    sf_digest_equal(found->digest, wanted->digest)
                ? found

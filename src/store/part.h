@@ -18,6 +18,13 @@ struct sf_part {
 /* Close the part after a failure too. */
 sf_status sf_part_open(struct sf_volume *volume, const struct sf_commit *commit, size_t rank,
                        struct sf_part *part);
+
+/* The same in two halves. The segments may be closed and opened again. */
+sf_status sf_part_read_manifest(struct sf_volume *volume, const struct sf_commit *commit,
+                                size_t rank, struct sf_part *part);
+sf_status sf_part_open_segments(struct sf_volume *volume, struct sf_part *part);
+void sf_part_close_segments(struct sf_part *part);
+
 void sf_part_close(struct sf_part *part);
 
 /* The index's entry for one of the manifest's chunks, or NULL. */

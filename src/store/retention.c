@@ -16,6 +16,7 @@ struct walk {
     const struct sf_commit *newest;
     uint64_t steps_kept;
     int64_t last_step;
+    bool healthy_kept;
 };
 
 /* Called from newest to oldest. */
@@ -32,15 +33,19 @@ static bool stays(struct walk *walk, const struct sf_listed *listed)
     if (policy->keep == 0)
         return true;
 
+    bool newest_healthy =
+        listed->status == SF_OK && !listed->commit->diverged && !walk->healthy_kept;
+    walk->healthy_kept |= newest_healthy;
+
     /* A step saved twice counts once, and a damaged snapshot does not count. */
     if (listed->id.step == walk->last_step)
-        return tagged;
+        return tagged || newest_healthy;
     bool recent = walk->steps_kept < policy->keep;
     if (listed->status == SF_OK) {
         walk->last_step = listed->id.step;
         walk->steps_kept++;
     }
-    return tagged || recent ||
+    return tagged || recent || newest_healthy ||
            (policy->keep_every > 0 && (uint64_t)listed->id.step % policy->keep_every == 0);
 }
 
@@ -70,6 +75,9 @@ static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *
     if (name->kind == SF_KIND_ATTEMPT || name->kind == SF_KIND_COMMITTED)
         return name->id.attempt < newest.attempt &&
                (name->kind == SF_KIND_ATTEMPT || !entry->sealed);
+    /* The other ranks may have yet to read the newest verdict. */
+    if (name->kind == SF_KIND_RECEIPT)
+        return sf_id_order(name->id, newest) < (name->rank > 0);
     /* If it is unsealed, a repair is making a copy of it. */
     if (sf_find(name, needs->names, needs->count, sizeof *name, sf_name_order))
         return false;

@@ -79,8 +79,11 @@ static sf_status scan_part(const struct scan *scan, const struct sf_part *part,
 {
     const struct sf_manifest *manifest = &part->manifest;
     SF_TRY(sf_part_check_indexes(part));
+    /* A segment that another rank wrote for this snapshot is read with that rank's part. */
     for (size_t i = 0; i < manifest->segment_count; i++)
-        SF_TRY(scan_segment(scan, part, i));
+        if (manifest->segments[i].rank == name->rank ||
+            sf_id_order(manifest->segments[i].id, name->id) != 0)
+            SF_TRY(scan_segment(scan, part, i));
     if (!scan->to)
         return SF_OK;
     bool needed;
@@ -91,7 +94,7 @@ static sf_status scan_part(const struct scan *scan, const struct sf_part *part,
                : SF_OK;
 }
 
-static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *commit)
+static sf_status scan_parts(const struct scan *scan, const struct sf_commit *commit)
 {
     for (size_t rank = 0; rank < commit->manifest_count; rank++) {
         struct sf_part part;
@@ -101,6 +104,18 @@ static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *
         sf_part_close(&part);
         SF_TRY(status);
     }
+    return SF_OK;
+}
+
+sf_status sf_copy_parts(struct sf_volume *from, const struct sf_commit *commit,
+                        struct sf_catalog *to)
+{
+    return scan_parts(&(struct scan){.volume = from, .to = to}, commit);
+}
+
+static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *commit)
+{
+    SF_TRY(scan_parts(scan, commit));
     if (!scan->to)
         return SF_OK;
     bool needed;

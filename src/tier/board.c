@@ -63,7 +63,7 @@ void sf_board_clear_progress(struct sf_board *board)
 {
     for (size_t i = 0; i < SF_SEATS; i++) {
         struct sf_seat *seat = &board->header->seats[i];
-        seat->pid = seat->stopped_by = 0;
+        seat->pid = seat->stopped_by = seat->waiting = 0;
         seat->beats = 0;
         seat->step = seat->resumed_step = -1;
         seat->from_memory = false;
@@ -140,7 +140,8 @@ static bool take_new(struct sf_board *board, size_t number, const struct sf_seat
         return false;
     }
     seat->rank = wanted->rank;
-    seat->attempt = 0;
+    seat->attempt = seat->slot_bytes = 0;
+    seat->room_bytes = 0;
     memcpy(seat->location, wanted->location, sizeof seat->location);
     memcpy(seat->directory, wanted->directory, sizeof seat->directory);
     seat->used = true;

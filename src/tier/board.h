@@ -26,9 +26,12 @@ struct sf_seat {
     _Atomic int64_t step;         /* the latest that was counted or restored, or -1 */
     _Atomic int64_t resumed_step; /* -1 until a restore has ended; 0 if there was nothing */
     _Atomic bool from_memory;     /* of that restore */
+    _Atomic int32_t waiting;      /* calls that are waiting for the store */
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
-    uint32_t attempt; /* the latest that this seat's jobs took */
+    uint32_t attempt;    /* the latest that this seat's jobs took */
+    uint32_t slot_bytes; /* 0 while its room is empty */
+    uint64_t room_bytes; /* about how much memory that holds */
     char location[PATH_MAX], directory[PATH_MAX];
 };
 

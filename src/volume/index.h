@@ -31,6 +31,11 @@ struct sf_chunk {
     struct sf_digest digest; /* of the bytes before any codec */
 };
 
+static inline int sf_chunk_order(const void *a, const void *b)
+{
+    return SF_COMPARE(((const struct sf_chunk *)a)->offset, ((const struct sf_chunk *)b)->offset);
+}
+
 struct sf_index {
     struct sf_chunk *chunks; /* by rising offset, the first at 0 */
     size_t count;

@@ -229,11 +229,11 @@ def test_a_signal_handler_may_save_in_the_middle_of_a_step(location, saved_step)
                 signal.raise_signal(pending_signals.pop())
             return super().state_dict()
 
-    pending_signals = [signal.SIGUSR1]
-    before = signal.signal(signal.SIGUSR1, lambda *_: ckpt.save(saved_step).wait())
+    pending_signals = [signal.SIGUSR2]
+    before = signal.signal(signal.SIGUSR2, lambda *_: ckpt.save(saved_step).wait())
     with Checkpointer(location, {"model": Interrupting(1, 1)}, every=1) as ckpt:
         ckpt.step(2)
-    signal.signal(signal.SIGUSR1, before)
+    signal.signal(signal.SIGUSR2, before)
     assert steps_in(location) == {1: [1, 2], 2: [2], 3: [3]}[saved_step]
 
 

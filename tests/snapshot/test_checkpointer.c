@@ -3,25 +3,30 @@
 
 #include <pthread.h>
 
+static bool due(const struct sf_schedule *schedule, int64_t step, double now, bool busy)
+{
+    return sf_schedule_due(schedule, step, busy || sf_schedule_is_early(schedule, now));
+}
+
 TEST(every_nth_step_counts_a_multiple_that_was_stepped_over)
 {
     struct sf_schedule schedule = {.every = 10, .last_step = 8};
-    REQUIRE(!sf_schedule_due(&schedule, 9, 0, false) && sf_schedule_due(&schedule, 10, 0, true));
-    REQUIRE(sf_schedule_due(&schedule, 12, 0, false));
+    REQUIRE(!due(&schedule, 9, 0, false) && due(&schedule, 10, 0, true));
+    REQUIRE(due(&schedule, 12, 0, false));
     schedule.last_step = 10;
-    REQUIRE(!sf_schedule_due(&schedule, 19, 0, false));
+    REQUIRE(!due(&schedule, 19, 0, false));
 }
 
 TEST(auto_starts_at_once_and_then_keeps_to_its_budgets)
 {
     struct sf_schedule schedule = {.every = SF_AUTO, .capacity_bytes = 86400000};
-    REQUIRE(sf_schedule_due(&schedule, 1, 0, false));
+    REQUIRE(due(&schedule, 1, 0, false));
     schedule.any_taken = true;
     schedule.cost_seconds = 0.25;
-    REQUIRE(!sf_schedule_due(&schedule, 2, 24, false) && sf_schedule_due(&schedule, 2, 26, false));
-    REQUIRE(!sf_schedule_due(&schedule, 2, 26, true));
+    REQUIRE(!due(&schedule, 2, 24, false) && due(&schedule, 2, 26, false));
+    REQUIRE(!due(&schedule, 2, 26, true));
     schedule.bytes = 100000;
-    REQUIRE(!sf_schedule_due(&schedule, 2, 99, false) && sf_schedule_due(&schedule, 2, 101, false));
+    REQUIRE(!due(&schedule, 2, 99, false) && due(&schedule, 2, 101, false));
     schedule.bytes = schedule.capacity_bytes;
     REQUIRE(sf_schedule_interval(&schedule) == 600);
 }

@@ -72,9 +72,7 @@ TEST(a_mutated_manifest_is_refused_or_points_only_inside_itself)
     model.tensors[1].global_shape = (int64_t[]){1000};
     model.tensors[1].global_offset = (int64_t[]){602};
     struct sf_plan plan;
-    OK(sf_plan_build(&model.state, &(struct sf_restless){0}, SF_AUTO, &plan));
-    plan.manifest.segments = sf_allocate(1, sizeof *plan.manifest.segments);
-    plan.manifest.segments[plan.manifest.segment_count++].kind = SF_KIND_DATA;
+    OK(sf_plan_build(&model.state, &(struct sf_planning){.staging_limit = SF_AUTO}, &plan));
     struct sf_encoder out = {0};
     OK(sf_manifest_encode(&plan.manifest, &out));
 

@@ -103,7 +103,7 @@ TEST(a_segment_lives_while_any_commit_points_into_it)
     struct sf_attempt attempt = {.catalog.volume = older.catalog.volume, .follow_newest = true};
     struct sf_commit commit = {0};
     OK(sf_attempt_next(&attempt, 1, &commit.id));
-    OK(sf_attempt_commit(&attempt, &older.part.manifest, commit));
+    OK(sf_attempt_commit(&attempt, &older.part.manifest, commit, &(struct sf_receipt){0}));
     OK(sf_attempt_prune(&attempt, &(struct sf_policy){.keep = 1}));
     sf_attempt_free(&attempt);
     sf_choice_close(&older);
@@ -190,7 +190,8 @@ TEST(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported)
                                    .segments =
                                        &(struct sf_name){.kind = SF_KIND_DATA, .id = commit.id},
                                    .segment_count = 1};
-    FAILS(sf_attempt_commit(&attempt, &manifest, commit), SF_LOST, "gone already");
+    FAILS(sf_attempt_commit(&attempt, &manifest, commit, &(struct sf_receipt){0}), SF_LOST,
+          "gone already");
     assert_int_equal(count_files(".commit"), 0);
     OK(sf_attempt_next(&attempt, 2, &commit.id));
     assert_int_equal(count_files(".manifest"), 0);

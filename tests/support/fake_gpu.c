@@ -156,8 +156,10 @@ static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
 static void digest_jobs(void *context, int64_t count)
 {
     struct sf_job *jobs = context;
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i++) {
         jobs[i].digest = sf_digest_of(jobs[i].source, jobs[i].size);
+        jobs[i].non_finite = sf_count_non_finite(jobs[i].source, jobs[i].size, jobs[i].mask);
+    }
     fake_gpu.digest_jobs += (uint64_t)count;
 }
 
@@ -165,7 +167,8 @@ static void copy_jobs(void *context, int64_t count)
 {
     const struct sf_job *jobs = context;
     for (int64_t i = 0; i < count; i++)
-        memcpy(jobs[i].copy_to, jobs[i].source, jobs[i].size);
+        if (jobs[i].copy_to)
+            memcpy(jobs[i].copy_to, jobs[i].source, jobs[i].size);
 }
 
 static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel kernel,

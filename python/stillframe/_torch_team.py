@@ -1,0 +1,152 @@
+"""The ranks of torch.distributed, as the library's sf_team, on a gloo group of their own.
+
+Only the training thread uses it, so it never meets the job's own collectives.
+"""
+
+import ctypes
+import itertools
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch._C._distributed_c10d import PrefixStore
+
+from . import _native
+from ._errors import RanksError
+
+_SLICE = timedelta(milliseconds=_native.WAIT_SLICE_MS)
+_RANKS_SHOWN = 16
+_LAST_ROUND_SECONDS = 2
+# A round may be started long before the slowest rank comes, so only waiting for one is limited.
+_GLOO_TIMEOUT = timedelta(days=7)
+
+_teams = itertools.count()
+
+
+def team_of_job(timeout_seconds: int) -> "Team | None":
+    several = (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
+    return Team(timeout_seconds) if several else None
+
+
+def _node_ranks(rank: int, ranks: int) -> int:
+    """As torchrun numbers them. With any other launcher, each rank is taken to be alone."""
+    size, local = os.environ.get("LOCAL_WORLD_SIZE", ""), os.environ.get("LOCAL_RANK", "")
+    count = int(size) if size.isdecimal() else 0
+    return count if count and ranks % count == 0 and local == str(rank % count) else 1
+
+
+class Team:
+    def __init__(self, timeout_seconds: int) -> None:
+        self.rank: int = distributed.get_rank()
+        self.ranks: int = distributed.get_world_size()
+        self._timeout_seconds = timeout_seconds
+        self._store = PrefixStore(
+            f"stillframe/{next(_teams)}", distributed.distributed_c10d._get_default_store()
+        )
+        self._call_roll()
+        self._group: Any = distributed.ProcessGroupGloo(
+            PrefixStore("gloo", self._store), self.rank, self.ranks, _GLOO_TIMEOUT
+        )
+        self._options = distributed.AllreduceOptions()
+        self._options.reduceOp = distributed.ReduceOp.MAX  # type: ignore[assignment]
+        self._rounds = 0
+        self._work: Any = None
+        self._values = torch.empty(0)
+        self.interruption: BaseException | None = None
+        self.native = _native.Team(
+            self.rank,
+            self.ranks,
+            _node_ranks(self.rank, self.ranks),
+            None,
+            self._for_c(self._start),
+            self._for_c(self._finish),
+        )
+
+    def close(self) -> None:
+        """Runs no collective. It only gives the last one a moment to end."""
+        deadline = time.monotonic() + _LAST_ROUND_SECONDS
+        while self._work and not self._work.is_completed() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if self._work and not self._work.is_completed():
+            # Freeing the group would wait for that round, which may never end.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+        self._group = self._work = None
+
+    def _call_roll(self) -> None:
+        """Gloo would wait for a missing rank without naming it."""
+        self._store.set(f"0/{self.rank}", "")
+        if self._store.add("came", 1) == self.ranks:
+            self._store.set("all", "")
+        since = time.monotonic()
+        while not self._store.check(["all"]):
+            waited = time.monotonic() - since
+            if waited > self._timeout_seconds:
+                raise RanksError(
+                    f"{self._absent(0)} made no Checkpointer within {self._timeout_seconds} s. "
+                    "Make it on every rank, or pass distributed=False for one rank's own"
+                )
+            time.sleep(min(0.001 + waited / 10, 0.5))
+
+    def _absent(self, number: int) -> str:
+        ranks = [str(r) for r in range(self.ranks) if not self._store.check([f"{number}/{r}"])]
+        more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
+        names = ", ".join(ranks[:_RANKS_SHOWN]) + more
+        return f"rank{'s' * (len(ranks) > 1)} {names}" if ranks else "another rank"
+
+    def _for_c(self, action: Callable[[int, int], None]) -> Any:
+        def call(context: Any, values: int, count: int, problem: int, size: int) -> bool:
+            try:
+                action(values, count)
+                return True
+            except BaseException as error:
+                if not isinstance(error, RanksError):
+                    self.interruption = error
+                text = (str(error) or repr(error)).encode(errors="replace")[:size]
+                ctypes.memmove(problem, text, len(text))
+                return False
+
+        return _native.Round(call)
+
+    def _start(self, values: int, count: int) -> None:
+        self._rounds += 1
+        self._values = torch.frombuffer(
+            bytearray(ctypes.string_at(values, 8 * count)), dtype=torch.int64
+        )
+        self._work = self._group.allreduce([self._values], self._options)
+
+    def _finish(self, values: int, count: int) -> None:
+        since, told = time.monotonic(), False
+        while not self._is_done():
+            if not told:
+                told = True
+                self._store.set(f"{self._rounds}/{self.rank}", "")
+            if time.monotonic() - since > self._timeout_seconds:
+                raise RanksError(
+                    f"rank {self.rank} waited {self._timeout_seconds} s in a call that "
+                    f"{self._absent(self._rounds)} did not come to. Make the same Checkpointer "
+                    "calls on every rank, or raise timeout_seconds"
+                )
+        if told:
+            self._store.delete_key(f"{self._rounds}/{self.rank}")
+        ctypes.memmove(values, self._values.data_ptr(), 8 * count)
+
+    def _is_done(self) -> bool:
+        ended = self._work.is_completed()
+        try:
+            self._work.wait(_SLICE)
+        except RuntimeError as error:
+            if not ended:
+                return False
+            raise RanksError(
+                f"rank {self.rank} lost touch with another rank, which has ended or closed its "
+                f"Checkpointer. Look at the other ranks' logs ({str(error).splitlines()[0]:.300})"
+            ) from error
+        return True

@@ -1,0 +1,49 @@
+/* What the files behind sf_checkpointer share. */
+#ifndef SF_SNAPSHOT_CHECKPOINTER_H
+#define SF_SNAPSHOT_CHECKPOINTER_H
+
+#include "snapshot/replicas.h"
+#include "snapshot/schedule.h"
+#include "snapshot/writer.h"
+
+/* What a call is to do. All ranks come to the same. */
+struct sf_decision {
+    bool made;
+    int64_t step;
+    enum sf_reason asked, reason; /* a step acts as a save when the job is to stop */
+    bool durable, in_memory;
+    bool compare; /* the ranks find out again which tensors they share */
+    int stop_signal;
+};
+
+struct sf_checkpointer {
+    struct sf_volume *volume;
+    struct sf_capture *capture;
+    struct sf_writer writer;
+    struct sf_keeper keeper;
+    struct sf_schedule schedule;
+    struct sf_ranks ranks;
+    struct sf_replicas replicas;
+    uint64_t staging_limit, spare_limit;
+    enum sf_start start;
+    bool may_write, allow_non_finite;
+    bool partly_restored;
+    int64_t first_step; /* that this process started from */
+
+    /* Of the latest snapshot, where ranks or the memory tier need it named at the call. */
+    struct sf_id id;
+    bool replicas_known;
+
+    struct sf_decision decision;
+    bool saved_since_round; /* so the ranks' latest mood is out of date */
+    bool due;               /* sf_due() has asked for that decision's snapshot */
+    double due_at;
+
+    atomic_int stop_asked;
+    atomic_int stop_signal; /* once its snapshot is taken */
+};
+
+/* Fills in `decision`. For a step, the ranks all take part. */
+sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason);
+
+#endif

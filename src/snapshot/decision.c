@@ -1,0 +1,86 @@
+/*
+ * What to do at a step. Each rank gives its mood, and the largest of each part holds for all. A
+ * round takes time, so ranks act on the one that they started at the step before.
+ */
+#include "snapshot/checkpointer.h"
+
+enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP };
+
+static void read_mood(struct sf_checkpointer *self, uint64_t *mood)
+{
+    struct sf_writer *writer = &self->writer;
+    double now = sf_now_seconds();
+    sf_lock(&writer->monitor);
+    mood[BUSY] = writer->order || writer->offline;
+    mood[RETAKE] = writer->dropped_step >= 0;
+    mood[COMPARE] = !self->replicas_known || (mood[RETAKE] && writer->dropped_for == SF_MISMATCH);
+    sf_unlock(&writer->monitor);
+    mood[EARLY] = sf_schedule_is_early(&self->schedule, now);
+    mood[MEMORY_EARLY] =
+        sf_schedule_is_early_for_memory(&self->schedule, now) || !sf_keeper_wait(&self->keeper, 0);
+    mood[NO_MEMORY] = !sf_keeper_is_on(&self->keeper);
+    mood[STOP] = self->stop_signal ? 0 : (uint64_t)self->stop_asked;
+}
+
+static void act_on(struct sf_checkpointer *self, const uint64_t *mood)
+{
+    struct sf_decision *decision = &self->decision;
+    const struct sf_schedule *schedule = &self->schedule;
+    bool busy = mood[BUSY] || self->saved_since_round;
+    decision->stop_signal = (int)mood[STOP];
+    decision->reason = mood[STOP] ? SF_FOR_SAVE : SF_FOR_STEP;
+    decision->durable = mood[STOP] || (mood[RETAKE] && !busy) ||
+                        sf_schedule_due(schedule, decision->step, busy || mood[EARLY]);
+    decision->in_memory =
+        !mood[NO_MEMORY] && sf_schedule_due_in_memory(schedule, decision->step, mood[MEMORY_EARLY]);
+    decision->compare = mood[STOP] || mood[COMPARE];
+}
+
+static sf_status decide_together(struct sf_checkpointer *self)
+{
+    const struct sf_decision *decision = &self->decision;
+    struct sf_round round = {SF_CALL_STEP, decision->step};
+    uint64_t mood[SF_ROUND_VALUES];
+    bool found;
+    SF_TRY(sf_ranks_collect(&self->ranks, mood, &found));
+    if (!found) {
+        read_mood(self, mood);
+        SF_TRY(sf_ranks_max(&self->ranks, round, mood));
+    }
+    act_on(self, mood);
+    self->saved_since_round = false;
+
+    /* As it will be once this step's snapshot is taken. */
+    bool taking = decision->durable || decision->in_memory;
+    read_mood(self, mood);
+    mood[BUSY] |= decision->durable;
+    mood[MEMORY_EARLY] |= taking;
+    mood[COMPARE] &= !(taking && decision->compare);
+    mood[STOP] = decision->stop_signal ? 0 : mood[STOP];
+    return sf_ranks_start(&self->ranks, round, mood);
+}
+
+sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason)
+{
+    struct sf_decision *decision = &self->decision;
+    bool several = sf_ranks_are_several(&self->ranks);
+    *decision = (struct sf_decision){.step = step, .asked = reason, .reason = reason};
+    if (reason == SF_FOR_SAVE) {
+        /* A save cannot be retaken, so it trusts nothing that was found earlier. */
+        decision->durable = decision->compare = true;
+        self->saved_since_round = several;
+    } else if (step != self->schedule.last_step && several) {
+        SF_TRY(decide_together(self));
+    } else if (step != self->schedule.last_step) {
+        uint64_t mood[SF_ROUND_VALUES];
+        read_mood(self, mood);
+        act_on(self, mood);
+    }
+    decision->compare &= several;
+    decision->made = true;
+    /* Whatever fails on one rank from here on, they all go on counting alike. */
+    if (several)
+        self->schedule.last_step = step;
+    self->id.sequence += decision->durable || decision->in_memory;
+    return SF_OK;
+}

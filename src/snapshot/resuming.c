@@ -1,0 +1,107 @@
+/* Continuing a run from one of its snapshots. */
+#include "snapshot/checkpointer.h"
+#include "snapshot/match.h"
+#include "snapshot/reader.h"
+#include "store/tensor.h"
+
+sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *selector,
+                           sf_reader **reader)
+{
+    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_RESTORE, 0},
+                         sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER)));
+    bool named = selector && (selector->step >= 0 || selector->tag);
+    if (self->start == SF_START_FRESH && !named)
+        return sf_fail(SF_EMPTY, "the run starts over");
+    struct sf_keeper *keeper = &self->keeper;
+    return sf_reader_open_with(
+        self->volume->location, selector,
+        (struct sf_reader_options){.ranks = &self->ranks,
+                                   .board = keeper->seat ? &keeper->board : NULL,
+                                   .seat = keeper->seat_number,
+                                   .spare_limit = self->spare_limit,
+                                   .allow_non_finite = self->allow_non_finite},
+        reader);
+}
+
+sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
+{
+    struct sf_writer *writer = &self->writer;
+    const struct sf_choice *choice = reader ? reader->choice : NULL;
+    bool from_memory = choice && choice == &reader->in_memory;
+    SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
+    SF_TRY(sf_origin_set(&writer->attempt.origin, choice ? choice->listed->commit : NULL));
+    if (choice) {
+        SF_TRY(sf_names_add_restless(&writer->restless, &choice->part.manifest));
+        self->start = SF_START_RESUME;
+    }
+    self->id = writer->attempt.last = (struct sf_id){0};
+    self->keeper.own_attempt = 0;
+    writer->attempt.follow_newest = false;
+    sf_lock(&writer->monitor);
+    writer->dropped_step = writer->stats.durable_step = -1;
+    writer->stats.resumed_from_memory = from_memory;
+    sf_unlock(&writer->monitor);
+    self->first_step = self->schedule.last_step = choice ? choice->listed->id.step : 0;
+    self->may_write = true;
+    self->partly_restored &= !choice;
+    self->due = self->decision.made = false;
+    struct sf_seat *seat = self->keeper.seat;
+    if (seat) {
+        seat->from_memory = from_memory;
+        seat->resumed_step = seat->step = self->first_step;
+    }
+    return SF_OK;
+}
+
+static sf_status match(const struct sf_checkpointer *self, const sf_reader *reader,
+                       const struct sf_state *state, struct sf_target *targets)
+{
+    if (!targets)
+        return sf_fail_memory();
+    if (reader->info.ranks == self->ranks.team.ranks)
+        return sf_match(state, sf_reader_contents(reader), targets);
+    return sf_fail(SF_MISMATCH,
+                   "the snapshot has %u ranks, and this job %u. Read the shards that each needs "
+                   "with sf_reader_rank_read()",
+                   reader->info.ranks, self->ranks.team.ranks);
+}
+
+static sf_status read_newest_intact(struct sf_checkpointer *self, sf_reader *reader,
+                                    const struct sf_state *state, struct sf_target *targets)
+{
+    for (bool fell_back = false;; fell_back = true) {
+        sf_status status = match(self, reader, state, targets);
+        status = sf_reader_vote(reader, status, sf_error_message());
+        if (status == SF_MISMATCH && fell_back) {
+            sf_error_prefix("a damaged snapshot has partly filled the state, and the one before "
+                            "cannot stand in");
+            return SF_DAMAGED;
+        }
+        SF_TRY(status);
+        self->partly_restored = true;
+        status = sf_reader_read(reader, targets, state->tensor_count);
+        status = sf_reader_vote(reader, status, sf_error_message());
+        if (status != SF_DAMAGED)
+            return status;
+        SF_TRY(sf_reader_fall_back(reader));
+    }
+}
+
+sf_status sf_restore(sf_checkpointer *self, const struct sf_state *state,
+                     const struct sf_selector *selector, int64_t *step)
+{
+    SF_TRY(sf_check_state(state));
+    sf_reader *reader = NULL;
+    sf_status status = sf_resume_reader(self, selector, &reader);
+    if (status == SF_OK) {
+        struct sf_target *targets = sf_allocate(state->tensor_count, sizeof *targets);
+        status = read_newest_intact(self, reader, state, targets);
+        free(targets);
+    }
+    if (status == SF_OK || (status == SF_EMPTY && !reader))
+        status = sf_resume(self, reader);
+    if (status == SF_OK)
+        *step = self->schedule.last_step;
+    sf_reader_close(reader);
+    return status;
+}

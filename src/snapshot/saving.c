@@ -1,0 +1,323 @@
+/* Taking a snapshot: the order of calls, and what the training thread loses. */
+#include "snapshot/checkpointer.h"
+#include "store/tensor.h"
+
+#include <inttypes.h>
+
+/* Every rank opens each sharer's segment to restore, so their number is bounded. */
+enum { MAX_SHARERS = 64 };
+#define LOOK_SECONDS 0.1
+#define PATIENCE_SECONDS 60.0
+
+static sf_status check_may_write(struct sf_checkpointer *self)
+{
+    if (self->partly_restored)
+        return sf_fail(SF_INVALID,
+                       "a restore failed and left the state partly filled, so it is not "
+                       "saved. Restore another step first");
+    if (self->may_write)
+        return SF_OK;
+    struct sf_catalog catalog = {.volume = self->volume};
+    SF_TRY(sf_catalog_refresh(&catalog));
+    self->may_write = !sf_catalog_ever_committed(&catalog);
+    sf_catalog_free(&catalog);
+    return self->may_write ? SF_OK
+                           : sf_fail(SF_INVALID,
+                                     "%s already has snapshots. Call restore() to continue from "
+                                     "them, or pass fresh=True to start over",
+                                     self->volume->location);
+}
+
+static void charge(struct sf_checkpointer *self, double blocked_seconds, double stalled_seconds)
+{
+    self->schedule.cost_seconds += blocked_seconds;
+    sf_lock(&self->writer.monitor);
+    self->writer.stats.blocked_seconds = self->schedule.cost_seconds;
+    self->writer.stats.stalled_seconds += stalled_seconds;
+    self->writer.stats.interval_seconds = sf_schedule_interval(&self->schedule);
+    sf_unlock(&self->writer.monitor);
+}
+
+static struct sf_round round_of(const struct sf_decision *decision)
+{
+    return (struct sf_round){decision->asked == SF_FOR_SAVE ? SF_CALL_SAVE : SF_CALL_STEP,
+                             decision->step};
+}
+
+/* A network file system may take a moment to show another machine's file. */
+static sf_status find_attempt(struct sf_checkpointer *self, struct sf_id id)
+{
+    struct sf_volume *volume = self->volume;
+    double deadline =
+        sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->writer.joint.timeout_seconds / 2);
+    for (;; sf_sleep(LOOK_SECONDS)) {
+        struct sf_segment *segment = NULL;
+        sf_status status =
+            volume->ops->open(volume, sf_name_of(SF_KIND_ATTEMPT, id).text, &segment);
+        sf_segment_close(segment);
+        if (status != SF_NOT_FOUND)
+            return status;
+        if (sf_now_seconds() > deadline)
+            return sf_fail(
+                SF_INVALID,
+                "%s does not show what rank 0 wrote. Give all ranks one shared location, "
+                "or pass distributed=False for a run of each rank's own",
+                volume->location);
+    }
+}
+
+static sf_status begin_attempt(struct sf_checkpointer *self)
+{
+    struct sf_attempt *attempt = &self->writer.attempt;
+    struct sf_round round = round_of(&self->decision);
+    bool leader = attempt->rank == 0;
+    SF_TRY(
+        sf_ranks_vote(&self->ranks, round, leader ? sf_attempt_begin(attempt, round.step) : SF_OK));
+    uint64_t facts[SF_ROUND_VALUES] = {leader ? attempt->last.attempt : 0,
+                                       leader ? attempt->last.nonce : 0, leader ? attempt->run : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, round, facts));
+    attempt->last = (struct sf_id){.attempt = (uint32_t)facts[0], .nonce = (uint32_t)facts[1]};
+    attempt->run = facts[2];
+    SF_TRY(sf_ranks_vote(&self->ranks, round, leader ? SF_OK : find_attempt(self, attempt->last)));
+    self->id = attempt->last;
+    self->id.sequence = 1;
+    return SF_OK;
+}
+
+static void show_progress(struct sf_seat *seat, int64_t step)
+{
+    if (seat && step > seat->step) {
+        seat->step = step;
+        seat->beats++;
+    }
+}
+
+static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
+{
+    const struct sf_decision *decision = &self->decision;
+    double since = sf_now_seconds();
+    sf_status status = sf_writer_wait(&self->writer, SF_UNTIL_DURABLE, 0);
+    if (status != SF_PENDING)
+        SF_TRY(status);
+    if (!decision->durable && !decision->in_memory)
+        return SF_OK;
+    if ((status == SF_OK || !decision->durable) && sf_keeper_wait(&self->keeper, 0))
+        return SF_OK;
+    status = decision->durable ? sf_wait(self, SF_UNTIL_DURABLE, timeout_ms)
+             : sf_keeper_wait(&self->keeper, timeout_ms) ? SF_OK
+                                                         : SF_PENDING;
+    charge(self, 0, sf_now_seconds() - since);
+    return status;
+}
+
+sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int timeout_ms,
+                 bool *due)
+{
+    struct sf_decision *decision = &self->decision;
+    *due = self->due = false;
+    sf_capture_forget_ahead(self->capture);
+    if (step < self->schedule.last_step)
+        return sf_fail(SF_INVALID,
+                       "step %" PRId64 " comes before step %" PRId64 ", which the run has reached. "
+                       "Count finished optimizer steps across epochs, from what restore() returns",
+                       step, self->schedule.last_step);
+    SF_TRY(check_may_write(self));
+    show_progress(self->keeper.seat, step);
+    if (!decision->made || decision->step != step || decision->asked != reason)
+        SF_TRY(sf_decide(self, step, reason));
+    SF_TRY(await_turn(self, timeout_ms));
+    if (!decision->durable && !decision->in_memory) {
+        self->schedule.last_step = step;
+        return SF_OK;
+    }
+    if (self->id.attempt == 0 &&
+        (sf_ranks_are_several(&self->ranks) || sf_keeper_is_on(&self->keeper)))
+        SF_TRY(begin_attempt(self));
+    *due = self->due = true;
+    self->due_at = sf_now_seconds();
+    return SF_OK;
+}
+
+bool sf_due_is_durable(const sf_checkpointer *self)
+{
+    return self->due && self->decision.durable;
+}
+
+static sf_status check_due(const struct sf_checkpointer *self)
+{
+    return self->due ? SF_OK : sf_fail(SF_INVALID, "no snapshot is due. Call sf_due() first");
+}
+
+sf_status sf_digest_ahead(sf_checkpointer *self, const struct sf_streams *streams)
+{
+    SF_TRY(check_due(self));
+    return sf_capture_digest_ahead(self->capture, streams);
+}
+
+/* A snapshot that stays in memory must be whole on each machine. */
+static sf_status build_plan(struct sf_checkpointer *self, const struct sf_state *state,
+                            bool durable, struct sf_plan *plan)
+{
+    const struct sf_team *team = &self->ranks.team;
+    struct sf_sharers sharers = {0, team->ranks};
+    if (!durable)
+        sharers = (struct sf_sharers){team->rank - team->rank % team->node_ranks, team->node_ranks};
+    sharers.count = (uint32_t)sf_min(sharers.count, MAX_SHARERS);
+    return sf_plan_build(state,
+                         &(struct sf_planning){.restless = &self->writer.restless,
+                                               .replicated = &self->replicas.same,
+                                               .staging_limit = self->staging_limit,
+                                               .slot_bytes = sf_keeper_slot_bytes(&self->keeper),
+                                               .rank = team->rank,
+                                               .sharers = sharers,
+                                               .allow_non_finite = self->allow_non_finite},
+                         plan);
+}
+
+static sf_status plan_order(struct sf_checkpointer *self, const struct sf_state *state,
+                            struct sf_plan *plan)
+{
+    const struct sf_decision *decision = &self->decision;
+    sf_status status = build_plan(self, state, decision->durable, plan);
+    if (decision->compare) {
+        status = sf_replicas_compare(&self->replicas, &self->ranks, round_of(decision), status,
+                                     plan, &state->streams);
+        sf_plan_free(plan);
+        SF_TRY(status);
+        status = build_plan(self, state, decision->durable, plan);
+    }
+    if (status == SF_OK && sf_ranks_are_several(&self->ranks))
+        self->replicas_known = self->replicas.signature == sf_replicas_signature(plan);
+    return status;
+}
+
+static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state *state,
+                            const char *tag, struct sf_order *order)
+{
+    const struct sf_decision *decision = &self->decision;
+    order->id = self->id;
+    order->id.step = decision->step;
+    order->called_at = self->due_at;
+    order->durable = decision->durable;
+    order->may_retake = decision->reason == SF_FOR_STEP;
+    order->may_skip = order->may_retake && self->schedule.every == SF_AUTO &&
+                      !sf_schedule_keeps(&self->schedule, decision->step);
+    SF_TRY(plan_order(self, state, &order->plan));
+    SF_TRY(sf_check_tag(tag));
+    order->plan.before_training = decision->step == self->first_step;
+    SF_TRY(sf_copy_text(tag, &order->tag));
+    return sf_copy_text(state->extra, &order->extra);
+}
+
+static bool is_writing(struct sf_checkpointer *self)
+{
+    sf_lock(&self->writer.monitor);
+    bool writing = self->writer.order;
+    sf_unlock(&self->writer.monitor);
+    return writing;
+}
+
+/* Takes over the order. One for memory alone is passed over if no image is free. */
+static sf_status start_order(struct sf_checkpointer *self, const struct sf_state *state,
+                             const char *tag, struct sf_order *order)
+{
+    sf_status status = fill_order(self, state, tag, order);
+    bool durable = order->durable;
+    bool kept = status == SF_OK && sf_keeper_admit(&self->keeper, order, is_writing(self));
+    if (status == SF_OK && (kept || durable))
+        status = sf_capture_start(self->capture, &order->plan, &state->streams);
+    if (status != SF_OK || !(kept || durable)) {
+        sf_order_free(order);
+        return status;
+    }
+    sf_schedule_note(&self->schedule, self->due_at, durable, order->plan.data_bytes);
+    sf_lock(&self->writer.monitor);
+    self->writer.stats.state_bytes = order->plan.state_bytes;
+    sf_unlock(&self->writer.monitor);
+    if (kept)
+        sf_keeper_submit(&self->keeper, order);
+    if (durable)
+        sf_writer_submit(&self->writer, order);
+    sf_capture_protect(self->capture,
+                       self->decision.reason == SF_FOR_SAVE ? SF_PROTECT_ALL : SF_PROTECT_UNSTABLE,
+                       &state->streams);
+    charge(self, sf_now_seconds() - self->due_at, 0);
+    return SF_OK;
+}
+
+sf_status sf_take(sf_checkpointer *self, const struct sf_state *state, const char *tag)
+{
+    SF_TRY(check_due(self));
+    struct sf_decision *decision = &self->decision;
+    self->due = decision->made = false;
+    struct sf_order *order = sf_allocate(1, sizeof *order);
+    sf_status status = order ? start_order(self, state, tag, order) : sf_fail_memory();
+    if (status != SF_OK) {
+        sf_error_prefix("cannot save step %" PRId64 " to %s", decision->step,
+                        self->volume->location);
+        return status;
+    }
+    self->schedule.last_step = decision->step;
+    if (self->start == SF_START_FRESH)
+        self->start = SF_START_RESUME;
+    if (decision->stop_signal)
+        self->stop_signal = decision->stop_signal;
+    return SF_OK;
+}
+
+sf_status sf_prepare(sf_checkpointer *self, const struct sf_state *state)
+{
+    SF_TRY(sf_wait(self, SF_UNTIL_DURABLE, SF_FOREVER));
+    /* How much a rank stages is not known until the ranks have compared their tensors. */
+    if (sf_ranks_are_several(&self->ranks))
+        return sf_check_state(state);
+    struct sf_plan plan;
+    sf_status status = build_plan(self, state, true, &plan);
+    if (status == SF_OK) {
+        sf_keeper_settle(&self->keeper, &plan, false);
+        status = sf_capture_prepare(self->capture, &plan);
+    }
+    sf_plan_free(&plan);
+    return status;
+}
+
+sf_status sf_step(sf_checkpointer *self, int64_t step, const struct sf_state *state, bool *taken)
+{
+    bool due;
+    sf_status status = sf_due(self, step, SF_FOR_STEP, SF_FOREVER, &due);
+    if (status == SF_OK && due)
+        status = sf_take(self, state, NULL);
+    if (taken)
+        *taken = status == SF_OK && due;
+    return status;
+}
+
+sf_status sf_save(sf_checkpointer *self, int64_t step, const struct sf_state *state,
+                  const char *tag)
+{
+    bool due;
+    SF_TRY(sf_due(self, step, SF_FOR_SAVE, SF_FOREVER, &due));
+    return sf_take(self, state, tag);
+}
+
+sf_status sf_fence(sf_checkpointer *self, const struct sf_streams *streams)
+{
+    charge(self, sf_capture_protect(self->capture, SF_PROTECT_STABLE, streams), 0);
+    return SF_OK;
+}
+
+sf_status sf_fence_without_spare(sf_checkpointer *self)
+{
+    charge(self, sf_capture_protect(self->capture, SF_PROTECT_BY_WAITING, NULL), 0);
+    return SF_OK;
+}
+
+void sf_request_stop(sf_checkpointer *self, int signal_number)
+{
+    self->stop_asked = signal_number > 0 ? signal_number : 0;
+}
+
+int sf_stop_signal(const sf_checkpointer *self)
+{
+    return self->stop_signal;
+}

@@ -1,0 +1,61 @@
+#include "store/receipt.h"
+
+#include "volume/record.h"
+
+#include <stdio.h>
+
+void sf_receipt_fail(struct sf_receipt *receipt, sf_status status)
+{
+    if (status == SF_OK)
+        return;
+    receipt->status = status;
+    snprintf(receipt->text, sizeof receipt->text, "%.*s", SF_RECEIPT_TEXT_BYTES - 1,
+             sf_error_message());
+}
+
+struct sf_name sf_receipt_name(struct sf_id id, uint32_t rank)
+{
+    return (struct sf_name){.kind = SF_KIND_RECEIPT, .rank = rank, .id = id};
+}
+
+sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t rank,
+                           const struct sf_receipt *receipt)
+{
+    struct sf_encoder out = {0};
+    sf_put_u32(&out, receipt->status);
+    sf_put_text(&out, receipt->text);
+    sf_put_digest(&out, receipt->manifest);
+    sf_put_digest(&out, receipt->shared);
+    sf_put_u64(&out, receipt->tensor_count);
+    sf_put_u64(&out, receipt->bytes);
+    sf_put_u64(&out, receipt->stored_bytes);
+    struct sf_name name = sf_receipt_name(id, rank);
+    sf_status status =
+        out.failed ? sf_fail_memory()
+                   : sf_record_write(volume, sf_name_format(&name).text, out.data, out.size);
+    free(out.data);
+    return status;
+}
+
+sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
+                          struct sf_receipt *receipt)
+{
+    struct sf_name name = sf_receipt_name(id, rank);
+    uint8_t *data;
+    size_t size;
+    SF_TRY(sf_record_read(volume, sf_name_format(&name).text, SF_IO_ALIGN, &data, &size));
+    struct sf_decoder in = {.at = data, .left = size};
+    uint32_t status = sf_get_u32(&in);
+    snprintf(receipt->text, sizeof receipt->text, "%s",
+             sf_get_text(&in, SF_RECEIPT_TEXT_BYTES - 1));
+    receipt->manifest = sf_get_digest(&in);
+    receipt->shared = sf_get_digest(&in);
+    receipt->tensor_count = sf_get_u64(&in);
+    receipt->bytes = sf_get_u64(&in);
+    receipt->stored_bytes = sf_get_u64(&in);
+    free(data);
+    if (in.failed || status > SF_RANKS || status == SF_PENDING)
+        return sf_fail(SF_DAMAGED, "%s is not a receipt", sf_name_format(&name).text);
+    receipt->status = (sf_status)status;
+    return SF_OK;
+}

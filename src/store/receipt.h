@@ -1,0 +1,32 @@
+/*
+ * A receipt: how one rank's part of a snapshot went. Rank 0's comes last, and is the verdict on the
+ * whole. Only the job that writes them reads them.
+ */
+#ifndef SF_STORE_RECEIPT_H
+#define SF_STORE_RECEIPT_H
+
+#include "base/digest.h"
+#include "store/name.h"
+
+enum { SF_RECEIPT_TEXT_BYTES = 1024 };
+
+struct sf_receipt {
+    sf_status status;
+    /* The failure; or with SF_OK, what has turned non-finite, or "". */
+    char text[SF_RECEIPT_TEXT_BYTES];
+    struct sf_digest manifest;
+    struct sf_digest shared; /* of the chunks that the ranks store once between them */
+    uint64_t tensor_count, bytes, stored_bytes;
+};
+
+/* Records this thread's failure, unless `status` is SF_OK. */
+void sf_receipt_fail(struct sf_receipt *receipt, sf_status status);
+
+struct sf_name sf_receipt_name(struct sf_id id, uint32_t rank);
+
+sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t rank,
+                           const struct sf_receipt *receipt);
+sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
+                          struct sf_receipt *receipt);
+
+#endif

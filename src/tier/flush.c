@@ -1,0 +1,163 @@
+#include "tier/flush.h"
+
+#include "store/joint.h"
+#include "store/verify.h"
+#include "tier/usable.h"
+#include "volume/mirror/mirror.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+/* Machines cannot ask each other, and the newest image of one may be a step ahead of another's. */
+enum { CANDIDATES = 2 };
+
+struct flush {
+    struct sf_board *board;
+    struct sf_attempt attempt; /* its catalog is the store's */
+    struct sf_catalog usable[SF_SEATS];
+    uint32_t ranks[SF_SEATS];
+    size_t seat_count;
+    double timeout_seconds;
+};
+
+static const struct sf_commit *commit_of(const struct sf_catalog *usable, struct sf_id id)
+{
+    for (size_t i = 0; i < usable->snapshot_count; i++)
+        if (sf_id_order(usable->snapshots[i].id, id) == 0)
+            return usable->snapshots[i].commit;
+    return NULL;
+}
+
+static sf_status list_seats(struct flush *self, const struct sf_seat *first)
+{
+    const struct sf_seat *seats = self->board->header->seats;
+    for (size_t i = 0; i < SF_SEATS; i++) {
+        if (!sf_seats_share_run(&seats[i], first) || seats[i].slot_bytes == 0)
+            continue;
+        self->attempt.last.attempt = (uint32_t)sf_max(self->attempt.last.attempt, seats[i].attempt);
+        self->ranks[self->seat_count] = seats[i].rank;
+        SF_TRY(sf_list_usable(self->board, i, 0, &self->attempt.catalog,
+                              &self->usable[self->seat_count++]));
+    }
+    return SF_OK;
+}
+
+/* Newest first: those that every seat has, and that come after all that the store has. */
+static size_t find_candidates(const struct flush *self, struct sf_id *candidates)
+{
+    const struct sf_catalog *store = &self->attempt.catalog;
+    size_t count = 0;
+    for (size_t i = self->usable[0].snapshot_count; i-- > 0 && count < CANDIDATES;) {
+        struct sf_id id = self->usable[0].snapshots[i].id;
+        bool wanted = store->snapshot_count == 0 ||
+                      sf_id_order(id, store->snapshots[store->snapshot_count - 1].id) > 0;
+        for (size_t seat = 1; wanted && seat < self->seat_count; seat++)
+            wanted = commit_of(&self->usable[seat], id);
+        if (wanted)
+            candidates[count++] = id;
+    }
+    return count;
+}
+
+static sf_status write_parts(struct flush *self, struct sf_id id)
+{
+    struct sf_catalog *store = &self->attempt.catalog;
+    for (size_t i = 0; i < self->seat_count; i++) {
+        struct sf_volume *view = self->usable[i].volume;
+        struct sf_name name = sf_receipt_name(id, self->ranks[i]);
+        struct sf_receipt receipt;
+        SF_TRY(sf_copy_parts(view, commit_of(&self->usable[i], id), store));
+        if (name.rank == 0)
+            continue;
+        /* The job may have been writing this very snapshot when it ended. */
+        for (int sealed = 0; sealed < 2; sealed++)
+            if (sf_catalog_has(store, &name, sealed))
+                SF_TRY(
+                    store->volume->ops->remove(store->volume, sf_name_format(&name).text, sealed));
+        SF_TRY(sf_receipt_read(view, id, name.rank, &receipt));
+        SF_TRY(sf_receipt_write(store->volume, id, name.rank, &receipt));
+    }
+    return SF_OK;
+}
+
+static uint32_t job_size(const struct flush *self, struct sf_id id)
+{
+    return sf_view_find((struct sf_view *)self->usable[0].volume, id, self->ranks[0])->ranks;
+}
+
+static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
+{
+    struct sf_volume *store = self->attempt.catalog.volume;
+    struct sf_joint joint = {.attempt = &self->attempt,
+                             .ranks = job_size(self, id),
+                             .timeout_seconds = self->timeout_seconds};
+    struct sf_receipt receipt;
+    SF_TRY(sf_receipt_read(self->usable[leader].volume, id, 0, &receipt));
+    if (sf_catalog_has(&self->attempt.catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id},
+                       false))
+        SF_TRY(store->ops->remove(store, sf_name_of(SF_KIND_COMMIT, id).text, false));
+    return sf_joint_commit(&joint, *commit_of(&self->usable[leader], id), &receipt);
+}
+
+static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
+{
+    struct sf_id candidates[CANDIDATES];
+    size_t count = find_candidates(self, candidates);
+    if (count == 0)
+        return SF_OK;
+    flushed->step = candidates[0].step;
+    SF_TRY(sf_attempt_check_standing(&self->attempt));
+    if (job_size(self, candidates[0]) == self->seat_count)
+        count = 1;
+    for (size_t i = 0; i < count; i++)
+        SF_TRY(write_parts(self, candidates[i]));
+
+    size_t leader = 0;
+    while (leader < self->seat_count && self->ranks[leader] != 0)
+        leader++;
+    flushed->whole = leader < self->seat_count;
+    sf_status status = flushed->whole ? SF_RANKS : SF_OK;
+    for (size_t i = 0; status == SF_RANKS && i < count; i++) {
+        flushed->step = candidates[i].step;
+        status = commit(self, leader, candidates[i]);
+    }
+    return status;
+}
+
+static sf_status flush_run(struct flush *self, const struct sf_seat *seat,
+                           struct sf_flushed *flushed)
+{
+    if (*seat->directory && chdir(seat->directory) != 0)
+        return sf_fail_errno(errno, "cannot enter %s", seat->directory);
+    SF_TRY(sf_catalog_open_with(&self->attempt.catalog, seat->location,
+                                &(struct sf_mirror_options){.copies = seat->copies}));
+    SF_TRY(list_seats(self, seat));
+    return write_newest(self, flushed);
+}
+
+static bool is_first_of_run(const struct sf_seat *seats, size_t number)
+{
+    for (size_t i = 0; i < number; i++)
+        if (seats[i].slot_bytes > 0 && sf_seats_share_run(&seats[i], &seats[number]))
+            return false;
+    return seats[number].used && seats[number].slot_bytes > 0;
+}
+
+void sf_board_flush(struct sf_board *board, double timeout_seconds,
+                    void (*report)(void *context, const struct sf_flushed *flushed), void *context)
+{
+    struct sf_seat *seats = board->header->seats;
+    for (size_t i = 0; i < SF_SEATS; i++) {
+        if (!is_first_of_run(seats, i))
+            continue;
+        seats[i].location[PATH_MAX - 1] = seats[i].directory[PATH_MAX - 1] = '\0';
+        struct flush self = {.board = board, .timeout_seconds = timeout_seconds};
+        struct sf_flushed flushed = {.location = seats[i].location, .step = -1};
+        flushed.status = flush_run(&self, &seats[i], &flushed);
+        if (flushed.status != SF_OK || flushed.step >= 0)
+            report(context, &flushed);
+        for (size_t seat = 0; seat < self.seat_count; seat++)
+            sf_catalog_close(&self.usable[seat]);
+        sf_catalog_close(&self.attempt.catalog);
+    }
+}

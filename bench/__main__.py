@@ -13,13 +13,14 @@ import torch
 
 from .drives import measure_members, measure_raw
 from .host import measure_host
+from .recovery import measure_recovery
 from .resume import kill_and_resume
 from .savers import Stillframe, StillframeServer
 from .server import measure_clients
 from .training import Row, measure_peers, measure_stillframe
 from .workload import Workload
 
-PARTS = ("stillframe", "server", "peers", "host", "clients", "drives", "resume")
+PARTS = ("stillframe", "server", "peers", "host", "clients", "drives", "recovery", "resume")
 
 
 def _cell(values: list[float], scale: float, digits: int) -> str:
@@ -66,6 +67,14 @@ def _print_rates(title: str, results: dict[str, list[tuple[float, float]]]) -> N
     for way, rates in results.items():
         cells = (_cell(list(column), 1e-6, 1) for column in zip(*rates, strict=True))
         print(f"| {way} | {' | '.join(cells)} |", flush=True)
+
+
+def _print_recovery(found: dict[str, list[float]]) -> None:
+    print("\n| With a memory snapshot at every step | |\n|---|---|")
+    print(f"| Lost per step, ms | {_cell(found['cost'], 1000, 1)} |")
+    print(f"| Throughput lost, % | {_cell(found['share'], 100, 2)} |")
+    print(f"| Finished steps lost to kill -9 | {_cell(found['lost'], 1, 0)} |")
+    print(f"| restore() from memory, s | {_cell(found['restore'], 1, 2)} |", flush=True)
 
 
 def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[str, Any]:
@@ -122,11 +131,14 @@ def main() -> None:
             _print_rates("One block device", samples["raw"])
             samples["members"] = measure_members(directory, min(rounds, 3))
             _print_rates("Servers on links of 50 MB/s", samples["members"])
+        gc.collect()
+        torch.cuda.empty_cache()
+        if "recovery" in options.parts:
+            samples["recovery"] = measure_recovery(directory)
+            _print_recovery(samples["recovery"])
         if options.json:
             options.json.write_text(json.dumps(samples, default=dataclasses.asdict, indent=1))
         if "resume" in options.parts:
-            gc.collect()
-            torch.cuda.empty_cache()
             print("\n" + kill_and_resume(directory))
 
 

@@ -89,7 +89,9 @@ class Checkpointer:
         self._team: Any = None
         if distributed and _frameworks.if_in_use("torch"):
             self._team = _frameworks.named("torch_team").team_of_job(options.timeout_seconds)
+        self._gradient_orders: dict[str, Any] = {}
         if self._team:
+            self._gradient_orders = _frameworks.named("torch_ddp").orders_for(state)
             options.team = ctypes.pointer(self._team.native)
         try:
             with self._rounds():
@@ -139,6 +141,9 @@ class Checkpointer:
                 restore = reader.read_newest_intact(plan, rank, ranks)
                 reader.together(restore.apply)
                 check(lib.sf_resume(self._open_handle(), reader.handle))
+                if reader.info.ranks == ranks:
+                    for name, order in self._gradient_orders.items():
+                        order.play(restore.gradient_orders.get(name))
                 if rank == 0 and reader.info.ranks != ranks:
                     warn(
                         f"step {restore.step} was saved by {reader.info.ranks} ranks, and this job "
@@ -244,6 +249,8 @@ class Checkpointer:
     def _leave_team(self) -> None:
         if self._team:
             self._team.close()
+        while self._gradient_orders:
+            self._gradient_orders.popitem()[1].close()
 
     def _request_stop(self, number: int) -> None:
         with self._handle_lock:
@@ -307,8 +314,10 @@ class Checkpointer:
         return due.value
 
     def _describe(self, encoder: Encoder) -> _native.State:
-        state = dict(self._state)
-        return self._capture.describe(encoder, state, _random.state(), encode_extra(self.extra))
+        state, random = dict(self._state), _random.state()
+        if self._gradient_orders:
+            random["ddp"] = {name: order.get() for name, order in self._gradient_orders.items()}
+        return self._capture.describe(encoder, state, random, encode_extra(self.extra))
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:

@@ -28,9 +28,10 @@ class _Handler:
         for watcher in list(_watchers):
             watcher(number)
         try:
-            if not callable(self.previous):
+            if self.previous is signal.SIG_DFL:
                 raise SystemExit(128 + number)
-            self.previous(number, frame)
+            if callable(self.previous):
+                self.previous(number, frame)
         except BaseException as ending:
             _ending = _ending or ending
         if not _watchers:
@@ -50,7 +51,7 @@ def watch(watcher: Watcher) -> None:
     for number in SIGNALS:
         previous = signal.getsignal(number)
         # None is a handler that C code set, which could not be called from here.
-        wanted = not isinstance(previous, _Handler) and previous not in (signal.SIG_IGN, None)
+        wanted = not isinstance(previous, _Handler) and previous is not None
         if wanted and _may_set_handlers():
             signal.signal(number, _Handler(previous))
 

@@ -32,6 +32,7 @@ class Restore:
         self._last_checks: list[Callable[[], None]] = []
         self.step, self.extra = reading.step, reading.extra
         self.finished = reading.finished
+        self.gradient_orders = (reading.random or {}).get("ddp", {})
 
         saved = reading.state if isinstance(reading.state, dict) else {}
         for name, live in state.items():

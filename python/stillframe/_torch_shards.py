@@ -56,22 +56,11 @@ def box_of(tensor: Any, path: str = "a DTensor") -> tuple[torch.Tensor, Offset] 
 
 
 def empty_state(parameter: Any, stored: Stored) -> torch.Tensor | None:
-    """For an optimizer's state of a DTensor, sharded as that is. None for a plain counter."""
-    shape, dtype = stored.whole_shape, getattr(torch, stored.dtype, None)
+    """For an optimizer's state of a DTensor, sharded as that is. None for one of another shape."""
+    shape = stored.whole_shape
     if shape == tuple(parameter.shape) and (shape or stored.global_shape is not None):
-        return torch.empty_like(parameter, dtype=dtype)
-    if len(shape) != parameter.ndim or not shape:
-        return None
-    # A factored moment is whole along the dimension that it sums over.
-    tensor = sys.modules["torch.distributed.tensor"]
-    placements = [
-        p if p.is_replicate() or shape[p.dim] == parameter.shape[p.dim] else tensor.Replicate()
-        for p in parameter.placements
-    ]
-    empty: torch.Tensor = tensor.empty(
-        shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements
-    )
-    return empty
+        return torch.empty_like(parameter, dtype=getattr(torch, stored.dtype, None))
+    return None
 
 
 def _offset(spec: Any, local_shape: Sequence[int], path: str) -> Offset:

@@ -3,12 +3,14 @@
 #include "device/device.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 struct cuda_device {
     struct sf_device base;
     int handle;
     void *context;
     void *kernels[2];
+    atomic_bool compiled;
 };
 
 static struct sf_cuda_driver driver;
@@ -108,11 +110,31 @@ static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
                                                                      : SF_STREAM_IDLE;
 }
 
+/* Left to the first launch, since it is slow and staging memory can be made meanwhile. */
+static sf_status compile_kernels(struct sf_device *device)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static const char *const names[] = {
+        [SF_KERNEL_DIGEST] = "sf_digest_jobs", [SF_KERNEL_COPY] = "sf_copy_jobs"};
+    struct cuda_device *self = cuda(device);
+    void *module = NULL;
+    pthread_mutex_lock(&lock);
+    sf_status status =
+        self->compiled ? SF_OK : CALL(device, cuModuleLoadData, &module, sf_kernels_ptx);
+    for (size_t i = 0; status == SF_OK && module && i < SF_COUNT(names); i++)
+        status = CALL(device, cuModuleGetFunction, &self->kernels[i], module, names[i]);
+    self->compiled = status == SF_OK;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
 static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel kernel,
                         struct sf_job *jobs, size_t count)
 {
     if (count == 0)
         return SF_OK;
+    if (!cuda(device)->compiled)
+        SF_TRY(compile_kernels(device));
     bool digest = kernel == SF_KERNEL_DIGEST;
     unsigned blocks = (unsigned)(digest ? sf_divide_up(count, SF_DIGEST_THREADS / 32) : count);
     unsigned threads = digest ? SF_DIGEST_THREADS : SF_COPY_THREADS;
@@ -212,16 +234,10 @@ static sf_status open_device(struct cuda_device *self, int ordinal)
     loaded = true;
 
     int handle;
-    void *module;
     SF_TRY(check(device, "cuInit", driver.cuInit(0)));
     SF_TRY(check(device, "cuDeviceGet", driver.cuDeviceGet(&handle, ordinal)));
     SF_TRY(check(device, "cuDevicePrimaryCtxRetain",
                  driver.cuDevicePrimaryCtxRetain(&self->context, handle)));
-    SF_TRY(CALL(device, cuModuleLoadData, &module, sf_kernels_ptx));
-    SF_TRY(CALL(device, cuModuleGetFunction, &self->kernels[SF_KERNEL_DIGEST], module,
-                "sf_digest_jobs"));
-    SF_TRY(
-        CALL(device, cuModuleGetFunction, &self->kernels[SF_KERNEL_COPY], module, "sf_copy_jobs"));
     SF_TRY(CALL(device, cuStreamCreate, &device->own_stream, CUDA_STREAM_NON_BLOCKING));
     self->handle = handle;
     driver.cuDeviceGetName(device->name, sizeof device->name, handle);

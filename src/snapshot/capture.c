@@ -122,13 +122,14 @@ static sf_status open_lanes(struct sf_capture *capture, const struct sf_plan *pl
 
 sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *plan)
 {
+    struct sf_flow *flow = &capture->flow;
     struct sf_device *device;
     SF_TRY(open_lanes(capture, plan, &device));
-    sf_lock(&capture->flow.monitor);
-    sf_status status =
-        sf_staging_aim(&capture->flow.staging, plan->slot_bytes, plan->slot_count, device);
-    sf_notify(&capture->flow.monitor);
-    sf_unlock(&capture->flow.monitor);
+    sf_lock(&flow->monitor);
+    sf_status status = sf_staging_aim(&flow->staging, plan->slot_bytes, plan->slot_count, device);
+    if (sf_staging_wants_more(&flow->staging))
+        sf_notify(&flow->monitor);
+    sf_unlock(&flow->monitor);
     return status;
 }
 
@@ -159,13 +160,13 @@ sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
                            const struct sf_streams *streams)
 {
     struct sf_flow *flow = &capture->flow;
-    struct sf_device *device;
-    SF_TRY(open_lanes(capture, plan, &device));
+    SF_TRY(sf_capture_prepare(capture, plan));
     for (size_t i = 0; i < capture->lane_count; i++)
         SF_TRY(sf_lane_digest(capture->lanes[i], plan, stream_of(streams, capture->lanes[i])));
 
     sf_lock(&flow->monitor);
-    sf_status status = sf_staging_aim(&flow->staging, plan->slot_bytes, plan->slot_count, device);
+    /* Again, so that a failure to make slots, which went unheard until now, comes again. */
+    sf_status status = sf_staging_aim(&flow->staging, plan->slot_bytes, plan->slot_count, NULL);
     flow->plan = plan;
     flow->host_blocks = flow->host_taken = flow->host_copied = flow->finished = 0;
     flow->error.status = SF_OK;

@@ -1,15 +1,13 @@
 """DTensors on four real ranks: each row must be the box of the whole tensor that it claims."""
 
 import copy
-import datetime
 import itertools
-import multiprocessing
-import os
 
 import pytest
 import stillframe
 import torch
 import torch.distributed as dist
+from ranks import on_ranks
 from rows import walk
 from stillframe._capture import Capture
 from stillframe._torch_shards import _Cut, _start, box_of
@@ -23,24 +21,12 @@ from torch.distributed.tensor.placement_types import _StridedShard
 RANKS = 4
 
 
-def on_ranks(tmp_path, check):
+def on_mesh(check):
     def main(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = dist.FileStore(str(tmp_path / "store"), RANKS)
-        timeout = datetime.timedelta(seconds=60)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
         torch.manual_seed(0)
         check(init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")))
-        dist.barrier()
 
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=main, args=[rank], daemon=True) for rank in range(RANKS)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(90)
-        rank.kill()
-    assert [rank.exitcode for rank in ranks] == [0] * RANKS
+    on_ranks(RANKS, main)
 
 
 def assert_is_box(row, tensor, whole):
@@ -51,7 +37,7 @@ def assert_is_box(row, tensor, whole):
     assert torch.equal(local, whole[box])
 
 
-def test_each_placement_gives_its_box(tmp_path):
+def test_each_placement_gives_its_box():
     def check(mesh):
         strided = _StridedShard(0, split_factor=2)
         for rows in (1, 2, 3, 5, 8, 9):
@@ -73,10 +59,10 @@ def test_each_placement_gives_its_box(tmp_path):
         assert row.shape == [(5, 3), (4, 3), (0, 0), (0, 0)][dist.get_rank()]
 
     assert box_of(torch.ones(1)) is None
-    on_ranks(tmp_path, check)
+    on_mesh(check)
 
 
-def test_fsdp_over_tensor_parallelism(tmp_path):
+def test_fsdp_over_tensor_parallelism():
     def check(mesh):
         for width in (1, 3, 5, 8, 9, 13):
             plain = nn.Sequential(nn.Linear(3, width), nn.Linear(width, 5), nn.Linear(5, 1))
@@ -99,7 +85,7 @@ def test_fsdp_over_tensor_parallelism(tmp_path):
                     assert (moment.global_offset, moment.flags) == (row.global_offset, 2)
                 assert found.document["optimizers"][0]["parameters"] == list(range(6))
 
-    on_ranks(tmp_path, check)
+    on_mesh(check)
 
 
 def test_a_strided_shard_on_a_larger_mesh_starts_where_fsdp_cut_it():
@@ -113,7 +99,7 @@ def test_a_strided_shard_on_a_larger_mesh_starts_where_fsdp_cut_it():
             assert _start(size, len(local), cuts) == (local[0] if local else 0)
 
 
-def test_a_later_walk_sees_a_shard_change(tmp_path):
+def test_a_later_walk_sees_a_shard_change():
     def check(mesh):
         def placed(*placements):
             return distribute_tensor(whole, mesh, placements, src_data_rank=None)
@@ -129,7 +115,7 @@ def test_a_later_walk_sees_a_shard_change(tmp_path):
         with pytest.raises(stillframe.Error, match=r"s/c.*Partial"):
             walk({"s": shards}, capture)
 
-    on_ranks(tmp_path, check)
+    on_mesh(check)
 
 
 def test_what_is_no_box_is_refused(tmp_path):
@@ -147,4 +133,4 @@ def test_what_is_no_box_is_refused(tmp_path):
         with pytest.raises(stillframe.Error, match=r"only a shard.*full_tensor"):
             stillframe.save(distribute_tensor(whole, line, [Shard(0)]), tmp_path / "run")
 
-    on_ranks(tmp_path, check)
+    on_mesh(check)

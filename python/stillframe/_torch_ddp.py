@@ -20,8 +20,11 @@ from ._torch_objects import unwrapped
 class GradientOrder:
     def __init__(self, ddp: Any) -> None:
         self._ddp = ddp
-        self._parameters = ddp._build_parameters_for_reducer()[0]
-        self._obstacle = _obstacle(ddp)
+        self._parameters = [
+            parameter
+            for name, parameter in ddp.module.named_parameters()
+            if parameter.requires_grad and name not in ddp.parameters_to_ignore
+        ]
         self._seen: dict[int, None] = {}
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._note, number))
@@ -46,7 +49,7 @@ class GradientOrder:
         """A collective on the job's own group."""
         if not order or self._seen or self._ddp._has_rebuilt_buckets:
             return
-        obstacle = self._obstacle or _obstacle(self._ddp, own_hooks=1)
+        obstacle = _obstacle(self._ddp, self._parameters)
         if not obstacle and sorted(order) != list(range(len(self._parameters))):
             obstacle = "other parameters than in the snapshot"
         if obstacle:
@@ -64,14 +67,12 @@ class GradientOrder:
             parameter.grad = gradient
 
 
-def _obstacle(ddp: Any, own_hooks: int = 0) -> str | None:
+def _obstacle(ddp: Any, parameters: list[Any]) -> str | None:
     """What would take a gradient of zero for a real one."""
-    parameters, sparse = ddp._build_parameters_for_reducer()
-    if ddp.static_graph or any(sparse):
+    if ddp.static_graph or any(getattr(m, "sparse", None) is True for m in ddp.module.modules()):
         return "a static graph or sparse gradients"
     hooked = any(
-        p._backward_hooks or len(p._post_accumulate_grad_hooks or ()) > own_hooks
-        for p in parameters
+        p._backward_hooks or len(p._post_accumulate_grad_hooks or ()) > 1 for p in parameters
     )
     stateful = any(
         state is not None and not isinstance(state, torch.distributed.ProcessGroup)

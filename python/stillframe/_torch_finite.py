@@ -1,5 +1,6 @@
 """Finds the parameters that hold an infinity or a NaN, such as a mask of -inf."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -19,11 +20,13 @@ def non_finite(parameters: list[Any]) -> list[Any]:
         values = parameter._local_tensor if is_dtensor(type(parameter)) else parameter
         if _has_values(values):
             values = values.detach()
-            by_device[values.device] += ((parameter, finite) for finite in _verdicts(values))
+            by_device[values.device] += ((parameter, bound) for bound in _extremes(values))
     found = []
     for pairs in by_device.values():
-        verdicts = torch.stack([finite for _, finite in pairs]).tolist()
-        found += [owner for (owner, _), finite in zip(pairs, verdicts, strict=True) if not finite]
+        bounds = torch.stack([bound for _, bound in pairs]).tolist()
+        found += [
+            p for (p, _), bound in zip(pairs, bounds, strict=True) if not math.isfinite(bound)
+        ]
     return found
 
 
@@ -38,14 +41,14 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return inexact and "float4" not in str(tensor.dtype) and has_memory
 
 
-def _verdicts(values: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Scalars, all true if it is finite. The extremes carry any NaN, and need no temporary."""
+def _extremes(values: torch.Tensor) -> Iterator[torch.Tensor]:
+    """They carry any NaN, and need no temporary."""
     if values.is_complex():
         values = torch.view_as_real(values.conj() if values.is_conj() else values)
     if values.element_size() > 1:
-        yield torch.stack([values.amin(), values.amax()]).isfinite().all()
+        yield from (values.amin(), values.amax())
     elif values.numel() <= _PIECE_ITEMS:
-        yield from _verdicts(values.float())
+        yield from _extremes(values.float())
     else:
         for half in values.chunk(2, values.shape.index(max(values.shape))):
-            yield from _verdicts(half)
+            yield from _extremes(half)

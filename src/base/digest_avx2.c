@@ -1,6 +1,8 @@
 /* Built with -mavx2, which makes xxHash choose its 256-bit code. */
 #include "base/digest.h"
 
+/* Most of what is digested comes straight from DRAM, for which the default looks too near. */
+#define XXH_PREFETCH_DIST 2048
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 

@@ -2,13 +2,17 @@
 
 #include <string.h>
 
-enum { MAX_WORKERS = 8, WORKERS_KEPT_FOR_BLOCKS = 2 };
+/*
+ * The workers must check bytes faster than PCIe brings them. Pinning holds a lock of the driver's,
+ * and with more than three threads at it, training cannot launch its kernels.
+ */
+enum { MAX_WORKERS = 12, MAX_PINNERS = 3 };
 
 struct sf_capture {
     struct sf_flow flow;
     uint64_t spare_limit;
     pthread_t workers[MAX_WORKERS];
-    size_t worker_count, max_growers;
+    size_t worker_count;
     struct sf_lane *lanes[SF_MAX_DEVICES]; /* in the order they were opened; added under the lock */
     size_t lane_count;
 };
@@ -76,7 +80,7 @@ static void *work(void *context)
             flow->host_copied += block->device == SF_HOST;
             sf_queue_push(&flow->ready, block);
         } else if (sf_staging_wants_more(&flow->staging) &&
-                   flow->staging.being_made < capture->max_growers) {
+                   (!flow->staging.pin_for || flow->staging.being_made < MAX_PINNERS)) {
             sf_status status = sf_staging_grow(&flow->staging);
             if (flow->plan)
                 sf_error_keep(&flow->error, status);
@@ -293,8 +297,6 @@ sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint
     capture->flow.volume = volume;
     capture->spare_limit = spare_limit;
     size_t workers = sf_min(sf_cpu_count(), MAX_WORKERS);
-    capture->max_growers =
-        workers > 2 * (size_t)WORKERS_KEPT_FOR_BLOCKS ? workers - WORKERS_KEPT_FOR_BLOCKS : workers;
     sf_status status = sf_threads_start(capture->workers, workers, &capture->worker_count,
                                         "sf-stage", work, capture);
     if (status == SF_OK)

@@ -97,6 +97,7 @@ static void free_checkpointer(struct sf_checkpointer *self)
     sf_capture_close(self->capture);
     sf_keeper_close(&self->keeper, self->writer.durable);
     sf_volume_close(self->volume);
+    sf_order_free(self->spent);
     sf_replicas_free(&self->replicas);
     free(self->writer.meta);
     free(self);

@@ -34,6 +34,7 @@ struct sf_checkpointer {
     struct sf_id id;
     bool replicas_known;
 
+    _Atomic(struct sf_order *) spent; /* or NULL */
     struct sf_decision decision;
     bool saved_since_round; /* so the ranks' latest mood is out of date */
     bool due;               /* sf_due() has asked for that decision's snapshot */

@@ -106,7 +106,7 @@ static void *run(void *context)
             keeper->outcome.status = SF_OK;
             sf_error_keep(&keeper->outcome, status);
         } else {
-            sf_order_free(order);
+            sf_order_retire(order);
         }
         keeper->order = NULL;
         sf_notify(&keeper->monitor);

@@ -17,6 +17,11 @@ void sf_order_free(struct sf_order *order)
     free(order);
 }
 
+void sf_order_retire(struct sf_order *order)
+{
+    sf_order_free(atomic_exchange(order->spent, order));
+}
+
 struct sf_name_text sf_order_name_segments(struct sf_order *order)
 {
     struct sf_manifest *manifest = &order->plan.manifest;

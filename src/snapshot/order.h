@@ -6,6 +6,8 @@
 #include "store/commit.h"
 #include "store/receipt.h"
 
+#include <stdatomic.h>
+
 struct sf_order {
     struct sf_plan plan;
     struct sf_id id; /* with attempt 0, the writer names it */
@@ -15,9 +17,13 @@ struct sf_order {
     bool may_retake; /* if it is torn, or lost by the server */
     bool may_skip;   /* if the server is away */
     double called_at;
+    _Atomic(struct sf_order *) *spent; /* where it goes when it is done with */
 };
 
 void sf_order_free(struct sf_order *order);
+
+/* Leaves it for the next order to take its plan from. */
+void sf_order_retire(struct sf_order *order);
 
 /* Gives the plan's segments the order's id, and returns the name of this rank's own. */
 struct sf_name_text sf_order_name_segments(struct sf_order *order);

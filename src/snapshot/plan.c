@@ -30,8 +30,7 @@ static const int64_t *keep_list(int64_t **room, const int64_t *list, uint32_t le
 static sf_status copy_tensors(const struct sf_state *state, const struct sf_names *restless,
                               struct sf_manifest *manifest)
 {
-    const char *values = state->values ? state->values : "";
-    size_t text_bytes = strlen(values) + 1;
+    size_t text_bytes = 1;
     size_t dimensions = 0;
     for (size_t i = 0; i < state->tensor_count; i++) {
         text_bytes += strlen(state->tensors[i].name) + strlen(state->tensors[i].dtype) + 2;
@@ -44,7 +43,6 @@ static sf_status copy_tensors(const struct sf_state *state, const struct sf_name
     if (!text || !numbers || !manifest->tensors)
         return sf_fail_memory();
 
-    manifest->values = keep_text(&text, values);
     manifest->tensor_count = state->tensor_count;
     for (size_t i = 0; i < state->tensor_count; i++) {
         const struct sf_tensor *given = &state->tensors[i];
@@ -137,12 +135,15 @@ static sf_status make_buffers(const struct sf_state *state, const struct sf_plan
 {
     struct sf_manifest *manifest = &plan->manifest;
     struct sf_buffer *ranges = plan->buffers = sf_allocate(state->tensor_count, sizeof *ranges);
-    if (!ranges)
+    plan->placements = sf_allocate(state->tensor_count, sizeof *plan->placements);
+    if (!ranges || !plan->placements)
         return sf_fail_memory();
     for (uint32_t i = 0; i < state->tensor_count; i++) {
         ranges[i] =
             range_of(&state->tensors[i], &manifest->tensors[i], !planning->allow_non_finite);
         ranges[i].first_tensor = i;
+        plan->placements[i] =
+            (struct sf_placement){state->tensors[i].data, state->tensors[i].flags};
     }
     size_t count = manifest->buffer_count = merge_ranges(ranges, manifest);
     for (size_t i = 0; i < count; i++)
@@ -202,8 +203,9 @@ static sf_status make_chunks(struct sf_plan *plan)
 sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
                         struct sf_plan *plan)
 {
-    *plan = (struct sf_plan){.sharers = planning->sharers};
+    *plan = (struct sf_plan){.sharers = planning->sharers, .edition = planning->edition};
     SF_TRY(sf_check_state(state));
+    SF_TRY(sf_plan_renew(plan, state));
     SF_TRY(copy_tensors(state, planning->restless, &plan->manifest));
     SF_TRY(make_buffers(state, planning, plan));
     SF_TRY(make_chunks(plan));
@@ -215,6 +217,8 @@ sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *
 void sf_plan_free(struct sf_plan *plan)
 {
     sf_manifest_free(&plan->manifest);
+    free(plan->values);
+    free(plan->placements);
     free(plan->buffers);
     free(plan->sources);
     free(plan->blocks);

@@ -35,6 +35,12 @@ struct sf_buffer {
     uint32_t first_tensor, number;
 };
 
+/* What the manifest does not keep of a tensor as it was given. */
+struct sf_placement {
+    const void *data;
+    uint32_t flags;
+};
+
 struct sf_source {
     const uint8_t *data;
     uint32_t buffer, non_finite;
@@ -48,6 +54,7 @@ struct sf_sharers {
 
 struct sf_planning {
     const struct sf_names *restless, *replicated; /* or NULL */
+    uint64_t edition;                             /* changes whenever those two do */
     uint64_t staging_limit;
     size_t slot_bytes; /* or 0 to choose */
     uint32_t rank;
@@ -58,6 +65,9 @@ struct sf_planning {
 struct sf_plan {
     /* Its digests and its segments' id come later. Segment 0 is this rank's own. */
     struct sf_manifest manifest;
+    char *values;
+    struct sf_placement *placements; /* of each tensor */
+    uint64_t edition;
     struct sf_buffer *buffers; /* the host's, then each device's with the stable ones last */
     struct sf_source *sources; /* of each chunk */
     struct sf_block *blocks;   /* in that order too */
@@ -73,7 +83,12 @@ sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *
                         struct sf_plan *plan);
 void sf_plan_free(struct sf_plan *plan);
 
-/* The last part of that: gives each chunk its segment and offset, and makes the blocks. */
+/* Whether an earlier plan would be built again. If so, renew it: that takes the state's values. */
+bool sf_plan_fits(const struct sf_plan *plan, const struct sf_state *state,
+                  const struct sf_planning *planning);
+sf_status sf_plan_renew(struct sf_plan *plan, const struct sf_state *state);
+
+/* The last part of building: gives each chunk its segment and offset, and makes the blocks. */
 sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank);
 
 /* The chunks of the rank's own segment. The caller frees index->chunks. */

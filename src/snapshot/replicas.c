@@ -121,6 +121,7 @@ sf_status sf_replicas_compare(struct sf_replicas *replicas, struct sf_ranks *ran
     status = sf_ranks_vote(ranks, round, status);
     uint64_t signatures[SF_ROUND_VALUES] = {0};
     if (status == SF_OK) {
+        replicas->comparisons++;
         sf_names_free(&replicas->same);
         replicas->signature = signatures[0] = sf_replicas_signature(plan);
         signatures[1] = ~signatures[0];

@@ -11,7 +11,8 @@
 struct sf_replicas {
     struct sf_names same;
     struct sf_names differed; /* at any time, so that a chance likeness is not relied on */
-    uint64_t signature;       /* of what was compared */
+    uint64_t comparisons;
+    uint64_t signature; /* of what was compared */
 };
 
 /* Of the names and sizes of the buffers that could be shared. */

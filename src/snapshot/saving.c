@@ -163,15 +163,23 @@ static sf_status build_plan(struct sf_checkpointer *self, const struct sf_state 
     if (!durable)
         sharers = (struct sf_sharers){team->rank - team->rank % team->node_ranks, team->node_ranks};
     sharers.count = (uint32_t)sf_min(sharers.count, MAX_SHARERS);
-    return sf_plan_build(state,
-                         &(struct sf_planning){.restless = &self->writer.restless,
-                                               .replicated = &self->replicas.same,
-                                               .staging_limit = self->staging_limit,
-                                               .slot_bytes = sf_keeper_slot_bytes(&self->keeper),
-                                               .rank = team->rank,
-                                               .sharers = sharers,
-                                               .allow_non_finite = self->allow_non_finite},
-                         plan);
+    struct sf_planning planning = {.restless = &self->writer.restless,
+                                   .replicated = &self->replicas.same,
+                                   .edition =
+                                       self->writer.restless.count + self->replicas.comparisons,
+                                   .staging_limit = self->staging_limit,
+                                   .slot_bytes = sf_keeper_slot_bytes(&self->keeper),
+                                   .rank = team->rank,
+                                   .sharers = sharers,
+                                   .allow_non_finite = self->allow_non_finite};
+    struct sf_order *spent = atomic_exchange(&self->spent, NULL);
+    bool fits = spent && sf_plan_fits(&spent->plan, state, &planning);
+    if (fits) {
+        *plan = spent->plan;
+        spent->plan = (struct sf_plan){0};
+    }
+    sf_order_free(spent);
+    return fits ? sf_plan_renew(plan, state) : sf_plan_build(state, &planning, plan);
 }
 
 static sf_status plan_order(struct sf_checkpointer *self, const struct sf_state *state,
@@ -198,6 +206,7 @@ static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state 
     order->id = self->id;
     order->id.step = decision->step;
     order->called_at = self->due_at;
+    order->spent = &self->spent;
     order->durable = decision->durable;
     order->may_retake = decision->reason == SF_FOR_STEP;
     order->may_skip = order->may_retake && self->schedule.every == SF_AUTO &&

@@ -255,7 +255,7 @@ static void *run(void *context)
             sf_attempt_prune(&writer->attempt, &writer->policy) != SF_OK)
             sf_warn("old snapshots stay in %s for now: %s",
                     writer->attempt.catalog.volume->location, sf_error_message());
-        sf_order_free(order);
+        sf_order_retire(order);
         sf_lock(&writer->monitor);
         writer->pruning = false;
         sf_notify(&writer->monitor);

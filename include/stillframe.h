@@ -305,7 +305,10 @@ SF_API void sf_reader_close(sf_reader *reader);
 
 enum sf_reason { SF_FOR_STEP = 0, SF_FOR_SAVE = 1 };
 
-/* Decides whether to snapshot `step`, and if so waits until the one before is out of the way. */
+/*
+ * Decides whether to snapshot `step`, and if so waits until the one before is out of the way. With
+ * several ranks it may set `due` and return that one's failure: take the snapshot all the same.
+ */
 SF_API sf_status sf_due(sf_checkpointer *checkpointer, int64_t step, enum sf_reason reason,
                         int timeout_ms, bool *due);
 

@@ -100,6 +100,8 @@ class Checkpointer:
             self._leave_team()
             raise
         _lifetime.remember(self._location, self._close)
+        if preemption:
+            _preemption.expect(self._request_stop)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -147,8 +149,8 @@ class Checkpointer:
                 if rank == 0 and reader.info.ranks != ranks:
                     warn(
                         f"step {restore.step} was saved by {reader.info.ranks} ranks, and this job "
-                        f"has {ranks}. Shards are cut anew; what else differs by rank, such as a "
-                        f"data position, is that of the rank modulo {reader.info.ranks}"
+                        f"has {ranks}. Shards are cut anew; of all else that differs by rank, such "
+                        "as a data position or an expert's weights, each rank loads one saved rank's"
                     )
                 # Memory that to_empty() left may have looked non-finite.
                 if self._capture.excuses_any and reader.info.status == b"ok":
@@ -285,32 +287,32 @@ class Checkpointer:
                 raise interruption from None
             raise
 
-    def _conclude(self, pending: Pending | None, error: Error | None) -> None:
-        if pending:
-            pending._conclude(error)
-        if error:
-            raise error
-
     def _settle(self, until: int, timeout_ms: int = _native.WAIT_SLICE_MS) -> bool:
         """Returns whether the latest snapshot got that far. Raises its failure, once."""
         with self._handle_lock:
             pending = self._pending
             status = lib.sf_wait(self._open_handle(), until, timeout_ms)
             error = _native.error_for(status)
-            if status != _native.PENDING:
-                self._conclude(pending, error)
+            if pending and status != _native.PENDING:
+                pending._conclude(error)
+            if error:
+                raise error
             return bool(status != _native.PENDING)
 
-    def _due(self, n: int, reason: int) -> bool:
+    def _take_if_due(self, n: int, reason: int, tag: bytes | None) -> bool:
         due = ctypes.c_bool()
         status = _native.PENDING
         while status == _native.PENDING:
             status = lib.sf_due(self._open_handle(), n, reason, _native.WAIT_SLICE_MS, due)
             error = _native.error_for(status)
-            if error and status == _native.INVALID:
-                raise error
-            if error or lib.sf_due_is_durable(self._open_handle()):
-                self._conclude(self._pending, error)
+        if error and status == _native.INVALID:
+            raise error
+        if self._pending and (error or lib.sf_due_is_durable(self._open_handle())):
+            self._pending._conclude(error)
+        if due:
+            self._take(n, tag)
+        if error:
+            raise error
         return due.value
 
     def _describe(self, encoder: Encoder) -> _native.State:
@@ -331,9 +333,7 @@ class Checkpointer:
         while True:
             before = self._taken
             try:
-                if due := self._due(n, reason):
-                    self._take(n, tag)
-                return due
+                return self._take_if_due(n, reason, tag)
             except UsageError:
                 if self._taken == before:
                     raise

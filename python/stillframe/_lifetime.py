@@ -6,6 +6,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from . import _preemption
+
 _closers: dict[bytes, Callable[[], None]] = {}
 _writing: set[bytes] = set()
 
@@ -56,11 +58,11 @@ def _flush_worker() -> None:
 
 @atexit.register
 def _flush() -> None:
-    if not _close_all():
-        # Python gives no way to change the status by now. This has C's exit() call _exit(1), after
+    if status := _preemption.status_at_exit() if _close_all() else 1:
+        # Python gives no way to change the status by now. This has C's exit() call _exit(), after
         # the other exit handlers have run and Python has flushed its files.
         libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
 
 
 os.register_at_fork(after_in_child=_closers.clear)

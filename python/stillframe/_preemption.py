@@ -2,15 +2,21 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ._errors import warn
+
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 Watcher = Callable[[int], None]
 
+_LOADERS = ("torch.utils.data.", "torchdata.")
+
+_expected: set[Watcher] = set()  # open, and perhaps not stepping yet
 _watchers: dict[Watcher, bool] = {}  # whether each has saved for the signal
 _signal = 0
 _ending: BaseException | None = None  # what would have ended the process at once
@@ -42,10 +48,16 @@ def _may_set_handlers() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def expect(watcher: Watcher) -> None:
+    _expected.add(watcher)
+
+
 def watch(watcher: Watcher) -> None:
     """At each step, since the program may have set a handler of its own meanwhile."""
     if watcher not in _watchers:
         _watchers[watcher] = False
+        if not _may_set_handlers():
+            warn("step() runs outside the main thread, so SIGTERM and SIGUSR1 will save nothing")
         if _signal:
             watcher(_signal)
     for number in SIGNALS:
@@ -57,6 +69,7 @@ def watch(watcher: Watcher) -> None:
 
 
 def forget(watcher: Watcher) -> None:
+    _expected.discard(watcher)
     if _watchers.pop(watcher, None) is not None and not _watchers and _may_set_handlers():
         _restore_handlers()
 
@@ -99,9 +112,36 @@ def _end() -> None:
         raise ending
 
 
+def status_at_exit() -> int:
+    """That of a signal which was held back and never answered, or 0."""
+    return 128 + _signal if _signal and _ending else 0
+
+
+def _forked_by_loader() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith(_LOADERS):
+        frame = frame.f_back
+    return bool(frame)
+
+
+def _heed_parent_alone(parent: int) -> None:
+    """Schedulers signal a loader's workers too, and the last step still needs their batches."""
+
+    def wait() -> None:
+        while (found := signal.sigwaitinfo(SIGNALS)).si_pid != parent:
+            pass
+        os._exit(0 if found.si_signo == signal.SIGTERM else 128 + found.si_signo)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    threading.Thread(target=wait, daemon=True).start()
+
+
 def _in_child() -> None:
     global _signal, _ending
     _signal, _ending = 0, None
+    if _expected and _forked_by_loader():
+        _heed_parent_alone(os.getppid())
+    _expected.clear()
     _watchers.clear()
     _restore_handlers()
 

@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _frameworks, _torch_loaders
 from ._encode import MANY, MAX_DEPTH, Encoder, Handler, parameter_ids, prefix_of, versions_node
+from ._errors import unstorable
 from ._json import Rendered, fits_json
 from ._table import TRAINED
 from ._torch_modules import module_state, outline
@@ -93,6 +94,12 @@ def _is_json_key(key: Any) -> bool:
 
 
 def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -> Any:
+    if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+        raise unstorable(
+            path,
+            "ZeroRedundancyOptimizer gathers its state on one rank. In its place, put its .optim "
+            "and its .param_groups in the state, and each rank saves its own part",
+        )
     encoder.optimizers[path] = optimizer
     if encoder.rehearsal:
         for group in getattr(optimizer, "param_groups", ()):

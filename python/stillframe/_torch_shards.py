@@ -56,11 +56,24 @@ def box_of(tensor: Any, path: str = "a DTensor") -> tuple[torch.Tensor, Offset] 
 
 
 def empty_state(parameter: Any, stored: Stored) -> torch.Tensor | None:
-    """For an optimizer's state of a DTensor, sharded as that is. None for one of another shape."""
-    shape = stored.whole_shape
+    """For an optimizer's state of a DTensor, sharded as that is. None for a plain counter."""
+    shape, dtype = stored.whole_shape, getattr(torch, stored.dtype, None)
     if shape == tuple(parameter.shape) and (shape or stored.global_shape is not None):
-        return torch.empty_like(parameter, dtype=getattr(torch, stored.dtype, None))
-    return None
+        return torch.empty_like(parameter, dtype=dtype)
+    if stored.global_shape is None:
+        return None
+    # A statistic of rows or columns is whole along the dimension that it sums over.
+    tensor = sys.modules["torch.distributed.tensor"]
+    placements = [
+        p
+        if p.is_replicate() or shape[p.dim : p.dim + 1] == (parameter.shape[p.dim],)
+        else tensor.Replicate()
+        for p in parameter.placements
+    ]
+    empty: torch.Tensor = tensor.empty(
+        shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements
+    )
+    return empty
 
 
 def _offset(spec: Any, local_shape: Sequence[int], path: str) -> Offset:

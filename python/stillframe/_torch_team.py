@@ -4,9 +4,9 @@ Only the training thread uses it, so it never meets the job's own collectives.
 """
 
 import ctypes
-import itertools
 import os
 import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -23,8 +23,6 @@ _RANKS_SHOWN = 16
 _LAST_ROUND_SECONDS = 2
 # A round may be started long before the slowest rank comes, so only waiting for one is limited.
 _GLOO_TIMEOUT = timedelta(days=7)
-
-_teams = itertools.count()
 
 
 def team_of_job(timeout_seconds: int) -> "Team | None":
@@ -48,10 +46,9 @@ class Team:
         self.rank: int = distributed.get_rank()
         self.ranks: int = distributed.get_world_size()
         self._timeout_seconds = timeout_seconds
-        self._store = PrefixStore(
-            f"stillframe/{next(_teams)}", distributed.distributed_c10d._get_default_store()
+        self._call_roll(
+            PrefixStore("stillframe", distributed.distributed_c10d._get_default_store())
         )
-        self._call_roll()
         self._group: Any = distributed.ProcessGroupGloo(
             PrefixStore("gloo", self._store), self.rank, self.ranks, _GLOO_TIMEOUT
         )
@@ -80,18 +77,43 @@ class Team:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
         self._group = self._work = None
 
-    def _call_roll(self) -> None:
-        """Gloo would wait for a missing rank without naming it."""
+    def _call_roll(self, store: Any) -> None:
+        """Gloo would wait for a missing rank without naming it.
+
+        The store may hold the keys of a job before a restart. So each rank leaves a new address,
+        to which rank 0 sends a new prefix.
+        """
+        name = uuid.uuid4().hex
+        if self.rank > 0:
+            store.set(f"address/{self.rank}", name)
+            self._await(lambda: store.check([name]), lambda: "rank 0")
+            name = store.get(name).decode()
+        self._store = PrefixStore(name, store)
         self._store.set(f"0/{self.rank}", "")
-        if self._store.add("came", 1) == self.ranks:
+        missing = set(range(1, self.ranks))
+
+        def all_have_come() -> bool:
+            if self.rank > 0:
+                return bool(self._store.check(["all"]))
+            for rank in list(missing):
+                if self._store.check([f"0/{rank}"]):
+                    missing.remove(rank)
+                elif store.check([f"address/{rank}"]):
+                    store.set(store.get(f"address/{rank}").decode(), name)
+            return not missing
+
+        self._await(all_have_come, lambda: self._absent(0))
+        if self.rank == 0:
             self._store.set("all", "")
+
+    def _await(self, condition: Callable[[], bool], absent: Callable[[], str]) -> None:
         since = time.monotonic()
-        while not self._store.check(["all"]):
+        while not condition():
             waited = time.monotonic() - since
             if waited > self._timeout_seconds:
                 raise RanksError(
-                    f"{self._absent(0)} made no Checkpointer within {self._timeout_seconds} s. "
-                    "Make it on every rank, or pass distributed=False for one rank's own"
+                    f"{absent()} made no Checkpointer within {self._timeout_seconds} s. Make it "
+                    "on every rank, or pass distributed=False for one rank's own"
                 )
             time.sleep(min(0.001 + waited / 10, 0.5))
 

@@ -98,6 +98,14 @@ static void describe(FILE *out, const struct sf_run_options *options,
             fputs("failed before any checkpointer's first step", out);
         fputs(". Mend what the job reports above, and run it again", out);
         break;
+    case SF_RUN_SUPERSEDED:
+        fputs("giving up: another job has taken over the run", out);
+        break;
+    case SF_RUN_NOTHING_DURABLE:
+        fputs(
+            "giving up: the store keeps refusing the job's snapshots. Mend what is reported above",
+            out);
+        break;
     case SF_RUN_STOPPING:
         fprintf(out, "got %s; waiting for the job to end", sf_signal_name(event->signal).text);
         break;
@@ -171,6 +179,10 @@ static json_t *event_json(const struct sf_run_event *event)
         return json_pack("{ss ss}", "event", "gave_up", "reason", "max_restarts");
     case SF_RUN_NO_PROGRESS:
         return json_pack("{ss ss}", "event", "gave_up", "reason", "no_progress");
+    case SF_RUN_SUPERSEDED:
+        return json_pack("{ss ss}", "event", "gave_up", "reason", "superseded");
+    case SF_RUN_NOTHING_DURABLE:
+        return json_pack("{ss ss}", "event", "gave_up", "reason", "store");
     case SF_RUN_STOPPING:
         return json_pack("{ss ss}", "event", "stopping", "signal", signal.text);
     case SF_RUN_STOPPED:

@@ -15,6 +15,7 @@ struct sf_seats_view sf_seats_look(const struct sf_board *board)
         int stopped_by = seat->stopped_by;
         view.beats += seat->beats;
         view.waiting |= held && seat->waiting > 0;
+        view.superseded |= seat->superseded;
         view.training |= held && seat->beats > 0;
         /* A checkpointer clears its pid before it lets go, hence the second look at that. */
         if (sf_signal_preempts(stopped_by))

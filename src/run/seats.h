@@ -15,6 +15,7 @@ struct sf_seats_view {
     uint64_t beats;      /* of all seats */
     bool training;       /* a checkpointer that has stepped is open and alive */
     bool waiting;        /* one waits for its store, which has time limits of its own */
+    bool superseded;     /* one has found that a later job has its run */
     int stopped_by;      /* the signal for which one has saved, or 0 */
     struct sf_rank dead; /* one that died without closing */
 };

@@ -21,6 +21,8 @@
 #define SETTLE_SECONDS 0.25
 /* For other machines' parts, once this one's are written. */
 #define FLUSH_SECONDS 60.0
+#define FLUSH_BEFORE_RESTART_SECONDS 15.0
+enum { MAX_FAILED_FLUSHES = 3 };
 
 struct trial {
     struct sf_ending ending;
@@ -39,7 +41,9 @@ struct supervisor {
     struct sf_hang_watch watch;
     struct trial trial;
     uint64_t restarts;
-    int stop_signal; /* once it is set, nothing is restarted */
+    bool flush_failed;
+    unsigned failed_flushes; /* in a row, each before a restart */
+    int stop_signal;         /* once it is set, nothing is restarted */
 };
 
 static void report(const struct supervisor *self, struct sf_run_event event)
@@ -175,6 +179,25 @@ static sf_status end_try(struct supervisor *self)
     return SF_OK;
 }
 
+static void note_flush(void *context, const struct sf_flushed *flushed)
+{
+    struct supervisor *self = context;
+    self->flush_failed |= flushed->status != SF_OK;
+    report(self, (struct sf_run_event){SF_RUN_FLUSHED, .flushed = flushed});
+}
+
+/*
+ * The next try may resume past a snapshot that was owed to the store, and would never write it.
+ * Returns false if the store keeps refusing: a job that lives on in memory alone is at risk.
+ */
+static bool finish_writing(struct supervisor *self)
+{
+    self->flush_failed = false;
+    sf_board_flush(&self->board, SF_FLUSH_OWED, FLUSH_BEFORE_RESTART_SECONDS, note_flush, self);
+    self->failed_flushes = self->flush_failed ? self->failed_flushes + 1 : 0;
+    return self->failed_flushes < MAX_FAILED_FLUSHES;
+}
+
 /* Tells why the try ended, unless it is no failure. Returns whether to restart. */
 static bool plan_restart(struct supervisor *self)
 {
@@ -191,6 +214,11 @@ static bool plan_restart(struct supervisor *self)
     if (self->stop_signal)
         return false;
 
+    /* A restart would take the run back from the job that has it now. */
+    if (sf_seats_look(&self->board).superseded) {
+        report(self, (struct sf_run_event){.kind = SF_RUN_SUPERSEDED});
+        return false;
+    }
     double delay;
     sf_ledger_note_failure(&self->ledger, self->board.header->seats);
     if (self->restarts >= self->options->max_restarts) {
@@ -201,6 +229,10 @@ static bool plan_restart(struct supervisor *self)
         report(self,
                (struct sf_run_event){SF_RUN_NO_PROGRESS, .step = sf_ledger_best(&self->ledger),
                                      .vain_tries = self->ledger.vain_tries});
+        return false;
+    }
+    if (!finish_writing(self)) {
+        report(self, (struct sf_run_event){.kind = SF_RUN_NOTHING_DURABLE});
         return false;
     }
     self->restarts++;
@@ -242,11 +274,6 @@ static sf_status run_tries(struct supervisor *self, int *exit_status)
     return SF_OK;
 }
 
-static void report_flush(void *context, const struct sf_flushed *flushed)
-{
-    report(context, (struct sf_run_event){SF_RUN_FLUSHED, .flushed = flushed});
-}
-
 sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
 {
     struct supervisor self = {.options = options};
@@ -258,8 +285,10 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
     sf_status status = sf_supervised_open(&self.job, SF_BOARD_VARIABLE);
     if (status == SF_OK)
         status = run_tries(&self, exit_status);
-    if (status == SF_OK && *exit_status != 0)
-        sf_board_flush(&self.board, FLUSH_SECONDS, report_flush, &self);
+    if (status == SF_OK && *exit_status != 0 && !sf_seats_look(&self.board).superseded) {
+        sf_board_flush(&self.board, SF_FLUSH_OWED, FLUSH_SECONDS, note_flush, &self);
+        sf_board_flush(&self.board, SF_FLUSH_NEWEST, FLUSH_SECONDS, note_flush, &self);
+    }
     sf_supervised_close(&self.job);
     sf_board_close(&self.board);
     return status;

@@ -89,13 +89,20 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     self->keeper.attempt = &writer->attempt;
     self->keeper.restless = &writer->restless;
     self->keeper.meta = writer->meta;
+    bool looks = options->start != SF_START_APPEND && writer->attempt.rank == 0;
+    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
+                         looks ? sf_attempt_look(&writer->attempt) : SF_OK));
     return sf_writer_start(writer);
 }
 
 static void free_checkpointer(struct sf_checkpointer *self)
 {
     sf_capture_close(self->capture);
-    sf_keeper_close(&self->keeper, self->writer.durable);
+    /* A run that ends on a step may be unwinding from a crash, and then restores faster from
+     * memory. */
+    sf_keeper_close(&self->keeper, self->decision.reason == SF_FOR_SAVE ? self->writer.durable
+                                                                        : (struct sf_id){0});
+    sf_attempt_free(&self->writer.attempt);
     sf_volume_close(self->volume);
     sf_order_free(self->spent);
     sf_replicas_free(&self->replicas);

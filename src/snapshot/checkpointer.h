@@ -36,8 +36,8 @@ struct sf_checkpointer {
 
     _Atomic(struct sf_order *) spent; /* or NULL */
     struct sf_decision decision;
-    bool saved_since_round; /* so the ranks' latest mood is out of date */
-    bool due;               /* sf_due() has asked for that decision's snapshot */
+    bool mood_is_stale; /* the round under way does not know that the store is busy */
+    bool due;           /* sf_due() has asked for that decision's snapshot */
     double due_at;
 
     atomic_int stop_asked;

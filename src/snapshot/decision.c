@@ -26,13 +26,13 @@ static void act_on(struct sf_checkpointer *self, const uint64_t *mood)
 {
     struct sf_decision *decision = &self->decision;
     const struct sf_schedule *schedule = &self->schedule;
-    bool busy = mood[BUSY] || self->saved_since_round;
+    bool busy = mood[BUSY] || self->mood_is_stale;
     decision->stop_signal = (int)mood[STOP];
     decision->reason = mood[STOP] ? SF_FOR_SAVE : SF_FOR_STEP;
     decision->durable = mood[STOP] || (mood[RETAKE] && !busy) ||
                         sf_schedule_due(schedule, decision->step, busy || mood[EARLY]);
-    decision->in_memory =
-        !mood[NO_MEMORY] && sf_schedule_due_in_memory(schedule, decision->step, mood[MEMORY_EARLY]);
+    decision->in_memory = !mood[NO_MEMORY] && !(busy && self->id.attempt == 0) &&
+                          sf_schedule_due_in_memory(schedule, decision->step, mood[MEMORY_EARLY]);
     decision->compare = mood[STOP] || mood[COMPARE];
 }
 
@@ -48,7 +48,7 @@ static sf_status decide_together(struct sf_checkpointer *self)
         SF_TRY(sf_ranks_max(&self->ranks, round, mood));
     }
     act_on(self, mood);
-    self->saved_since_round = false;
+    self->mood_is_stale = false;
 
     /* As it will be once this step's snapshot is taken. */
     bool taking = decision->durable || decision->in_memory;
@@ -68,7 +68,7 @@ sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason r
     if (reason == SF_FOR_SAVE) {
         /* A save cannot be retaken, so it trusts nothing that was found earlier. */
         decision->durable = decision->compare = true;
-        self->saved_since_round = several;
+        self->mood_is_stale = several;
     } else if (step != self->schedule.last_step && several) {
         SF_TRY(decide_together(self));
     } else if (step != self->schedule.last_step) {

@@ -42,6 +42,7 @@ static sf_status publish(struct sf_keeper *keeper, struct sf_order *order,
     image->id = order->id;
     image->rank = keeper->seat->rank;
     image->ranks = keeper->ranks;
+    image->owed = order->durable;
     struct sf_view view = sf_view_to_fill(image);
     SF_TRY(add_data(image, &view.volume, order));
     SF_TRY(sf_manifest_write(&view.volume, manifest, order->id, image->rank, receipt));
@@ -117,8 +118,10 @@ static void *run(void *context)
 
 void sf_keeper_submit(struct sf_keeper *keeper, struct sf_order *order)
 {
-    if (order->durable)
+    if (order->durable) {
         keeper->for_writer = keeper->filling;
+        keeper->seat->writing = true;
+    }
     sf_lock(&keeper->monitor);
     keeper->order = order;
     sf_notify(&keeper->monitor);
@@ -205,13 +208,6 @@ static sf_status move_in(struct sf_keeper *keeper, size_t slot_bytes)
     return status;
 }
 
-static void free_room(struct sf_keeper *keeper)
-{
-    sf_board_free_range(&keeper->board, sf_room_offset(keeper->seat_number), SF_ROOM_BYTES);
-    keeper->seat->slot_bytes = 0;
-    keeper->seat->room_bytes = 0;
-}
-
 static void move_out(struct sf_keeper *keeper)
 {
     struct sf_staging *staging = sf_capture_staging(keeper->capture);
@@ -221,8 +217,8 @@ static void move_out(struct sf_keeper *keeper)
         sf_unlock(staging->monitor);
     }
     keeper->image_count = 0;
-    if (keeper->seat && keeper->seat->slot_bytes > 0)
-        free_room(keeper);
+    if (keeper->seat)
+        sf_board_free_room(&keeper->board, keeper->seat_number);
 }
 
 static sf_status make_room(struct sf_keeper *keeper, const struct sf_plan *plan)
@@ -243,8 +239,9 @@ static sf_status make_room(struct sf_keeper *keeper, const struct sf_plan *plan)
     struct sf_staging *staging = sf_capture_staging(keeper->capture);
     sf_lock(staging->monitor);
     staging->room.images = images;
+    sf_status status = sf_error_raise(&staging->shortage);
     sf_unlock(staging->monitor);
-    return SF_OK;
+    return status;
 }
 
 /* Of earlier attempts' images, only the one that this job resumed from is in its history. */
@@ -252,7 +249,9 @@ static sf_status drop_abandoned(struct sf_keeper *keeper)
 {
     const struct sf_origin *origin = &keeper->attempt->origin;
     for (struct sf_kept *kept = keeper->images; kept < keeper->images + SF_IMAGES; kept++)
-        if (kept->whole && kept->image.id.attempt != keeper->own_attempt &&
+        if (kept->whole &&
+            (kept->image.id.attempt != keeper->own.attempt ||
+             kept->image.id.nonce != keeper->own.nonce) &&
             !(origin->resumed && sf_id_order(kept->image.id, origin->id) == 0))
             SF_TRY(drop(keeper, kept));
     return SF_OK;
@@ -275,7 +274,7 @@ static bool is_older(const struct sf_kept *kept, const struct sf_kept *other)
     return !other || sf_id_order(kept->image.id, other->image.id) < 0;
 }
 
-/* Never the newest whole image, nor the one that the writer reads. */
+/* Never the newest whole image, nor the one that the store has yet to get. */
 static struct sf_kept *choose_victim(struct sf_keeper *keeper, bool writing)
 {
     struct sf_kept *newest = NULL, *oldest = NULL, *empty = NULL;
@@ -297,11 +296,11 @@ static struct sf_kept *choose_victim(struct sf_keeper *keeper, bool writing)
 
 bool sf_keeper_admit(struct sf_keeper *keeper, struct sf_order *order, bool writing)
 {
-    keeper->own_attempt = order->id.attempt;
+    keeper->own = order->id;
     if (!sf_keeper_settle(keeper, &order->plan, writing))
         return false;
-    keeper->seat->attempt = order->id.attempt;
-    struct sf_kept *victim = choose_victim(keeper, writing);
+    struct sf_kept *victim =
+        choose_victim(keeper, writing || (keeper->seat->writing && !order->durable));
     if (!victim)
         return false;
     if (drop(keeper, victim) != SF_OK) {
@@ -320,7 +319,8 @@ static sf_status take_seat(struct sf_keeper *keeper, const char *location,
     SF_TRY(sf_board_open(&keeper->board));
     if (!keeper->board.header)
         return SF_OK;
-    SF_TRY(sf_board_sit(&keeper->board, location, team->rank, &keeper->seat_number));
+    SF_TRY(sf_board_sit(&keeper->board, location, team->rank, &keeper->seat_number,
+                        &keeper->restarted));
     keeper->seat = &keeper->board.header->seats[keeper->seat_number];
     keeper->seat->copies = (uint32_t)options->copies;
     keeper->ranks = team->ranks;
@@ -362,8 +362,7 @@ void sf_keeper_close(struct sf_keeper *keeper, struct sf_id durable)
     }
     if (keeper->seat) {
         if (!needed)
-            free_room(keeper);
-        keeper->seat->used = needed;
+            sf_board_free_room(&keeper->board, keeper->seat_number);
         keeper->seat->pid = 0;
     }
     sf_board_close(&keeper->board);

@@ -23,7 +23,9 @@ struct sf_keeper {
     struct sf_board board;
     struct sf_seat *seat; /* NULL if the job has no supervisor */
     size_t seat_number;
-    uint32_t ranks, own_attempt;
+    bool restarted; /* an earlier start of the job had this seat */
+    uint32_t ranks;
+    struct sf_id own; /* of this job's attempt */
     uint64_t budget_bytes;
 
     /* The thread's while it has an order, and else the caller's. */

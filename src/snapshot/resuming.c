@@ -1,17 +1,21 @@
 /* Continuing a run from one of its snapshots. */
+#include "base/log.h"
 #include "snapshot/checkpointer.h"
 #include "snapshot/match.h"
 #include "snapshot/reader.h"
 #include "store/tensor.h"
 
-sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *selector,
-                           sf_reader **reader)
+static const struct sf_round restoring = {SF_CALL_RESTORE, 0};
+
+static sf_status catch_up(struct sf_checkpointer *self)
 {
-    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_RESTORE, 0},
-                         sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER)));
-    bool named = selector && (selector->step >= 0 || selector->tag);
-    if (self->start == SF_START_FRESH && !named)
-        return sf_fail(SF_EMPTY, "the run starts over");
+    SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
+    return self->writer.attempt.rank == 0 ? sf_attempt_look(&self->writer.attempt) : SF_OK;
+}
+
+static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selector *selector,
+                             sf_reader **reader)
+{
     struct sf_keeper *keeper = &self->keeper;
     return sf_reader_open_with(
         self->volume->location, selector,
@@ -21,6 +25,37 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
                                    .spare_limit = self->spare_limit,
                                    .allow_non_finite = self->allow_non_finite},
         reader);
+}
+
+/* A job that `stillframe run` restarts has started over once, and now goes on from its own. */
+static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
+{
+    const struct sf_keeper *keeper = &self->keeper;
+    uint64_t since[SF_ROUND_VALUES] = {keeper->restarted ? keeper->seat->fresh_attempt : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, restoring, since));
+    sf_reader *reader = NULL;
+    if (since[0] > 0)
+        SF_TRY(open_reader(self, NULL, &reader));
+    if (reader && reader->info.attempt >= since[0]) {
+        *opened = reader;
+        return SF_OK;
+    }
+    sf_reader_close(reader);
+    return sf_fail(SF_EMPTY, "the run starts over");
+}
+
+sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *selector,
+                           sf_reader **reader)
+{
+    SF_TRY(sf_ranks_vote(&self->ranks, restoring, catch_up(self)));
+    bool named = selector && (selector->step >= 0 || selector->tag);
+    const struct sf_seat *seat = self->keeper.seat;
+    if (named && self->keeper.restarted && seat->attempt > 0 && seat->resumed_step < 0)
+        sf_warn(
+            "this job was restarted, and its first restore() names a step or a tag. To keep its "
+            "progress, name none");
+    return self->start == SF_START_FRESH && !named ? start_over(self, reader)
+                                                   : open_reader(self, selector, reader);
 }
 
 sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
@@ -35,7 +70,7 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
         self->start = SF_START_RESUME;
     }
     self->id = writer->attempt.last = (struct sf_id){0};
-    self->keeper.own_attempt = 0;
+    self->keeper.own = self->id;
     writer->attempt.follow_newest = false;
     sf_lock(&writer->monitor);
     writer->dropped_step = writer->stats.durable_step = -1;

@@ -6,6 +6,7 @@
 
 /* Every rank opens each sharer's segment to restore, so their number is bounded. */
 enum { MAX_SHARERS = 64 };
+#define NO_WAIT_SECONDS 0.0001
 #define LOOK_SECONDS 0.1
 #define PATIENCE_SECONDS 60.0
 
@@ -92,21 +93,57 @@ static void show_progress(struct sf_seat *seat, int64_t step)
     }
 }
 
+/* Also returns the failure of the snapshot before. */
 static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
 {
     const struct sf_decision *decision = &self->decision;
     double since = sf_now_seconds();
-    sf_status status = sf_writer_wait(&self->writer, SF_UNTIL_DURABLE, 0);
-    if (status != SF_PENDING)
-        SF_TRY(status);
-    if (!decision->durable && !decision->in_memory)
+    sf_status status = SF_OK;
+    if (decision->durable)
+        status = sf_wait(self, SF_UNTIL_DURABLE, timeout_ms);
+    else if (decision->in_memory && !sf_keeper_wait(&self->keeper, timeout_ms))
+        status = SF_PENDING;
+    else if ((status = sf_writer_wait(&self->writer, SF_UNTIL_DURABLE, 0)) == SF_PENDING)
+        status = SF_OK;
+    double waited = sf_now_seconds() - since;
+    if (waited > NO_WAIT_SECONDS && (decision->durable || decision->in_memory))
+        charge(self, 0, waited);
+    return status;
+}
+
+static bool may_skip(const struct sf_checkpointer *self)
+{
+    const struct sf_decision *decision = &self->decision;
+    return !decision->durable ||
+           (decision->reason == SF_FOR_STEP && self->schedule.every == SF_AUTO &&
+            !sf_schedule_keeps(&self->schedule, decision->step));
+}
+
+/* Other ranks and the supervisor must know the attempt, so it cannot be left to the writer. */
+static sf_status begin_if_first(struct sf_checkpointer *self)
+{
+    struct sf_decision *decision = &self->decision;
+    struct sf_seat *seat = self->keeper.seat;
+    if (self->id.attempt > 0 || !(seat || sf_ranks_are_several(&self->ranks)))
         return SF_OK;
-    if ((status == SF_OK || !decision->durable) && sf_keeper_wait(&self->keeper, 0))
+    double since = sf_now_seconds();
+    sf_status status = begin_attempt(self);
+    if (status == SF_UNREACHABLE && may_skip(self) &&
+        sf_writer_do_without(&self->writer, decision->step, decision->durable, since)) {
+        decision->durable = decision->in_memory = false;
+        self->mood_is_stale = sf_ranks_are_several(&self->ranks);
         return SF_OK;
-    status = decision->durable ? sf_wait(self, SF_UNTIL_DURABLE, timeout_ms)
-             : sf_keeper_wait(&self->keeper, timeout_ms) ? SF_OK
-                                                         : SF_PENDING;
-    charge(self, 0, sf_now_seconds() - since);
+    }
+    if (seat && status == SF_OK) {
+        seat->attempt = self->id.attempt;
+        if (self->start == SF_START_FRESH)
+            seat->fresh_attempt = self->id.attempt;
+    }
+    if (seat)
+        seat->superseded |= status == SF_SUPERSEDED;
+    if (status != SF_OK)
+        sf_error_prefix("cannot save step %" PRId64 " to %s", decision->step,
+                        self->volume->location);
     return status;
 }
 
@@ -125,17 +162,19 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
     show_progress(self->keeper.seat, step);
     if (!decision->made || decision->step != step || decision->asked != reason)
         SF_TRY(sf_decide(self, step, reason));
-    SF_TRY(await_turn(self, timeout_ms));
-    if (!decision->durable && !decision->in_memory) {
-        self->schedule.last_step = step;
-        return SF_OK;
-    }
-    if (self->id.attempt == 0 &&
-        (sf_ranks_are_several(&self->ranks) || sf_keeper_is_on(&self->keeper)))
-        SF_TRY(begin_attempt(self));
-    *due = self->due = true;
+    sf_status status = await_turn(self, timeout_ms);
+    /* Ranks learn of a failure at different steps, and must all take what they have agreed on. */
+    if (status == SF_PENDING || status == SF_SUPERSEDED ||
+        (status != SF_OK && !sf_ranks_are_several(&self->ranks)))
+        return status;
+    if (status == SF_OK && (decision->durable || decision->in_memory))
+        SF_TRY(begin_if_first(self));
+    *due = self->due =
+        (decision->durable || decision->in_memory) && (status == SF_OK || self->id.attempt > 0);
     self->due_at = sf_now_seconds();
-    return SF_OK;
+    if (!self->due)
+        self->schedule.last_step = step;
+    return status;
 }
 
 bool sf_due_is_durable(const sf_checkpointer *self)
@@ -209,8 +248,7 @@ static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state 
     order->spent = &self->spent;
     order->durable = decision->durable;
     order->may_retake = decision->reason == SF_FOR_STEP;
-    order->may_skip = order->may_retake && self->schedule.every == SF_AUTO &&
-                      !sf_schedule_keeps(&self->schedule, decision->step);
+    order->may_skip = may_skip(self);
     SF_TRY(plan_order(self, state, &order->plan));
     SF_TRY(sf_check_tag(tag));
     order->plan.before_training = decision->step == self->first_step;
@@ -290,12 +328,20 @@ sf_status sf_prepare(sf_checkpointer *self, const struct sf_state *state)
     return status;
 }
 
+static sf_status take_if_due(sf_checkpointer *self, int64_t step, enum sf_reason reason,
+                             const struct sf_state *state, const char *tag, bool *due)
+{
+    struct sf_error earlier = {0};
+    sf_error_keep(&earlier, sf_due(self, step, reason, SF_FOREVER, due));
+    if (*due)
+        sf_error_keep(&earlier, sf_take(self, state, tag));
+    return sf_error_raise(&earlier);
+}
+
 sf_status sf_step(sf_checkpointer *self, int64_t step, const struct sf_state *state, bool *taken)
 {
     bool due;
-    sf_status status = sf_due(self, step, SF_FOR_STEP, SF_FOREVER, &due);
-    if (status == SF_OK && due)
-        status = sf_take(self, state, NULL);
+    sf_status status = take_if_due(self, step, SF_FOR_STEP, state, NULL, &due);
     if (taken)
         *taken = status == SF_OK && due;
     return status;
@@ -305,8 +351,7 @@ sf_status sf_save(sf_checkpointer *self, int64_t step, const struct sf_state *st
                   const char *tag)
 {
     bool due;
-    SF_TRY(sf_due(self, step, SF_FOR_SAVE, SF_FOREVER, &due));
-    return sf_take(self, state, tag);
+    return take_if_due(self, step, SF_FOR_SAVE, state, tag, &due);
 }
 
 sf_status sf_fence(sf_checkpointer *self, const struct sf_streams *streams)

@@ -56,6 +56,7 @@ static sf_status aim_in_room(struct sf_staging *staging, size_t wanted, struct s
     }
     SF_TRY(number_slots(staging, sf_max(staging->room.images * wanted, held + wanted)));
     staging->wanted = staging->numbered_count - inherited;
+    staging->needed = held - inherited + wanted;
     if (pin_for)
         staging->pin_for = pin_for;
     return SF_OK;
@@ -112,31 +113,6 @@ void sf_staging_release(struct sf_staging *staging, const void *holder)
             let_go(staging, staging->numbered[i]);
 }
 
-/* An image needs all its slots at once, so here one that is lacking is a failure. */
-static sf_status grow_in_room(struct sf_staging *staging)
-{
-    struct sf_slot **next = staging->numbered;
-    while ((*next)->made || (*next)->holder)
-        next++;
-    struct sf_slot *slot = *next;
-    struct sf_device *pin_for = staging->pin_for;
-    slot->made = true;
-    staging->being_made++;
-    sf_unlock(staging->monitor);
-    sf_status status = sf_region_open_file(&slot->buffer, staging->slot_bytes, staging->room.fd,
-                                           slot->place, pin_for);
-    sf_lock(staging->monitor);
-    staging->being_made--;
-    slot->made = status == SF_OK;
-    if (status != SF_OK) {
-        staging->wanted = 0;
-        return status;
-    }
-    staging->count++;
-    sf_staging_give(staging, slot);
-    return SF_OK;
-}
-
 /* Staging never holds more than is left for everything else. One slot is always allowed. */
 static sf_status check_room(uint64_t held_bytes, size_t slot_bytes)
 {
@@ -145,6 +121,37 @@ static sf_status check_room(uint64_t held_bytes, size_t slot_bytes)
         return SF_OK;
     return sf_fail(SF_NO_MEMORY, "only %s of host memory is free, within the cgroup's limit",
                    sf_format_bytes(available).text);
+}
+
+/* An image needs all its slots at once. So only those of images to come can be done without. */
+static sf_status grow_in_room(struct sf_staging *staging)
+{
+    struct sf_slot **next = staging->numbered;
+    while ((*next)->made || (*next)->holder)
+        next++;
+    struct sf_slot *slot = *next;
+    struct sf_device *pin_for = staging->pin_for;
+    slot->made = true;
+    size_t before = staging->count + staging->being_made++;
+    bool needed = before < staging->needed;
+    sf_unlock(staging->monitor);
+    /* The budget was drawn up at the start, so this only catches what has changed since. */
+    sf_status status =
+        needed ? SF_OK : check_room(before * staging->slot_bytes / 2, staging->slot_bytes);
+    if (status == SF_OK)
+        status = sf_region_open_file(&slot->buffer, staging->slot_bytes, staging->room.fd,
+                                     slot->place, pin_for);
+    sf_lock(staging->monitor);
+    staging->being_made--;
+    slot->made = status == SF_OK;
+    if (status != SF_OK) {
+        sf_error_keep(&staging->shortage, status);
+        staging->wanted = needed ? 0 : staging->needed;
+        return needed ? status : SF_OK;
+    }
+    staging->count++;
+    sf_staging_give(staging, slot);
+    return SF_OK;
 }
 
 sf_status sf_staging_grow(struct sf_staging *staging)

@@ -37,6 +37,8 @@ struct sf_staging {
     struct sf_room room;
     struct sf_slot **numbered;
     size_t numbered_count, numbered_capacity;
+    size_t needed;            /* by the images that there are, and the one under way */
+    struct sf_error shortage; /* that kept it from making more than those */
 };
 
 /* Needs all slots to be free, or held. Outside a room, it drops those that no longer fit. */

@@ -200,6 +200,11 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
                 order->id.step, receipt.text);
     bool committed = outcome == SF_OK, dropped = status == SF_OK && !committed;
 
+    struct sf_seat *seat = writer->keeper->seat;
+    if (seat) {
+        seat->writing = status != SF_OK;
+        seat->superseded |= status == SF_SUPERSEDED;
+    }
     sf_lock(&writer->monitor);
     sf_error_keep(&writer->unreported, status);
     writer->dropped_step = dropped ? order->id.step : -1;
@@ -209,7 +214,8 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
     writer->stats.failed += status != SF_OK;
     if (committed) {
         writer->outage.since = 0;
-        writer->durable = order->id;
+        if (!*receipt.text)
+            writer->durable = order->id;
         writer->stats.committed++;
         writer->stats.durable_step = order->id.step;
         writer->stats.written_bytes += receipt.stored_bytes;
@@ -282,7 +288,6 @@ void sf_writer_stop(struct sf_writer *writer)
     sf_unlock(&writer->monitor);
     pthread_join(writer->thread, NULL);
     sf_monitor_destroy(&writer->monitor);
-    sf_attempt_free(&writer->attempt);
     sf_names_free(&writer->restless);
 }
 
@@ -292,6 +297,20 @@ void sf_writer_submit(struct sf_writer *writer, struct sf_order *order)
     writer->order = order;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
+}
+
+bool sf_writer_do_without(struct sf_writer *writer, int64_t step, bool durable, double called_at)
+{
+    if (!sf_outage_allows_drop(&writer->outage, writer->attempt.catalog.volume, step, called_at))
+        return false;
+    sf_lock(&writer->monitor);
+    writer->offline = true;
+    writer->dropped_step = durable ? step : -1;
+    writer->dropped_for = SF_UNREACHABLE;
+    writer->stats.dropped += durable;
+    sf_notify(&writer->monitor);
+    sf_unlock(&writer->monitor);
+    return true;
 }
 
 static bool reached(const struct sf_writer *writer, enum sf_until until)

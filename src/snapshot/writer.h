@@ -28,7 +28,7 @@ struct sf_writer {
     struct sf_error unreported;
     int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
     sf_status dropped_for;
-    struct sf_id durable;
+    struct sf_id durable; /* the newest healthy one */
     struct sf_stats stats;
 };
 
@@ -37,6 +37,12 @@ void sf_writer_stop(struct sf_writer *writer);
 
 /* Takes over a malloc'd order whose capture has started. The one before must be finished. */
 void sf_writer_submit(struct sf_writer *writer, struct sf_order *order);
+
+/*
+ * Drops a snapshot for which the caller found the server away, if the outage allows. The writer
+ * must be idle, and not offline already.
+ */
+bool sf_writer_do_without(struct sf_writer *writer, int64_t step, bool durable, double called_at);
 
 /* SF_PENDING at the timeout. A failure is returned once. */
 sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms);

@@ -25,14 +25,28 @@ sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit
     return SF_OK;
 }
 
-static sf_status take_number(struct sf_catalog *catalog, struct sf_id *id)
+sf_status sf_attempt_look(struct sf_attempt *attempt)
 {
+    SF_TRY(sf_catalog_refresh(&attempt->catalog));
+    attempt->watchful = true;
+    attempt->seen = attempt->catalog.highest_attempt;
+    return SF_OK;
+}
+
+static sf_status take_number(struct sf_attempt *attempt, struct sf_id *id)
+{
+    struct sf_catalog *catalog = &attempt->catalog;
     sf_status status = SF_EXISTS;
     for (int race = 0; status == SF_EXISTS && race < MAX_RACES; race++) {
         SF_TRY(sf_catalog_refresh(catalog));
         if (catalog->highest_attempt == UINT32_MAX)
             return sf_fail(SF_INVALID, "the run has used every attempt number. Use a new location");
-        id->attempt = catalog->highest_attempt + 1;
+        if (attempt->watchful && catalog->highest_attempt > attempt->seen)
+            return sf_fail(SF_SUPERSEDED,
+                           "another job has taken over this run since this one started (attempt "
+                           "%" PRIu32 "). Stop this job, or give it a location of its own",
+                           catalog->highest_attempt);
+        attempt->seen = id->attempt = catalog->highest_attempt + 1;
         status = sf_record_write(catalog->volume, sf_name_of(SF_KIND_ATTEMPT, *id).text, NULL, 0);
     }
     return status;
@@ -97,7 +111,7 @@ sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step)
 {
     struct sf_catalog *catalog = &attempt->catalog;
     struct sf_id id = {.nonce = (uint32_t)sf_random()};
-    SF_TRY(take_number(catalog, &id));
+    SF_TRY(take_number(attempt, &id));
     /* From here on an older job reports nothing, so this listing has all that it ever will. */
     SF_TRY(check_not_superseded(attempt, id.attempt));
 

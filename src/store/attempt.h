@@ -24,9 +24,15 @@ struct sf_attempt {
     bool follow_newest; /* take the origin from the store: the newest step that is no later */
     struct sf_id last;  /* attempt 0 until the first write */
     uint64_t run;
+    /* If `watchful`, an attempt past `seen` means that this job slept while its successor began. */
+    bool watchful;
+    uint32_t seen;
     uint32_t rank;   /* only rank 0 begins an attempt, commits and removes */
     bool unfinished; /* the last snapshot was not committed, and may have left files */
 };
+
+/* Notes which attempts there are now, as the job reads its run or starts over. */
+sf_status sf_attempt_look(struct sf_attempt *attempt);
 
 /* Takes the attempt's number from the store, and sets `last`. `step` is the first to be saved. */
 sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step);

@@ -189,14 +189,27 @@ sf_status sf_catalog_load_all(const struct sf_catalog *catalog)
     return SF_OK;
 }
 
-sf_status sf_catalog_newest(const struct sf_catalog *catalog, const struct sf_commit **commit)
+static sf_status find_newest(const struct sf_catalog *catalog, bool healthy,
+                             const struct sf_commit **commit)
 {
     *commit = NULL;
     for (size_t i = catalog->snapshot_count; i-- > 0 && !*commit;) {
         SF_TRY(sf_catalog_load(catalog, &catalog->snapshots[i]));
-        *commit = catalog->snapshots[i].commit;
+        const struct sf_commit *found = catalog->snapshots[i].commit;
+        *commit = found && healthy && found->diverged ? NULL : found;
     }
     return SF_OK;
+}
+
+sf_status sf_catalog_newest(const struct sf_catalog *catalog, const struct sf_commit **commit)
+{
+    return find_newest(catalog, false, commit);
+}
+
+sf_status sf_catalog_newest_healthy(const struct sf_catalog *catalog,
+                                    const struct sf_commit **commit)
+{
+    return find_newest(catalog, true, commit);
 }
 
 sf_status sf_catalog_check_for_losses(const struct sf_catalog *catalog)

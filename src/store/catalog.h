@@ -51,6 +51,10 @@ bool sf_catalog_has(const struct sf_catalog *catalog, const struct sf_name *name
 /* Loads commits, newest first, until one is readable. Sets NULL if none is. */
 sf_status sf_catalog_newest(const struct sf_catalog *catalog, const struct sf_commit **commit);
 
+/* The same, passing over those that have diverged. */
+sf_status sf_catalog_newest_healthy(const struct sf_catalog *catalog,
+                                    const struct sf_commit **commit);
+
 static inline bool sf_catalog_ever_committed(const struct sf_catalog *catalog)
 {
     return catalog->snapshot_count > 0 || catalog->marked_committed;

@@ -61,12 +61,13 @@ sf_status sf_board_create(struct sf_board *board, uint64_t memory_every)
 
 void sf_board_clear_progress(struct sf_board *board)
 {
+    board->header->starts++;
     for (size_t i = 0; i < SF_SEATS; i++) {
         struct sf_seat *seat = &board->header->seats[i];
         seat->pid = seat->stopped_by = seat->waiting = 0;
         seat->beats = 0;
         seat->step = seat->resumed_step = -1;
-        seat->from_memory = false;
+        seat->from_memory = seat->superseded = seat->writing = false;
     }
 }
 
@@ -123,66 +124,80 @@ bool sf_seats_share_run(const struct sf_seat *a, const struct sf_seat *b)
            strncmp(a->directory, b->directory, sizeof a->directory) == 0;
 }
 
-static bool take_own(struct sf_board *board, size_t number, const struct sf_seat *wanted)
+enum preference { OWN, NEW, EMPTY, PREFERENCES };
+
+static bool suits(const struct sf_seat *seat, const struct sf_seat *wanted, enum preference how)
 {
-    const struct sf_seat *seat = &board->header->seats[number];
-    return sf_seats_share_run(seat, wanted) && seat->rank == wanted->rank &&
-           set_lock(board, number, F_WRLCK);
+    return how == OWN   ? sf_seats_share_run(seat, wanted) && seat->rank == wanted->rank
+           : how == NEW ? !seat->used
+                        : seat->slot_bytes == 0;
 }
 
-static bool take_new(struct sf_board *board, size_t number, const struct sf_seat *wanted)
+static bool take(struct sf_board *board, size_t number, const struct sf_seat *wanted,
+                 enum preference how)
 {
     struct sf_seat *seat = &board->header->seats[number];
-    if (seat->used || !set_lock(board, number, F_WRLCK))
+    if (!suits(seat, wanted, how) || !set_lock(board, number, F_WRLCK))
         return false;
-    if (seat->used) {
+    if (!suits(seat, wanted, how)) {
         set_lock(board, number, F_UNLCK);
         return false;
     }
-    seat->rank = wanted->rank;
-    seat->attempt = seat->slot_bytes = 0;
-    seat->room_bytes = 0;
-    memcpy(seat->location, wanted->location, sizeof seat->location);
-    memcpy(seat->directory, wanted->directory, sizeof seat->directory);
-    seat->used = true;
+    if (how != OWN) {
+        seat->rank = wanted->rank;
+        seat->attempt = seat->fresh_attempt = 0;
+        seat->taken_at_start = board->header->starts;
+        memcpy(seat->location, wanted->location, sizeof seat->location);
+        memcpy(seat->directory, wanted->directory, sizeof seat->directory);
+        seat->used = true;
+    }
     return true;
 }
 
-sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *seat)
+sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *number,
+                       bool *restarted)
 {
     struct sf_seat wanted = {.used = true, .rank = rank};
     if (snprintf(wanted.location, sizeof wanted.location, "%s", location) >= PATH_MAX)
         return sf_fail(SF_INVALID, "the location is over %d bytes long. Shorten it", PATH_MAX);
     if (*location != '/' && !getcwd(wanted.directory, sizeof wanted.directory))
         return sf_fail_errno(errno, "cannot find the working directory");
-    for (size_t i = 0; i < 2 * (size_t)SF_SEATS; i++) {
-        *seat = i % SF_SEATS;
-        if ((i < SF_SEATS ? take_own : take_new)(board, *seat, &wanted)) {
-            board->header->seats[*seat].pid = getpid();
-            return SF_OK;
-        }
+    for (size_t i = 0; i < (size_t)PREFERENCES * SF_SEATS; i++) {
+        *number = i % SF_SEATS;
+        if (!take(board, *number, &wanted, (enum preference)(i / SF_SEATS)))
+            continue;
+        struct sf_seat *seat = &board->header->seats[*number];
+        /* A launcher that restarts its ranks by itself leaves a seat that was never closed. */
+        *restarted = seat->taken_at_start != board->header->starts || seat->pid != 0;
+        seat->taken_at_start = board->header->starts;
+        seat->step = -1;
+        seat->pid = getpid();
+        return SF_OK;
     }
     return sf_fail(SF_NO_MEMORY,
-                   "`stillframe run` serves at most %d checkpointers. End each with save() and "
-                   "close()",
+                   "`stillframe run` serves at most %d checkpointers at once. Close some",
                    SF_SEATS);
 }
 
-void sf_board_free_range(const struct sf_board *board, uint64_t offset, uint64_t size)
+void sf_board_free_room(const struct sf_board *board, size_t number)
 {
-    (void)fallocate(board->file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
-                    (off_t)size);
+    struct sf_seat *seat = &board->header->seats[number];
+    if (seat->slot_bytes > 0)
+        (void)fallocate(board->file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                        (off_t)sf_room_offset(number), (off_t)SF_ROOM_BYTES);
+    seat->slot_bytes = 0;
+    seat->room_bytes = 0;
 }
 
-void sf_board_clear_absent(struct sf_board *board, size_t seat)
+void sf_board_clear_absent(struct sf_board *board, size_t own)
 {
     struct sf_seat *seats = board->header->seats;
     for (size_t i = 0; i < SF_SEATS; i++) {
-        if (i == seat || !sf_seats_share_run(&seats[i], &seats[seat]) ||
-            !set_lock(board, i, F_WRLCK))
+        if (i == own || !seats[i].used || !set_lock(board, i, F_WRLCK))
             continue;
-        sf_board_free_range(board, sf_room_offset(i), SF_ROOM_BYTES);
-        seats[i].used = false;
+        if (sf_seats_share_run(&seats[i], &seats[own]) ||
+            (seats[i].pid == 0 && seats[i].taken_at_start == board->header->starts))
+            sf_board_free_room(board, i);
         set_lock(board, i, F_UNLCK);
     }
 }

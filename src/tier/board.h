@@ -27,16 +27,21 @@ struct sf_seat {
     _Atomic int64_t resumed_step; /* -1 until a restore has ended; 0 if there was nothing */
     _Atomic bool from_memory;     /* of that restore */
     _Atomic int32_t waiting;      /* calls that are waiting for the store */
+    _Atomic bool writing;         /* an image is meant for the store, and not yet there */
+    _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
-    uint32_t attempt;    /* the latest that this seat's jobs took */
-    uint32_t slot_bytes; /* 0 while its room is empty */
-    uint64_t room_bytes; /* about how much memory that holds */
+    uint32_t attempt;        /* the latest that this seat's jobs took */
+    uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
+    uint64_t taken_at_start; /* the header's `starts` when a job last took it */
+    uint32_t slot_bytes;     /* 0 while its room is empty */
+    uint64_t room_bytes;     /* about how much memory that holds */
     char location[PATH_MAX], directory[PATH_MAX];
 };
 
 struct sf_board_header {
     uint64_t token;
+    uint64_t starts;       /* of the job, so far */
     uint64_t memory_every; /* steps between memory snapshots; SF_AUTO; or 0 for none */
     struct sf_seat seats[SF_SEATS];
 };
@@ -62,14 +67,19 @@ bool sf_board_is_held(const struct sf_board *board, size_t seat);
 /* Leaves `header` NULL if the job has no supervisor. */
 sf_status sf_board_open(struct sf_board *board);
 
-/* Takes the seat that this rank of this location had before, or else a new one. */
-sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *seat);
+/*
+ * Takes the seat that this rank of this location had before, or else another. `restarted` says that
+ * an earlier start of the job had it last.
+ */
+sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *seat,
+                       bool *restarted);
 
-/* Frees the rooms of the location's other seats that nobody has. */
+/* Frees the rooms that the job has moved on from: its closed runs', and this run's former ranks'.
+ */
 void sf_board_clear_absent(struct sf_board *board, size_t seat);
 
-/* Gives a range of the file back to the system. */
-void sf_board_free_range(const struct sf_board *board, uint64_t offset, uint64_t size);
+/* Gives a room's memory back to the system. */
+void sf_board_free_room(const struct sf_board *board, size_t seat);
 
 void sf_board_close(struct sf_board *board);
 

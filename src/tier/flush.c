@@ -1,11 +1,13 @@
 #include "tier/flush.h"
 
+#include "base/log.h"
 #include "store/joint.h"
 #include "store/verify.h"
 #include "tier/usable.h"
 #include "volume/mirror/mirror.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 /* Machines cannot ask each other, and the newest image of one may be a step ahead of another's. */
@@ -13,6 +15,7 @@ enum { CANDIDATES = 2 };
 
 struct flush {
     struct sf_board *board;
+    enum sf_flush which;
     struct sf_attempt attempt; /* its catalog is the store's */
     struct sf_catalog usable[SF_SEATS];
     uint32_t ranks[SF_SEATS];
@@ -42,15 +45,22 @@ static sf_status list_seats(struct flush *self, const struct sf_seat *first)
     return SF_OK;
 }
 
-/* Newest first: those that every seat has, and that come after all that the store has. */
-static size_t find_candidates(const struct flush *self, struct sf_id *candidates)
+static const struct sf_image *image_of(const struct flush *self, struct sf_id id)
 {
-    const struct sf_catalog *store = &self->attempt.catalog;
+    return sf_view_find((struct sf_view *)self->usable[0].volume, id, self->ranks[0]);
+}
+
+/* Newest first: those that every seat has, and that come after the store's newest. */
+static size_t find_candidates(const struct flush *self, const struct sf_commit *newest,
+                              struct sf_id *candidates)
+{
     size_t count = 0;
     for (size_t i = self->usable[0].snapshot_count; i-- > 0 && count < CANDIDATES;) {
         struct sf_id id = self->usable[0].snapshots[i].id;
-        bool wanted = store->snapshot_count == 0 ||
-                      sf_id_order(id, store->snapshots[store->snapshot_count - 1].id) > 0;
+        struct sf_name name = {.kind = SF_KIND_COMMIT, .id = id};
+        bool wanted = (!newest || sf_id_order(id, newest->id) > 0) &&
+                      !sf_catalog_has(&self->attempt.catalog, &name, true) &&
+                      (self->which == SF_FLUSH_NEWEST || image_of(self, id)->owed);
         for (size_t seat = 1; wanted && seat < self->seat_count; seat++)
             wanted = commit_of(&self->usable[seat], id);
         if (wanted)
@@ -80,16 +90,11 @@ static sf_status write_parts(struct flush *self, struct sf_id id)
     return SF_OK;
 }
 
-static uint32_t job_size(const struct flush *self, struct sf_id id)
-{
-    return sf_view_find((struct sf_view *)self->usable[0].volume, id, self->ranks[0])->ranks;
-}
-
 static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
 {
     struct sf_volume *store = self->attempt.catalog.volume;
     struct sf_joint joint = {.attempt = &self->attempt,
-                             .ranks = job_size(self, id),
+                             .ranks = image_of(self, id)->ranks,
                              .timeout_seconds = self->timeout_seconds};
     struct sf_receipt receipt;
     SF_TRY(sf_receipt_read(self->usable[leader].volume, id, 0, &receipt));
@@ -102,12 +107,14 @@ static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
 static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
 {
     struct sf_id candidates[CANDIDATES];
-    size_t count = find_candidates(self, candidates);
+    const struct sf_commit *newest;
+    SF_TRY(sf_catalog_newest_healthy(&self->attempt.catalog, &newest));
+    size_t count = find_candidates(self, newest, candidates);
     if (count == 0)
         return SF_OK;
     flushed->step = candidates[0].step;
     SF_TRY(sf_attempt_check_standing(&self->attempt));
-    if (job_size(self, candidates[0]) == self->seat_count)
+    if (image_of(self, candidates[0])->ranks == self->seat_count)
         count = 1;
     for (size_t i = 0; i < count; i++)
         SF_TRY(write_parts(self, candidates[i]));
@@ -122,6 +129,16 @@ static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
         status = commit(self, leader, candidates[i]);
     }
     return status;
+}
+
+/* Known without the store, which a restart should not wait for in vain. */
+static bool may_owe(const struct sf_board *board, const struct sf_seat *first)
+{
+    bool owes = false;
+    for (size_t i = 0; i < SF_SEATS; i++)
+        owes |=
+            sf_seats_share_run(&board->header->seats[i], first) && board->header->seats[i].writing;
+    return owes;
 }
 
 static sf_status flush_run(struct flush *self, const struct sf_seat *seat,
@@ -143,15 +160,16 @@ static bool is_first_of_run(const struct sf_seat *seats, size_t number)
     return seats[number].used && seats[number].slot_bytes > 0;
 }
 
-void sf_board_flush(struct sf_board *board, double timeout_seconds,
+void sf_board_flush(struct sf_board *board, enum sf_flush which, double timeout_seconds,
                     void (*report)(void *context, const struct sf_flushed *flushed), void *context)
 {
     struct sf_seat *seats = board->header->seats;
+    int here = open(".", O_PATH | O_CLOEXEC);
     for (size_t i = 0; i < SF_SEATS; i++) {
-        if (!is_first_of_run(seats, i))
+        if (!is_first_of_run(seats, i) || (which == SF_FLUSH_OWED && !may_owe(board, &seats[i])))
             continue;
         seats[i].location[PATH_MAX - 1] = seats[i].directory[PATH_MAX - 1] = '\0';
-        struct flush self = {.board = board, .timeout_seconds = timeout_seconds};
+        struct flush self = {.board = board, .which = which, .timeout_seconds = timeout_seconds};
         struct sf_flushed flushed = {.location = seats[i].location, .step = -1};
         flushed.status = flush_run(&self, &seats[i], &flushed);
         if (flushed.status != SF_OK || flushed.step >= 0)
@@ -160,4 +178,9 @@ void sf_board_flush(struct sf_board *board, double timeout_seconds,
             sf_catalog_close(&self.usable[seat]);
         sf_catalog_close(&self.attempt.catalog);
     }
+    /* The job is started again from here. */
+    if (here >= 0 && fchdir(here) != 0)
+        sf_warn("cannot return to the directory that the job was started in");
+    if (here >= 0)
+        close(here);
 }

@@ -1,4 +1,4 @@
-/* Making the memory tier's newest snapshots durable, once their job has ended for good. */
+/* Making the memory tier's snapshots durable, while no process of their job is left. */
 #ifndef SF_TIER_FLUSH_H
 #define SF_TIER_FLUSH_H
 
@@ -11,8 +11,13 @@ struct sf_flushed {
     bool whole; /* or else only this machine's ranks are written, and rank 0's will commit */
 };
 
-/* Reports on each run that has something newer in memory than in its store. */
-void sf_board_flush(struct sf_board *board, double timeout_seconds,
+enum sf_flush {
+    SF_FLUSH_OWED, /* what the job was writing when it ended */
+    SF_FLUSH_NEWEST
+};
+
+/* Reports on each run that has such a snapshot in memory, newer than those in its store. */
+void sf_board_flush(struct sf_board *board, enum sf_flush which, double timeout_seconds,
                     void (*report)(void *context, const struct sf_flushed *flushed), void *context);
 
 #endif

@@ -87,6 +87,7 @@ sf_status sf_image_publish(struct sf_image *image)
     sf_put_text(&out, sf_name_of(SF_KIND_COMMIT, image->id).text);
     sf_put_u32(&out, image->rank);
     sf_put_u32(&out, image->ranks);
+    sf_put_u32(&out, image->owed);
     for (size_t i = 0; i < SF_IMAGE_FILES; i++)
         sf_put_u64(&out, image->file_bytes[i]);
     sf_put_u64(&out, image->stretch_count);
@@ -114,6 +115,7 @@ static sf_status decode(struct sf_image *image, struct sf_decoder in)
     image->id = name.id;
     image->rank = sf_get_u32(&in);
     image->ranks = sf_get_u32(&in);
+    image->owed = sf_get_u32(&in);
     for (size_t i = 0; i < SF_IMAGE_FILES; i++)
         image->file_bytes[i] = sf_get_u64(&in);
     uint64_t room = sf_room_offset(image->seat);

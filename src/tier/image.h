@@ -32,6 +32,7 @@ struct sf_image {
     uint64_t start, used_bytes; /* of the description */
     struct sf_id id;
     uint32_t rank, ranks;
+    bool owed; /* it was on its way to the store as well */
     uint64_t file_bytes[SF_IMAGE_FILES];
     struct sf_stretch *stretches;
     size_t stretch_count, stretch_capacity;

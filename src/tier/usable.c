@@ -14,7 +14,7 @@ sf_status sf_list_usable(const struct sf_board *board, size_t seat, uint32_t ran
     *usable = (struct sf_catalog){0};
     struct sf_view *view;
     const struct sf_commit *newest;
-    SF_TRY(sf_catalog_newest(store, &newest));
+    SF_TRY(sf_catalog_newest_healthy(store, &newest));
     SF_TRY(sf_view_open(board, seat, &view));
     usable->volume = &view->volume;
     SF_TRY(sf_catalog_refresh(usable));

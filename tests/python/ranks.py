@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import torch
+import torch._dynamo  # or each rank would, at its first optimizer step
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh

@@ -1,6 +1,7 @@
 """Several real ranks of torch.distributed, saving to one location."""
 
 import os
+import resource
 import signal
 import time
 
@@ -8,8 +9,9 @@ import pytest
 import stillframe
 import torch
 import torch.distributed as dist
-from helpers import assert_same, flip_bit, steps_in, stillframe_command
+from helpers import assert_same, copy_of, flip_bit, steps_in, stillframe_command
 from ranks import RankJob, on_ranks
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 
 def train_and_save(location, kind, **options):
@@ -235,3 +237,86 @@ def test_ranks_prune_as_one_and_leave_only_the_newest_verdict(location, serve):
         assert on_ranks(4, lambda rank, where=where: main(rank, where)) == [12] * 4
         assert steps_in(where) == [12]
     assert len(list(location.glob("step-*"))) == 4 * 2 + 2
+
+
+def test_ranks_stay_in_step_after_a_failure_that_they_catch(location):
+    def main(rank):
+        failures, limits = [], resource.getrlimit(resource.RLIMIT_FSIZE)
+        state = {"w": torch.zeros(2**20)}
+        with stillframe.Checkpointer(location, state, every=2, timeout_seconds=20) as ckpt:
+            for step in range(1, 11):
+                if (rank, step) == (1, 4):
+                    ckpt.wait()
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+                if (rank, step) == (1, 5):
+                    time.sleep(0.5)
+                    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+                try:
+                    # Rank 0 hears of the failure only at a step that is due.
+                    ckpt.step(step)
+                except stillframe.Error as error:
+                    failures.append(str(error))
+        return failures
+
+    for failures in on_ranks(2, main):
+        assert len(failures) == 1 and "cannot save step 4" in failures[0]
+    assert steps_in(location) == [6, 8, 10]
+
+
+def test_ranks_train_on_if_the_server_is_away_at_the_first_snapshot(serve, monkeypatch):
+    monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
+    server = serve()
+
+    def main(rank):
+        with stillframe.Checkpointer(server.url(), {"w": torch.zeros(9)}) as ckpt:
+            ckpt.restore()
+            dist.barrier()
+            rank or os.kill(server.process.pid, signal.SIGSTOP)
+            taken = [ckpt.step(step) for step in (1, 2, 3)]
+            rank or os.kill(server.process.pid, signal.SIGCONT)
+            step = next(n for n in range(4, 9999) if time.sleep(0.01) or ckpt.step(n))
+        return taken, step
+
+    first, second = on_ranks(2, main)
+    assert first == second == ([False] * 3, steps_in(server.url())[0])
+
+
+class RowOptimizer(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            rows = weight.grad.square().sum(1)
+            self.state[weight]["rows"] = rows + self.state[weight].get("rows", 0)
+
+
+def test_optimizer_state_of_another_shape_is_sharded_again(location):
+    def main(rank, steps):
+        job = RankJob("fsdp")
+        job.optim = RowOptimizer([job.model[0].weight])
+        with stillframe.Checkpointer(location, {"optim": job.optim}) as ckpt:
+            done = ckpt.restore()
+            rows = job.train(steps).optim.state[job.model[0].weight]["rows"]
+            ckpt.save(done + 1)
+        job.train()
+        return rows.full_tensor()
+
+    assert_same(on_ranks(3, lambda rank: main(rank, 2))[0], on_ranks(2, lambda r: main(r, 0))[1])
+
+
+def test_zero_is_refused_with_a_remedy_that_works(location):
+    def main(rank, first):
+        job = RankJob("ddp", seed=first)
+        job.optim = ZeroRedundancyOptimizer(job.model.parameters(), torch.optim.AdamW, lr=first)
+        with pytest.raises(stillframe.UsageError, match=r"its \.optim and its \.param_groups"):
+            stillframe.Checkpointer(location, {"optim": job.optim})
+        state = {"model": job.model, "optim": job.optim.optim, "groups": job.optim.param_groups}
+        with stillframe.Checkpointer(location, state) as ckpt:
+            if not ckpt.restore():
+                job.train(2)
+                ckpt.save(2)
+        return copy_of(job.train(2).model)
+
+    assert_same(on_ranks(2, lambda rank: main(rank, 1)), on_ranks(2, lambda rank: main(rank, 2)))

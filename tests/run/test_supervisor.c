@@ -14,7 +14,7 @@ static struct sf_seat *sit(uint32_t rank)
     static struct sf_board boards[2];
     size_t number;
     if (sf_board_open(&boards[rank]) != SF_OK ||
-        sf_board_sit(&boards[rank], "/run", rank, &number) != SF_OK)
+        sf_board_sit(&boards[rank], "/run", rank, &number, &(bool){0}) != SF_OK)
         _exit(99);
     struct sf_seat *seat = &boards[rank].header->seats[number];
     seat->step = 7;

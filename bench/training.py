@@ -26,10 +26,17 @@ class Row:
 
 def _window(workload: Workload, saver: Saver) -> tuple[float, int]:
     """A save, and steps until it is durable. Returns the seconds and the steps."""
-    start, steps = time.perf_counter(), 0
+    start, steps, durable = time.perf_counter(), 0, False
+
+    def before_update() -> None:
+        """Asking here, while the GPU has backward work queued, costs the loop nothing."""
+        nonlocal durable
+        saver.before_update()
+        durable = saver.is_durable()
+
     saver.save()
-    while steps == 0 or not saver.is_durable():
-        workload.train_step(saver.before_update)
+    while not durable:
+        workload.train_step(before_update)
         steps += 1
     # One more, to count what follows a commit, such as pruning.
     workload.train_step()

@@ -20,12 +20,12 @@ def non_finite(parameters: list[Any]) -> list[Any]:
         values = parameter._local_tensor if is_dtensor(type(parameter)) else parameter
         if _has_values(values):
             values = values.detach()
-            by_device[values.device] += ((parameter, bound) for bound in _extremes(values))
+            by_device[values.device] += ((parameter, total) for total in _summaries(values))
     found = []
     for pairs in by_device.values():
-        bounds = torch.stack([bound for _, bound in pairs]).tolist()
+        totals = torch.stack([total for _, total in pairs]).tolist()
         found += [
-            p for (p, _), bound in zip(pairs, bounds, strict=True) if not math.isfinite(bound)
+            p for (p, _), total in zip(pairs, totals, strict=True) if not math.isfinite(total)
         ]
     return found
 
@@ -41,14 +41,16 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return inexact and "float4" not in str(tensor.dtype) and has_memory
 
 
-def _extremes(values: torch.Tensor) -> Iterator[torch.Tensor]:
-    """They carry any NaN, and need no temporary."""
+def _summaries(values: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Scalars that are finite if it is, and need no temporary. A sum would overflow in halves."""
     if values.is_complex():
         values = torch.view_as_real(values.conj() if values.is_conj() else values)
-    if values.element_size() > 1:
+    if values.dtype == torch.float16:
         yield from (values.amin(), values.amax())
+    elif values.element_size() > 1:
+        yield values.sum()
     elif values.numel() <= _PIECE_ITEMS:
-        yield from _extremes(values.float())
+        yield from _summaries(values.float())
     else:
         for half in values.chunk(2, values.shape.index(max(values.shape))):
-            yield from _extremes(half)
+            yield from _summaries(half)

@@ -16,11 +16,30 @@
 #define XXH_NO_STDLIB
 #undef __SSE2__
 #undef __ARM_NEON
-#define memcpy __builtin_memcpy
 #define memset __builtin_memset
 #define memcmp __builtin_memcmp
+
+/* Inlined, each of its reads would become eight, and the driver's compile time grows with the code. */
+static __device__ __attribute__((noinline)) uint64_t read_bytes(const void *from, unsigned size)
+{
+    uint64_t word = 0;
+#pragma unroll 1
+    while (size-- > 0)
+        word = word << 8 | static_cast<const uint8_t *>(from)[size];
+    return word;
+}
+
 #pragma clang force_cuda_host_device begin
+static inline __attribute__((always_inline)) void *copy_bytes(void *to, const void *from, size_t size)
+{
+    if (size > sizeof(uint64_t))
+        return __builtin_memcpy(to, from, size);
+    const uint64_t word = read_bytes(from, size);
+    return __builtin_memcpy(to, &word, size);
+}
+#define memcpy copy_bytes
 #include <xxhash.h>
+#undef memcpy
 #pragma clang force_cuda_host_device end
 
 #include "device/job.h"
@@ -48,7 +67,7 @@ template <typename Word> static __device__ inline pair load(const uint8_t *at)
     for (unsigned i = 0; i < sizeof(pair) / sizeof(Word); i++)
         words[i] = reinterpret_cast<const Word *>(at)[i];
     pair value;
-    memcpy(&value, words, sizeof value);
+    __builtin_memcpy(&value, words, sizeof value);
     return value;
 }
 

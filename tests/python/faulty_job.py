@@ -5,6 +5,7 @@
 It trains until the step that DIRECTORY/last names. With "" for LOCATION it uses no Checkpointer.
 """
 
+import faulthandler
 import hashlib
 import json
 import os
@@ -52,6 +53,7 @@ def train():
     state = {"model": job.model, "trap": Trap(), "optim": job.optim}
     with stillframe.Checkpointer(location, state, every=3) if location else nullcontext() as ckpt:
         step = ckpt.restore() if ckpt else 0
+        faulthandler.cancel_dump_traceback_later()
         tell(resumed=step, memory=bool(ckpt) and ckpt.stats()["resumed_from_memory"])
         while not is_last(step):
             job.train()
@@ -64,6 +66,7 @@ def train():
 
 
 if "LOCAL_RANK" in os.environ:
+    faulthandler.dump_traceback_later(90)  # shows where a start that hangs is stuck
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     rank = dist.get_rank()

@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev \
                   libxxhash-dev libssl-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux \
+TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux shellcheck \
                  qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu')
@@ -41,32 +41,36 @@ wheel: .venv/ready
 	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist \
 		--exclude libibverbs.so.1 --exclude librdmacm.so.1 build/bare/*.whl
 
-build/%/built: .venv/ready FORCE
-	scripts/system-packages $(TEST_PACKAGES)
+build/%/built: FORCE
+	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	cmake -S . -B build/$* -G Ninja -DSF_TESTS=ON -DSF_WERROR=ON -DSF_SANITIZE=$(SANITIZE_$*) --log-level=WARNING
 	cmake --build build/$* -- --quiet
 
 .PRECIOUS: build/%/built
 
-test: lint test-c test-python test-rdma
+# Installing PyTorch leaves a core free, and compiling needs none of it.
+test:
+	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
+	$(MAKE) --no-print-directory --jobs 2 all test-c
+	$(MAKE) --no-print-directory lint test-python test-rdma
 
 test-long:
 	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python test-rdma
 
 test-c: build/asan/built build/tsan/built
-	ctest --test-dir build/asan --parallel $$(nproc) --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
-	ctest --test-dir build/tsan --parallel $$(nproc) --output-on-failure --label-regex threaded
+	ctest --test-dir build/asan --parallel 3 --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
+	ctest --test-dir build/tsan --parallel 3 --output-on-failure --label-regex threaded
 
 test-python: all wheel build/plain/built
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # In a VM with Soft-RoCE and emulated NVMe drives.
-test-rdma: build/plain/built
+test-rdma: .venv/ready build/plain/built
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --nvme 2 --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/rdma $(PYTEST_FLAGS)
 
 # Needs PKG_CONFIG_PATH to lead to SPDK: see docs/spdk.md.
-test-spdk: build/spdk/built
+test-spdk: .venv/ready build/spdk/built
 	clang-tidy --quiet -p build/spdk src/block/spdk/*.c 2>build/tidy.log
 	ctest --test-dir build/spdk --output-on-failure -R 'test_disk|test_spdk'
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --iommu --nvme 2 --mem 2048 --timeout 1500 -- \
@@ -75,6 +79,7 @@ test-spdk: build/spdk/built
 lint: all build/plain/built
 	@clang-format --dry-run --Werror $(C_FILES)
 	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/plain 2>build/tidy.log
+	shellcheck deploy/train.sbatch
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy

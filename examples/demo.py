@@ -1,6 +1,7 @@
-"""Kills a training run, resumes it, checks that no bit differs, and shows what saving cost."""
+"""Kills a training run, lets it restart, checks that no bit differs, and shows what saving cost."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,15 +18,18 @@ SAVES, STEPS_BETWEEN = 9, 5
 
 
 def train(location: Path, *options: str, kill_at: str | None = None) -> str:
-    """Runs train.py and returns its last line."""
-    command = [sys.executable, Path(__file__).with_name("train.py"), location, *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    """Runs train.py under `stillframe run`, and returns its last line."""
+    supervisor = [sys.executable, "-m", "stillframe", "run", "--memory-every", "1", "--"]
+    job = [sys.executable, Path(__file__).with_name("train.py"), location, *options]
+    with subprocess.Popen([*supervisor, *job], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:
             print(f"   {line}", end="", flush=True)
+            if line.startswith("process "):
+                trainer = int(line.split()[1])
             if kill_at and line.startswith(kill_at):
-                process.kill()
-                print("   *** SIGKILL ***")
-                return line
+                print("   *** SIGKILL ***", flush=True)
+                os.kill(trainer, signal.SIGKILL)
+                kill_at = None
     if process.returncode != 0:
         sys.exit(f"train.py failed with status {process.returncode}")
     return line
@@ -71,14 +75,12 @@ def main() -> None:
         directory = Path(name)
         print("1. A run that nothing disturbs, and that saves only at its end", flush=True)
         expected = train(directory / "alone", "--every", "1000000")
-        print("2. The same run, saving every 10 steps, and killed", flush=True)
-        train(directory / "killed", kill_at="step 75:")
-        print("3. The same command again", flush=True)
-        found = train(directory / "killed")
+        print("2. The same run, killed, and restarted by `stillframe run`", flush=True)
+        found = train(directory / "killed", kill_at="step 75:")
         if found != expected:
             sys.exit("The resumed run ended on other bits.")
         print("   The same bits as the undisturbed run.")
-        print("4. How long each save held up the training thread", flush=True)
+        print("3. How long each save held up the training thread", flush=True)
         show_cost(directory)
 
 

@@ -84,7 +84,8 @@ def main() -> None:
     trainer = Trainer(args.steps)
     with stillframe.Checkpointer(args.location, trainer.state, every=args.every, meta=args) as ckpt:
         done = ckpt.restore()
-        print(f"resumed from step {done}" if ckpt.resumed else f"starting on {DEVICE}", flush=True)
+        start = f"resumed from step {done}" if ckpt.resumed else f"starting on {DEVICE}"
+        print(f"process {os.getpid()} {start}", flush=True)
         for step in range(done + 1, args.steps + 1):
             loss = trainer.train_one_step()
             ckpt.step(step)

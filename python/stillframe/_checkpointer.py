@@ -149,8 +149,8 @@ class Checkpointer:
                 if rank == 0 and reader.info.ranks != ranks:
                     warn(
                         f"step {restore.step} was saved by {reader.info.ranks} ranks, and this job "
-                        f"has {ranks}. Shards are cut anew; of all else that differs by rank, such "
-                        "as a data position or an expert's weights, each rank loads one saved rank's"
+                        f"has {ranks}. Shards are cut anew. Of all else that differs by rank, such "
+                        "as a data position, each rank loads one saved rank's, and the rest is left"
                     )
                 # Memory that to_empty() left may have looked non-finite.
                 if self._capture.excuses_any and reader.info.status == b"ok":

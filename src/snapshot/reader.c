@@ -102,6 +102,7 @@ static sf_status choose(struct sf_reader *reader, const char *location,
 {
     struct sf_choice *stored = &reader->stored, *in_memory = &reader->in_memory;
     stored->rank = options->ranks ? options->ranks->team.rank : 0;
+    stored->unwatched = stored->rank > 0;
     stored->healthy = !options->allow_non_finite;
     SF_TRY(sf_catalog_open(&stored->catalog, location, SF_VOLUME_EXISTING));
     SF_TRY(note_end(reader, stored, sf_choice_make(stored, selector)));
@@ -109,7 +110,7 @@ static sf_status choose(struct sf_reader *reader, const char *location,
         return SF_OK;
     SF_TRY(sf_list_usable(options->board, options->seat, options->ranks->team.ranks,
                           &stored->catalog, &in_memory->catalog));
-    in_memory->partial = true;
+    in_memory->unwatched = true;
     return note_end(reader, in_memory, sf_choice_make(in_memory, NULL));
 }
 

@@ -151,7 +151,7 @@ sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *sel
         if (!choice->tag)
             return sf_fail_memory();
     }
-    if (!choice->partial)
+    if (!choice->unwatched)
         SF_TRY(sf_catalog_check_for_losses(&choice->catalog));
     return choose(choice, choice->catalog.snapshot_count);
 }

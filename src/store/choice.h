@@ -7,11 +7,11 @@
 
 struct sf_choice {
     struct sf_catalog catalog;
-    int64_t step;             /* or -1 */
-    char *tag;                /* or NULL */
-    uint32_t rank;            /* whose part to open, modulo the snapshot's ranks */
-    bool healthy;             /* unless one is named, pass over snapshots that have diverged */
-    bool partial;             /* the catalog leaves snapshots out, and those are no losses */
+    int64_t step;   /* or -1 */
+    char *tag;      /* or NULL */
+    uint32_t rank;  /* whose part to open, modulo the snapshot's ranks */
+    bool healthy;   /* unless one is named, pass over snapshots that have diverged */
+    bool unwatched; /* say nothing of lost commits: another rank will, or they were left out */
     struct sf_listed *listed; /* NULL once nothing is left */
     struct sf_part part;
     struct sf_error first_damage;

@@ -23,7 +23,7 @@ def test_the_training_example_ends_on_the_same_bits_after_a_kill(tmp_path):
         process.kill()
     assert process.returncode == -signal.SIGKILL
     resumed = run(command("killed")).stdout.splitlines()
-    assert re.fullmatch("resumed from step (5|10|15|20)", resumed[0])
+    assert re.fullmatch(r"process \d+ resumed from step (5|10|15|20)", resumed[0])
     assert resumed[-1] == run(command("alone")).stdout.splitlines()[-1]
 
 

@@ -36,3 +36,17 @@ def test_a_golden_store_verifies_loads_and_resumes(location, version):
     assert_same(state, state_at(2))
     assert random.random() == random.Random(2).random()
     assert steps_in(location) == [1, 3, 4]
+
+
+def test_a_golden_store_of_two_ranks_loads_whole(location):
+    shutil.copytree(ROOT / "tests/golden/1-ranks", location)
+    stillframe_command("verify", location)
+    assert [(row.status, row.ranks) for row in stillframe.snapshots(location)] == [
+        ("ok", 2),
+        ("diverged", 2),
+    ]
+    for rank in (0, 1):
+        found = stillframe.load(location, rank=rank)
+        assert found["sharded"].tolist() == torch.arange(15.0).reshape(5, 3).tolist()
+        assert [weight.sum().item() for weight in found["replicas"]] == [1024, 2048]
+        assert found["own"].item() == rank

@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 import textwrap
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import stillframe
 from helpers import COMMAND, python_command, run, steps_in, stillframe_command
-from serving import ALICE
+from serving import ALICE, eventually
 
 PRELUDE = """
 import os, signal, sys, time
@@ -197,7 +199,7 @@ def test_images_need_no_room_in_dev_shm_and_no_locked_memory(supervise):
 
 
 def test_a_save_that_a_crash_cut_off_is_finished_before_the_restart(supervise, location):
-    lines, log = supervise("""
+    lines, _ = supervise("""
         ckpt, done = resume()
         if not tries:
             train(ckpt, 1, 3)
@@ -265,7 +267,7 @@ def test_a_sweep_holds_the_images_of_one_run_and_each_counts_as_progress(supervi
 
 
 def test_the_last_healthy_image_outlasts_divergence(supervise, location):
-    lines, log = supervise("""
+    _, log = supervise("""
         import torch
         state = {"w": torch.nn.Parameter(torch.zeros(9))}
         with stillframe.Checkpointer("run", state, every=10) as ckpt:
@@ -275,3 +277,33 @@ def test_the_last_healthy_image_outlasts_divergence(supervise, location):
         sys.exit(1)
     """, "--max-restarts=0", status=1)  # fmt: skip
     assert "wrote step 18" in log and stillframe.load(location)["w"][0] == 18
+
+
+@pytest.fixture
+def cgroup():
+    """The words that run a command within 300 MB."""
+    root, name = Path("/sys/fs/cgroup"), f"stillframe-test-{os.getpid()}"
+    old = (root / "memory").is_dir()
+    group = root / "memory" / name if old else root / name
+    try:
+        group.mkdir()
+        (group / ("memory.limit_in_bytes" if old else "memory.max")).write_text(str(300 * 10**6))
+    except OSError:
+        with suppress(OSError):
+            group.rmdir()
+        pytest.skip("needs a memory cgroup that it may make")
+    yield ["sh", "-c", f'echo $$ > {group}/cgroup.procs && exec "$@"', "sh"]
+    eventually(lambda: not (group / "cgroup.procs").read_text())
+    group.rmdir()
+
+
+@pytest.mark.parametrize(("megabytes", "resumed"), [(24, "13 memory"), (170, "10 store")])
+def test_a_cgroups_limit_costs_images_and_never_the_job(supervise, cgroup, megabytes, resumed):
+    code = f"""
+        state["big"] = np.zeros({megabytes} * 10**6 // 8)
+        ckpt, done = resume()
+        tries or train(ckpt, 1, 13) or die()
+    """
+    lines, log = supervise(code, "--max-restarts=1", prefix=cgroup)
+    assert lines == ["0 store", resumed]
+    assert ("no snapshots are kept in memory" in log) == (megabytes > 100)

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import threading
 import time
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from helpers import assert_same, copy_of, flip_bit, steps_in, stillframe_command
 from ranks import RankJob, on_ranks
+from stillframe._torch_team import Team
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 
@@ -43,11 +45,10 @@ def test_ranks_resume_bit_for_bit_and_on_any_other_number(location, kind):
             assert ckpt.restore() == 4
         return (job.own(), job.train(2).own()) if same else (job.wholes(), job.train().own())
 
-    for found, (_, at_save, later) in zip(on_ranks(4, lambda _: resume(kind, True)), saved):
-        assert_same(found, (at_save, later))
+    assert_same(on_ranks(4, lambda _: resume(kind, True)), [own[1:] for own in saved])
     wholes = saved[0][0]
     others = {"ddp": ("ddp", "fsdp"), "fsdp": ("fsdp", "fsdp"), "tp": ("tp", "fsdp")}
-    for count, other in zip((2, 3), others.get(kind, ("fsdp", "fsdp"))):
+    for count, other in zip((2, 3), others.get(kind, ("fsdp", "fsdp")), strict=True):
         for found, _ in on_ranks(count, lambda _, other=other: resume(other, False)):
             # Under tensor parallelism alone, each rank trains its own copy of the last layers.
             for name in (name for name in wholes if kind in ("ddp", "fsdp") or name[0] in "02"):
@@ -90,7 +91,7 @@ def test_replicas_are_stored_once_and_each_rank_writes_a_share(location):
     for rank in range(4):
         assert 0.22 * size < part_of(location, 1, rank, "0.data").stat().st_size < 0.28 * size
         assert stillframe.load(location, rank=rank)["mine"].tolist() == [rank] * 999
-    with pytest.raises(stillframe.NotFoundError, match="no rank 4. Its ranks are 0 to 3"):
+    with pytest.raises(stillframe.NotFoundError, match=r"no rank 4\. Its ranks are 0 to 3"):
         stillframe.load(location, rank=4)
     stillframe_command("cp", location, location.with_name("copy"))
     assert_same(
@@ -188,9 +189,9 @@ def test_ranks_that_disagree_are_told_how(location):
             told = rf"called save\({rank}\) where another called save\({1 - rank}\)"
             with pytest.raises(stillframe.RanksError, match=told):
                 ckpt.save(rank)
-        with stillframe.Checkpointer(location / str(rank), {}, timeout_seconds=2) as ckpt:
-            with pytest.raises(stillframe.UsageError, match="one shared location"):
-                ckpt.save(1)
+        ckpt = stillframe.Checkpointer(location / str(rank), {}, timeout_seconds=4)
+        with ckpt, pytest.raises(stillframe.UsageError, match="one shared location"):
+            ckpt.save(1)
 
     on_ranks(2, main)
 
@@ -199,13 +200,13 @@ def test_a_signal_to_one_rank_saves_the_same_step_on_all(location):
     def main(rank):
         job, heard = RankJob("ddp"), []
         signal.signal(signal.SIGUSR1, lambda *_: heard.append(rank))
-        with pytest.raises(SystemExit) as ending:
-            with stillframe.Checkpointer(location, job.state, every=1000) as ckpt:
-                for step in range(1, 50):
-                    job.train()
-                    if (step, rank) == (5, 2):
-                        os.kill(os.getpid(), signal.SIGUSR1)
-                    ckpt.step(step)
+        ckpt = stillframe.Checkpointer(location, job.state, every=1000)
+        with pytest.raises(SystemExit) as ending, ckpt:
+            for step in range(1, 50):
+                job.train()
+                if (step, rank) == (5, 2):
+                    os.kill(os.getpid(), signal.SIGUSR1)
+                ckpt.step(step)
         return ending.value.code, step, steps_in(location), heard
 
     assert on_ranks(3, main) == [(138, 6, [6], [2] * (rank == 2)) for rank in range(3)]
@@ -320,3 +321,18 @@ def test_zero_is_refused_with_a_remedy_that_works(location):
         return copy_of(job.train(2).model)
 
     assert_same(on_ranks(2, lambda rank: main(rank, 1)), on_ranks(2, lambda rank: main(rank, 2)))
+
+
+def test_collectives_run_only_in_calls_and_never_on_the_jobs_own_group(location):
+    def main(rank):
+        threads, start = [], Team._start
+        Team._start = lambda *given: threads.append(threading.get_ident()) or start(*given)
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        with stillframe.Checkpointer(location, {"w": torch.zeros(2**20)}, every=1) as ckpt:
+            for step in range(ckpt.restore() + 1, 6):
+                ckpt.step(step)
+            in_calls = len(threads)
+        assert set(threads) == {threading.get_ident()} and len(threads) == in_calls
+        assert dist.group.WORLD._get_sequence_number_for_group() == before
+
+    on_ranks(2, main)

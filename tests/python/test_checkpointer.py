@@ -297,3 +297,16 @@ def test_reading_a_missing_run_creates_nothing(location):
         with pytest.raises(stillframe.NotFoundError, match=location.name):
             read(location)
     assert not location.exists()
+
+
+def test_whatever_alone_changes_between_two_snapshots_is_seen(location):
+    memory = torch.arange(64, dtype=torch.int32)
+    square = memory[:16].view(4, 4)
+    versions = [{"a": square}, {"a": memory[16:32].view(4, 4)}, {"a": square}, {"a": square.t()}]
+    versions += [{"a": square.view(torch.float32).t()}, {"a": square[:3]}, {"b": square[:3]}]
+    state = {"held": {}}
+    with stillframe.Checkpointer(location, state) as ckpt:
+        for step, state["held"] in enumerate(versions):
+            ckpt.save(step)
+            ckpt.wait()
+            assert_same(stillframe.load(location), state)

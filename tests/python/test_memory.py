@@ -116,13 +116,9 @@ def test_giving_up_writes_the_newest_image_to_the_store(supervise, location, ser
 
 
 def test_nothing_is_flushed_into_a_run_that_another_job_has_taken(supervise, location):
-    _, log = supervise("""
-        import subprocess
-        train(resume()[0], 1, 3)
-        subprocess.run([sys.executable, "-c", "import stillframe; stillframe.save({}, 'run', 1)"])
-        die()
-    """, "--max-restarts=0", status=137)  # fmt: skip
-    assert steps_in(location) == [1] and "wrote step" not in log
+    code = "train(resume()[0], 1, 3); open('run/attempt-2.sf', 'w').close(); die()"
+    _, log = supervise(code, "--max-restarts=0", status=137)
+    assert steps_in(location) == [] and "another job has taken over" in log
 
 
 def test_a_damaged_image_gives_way_to_the_one_before(supervise):

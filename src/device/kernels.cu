@@ -19,7 +19,7 @@
 #define memset __builtin_memset
 #define memcmp __builtin_memcmp
 
-/* Inlined, each of its reads would become eight, and the driver's compile time grows with the code. */
+/* Inlined, each read would become eight, and the driver's compile time grows with the code. */
 static __device__ __attribute__((noinline)) uint64_t read_bytes(const void *from, unsigned size)
 {
     uint64_t word = 0;
@@ -30,7 +30,8 @@ static __device__ __attribute__((noinline)) uint64_t read_bytes(const void *from
 }
 
 #pragma clang force_cuda_host_device begin
-static inline __attribute__((always_inline)) void *copy_bytes(void *to, const void *from, size_t size)
+static inline __attribute__((always_inline)) void *copy_bytes(void *to, const void *from,
+                                                              size_t size)
 {
     if (size > sizeof(uint64_t))
         return __builtin_memcpy(to, from, size);
@@ -165,7 +166,7 @@ static __device__ __attribute__((noinline)) XXH128_hash_t digest_short(const uin
     return XXH3_128bits(input, size);
 }
 
-/* The slow way, for what follows the last whole block, or for a chunk that is known to hold some. */
+/* The slow way: for what follows the last whole block, or a chunk that is known to hold some. */
 static __device__ inline uint32_t count_non_finite(const uint8_t *input, uint32_t from,
                                                    uint32_t size, uint64_t mask, unsigned lane)
 {
@@ -203,9 +204,10 @@ extern "C" __global__ void sf_digest_jobs(sf_job *jobs, uint32_t count)
         hash = digest_short(input, size);
     } else {
         const uintptr_t address = reinterpret_cast<uintptr_t>(input);
-        const pair state = address % 16 == 0  ? accumulate<pair>(input, size, lane, mask, carries)
-                           : address % 4 == 0 ? accumulate<uint32_t>(input, size, lane, mask, carries)
-                                              : accumulate<uint8_t>(input, size, lane, mask, carries);
+        const pair state = address % 16 == 0 ? accumulate<pair>(input, size, lane, mask, carries)
+                           : address % 4 == 0
+                               ? accumulate<uint32_t>(input, size, lane, mask, carries)
+                               : accumulate<uint8_t>(input, size, lane, mask, carries);
         uint64_t all[8];
         for (unsigned column = 0; column < 4; column++) {
             all[2 * column] = from_lane(state.even, column);

@@ -7,9 +7,9 @@
 
 struct cuda_device {
     struct sf_device base;
-    int handle;
     void *context;
     void *kernels[2];
+    int handle;
     atomic_bool compiled;
 };
 

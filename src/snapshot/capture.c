@@ -31,7 +31,7 @@ static void digest_host_chunk(struct sf_plan *plan, size_t number, const uint8_t
 /* Copies a host block in, or checks a GPU block against the digests made at the call. */
 static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
 {
-    if (block->size == 0) {
+    if (!block->slot) {
         for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
             digest_host_chunk(plan, i, plan->sources[i].data);
         return false;

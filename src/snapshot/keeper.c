@@ -186,7 +186,7 @@ static sf_status drop(struct sf_keeper *keeper, struct sf_kept *kept)
 static sf_status move_in(struct sf_keeper *keeper, size_t slot_bytes)
 {
     sf_board_clear_absent(&keeper->board, keeper->seat_number);
-    keeper->seat->slot_bytes = (uint32_t)slot_bytes;
+    keeper->seat->slot_bytes = slot_bytes;
     struct sf_room room = {keeper->board.file.fd, sf_slots_offset(keeper->seat_number),
                            keeper->image_count};
     for (size_t i = 0; i < SF_IMAGES; i++) {

@@ -18,6 +18,7 @@ void sf_staging_give(struct sf_staging *staging, struct sf_slot *slot)
 
 static void drop_down_to(struct sf_staging *staging, size_t kept)
 {
+    bool numbered = staging->numbered_count > 0;
     staging->wanted = 0;
     while (staging->count + staging->being_made > kept) {
         if (!staging->free) {
@@ -26,7 +27,7 @@ static void drop_down_to(struct sf_staging *staging, size_t kept)
         }
         struct sf_slot *slot = sf_staging_take(staging);
         sf_region_close(&slot->buffer);
-        if (staging->room.images == 0)
+        if (!numbered)
             free(slot);
         staging->count--;
     }

@@ -25,8 +25,8 @@ struct sf_seat {
     _Atomic uint64_t beats;       /* counts the calls that gave a later step */
     _Atomic int64_t step;         /* the latest that was counted or restored, or -1 */
     _Atomic int64_t resumed_step; /* -1 until a restore has ended; 0 if there was nothing */
-    _Atomic bool from_memory;     /* of that restore */
     _Atomic int32_t waiting;      /* calls that are waiting for the store */
+    _Atomic bool from_memory;     /* of that restore */
     _Atomic bool writing;         /* an image is meant for the store, and not yet there */
     _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
     _Atomic bool used;            /* what follows is set */
@@ -34,7 +34,7 @@ struct sf_seat {
     uint32_t attempt;        /* the latest that this seat's jobs took */
     uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
     uint64_t taken_at_start; /* the header's `starts` when a job last took it */
-    uint32_t slot_bytes;     /* 0 while its room is empty */
+    uint64_t slot_bytes;     /* 0 while its room is empty */
     uint64_t room_bytes;     /* about how much memory that holds */
     char location[PATH_MAX], directory[PATH_MAX];
 };

@@ -34,13 +34,15 @@ def await_first_transfer(server):
     eventually(lambda: written(server) > MIB and server.metric("slots_in_use"))
 
 
-def test_no_server_is_an_error_and_never_a_fresh_start(serve):
+def test_no_server_is_an_error_and_never_a_fresh_start(serve, monkeypatch):
+    monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
     server = serve()
     ckpt = Checkpointer(server.url(), {})
     server.stop()
-    for call in (ckpt.restore, lambda: stillframe.load(server.url())):
-        with pytest.raises(stillframe.UnreachableError, match=r"refused.*stillframe serve"):
-            call()
+    with pytest.raises(stillframe.UnreachableError, match=r"after 4 s: Connection refused"):
+        ckpt.restore()
+    with pytest.raises(stillframe.UnreachableError, match=r"refused.*stillframe serve"):
+        stillframe.load(server.url())
 
 
 def test_kills_at_seeded_moments_cost_no_snapshot(serve, monkeypatch):

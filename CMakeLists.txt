@@ -33,6 +33,7 @@ endmacro()
 require(URING liburing liburing-dev)
 require(JANSSON jansson libjansson-dev)
 require(XXHASH libxxhash libxxhash-dev)
+require(ZSTD libzstd>=1.4 libzstd-dev)
 require(OPENSSL openssl>=3 libssl-dev)
 pkg_check_modules(RDMA IMPORTED_TARGET librdmacm libibverbs>=1.12)
 include(cmake/kernels.cmake)
@@ -45,7 +46,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 add_library(core OBJECT ${sources} kernels_ptx.c)
 target_include_directories(core PUBLIC include src ${XXHASH_INCLUDE_DIRS})
-target_link_libraries(core PUBLIC PkgConfig::URING PkgConfig::JANSSON PkgConfig::OPENSSL
+target_link_libraries(core PUBLIC PkgConfig::URING PkgConfig::JANSSON PkgConfig::ZSTD PkgConfig::OPENSSL
                       Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(stillframe SHARED)

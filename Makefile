@@ -4,7 +4,7 @@ SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev \
-                  libxxhash-dev libssl-dev libibverbs-dev librdmacm-dev
+                  libxxhash-dev libzstd-dev libssl-dev libibverbs-dev librdmacm-dev
 TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux shellcheck \
                  qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')

@@ -44,6 +44,7 @@ file(GLOB sources CONFIGURE_DEPENDS
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_source_files_properties(src/base/digest_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
 endif()
+set_source_files_properties(src/base/planes.c PROPERTIES COMPILE_OPTIONS -O3)
 add_library(core OBJECT ${sources} kernels_ptx.c)
 target_include_directories(core PUBLIC include src ${XXHASH_INCLUDE_DIRS})
 target_link_libraries(core PUBLIC PkgConfig::URING PkgConfig::JANSSON PkgConfig::ZSTD PkgConfig::OPENSSL

@@ -1,0 +1,49 @@
+/*
+ * Lossless compression of one chunk, made for floats: their exponents repeat, and the rest is
+ * noise.
+ *
+ *   digest[16]        of all that follows
+ *   u32 size          of the chunk, 1 byte to 1 MiB
+ *   u32 width         of an item: 1, 2, 4 or 8. The chunk has count = size / width of them
+ *   u32 length[width] of each plane as stored
+ *   the planes        length = count: as it is; else length = 1: that byte, count times;
+ *                     else a zstd frame
+ *   the tail          the chunk's last size % width bytes
+ *
+ * Plane n holds byte n of every item. Where width > 1, an item's last two bytes, as a u16, are
+ * first rotated left by one bit, which puts the exponent in the last plane. All is little-endian.
+ */
+#ifndef SF_BASE_CODEC_H
+#define SF_BASE_CODEC_H
+
+#include "base/error.h"
+
+/* A hint: any bytes come back exactly under any of them. */
+enum sf_packing { SF_PACK_BYTES, SF_PACK_F16, SF_PACK_BF16, SF_PACK_F32, SF_PACK_F64 };
+
+enum sf_packing sf_packing_for(const char *dtype);
+
+/* One thread's scratch memory and zstd contexts: under 3 MiB. */
+struct sf_codec;
+
+sf_status sf_codec_open(struct sf_codec **codec);
+void sf_codec_close(struct sf_codec *codec); /* NULL is fine */
+
+/*
+ * Returns the packed size, or 0 if that would not be under size - size / 32, or the chunk is over
+ * 1 MiB. `out` has room for `size` bytes, and does not overlap `data`.
+ */
+size_t sf_codec_pack(struct sf_codec *codec, enum sf_packing packing, const uint8_t *data,
+                     size_t size, uint8_t *out);
+
+/* Whether packed bytes are as they were written, without unpacking or allocating. */
+bool sf_codec_intact(const uint8_t *packed, size_t packed_bytes);
+
+/*
+ * False unless it gives exactly `size` bytes. The input is untrusted even when intact, and nothing
+ * past out + size is written. It does not check the digest again. `out` does not overlap `packed`.
+ */
+bool sf_codec_unpack(struct sf_codec *codec, const uint8_t *packed, size_t packed_bytes,
+                     uint8_t *out, size_t size);
+
+#endif

@@ -23,6 +23,7 @@ class Checkpointer:
     """
 
     __module__ = "stillframe"
+    _start = _native.START_RESUME
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class Checkpointer:
             staging_bytes=number("staging_bytes", staging_bytes, 1, _native.AUTO),
             spare_bytes=number("spare_bytes", spare_bytes, 0, _native.AUTO),
             meta=_arguments.meta(meta),
-            start=_native.START_FRESH if fresh else _native.START_RESUME,
+            start=_native.START_FRESH if fresh else self._start,
             outage_seconds=_arguments.whole_number("outage_seconds", outage_seconds, 0),
             copies=_arguments.whole_number("copies", copies, 1),
             timeout_seconds=_arguments.whole_number("timeout_seconds", timeout_seconds, 1),
@@ -127,7 +128,7 @@ class Checkpointer:
         skipped = _arguments.paths("skip", skip)
 
         def plan(reading: Reading) -> Restore:
-            planned = Restore(reading, dict(self._state), skipped)
+            planned = self._plan(reading, skipped)
             self._partly_restored = True
             return planned
 
@@ -219,6 +220,9 @@ class Checkpointer:
         """Waits until everything is durable, and raises if it is not."""
         self._close()
         _preemption.end_if_asked()
+
+    def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
+        return Restore(reading, dict(self._state), skipped)
 
     def _close(self) -> None:
         if not self._handle or self._process != os.getpid():

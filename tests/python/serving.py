@@ -3,8 +3,10 @@
 import http.client
 import json
 import signal
+import socket
 import subprocess
 import time
+import weakref
 from pathlib import Path
 
 ALICE = "alice:" + "a1" * 32
@@ -27,13 +29,21 @@ class Server:
     ):
         self.directory, self.drive = Path(directory), Path(drive or f"{directory}/drive")
         self.command = [*prefix, command, "serve", "--json", "--drive", self.drive, *options]
-        self.addresses = {"listen": f"{host}:0", "metrics": "127.0.0.1:0"}
+        self.addresses = {"listen": self._hold_port(host), "metrics": self._hold_port("127.0.0.1")}
         if keys:
             path = self.directory / "keys"
             path.write_text("".join(line.replace(":", " ") + "\n" for line in keys))
             path.chmod(0o600)
             self.command += ["--keys", path]
         self.start()
+
+    def _hold_port(self, host):
+        """The server may listen on it, but while that is down the kernel gives it to nobody."""
+        holder = socket.socket()
+        weakref.finalize(self, holder.close)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        return f"{host}:{holder.getsockname()[1]}"
 
     def start(self):
         where = ["--listen", self.addresses["listen"], "--metrics", self.addresses["metrics"]]

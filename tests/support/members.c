@@ -1,5 +1,7 @@
 #include "support/members.h"
 
+#include "support/ports.h"
+
 #include <ftw.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,7 +15,7 @@ int members_set_up(void **state)
     int failed = fixture_set_up(state);
     for (size_t i = 0; i < MEMBERS; i++) {
         snprintf(member_paths[i], PATH_MAX, "%.4000s,\\ %zu", location, i);
-        addresses[i] = (struct sf_short_text){"127.0.0.1:0"};
+        addresses[i] = hold_port("127.0.0.1:0");
     }
     setenv("STILLFRAME_RDMA_DEVICES", "none", 1);
     unsetenv("STILLFRAME_KEY");
@@ -26,6 +28,7 @@ int members_tear_down(void **state)
     for (size_t i = 0; i < MEMBERS; i++)
         if (servers[i])
             stop_member_server(i);
+    release_ports();
     return fixture_tear_down(state);
 }
 
@@ -56,7 +59,6 @@ void start_member_server(size_t number, const char *drives, uint64_t copies, con
     for (; *drives; drives++)
         options.drives[options.drive_count++] = member_paths[*drives - '0'];
     OK(sf_server_start(&options, &servers[number]));
-    addresses[number] = sf_address_text(&sf_server_facts(servers[number])->address);
 }
 
 void stop_member_server(size_t number)

@@ -1,5 +1,7 @@
 #include "support/served.h"
 
+#include "support/ports.h"
+
 #include <dlfcn.h>
 #include <sys/stat.h>
 
@@ -43,6 +45,7 @@ int served_tear_down(void **state)
         EVENTUALLY(slots_in_use() == 0);
         stop_server();
     }
+    release_ports();
     return fixture_tear_down(state) != 0 || nic->live_registrations != 0 || nic->live_pairs != 0;
 }
 
@@ -56,12 +59,12 @@ void use_loopback_nics(size_t count)
 
 void start_server(void)
 {
+    if (serving.listen != listening.text) {
+        listening = hold_port(serving.listen);
+        serving.listen = listening.text;
+        snprintf(location, sizeof location, "sf://%s/run", listening.text);
+    }
     OK(sf_server_start(&serving, &server));
-    if (serving.listen == listening.text)
-        return;
-    listening = sf_address_text(&server->facts.address);
-    serving.listen = listening.text;
-    snprintf(location, sizeof location, "sf://%s/run", listening.text);
 }
 
 void stop_server(void)

@@ -79,6 +79,15 @@ sf_status sf_channel_failure(const struct sf_channel *channel)
                                        : strerror_r(channel->cause, buffer, sizeof buffer));
 }
 
+/* With no server on a port of this machine, the kernel may pick that port to connect from. */
+static bool is_its_own_peer(int fd)
+{
+    union sf_address own = {0}, peer = {0};
+    return getsockname(fd, &own.any, &(socklen_t){sizeof own}) == 0 &&
+           getpeername(fd, &peer.any, &(socklen_t){sizeof peer}) == 0 &&
+           sf_address_port(&own) == sf_address_port(&peer) && sf_address_matches(&own, &peer, NULL);
+}
+
 sf_status sf_channel_connect(struct sf_channel *channel, const union sf_address *address,
                              double silence_seconds)
 {
@@ -93,6 +102,12 @@ sf_status sf_channel_connect(struct sf_channel *channel, const union sf_address 
         channel->cause = errno;
     else if (await(channel, POLLOUT, sf_now_seconds() + silence_seconds))
         getsockopt(fd, SOL_SOCKET, SO_ERROR, &channel->cause, &size);
+    if (channel->cause == 0 && is_its_own_peer(fd)) {
+        /* A reset, since TIME_WAIT would keep the server off its port for a minute. */
+        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
+                   sizeof(struct linger));
+        channel->cause = ECONNREFUSED;
+    }
     if (channel->cause == 0)
         return SF_OK;
     sf_channel_close(channel);

@@ -185,6 +185,17 @@ static void submit(struct sf_segment *segment, struct sf_io *io)
     sf_engine_submit(directory_of(segment->volume)->engine, &file_of(segment)->file, io);
 }
 
+static sf_status shorten(struct sf_segment *segment, uint64_t size)
+{
+    struct file_segment *file = file_of(segment);
+    SF_TRY(sf_segment_check_shortening(segment, file->unsealed, size));
+    while (ftruncate(file->file.descriptor.fd, (off_t)size) != 0)
+        if (errno != EINTR)
+            return sf_fail_errno(errno, "cannot shorten %s", segment->name);
+    segment->size = size;
+    return SF_OK;
+}
+
 static int rename_exclusive(int directory, const char *from, const char *to)
 {
     int result = renameat2(directory, from, directory, to, RENAME_NOREPLACE);
@@ -349,6 +360,7 @@ static const struct sf_volume_ops directory_ops = {
     .create = create,
     .open = open_segment,
     .submit = submit,
+    .shorten = shorten,
     .seal = seal,
     .replace = replace,
     .close = close_segment,

@@ -6,6 +6,7 @@
 #include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -114,6 +115,19 @@ sf_status sf_segment_check_range(const struct sf_segment *segment, bool write, u
         return SF_OK;
     return write ? sf_fail(SF_INVALID, "a write lies outside %s", segment->name)
                  : sf_fail(SF_DAMAGED, "%s is cut short", segment->name);
+}
+
+sf_status sf_segment_check_shortening(const struct sf_segment *segment, bool unsealed,
+                                      uint64_t size)
+{
+    if (!unsealed)
+        return sf_fail(SF_INVALID, "cannot shorten %s: it is sealed", segment->name);
+    if (size == 0 || size > segment->size || size % SF_IO_ALIGN != 0)
+        return sf_fail(SF_INVALID,
+                       "cannot shorten %s to %" PRIu64 " bytes. Name a multiple of %d, from that "
+                       "up to its %" PRIu64,
+                       segment->name, size, SF_IO_ALIGN, segment->size);
+    return SF_OK;
 }
 
 static void submit_to(void *target, struct sf_io *io)

@@ -61,6 +61,11 @@ struct sf_volume_ops {
     /* Queues a read or a write; may wait for room. A read that cannot be served is SF_DAMAGED. */
     void (*submit)(struct sf_segment *segment, struct sf_io *io);
     /*
+     * Makes a created segment `size` long, and gives back the rest of its space. Needs all I/O to
+     * be done, and none to have gone past `size`. Writes may follow. After a failure, close it.
+     */
+    sf_status (*shorten)(struct sf_segment *segment, uint64_t size);
+    /*
      * After SF_OK the segment survives a power cut, and list() shows it sealed. SF_EXISTS if the
      * name is taken. After any other failure it may or may not be sealed.
      */
@@ -110,6 +115,11 @@ struct sf_volume_ops {
     /* One try. */
     bool (*answers)(struct sf_volume *volume);
 
+    /*
+     * Or NULL. How many other runs are writing to it now. One try, with no waiting for a server
+     * that is away; 0 if unknown.
+     */
+    uint32_t (*other_writers)(struct sf_volume *volume);
     /* Or NULL. Fills in `transport` and `route`. */
     void (*describe_route)(struct sf_volume *volume, struct sf_stats *stats);
 };
@@ -145,6 +155,10 @@ sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t 
 /* Past the end, a write is SF_INVALID and a read is SF_DAMAGED. */
 sf_status sf_segment_check_range(const struct sf_segment *segment, bool write, uint64_t offset,
                                  uint64_t size);
+
+/* SF_INVALID unless it is unsealed, and `size` is whole pages, at least one, of what it has. */
+sf_status sf_segment_check_shortening(const struct sf_segment *segment, bool unsealed,
+                                      uint64_t size);
 
 /* Both take NULL, and leave this thread's message as it was. A volume with no leave() closes. */
 void sf_segment_close(struct sf_segment *segment);

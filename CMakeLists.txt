@@ -42,7 +42,8 @@ file(GLOB sources CONFIGURE_DEPENDS
      src/base/*.c src/device/*.c src/link/*.c src/block/*.c src/volume/*.c src/volume/*/*.c
      src/store/*.c src/tier/*.c src/snapshot/*.c)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  set_source_files_properties(src/base/digest_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
+  set_source_files_properties(src/base/digest_avx2.c src/base/planes_avx2.c
+                              PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
 endif()
 set_source_files_properties(src/base/planes.c PROPERTIES COMPILE_OPTIONS -O3)
 add_library(core OBJECT ${sources} kernels_ptx.c)

@@ -1,17 +1,21 @@
 /*
- * Lossless compression of one chunk, made for floats: their exponents repeat, and the rest is
- * noise.
+ * Lossless compression of one chunk, made for floats: exponents repeat, and the rest is noise.
  *
- *   digest[16]        of all that follows
- *   u32 size          of the chunk, 1 byte to 1 MiB
- *   u32 width         of an item: 1, 2, 4 or 8. The chunk has count = size / width of them
- *   u32 length[width] of each plane as stored
- *   the planes        length = count: as it is; else length = 1: that byte, count times;
- *                     else a zstd frame
- *   the tail          the chunk's last size % width bytes
+ *   digest      of all that follows
+ *   u32 size    of the chunk: at most 1 MiB
+ *   u32 width   of an item: 1, 2, 4 or 8. There are count = size / width items
+ *   planes      `width` times: u32 method, u32 length, and `length` bytes
+ *   tail        the chunk's last size % width bytes
  *
  * Plane n holds byte n of every item. Where width > 1, an item's last two bytes, as a u16, are
  * first rotated left by one bit, which puts the exponent in the last plane. All is little-endian.
+ *
+ *   method 0    the plane as it is
+ *          1    one byte, which fills the plane
+ *          2    a zstd frame of the plane
+ *          3    u32 base (under 256), u32 strays, that many bytes, and a zstd frame of
+ *               (count + 1) / 2 bytes. These hold a nibble for each byte of the plane, the low one
+ *               first: 15 stands for the next stray, and any other for (base + nibble) % 256
  */
 #ifndef SF_BASE_CODEC_H
 #define SF_BASE_CODEC_H

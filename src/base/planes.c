@@ -3,8 +3,8 @@
 #include <string.h>
 
 /* With a constant width, compilers unroll the inner loop and vectorise the outer. */
-static inline void split(const uint8_t *restrict items, size_t width, size_t count,
-                         uint8_t *const *planes)
+static inline void split_as(const uint8_t *restrict items, size_t width, size_t count,
+                            uint8_t *const *planes)
 {
     uint8_t *to[SF_MAX_PLANES];
     memcpy(to, planes, width * sizeof *to);
@@ -18,8 +18,8 @@ static inline void split(const uint8_t *restrict items, size_t width, size_t cou
     }
 }
 
-static inline void join(const uint8_t *const *planes, size_t width, size_t count,
-                        uint8_t *restrict items)
+static inline void join_as(const uint8_t *const *planes, size_t width, size_t count,
+                           uint8_t *restrict items)
 {
     const uint8_t *from[SF_MAX_PLANES];
     memcpy(from, planes, width * sizeof *from);
@@ -33,26 +33,82 @@ static inline void join(const uint8_t *const *planes, size_t width, size_t count
     }
 }
 
-void sf_planes_split(const uint8_t *items, size_t width, size_t count, uint8_t *const *planes)
+static void split(const uint8_t *items, size_t width, size_t count, uint8_t *const *planes)
 {
     if (width == 1)
         memcpy(planes[0], items, count);
     else if (width == 2)
-        split(items, 2, count, planes);
+        split_as(items, 2, count, planes);
     else if (width == 4)
-        split(items, 4, count, planes);
+        split_as(items, 4, count, planes);
     else
-        split(items, 8, count, planes);
+        split_as(items, 8, count, planes);
 }
 
-void sf_planes_join(const uint8_t *const *planes, size_t width, size_t count, uint8_t *items)
+static void join(const uint8_t *const *planes, size_t width, size_t count, uint8_t *items)
 {
     if (width == 1)
         memcpy(items, planes[0], count);
     else if (width == 2)
-        join(planes, 2, count, items);
+        join_as(planes, 2, count, items);
     else if (width == 4)
-        join(planes, 4, count, items);
+        join_as(planes, 4, count, items);
     else
-        join(planes, 8, count, items);
+        join_as(planes, 8, count, items);
+}
+
+static uint8_t nibble_of(uint8_t byte, uint8_t base)
+{
+    uint8_t above = (uint8_t)(byte - base);
+    return above < SF_WINDOW ? above : SF_WINDOW;
+}
+
+static size_t skip_window(const uint8_t *plane, size_t count, uint8_t base)
+{
+    enum { BLOCK = 64 };
+    size_t at = 0;
+    for (; at + BLOCK <= count; at += BLOCK) {
+        uint8_t highest = 0;
+        for (size_t i = 0; i < BLOCK; i++) {
+            uint8_t above = (uint8_t)(plane[at + i] - base);
+            highest = above > highest ? above : highest;
+        }
+        if (highest >= SF_WINDOW)
+            break;
+    }
+    while (at < count && nibble_of(plane[at], base) < SF_WINDOW)
+        at++;
+    return at;
+}
+
+static void to_nibbles(const uint8_t *plane, size_t count, uint8_t base, uint8_t *restrict nibbles)
+{
+    for (size_t i = 0; i < count / 2; i++)
+        nibbles[i] =
+            (uint8_t)(nibble_of(plane[2 * i], base) | nibble_of(plane[2 * i + 1], base) << 4);
+    if (count % 2)
+        nibbles[count / 2] = nibble_of(plane[count - 1], base);
+}
+
+static void from_nibbles(const uint8_t *nibbles, size_t count, uint8_t base,
+                         uint8_t *restrict plane)
+{
+    for (size_t i = 0; i < count / 2; i++) {
+        plane[2 * i] = (uint8_t)(base + (nibbles[i] & 15));
+        plane[2 * i + 1] = (uint8_t)(base + (nibbles[i] >> 4));
+    }
+    if (count % 2)
+        plane[count - 1] = (uint8_t)(base + (nibbles[count / 2] & 15));
+}
+
+const struct sf_planes_ops sf_planes_portable = {split, join, skip_window, to_nibbles,
+                                                 from_nibbles};
+
+const struct sf_planes_ops *sf_planes_fastest(void)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2"))
+        return &sf_planes_avx2;
+#endif
+    return &sf_planes_portable;
 }

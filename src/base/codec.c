@@ -14,7 +14,7 @@
 enum {
     MAX_CHUNK_BYTES = 1 << 20,
     DIGEST_BYTES = 16,
-    FIELDS_BYTES = 8, /* the two u32 that start a chunk, a plane, or nibbles */
+    FIELDS_BYTES = 8, /* what starts a chunk (after the digest), a plane, or nibbles */
     SAMPLE_RUNS = 64,
     RUN_ITEMS = 16,
     SAMPLE_ITEMS = SAMPLE_RUNS * RUN_ITEMS,
@@ -27,6 +27,11 @@ enum method { RAW = 0, FILL = 1, FRAME = 2, NIBBLES = 3 };
 struct guess {
     enum { NOISE, SKEWED, NARROW, RUNS } texture;
     uint8_t base; /* of the window that holds nearly all of a NARROW plane */
+};
+
+struct plan {
+    bool rotated;
+    struct guess guesses[SF_MAX_PLANES];
 };
 
 struct sf_codec {
@@ -153,9 +158,17 @@ static struct guess guess_from(const uint8_t *sample, size_t runs)
     return (struct guess){runs == SAMPLE_RUNS && strays <= count / 64 ? NARROW : SKEWED, base};
 }
 
+static bool signs_differ(const uint8_t *items, size_t width, size_t count)
+{
+    size_t negative = 0;
+    for (size_t i = 1; i <= count; i++)
+        negative += items[i * width - 1] >> 7;
+    return negative > 0 && negative < count;
+}
+
 /* Looks at short runs of items from all over the chunk. False if there is nothing but noise. */
-static bool guess_planes(const struct sf_codec *codec, const uint8_t *data, size_t width,
-                         size_t count, struct guess *guesses)
+static bool make_plan(const struct sf_codec *codec, const uint8_t *data, size_t width, size_t count,
+                      struct plan *plan)
 {
     uint8_t items[SAMPLE_ITEMS * SF_MAX_PLANES], samples[SF_MAX_PLANES][SAMPLE_ITEMS];
     uint8_t *planes[SF_MAX_PLANES];
@@ -166,11 +179,13 @@ static bool guess_planes(const struct sf_codec *codec, const uint8_t *data, size
         memcpy(items + run * run_bytes, data + run * count / runs * width, run_bytes);
     for (size_t n = 0; n < SF_MAX_PLANES; n++)
         planes[n] = samples[n];
-    codec->ops->split(items, width, runs * RUN_ITEMS, planes);
+    /* Rotating a constant sign, as Adam's second moments have, would leave two planes to code. */
+    plan->rotated = width > 1 && signs_differ(items, width, runs * RUN_ITEMS);
+    codec->ops->split(items, width, runs * RUN_ITEMS, plan->rotated, planes);
     bool hopeful = false;
     for (size_t n = 0; n < width; n++) {
-        guesses[n] = guess_from(samples[n], runs);
-        hopeful |= guesses[n].texture != NOISE;
+        plan->guesses[n] = guess_from(samples[n], runs);
+        hopeful |= plan->guesses[n].texture != NOISE;
     }
     return hopeful;
 }
@@ -248,9 +263,9 @@ size_t sf_codec_pack(struct sf_codec *codec, enum sf_packing packing, const uint
 {
     size_t width = width_of(packing), count = size / width, tail = size % width;
     size_t used = DIGEST_BYTES + FIELDS_BYTES;
-    struct guess guesses[SF_MAX_PLANES];
+    struct plan plan;
     if (size > MAX_CHUNK_BYTES || size <= used + tail ||
-        !guess_planes(codec, data, width, count, guesses))
+        !make_plan(codec, data, width, count, &plan))
         return 0;
 
     /* The planes of noise that come first go straight to their places, which saves a copy. */
@@ -258,15 +273,15 @@ size_t sf_codec_pack(struct sf_codec *codec, enum sf_packing packing, const uint
     bool placed = true;
     for (size_t n = 0; n < width; n++) {
         size_t end = used + (n + 1) * (FIELDS_BYTES + count);
-        placed = placed && guesses[n].texture == NOISE && end <= size;
+        placed = placed && plan.guesses[n].texture == NOISE && end <= size;
         planes[n] = placed ? out + end - count : codec->planes + n * count;
     }
-    codec->ops->split(data, width, count, planes);
+    codec->ops->split(data, width, count, plan.rotated, planes);
 
-    put_fields(out + DIGEST_BYTES, size, width);
+    put_fields(out + DIGEST_BYTES, size, width | (size_t)!plan.rotated << 16);
     for (size_t n = 0; n < width; n++) {
         size_t length =
-            put_plane(codec, planes[n], count, guesses[n], out + used, size - tail - used);
+            put_plane(codec, planes[n], count, plan.guesses[n], out + used, size - tail - used);
         if (length == 0)
             return 0;
         used += length;
@@ -348,8 +363,9 @@ bool sf_codec_unpack(struct sf_codec *codec, const uint8_t *packed, size_t packe
 {
     struct sf_decoder in = {packed, packed_bytes, false};
     sf_get_digest(&in);
-    size_t stated_size = sf_get_u32(&in), width = sf_get_u32(&in);
-    if (stated_size != size || size > MAX_CHUNK_BYTES ||
+    size_t stated_size = sf_get_u32(&in), form = sf_get_u32(&in);
+    size_t width = form & 0xffff, plain = form >> 16;
+    if (stated_size != size || plain > 1 || size > MAX_CHUNK_BYTES ||
         (width != 1 && width != 2 && width != 4 && width != 8))
         return false;
     size_t count = size / width, tail = size % width;
@@ -361,7 +377,7 @@ bool sf_codec_unpack(struct sf_codec *codec, const uint8_t *packed, size_t packe
     }
     if (in.left != tail)
         return false;
-    codec->ops->join(planes, width, count, out);
+    codec->ops->join(planes, width, count, !plain, out);
     memcpy(out + size - tail, in.at, tail);
     return true;
 }

@@ -3,12 +3,14 @@
  *
  *   digest      of all that follows
  *   u32 size    of the chunk: at most 1 MiB
- *   u32 width   of an item: 1, 2, 4 or 8. There are count = size / width items
+ *   u16 width   of an item: 1, 2, 4 or 8. There are count = size / width items
+ *   u16 plain   1 if the items are not rotated, else 0
  *   planes      `width` times: u32 method, u32 length, and `length` bytes
  *   tail        the chunk's last size % width bytes
  *
- * Plane n holds byte n of every item. Where width > 1, an item's last two bytes, as a u16, are
- * first rotated left by one bit, which puts the exponent in the last plane. All is little-endian.
+ * Plane n holds byte n of every item. Unless plain or width is 1, an item's last two bytes, as a
+ * u16, are first rotated left by one bit, which puts the exponent in the last plane. All is
+ * little-endian.
  *
  *   method 0    the plane as it is
  *          1    one byte, which fills the plane

@@ -3,7 +3,7 @@
 #include <string.h>
 
 /* With a constant width, compilers unroll the inner loop and vectorise the outer. */
-static inline void split_as(const uint8_t *restrict items, size_t width, size_t count,
+static inline void split_as(const uint8_t *restrict items, size_t width, size_t count, bool rotated,
                             uint8_t *const *planes)
 {
     uint8_t *to[SF_MAX_PLANES];
@@ -13,12 +13,12 @@ static inline void split_as(const uint8_t *restrict items, size_t width, size_t 
         uint8_t low = item[width - 2], high = item[width - 1];
         for (size_t n = 0; n < width - 2; n++)
             to[n][i] = item[n];
-        to[width - 2][i] = (uint8_t)(low << 1 | high >> 7);
-        to[width - 1][i] = (uint8_t)(high << 1 | low >> 7);
+        to[width - 2][i] = (uint8_t)(rotated ? low << 1 | high >> 7 : low);
+        to[width - 1][i] = (uint8_t)(rotated ? high << 1 | low >> 7 : high);
     }
 }
 
-static inline void join_as(const uint8_t *const *planes, size_t width, size_t count,
+static inline void join_as(const uint8_t *const *planes, size_t width, size_t count, bool rotated,
                            uint8_t *restrict items)
 {
     const uint8_t *from[SF_MAX_PLANES];
@@ -28,33 +28,35 @@ static inline void join_as(const uint8_t *const *planes, size_t width, size_t co
         uint8_t low = from[width - 2][i], high = from[width - 1][i];
         for (size_t n = 0; n < width - 2; n++)
             item[n] = from[n][i];
-        item[width - 2] = (uint8_t)(low >> 1 | high << 7);
-        item[width - 1] = (uint8_t)(high >> 1 | low << 7);
+        item[width - 2] = (uint8_t)(rotated ? low >> 1 | high << 7 : low);
+        item[width - 1] = (uint8_t)(rotated ? high >> 1 | low << 7 : high);
     }
 }
 
-static void split(const uint8_t *items, size_t width, size_t count, uint8_t *const *planes)
+static void split(const uint8_t *items, size_t width, size_t count, bool rotated,
+                  uint8_t *const *planes)
 {
     if (width == 1)
         memcpy(planes[0], items, count);
     else if (width == 2)
-        split_as(items, 2, count, planes);
+        split_as(items, 2, count, rotated, planes);
     else if (width == 4)
-        split_as(items, 4, count, planes);
+        split_as(items, 4, count, rotated, planes);
     else
-        split_as(items, 8, count, planes);
+        split_as(items, 8, count, rotated, planes);
 }
 
-static void join(const uint8_t *const *planes, size_t width, size_t count, uint8_t *items)
+static void join(const uint8_t *const *planes, size_t width, size_t count, bool rotated,
+                 uint8_t *items)
 {
     if (width == 1)
         memcpy(items, planes[0], count);
     else if (width == 2)
-        join_as(planes, 2, count, items);
+        join_as(planes, 2, count, rotated, items);
     else if (width == 4)
-        join_as(planes, 4, count, items);
+        join_as(planes, 4, count, rotated, items);
     else
-        join_as(planes, 8, count, items);
+        join_as(planes, 8, count, rotated, items);
 }
 
 static uint8_t nibble_of(uint8_t byte, uint8_t base)

@@ -2,6 +2,7 @@
 #ifndef SF_BASE_PLANES_H
 #define SF_BASE_PLANES_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -10,9 +11,11 @@ enum { SF_MAX_PLANES = 8, SF_WINDOW = 15 };
 
 /* A plane has `count` bytes. Nothing overlaps, and nothing need be aligned. */
 struct sf_planes_ops {
-    /* `width` is 1, 2, 4 or 8. */
-    void (*split)(const uint8_t *items, size_t width, size_t count, uint8_t *const *planes);
-    void (*join)(const uint8_t *const *planes, size_t width, size_t count, uint8_t *items);
+    /* `width` is 1, 2, 4 or 8. Single bytes are never rotated. */
+    void (*split)(const uint8_t *items, size_t width, size_t count, bool rotated,
+                  uint8_t *const *planes);
+    void (*join)(const uint8_t *const *planes, size_t width, size_t count, bool rotated,
+                 uint8_t *items);
     /* Returns the index of the first stray, or `count`. */
     size_t (*skip_window)(const uint8_t *plane, size_t count, uint8_t base);
     /* There are (count + 1) / 2 bytes of nibbles. A stray comes back as base + SF_WINDOW. */

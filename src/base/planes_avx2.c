@@ -76,7 +76,8 @@ INLINE __m256i shift_right(__m256i bytes, __m256i other)
     return (_mm256_srli_epi16(bytes, 1) & all(0x7f)) | (_mm256_slli_epi16(other, 7) & all(0x80));
 }
 
-INLINE void split_as(const uint8_t *items, size_t width, size_t count, uint8_t *const *planes)
+INLINE void split_as(const uint8_t *items, size_t width, size_t count, bool rotated,
+                     uint8_t *const *planes)
 {
     uint8_t *to[SF_MAX_PLANES];
     for (size_t n = 0; n < width; n++)
@@ -89,19 +90,22 @@ INLINE void split_as(const uint8_t *items, size_t width, size_t count, uint8_t *
             vectors[n] = load(items + n * VECTOR);
         for (size_t done = 1; done < width; done *= 2)
             unzip(vectors, width);
-        __m256i low = vectors[width - 2], high = vectors[width - 1];
-        vectors[width - 2] = shift_left(low, high);
-        vectors[width - 1] = shift_left(high, low);
+        if (rotated) {
+            __m256i low = vectors[width - 2], high = vectors[width - 1];
+            vectors[width - 2] = shift_left(low, high);
+            vectors[width - 1] = shift_left(high, low);
+        }
         for (size_t n = 0; n < width; n++) {
             prefetch(to[n], AHEAD_BYTES / width);
             store(to[n], vectors[n]);
             to[n] += VECTOR;
         }
     }
-    sf_planes_portable.split(items, width, count, to);
+    sf_planes_portable.split(items, width, count, rotated, to);
 }
 
-INLINE void join_as(const uint8_t *const *planes, size_t width, size_t count, uint8_t *items)
+INLINE void join_as(const uint8_t *const *planes, size_t width, size_t count, bool rotated,
+                    uint8_t *items)
 {
     const uint8_t *from[SF_MAX_PLANES];
     for (size_t n = 0; n < width; n++)
@@ -113,9 +117,11 @@ INLINE void join_as(const uint8_t *const *planes, size_t width, size_t count, ui
             vectors[n] = load(from[n]);
             from[n] += VECTOR;
         }
-        __m256i low = vectors[width - 2], high = vectors[width - 1];
-        vectors[width - 2] = shift_right(low, high);
-        vectors[width - 1] = shift_right(high, low);
+        if (rotated) {
+            __m256i low = vectors[width - 2], high = vectors[width - 1];
+            vectors[width - 2] = shift_right(low, high);
+            vectors[width - 1] = shift_right(high, low);
+        }
         for (size_t done = 1; done < width; done *= 2)
             zip(vectors, width);
         for (size_t at = 0; at < VECTOR * width; at += LINE)
@@ -123,40 +129,42 @@ INLINE void join_as(const uint8_t *const *planes, size_t width, size_t count, ui
         for (size_t n = 0; n < width; n++)
             store(items + n * VECTOR, vectors[n]);
     }
-    sf_planes_portable.join(from, width, count, items);
+    sf_planes_portable.join(from, width, count, rotated, items);
 }
 
-static void split(const uint8_t *items, size_t width, size_t count, uint8_t *const *planes)
+static void split(const uint8_t *items, size_t width, size_t count, bool rotated,
+                  uint8_t *const *planes)
 {
     switch (width) {
     case 2:
-        split_as(items, 2, count, planes);
+        split_as(items, 2, count, rotated, planes);
         break;
     case 4:
-        split_as(items, 4, count, planes);
+        split_as(items, 4, count, rotated, planes);
         break;
     case 8:
-        split_as(items, 8, count, planes);
+        split_as(items, 8, count, rotated, planes);
         break;
     default:
-        sf_planes_portable.split(items, width, count, planes);
+        sf_planes_portable.split(items, width, count, rotated, planes);
     }
 }
 
-static void join(const uint8_t *const *planes, size_t width, size_t count, uint8_t *items)
+static void join(const uint8_t *const *planes, size_t width, size_t count, bool rotated,
+                 uint8_t *items)
 {
     switch (width) {
     case 2:
-        join_as(planes, 2, count, items);
+        join_as(planes, 2, count, rotated, items);
         break;
     case 4:
-        join_as(planes, 4, count, items);
+        join_as(planes, 4, count, rotated, items);
         break;
     case 8:
-        join_as(planes, 8, count, items);
+        join_as(planes, 8, count, rotated, items);
         break;
     default:
-        sf_planes_portable.join(planes, width, count, items);
+        sf_planes_portable.join(planes, width, count, rotated, items);
     }
 }
 

@@ -151,6 +151,12 @@ TEST(weights_shrink_to_their_entropy_and_zeros_to_next_to_nothing)
     fill_weights(data, CHUNK, 4, 3);
     REQUIRE(ratio("float32", data) < 26.05 / 32);
 
+    /* Without signs. The last bit of the exponent is then stored whole. */
+    for (size_t at = 3; at < CHUNK; at += 4)
+        data[at] &= 0x7f;
+    REQUIRE(ratio("float32", data) < 25.6 / 32);
+
+    fill_weights(data, CHUNK, 4, 3);
     for (size_t at = 0; at < CHUNK; at += 4)
         data[at] = data[at + 1] = 0;
     REQUIRE(ratio("float32", data) < 10.05 / 32);
@@ -178,7 +184,7 @@ TEST(what_shrinks_too_little_or_is_too_large_is_declined)
     free(data);
 }
 
-static void compare_planes(const uint8_t *items, size_t width, size_t count)
+static void compare_planes(const uint8_t *items, size_t width, size_t count, bool rotated)
 {
     const struct sf_planes_ops *fast = sf_planes_fastest();
     uint8_t *got[SF_MAX_PLANES] = {0}, *wanted[SF_MAX_PLANES] = {0};
@@ -186,11 +192,11 @@ static void compare_planes(const uint8_t *items, size_t width, size_t count)
         got[n] = allocate(count);
         wanted[n] = allocate(count);
     }
-    fast->split(items, width, count, got);
-    sf_planes_portable.split(items, width, count, wanted);
+    fast->split(items, width, count, rotated, got);
+    sf_planes_portable.split(items, width, count, rotated, wanted);
     uint8_t *back = allocate(count * width), *portably = allocate(count * width);
-    fast->join((const uint8_t *const *)got, width, count, back);
-    sf_planes_portable.join((const uint8_t *const *)got, width, count, portably);
+    fast->join((const uint8_t *const *)got, width, count, rotated, back);
+    sf_planes_portable.join((const uint8_t *const *)got, width, count, rotated, portably);
     REQUIRE(memcmp(back, items, count * width) == 0 && memcmp(portably, back, count * width) == 0);
     for (size_t n = 0; n < width; n++) {
         REQUIRE(memcmp(got[n], wanted[n], count) == 0);
@@ -234,7 +240,8 @@ TEST(vector_code_gives_what_portable_code_does)
             size_t shift = next_random(&seed) % 32;
             uint8_t *items = allocate(shift + count * width);
             fill_noise(items + shift, count * width, &seed);
-            compare_planes(items + shift, width, count);
+            compare_planes(items + shift, width, count, true);
+            compare_planes(items + shift, width, count, false);
             free(items);
         }
         compare_nibbles(count, &seed);
@@ -253,6 +260,18 @@ TEST(the_fixed_sample_decodes)
         REQUIRE(item == (i % 2 << 31 | exponent << 23 | i / 20 << 16 | 0x5a00 | i * 37 % 256));
     }
     REQUIRE(memcmp(back + sizeof back - 3, "end", 3) == 0);
+}
+
+TEST(plain_items_are_not_rotated)
+{
+    /* No digest; four bytes in plain items of two; and two raw planes. */
+    static const char packed[] = "0123456789abcdef"
+                                 "\4\0\0\0\2\0\1\0"
+                                 "\0\0\0\0\2\0\0\0wy"
+                                 "\0\0\0\0\2\0\0\0xz";
+    uint8_t back[4];
+    REQUIRE(sf_codec_unpack(codec, (const uint8_t *)packed, sizeof packed - 1, back, sizeof back));
+    REQUIRE(memcmp(back, "wxyz", sizeof back) == 0);
 }
 
 TEST(each_flipped_bit_is_noticed)
@@ -324,5 +343,6 @@ MAIN(CODED(any_length_and_alignment_comes_back_under_any_hint),
      CODED(weights_shrink_to_their_entropy_and_zeros_to_next_to_nothing),
      CODED(what_shrinks_too_little_or_is_too_large_is_declined),
      CODED(vector_code_gives_what_portable_code_does), CODED(the_fixed_sample_decodes),
-     CODED(each_flipped_bit_is_noticed), CODED(a_wrong_length_on_either_side_is_refused),
+     CODED(plain_items_are_not_rotated), CODED(each_flipped_bit_is_noticed),
+     CODED(a_wrong_length_on_either_side_is_refused),
      CODED(a_size_beyond_the_scratch_memory_is_refused), CODED(mutated_input_never_overruns))

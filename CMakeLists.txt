@@ -85,6 +85,8 @@ else()
   include(GNUInstallDirs)
   install(TARGETS stillframe cli ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
   install(FILES include/stillframe.h TYPE INCLUDE)
+  add_executable(codec_driver EXCLUDE_FROM_ALL bench/codec_driver.c)
+  target_link_libraries(codec_driver PRIVATE core)
 endif()
 
 if(SF_TESTS)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .codec import Timing, measure_codec
 from .drives import measure_members, measure_raw
 from .host import measure_host
 from .recovery import measure_recovery
@@ -20,7 +21,17 @@ from .server import measure_clients
 from .training import Row, measure_peers, measure_stillframe
 from .workload import Workload
 
-PARTS = ("stillframe", "server", "peers", "host", "clients", "drives", "recovery", "resume")
+PARTS = (
+    "stillframe",
+    "server",
+    "peers",
+    "host",
+    "clients",
+    "drives",
+    "recovery",
+    "codec",
+    "resume",
+)
 
 
 def _cell(values: list[float], scale: float, digits: int) -> str:
@@ -75,6 +86,18 @@ def _print_recovery(found: dict[str, list[float]]) -> None:
     print(f"| Throughput lost, % | {_cell(found['share'], 100, 2)} |")
     print(f"| Finished steps lost to kill -9 | {_cell(found['lost'], 1, 0)} |")
     print(f"| restore() from memory, s | {_cell(found['restore'], 1, 2)} |", flush=True)
+
+
+def _print_codec(timings: Iterable[Timing]) -> list[Timing]:
+    print(
+        "\n| Data | Codec | Size | Pack, GB/s a core | Unpack, GB/s a core |\n|---|---|---|---|---|"
+    )
+    printed = []
+    for found in timings:
+        rates = " | ".join(_cell(rate, 1e-9, 2) for rate in (found.pack, found.unpack))
+        print(f"| {found.data} | {found.codec} | {found.ratio:.3f} | {rates} |", flush=True)
+        printed.append(found)
+    return printed
 
 
 def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[str, Any]:
@@ -136,6 +159,8 @@ def main() -> None:
         if "recovery" in options.parts:
             samples["recovery"] = measure_recovery(directory)
             _print_recovery(samples["recovery"])
+        if "codec" in options.parts:
+            samples["codec"] = _print_codec(measure_codec(directory, min(options.rounds, 5)))
         if options.json:
             options.json.write_text(json.dumps(samples, default=dataclasses.asdict, indent=1))
         if "resume" in options.parts:

@@ -8,7 +8,7 @@ BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjan
 TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux shellcheck \
                  qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
-C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu')
+C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 

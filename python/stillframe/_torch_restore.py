@@ -39,12 +39,15 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
     live = module_state(module)
     saved = _renamed(saved, live)
     planned: dict[Any, Any] = {}
+    # A safetensors file has a tied tensor under only one of its names.
+    filled = {id(live[name]) for name in live.keys() & saved.keys()}
     for name in live | saved:
         where = f"{path}/{name}"
         if restore.skips(where):
             continue
         if name not in saved:
-            restore.differs(where, "is not in the snapshot")
+            if not (isinstance(live[name], torch.Tensor) and id(live[name]) in filled):
+                restore.differs(where, "is not in the snapshot")
         elif name not in live:
             restore.differs(where, "is only in the snapshot")
         elif str(name).endswith("_extra_state"):

@@ -18,6 +18,12 @@ static const struct known_option {
     {OPTION_STEP, NUMBER, "step", "N", "only this step", AT(selector.step), 0, INT64_MAX},
     {OPTION_TAG, TEXT, "tag", "NAME", "only the snapshot with this tag",
      .offset = AT(selector.tag)},
+    {OPTION_NEW_STEP, NUMBER, "step", "N", "the new snapshot's step", AT(selector.step), 0,
+     INT64_MAX},
+    {OPTION_KEY, TEXT, "key", "PATH", "the entry of the state (model); '' is the whole state",
+     .offset = AT(key)},
+    {OPTION_SKIP_UNSUPPORTED, FLAG, "skip-unsupported",
+     .help = "leave out the tensors that safetensors cannot hold"},
     {OPTION_KEEP, NUMBER, "keep", "N", "keep the newest N steps, and tagged snapshots", AT(keep), 1,
      INT64_MAX},
     {OPTION_KEEP_EVERY, NUMBER, "keep-every", "N", "with --keep, also keep multiples of N",
@@ -137,6 +143,7 @@ static int take_operands(const struct command *command, size_t count, char **wor
                          struct arguments *arguments)
 {
     if (count < command->least_operands || count > command->most_operands ||
+        (command->options & ~arguments->given & OPTION_NEW_STEP) ||
         (command->options & OPTION_DRIVE && arguments->server.drive_count == 0))
         return refuse(command, "expected %s", command->operands);
     if (arguments->keep_every > 0 && arguments->keep == 0)

@@ -46,11 +46,15 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 #define OPTION_NO_MEMORY OPTION_BIT(30)
 #define OPTION_HANG_AFTER OPTION_BIT(31)
 #define OPTION_GRACE OPTION_BIT(32)
+#define OPTION_NEW_STEP OPTION_BIT(33)
+#define OPTION_KEY OPTION_BIT(34)
+#define OPTION_SKIP_UNSUPPORTED OPTION_BIT(35)
 
 struct arguments {
     const char *operands[2];
     uint64_t given; /* option flags */
     struct sf_selector selector;
+    const char *key;
     uint64_t keep, keep_every, clients, size, gpu;
     struct sf_mirror_options mirror;
     struct sf_server_options server;
@@ -71,7 +75,7 @@ struct command {
 
 extern const struct command ls_command, show_command, verify_command, repair_command, prune_command,
     cp_command, format_command, serve_command, keygen_command, doctor_command, bench_command,
-    run_command;
+    run_command, export_command, import_command;
 
 /* Returns -1 to go on, or the exit status. */
 int parse_arguments(const struct command *command, int count, char **words,
@@ -84,6 +88,9 @@ json_t *json_text(const char *text);
 
 /* Writes stored text with its control characters escaped. */
 void print_text(FILE *stream, const char *text);
+
+/* Prints a line of the first keys of an object, and their values that are text; or nothing. */
+void print_names(const char *label, json_t *names);
 
 /* Prints and frees. */
 sf_status print_json(json_t *json);

@@ -3,10 +3,10 @@
 #include <errno.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&ls_command,     &show_command,  &verify_command,
-                                                 &repair_command, &prune_command, &cp_command,
-                                                 &format_command, &serve_command, &keygen_command,
-                                                 &doctor_command, &bench_command, &run_command};
+static const struct command *const commands[] = {
+    &ls_command,     &show_command,   &verify_command, &repair_command, &prune_command,
+    &cp_command,     &export_command, &import_command, &format_command, &serve_command,
+    &keygen_command, &doctor_command, &bench_command,  &run_command};
 
 static void print_usage(FILE *stream)
 {

@@ -1,4 +1,5 @@
 #include "cli/cli.h"
+#include "exchange/names.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -30,6 +31,15 @@ void print_text(FILE *stream, const char *text)
         else
             fputc(*at, stream);
     }
+}
+
+void print_names(const char *label, json_t *names)
+{
+    if (json_object_size(names) == 0)
+        return;
+    printf("%s: ", label);
+    print_text(stdout, sf_format_names(names).text);
+    putchar('\n');
 }
 
 sf_status print_json(json_t *json)

@@ -41,6 +41,8 @@ enum sf_frame_type {
     SF_FRAME_REMOVE = 25,
     SF_FRAME_AUDIT = 26,
     SF_FRAME_REPLACE = 27,
+    SF_FRAME_SHORTEN = 28,
+    SF_FRAME_WRITERS = 29,
     SF_FRAME_JOIN = 32,
     SF_FRAME_ATTACH = 33,
     SF_FRAME_WRITE = 34,

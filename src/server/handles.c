@@ -2,6 +2,13 @@
 
 #include <inttypes.h>
 
+/* Needs the monitor. */
+static void note_writing(struct sf_connection *connection, struct sf_handle *handle)
+{
+    sf_writing_note(&connection->server->writers, &handle->writing, connection->session->writer,
+                    sf_now_seconds());
+}
+
 sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *segment, bool writable,
                         uint64_t *number)
 {
@@ -17,9 +24,15 @@ sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *seg
                                   true);
     if (status == SF_OK) {
         *number = ++session->handles_made;
-        *handle = (struct sf_handle){*number, segment, writable, writable, 0, session->handles};
+        *handle = (struct sf_handle){.number = *number,
+                                     .segment = segment,
+                                     .writable = writable,
+                                     .unsealed = writable,
+                                     .next = session->handles};
         session->handles = handle;
         session->handle_count++;
+        if (writable)
+            note_writing(connection, handle);
     }
     sf_unlock(&server->monitor);
     if (status != SF_OK) {
@@ -44,7 +57,6 @@ sf_status sf_handle_settle(struct sf_connection *connection, uint64_t number,
     sf_lock(&server->monitor);
     sf_status status = find(connection->session, number, handle);
     if (status == SF_OK) {
-        (*handle)->writable = false;
         (*handle)->number = 0;
         while ((*handle)->users > 0)
             sf_await(&server->monitor);
@@ -57,6 +69,8 @@ void sf_handle_restore(struct sf_connection *connection, struct sf_handle *handl
 {
     sf_lock(&connection->server->monitor);
     handle->number = number;
+    if (!handle->unsealed)
+        sf_writing_stop(&connection->server->writers, &handle->writing);
     sf_unlock(&connection->server->monitor);
 }
 
@@ -69,6 +83,7 @@ void sf_handle_remove(struct sf_connection *connection, struct sf_handle *handle
         link = &(*link)->next;
     *link = handle->next;
     session->handle_count--;
+    sf_writing_stop(&connection->server->writers, &handle->writing);
     sf_descriptors_give(connection->server, session->pass->tenant,
                         connection->server->descriptors_of_handle);
     sf_unlock(&connection->server->monitor);
@@ -99,6 +114,8 @@ sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, 
         status = check_transfer(handle, write, transfer);
     if (status == SF_OK && slot)
         handle->users++;
+    if (status == SF_OK && write)
+        note_writing(connection, handle);
     sf_unlock(&server->monitor);
     if (status != SF_OK || !slot)
         return status;

@@ -52,8 +52,8 @@ static sf_status create(struct sf_connection *connection, struct sf_frame *reque
     request->in.failed |= size > MAX_SEGMENT_BYTES;
     SF_TRY(sf_check_request(connection, request));
     SF_TRY(check_may_write(connection));
-    if (connection->server->draining && sf_name_is(name, SF_KIND_DATA))
-        return sf_fail(SF_UNREACHABLE, "the server is shutting down");
+    if (sf_name_is(name, SF_KIND_DATA))
+        SF_TRY(sf_check_not_draining(connection->server));
     struct sf_segment *segment;
     uint64_t stored_bytes = sf_align_up(sf_max(size, 1), connection->server->store->grain_bytes) *
                             sf_mirror_census(session->volume).copies;
@@ -93,10 +93,27 @@ static sf_status check(struct sf_connection *connection, struct sf_frame *reques
     return status;
 }
 
+/* The quota sees the space again when it next measures the drives. */
+static sf_status shorten(struct sf_connection *connection, struct sf_frame *request)
+{
+    struct sf_handle *handle;
+    uint64_t number = sf_get_u64(&request->in);
+    uint64_t size = sf_get_u64(&request->in);
+    SF_TRY(sf_check_request(connection, request));
+    SF_TRY(sf_handle_settle(connection, number, &handle));
+    struct sf_segment *segment = handle->segment;
+    sf_status status = sf_segment_check_shortening(segment, handle->writable, size);
+    if (status == SF_OK && size < segment->size)
+        status = segment->volume->ops->shorten(segment, size);
+    sf_handle_restore(connection, handle, number);
+    return status;
+}
+
 static sf_status seal(struct sf_connection *connection, struct sf_handle *handle, bool replace)
 {
     struct sf_segment *segment = handle->segment;
     const struct sf_volume_ops *ops = segment->volume->ops;
+    handle->writable = false;
     if (replace && !ops->replace)
         return sf_fail(SF_UNSUPPORTED, "a server with several drives cannot replace %s in one step",
                        segment->name);
@@ -215,6 +232,19 @@ static sf_status audit_segment(struct sf_connection *connection, struct sf_frame
     return status;
 }
 
+static sf_status count_writers(struct sf_connection *connection, struct sf_encoder *out)
+{
+    struct sf_server *server = connection->server;
+    /* Or a client that keeps asking would seem to be at work, and hold up the stop. */
+    SF_TRY(sf_check_not_draining(server));
+    sf_lock(&server->monitor);
+    uint32_t count =
+        sf_writers_besides(&server->writers, connection->session->writer, sf_now_seconds());
+    sf_unlock(&server->monitor);
+    sf_put_u32(out, count);
+    return SF_OK;
+}
+
 static sf_status carry_out(struct sf_connection *connection, struct sf_frame *request,
                            struct sf_encoder *out)
 {
@@ -231,6 +261,8 @@ static sf_status carry_out(struct sf_connection *connection, struct sf_frame *re
         return open_segment(connection, request, out);
     case SF_FRAME_CHECK:
         return check(connection, request);
+    case SF_FRAME_SHORTEN:
+        return shorten(connection, request);
     case SF_FRAME_SEAL:
     case SF_FRAME_REPLACE:
     case SF_FRAME_CLOSE:
@@ -241,6 +273,8 @@ static sf_status carry_out(struct sf_connection *connection, struct sf_frame *re
         return remove_segment(connection, request);
     case SF_FRAME_AUDIT:
         return audit_segment(connection, request, out);
+    case SF_FRAME_WRITERS:
+        return count_writers(connection, out);
     default:
         return sf_refuse_type(connection, request);
     }

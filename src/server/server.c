@@ -163,6 +163,7 @@ sf_status sf_server_start(const struct sf_server_options *options, struct sf_ser
     server->timeout_seconds = (double)options->timeout_seconds;
     server->listen_fd = server->metrics_fd = -1;
     sf_monitor_init(&server->monitor);
+    sf_writers_init(&server->writers);
     sf_status status = start(server);
     if (status == SF_OK)
         *started = server;

@@ -50,9 +50,14 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     char directory[SF_MAX_RUN_BYTES + 1], path[SF_FOLDER_BYTES];
     SF_TRY(sf_check_run(run, directory));
     snprintf(path, sizeof path, "%s/%s", tenant->name, directory);
+    struct sf_server *server = connection->server;
+    sf_lock(&server->monitor);
+    sf_status status = sf_writers_join(&server->writers, path, &session->writer);
+    sf_unlock(&server->monitor);
+    SF_TRY(status);
     bool may_create = create && !session->pass->read_only;
     /* A writer looks first too, or a run on a failing drive would be made anew on the others. */
-    sf_status status = store->ops->open_folder(store, path, SF_VOLUME_EXISTING, &session->volume);
+    status = store->ops->open_folder(store, path, SF_VOLUME_EXISTING, &session->volume);
     if (status == SF_NOT_FOUND && !may_create)
         return sf_fail(status,
                        "tenant %s has no run \"%s\"%s. Check the name, and the server's --drive",
@@ -130,8 +135,7 @@ sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pas
     struct sf_token replaced = sf_get_token(&hello->in);
     const char *run = sf_get_text(&hello->in, SF_MAX_BODY_BYTES);
     SF_TRY(sf_check_request(connection, hello));
-    if (connection->server->draining)
-        return sf_fail(SF_UNREACHABLE, "the server is shutting down");
+    SF_TRY(sf_check_not_draining(connection->server));
 
     connection->beat_seconds = beat_seconds > MIN_BEAT_SECONDS ? beat_seconds : MIN_BEAT_SECONDS;
     sf_work_begin(connection);
@@ -163,6 +167,7 @@ void sf_session_end(struct sf_connection *connection)
     while (*link != session)
         link = &(*link)->next;
     *link = session->next;
+    sf_writers_leave(&server->writers, session->writer);
     sf_descriptors_give(server, session->pass->tenant, descriptors_of_session(server));
     connection->session = NULL;
     sf_notify(&server->monitor);

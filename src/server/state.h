@@ -22,6 +22,7 @@
 #include "server/server.h"
 #include "server/slots.h"
 #include "server/turns.h"
+#include "server/writers.h"
 
 #include "volume/volume.h"
 
@@ -34,6 +35,7 @@ struct sf_handle {
     struct sf_segment *segment;
     bool writable, unsealed;
     size_t users; /* streams that are reading or writing it */
+    struct sf_writing writing;
     struct sf_handle *next;
 };
 
@@ -42,6 +44,7 @@ struct sf_session {
     struct sf_token id;
     const struct sf_pass *pass;
     struct sf_volume *volume;
+    struct sf_writer *writer;                   /* its run */
     double beat_seconds;                        /* between the WAITs that its client needs */
     struct sf_token tokens[2 * SF_MAX_STREAMS]; /* zeroed when used */
     size_t tokens_made, stream_count;
@@ -104,9 +107,15 @@ struct sf_server {
     struct sf_monitor monitor;
     struct sf_connection *connections; /* newest first */
     struct sf_session *sessions;
+    struct sf_writers writers;
     size_t descriptors; /* held for tenants */
     double complained_at;
 };
+
+static inline sf_status sf_check_not_draining(const struct sf_server *server)
+{
+    return server->draining ? sf_fail(SF_UNREACHABLE, "the server is shutting down") : SF_OK;
+}
 
 /* ---- doorman.c ---- */
 
@@ -161,7 +170,7 @@ sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *seg
 /* For the control connection: waits for the streams to finish with it, and keeps them from it. */
 sf_status sf_handle_settle(struct sf_connection *connection, uint64_t number,
                            struct sf_handle **handle);
-/* Lets them read it again. */
+/* Lets them read it again, and write it if it is still `writable`. */
 void sf_handle_restore(struct sf_connection *connection, struct sf_handle *handle, uint64_t number);
 void sf_handle_remove(struct sf_connection *connection, struct sf_handle *handle);
 

@@ -60,6 +60,17 @@ static struct file_name file_name(const char *name, bool sealed)
     return out;
 }
 
+/*
+ * A server's clients may hold one part open twice. The other holder would write past the end that
+ * shorten() has set, and so past its quota. False only if another's lock is in the way.
+ */
+static bool lock_part(const struct file_segment *file, int command, short type)
+{
+    return !file->base.volume->served ||
+           fcntl(file->file.descriptor.fd, command, &(struct flock){.l_type = type}) == 0 ||
+           errno != EAGAIN;
+}
+
 static sf_status open_file(struct directory *self, const char *name, bool sealed, int flags,
                            struct file_segment **opened)
 {
@@ -78,12 +89,17 @@ static sf_status open_file(struct directory *self, const char *name, bool sealed
     file->file = (struct sf_file){
         .name = file->base.name, .location = self->base.location, .direct = &self->direct};
     sf_descriptor_adopt(&file->file.descriptor, fd);
+    if (!sealed)
+        lock_part(file, F_OFD_SETLKW, F_RDLCK);
     *opened = file;
     return SF_OK;
 }
 
 static void leave(struct sf_segment *segment)
 {
+    /* A ring may hold the file for a moment longer. */
+    if (file_of(segment)->unsealed)
+        lock_part(file_of(segment), F_OFD_SETLK, F_UNLCK);
     sf_descriptor_close(&file_of(segment)->file.descriptor);
     free(segment);
 }
@@ -189,11 +205,18 @@ static sf_status shorten(struct sf_segment *segment, uint64_t size)
 {
     struct file_segment *file = file_of(segment);
     SF_TRY(sf_segment_check_shortening(segment, file->unsealed, size));
-    while (ftruncate(file->file.descriptor.fd, (off_t)size) != 0)
-        if (errno != EINTR)
-            return sf_fail_errno(errno, "cannot shorten %s", segment->name);
-    segment->size = size;
-    return SF_OK;
+    if (!lock_part(file, F_OFD_SETLK, F_WRLCK))
+        return sf_fail_open_twice(segment->name);
+    int result;
+    do
+        result = ftruncate(file->file.descriptor.fd, (off_t)size);
+    while (result != 0 && errno == EINTR);
+    sf_status status =
+        result == 0 ? SF_OK : sf_fail_errno(errno, "cannot shorten %s", segment->name);
+    if (status == SF_OK)
+        segment->size = size;
+    lock_part(file, F_OFD_SETLK, F_RDLCK);
+    return status;
 }
 
 static int rename_exclusive(int directory, const char *from, const char *to)

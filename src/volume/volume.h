@@ -160,6 +160,9 @@ sf_status sf_segment_check_range(const struct sf_segment *segment, bool write, u
 sf_status sf_segment_check_shortening(const struct sf_segment *segment, bool unsealed,
                                       uint64_t size);
 
+#define sf_fail_open_twice(name)                                                                   \
+    sf_fail(SF_INVALID, "cannot shorten %s: it is open twice. Check what else uses the run", name)
+
 /* Both take NULL, and leave this thread's message as it was. A volume with no leave() closes. */
 void sf_segment_close(struct sf_segment *segment);
 void sf_segment_leave(struct sf_segment *segment);

@@ -250,6 +250,40 @@ TEST(a_quota_counts_what_is_there_now)
     finish(SF_TROUBLE_SPACE, 1);
 }
 
+static sf_status shorten(struct client *client, uint64_t handle, uint64_t size)
+{
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_SHORTEN);
+    sf_put_u64(&out, handle);
+    sf_put_u64(&out, size);
+    return sf_frame_ask(&client->control, &out, &client->reply);
+}
+
+TEST(shortening_gives_quota_back_and_takes_no_other_size_and_no_sealed_segment)
+{
+    start_server();
+    get_ready(&one, BOB);
+    OK(ask(&one, SF_FRAME_CREATE, "two", 40 * SF_MIB));
+    REQUIRE(ask(&one, SF_FRAME_CREATE, "three", 40 * SF_MIB) == SF_NO_SPACE);
+    const uint64_t bad[][2] = {{2, 0},        {2, 100},  {2, 41 * SF_MIB},
+                               {2, -4096ULL}, {0, 4096}, {9, 4096}};
+    for (size_t i = 0; i < SF_COUNT(bad); i++)
+        REQUIRE(shorten(&one, bad[i][0], bad[i][1]) == SF_INVALID);
+
+    /* Granted before, and sent after. */
+    OK(ask_for_slot(&one, SF_FRAME_WRITE, 2, SF_MIB, sizeof zeros));
+    OK(shorten(&one, 2, SF_MIB));
+    OK(sf_channel_send(&one.stream, zeros, sizeof zeros));
+    FAILS(sf_frame_await(&one.stream, &one.reply), SF_INVALID, "outside");
+    OK(ask(&one, SF_FRAME_CREATE, "three", 40 * SF_MIB));
+
+    OK(ask(&one, SF_FRAME_SEAL, NULL, 2));
+    OK(ask(&one, SF_FRAME_OPEN, "two", 0));
+    FAILS(shorten(&one, 2, SF_IO_ALIGN), SF_INVALID, "sealed");
+    FAILS(shorten(&one, 4, SF_IO_ALIGN), SF_INVALID, "sealed");
+    FAILS(ask(&one, SF_FRAME_SHORTEN, NULL, 1), SF_UNREACHABLE, "malformed");
+    finish(SF_TROUBLE_SPACE, 1);
+}
+
 TEST(a_transfer_out_of_bounds_or_with_wrong_bytes_writes_nothing)
 {
     start_server();
@@ -313,7 +347,7 @@ TEST(seeded_random_requests_harm_nothing)
         bool on_stream = round % 3 == 0;
         for (sf_status status = SF_OK; status == SF_OK && next_random(&seed) % 16 != 0;) {
             struct sf_encoder out = sf_frame_begin((on_stream ? SF_FRAME_JOIN : SF_FRAME_HELLO) +
-                                                   next_random(&seed) % (on_stream ? 4 : 10));
+                                                   next_random(&seed) % (on_stream ? 4 : 14));
             for (uint64_t fields = next_random(&seed) % 12; fields > 0; fields--) {
                 const uint64_t values[] = {
                     0, 1, 1ULL << 32, 4096, 'o' | 'n' << 8 | 'e' << 16, next_random(&seed)};
@@ -395,6 +429,7 @@ MAIN(SERVED(a_wrong_key_is_refused_even_under_the_right_identity),
      SERVED(a_token_works_once_and_only_under_its_own_key),
      SERVED(a_queue_pair_needs_a_fresh_token_and_ends_before_its_slot_is_reused),
      SERVED(a_read_only_key_changes_nothing), SERVED(a_quota_counts_what_is_there_now),
+     SERVED(shortening_gives_quota_back_and_takes_no_other_size_and_no_sealed_segment),
      SERVED(a_transfer_out_of_bounds_or_with_wrong_bytes_writes_nothing),
      SERVED(an_oversized_truncated_or_unknown_message_is_refused),
      SERVED(seeded_random_requests_harm_nothing),

@@ -142,6 +142,109 @@ static void many_transfers_at_once(struct sf_volume *volume)
     sf_region_close(&read);
 }
 
+static uint8_t *make_front(uint64_t data_bytes)
+{
+    uint8_t *data = sf_allocate_for_io(data_bytes);
+    REQUIRE(data);
+    fill_random(data, data_bytes, 9);
+    return data;
+}
+
+/* From the end backwards, in pieces that grow. */
+sf_status write_front(struct sf_segment *segment, uint64_t data_bytes)
+{
+    uint8_t *data = make_front(data_bytes);
+    sf_status status = SF_OK;
+    for (uint64_t end = data_bytes, size = SF_IO_ALIGN; status == SF_OK && end > 0; size *= 3) {
+        size = sf_min(size, end);
+        end -= size;
+        status = sf_segment_write(segment, end, data + end, size);
+    }
+    free(data);
+    return status;
+}
+
+bool has_front(struct sf_segment *segment, uint64_t data_bytes)
+{
+    uint8_t *expected = make_front(data_bytes), *found = sf_allocate_for_io(data_bytes);
+    bool same = data_bytes == 0 || (sf_segment_read(segment, 0, found, data_bytes) == SF_OK &&
+                                    memcmp(found, expected, data_bytes) == 0);
+    free(expected);
+    free(found);
+    return same;
+}
+
+uint64_t shortened_bytes(uint64_t data_bytes)
+{
+    return data_bytes + SF_IO_ALIGN;
+}
+
+sf_status write_end(struct sf_segment *segment, uint64_t data_bytes)
+{
+    struct sf_chunk chunks[CONTRACT_BULK_BYTES / SF_CHUNK_BYTES];
+    struct sf_index index = {.chunks = chunks, .data_bytes = data_bytes};
+    uint8_t *data = make_front(data_bytes);
+    for (uint64_t at = 0; at < data_bytes; at += SF_CHUNK_BYTES) {
+        uint32_t size = (uint32_t)sf_min(SF_CHUNK_BYTES, data_bytes - at);
+        chunks[index.count++] = (struct sf_chunk){
+            .offset = at, .stored_bytes = size, .digest = sf_digest_of(data + at, size)};
+    }
+    free(data);
+    return sf_index_write(segment, &index);
+}
+
+struct sf_verdict check_shortened(struct sf_volume *volume, uint64_t data_bytes)
+{
+    struct sf_segment *segment;
+    struct sf_index index;
+    OK(volume->ops->open(volume, "short", &segment));
+    REQUIRE(segment->size == shortened_bytes(data_bytes) && has_front(segment, data_bytes));
+    OK(sf_index_read(segment, &index));
+    free(index.chunks);
+    FAILS(volume->ops->shorten(segment, SF_IO_ALIGN), SF_INVALID, "sealed");
+    sf_segment_close(segment);
+    struct sf_region buffer;
+    struct sf_audit audit = {.mend = true, .buffer = &buffer};
+    OK(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
+    OK(sf_audit_segment(volume, "short", &audit));
+    sf_region_close(&buffer);
+    assert_int_equal(audit.verdict.health, SF_WHOLE);
+    OK(volume->ops->remove(volume, "short", true));
+    return audit.verdict;
+}
+
+static sf_status refuse_any(void *context, const char *name, bool sealed)
+{
+    (void)context;
+    return sf_fail(SF_EXISTS, "%s is left, %ssealed", name, sealed ? "" : "un");
+}
+
+static void shortening(struct sf_volume *volume)
+{
+    const struct {
+        uint64_t created_bytes, data_bytes;
+    } cases[] = {{CONTRACT_BULK_BYTES, 0},
+                 {CONTRACT_BULK_BYTES, 4 * SF_MIB + SF_IO_ALIGN},
+                 {shortened_bytes(SF_IO_ALIGN), SF_IO_ALIGN}};
+    for (size_t i = 0; i < SF_COUNT(cases); i++) {
+        struct sf_segment *segment;
+        uint64_t data_bytes = cases[i].data_bytes;
+        OK(volume->ops->create(volume, "short", cases[i].created_bytes, &segment));
+        OK(write_front(segment, data_bytes));
+        const uint64_t wrong[] = {0, SF_IO_ALIGN + 1, segment->size + SF_IO_ALIGN};
+        for (size_t j = 0; j < SF_COUNT(wrong); j++)
+            FAILS(volume->ops->shorten(segment, wrong[j]), SF_INVALID, "cannot shorten short to");
+        OK(volume->ops->shorten(segment, shortened_bytes(data_bytes)));
+        assert_int_equal(segment->size, shortened_bytes(data_bytes));
+        OK(write_end(segment, data_bytes));
+        OK(volume->ops->seal(segment));
+        FAILS(volume->ops->shorten(segment, SF_IO_ALIGN), SF_INVALID, "sealed");
+        sf_segment_close(segment);
+        assert_int_equal(check_shortened(volume, data_bytes).mended, 0);
+        OK(volume->ops->list(volume, refuse_any, NULL));
+    }
+}
+
 static sf_status count_all(void *count, const char *name, bool sealed)
 {
     *(size_t *)count += sealed && strlen(name) == SF_SEGMENT_NAME_BYTES - 1;
@@ -167,6 +270,7 @@ struct sf_stats check_contract_of(struct sf_volume *volume)
     if (volume->ops->replace)
         replacing(volume);
     many_transfers_at_once(volume);
+    shortening(volume);
     a_long_listing(volume);
     struct sf_stats stats;
     sf_volume_describe_route(volume, &stats);

@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 struct faults faults;
@@ -99,6 +100,18 @@ WRAP(int, fallocate, int fd, int mode, off_t offset, off_t size)
         simulator_wrote(fd, NULL, (size_t)size, offset);
     else
         simulator_resized(fd, offset + size);
+    return 0;
+}
+
+/* Shared memory and the tests' own files are grown with it, which is no step of storing. */
+WRAP(int, ftruncate, int fd, off_t size)
+{
+    struct stat about;
+    bool cuts = fstat(fd, &about) == 0 && size < about.st_size;
+    if ((cuts && fails(fd, NULL)) || __real_ftruncate(fd, size) != 0)
+        return -1;
+    if (cuts)
+        simulator_cut(fd, size);
     return 0;
 }
 

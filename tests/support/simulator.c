@@ -25,6 +25,7 @@ struct change {
     enum flush needs;
     uint8_t *data;
     size_t offset, size;
+    bool cuts; /* the file ends at `offset` */
     struct entry from, to;
 };
 
@@ -131,6 +132,8 @@ static void apply(struct node *node, const struct change *change, bool torn)
         return;
     }
     grow(node, change->offset + change->size);
+    if (change->cuts)
+        node->size = change->offset;
     for (size_t at = 0; at < change->size; at += SECTOR) {
         uint64_t fate = torn ? simulator_random(8) : 0;
         if (fate < 4)
@@ -290,6 +293,12 @@ void simulator_resized(int fd, off_t size)
 {
     if (simulator.on)
         note(fd, NULL, (struct change){.offset = (size_t)size});
+}
+
+void simulator_cut(int fd, off_t size)
+{
+    if (simulator.on)
+        note(fd, NULL, (struct change){.needs = FLUSH_FILE, .offset = (size_t)size, .cuts = true});
 }
 
 void simulator_renamed(int directory, const char *from, const char *to)

@@ -70,6 +70,7 @@ bool simulator_strikes(int fd, const char *path, bool flush);
 void simulator_created(int directory, const char *name);
 void simulator_wrote(int fd, const void *data, size_t size, off_t offset);
 void simulator_resized(int fd, off_t size);
+void simulator_cut(int fd, off_t size);
 void simulator_renamed(int directory, const char *from, const char *to);
 void simulator_unlinked(int directory, const char *name);
 void simulator_flushed(int fd);

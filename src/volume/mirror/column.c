@@ -22,7 +22,7 @@ void sf_column_note(struct sf_column *column, pthread_mutex_t *lock, const struc
         chunk.digest = sf_digest_of(io->data + at, chunk.stored_bytes);
         pthread_mutex_lock(lock);
         /* What is noted must be all since some moment, or a digest might be of older bytes. */
-        if (column->written_count == room_of(column) ||
+        if (column->written_count >= room_of(column) ||
             sf_grow(&column->written, column->written_count, &column->written_capacity,
                     sizeof chunk) != SF_OK)
             column->written_count = 0;
@@ -40,6 +40,18 @@ static int offset_order(const void *a, const void *b)
 static uint64_t end_of(const struct sf_chunk *chunk)
 {
     return chunk->offset + chunk->stored_bytes;
+}
+
+sf_status sf_column_shorten(struct sf_column *column, uint64_t data_bytes, uint64_t stripe_bytes)
+{
+    struct sf_segment *segment = column->segment;
+    /* A server's client may have written past the new end. */
+    for (size_t i = 0; i < column->written_count; i++)
+        if (end_of(&column->written[i]) > data_bytes)
+            column->written_count = 0;
+    column->data_bytes = data_bytes;
+    uint64_t size = sf_column_stored_bytes(data_bytes, stripe_bytes);
+    return size == segment->size ? SF_OK : segment->volume->ops->shorten(segment, size);
 }
 
 /* Of two writes that overlap, it is not known which came last. */

@@ -18,6 +18,9 @@ uint64_t sf_column_stored_bytes(uint64_t data_bytes, uint64_t stripe_bytes);
 /* For a write, before it is submitted. `lock` guards the column. */
 void sf_column_note(struct sf_column *column, pthread_mutex_t *lock, const struct sf_io *io);
 
+/* Leaves room for the index after `data_bytes`. */
+sf_status sf_column_shorten(struct sf_column *column, uint64_t data_bytes, uint64_t stripe_bytes);
+
 /* Reads back whatever it has no digest of, as after a restart. */
 sf_status sf_column_seal(struct sf_column *column);
 

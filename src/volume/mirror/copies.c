@@ -175,6 +175,25 @@ static sf_status create(struct sf_volume *whole, const char *name, uint64_t size
     return finish_opening(self, self ? place(self) : sf_fail_memory(), segment);
 }
 
+static sf_status shorten(struct sf_segment *segment, uint64_t size)
+{
+    struct sf_copies *self = copies_of(segment);
+    struct sf_group *group = self->mirror->group;
+    SF_TRY(sf_segment_check_shortening(segment, self->unsealed, size));
+    sf_lock(&group->monitor);
+    sf_members live = self->live;
+    SF_EACH (member, self->charged)
+        group->members[member].unsealed_bytes -= segment->size - size;
+    segment->size = size;
+    sf_unlock(&group->monitor);
+    SF_EACH (member, live) {
+        sf_status status = self->on[member]->volume->ops->shorten(self->on[member], size);
+        if (status != SF_OK)
+            sf_copies_drop(self, member, status);
+    }
+    return sf_copies_raise_failure(self);
+}
+
 static sf_status open_on(struct sf_mirror *mirror, size_t member, const char *name,
                          struct sf_segment **segment)
 {
@@ -387,6 +406,7 @@ const struct sf_volume_ops sf_copies_ops = {
     .create = create,
     .open = open_segment,
     .submit = sf_copies_submit,
+    .shorten = shorten,
     .seal = seal,
     .close = close_segment,
     .list = sf_copies_list,

@@ -221,6 +221,9 @@ void sf_group_stop_workers(struct sf_group *group);
 /* For this thread's failure: the copy is not used again. */
 void sf_copies_drop(struct sf_copies *copies, size_t member, sf_status status);
 
+/* Once no copy is left, the last one's failure. */
+sf_status sf_copies_raise_failure(struct sf_copies *copies);
+
 /* The live copies that are worth reading first. */
 sf_members sf_copies_readable(struct sf_copies *copies, sf_members untried);
 
@@ -254,6 +257,7 @@ sf_status sf_stripes_open(struct sf_volume *volume, const char *name, struct sf_
 sf_status sf_stripes_resume(struct sf_volume *volume, const char *name, struct sf_segment **segment,
                             bool *sealed);
 void sf_stripes_submit(struct sf_segment *segment, struct sf_io *io);
+sf_status sf_stripes_shorten(struct sf_segment *segment, uint64_t size);
 sf_status sf_stripes_seal(struct sf_segment *segment);
 void sf_stripes_close(struct sf_segment *segment);
 void sf_stripes_leave(struct sf_segment *segment);

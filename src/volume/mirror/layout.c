@@ -63,8 +63,19 @@ uint64_t sf_layout_column_bytes(const struct sf_layout *layout, size_t column)
            sf_min(layout->stripe_bytes, rest - sf_min(rest, column * layout->stripe_bytes));
 }
 
-sf_status sf_layout_create(struct sf_mirror *mirror, const char *name,
-                           const struct sf_layout *layout, struct sf_segment **record)
+void sf_layout_shorten(struct sf_layout *layout, uint64_t size)
+{
+    layout->size = size;
+    layout->width = sf_min(layout->width, sf_divide_up(size, layout->stripe_bytes));
+}
+
+sf_status sf_layout_create(struct sf_mirror *mirror, const char *name, struct sf_segment **record)
+{
+    return sf_copies_ops.create(&mirror->whole, sf_layout_name(mirror, name, SF_LAYOUT_RECORD).text,
+                                sf_record_stored_bytes(RECORD_BYTES), record);
+}
+
+sf_status sf_layout_write(struct sf_segment *record, const struct sf_layout *layout)
 {
     uint8_t bytes[2 * RECORD_BYTES];
     struct sf_encoder out = {.data = bytes, .capacity = sizeof bytes};
@@ -72,9 +83,7 @@ sf_status sf_layout_create(struct sf_mirror *mirror, const char *name,
     sf_put_u64(&out, layout->size);
     sf_put_u64(&out, layout->stripe_bytes);
     sf_put_u64(&out, layout->width);
-    SF_TRY(sf_copies_ops.create(&mirror->whole, sf_layout_name(mirror, name, SF_LAYOUT_RECORD).text,
-                                sf_record_stored_bytes(out.size), record));
-    return sf_record_fill(*record, bytes, out.size);
+    return sf_record_fill(record, bytes, out.size);
 }
 
 sf_status sf_layout_read(struct sf_segment *record, struct sf_layout *layout)

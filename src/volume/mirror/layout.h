@@ -33,9 +33,12 @@ struct sf_layout sf_layout_choose(struct sf_mirror *mirror, const char *name, ui
 
 uint64_t sf_layout_column_bytes(const struct sf_layout *layout, size_t column);
 
-/* Creates and fills the record, unsealed. Close it after a failure too. */
-sf_status sf_layout_create(struct sf_mirror *mirror, const char *name,
-                           const struct sf_layout *layout, struct sf_segment **record);
+/* Every byte stays where it is. Columns that would be empty go, which may leave just one. */
+void sf_layout_shorten(struct sf_layout *layout, uint64_t size);
+
+/* The record, unsealed and yet to be written. */
+sf_status sf_layout_create(struct sf_mirror *mirror, const char *name, struct sf_segment **record);
+sf_status sf_layout_write(struct sf_segment *record, const struct sf_layout *layout);
 sf_status sf_layout_read(struct sf_segment *record, struct sf_layout *layout);
 sf_status sf_layout_find(struct sf_mirror *mirror, const char *name, struct sf_layout *layout);
 

@@ -102,6 +102,18 @@ static bool answers(struct sf_volume *volume)
     return sf_group_require(mirror_of(volume)->group, SF_TO_WRITE, NULL) != SF_UNREACHABLE;
 }
 
+static uint32_t other_writers(struct sf_volume *volume)
+{
+    struct sf_group *group = mirror_of(volume)->group;
+    uint32_t most = 0;
+    SF_EACH (member, sf_group_roster(group).present) {
+        struct sf_volume *root = root_of(group, member);
+        uint32_t count = root && root->ops->other_writers ? root->ops->other_writers(root) : 0;
+        most = (uint32_t)sf_max(most, count);
+    }
+    return most;
+}
+
 static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
                         void *context)
 {
@@ -173,6 +185,7 @@ static const struct sf_volume_ops mirror_ops = {
     .create = sf_stripes_create,
     .open = sf_stripes_open,
     .submit = sf_stripes_submit,
+    .shorten = sf_stripes_shorten,
     .seal = sf_stripes_seal,
     .close = sf_stripes_close,
     .list = sf_stripes_list,
@@ -187,6 +200,7 @@ static const struct sf_volume_ops mirror_ops = {
     .examine = examine,
     .audit = sf_stripes_audit,
     .answers = answers,
+    .other_writers = other_writers,
     .describe_route = describe_route,
 };
 

@@ -1,5 +1,6 @@
 #include "volume/mirror/column.h"
 #include "volume/mirror/layout.h"
+#include "volume/remote/remote.h"
 
 #include <stdio.h>
 
@@ -8,6 +9,7 @@ struct striped {
     struct sf_layout layout;
     struct sf_segment *top; /* the layout's record; or with no columns, the segment itself */
     bool top_may_be_sealed;
+    bool half_shortened; /* its record and its columns may disagree */
     pthread_mutex_t lock;
     size_t column_count;
     struct sf_column columns[SF_MAX_MEMBERS];
@@ -26,6 +28,19 @@ static struct sf_mirror *mirror_of(const struct striped *self)
 static struct sf_file_name file_name(const struct striped *self, size_t file)
 {
     return sf_layout_name(mirror_of(self), self->base.name, file);
+}
+
+/*
+ * On drives the record is kept up to date, to resume from. On servers it is written once, at the
+ * seal: after a break they check every write, and one that was written over would count as lost.
+ */
+static bool may_be_resumed(const struct striped *self)
+{
+    const struct sf_group *group = mirror_of(self)->group;
+    for (size_t i = 0; i < group->count; i++)
+        if (sf_is_remote(group->members[i].given))
+            return false;
+    return true;
 }
 
 static void end(struct striped *self, bool discard)
@@ -92,8 +107,10 @@ static sf_status open_columns(struct striped *self, enum opening opening)
                    ? whole->ops->open(whole, name.text, &segment)
                    : whole->ops->resume(whole, name.text, &segment, &column->sealed));
         column->segment = segment;
+        if (opening == TO_RESUME && segment->size > size && !column->sealed)
+            SF_TRY(whole->ops->shorten(segment, size));
         if (opening == TO_RESUME && segment->size != size)
-            return sf_fail(SF_NOT_FOUND, "%s is cut short", name.text);
+            return sf_fail(SF_NOT_FOUND, "%s has the wrong length", name.text);
     }
     return SF_OK;
 }
@@ -107,7 +124,9 @@ sf_status sf_stripes_create(struct sf_volume *volume, const char *name, uint64_t
     self->layout = sf_layout_choose(mirror, name, size);
     if (self->layout.width == 1)
         return finish(self, sf_copies_ops.create(&mirror->whole, name, size, &self->top), segment);
-    sf_status status = sf_layout_create(mirror, name, &self->layout, &self->top);
+    sf_status status = sf_layout_create(mirror, name, &self->top);
+    if (status == SF_OK && may_be_resumed(self))
+        status = sf_layout_write(self->top, &self->layout);
     return finish(self, status == SF_OK ? open_columns(self, TO_CREATE) : status, segment);
 }
 
@@ -145,6 +164,9 @@ static sf_status pick_up(struct striped *self, bool *sealed)
         return SF_OK;
     status = sf_layout_read(top, &self->layout);
     SF_TRY(status == SF_DAMAGED ? SF_NOT_FOUND : status);
+    /* What a shortening that broke off may have left. */
+    for (size_t i = self->layout.width; !*sealed && i < mirror_of(self)->group->count; i++)
+        (void)whole->ops->remove(whole, file_name(self, i).text, false);
     return open_columns(self, *sealed ? TO_READ : TO_RESUME);
 }
 
@@ -183,6 +205,50 @@ void sf_stripes_submit(struct sf_segment *segment, struct sf_io *io)
         sf_copies_submit(column->segment, part);
     }
     sf_io_join(parts);
+}
+
+/* The record goes first, so that resume() can finish the rest. */
+static sf_status shorten_columns(struct striped *self, uint64_t size)
+{
+    struct sf_layout *layout = &self->layout;
+    self->half_shortened = true;
+    sf_layout_shorten(layout, size);
+    if (may_be_resumed(self))
+        SF_TRY(sf_layout_write(self->top, layout));
+    self->base.size = size;
+    while (self->column_count > layout->width) {
+        struct sf_column *column = &self->columns[--self->column_count];
+        sf_segment_close(column->segment);
+        free(column->written);
+    }
+    for (size_t i = 0; i < self->column_count; i++)
+        SF_TRY(sf_column_shorten(&self->columns[i], sf_layout_column_bytes(layout, i),
+                                 layout->stripe_bytes));
+    self->half_shortened = false;
+    return SF_OK;
+}
+
+static sf_status check_not_half_shortened(const struct striped *self)
+{
+    return self->half_shortened
+               ? sf_fail(SF_LOST, "%s could not be shortened. Write it again", self->base.name)
+               : SF_OK;
+}
+
+sf_status sf_stripes_shorten(struct sf_segment *segment, uint64_t size)
+{
+    struct striped *self = self_of(segment);
+    if (self->column_count == 0) {
+        sf_status status = sf_copies_ops.shorten(self->top, size);
+        segment->size = self->top->size;
+        return status;
+    }
+    bool unsealed = true;
+    for (size_t i = 0; i < self->column_count; i++)
+        unsealed &= !self->columns[i].sealed;
+    SF_TRY(sf_segment_check_shortening(segment, unsealed, size));
+    SF_TRY(check_not_half_shortened(self));
+    return shorten_columns(self, size);
 }
 
 /* A name may have been sealed whole, or striped, when there were other members. */
@@ -232,7 +298,10 @@ sf_status sf_stripes_seal(struct sf_segment *segment)
     struct striped *self = self_of(segment);
     struct sf_group *group = mirror_of(self)->group;
     uint64_t changes = sf_group_census(group).changes;
+    SF_TRY(check_not_half_shortened(self));
     SF_TRY(check_name_is_free(self));
+    if (self->column_count > 0 && !may_be_resumed(self))
+        SF_TRY(sf_layout_write(self->top, &self->layout));
     SF_TRY(seal_columns(self));
     self->top_may_be_sealed = true;
     SF_TRY(sf_copies_seal_free_name(self->top));

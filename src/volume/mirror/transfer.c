@@ -78,7 +78,7 @@ sf_members sf_copies_readable(struct sf_copies *copies, sf_members untried)
     return members;
 }
 
-static sf_status raise_failure(struct sf_copies *copies)
+sf_status sf_copies_raise_failure(struct sf_copies *copies)
 {
     sf_lock(&copies->mirror->group->monitor);
     sf_status status =
@@ -94,7 +94,7 @@ static sf_status write_copy(struct sf_copies *copies, size_t member, const struc
                            : SF_OK;
     if (status != SF_OK)
         sf_copies_drop(copies, member, status);
-    return raise_failure(copies);
+    return sf_copies_raise_failure(copies);
 }
 
 /* After a failure it goes on to the other copies on this thread. */
@@ -205,7 +205,7 @@ void sf_copies_submit(struct sf_segment *segment, struct sf_io *io)
     bool intact;
     struct sf_io_parts *parts;
     sf_status status = live ? sf_segment_check_range(segment, io->write, io->offset, io->size)
-                            : raise_failure(copies);
+                            : sf_copies_raise_failure(copies);
     if (!live || status != SF_OK) {
         io->done(io, status);
     } else if (io->write && !unsealed) {

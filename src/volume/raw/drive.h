@@ -96,6 +96,8 @@ sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_recor
 /* Lists a copy of the record, and takes its slot and runs. SF_EXISTS if any is another's. */
 sf_status sf_raw_add(struct sf_raw_drive *drive, const struct sf_raw_record *record, bool sealed,
                      struct sf_raw_entry **entry);
+/* For an unsealed entry that nobody else uses: frees the extents past `size`. */
+void sf_raw_shorten(struct sf_raw_drive *drive, struct sf_raw_entry *entry, uint64_t size);
 sf_status sf_raw_list_as_sealed(struct sf_raw_entry *entry);
 /* The second takes the first's place. */
 void sf_raw_list_instead(struct sf_raw_entry *old, struct sf_raw_entry *entry);

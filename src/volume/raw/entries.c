@@ -222,6 +222,25 @@ sf_status sf_raw_add(struct sf_raw_drive *drive, const struct sf_raw_record *rec
     return SF_OK;
 }
 
+/* Nothing has been written there, so there is nothing to trim. */
+void sf_raw_shorten(struct sf_raw_drive *drive, struct sf_raw_entry *entry, uint64_t size)
+{
+    struct sf_raw_record *record = &entry->record;
+    uint64_t wanted = sf_divide_up(size, drive->header.extent_bytes);
+    size_t runs_kept = 0;
+    for (struct sf_raw_run *run = record->runs; run < record->runs + record->run_count; run++) {
+        struct sf_range spare = range_of(*run);
+        run->count = (uint32_t)sf_min(run->count, wanted);
+        spare.start += run->count;
+        wanted -= run->count;
+        runs_kept += run->count > 0;
+        if (length_of(spare) > 0)
+            (void)sf_ranges_add(&drive->free_extents, spare);
+    }
+    record->run_count = runs_kept;
+    record->size = size;
+}
+
 void sf_raw_unlist(struct sf_raw_entry *entry)
 {
     if (entry->listed)

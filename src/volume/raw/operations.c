@@ -185,6 +185,23 @@ static void submit(struct sf_segment *segment, struct sf_io *io)
     sf_io_join(parts);
 }
 
+static sf_status shorten(struct sf_segment *segment, uint64_t size)
+{
+    struct sf_raw_drive *drive = drive_of(segment);
+    struct sf_raw_entry *entry = entry_of(segment);
+    pthread_mutex_lock(&drive->lock);
+    sf_status status = sf_segment_check_shortening(segment, !entry->key.sealed, size);
+    /* The other holder could go on to write to extents that are someone else's by then. */
+    if (status == SF_OK && entry->users > 1)
+        status = sf_fail_open_twice(segment->name);
+    if (status == SF_OK) {
+        sf_raw_shorten(drive, entry, size);
+        segment->size = size;
+    }
+    pthread_mutex_unlock(&drive->lock);
+    return status;
+}
+
 static sf_status seal(struct sf_segment *segment)
 {
     return sf_raw_seal(drive_of(segment), entry_of(segment), NULL);
@@ -327,6 +344,7 @@ static const struct sf_volume_ops raw_ops = {
     .create = create,
     .open = open_segment,
     .submit = submit,
+    .shorten = shorten,
     .seal = seal,
     .replace = replace,
     .close = close_segment,

@@ -7,6 +7,7 @@
  *   stream.c      one data connection, and its queue pair
  *   payload.c     one piece over one stream
  *   route.c       which way the bytes go, and why
+ *   lookout.c     asks how busy the server is
  */
 #ifndef SF_VOLUME_REMOTE_CLIENT_H
 #define SF_VOLUME_REMOTE_CLIENT_H
@@ -34,6 +35,7 @@ struct sf_remote_segment {
     struct sf_segment base;
     bool unsealed; /* created here, and not known to be sealed */
     bool replaces;
+    uint64_t created_bytes; /* which the server may have still, or again, after a shorten() */
 
     /* Under the monitor. */
     uint64_t generation, handle;
@@ -62,12 +64,19 @@ struct sf_piece_of_io {
     struct sf_region *region; /* or NULL */
 };
 
+struct sf_lookout {
+    pthread_mutex_t lock; /* taken before the monitor */
+    struct sf_channel channel;
+    double ask_at; /* no sooner, after a failure */
+};
+
 struct sf_remote {
     struct sf_volume base;
     struct sf_remote_settings settings;
     enum sf_volume_mode mode;
     const struct sf_nic_ops *nic; /* or NULL */
     struct sf_region bounce;      /* registered, for memory that is not; a part for each stream */
+    struct sf_lookout lookout;
 
     pthread_mutex_t turn; /* taken before the monitor; guards the next three */
     struct sf_channel control;
@@ -111,6 +120,16 @@ sf_status sf_session_revive(struct sf_remote *remote, struct sf_remote_segment *
 sf_status sf_session_adopt(struct sf_remote *remote, struct sf_remote_segment *segment,
                            struct sf_frame *reply);
 sf_status sf_session_token(struct sf_remote *remote, void *token);
+/* Has the server make it as long as it is here. */
+sf_status sf_session_shorten(struct sf_remote *remote, const struct sf_remote_segment *segment,
+                             uint64_t handle);
+
+struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
+                                   struct sf_token replaced);
+
+/* ---- lookout.c ---- */
+
+uint32_t sf_lookout_other_writers(struct sf_volume *volume);
 
 /* ---- queue.c ---- */
 

@@ -72,6 +72,7 @@ static sf_status open_or_create(struct sf_volume *volume, const char *name, bool
         return sf_fail_memory();
     segment->base = (struct sf_segment){.volume = volume, .size = size};
     segment->unsealed = unsealed;
+    segment->created_bytes = size;
     snprintf(segment->base.name, sizeof segment->base.name, "%s", name);
     sf_status status =
         sf_session_call(remote_of(volume), request_open, &(struct opening){.segment = segment});
@@ -100,6 +101,29 @@ static sf_status ask_about(struct sf_remote *remote, enum sf_frame_type type,
     struct sf_encoder out = sf_frame_begin(type);
     sf_put_u64(&out, segment->handle);
     return ask(remote, &out);
+}
+
+static sf_status request_shorten(struct sf_remote *remote, void *context)
+{
+    struct sf_remote_segment *segment = context;
+    SF_TRY(sf_session_revive(remote, segment));
+    return sf_session_shorten(remote, segment, segment->handle);
+}
+
+static sf_status shorten(struct sf_segment *base, uint64_t size)
+{
+    struct sf_remote_segment *segment = (struct sf_remote_segment *)base;
+    struct sf_remote *remote = remote_of(base->volume);
+    SF_TRY(sf_segment_check_shortening(base, segment->unsealed, size));
+    /* First, since after a break the server may have either size. */
+    base->size = size;
+    sf_status status = sf_session_call(remote, request_shorten, segment);
+    if (status == SF_UNSUPPORTED)
+        sf_error_prefix("cannot shorten %s, as compression needs", base->name);
+    sf_lock(&remote->monitor);
+    sf_error_keep(&segment->failure, status);
+    sf_unlock(&remote->monitor);
+    return status;
 }
 
 static sf_status request_seal(struct sf_remote *remote, void *context)
@@ -230,9 +254,11 @@ static void destroy(struct sf_volume *volume)
     struct sf_remote *remote = remote_of(volume);
     sf_queue_stop(remote);
     sf_channel_close(&remote->control);
+    sf_channel_close(&remote->lookout.channel);
     sf_region_close(&remote->bounce);
     sf_monitor_destroy(&remote->monitor);
     pthread_mutex_destroy(&remote->turn);
+    pthread_mutex_destroy(&remote->lookout.lock);
     free(remote->base.location);
     explicit_bzero(&remote->settings.key, sizeof remote->settings.key);
     free(remote);
@@ -242,6 +268,7 @@ static const struct sf_volume_ops remote_ops = {
     .create = create,
     .open = open_segment,
     .submit = sf_queue_submit,
+    .shorten = shorten,
     .seal = seal,
     .replace = replace,
     .close = close_segment,
@@ -253,6 +280,7 @@ static const struct sf_volume_ops remote_ops = {
     .audit = audit_segment,
     .reaches = sf_route_reaches,
     .answers = answers,
+    .other_writers = sf_lookout_other_writers,
     .describe_route = sf_route_describe,
 };
 
@@ -266,6 +294,7 @@ sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
     remote->mode = mode & SF_VOLUME_CREATE;
     sf_monitor_init(&remote->monitor);
     pthread_mutex_init(&remote->turn, NULL);
+    pthread_mutex_init(&remote->lookout.lock, NULL);
     sf_status status = remote->base.location
                            ? sf_remote_settings_read(location, transport, &remote->settings)
                            : sf_fail_memory();

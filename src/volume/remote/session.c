@@ -71,6 +71,19 @@ static sf_status dial(struct sf_remote *remote, union sf_address *reached)
     return status;
 }
 
+struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
+                                   struct sf_token replaced)
+{
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_HELLO);
+    sf_put_u32(&out, SF_PROTOCOL_VERSION);
+    sf_put_u32(&out, SF_PROTOCOL_VERSION);
+    sf_put_u32(&out, create);
+    sf_put_u32(&out, (uint32_t)(remote->settings.silence_seconds * 1000));
+    sf_put_token(&out, replaced);
+    sf_put_text(&out, remote->settings.run);
+    return out;
+}
+
 static sf_status greet(struct sf_remote *remote)
 {
     const struct sf_remote_settings *settings = &remote->settings;
@@ -79,15 +92,10 @@ static sf_status greet(struct sf_remote *remote)
     sf_status status = sf_tls_connect(&remote->control, &settings->key);
     SF_TRY(status == SF_DENIED ? explain_refusal(&settings->key) : status);
 
-    struct sf_frame reply;
-    struct sf_encoder out = sf_frame_begin(SF_FRAME_HELLO);
-    sf_put_u32(&out, SF_PROTOCOL_VERSION);
-    sf_put_u32(&out, SF_PROTOCOL_VERSION);
     /* Never after a break: a server whose drive is not mounted must not look like a new run. */
-    sf_put_u32(&out, remote->mode == SF_VOLUME_CREATE && welcome.generation == 1);
-    sf_put_u32(&out, (uint32_t)(settings->silence_seconds * 1000));
-    sf_put_token(&out, remote->welcome.session);
-    sf_put_text(&out, settings->run);
+    bool create = remote->mode == SF_VOLUME_CREATE && welcome.generation == 1;
+    struct sf_frame reply;
+    struct sf_encoder out = sf_session_hello(remote, create, remote->welcome.session);
     SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
     return read_welcome(remote, &reply, welcome);
 }
@@ -227,6 +235,29 @@ static sf_status check_written(struct sf_remote *remote, const struct sf_remote_
     return SF_OK;
 }
 
+sf_status sf_session_shorten(struct sf_remote *remote, const struct sf_remote_segment *segment,
+                             uint64_t handle)
+{
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_SHORTEN);
+    sf_put_u64(&out, handle);
+    sf_put_u64(&out, segment->base.size);
+    return sf_frame_ask(&remote->control, &out, &reply);
+}
+
+/* A SHORTEN may not have arrived, or may have gone with the power. */
+static sf_status restore_size(struct sf_remote *remote, const struct sf_remote_segment *segment,
+                              uint64_t handle, uint64_t found_bytes)
+{
+    if (found_bytes == segment->base.size)
+        return SF_OK;
+    if (!segment->unsealed || found_bytes < segment->base.size ||
+        found_bytes > segment->created_bytes)
+        return SF_LOST;
+    sf_status status = sf_session_shorten(remote, segment, handle);
+    return status == SF_INVALID ? SF_LOST : status;
+}
+
 static sf_status reopen(struct sf_remote *remote, struct sf_remote_segment *segment)
 {
     struct sf_frame reply;
@@ -234,11 +265,11 @@ static sf_status reopen(struct sf_remote *remote, struct sf_remote_segment *segm
     sf_put_text(&out, segment->base.name);
     SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
     uint64_t handle = sf_get_u64(&reply.in);
-    bool same_size = sf_get_u64(&reply.in) == segment->base.size;
+    uint64_t found_bytes = sf_get_u64(&reply.in);
     SF_TRY(sf_frame_check(&reply));
-    sf_status status = !same_size          ? SF_LOST
-                       : segment->unsealed ? check_written(remote, segment, handle)
-                                           : SF_OK;
+    sf_status status = restore_size(remote, segment, handle, found_bytes);
+    if (status == SF_OK && segment->unsealed)
+        status = check_written(remote, segment, handle);
     /* The handle is kept even so, for close() to give back. */
     if (status != SF_UNREACHABLE) {
         sf_lock(&remote->monitor);

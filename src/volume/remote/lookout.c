@@ -1,0 +1,67 @@
+/*
+ * It has a session of its own. On the volume's, it would wait behind a seal, and giving up on an
+ * answer would end the transfers.
+ */
+#include "link/tls.h"
+#include "volume/remote/client.h"
+
+#define PATIENCE_SECONDS 1.0
+#define PAUSE_SECONDS 5.0
+/* An older server logs each request that it does not know. */
+#define PAUSE_IF_UNSUPPORTED_SECONDS 600.0
+
+/* Unlike sf_frame_ask(), it does not sit through a server's being at work. */
+static sf_status ask_briefly(struct sf_channel *channel, struct sf_encoder *out,
+                             struct sf_frame *reply)
+{
+    SF_TRY(sf_frame_send(channel, out));
+    double deadline = sf_now_seconds() + PATIENCE_SECONDS;
+    do
+        SF_TRY(sf_frame_receive(channel, reply));
+    while (reply->type == SF_FRAME_WAIT && sf_now_seconds() < deadline);
+    if (reply->type == SF_FRAME_ERROR && sf_get_u32(&reply->in) == SF_UNSUPPORTED)
+        return SF_UNSUPPORTED;
+    return reply->type == SF_FRAME_OK ? SF_OK : SF_UNREACHABLE;
+}
+
+static sf_status connect_lookout(struct sf_remote *remote)
+{
+    struct sf_channel *channel = &remote->lookout.channel;
+    if (channel->open && !sf_channel_stirs(channel, 0))
+        return SF_OK;
+    sf_channel_close(channel);
+    sf_lock(&remote->monitor);
+    union sf_address address = remote->welcome.address;
+    sf_unlock(&remote->monitor);
+    SF_TRY(sf_channel_connect(channel, &address, PATIENCE_SECONDS));
+    SF_TRY(sf_tls_connect(channel, &remote->settings.key));
+    struct sf_frame reply;
+    struct sf_encoder out = sf_session_hello(remote, false, (struct sf_token){{0}});
+    return ask_briefly(channel, &out, &reply);
+}
+
+static sf_status ask_for_count(struct sf_remote *remote, uint32_t *count)
+{
+    SF_TRY(connect_lookout(remote));
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_WRITERS);
+    SF_TRY(ask_briefly(&remote->lookout.channel, &out, &reply));
+    *count = sf_get_u32(&reply.in);
+    return sf_frame_check(&reply);
+}
+
+uint32_t sf_lookout_other_writers(struct sf_volume *volume)
+{
+    struct sf_remote *remote = (struct sf_remote *)volume;
+    struct sf_lookout *lookout = &remote->lookout;
+    uint32_t count = 0;
+    pthread_mutex_lock(&lookout->lock);
+    sf_status status = sf_now_seconds() < lookout->ask_at ? SF_OK : ask_for_count(remote, &count);
+    if (status != SF_OK) {
+        sf_channel_close(&lookout->channel);
+        lookout->ask_at = sf_now_seconds() +
+                          (status == SF_UNSUPPORTED ? PAUSE_IF_UNSUPPORTED_SECONDS : PAUSE_SECONDS);
+    }
+    pthread_mutex_unlock(&lookout->lock);
+    return status == SF_OK ? count : 0;
+}

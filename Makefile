@@ -6,13 +6,13 @@ BIN := .venv/bin
 BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev \
                   libxxhash-dev libzstd-dev libssl-dev libibverbs-dev librdmacm-dev
 TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux shellcheck \
-                 qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers
+                 qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers groff-base zsh fish
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 
-.PHONY: all demo bench test test-long test-c test-python test-rdma test-spdk lint format wheel clean FORCE
+.PHONY: all demo bench test test-long test-c test-python test-rdma test-spdk lint format wheel sdist clean FORCE
 
 all: .venv/installed
 
@@ -34,12 +34,15 @@ bench: all
 	scripts/system-packages fio iproute2
 	$(BIN)/python -m bench
 
-# A wheel that carries liburing, Jansson and OpenSSL inside. rdma-core must match the host's drivers.
+# A wheel that carries liburing, Jansson, zstd and OpenSSL. rdma-core must match the host's drivers.
 wheel: .venv/ready
-	rm -rf build/bare dist
+	rm -rf build/bare dist/*.whl
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/bare .
 	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist \
 		--exclude libibverbs.so.1 --exclude librdmacm.so.1 build/bare/*.whl
+
+sdist: .venv/ready
+	$(BIN)/python -c 'from scikit_build_core.build import build_sdist; build_sdist("dist")'
 
 build/%/built: FORCE
 	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)

@@ -1,9 +1,4 @@
 # Compiles the GPU kernels to PTX, which any CUDA 12 or 13 driver turns into code for its GPU.
-find_program(SF_CLANG NAMES clang clang-21 clang-20 clang-19 clang-18 clang-17 clang-16 clang-15 clang-14)
-if(NOT SF_CLANG)
-  message(FATAL_ERROR "clang is missing; it compiles the GPU kernels. Run: apt-get install clang")
-endif()
-
 set(kernels ${PROJECT_SOURCE_DIR}/src/device/kernels.cu)
 list(TRANSFORM XXHASH_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE xxhash_includes)
 # -Os, because the driver's compile time is part of a machine's first snapshot.

@@ -6,7 +6,7 @@ ARG BASE=debian:bookworm-slim
 FROM ${BASE} AS runtime
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        ibverbs-providers libjansson4 librdmacm1 libssl3 liburing2 \
+        ibverbs-providers libjansson4 librdmacm1 libssl3 liburing2 libzstd1 \
     && rm -rf /var/lib/apt/lists/*
 
 FROM runtime AS python
@@ -20,7 +20,7 @@ FROM python AS build
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
         clang cmake g++ gcc libibverbs-dev libjansson-dev librdmacm-dev libssl-dev liburing-dev \
-        libxxhash-dev ninja-build pkg-config \
+        libxxhash-dev libzstd-dev ninja-build pkg-config \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY CMakeLists.txt README.md pyproject.toml ./

@@ -77,9 +77,30 @@ extern const struct command ls_command, show_command, verify_command, repair_com
     cp_command, format_command, serve_command, keygen_command, doctor_command, bench_command,
     run_command, export_command, import_command;
 
+/* In the order of --help; NULL ends them. */
+extern const struct command *const commands[];
+
+#define EACH_COMMAND(each)                                                                         \
+    for (const struct command *const *at_ = commands, *(each); ((each) = *at_); at_++)
+
+#define ABOUT_PROGRAM "Looks after the snapshots of a training run"
+#define ABOUT_LOCATIONS                                                                            \
+    "A location is a directory, RAW-DRIVE/RUN or sf://HOST[:PORT]/RUN;\nor several, as "           \
+    "mirror:A,B or sf://A,B/RUN."
+#define ABOUT_EXIT_STATUS "0 success, 1 failure or damage found, 2 wrong usage."
+#define ABOUT_GENERATE "prints the man page, or a shell's completion script."
+#define GENERATED_KINDS "man bash zsh fish"
+
 /* Returns -1 to go on, or the exit status. */
 int parse_arguments(const struct command *command, int count, char **words,
                     struct arguments *arguments);
+
+/* ---- manual.c and completion.c: for --generate ---- */
+
+void print_manual(void);
+void print_bash_completion(void);
+void print_zsh_completion(void);
+void print_fish_completion(void);
 
 /* ---- output.c ---- */
 

@@ -3,21 +3,44 @@
 #include <errno.h>
 #include <string.h>
 
-static const struct command *const commands[] = {
+const struct command *const commands[] = {
     &ls_command,     &show_command,   &verify_command, &repair_command, &prune_command,
     &cp_command,     &export_command, &import_command, &format_command, &serve_command,
-    &keygen_command, &doctor_command, &bench_command,  &run_command};
+    &keygen_command, &doctor_command, &bench_command,  &run_command,    NULL};
 
 static void print_usage(FILE *stream)
 {
-    fprintf(stream, "Usage: stillframe COMMAND [OPTIONS] [LOCATION...]\n\n"
-                    "Looks after the snapshots of a training run. A location is a directory,\n"
-                    "RAW-DRIVE/RUN or sf://HOST[:PORT]/RUN; or several, as mirror:A,B or "
-                    "sf://A,B/RUN.\n\nCommands:\n");
-    for (size_t i = 0; i < SF_COUNT(commands); i++)
-        fprintf(stream, "  %-8s%s\n", commands[i]->name, commands[i]->summary);
-    fprintf(stream, "\n`stillframe COMMAND --help` gives the options; --version the version.\n"
-                    "Exit status: 0 success, 1 failure or damage found, 2 wrong usage.\n");
+    fputs("Usage: stillframe COMMAND [OPTIONS] [LOCATION...]\n\n" ABOUT_PROGRAM
+          ".\n" ABOUT_LOCATIONS "\n\nCommands:\n",
+          stream);
+    EACH_COMMAND (command)
+        fprintf(stream, "  %-8s%s\n", command->name, command->summary);
+    fputs("\n`stillframe COMMAND --help` gives the options; --version the version.\n"
+          "--generate KIND (" GENERATED_KINDS ") " ABOUT_GENERATE "\n"
+          "Exit status: " ABOUT_EXIT_STATUS "\n",
+          stream);
+}
+
+static int generate(const char *kind)
+{
+    static const struct {
+        const char *kind;
+        void (*print)(void);
+    } generators[] = {{"man", print_manual},
+                      {"bash", print_bash_completion},
+                      {"zsh", print_zsh_completion},
+                      {"fish", print_fish_completion}};
+    for (size_t i = 0; i < SF_COUNT(generators); i++) {
+        if (strcmp(kind, generators[i].kind) != 0)
+            continue;
+        generators[i].print();
+        if (fflush(stdout) == 0 && !ferror(stdout))
+            return 0;
+        perror("stillframe: cannot write the output");
+        return EXIT_FAILED;
+    }
+    fputs("stillframe: --generate needs one of: " GENERATED_KINDS "\n", stderr);
+    return EXIT_USAGE;
 }
 
 static sf_status run_on_catalog(const struct command *command, const struct arguments *arguments,
@@ -73,9 +96,11 @@ int main(int count, char **words)
         printf("stillframe %s\n", sf_version());
         return 0;
     }
-    for (size_t i = 0; i < SF_COUNT(commands); i++)
-        if (strcmp(name, commands[i]->name) == 0)
-            return run(commands[i], count - 1, words + 1);
+    if (strcmp(name, "--generate") == 0)
+        return generate(count == 3 ? words[2] : "");
+    EACH_COMMAND (command)
+        if (strcmp(name, command->name) == 0)
+            return run(command, count - 1, words + 1);
     fprintf(stderr, "stillframe: there is no command \"%s\".\n\n", name);
     print_usage(stderr);
     return EXIT_USAGE;

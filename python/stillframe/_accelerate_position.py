@@ -1,0 +1,220 @@
+"""The position of a loader that keeps none, as those of Accelerate and Trainer do not.
+
+A pass is resumed by starting it again with the random numbers that it started with, and passing
+over the batches that it had given.
+"""
+
+import zlib
+from collections.abc import Generator, Iterator, Mapping, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderShard, skip_first_batches
+from torch.utils.data import DataLoader, IterableDataset
+
+from . import _frameworks, _random
+from ._errors import MismatchError, UsageError, warn
+from ._json import Rendered
+
+_SAMPLED_ITEMS = 1024  # of each tensor in a batch, for its fingerprint
+_MAX_DEPTH = 8
+
+
+@dataclass
+class Pass:
+    """One iteration over the loader."""
+
+    random: Any  # the global random state at its start
+    order: Any  # the loader's own at its start
+    batches: int = 0
+    first: int | None = None  # the fingerprint of its first batch
+    # Before the latest batch was asked for. Accelerate loads one ahead, with those numbers.
+    latest_random: Any = None
+
+
+def _fingerprint(batch: Any, found: int = 0, depth: int = 0) -> int:
+    if isinstance(batch, torch.Tensor) and batch.layout == torch.strided and not batch.is_nested:
+        batch = repr(batch.flatten()[:: batch.numel() // _SAMPLED_ITEMS + 1].tolist())
+    if isinstance(batch, (str, int, float)):
+        return zlib.crc32(ascii(batch).encode(), found)
+    if isinstance(batch, (Mapping, list, tuple)) and depth < _MAX_DEPTH:
+        # The order of a dict's keys may come from a set, and so differ by process.
+        keys = sorted(batch, key=str) if isinstance(batch, Mapping) else range(len(batch))
+        for key in keys:
+            found = _fingerprint(batch[key], found, depth + 1)
+    return found
+
+
+def _parts(owner: Any, path: str = "loader", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The loader and all that may have a say in its order."""
+    yield path, owner
+    for name in ("dataset", "sampler", "batch_sampler") if depth < _MAX_DEPTH else ():
+        if (part := getattr(owner, name, None)) is not None:
+            yield from _parts(part, f"{path}.{name}", depth + 1)
+
+
+def _keeps_workers(loader: Any) -> bool:
+    return getattr(loader, "_iterator", None) is not None
+
+
+def start_workers(loader: Any) -> None:
+    """Persistent workers draw a seed at their first pass alone, which must not be a later one."""
+    if getattr(loader, "persistent_workers", False) and not _keeps_workers(loader):
+        iter(getattr(loader, "base_dataloader", loader))
+
+
+class Position:
+    """Follows every iteration over `loader` from now on."""
+
+    def __init__(self, loader: Any) -> None:
+        if hasattr(getattr(loader, "base_dataloader", loader), "state_dict"):
+            raise UsageError(
+                "this loader has a state of its own, and stillframe keeps the position itself. Use "
+                "a plain DataLoader, and leave use_stateful_dataloader off"
+            )
+        self.current: Pass | None = None
+        self.is_pending = False  # whether the next iteration continues `current`
+        self.length: int | None = None
+        with suppress(TypeError):
+            self.length = len(loader) if isinstance(loader, Sized) else None
+        self.saved_length = self.length
+        self._saved_order: Any = None
+        self._loader = loader
+        self._kind: Any = getattr(type(loader), "_stillframe_kind", type(loader))
+        followed = {"__iter__": lambda _: self._iterate(), "_stillframe_kind": self._kind}
+        try:
+            # Accelerate's loaders hide __class__ behind a property.
+            vars(object)["__class__"].__set__(
+                loader, type(self._kind.__name__, (self._kind,), followed)
+            )
+        except TypeError:
+            raise UsageError(
+                f"the loader is a {self._kind.__name__}, whose position cannot be followed. Use a "
+                "DataLoader"
+            ) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        current = self.current and vars(self.current) | {
+            "random": Rendered(self.current.random),
+            "latest_random": Rendered(self.current.latest_random),
+        }
+        return {"length": self.length, "order": self._order(), "pass": current}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.saved_length = state["length"]
+        self._saved_order = state["order"]
+        self._set_order(self._saved_order)
+        self.current = state["pass"] and Pass(**state["pass"])
+        self.is_pending = bool(self.current)
+
+    def continue_at(self, epoch: int, batches: int) -> None:
+        """For a position that is known only as a count."""
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(epoch)
+        random = _random.state()
+        self.current, self.is_pending = Pass(random, self._order(), batches, None, random), True
+
+    def end_pass(self) -> None:
+        self.current, self.is_pending = None, False
+
+    def _order(self) -> dict[str, Any]:
+        """With no tensors, whose coming and going would have each snapshot planned anew."""
+        generators, seeds = {}, {}
+        for path, part in _parts(self._loader):
+            if generator := _frameworks.stateful(getattr(part, "generator", None)):
+                state = generator.get()
+                generators[path] = state.numpy().tobytes() if torch.is_tensor(state) else state
+            if type(seed := getattr(part, "initial_seed", None)) is int:
+                seeds[path] = seed
+        return {
+            "generators": generators,
+            "seeds": seeds,
+            "epoch": getattr(self._loader, "iteration", None),
+            "workers": _keeps_workers(self._loader),
+        }
+
+    def _set_order(self, order: dict[str, Any]) -> None:
+        if order["workers"]:
+            start_workers(self._loader)
+        if order["epoch"] is not None:
+            self._loader.set_epoch(order["epoch"])
+        for path, part in _parts(self._loader):
+            generator = _frameworks.stateful(getattr(part, "generator", None))
+            if generator and (state := order["generators"].get(path)):
+                is_torchs = isinstance(state, bytes)
+                generator.set(torch.tensor(list(state), dtype=torch.uint8) if is_torchs else state)
+            if path in order["seeds"]:
+                part.initial_seed = order["seeds"][path]
+
+    def _iterate(self) -> Generator[Any, None, None]:
+        if self.current and self.is_pending:
+            this, self.is_pending = self.current, False
+            source, batches = self._resume(this)
+        else:
+            this = self.current = Pass(_random.state(), self._order())
+            source, batches = self._loader, self._kind.__iter__(self._loader)
+        try:
+            random = _random.state() if this.batches else this.random
+            for batch in batches:
+                if not this.batches:
+                    this.first = _fingerprint(batch)
+                this.batches, this.latest_random = this.batches + 1, random
+                yield batch
+                random = _random.state()
+            if hasattr(source, "iteration"):
+                self._loader.iteration = source.iteration
+        finally:
+            if self.current is this:
+                self.current = None
+
+    def _resume(self, this: Pass) -> tuple[Any, Iterator[Any]]:
+        """The loader to read from, and its iterator at the next batch. It draws no numbers."""
+        random, source = _random.state(), self._loader
+        try:
+            batches, given = self._restart(source, this), 1
+            first = _fingerprint(next(batches))
+            if this.first not in (None, first):
+                warn(
+                    "the resumed epoch starts with another batch than it did before, so some "
+                    "samples may repeat and others be missed. Keep the dataset as it was, and "
+                    "shuffle with the global generators or a sampler's `generator`"
+                )
+            if self._can_skip_indices():
+                del batches
+                getattr(source, "end", lambda: None)()
+                # Two are still loaded, so that the second draws the numbers that it did before.
+                given = max(this.batches - 2, 0)
+                source = skip_first_batches(source, given)
+                batches = self._restart(source, this)
+            for number in range(given + 1, this.batches + 1):
+                if number == this.batches and number > 1:
+                    _random.set_state(this.latest_random)
+                next(batches)
+        except StopIteration:
+            raise MismatchError(
+                f"the loader ends before batch {this.batches}, which the snapshot had reached. "
+                "Give it the same data, or use a new location"
+            ) from None
+        if self._saved_order:
+            self._set_order(self._saved_order)
+        _random.set_state(random)
+        return source, batches
+
+    def _restart(self, source: Any, this: Pass) -> Iterator[Any]:
+        own = source is self._loader
+        if this.order["workers"]:
+            start_workers(source)
+        self._set_order(this.order)
+        _random.set_state(this.random)
+        batches: Iterator[Any] = self._kind.__iter__(source) if own else iter(source)
+        return batches
+
+    def _can_skip_indices(self) -> bool:
+        """Any other loader has to load what it passes over."""
+        return (
+            self._kind in (DataLoader, DataLoaderShard)
+            and not isinstance(self._loader.dataset, IterableDataset)
+            and self._loader.batch_sampler is not None
+        )

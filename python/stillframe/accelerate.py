@@ -1,0 +1,174 @@
+"""Snapshots and automatic resume for a loop that uses Accelerate. See docs/accelerate.md."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from . import _arguments, _checkpointer
+from ._accelerate_parts import check_setup, inner_optimizer, require
+from ._accelerate_position import Pass, Position
+from ._capture import check_state
+from ._errors import MismatchError, UsageError, warn
+from ._pending import Pending
+
+__all__ = ["Checkpointer"]
+
+# Accelerator's lists of what it has prepared, by their names in the state.
+_PREPARED = {
+    "model": "_models",
+    "optim": "_optimizers",
+    "sched": "_schedulers",
+    "data": "_dataloaders",
+    "custom": "_custom_objects",
+}
+
+
+def _prepared(accelerator: Any) -> dict[str, Any]:
+    state = {}
+    for kind, attribute in _PREPARED.items():
+        for number, part in enumerate(getattr(accelerator, attribute)):
+            name = f"{kind}_{number}" if number else kind
+            state[name] = Position(part) if kind == "data" else inner_optimizer(part)
+    if "model" not in state:
+        raise UsageError(
+            "the Accelerator has prepared no model. Make the Checkpointer after prepare()"
+        )
+    return state | ({} if accelerator.scaler is None else {"scaler": accelerator.scaler})
+
+
+class _Progress:
+    """The epoch that a resumed run enters, and the Accelerator's count of batches."""
+
+    def __init__(self, accelerator: Any, positions: list[Position]) -> None:
+        self.epoch = 0
+        self._accelerator, self._positions = accelerator, positions
+        self._passes: list[tuple[Position, Pass]] = []  # those that this epoch trains on
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch + self._has_left_loop(), "step": self._accelerator.step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.epoch, self._accelerator.step = state["epoch"], state["step"]
+        self._passes = self._under_way()
+
+    def next_epoch(self) -> None:
+        self.epoch, self._passes = self.epoch + 1, []
+
+    def note_step(self) -> None:
+        self._passes = self._passes or self._under_way()
+        if not self._passes or self._has_left_loop():
+            raise UsageError(
+                "step() is outside the epoch's one loop over a prepared loader, so epochs() could "
+                "not resume there. After that loop call save(); for any other kind of loop, "
+                "leave epochs() out and keep the epoch in extra"
+            )
+
+    def _under_way(self) -> list[tuple[Position, Pass]]:
+        return [(position, position.current) for position in self._positions if position.current]
+
+    def _has_left_loop(self) -> bool:
+        return any(position.current is not began for position, began in self._passes)
+
+
+class Checkpointer(_checkpointer.Checkpointer):
+    """A stillframe.Checkpointer for all that `accelerator` has prepared, and any other `state`."""
+
+    def __init__(
+        self,
+        location: _arguments.Location,
+        accelerator: Any,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not hasattr(accelerator, "prepare"):
+            raise UsageError(
+                f"the accelerator is a {type(accelerator).__name__}. The order is "
+                "Checkpointer(location, accelerator)"
+            )
+        check_setup(accelerator)
+        require("accelerate", accelerator, [*_PREPARED.values(), "step", "scaler"])
+        others = {} if state is None else state
+        check_state(others)
+        whole = _prepared(accelerator)
+        self._positions = {name: p for name, p in whole.items() if isinstance(p, Position)}
+        self._progress = whole["accelerator"] = _Progress(
+            accelerator, list(self._positions.values())
+        )
+        if taken := sorted(whole.keys() & others.keys()):
+            raise UsageError(
+                f"state[{taken[0]!r}] has the name of something that the Accelerator has prepared, "
+                "which is stored anyway. Leave it out, or rename it"
+            )
+        super().__init__(location, whole | dict(others), **options)
+        self.global_step = 0
+        self._accelerator = accelerator
+        self._counts = self._count_prepared()
+        self._has_restored = self._in_epochs = False
+
+    def restore(
+        self, step: int | None = None, *, tag: str | None = None, skip: Iterable[str] = ()
+    ) -> int:
+        """Also sets `global_step`, and has each loader go on from where it was."""
+        self.global_step = super().restore(step, tag=tag, skip=skip)
+        for name, position in self._positions.items():
+            if position.is_pending and position.saved_length != position.length:
+                position.end_pass()
+                raise MismatchError(
+                    f"{name} has {position.length} batches here, and {position.saved_length} in "
+                    f"step {self.global_step}. Keep the data, the batch size and the number of "
+                    f"ranks as they were, or start the epoch again with restore(skip=[{name!r}])"
+                )
+        self._has_restored = True
+        return self.global_step
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Restores, unless that is done. Yields the epochs that are left, and then saves."""
+        count = _arguments.whole_number("the number of epochs", count, 0)
+        if not self._has_restored:
+            self.restore()
+        if self._progress.epoch >= count:
+            return
+        self._in_epochs = True
+        try:
+            while self._progress.epoch < count:
+                yield self._progress.epoch
+                self._progress.next_epoch()
+        finally:
+            self._in_epochs = False
+        super().save(self.global_step)
+
+    def step(self, n: int | None = None, extra: Any = None) -> bool:
+        """Counts one more optimizer step, or `n` in all. Does nothing while gradients add up."""
+        if not self._accelerator.sync_gradients:
+            return False
+        self._check_prepared()
+        if self._in_epochs:
+            self._progress.note_step()
+        self.global_step = self._count(n, self.global_step + 1)
+        return super().step(self.global_step, extra)
+
+    def save(self, n: int | None = None, extra: Any = None, *, tag: str | None = None) -> Pending:
+        """Always snapshots, by default as `global_step`."""
+        self._check_prepared()
+        self.global_step = self._count(n, self.global_step)
+        if not self._accelerator.sync_gradients:
+            warn(
+                f"step {self.global_step} is saved while gradients add up, and a run that resumes "
+                "from it will lack them. Save when accelerator.sync_gradients is true"
+            )
+        return super().save(self.global_step, extra, tag=tag)
+
+    @staticmethod
+    def _count(given: int | None, default: int) -> int:
+        return default if given is None else _arguments.whole_number("the step", given, 0)
+
+    def _count_prepared(self) -> list[int]:
+        """But for loaders: one that is prepared later, for an evaluation, has no position."""
+        lists = (attribute for kind, attribute in _PREPARED.items() if kind != "data")
+        return [len(getattr(self._accelerator, attribute)) for attribute in lists]
+
+    def _check_prepared(self) -> None:
+        if any(map(int.__gt__, self._count_prepared(), self._counts)):
+            raise UsageError(
+                "the Accelerator has prepared or registered more since this Checkpointer was made, "
+                "and snapshots would lack that. Make the Checkpointer after the last prepare()"
+            )

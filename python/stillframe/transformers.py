@@ -1,0 +1,95 @@
+"""Snapshots and automatic resume for Hugging Face's Trainer. See docs/transformers.md."""
+
+import inspect
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer_utils import get_last_checkpoint
+
+from . import _arguments
+from ._accelerate_parts import check_setup, require, unknown_version
+from ._checkpointer import Checkpointer
+from ._errors import UsageError, warn
+from ._transformers_run import HOOKS, Run
+
+__all__ = ["attach"]
+
+# TrainingArguments that cannot work, with the cause and the remedy.
+_REFUSED = {
+    "auto_find_batch_size": "a restarted job may find another size, which moves the data "
+    "position. Set per_device_train_batch_size",
+    "enable_jit_checkpoint": "stillframe saves on SIGTERM itself. Leave it out",
+    "save_only_model": "a run cannot resume from the model alone. Leave it out, and use "
+    "`stillframe export --key model` for the weights",
+}
+
+
+def attach(trainer: Trainer, location: _arguments.Location, **options: Any) -> None:
+    """Has trainer.train() resume from `location`, and snapshot there in place of checkpoints.
+
+    `options` are those of stillframe.Checkpointer. `every` and `keep` default to what the
+    TrainingArguments say.
+    """
+    if not isinstance(trainer, Trainer):
+        raise UsageError(
+            f"the trainer is a {type(trainer).__name__}, not a transformers.Trainer. The order is "
+            "attach(trainer, location)"
+        )
+    _arguments.location(location)
+    inspect.signature(Checkpointer).bind(location, {}, **options)
+    _check_hooks(trainer)
+    _check_arguments(trainer)
+    own_train = getattr(trainer.train, "__stillframe_own__", trainer.train)
+
+    def train(
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        *arguments: Any,
+        **named: Any,
+    ) -> Any:
+        if trial is not None:
+            raise UsageError(
+                "the trials of a hyperparameter search would resume from each other. Search with "
+                "a Trainer that is not attached, and attach the final run"
+            )
+        if resume_from_checkpoint is True:
+            folder = trainer.args.output_dir or ""
+            resume_from_checkpoint = get_last_checkpoint(folder) if os.path.isdir(folder) else None
+        with ExitStack() as stack:
+            Run(trainer, location, options, stack)
+            if arguments:
+                return own_train(resume_from_checkpoint, trial, *arguments, **named)
+            return own_train(resume_from_checkpoint=resume_from_checkpoint, **named)
+
+    vars(train)["__stillframe_own__"] = own_train
+    vars(trainer)["train"] = train
+
+
+def _check_hooks(trainer: Trainer) -> None:
+    require("transformers", trainer, HOOKS)
+    for name, needed in HOOKS.items():
+        # A subclass may pass them on as *args.
+        found = inspect.signature(getattr(Trainer, name, getattr(trainer, name))).parameters
+        if tuple(word for word in found if word in needed) != needed:
+            raise unknown_version("transformers", f"Trainer.{name}() has other parameters")
+
+
+def _check_arguments(trainer: Trainer) -> None:
+    args = trainer.args
+    check_setup(trainer.accelerator)
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, False):
+            raise UsageError(f"{name} cannot be used with stillframe: {reason}")
+    optimizer = getattr(args.optim, "value", args.optim)
+    if "layerwise" in optimizer or "lomo" in optimizer:
+        raise UsageError(
+            f"optim={optimizer!r} cannot be used with stillframe: it steps during the backward "
+            "pass, and has no state that can be read. Use one that steps afterwards"
+        )
+    if args.push_to_hub and args.hub_strategy != "end":
+        warn(
+            "there are no checkpoint folders to push to the Hub while training, so only "
+            'save_model() and push_to_hub() push. Set hub_strategy="end"'
+        )

@@ -1,0 +1,122 @@
+"""What a save costs under Hugging Face's Trainer: stillframe's, and Trainer's own.
+
+Time lost is as in training.py: a save and the steps until it is durable, less what as many steps
+take on either side.
+"""
+
+import gc
+import tempfile
+import time
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import stillframe.transformers
+import torch
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from .progress import note
+from .training import Row
+from .workload import Workload
+
+SAVE_STEPS = 10**6
+# No round starts after these, which keeps the part under 150 s on an H100.
+STILLFRAME_SECONDS, OWN_SECONDS = 65, 20
+
+
+class _Director(TrainerCallback):
+    """Has Trainer save when a round is ready, by moving its count to the next save_steps."""
+
+    def __init__(self, trainer: Trainer, rows: list[Row], seconds: float) -> None:
+        self.trainer, self.checkpointer = trainer, None
+        self.stats: dict[str, Any] = {}
+        self.script = self._rounds(rows, time.monotonic() + seconds)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.checkpointer = getattr(self.trainer, "checkpointer", None)
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """Asking here, while the GPU has the update queued, costs the loop nothing."""
+        if self.checkpointer:
+            self.stats = self.checkpointer.stats()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        next(self.script)
+
+    def _rounds(self, rows: list[Row], deadline: float) -> Iterator[None]:
+        yield from self._step_seconds(8)
+        for number, row in enumerate(rows):
+            if number > 1 and time.monotonic() > deadline:
+                break
+            yield from self._step_seconds(2)
+            before = yield from self._step_seconds(6)
+            seconds, steps = yield from self._window()
+            after = yield from self._step_seconds(6)
+            row.lost.append(seconds - steps * (before + after) / 2)
+            if self.stats:
+                row.durable.append(self.stats["durable_seconds"])
+            note(f"{row.name} lost {row.lost[-1] * 1000:.1f} ms")
+        self.trainer.control.should_training_stop = True
+        yield
+
+    def _step_seconds(self, steps: int) -> Generator[None, None, float]:
+        start = time.perf_counter()
+        for _ in range(steps):
+            yield
+        return (time.perf_counter() - start) / steps
+
+    def _window(self) -> Generator[None, None, tuple[float, int]]:
+        state, start, steps = self.trainer.state, time.perf_counter(), 0
+        step = state.global_step = (state.global_step // SAVE_STEPS + 1) * SAVE_STEPS
+        self.trainer.control.should_save = True
+        while not steps or (self.stats and self.stats["durable_step"] != step):
+            if self.stats.get("dropped") or self.stats.get("failed"):
+                raise RuntimeError(f"a snapshot was lost: {self.stats}")
+            steps += 1
+            yield
+        # One more, to count what follows a commit, such as pruning.
+        yield
+        return time.perf_counter() - start, steps + 1
+
+
+def _train(directory: Path, rows: list[Row], attached: bool) -> None:
+    """Each of `rows` gets one save."""
+    workload = Workload()
+    size, length = workload.batch
+    tokens = torch.randint(workload.model.config.vocab_size, (64, length))
+    with tempfile.TemporaryDirectory(dir=directory) as output:
+        arguments = TrainingArguments(
+            output,
+            per_device_train_batch_size=size,
+            bf16=workload.gpu,
+            use_cpu=not workload.gpu,
+            max_steps=1000 * SAVE_STEPS,
+            save_steps=SAVE_STEPS,
+            save_total_limit=1,
+            logging_strategy="no",
+            disable_tqdm=True,
+        )
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        trainer = Trainer(
+            workload.model,
+            arguments,
+            train_dataset=[{"input_ids": row, "labels": row} for row in tokens] * 1000,
+            optimizers=(workload.optim, None),
+        )
+        trainer.remove_callback(PrinterCallback)
+        seconds = STILLFRAME_SECONDS if attached else OWN_SECONDS
+        trainer.add_callback(_Director(trainer, rows, seconds))
+        if attached:
+            stillframe.transformers.attach(trainer, Path(output, "snapshots"))
+        trainer.train()
+
+
+def measure_trainer(directory: Path, rounds: int) -> Iterator[Row]:
+    warm, first = Row("stillframe under Trainer"), Row("stillframe under Trainer, first")
+    _train(directory, [first] + [warm] * rounds, attached=True)
+    yield from (warm, first)
+    gc.collect()
+    torch.cuda.empty_cache()
+    own = Row("Trainer's own checkpoint, no fsync")
+    _train(directory, [own] * min(rounds, 3), attached=False)
+    yield own

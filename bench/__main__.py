@@ -18,6 +18,7 @@ from .recovery import measure_recovery
 from .resume import kill_and_resume
 from .savers import Stillframe, StillframeServer
 from .server import measure_clients
+from .trainer import measure_trainer
 from .training import Row, measure_peers, measure_stillframe
 from .workload import Workload
 
@@ -29,6 +30,7 @@ PARTS = (
     "clients",
     "drives",
     "recovery",
+    "trainer",
     "codec",
     "resume",
 )
@@ -159,6 +161,9 @@ def main() -> None:
         if "recovery" in options.parts:
             samples["recovery"] = measure_recovery(directory)
             _print_recovery(samples["recovery"])
+        if "trainer" in options.parts:
+            print("\n| Under Trainer | Lost per save, ms | Durable after, s | |\n|---|---|---|---|")
+            samples["trainer"] = _print_rows(measure_trainer(directory, options.rounds))
         if "codec" in options.parts:
             samples["codec"] = _print_codec(measure_codec(directory, min(options.rounds, 5)))
         if options.json:

@@ -133,8 +133,20 @@ def handler_for(kind: type) -> Handler | None:
 def before_optimizer_steps(fence: Callable[[], None]) -> Callable[[], None]:
     """For every optimizer, since wrappers hide theirs. Returns what undoes it."""
 
-    def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-        fence()
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        closure = kwargs.get("closure")
+        if not callable(closure):
+            return fence()
+
+        # The closure runs the forward and backward passes, which are what hides the copy.
+        def closure_then_fence(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            eager_fence()
+            return loss
+
+        return args, kwargs | {"closure": closure_then_fence}
+
+    eager_fence = torch.compiler.disable(fence)
 
     # A compiled optimizer must really call the hook, not trace it away.
     return register_optimizer_step_pre_hook(torch.compiler.disable(hook)).remove

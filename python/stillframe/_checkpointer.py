@@ -23,7 +23,6 @@ class Checkpointer:
     """
 
     __module__ = "stillframe"
-    _start = _native.START_RESUME
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class Checkpointer:
             staging_bytes=number("staging_bytes", staging_bytes, 1, _native.AUTO),
             spare_bytes=number("spare_bytes", spare_bytes, 0, _native.AUTO),
             meta=_arguments.meta(meta),
-            start=_native.START_FRESH if fresh else self._start,
+            start=_native.START_FRESH if fresh else _native.START_RESUME,
             outage_seconds=_arguments.whole_number("outage_seconds", outage_seconds, 0),
             copies=_arguments.whole_number("copies", copies, 1),
             timeout_seconds=_arguments.whole_number("timeout_seconds", timeout_seconds, 1),

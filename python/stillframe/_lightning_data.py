@@ -1,0 +1,211 @@
+"""The position in the training data, which Lightning keeps only in part.
+
+A loader with a state is given that state. Any other is started with the random numbers that
+started its epoch, and read up to the same batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from . import _frameworks, _random, _torch_loaders
+from ._errors import MismatchError, UsageError, warn
+from ._json import Rendered
+from ._lightning_internals import Patches, require
+
+_MANY_BATCHES = 100
+
+
+class DataPosition:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop
+        self._start: dict[str, Any] = {}  # how this epoch's iterator came about
+
+    @property
+    def _loaders(self) -> list[Any]:
+        loaders: list[Any] = self._loop._combined_loader.flattened
+        return loaders
+
+    @property
+    def _stateful(self) -> bool:
+        return all(map(_frameworks.stateful, self._loaders))
+
+    @property
+    def _batches_done(self) -> int:
+        done: int = self._loop.epoch_loop.batch_progress.current.ready
+        return done
+
+    def _generators(self) -> list[_frameworks.Stateful]:
+        loaders = [loader for loader in self._loaders if isinstance(loader, DataLoader)]
+        return [g for loader in loaders for g in _torch_loaders._generators(loader).values()]
+
+    def _set_generators(self, states: list[Any]) -> None:
+        generators = self._generators()
+        if len(generators) != len(states):
+            raise MismatchError(
+                "the training loader differs from the snapshot's in shuffle= or generator=. Build "
+                "it as it was, or use a new location"
+            )
+        for generator, state in zip(generators, states, strict=True):
+            generator.set(state)
+
+    def _draws(self) -> dict[str, Any]:
+        """All that a loader may shuffle with."""
+        generators = [generator.get() for generator in self._generators()]
+        return {"global": Rendered(_random.state()), "generators": generators}
+
+    def _set_draws(self, draws: dict[str, Any]) -> dict[str, Any]:
+        _random.set_state(draws["global"])
+        self._set_generators(draws["generators"])
+        return self._draws()
+
+    # ---- Saving ----
+
+    def note_new_loaders(self) -> None:
+        """Just before Lightning makes their first iterator."""
+        require(self._loop._combined_loader, "_iterator", "reset")
+        if not self._stateful and any(map(_frameworks.stateful, self._loaders)):
+            raise UsageError(
+                "some training loaders have a state and some have none, so their position cannot "
+                "be restored. Make each a StatefulDataLoader, from torchdata.stateful_dataloader"
+            )
+        for loader in self._loaders:
+            if _torch_loaders._is_stateful_loader(type(loader)):
+                _torch_loaders._warn_of_forgetful_samplers(loader, "the training loader")
+        self._start = {"first": True, "iter": self._draws()}
+
+    def start_epoch(self, start: Callable[[], None]) -> None:
+        """`start` makes a new iterator, unless the first is still unused."""
+        combined = self._loop._combined_loader
+        draws, iterator = self._draws(), combined._iterator
+        start()
+        if combined._iterator is not iterator:
+            self._start = {"first": False, "iter": draws}
+        self._start |= {"fetch": self._draws(), "batch": self._batches_done}
+
+    def get(self, in_epoch: bool) -> dict[str, Any]:
+        validation = getattr(self._loop.epoch_loop.val_loop._combined_loader, "flattened", [])
+        position = {
+            "shape": self._shape(),
+            "generators": [generator.get() for generator in self._generators()],
+            "reloaded": self._loop._last_train_dl_reload_epoch,
+            "validation": list(map(_has_workers, validation)),
+        }
+        if in_epoch and self._stateful:
+            # Lightning reads one batch ahead in a loader that has no length.
+            position["ahead"] = getattr(self._loop._data_fetcher, "batches", [])
+        elif in_epoch:
+            position["start"] = self._start
+        return position
+
+    def _shape(self) -> dict[str, Any]:
+        return {
+            "ranks": self._trainer.world_size,
+            "batches": self._trainer.num_training_batches,
+            "loaders with a state": len(self._loaders) * self._stateful,
+        }
+
+    # ---- Restoring ----
+
+    def fits(self, position: dict[str, Any], in_epoch: bool) -> bool:
+        changes = [
+            f"{position['shape'][name]} {name} then and {number} now"
+            for name, number in self._shape().items()
+            if position["shape"][name] != number
+        ]
+        if changes and self._trainer.is_global_zero:
+            outcome = "this epoch starts over" if in_epoch else "the loaders start afresh"
+            warn(f"the training data has changed, with {', '.join(changes)}. So {outcome}")
+        return not changes
+
+    def set_between_epochs(self, position: dict[str, Any], states: list[Any]) -> None:
+        for loader, state in zip(self._loaders, states, strict=False):
+            if _torch_loaders._is_stateful_loader(type(loader)):
+                # Lightning counts the batches, so the loader never learns that it has ended.
+                _torch_loaders._load(loader, state | {"_iterator_finished": True})
+                continue
+            loader.load_state_dict(state)
+            iterator = iter(loader)
+            if _has_length(loader) and len(loader) == self._batches_done:
+                next(iterator, None)
+        self._set_the_rest(position)
+
+    def set_in_epoch(self, position: dict[str, Any], states: list[Any]) -> None:
+        """Once the samplers know the epoch."""
+        fetcher = self._loop._data_fetcher
+        require(fetcher, "fetched")
+        if self._stateful:
+            self._load(states, position["ahead"])
+        else:
+            self._replay(position["start"])
+        fetcher.fetched = 0  # Lightning adds the batches that are done
+        self._set_the_rest(position)
+
+    def _load(self, states: list[Any], ahead: list[Any]) -> None:
+        self._loop._combined_loader.reset()
+        for loader, state in zip(self._loaders, states, strict=True):
+            if _torch_loaders._is_stateful_loader(type(loader)):
+                _torch_loaders._load(loader, state)
+            else:
+                loader.load_state_dict(state)
+        fetcher = self._loop._data_fetcher
+        with Patches() as patches:
+            if ahead:
+                patches.set(fetcher, "prefetch_batches", 0)
+            iter(fetcher)
+        if ahead:
+            fetcher.batches += ahead
+
+    def _replay(self, start: dict[str, Any]) -> None:
+        fetcher, count = self._loop._data_fetcher, self._batches_done - start["batch"]
+        if count >= _MANY_BATCHES and self._trainer.is_global_zero:
+            warn(
+                f"reading {count} batches again, to find the position in this epoch. A "
+                "StatefulDataLoader, from torchdata.stateful_dataloader, would go straight there"
+            )
+        lengths = {len(loader) for loader in self._loaders if _has_length(loader)}
+        if len(lengths) > 1 and count >= min(lengths):
+            warn(
+                "a training loader has run out in this epoch and started again, perhaps in another "
+                "order than before. A StatefulDataLoader would keep its order"
+            )
+        if start["first"]:
+            self._loop._combined_loader.reset()
+        self._start = start | {"iter": self._set_draws(start["iter"])}
+        iter(fetcher)
+        self._start["fetch"] = self._set_draws(start["fetch"])
+        # A training_step() that takes `dataloader_iter` reads from a wrapper.
+        batches = getattr(fetcher, "iterator_wrapper", fetcher)
+        for done in range(count):
+            if next(batches, None) is None:
+                raise MismatchError(
+                    f"the training loader ended after {done} batches, and the snapshot had read "
+                    f"{count}. Build it as it was, or use a new location"
+                )
+
+    def _set_the_rest(self, position: dict[str, Any]) -> None:
+        self._set_generators(position["generators"])
+        self._loop._last_train_dl_reload_epoch = position["reloaded"]
+        if not position["validation"] or not self._trainer.enable_validation:
+            return
+        # Setting validation up draws random numbers, once in a run.
+        loop = self._loop.epoch_loop.val_loop
+        self._trainer.validating = True
+        loop.setup_data()
+        self._trainer.training = True
+        loaders = loop._combined_loader.flattened
+        for loader, started in zip(loaders, position["validation"], strict=False):
+            if started and not _has_workers(loader):
+                iter(loader)
+
+
+def _has_workers(loader: Any) -> bool:
+    return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        return len(loader) >= 0
+    except (TypeError, NotImplementedError):
+        return False

@@ -1,0 +1,195 @@
+"""Stops Lightning's fit loop where a snapshot is exact, and puts it back there.
+
+Those places are after a batch and after an epoch, once all their hooks, validation and schedulers
+have run. No callback is called there. Lightning's own rules for restarting are made for checkpoints
+from within hooks, and skip or repeat some of that work, so they are turned off.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _frameworks, _random
+from ._errors import warn
+from ._lightning_checkpoint import OURS
+from ._lightning_data import DataPosition
+from ._lightning_internals import Patches, is_a
+from ._torch_shards import is_dtensor
+
+Method = Callable[..., None]
+_SUMS = ("value", "cumulated_batch_size")
+
+
+class FitLoop:
+    """Calls `pause` at each such place, and with it `get()` gives what Lightning leaves out."""
+
+    def __init__(
+        self, trainer: Any, patches: Patches, pause: Callable[[], None], is_on: Callable[[], bool]
+    ) -> None:
+        self._trainer, self._pause = trainer, pause
+        self._data = DataPosition(trainer)
+        self._saved: dict[str, Any] | None = None  # until the loop is back in its place
+        self._sums: dict[str, Any] = {}  # of the metrics that have yet to be logged again
+        self._gradient_order: Any = None
+        self._step = 0
+        self.in_epoch = self.is_last = False
+        self.stepped = True  # whether the latest batch ended on an optimizer step
+
+        def wrap(owner: Any, name: str, wrapper: Method) -> None:
+            # Lightning's tuners run the loop too, with the callbacks put aside.
+            patches.wrap(
+                owner, name, lambda method, *a: wrapper(method, *a) if is_on() else method(*a)
+            )
+
+        loop = trainer.fit_loop
+        wrap(loop, "_load_combined_loader_states", self._set_up_loaders)
+        wrap(loop, "on_run_start", self._start)
+        wrap(loop.epoch_loop, "reset", self._reset_epoch)
+        wrap(loop.epoch_loop, "on_run_start", self._start_epoch)
+        wrap(loop.epoch_loop, "on_advance_end", self._end_batch)
+        wrap(loop, "on_advance_end", self._end_epoch)
+        self._patches = patches
+
+    def close(self) -> None:
+        if self._gradient_order:
+            self._gradient_order.close()
+
+    # ---- Saving ----
+
+    def _set_up_loaders(self, method: Method) -> None:
+        method()
+        self._data.note_new_loaders()
+
+    def _end_batch(self, method: Method, fetcher: Any) -> None:
+        method(fetcher)
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        self.stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        self.in_epoch = not loop._num_ready_batches_reached()
+        if self.in_epoch:
+            self.is_last = loop.done
+            self._pause()
+
+    def _end_epoch(self, method: Method) -> None:
+        method()
+        trainer = self._trainer
+        # An epoch that was cut short is saved as unfinished, so that a longer run finishes it.
+        if not (self.in_epoch and self.is_last):
+            self.in_epoch = False
+            self.is_last = (
+                trainer.should_stop
+                or trainer.current_epoch == trainer.max_epochs
+                or 0 <= trainer.max_steps <= trainer.global_step
+            )
+            self._pause()
+
+    def get(self) -> dict[str, Any]:
+        trainer = self._trainer
+        sums = self._sums | {
+            key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
+            for key, metric in trainer.fit_loop.epoch_loop._results.items()
+            if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
+        }
+        parameters = () if self.stepped else trainer.lightning_module.named_parameters()
+        return {
+            "in_epoch": self.in_epoch,
+            "data": self._data.get(self.in_epoch),
+            "metrics": dict(trainer.callback_metrics),
+            "sums": sums if self.in_epoch else {},
+            "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
+            "gradient_order": self._gradient_order and self._gradient_order.get(),
+        }
+
+    # ---- Restoring ----
+
+    def resume_from(self, checkpoint: dict[str, Any]) -> None:
+        """Just after the restore, while the random state is the snapshot's."""
+        if saved := checkpoint.pop(OURS, None):
+            states = checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
+            self._saved = saved | {"random": _random.state(), "loaders": states}
+
+    def _start(self, method: Method) -> None:
+        method()
+        trainer, saved = self._trainer, self._saved
+        self._step = trainer.global_step
+        if trainer.world_size > 2:
+            orders = _frameworks.named("torch_ddp").orders_for({"": trainer.lightning_module})
+            self._gradient_order = orders.get("")
+        if not saved:
+            return
+        for name, value in saved["metrics"].items():
+            trainer.callback_metrics[name] = self._on_device(value)
+        if self._gradient_order and saved["data"]["shape"]["ranks"] == trainer.world_size:
+            self._gradient_order.play(saved["gradient_order"])
+        if any(map(_has_stopped, trainer.early_stopping_callbacks)):
+            trainer.should_stop = True
+            if trainer.is_global_zero:
+                warn("this run has stopped early. To train on, leave EarlyStopping out")
+        saved["fits"] = self._data.fits(saved["data"], saved["in_epoch"])
+        if not saved["in_epoch"]:
+            if saved["fits"]:
+                self._data.set_between_epochs(saved["data"], saved["loaders"])
+            self._go_on(saved)
+
+    def _reset_epoch(self, method: Method) -> None:
+        if not self._saved:
+            self._sums.clear()
+            method()
+
+    def _start_epoch(self, method: Method, fetcher: Any) -> None:
+        trainer, saved = self._trainer, self._saved
+        if not saved:
+            self._data.start_epoch(lambda: method(fetcher))
+            return
+        # These keep nothing in a checkpoint, and expect to see each epoch start.
+        for callback in trainer.callbacks:
+            if is_a(callback, "ProgressBar", "GradientAccumulationScheduler"):
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        if saved["fits"]:
+            self._data.set_in_epoch(saved["data"], saved["loaders"])
+            method(fetcher)
+            self._sums = saved["sums"]
+            if self._sums:
+                self._patches.wrap(
+                    trainer.fit_loop.epoch_loop._results, "update_metrics", self._add
+                )
+            self._go_on(saved)
+        else:
+            self._go_on(saved)
+            trainer.fit_loop.epoch_loop.reset()
+            self._data.start_epoch(lambda: method(fetcher))
+
+    def _go_on(self, saved: dict[str, Any]) -> None:
+        loop = self._trainer.fit_loop
+        for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+            each.on_iteration_done()
+        if saved["gradients"] and saved["fits"]:
+            for name, parameter in self._trainer.lightning_module.named_parameters():
+                if name in saved["gradients"]:
+                    parameter.grad = _placed_like(parameter, saved["gradients"][name])
+        _random.set_state(saved["random"])
+        self._saved = None
+
+    def _add(self, method: Method, key: str, *arguments: Any) -> None:
+        """Lightning makes a metric when it is first logged."""
+        for name, value in self._sums.pop(key, {}).items():
+            metric = self._trainer.fit_loop.epoch_loop._results[key]
+            setattr(metric, name, value.to(getattr(metric, name).device))
+        method(key, *arguments)
+
+    def _on_device(self, value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        return value.to(self._trainer.strategy.root_device) if is_tensor else value
+
+
+def _has_stopped(callback: Any) -> bool:
+    reason = getattr(callback, "stopping_reason", None)
+    return bool(callback.stopped_epoch or (reason and reason.value))
+
+
+def _placed_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
+    if not is_dtensor(type(parameter)):
+        return whole.to(parameter.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)

@@ -1,0 +1,252 @@
+"""A callback that snapshots and resumes a Lightning Trainer. See docs/lightning.md."""
+
+import importlib
+import importlib.util
+import inspect
+import math
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal
+
+from . import _arguments, _native
+from ._checkpointer import Checkpointer
+from ._errors import Error, NotFoundError, UsageError, warn
+from ._lightning_checkpoint import LightningCheckpointer
+from ._lightning_internals import Patches, check_version, is_a, require
+from ._lightning_loop import FitLoop
+
+__all__ = ["Checkpoint"]
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_OUR_PATHS = re.compile(r"last|best|step=([0-9]{1,18})")
+_BEST = "best"
+
+
+def _packages() -> list[str]:
+    """Lightning comes under two names. Those that the program uses, or else one that it could."""
+    installed = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    if not installed:
+        raise ImportError("stillframe.lightning needs Lightning. Run: pip install lightning")
+    return [name for name in installed if name in sys.modules] or installed[:1]
+
+
+_BASES = [importlib.import_module(f"{name}.callbacks").Checkpoint for name in _packages()]
+
+
+class Checkpoint(*_BASES):  # type: ignore[misc]
+    """Takes the place of ModelCheckpoint. `options` are those of stillframe.Checkpointer.
+
+    With `monitor`, the snapshot at which that metric was lowest, or highest, is kept as "best".
+    """
+
+    def __init__(
+        self,
+        location: _arguments.Location,
+        *,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        **options: Any,
+    ) -> None:
+        self._name = _native.text(_arguments.location(location))
+        if mode not in ("min", "max"):
+            raise UsageError(f'mode is {mode!r}. Give "min" or "max"')
+        known = set(inspect.signature(Checkpointer).parameters) - {"state", "distributed"}
+        for name in options.keys() - known:
+            raise UsageError(f"{name} is not an option. Give any of {', '.join(sorted(known))}")
+        self.monitor, self.mode = monitor, mode
+        self.best_model_score: float | None = None
+        self._location, self._options = location, options
+        self._checkpointer: LightningCheckpointer | None = None
+        self._loop: FitLoop | None = None
+        self._patches = Patches()
+        self._stats: dict[str, Any] = {}
+        self._validated = self._ever_validated = False
+
+    def stats(self) -> dict[str, Any]:
+        """Checkpointer.stats(), of the latest fit()."""
+        return self._checkpointer.stats() if self._checkpointer else dict(self._stats)
+
+    # ---- Lightning's hooks ----
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self.monitor, "mode": self.mode, "best": self.best_model_score}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode):
+            self.best_model_score = state_dict["best"]
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(None)
+        if trainer.fast_dev_run:
+            return
+        check_version(trainer)
+        _check_strategy(trainer.strategy)
+        loaded = False
+
+        def resume_start(method: Callable[..., None], path: Any = None, **options: Any) -> None:
+            nonlocal loaded
+            # Lightning's tuners come here later, with files of their own.
+            found = None if loaded else self._load(trainer, path)
+            loaded = True
+            with Patches() as patches:
+                if found:
+                    path, checkpoint = found
+                    patches.set(trainer.strategy, "load_checkpoint", lambda *a, **k: checkpoint)
+                method(path, **options)
+
+        self._patches.wrap(trainer._checkpoint_connector, "resume_start", resume_start)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if any(is_a(optimizer, "ZeroRedundancyOptimizer") for optimizer in trainer.optimizers):
+            raise UsageError(
+                "ZeroRedundancyOptimizer gathers its state on one rank, which stillframe cannot "
+                "follow. Shard with ModelParallelStrategy and fully_shard() instead"
+            )
+        # Lightning's handler would exit before the snapshot, and runs a collective of its own.
+        before = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
+        wanted = self._checkpointer and self._options.get("preemption", True)
+        if wanted and before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._loop and not trainer.sanity_checking:
+            self._validated = self._ever_validated = True
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        try:
+            self._close(type(exception))
+        except Error as error:  # which would hide the exception, and cut Lightning's cleanup short
+            warn(str(error))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(None)
+
+    # ---- Loading and saving ----
+
+    def _load(self, trainer: Any, path: Any) -> tuple[str | None, Any] | None:
+        """What to call the snapshot, and its checkpoint. None leaves `path` to Lightning."""
+        named = _OUR_PATHS.fullmatch(path) if isinstance(path, str) else None
+        fitting = trainer.state.fn == "fit"
+        if not (fitting or named):
+            return None
+        step = int(named[1]) if named and named[1] else None
+        tag = _BEST if path == _BEST and self.monitor else None
+        options = self._options if fitting else self._options | {"fresh": False}
+        checkpointer = self._checkpointer = LightningCheckpointer(
+            self._location, trainer, **options
+        )
+        checkpoint = checkpointer.load(step, tag, may_go_on=fitting and path is None)
+        if fitting:
+            self._options = self._options | {"fresh": False}
+            self._loop = FitLoop(
+                trainer,
+                self._patches,
+                lambda: self._snapshot(trainer),
+                lambda: self in trainer.callbacks,
+            )
+            checkpointer.additions = self._loop.get
+        else:
+            self._checkpointer = None
+            checkpointer.close()
+        if checkpoint is None:
+            if named and (path != "last" or not fitting):
+                raise NotFoundError(
+                    f"ckpt_path is {path!r}, and {self._name} has no snapshot. Check the "
+                    "location, or fit first"
+                )
+            return (None, None) if named else None
+        name = f"step {checkpoint['global_step']} of {self._name}"
+        if path and not named and trainer.is_global_zero:
+            warn(f"resuming from {name}, not from {path}. To start from that, pass fresh=True")
+        if self._loop:
+            self._loop.resume_from(checkpoint)
+        return name, checkpoint
+
+    def _snapshot(self, trainer: Any) -> None:
+        checkpointer, loop = self._checkpointer, self._loop
+        assert checkpointer and loop
+        judged = self.monitor and (self._validated or loop.is_last or not loop.in_epoch)
+        self._validated = False
+        if judged and self._improves(trainer):
+            checkpointer.save(trainer.global_step, tag=_BEST)
+        elif loop.is_last:
+            checkpointer.save(trainer.global_step)
+        elif loop.stepped:
+            checkpointer.step(trainer.global_step)
+        # By the end of an epoch with validation, all that is ever logged has been.
+        expected = self._ever_validated or not trainer.enable_validation
+        if judged and expected and not loop.in_epoch and trainer.is_global_zero:
+            self._check_monitor(trainer.callback_metrics)
+
+    def _improves(self, trainer: Any) -> bool:
+        """Rank 0 decides for all."""
+        metric = trainer.callback_metrics.get(self.monitor)
+        score = trainer.strategy.broadcast(math.nan if metric is None else float(metric))
+        sign, best = -1 if self.mode == "max" else 1, self.best_model_score
+        if not math.isfinite(score) or (best is not None and sign * score >= sign * best):
+            return False
+        self.best_model_score = score
+        return True
+
+    def _check_monitor(self, metrics: dict[str, Any]) -> None:
+        if self.monitor not in metrics:
+            raise UsageError(
+                f"monitor is {self.monitor!r}, which has not been logged. Call self.log() with "
+                f"it, or name one of: {', '.join(metrics) or 'none yet'}"
+            )
+
+    def _close(self, failure: type[BaseException] | None) -> None:
+        checkpointer, loop = self._checkpointer, self._loop
+        self._checkpointer = self._loop = None
+        self._patches.undo()
+        if loop:
+            loop.close()
+        if checkpointer:
+            try:
+                checkpointer.__exit__(failure)
+            finally:
+                self._stats = checkpointer.stats()
+
+
+def _check_strategy(strategy: Any) -> None:
+    known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
+    if not known or is_a(strategy, "DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"):
+        raise UsageError(
+            f"{type(strategy).__name__} keeps the state where stillframe cannot read it in place. "
+            "Use one device, DDP, or ModelParallelStrategy with fully_shard()"
+        )
+
+
+def _claim_paths(connector: Any) -> None:
+    """Lightning turns "last" and "best" into files before it calls any hook."""
+    require(connector, "_parse_ckpt_path")
+    parse = connector._parse_ckpt_path
+
+    @wraps(parse)
+    def parse_ckpt_path(self: Any, state_fn: Any, ckpt_path: Any, **facts: bool) -> Any:
+        callbacks = self.trainer.checkpoint_callbacks
+        ours = next((callback for callback in callbacks if isinstance(callback, Checkpoint)), None)
+        if ours and not self.trainer.fast_dev_run:
+            if ckpt_path is None and not facts["model_provided"]:
+                ckpt_path = _BEST
+            if ckpt_path == _BEST and not ours.monitor:
+                monitoring = (other for other in callbacks if getattr(other, "monitor", None))
+                return next(filter(None, (other.best_model_path for other in monitoring)), _BEST)
+            if isinstance(ckpt_path, str) and _OUR_PATHS.fullmatch(ckpt_path):
+                return ckpt_path
+        return parse(self, state_fn, ckpt_path, **facts)
+
+    connector._parse_ckpt_path = parse_ckpt_path
+
+
+for _package in _packages():
+    _connectors = importlib.import_module(f"{_package}.trainer.connectors.checkpoint_connector")
+    require(_connectors, "_CheckpointConnector")
+    _claim_paths(_connectors._CheckpointConnector)

@@ -1,0 +1,249 @@
+"""DCP's StorageWriter and AsyncStager, on a Checkpointer.
+
+The snapshot is taken whole, on the thread that called DCP, since that takes the ranks' agreement.
+So async_save()'s thread gets only a receipt to save, and waits for the snapshot in its place.
+"""
+
+import inspect
+import threading
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.storage import StorageWriter
+from torch.futures import Future
+
+from . import _arguments, _dcp_tree, _frameworks, _native
+from ._checkpointer import Checkpointer
+from ._encode import Encoder
+from ._errors import DamagedError, UsageError, unstorable, warn
+from ._functions import snapshots
+from ._native import check, lib
+from ._pending import Pending
+from ._reader import Reading
+from ._restore import Restore
+from ._table import TRAINED
+from ._torch_shards import is_dtensor
+
+_FIXED: dict[str, Any] = {"every": 1, "fresh": False, "preemption": False, "check_finite": False}
+_PLANNING = ("create_local_plan", "resolve_data", "lookup_object", "transform_object")
+
+
+class _Run(Checkpointer):
+    """One for each location, whatever the writers, so that its staging memory is used again."""
+
+    def __init__(self, location: bytes, step: int, options: dict[str, Any]) -> None:
+        """It follows the newest snapshot up to `step`. Later ones are abandoned, and so spared."""
+        super().__init__(location, {}, **options, **_FIXED)
+        self._facts = _facts(options)
+        try:
+            if self.restore() <= step:
+                return
+            if (earlier := newest_before(location, step + 1)) is not None:
+                self.restore(earlier)
+                return
+        except DamagedError as error:
+            warn(f"{error}. It stays, and step {step} starts the run over")
+        check(lib.sf_resume(self._open_handle(), None))
+
+    def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
+        reading.state = reading.random = reading.extra = None
+        return Restore(reading, {}, skipped)
+
+    def serves(self, step: int, options: dict[str, Any]) -> bool:
+        try:
+            self._open_handle()
+        except UsageError:
+            return False
+        return step >= self._taken_step and self._facts == _facts(options)
+
+    def save_tree(self, tree: dict[str, Any], step: int, tag: str | None) -> Pending:
+        # Another thread may be waiting for the one before, and must be told of that one's fate.
+        while self._pending and self._pending._unsettled:
+            self._settle(_native.UNTIL_DURABLE)
+        self._state = tree
+        try:
+            return self.save(step, tag=tag)
+        finally:
+            self._state = {}
+
+    def _describe(self, encoder: Encoder) -> _native.State:
+        # DCP does not tell parameters from the rest, so any tensor may be the same on all ranks.
+        encoder.flags = TRAINED
+        return super()._describe(encoder)
+
+
+_runs: dict[bytes, _Run] = {}
+
+
+def _facts(options: dict[str, Any]) -> Any:
+    group = distributed.group.WORLD if distributed.is_available() else None
+    return options | {"meta": _arguments.meta(options.get("meta"))}, id(group)
+
+
+def _ranks() -> int:
+    started = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if started else 1
+
+
+class _Receipt:
+    def __init__(self, pending: Pending) -> None:
+        self.pending = pending
+
+    def __reduce__(self) -> Any:
+        raise UsageError(
+            "a stillframe Writer staged this state, and only that can write it, in a thread. Pass "
+            "it as storage_writer, and leave async_checkpointer_type out"
+        )
+
+
+class Writer(StorageWriter, AsyncStager):
+    """Saves `step` of the run at `location`. `options` are those of stillframe.Checkpointer."""
+
+    __module__ = "stillframe.dcp"
+    _synchronize_after_execute = False
+
+    def __init__(
+        self, location: _arguments.Location, step: int, *, tag: str | None = None, **options: Any
+    ) -> None:
+        self._location = _arguments.canonical(_arguments.location(location))
+        self._step = _arguments.whole_number("the step", step, 0)
+        _arguments.tag(tag)
+        known = set(inspect.signature(Checkpointer).parameters) - {"state", *_FIXED}
+        for name in options.keys() - known:
+            raise UsageError(f"{name} is not an option. Give any of {', '.join(sorted(known))}")
+        self._tag, self._options = tag, options
+        self._thread = threading.current_thread()
+        self._collectives = True
+        self._staged = False
+
+    def __reduce__(self) -> Any:
+        raise UsageError(
+            "a stillframe Writer cannot go to another process, and needs none. Leave "
+            "async_checkpointer_type out"
+        )
+
+    def stats(self) -> dict[str, Any]:
+        """Checkpointer.stats(), of this process's saves to the location."""
+        return _runs[self._location].stats() if self._location in _runs else {}
+
+    def _save(self, planner: Any) -> Pending:
+        tree: dict[str, Any] = {}
+        for name, value in planner.state_dict.items():
+            _check_leaf(name, value)
+            _dcp_tree.put(tree, planner.mappings.get(name, (name,)), value)
+        run = _runs.get(self._location)
+        if not run or not run.serves(self._step, self._options):
+            run = _runs[self._location] = _Run(self._location, self._step, self._options)
+        return run.save_tree(tree, self._step, self._tag)
+
+    # ---- AsyncStager ----
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        planner = DefaultSavePlanner(flatten_sharded_tensors=False)
+        planner.set_up_planner(state_dict)
+        receipt = _Receipt(self._save(planner))
+        self._staged = True
+        return {"stillframe": receipt}
+
+    def close(self) -> None:
+        """Waits for the location's last save, and frees its staging memory. Exit does so too."""
+        if run := _runs.get(self._location):
+            run.close()
+
+    # ---- StorageWriter ----
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        check_checkpoint_id(checkpoint_id, self._location)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._collectives = kwargs.get("use_collectives", True)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return [replace(plan, storage_data=len(plans)) for plan in plans]
+
+    def write_data(self, plan: SavePlan, planner: Any) -> Future[list[Any]]:
+        receipt = getattr(planner, "state_dict", {}).get("stillframe")
+        if self._staged or isinstance(receipt, _Receipt):
+            self._staged = False
+            _check_planner(planner, (*_PLANNING, "set_up_planner"))
+            if isinstance(receipt, _Receipt):
+                receipt.pending.wait()
+                return done([])
+        _check_planner(planner, _PLANNING)
+        self._check_callers(plan.storage_data)
+        self._save(planner).wait()
+        return done([])
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        """The commit has been made, and the manifests hold all that `metadata` says."""
+
+    def _check_callers(self, count: int | None) -> None:
+        if threading.current_thread() is not self._thread:
+            raise UsageError(
+                "a stillframe Writer saves on the thread that made it, and is its own stager. "
+                "Leave async_stager out"
+            )
+        ranks = _ranks() if self._options.get("distributed", True) else 1
+        if self._collectives and count not in (None, ranks):
+            raise UsageError(
+                f"DCP is saving on {count} of the job's {_ranks()} ranks, and this Writer on "
+                f"{ranks}. Save on all, or on one with no_dist=True and distributed=False"
+            )
+
+
+def newest_before(location: bytes, step: int) -> int | None:
+    steps = [row.step for row in snapshots(location) if row.status == "ok" and not row.abandoned]
+    return max((earlier for earlier in steps if earlier < step), default=None)
+
+
+def check_checkpoint_id(given: Any, location: bytes) -> None:
+    if given is not None and _arguments.canonical(_arguments.location(given)) != location:
+        raise UsageError(
+            f"checkpoint_id is {given!r}, and stillframe was given {_native.text(location)}, which "
+            "holds all steps of a run. Leave checkpoint_id out"
+        )
+
+
+def done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
+def _check_planner(planner: SavePlanner, methods: tuple[str, ...]) -> None:
+    for name in methods:
+        if getattr(type(planner), name, None) is not getattr(DefaultSavePlanner, name):
+            raise UsageError(
+                f"{type(planner).__name__} has its own {name}(), and stillframe stores the state "
+                "as it is given. Change the state before saving, and leave the planner out"
+            )
+
+
+def _check_leaf(name: str, value: Any) -> None:
+    """Refuses what would be stored, and not come back as it was."""
+    kind = type(value)
+    if kind is torch.Tensor or is_dtensor(kind):
+        return
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            _check_leaf(name, item)
+    elif hasattr(value, "__create_write_items__"):
+        raise unstorable(name, f"a {kind.__name__} shards itself in its own way. Use a DTensor")
+    elif _frameworks.stateful(value):
+        raise unstorable(
+            name,
+            f"it is a {kind.__name__}, which DCP would pickle, since it calls state_dict() only at "
+            "the top. Move it there, or give its state in its place",
+        )

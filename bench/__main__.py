@@ -14,6 +14,7 @@ import torch
 from .codec import Timing, measure_codec
 from .drives import measure_members, measure_raw
 from .host import measure_host
+from .lightning import measure_lightning
 from .recovery import measure_recovery
 from .resume import kill_and_resume
 from .savers import Stillframe, StillframeServer
@@ -31,6 +32,7 @@ PARTS = (
     "drives",
     "recovery",
     "trainer",
+    "lightning",
     "codec",
     "resume",
 )
@@ -164,6 +166,12 @@ def main() -> None:
         if "trainer" in options.parts:
             print("\n| Under Trainer | Lost per save, ms | Durable after, s | |\n|---|---|---|---|")
             samples["trainer"] = _print_rows(measure_trainer(directory, options.rounds))
+        if "lightning" in options.parts:
+            gc.collect()
+            torch.cuda.empty_cache()
+            print("\n| Under Lightning | Lost per save, ms | Durable after, s | |")
+            print("|---|---|---|---|")
+            samples["lightning"] = _print_rows(measure_lightning(directory, options.rounds))
         if "codec" in options.parts:
             samples["codec"] = _print_codec(measure_codec(directory, min(options.rounds, 5)))
         if options.json:

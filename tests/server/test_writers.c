@@ -103,11 +103,13 @@ TEST(a_server_that_is_stuck_stopping_or_away_counts_as_idle_and_the_session_is_l
     struct sf_volume *asker = own->volume;
     struct sf_remote *remote = (struct sf_remote *)asker;
     EVENTUALLY(counts(asker, 1, &other, 1));
-    take_warnings("");
+    /* The server's warnings come to the same queue, but it can give none while this is held. */
     sf_lock(&server->monitor);
+    take_warnings("");
     uint32_t found = asker->ops->other_writers(asker);
+    size_t warnings = take_warnings("");
     sf_unlock(&server->monitor);
-    REQUIRE(found == 0 && remote->lookout.ask_at > 0);
+    REQUIRE(found == 0 && warnings == 0 && remote->lookout.ask_at > 0);
     OK(write_front(own, SF_IO_ALIGN));
     assert_int_equal(remote->welcome.generation, 1);
 
@@ -116,6 +118,7 @@ TEST(a_server_that_is_stuck_stopping_or_away_counts_as_idle_and_the_session_is_l
     (void)sf_server_drain(server);
     REQUIRE(counts(asker, 0, &other, 1));
     stop_server();
+    take_warnings("");
     remote->lookout.ask_at = 0;
     assert_int_equal(asker->ops->other_writers(asker), 0);
     assert_int_equal(take_warnings(""), 0);

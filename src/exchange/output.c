@@ -140,7 +140,7 @@ sf_status sf_output_publish(struct sf_output *output)
                    AT_SYMLINK_FOLLOW) != 0)
             return fail_to_write(output, errno);
     }
-    if (renameat(output->folder, output->draft, output->folder, last_part(output->path)) != 0)
+    if (renameat2(output->folder, output->draft, output->folder, last_part(output->path), 0) != 0)
         return fail_to_write(output, errno);
     *output->draft = '\0';
     return sf_path_sync(output->folder, output->path);

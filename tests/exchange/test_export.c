@@ -85,6 +85,8 @@ TEST(views_of_any_strides_come_out_row_major_through_any_window)
             snprintf(names[i].text, sizeof names[i].text, "model/%zu", i);
             views[i] = view_of(names[i].text, i * 1000, shapes[i], strides[i]);
         }
+        /* This one is too large for the output's buffer, so it is written in several passes. */
+        views[0] = view_of(names[0].text, 0, (int64_t[]){30, 50, 100}, (int64_t[]){0, 1, 50});
         clear_location();
         save(views, VIEWS, NULL);
         OK(export_with(NULL, (uint64_t)301 << round % 4 * 2, 0));

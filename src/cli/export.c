@@ -26,15 +26,17 @@ static json_t *names_json(json_t *names)
     return list;
 }
 
-static void print_report(const char *path, const struct sf_snapshot_info *info,
+static void print_report(const struct arguments *arguments, const struct sf_snapshot_info *info,
                          const struct sf_wholes *wholes, json_t *tied)
 {
     printf("step %" PRId64 ": exported %zu tensors (%s) of ", info->step,
            wholes->count - json_object_size(tied), sf_format_bytes(sf_export_bytes(wholes)).text);
     print_text(stdout, *wholes->key ? wholes->key : "the whole state");
     fputs(" to ", stdout);
-    print_text(stdout, path);
+    print_text(stdout, arguments->operands[1]);
     putchar('\n');
+    if (!arguments->key && !*wholes->key)
+        puts("it has no entry \"model\"; --key takes another, such as state_dict or app/model");
     if (info->ranks > 1)
         printf("joined from %" PRIu32 " ranks; what is not sharded is the lowest rank's\n",
                info->ranks);
@@ -55,7 +57,7 @@ static sf_status report(const struct arguments *arguments, const struct sf_snaps
             json_object_set_new(tied, wholes->items[i].name,
                                 json_string(wholes->items[i].tied_to->name));
     if (!(arguments->given & OPTION_JSON)) {
-        print_report(arguments->operands[1], info, wholes, tied);
+        print_report(arguments, info, wholes, tied);
         json_decref(tied);
         return SF_OK;
     }

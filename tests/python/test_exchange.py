@@ -201,7 +201,7 @@ def test_what_safetensors_cannot_hold_is_named(location, out):
 
 def test_a_c_programs_tensors_keep_their_names(location, out):
     run([ROOT / "build/plain/example", location, "100"])
-    export(location, out)
+    assert 'no entry "model"' in command("export", location, out).stdout
     assert_same(load_file(out), stillframe.load(location))
 
 

@@ -81,6 +81,8 @@ class Position:
             self.length = len(loader) if isinstance(loader, Sized) else None
         self.saved_length = self.length
         self._saved_order: Any = None
+        self._start: Any = None
+        self._start_texts: dict[str, Rendered] = {}
         self._loader = loader
         self._kind: Any = getattr(type(loader), "_stillframe_kind", type(loader))
         followed = {"__iter__": lambda _: self._iterate(), "_stillframe_kind": self._kind}
@@ -97,10 +99,21 @@ class Position:
 
     def state_dict(self) -> dict[str, Any]:
         current = self.current and vars(self.current) | {
-            "random": Rendered(self.current.random),
-            "latest_random": Rendered(self.current.latest_random),
+            "random": self._rendered(self.current.random),
+            "latest_random": self._rendered(self.current.latest_random or {}),
         }
         return {"length": self.length, "order": self._order(), "pass": current}
+
+    def _rendered(self, random: dict[str, Any]) -> dict[str, Rendered]:
+        """Most generators stay as they were when the pass began, and their states are long."""
+        assert self.current
+        start = self.current.random
+        if self._start is not start:
+            self._start, self._start_texts = start, {n: Rendered(part) for n, part in start.items()}
+        return {
+            name: self._start_texts[name] if part == start.get(name) else Rendered(part)
+            for name, part in random.items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved_length = state["length"]

@@ -60,10 +60,16 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
     def load() -> None:
         state = OrderedDict(restore.finished(planned))
         state._metadata = getattr(live, "_metadata", None)  # type: ignore[attr-defined]
-        if len(planned) == len(live):
+        # bitsandbytes saves a 4-bit weight's scales under keys that it cannot load. They have been
+        # filled in place, but for these, which are copies.
+        packed = [name for name in state if ".quant_state.bitsandbytes__" in str(name)]
+        if len(planned) == len(live) and not packed:
             module.load_state_dict(state)
         else:
             module.load_state_dict(state, strict=False)
+        now = module_state(module) if packed else {}
+        if other := [name for name in packed if not torch.equal(now[name], state[name])]:
+            raise ValueError(f"{other[0]} differs. Quantise the same base model in the same way")
 
     restore.afterwards(path, load)
 

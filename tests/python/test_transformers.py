@@ -392,3 +392,22 @@ def test_the_example_resumes_from_memory_under_stillframe_run(tmp_path):
     forked_example([*alone, "--lora"])
     adapters = (tmp_path / name / "adapter_model.safetensors" for name in ("killed", "alone"))
     assert len({path.read_bytes() for path in adapters}) == 1
+
+
+def test_weights_that_save_their_scales_as_bitsandbytes_does_are_restored(location):
+    class Quantised(torch.nn.Linear):
+        def __init__(self, offset):
+            super().__init__(2, 2)
+            self.scales, self.offset = torch.rand(2), offset
+
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination["weight.absmax"] = self.scales
+            destination["weight.quant_state.bitsandbytes__nf4"] = torch.tensor([self.offset])
+
+    saved, same, other = Quantised(1), Quantised(1), Quantised(2)
+    stillframe.save({"model": saved}, location)
+    stillframe.Checkpointer(location, {"model": same}).restore()
+    assert digest(same) == digest(saved)
+    with pytest.raises(stillframe.Error, match="the same base model"):
+        stillframe.Checkpointer(location, {"model": other}).restore()

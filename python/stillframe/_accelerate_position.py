@@ -15,6 +15,7 @@ from accelerate.data_loader import DataLoaderShard, skip_first_batches
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import _frameworks, _random
+from ._accelerate_parts import require
 from ._errors import MismatchError, UsageError, warn
 from ._json import Rendered
 
@@ -74,6 +75,8 @@ class Position:
                 "this loader has a state of its own, and stillframe keeps the position itself. Use "
                 "a plain DataLoader, and leave use_stateful_dataloader off"
             )
+        if isinstance(loader, DataLoaderShard):
+            require("accelerate", loader, ("iteration", "set_epoch", "end", "base_dataloader"))
         self.current: Pass | None = None
         self.is_pending = False  # whether the next iteration continues `current`
         self.length: int | None = None

@@ -162,9 +162,9 @@ class Checkpointer(_checkpointer.Checkpointer):
         return default if given is None else _arguments.whole_number("the step", given, 0)
 
     def _count_prepared(self) -> list[int]:
-        """But for loaders: one that is prepared later, for an evaluation, has no position."""
-        lists = (attribute for kind, attribute in _PREPARED.items() if kind != "data")
-        return [len(getattr(self._accelerator, attribute)) for attribute in lists]
+        counts = {kind: len(getattr(self._accelerator, name)) for kind, name in _PREPARED.items()}
+        # More loaders may be prepared later, for an evaluation, and need no position.
+        return list((counts | {"data": min(counts["data"], 1)}).values())
 
     def _check_prepared(self) -> None:
         if any(map(int.__gt__, self._count_prepared(), self._counts)):

@@ -1,5 +1,6 @@
 """Fine-tuning jobs for Trainer and Accelerate, each in a forked process that can be killed."""
 
+import datetime
 import gc
 import hashlib
 import multiprocessing
@@ -80,14 +81,22 @@ def _end_workers():
         worker.kill()
 
 
+def _meet_other_ranks():
+    """Not through gloo, which may fail a rank whose peer has left just before."""
+    if torch.distributed.is_initialized():
+        store = torch.distributed.distributed_c10d._get_default_store()
+        store.set(f"left {torch.distributed.get_rank()}", "")
+        ranks = range(torch.distributed.get_world_size())
+        store.wait([f"left {rank}" for rank in ranks], datetime.timedelta(seconds=100))
+
+
 def die_once_durable(location, step):
     deadline = time.monotonic() + 100
     while step not in steps_in(location):
         assert time.monotonic() < deadline, f"step {step} never became durable"
         time.sleep(0.005)
     _end_workers()
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
+    _meet_other_ranks()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -103,7 +112,9 @@ def _live(job, rank, ranks, directory):
             store = torch.distributed.FileStore(f"{directory}/store", ranks)
             torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
         result = True, job()
+        _meet_other_ranks()
     except SystemExit as ending:
+        _meet_other_ranks()
         os._exit(ending.code)
     except BaseException:
         result = False, traceback.format_exc()

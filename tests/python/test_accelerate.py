@@ -178,6 +178,16 @@ def test_an_order_that_does_not_repeat_gets_a_warning(location, caplog):
     assert "starts with another batch" in forked(lambda: job.train() and caplog.text)
 
 
+def test_a_save_while_gradients_add_up_gets_a_warning(location, caplog):
+    def job():
+        accelerator, model, *_ = Loop(location).prepare()
+        with Checkpointer(location, accelerator) as ckpt, accelerator.accumulate(model):
+            ckpt.save()
+        return caplog.text
+
+    assert "while gradients add up" in forked(job)
+
+
 def refusal(action, kind=stillframe.UsageError):
     def job():
         with pytest.raises(kind) as caught:

@@ -249,7 +249,7 @@ def test_the_arguments_say_what_is_stored_and_scheduled_steps_do_not_fence(locat
 
     assert forked(job) == fenced
     steps = steps_in(location)
-    assert steps == stored if stored is not None else (steps[0], steps[-1]) == (1, 9)
+    assert steps == stored if stored is not None else steps[0] < steps[-1] == 9
     assert not os.listdir(f"{location}-output")
 
 

@@ -37,7 +37,7 @@ set_source_files_properties(src/base/planes.c PROPERTIES COMPILE_OPTIONS -O3)
 add_library(core OBJECT ${sources} kernels_ptx.c)
 target_include_directories(core PUBLIC include src ${XXHASH_INCLUDE_DIRS})
 target_link_libraries(core PUBLIC PkgConfig::URING PkgConfig::JANSSON PkgConfig::ZSTD PkgConfig::OPENSSL
-                      Threads::Threads ${CMAKE_DL_LIBS})
+                      Threads::Threads m ${CMAKE_DL_LIBS})
 
 add_library(stillframe SHARED)
 target_link_libraries(stillframe PRIVATE core)

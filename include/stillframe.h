@@ -124,6 +124,12 @@ enum sf_start {
 
 #define SF_AUTO UINT64_MAX
 
+enum sf_compress {
+    SF_COMPRESS_OFF = 0,
+    SF_COMPRESS_ON = 1,
+    SF_COMPRESS_AUTO = 2 /* only while that makes saves finish sooner */
+};
+
 /*
  * The ranks of a job, which all make the same calls on their checkpointers. Both functions run only
  * within those calls, on the caller's thread, and take turns. On failure they return false, with
@@ -155,13 +161,23 @@ struct sf_options {
     const struct sf_team *team; /* or NULL for one process; it is copied */
     uint64_t timeout_seconds;   /* how long a commit waits for the slowest rank's part */
     bool allow_non_finite;      /* never mark a snapshot as diverged */
+    double every_seconds;       /* if not 0, the time between snapshots; `every` must be SF_AUTO */
+    double overhead;            /* the share of training time that SF_AUTO may cost; 0 for 1% */
+    uint64_t daily_bytes;       /* what SF_AUTO may write a day; 0 for the store's capacity */
+    enum sf_compress compress;
 };
 
 #define SF_OPTIONS_DEFAULT                                                                         \
     {                                                                                              \
         sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME, 1800,   \
-            1, NULL, 600, false                                                                    \
+            1, NULL, 600, false, 0, 0, 0, SF_COMPRESS_OFF                                          \
     }
+
+/* For options that people type: "512M" or "1.5 TiB" in powers of 1024, "2TB" in powers of 1000. */
+SF_API bool sf_parse_bytes(const char *text, uint64_t *bytes);
+
+/* Such as "90s", "10 min" or "1h30m". A unit is needed. */
+SF_API bool sf_parse_duration(const char *text, double *seconds);
 
 /* Names a snapshot. NULL, or a negative step with no tag, means the newest intact one. */
 struct sf_selector {
@@ -181,13 +197,19 @@ struct sf_stats {
     double blocked_seconds;  /* training time lost in the latest snapshot's call and fence */
     double stalled_seconds;  /* all time spent waiting for the store or for staging memory */
     double durable_seconds;  /* the latest snapshot's time from call to commit */
-    double interval_seconds; /* what SF_AUTO now leaves between snapshots */
+    double interval_seconds; /* what the schedule now leaves between snapshots */
     const char *io;          /* how files are written, such as "io_uring, direct" */
     const char *transport;   /* "local", "rdma" or "tcp" */
     char route[512];         /* the way that the bytes take, and why */
     uint64_t kept;           /* snapshots that went into the memory of `stillframe run` */
     int64_t kept_step;       /* the newest there, or -1 */
     bool resumed_from_memory;
+    /* What sets the interval: "every", "overhead", "daily_bytes", "store", "server" or "limit". */
+    const char *interval_reason;
+    uint64_t at_risk_steps; /* since the newest snapshot in the store, or the job's start */
+    double at_risk_seconds;
+    uint64_t unchanged_bytes; /* of all snapshots, not written again */
+    bool compressed;          /* the latest snapshot was */
 };
 
 typedef struct sf_checkpointer sf_checkpointer;
@@ -247,9 +269,14 @@ struct sf_snapshot_info {
     int64_t step;
     int64_t time_ms; /* since 1970, UTC */
     uint64_t attempt;
-    uint64_t tensor_count, bytes, stored_bytes;
-    bool abandoned; /* a later job resumed from before it, or started over */
+    uint64_t tensor_count, bytes;
+    uint64_t stored_bytes; /* what it added to the store */
+    bool abandoned;        /* a later job resumed from before it, or started over */
     uint32_t ranks;
+    const char
+        *reason; /* "schedule", "keep_every", "retake", "save", "preemption" or "memory"; or NULL */
+    /* `bytes` in four: why they were stored, or else that an earlier snapshot has them. */
+    uint64_t changed_bytes, second_copy_bytes, rewritten_bytes, unchanged_bytes;
 };
 
 /* Visits each snapshot, oldest first. `info` lasts for the visit. */

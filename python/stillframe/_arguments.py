@@ -1,5 +1,6 @@
 """Checks what users pass, and turns it into what the library takes."""
 
+import ctypes
 import dataclasses
 import json
 import math
@@ -7,8 +8,10 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
+from . import _native
 from ._errors import UsageError
 
 Path = str | bytes | os.PathLike[str]
@@ -68,6 +71,66 @@ def whole_number(name: str, given: Any, least: int, otherwise: str = "") -> int:
 
 def optional_number(name: str, given: Any, least: int, default: int) -> int:
     return default if given is None else whole_number(name, given, least, ", or None")
+
+
+def _typed(text: str) -> bytes:
+    """For the library's parsers, which would stop at a zero byte."""
+    return " ".join(text.replace("\0", "?").split()).encode(errors="replace")
+
+
+def size(name: str, given: Any, least: int, default: int) -> int:
+    number = ctypes.c_uint64()
+    if isinstance(given, str) and _native.lib.sf_parse_bytes(_typed(given), number):
+        given = number.value
+    elif isinstance(given, float) and given.is_integer():
+        given = int(given)
+    otherwise = ', a size such as "2GB", or None'
+    return default if given is None else whole_number(name, given, least, otherwise)
+
+
+def _seconds(given: Any) -> float | None:
+    if isinstance(given, timedelta):
+        return given.total_seconds()
+    seconds = ctypes.c_double()
+    known = isinstance(given, str) and _native.lib.sf_parse_duration(_typed(given), seconds)
+    return seconds.value if known else None
+
+
+def whole_seconds(name: str, given: Any, least: int) -> int:
+    seconds = _seconds(given)
+    rounded = given if seconds is None else math.ceil(seconds)
+    return whole_number(name, rounded, least, ', or a time such as "10m"')
+
+
+def every(given: Any) -> tuple[int, float]:
+    """In steps, and in seconds."""
+    seconds = _seconds(given)
+    if seconds and seconds > 0:
+        return _native.AUTO, seconds
+    if isinstance(given, str) and given.strip().lower() == "auto":
+        return _native.AUTO, 0
+    steps = (
+        int(given) if isinstance(given, str) and re.fullmatch(" *[0-9]{1,18} *", given) else given
+    )
+    return whole_number("every", steps, 1, ', a time such as "10m", or "auto"'), 0
+
+
+def overhead(given: Any) -> float:
+    if given is None:
+        return 0
+    percent = re.fullmatch(r" *([0-9]*\.?[0-9]+) *% *", given) if isinstance(given, str) else None
+    share = float(percent[1]) / 100 if percent else given
+    if not isinstance(share, float) or not 0 < share < 1:
+        raise UsageError(f'overhead is {given!r}. Give a share below 1, such as 0.01 or "1%"')
+    return share
+
+
+def compress(given: Any) -> int:
+    if isinstance(given, str) and given.strip().lower() == "auto":
+        return _native.COMPRESS_AUTO
+    if isinstance(given, str) or given not in (None, False, True):
+        raise UsageError(f'compress is {given!r}. Give True, False or "auto"')
+    return _native.COMPRESS_ON if given else _native.COMPRESS_OFF
 
 
 def tag(given: Any) -> bytes | None:

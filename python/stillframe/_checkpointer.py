@@ -3,6 +3,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from typing import Any, Literal
 
 from . import _arguments, _frameworks, _lifetime, _native, _preemption, _random
@@ -29,39 +30,42 @@ class Checkpointer:
         location: _arguments.Location,
         state: Mapping[str, Any],
         *,
-        every: int | Literal["auto"] = "auto",
+        every: int | str | timedelta = "auto",
         keep: int | None = 3,
         keep_every: int | None = None,
         copies: int = 1,
-        compress: bool = False,
+        compress: bool | Literal["auto"] = False,
         meta: Any = None,
         fresh: bool = False,
-        staging_bytes: int | None = None,
-        spare_bytes: int | None = None,
-        outage_seconds: int = 1800,
+        staging_bytes: int | str | None = None,
+        spare_bytes: int | str | None = None,
+        outage_seconds: int | str | timedelta = 1800,
         distributed: bool = True,
-        timeout_seconds: int = 600,
+        timeout_seconds: int | str | timedelta = 600,
         preemption: bool = True,
         check_finite: bool = True,
+        overhead: float | str | None = None,
+        daily_bytes: int | str | None = None,
     ) -> None:
         path = _arguments.location(location)
-        if compress:
-            raise UsageError(f"compress is {compress!r}, and this version cannot. Leave it out")
+        every_steps, every_seconds = _arguments.every(every)
         number = _arguments.optional_number
         options = _native.Options(
             size=ctypes.sizeof(_native.Options),
-            every=_native.AUTO
-            if every == "auto"
-            else _arguments.whole_number("every", every, 1, ', or "auto"'),
+            every=every_steps,
+            every_seconds=every_seconds,
+            overhead=_arguments.overhead(overhead),
+            daily_bytes=_arguments.size("daily_bytes", daily_bytes, 1, 0),
+            compress=_arguments.compress(compress),
             keep=number("keep", keep, 1, 0),
             keep_every=number("keep_every", keep_every, 1, 0),
-            staging_bytes=number("staging_bytes", staging_bytes, 1, _native.AUTO),
-            spare_bytes=number("spare_bytes", spare_bytes, 0, _native.AUTO),
+            staging_bytes=_arguments.size("staging_bytes", staging_bytes, 1, _native.AUTO),
+            spare_bytes=_arguments.size("spare_bytes", spare_bytes, 0, _native.AUTO),
             meta=_arguments.meta(meta),
             start=_native.START_FRESH if fresh else _native.START_RESUME,
-            outage_seconds=_arguments.whole_number("outage_seconds", outage_seconds, 0),
+            outage_seconds=_arguments.whole_seconds("outage_seconds", outage_seconds, 0),
             copies=_arguments.whole_number("copies", copies, 1),
-            timeout_seconds=_arguments.whole_number("timeout_seconds", timeout_seconds, 1),
+            timeout_seconds=_arguments.whole_seconds("timeout_seconds", timeout_seconds, 1),
             allow_non_finite=not check_finite,
         )
         self._has_optimizer = check_state(state)
@@ -208,7 +212,7 @@ class Checkpointer:
                 stats = _native.Stats(size=ctypes.sizeof(_native.Stats))
                 lib.sf_get_stats(self._handle, stats)
                 self._stats = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
-                for name in ("io", "transport", "route"):
+                for name in ("io", "transport", "route", "interval_reason"):
                     self._stats[name] = _native.text(self._stats[name])
                 for name in ("durable_step", "kept_step"):
                     if self._stats[name] < 0:

@@ -26,6 +26,7 @@ def save(
     *,
     tag: str | None = None,
     copies: int = 1,
+    compress: bool = False,
 ) -> None:
     """Adds `obj` to the run at `location`, and returns once it is durable. It prunes nothing."""
     path = _arguments.location(location)
@@ -43,6 +44,7 @@ def save(
         start=_native.START_APPEND,
         timeout_seconds=1,
         copies=_arguments.whole_number("copies", copies, 1),
+        compress=_arguments.compress(compress),
     )
     with collector_paused():
         capture, encoder, handle = Capture(), Encoder(), ctypes.c_void_p()
@@ -130,7 +132,7 @@ def snapshots(location: _arguments.Location) -> list[Snapshot]:
 
     check(lib.sf_list(_arguments.location(location), _native.Visitor(visit), None))
     for row in rows:
-        for key in ("name", "status", "problem", "tag"):
+        for key in ("name", "status", "problem", "tag", "reason"):
             row[key] = row[key] and _native.text(row[key])
         row["time"] = _time(row.pop("time_ms"))
         row["meta"] = row["meta"] and json.loads(row["meta"])

@@ -26,6 +26,7 @@ TENSOR_STABLE = 1
 START_RESUME, START_FRESH, START_APPEND = range(3)
 UNTIL_DURABLE, UNTIL_PRUNED = range(2)
 FOR_STEP, FOR_SAVE = range(2)
+COMPRESS_OFF, COMPRESS_ON, COMPRESS_AUTO = range(3)
 
 # Waits are cut this short so that Ctrl-C gets through.
 WAIT_SLICE_MS = 100
@@ -90,6 +91,10 @@ class Options(Structure):
         ("team", POINTER(Team)),
         ("timeout_seconds", c_uint64),
         ("allow_non_finite", c_bool),
+        ("every_seconds", c_double),
+        ("overhead", c_double),
+        ("daily_bytes", c_uint64),
+        ("compress", c_int),
     )
 
 
@@ -119,6 +124,11 @@ class Stats(Structure):
         ("kept", c_uint64),
         ("kept_step", c_int64),
         ("resumed_from_memory", c_bool),
+        ("interval_reason", c_char_p),
+        ("at_risk_steps", c_uint64),
+        ("at_risk_seconds", c_double),
+        ("unchanged_bytes", c_uint64),
+        ("compressed", c_bool),
     )
 
 
@@ -138,6 +148,11 @@ class SnapshotInfo(Structure):
         ("stored_bytes", c_uint64),
         ("abandoned", c_bool),
         ("ranks", c_uint32),
+        ("reason", c_char_p),
+        ("changed_bytes", c_uint64),
+        ("second_copy_bytes", c_uint64),
+        ("rewritten_bytes", c_uint64),
+        ("unchanged_bytes", c_uint64),
     )
 
 
@@ -171,6 +186,8 @@ for _name, _result, *_arguments in (
     ("sf_queue_warnings", None),
     ("sf_next_warning", c_char_p),
     ("sf_next_notice", c_char_p),
+    ("sf_parse_bytes", c_bool, c_char_p, POINTER(c_uint64)),
+    ("sf_parse_duration", c_bool, c_char_p, POINTER(c_double)),
     ("sf_open", c_int, c_char_p, POINTER(Options), POINTER(c_void_p)),
     ("sf_due", c_int, c_void_p, c_int64, c_int, c_int, POINTER(c_bool)),
     ("sf_due_is_durable", c_bool, c_void_p),

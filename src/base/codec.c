@@ -381,3 +381,10 @@ bool sf_codec_unpack(struct sf_codec *codec, const uint8_t *packed, size_t packe
     memcpy(out + size - tail, in.at, tail);
     return true;
 }
+
+size_t sf_codec_size(const uint8_t *packed, size_t packed_bytes)
+{
+    struct sf_decoder in = {.at = packed, .left = packed_bytes};
+    (void)sf_get_digest(&in);
+    return sf_get_u32(&in);
+}

@@ -45,6 +45,9 @@ size_t sf_codec_pack(struct sf_codec *codec, enum sf_packing packing, const uint
 /* Whether packed bytes are as they were written, without unpacking or allocating. */
 bool sf_codec_intact(const uint8_t *packed, size_t packed_bytes);
 
+/* The size that intact packed bytes claim to unpack to. */
+size_t sf_codec_size(const uint8_t *packed, size_t packed_bytes);
+
 /*
  * False unless it gives exactly `size` bytes. The input is untrusted even when intact, and nothing
  * past out + size is written. It does not check the digest again. `out` does not overlap `packed`.

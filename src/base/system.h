@@ -9,6 +9,13 @@
 double sf_now_seconds(void);
 int64_t sf_wall_time_ms(void);
 uint64_t sf_random(void);
+
+/* From 0 to 1. */
+static inline double sf_random_share(void)
+{
+    return (double)(uint32_t)sf_random() / UINT32_MAX;
+}
+
 size_t sf_cpu_count(void);
 void sf_sleep(double seconds);
 
@@ -18,6 +25,11 @@ uint64_t sf_raise_limit(unsigned resource);
 static inline double sf_earlier(double a, double b)
 {
     return a < b ? a : b;
+}
+
+static inline double sf_later(double a, double b)
+{
+    return a > b ? a : b;
 }
 
 /* The thread blocks all signals, which belong to the program. */

@@ -78,22 +78,6 @@ bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *
     return rest && !*rest && *value >= least && *value <= most;
 }
 
-bool sf_parse_bytes(const char *text, uint64_t *bytes)
-{
-    static const char prefixes[] = "KMGTP";
-    const char *rest = parse_digits(text, bytes);
-    if (!rest || !*rest)
-        return rest && *bytes <= INT64_MAX;
-    const char *prefix = strchr(prefixes, *rest & ~' ');
-    uint64_t unit = strcasecmp(rest + 1, "B") == 0 ? 1000 : 1024;
-    if (!prefix || !*prefix || (unit == 1024 && rest[1] && strcasecmp(rest + 1, "iB") != 0))
-        return false;
-    for (const char *at = prefixes; at <= prefix; at++)
-        if (__builtin_mul_overflow(*bytes, unit, bytes))
-            return false;
-    return *bytes <= INT64_MAX;
-}
-
 sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
                                      uint64_t *value)
 {

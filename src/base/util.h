@@ -68,9 +68,6 @@ bool sf_is_plain_name(const char *text);
 /* Digits alone, from `least` to `most`. */
 bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value);
 
-/* Such as "4096", "512M" or "2TiB", all in powers of 1024; or "2TB", in powers of 1000. */
-bool sf_parse_bytes(const char *text, uint64_t *bytes);
-
 /* Leaves `value` as it is if the variable is unset or empty. */
 sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
                                      uint64_t *value);

@@ -1,6 +1,5 @@
 #include "block/io.h"
 
-#include "base/system.h"
 #include "base/util.h"
 
 #include <string.h>
@@ -12,37 +11,51 @@ uint8_t *sf_allocate_for_io(size_t size)
     return memory ? memset(memory, 0, size) : NULL;
 }
 
-struct waiter {
-    struct sf_monitor monitor;
-    bool done;
-    struct sf_error error;
-};
-
-static void wake(struct sf_io *io, sf_status status)
+void sf_io_group_open(struct sf_io_group *group)
 {
-    struct waiter *waiter = io->owner;
-    sf_lock(&waiter->monitor);
-    sf_error_keep(&waiter->error, status);
-    waiter->done = true;
-    sf_notify(&waiter->monitor);
-    sf_unlock(&waiter->monitor);
+    group->pending = 0;
+    group->error.status = SF_OK;
+    sf_monitor_init(&group->monitor);
+}
+
+bool sf_io_group_admit(struct sf_io_group *group)
+{
+    sf_lock(&group->monitor);
+    bool admitted = group->error.status == SF_OK;
+    group->pending += admitted;
+    sf_unlock(&group->monitor);
+    return admitted;
+}
+
+void sf_io_group_done(struct sf_io *io, sf_status status)
+{
+    struct sf_io_group *group = io->owner;
+    sf_lock(&group->monitor);
+    sf_error_keep(&group->error, status);
+    group->pending--;
+    sf_notify(&group->monitor);
+    sf_unlock(&group->monitor);
+}
+
+sf_status sf_io_group_close(struct sf_io_group *group)
+{
+    sf_lock(&group->monitor);
+    while (group->pending > 0)
+        sf_await(&group->monitor);
+    sf_unlock(&group->monitor);
+    sf_monitor_destroy(&group->monitor);
+    return sf_error_raise(&group->error);
 }
 
 sf_status sf_io_run(void (*submit)(void *target, struct sf_io *io), void *target, struct sf_io io)
 {
-    if (io.size == 0)
-        return SF_OK;
-    struct waiter waiter = {0};
-    sf_monitor_init(&waiter.monitor);
-    io.done = wake;
-    io.owner = &waiter;
-    submit(target, &io);
-    sf_lock(&waiter.monitor);
-    while (!waiter.done)
-        sf_await(&waiter.monitor);
-    sf_unlock(&waiter.monitor);
-    sf_monitor_destroy(&waiter.monitor);
-    return sf_error_raise(&waiter.error);
+    struct sf_io_group group;
+    sf_io_group_open(&group);
+    io.done = sf_io_group_done;
+    io.owner = &group;
+    if (io.size > 0 && sf_io_group_admit(&group))
+        submit(target, &io);
+    return sf_io_group_close(&group);
 }
 
 struct sf_io_parts *sf_io_split(struct sf_io *whole, size_t most)

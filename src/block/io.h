@@ -3,9 +3,8 @@
 #define SF_BLOCK_IO_H
 
 #include "base/digest.h"
+#include "base/system.h"
 #include "device/region.h"
-
-#include <pthread.h>
 
 /* Sizes, offsets and addresses in I/O are multiples of this, as O_DIRECT needs. */
 enum { SF_IO_ALIGN = 4096 };
@@ -34,6 +33,20 @@ struct sf_io {
     size_t transferred;
     struct sf_io *next;
 };
+
+/* Waits for several. Each is admitted, and then gets sf_io_group_done() and the group as its owner.
+ */
+struct sf_io_group {
+    struct sf_monitor monitor;
+    size_t pending;
+    struct sf_error error;
+};
+
+void sf_io_group_open(struct sf_io_group *group);
+/* False once one has failed. */
+bool sf_io_group_admit(struct sf_io_group *group);
+void sf_io_group_done(struct sf_io *io, sf_status status);
+sf_status sf_io_group_close(struct sf_io_group *group);
 
 /* Submits `io` to `target` and waits for it. */
 sf_status sf_io_run(void (*submit)(void *target, struct sf_io *io), void *target, struct sf_io io);

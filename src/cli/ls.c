@@ -2,13 +2,24 @@
 
 #include <inttypes.h>
 
+/* The cause of most of what it added. */
+static const char *why(const struct sf_snapshot_info *info)
+{
+    uint64_t most =
+        sf_max(info->changed_bytes, sf_max(info->second_copy_bytes, info->rewritten_bytes));
+    return most == 0                         ? "-"
+           : most == info->changed_bytes     ? "changed"
+           : most == info->second_copy_bytes ? "second copy"
+                                             : "rewritten";
+}
+
 static void print_row(const struct sf_catalog *catalog, const struct sf_listed *listed)
 {
     struct sf_name_text name;
     struct sf_snapshot_info info = sf_catalog_info(catalog, listed, &name);
-    printf("%10" PRId64 "  %7" PRIu64 "  %-20s  %9s  %s", info.step, info.attempt,
+    printf("%10" PRId64 "  %7" PRIu64 "  %-20s  %9s  %9s  %-11s  %s", info.step, info.attempt,
            format_time(info.time_ms).text, listed->commit ? sf_format_bytes(info.bytes).text : "-",
-           info.status);
+           listed->commit ? sf_format_bytes(info.stored_bytes).text : "-", why(&info), info.status);
     if (info.abandoned)
         fputs(", abandoned", stdout);
     if (info.tag) {
@@ -31,7 +42,8 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     if (!as_json && catalog->snapshot_count == 0)
         puts("no snapshots");
     else if (!as_json)
-        printf("%10s  %7s  %-20s  %9s  %s\n", "STEP", "ATTEMPT", "TIME", "SIZE", "STATUS");
+        printf("%10s  %7s  %-20s  %9s  %9s  %-11s  %s\n", "STEP", "ATTEMPT", "TIME", "SIZE",
+               "ADDED", "WHY", "STATUS");
     for (size_t i = 0; i < catalog->snapshot_count; i++) {
         const struct sf_listed *listed = &catalog->snapshots[i];
         *damaged |= listed->status == SF_DAMAGED;

@@ -72,12 +72,17 @@ json_t *snapshot_json(const struct sf_catalog *catalog, const struct sf_listed *
     struct sf_name_text name;
     struct sf_snapshot_info info = sf_catalog_info(catalog, listed, &name);
     /* clang-format off */
-    return json_pack("{sI ss? ss sI sI sI sI so sI sb ss so so so}",
+    return json_pack("{sI ss? ss sI sI sI sI sI sI so sI sI so sI sb ss so so so}",
                      "step", (json_int_t)info.step,
                      "time", listed->commit ? format_time(info.time_ms).text : NULL,
                      "status", info.status,
                      "bytes", (json_int_t)info.bytes,
                      "stored_bytes", (json_int_t)info.stored_bytes,
+                     sf_cause_keys[SF_CHANGED], (json_int_t)info.changed_bytes,
+                     sf_cause_keys[SF_SECOND_COPY], (json_int_t)info.second_copy_bytes,
+                     sf_cause_keys[SF_REWRITTEN], (json_int_t)info.rewritten_bytes,
+                     sf_cause_keys[SF_UNCHANGED], (json_int_t)info.unchanged_bytes,
+                     "reason", json_text(info.reason),
                      "tensor_count", (json_int_t)info.tensor_count,
                      "ranks", (json_int_t)info.ranks,
                      "tag", json_text(info.tag),
@@ -106,7 +111,7 @@ bool report_outcome(json_t *report, const struct sf_catalog *catalog,
     } else {
         printf("step %" PRId64 ": ", listed->id.step);
         if (usable)
-            printf("%s (%s)%s", outcome, sf_format_bytes(listed->commit->stored_bytes).text,
+            printf("%s (%s)%s", outcome, sf_format_bytes(listed->commit->bytes).text,
                    finding ? ": " : "");
         else
             fputs(listed->status == SF_DAMAGED ? "damaged: " : "unsupported: ", stdout);

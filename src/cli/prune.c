@@ -11,7 +11,7 @@ static sf_status verify_first(struct sf_catalog *catalog, bool all)
     SF_TRY(measure_selection(catalog, &(struct sf_selector){.step = -1}, &bytes));
     struct sf_listed *newest = &catalog->snapshots[catalog->snapshot_count - 1];
     if (!all && newest->commit)
-        bytes = newest->commit->stored_bytes;
+        bytes = newest->commit->stored_bytes + newest->commit->bytes_by_cause[SF_UNCHANGED];
     struct progress_bar bar;
     struct sf_progress progress = progress_start(&bar, "verifying", bytes);
     bool any_intact = false;
@@ -89,7 +89,7 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     for (size_t i = 0; status == SF_OK && i < removals.count; i++)
         bytes += size_of(catalog->volume, &removals.entries[i]);
     if (status == SF_OK && !(arguments->given & OPTION_DRY_RUN))
-        status = sf_retention_apply(catalog->volume, &removals);
+        status = sf_retention_apply(catalog, &removals);
     if (status == SF_OK)
         status = report(arguments, &removals, bytes);
     free(removals.entries);

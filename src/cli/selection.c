@@ -5,18 +5,21 @@ sf_status measure_selection(const struct sf_catalog *catalog, const struct sf_se
                             uint64_t *bytes)
 {
     SF_TRY(sf_catalog_load_all(catalog));
-    bool any = false;
+    size_t count = 0;
     *bytes = 0;
     for (size_t i = 0; i < catalog->snapshot_count; i++) {
         const struct sf_listed *listed = &catalog->snapshots[i];
         if (!sf_is_selected(catalog, listed, selector))
             continue;
-        any = true;
-        *bytes += listed->commit ? listed->commit->stored_bytes : 0;
+        /* What the first two share is read with them, and the others share the same. */
+        if (listed->commit)
+            *bytes += listed->commit->stored_bytes +
+                      (count < 2 ? listed->commit->bytes_by_cause[SF_UNCHANGED] : 0);
+        count++;
     }
     if (catalog->snapshot_count == 0)
         SF_TRY(sf_catalog_check_for_losses(catalog));
-    return any ? SF_OK : sf_fail_unselected(catalog, selector);
+    return count > 0 ? SF_OK : sf_fail_unselected(catalog, selector);
 }
 
 struct scan {

@@ -51,7 +51,15 @@ static void show_text(const struct sf_choice *choice)
     printf("%-14s%" PRId64 "\n%-14s%" PRIu64 "\n", "step", info.step, "attempt", info.attempt);
     print_field("time", format_time(info.time_ms).text);
     print_field("size", sf_format_bytes(info.bytes).text);
-    print_field("stored", sf_format_bytes(info.stored_bytes).text);
+    print_field("added", sf_format_bytes(info.stored_bytes).text);
+    static const char *const causes[SF_CAUSES] = {[SF_CHANGED] = "  changed",
+                                                  [SF_SECOND_COPY] = "  second copy",
+                                                  [SF_REWRITTEN] = "  rewritten",
+                                                  [SF_UNCHANGED] = "unchanged"};
+    const uint64_t *bytes = choice->listed->commit->bytes_by_cause;
+    for (size_t i = 0; i < SF_CAUSES; i++)
+        print_field(causes[i], bytes[i] > 0 ? sf_format_bytes(bytes[i]).text : NULL);
+    print_field("taken for", info.reason);
     if (info.ranks > 1)
         printf("%-14s%" PRIu32 "; the tensors below are rank 0's\n", "ranks", info.ranks);
     print_field("diverged", choice->listed->commit->diverged);

@@ -28,12 +28,23 @@ static void digest_host_chunk(struct sf_plan *plan, size_t number, const uint8_t
         sf_count_non_finite(data, chunk->stored_bytes, plan->buffers[source->buffer].mask);
 }
 
+static void sift_host_block(struct sf_plan *plan, const struct sf_block *block)
+{
+    for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++) {
+        if (plan->sources[i].offered) {
+            digest_host_chunk(plan, i, plan->sources[i].data);
+            sf_plan_sift(plan, i);
+        }
+    }
+}
+
 /* Copies a host block in, or checks a GPU block against the digests made at the call. */
 static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
 {
     if (!block->slot) {
-        for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
-            digest_host_chunk(plan, i, plan->sources[i].data);
+        for (size_t i = 0; block->size == 0 && i < block->chunk_count; i++)
+            digest_host_chunk(plan, block->first_chunk + i,
+                              plan->sources[block->first_chunk + i].data);
         return false;
     }
     bool torn = false;
@@ -44,6 +55,8 @@ static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
         size_t offset = sf_offset_in(plan, block, i);
         memset(slot + filled, 0, offset - filled);
         filled = offset + chunk->stored_bytes;
+        if (!sf_plan_stages(plan, i))
+            continue;
         if (block->device == SF_HOST)
             digest_host_chunk(plan, i,
                               memcpy(slot + offset, plan->sources[i].data, chunk->stored_bytes));
@@ -56,8 +69,8 @@ static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
 
 static struct sf_block *take_work(struct sf_flow *flow)
 {
-    if (flow->host_taken == flow->host_blocks ||
-        (flow->plan->blocks[flow->host_taken].size > 0 && !sf_flow_can_start_block(flow)))
+    if (flow->host_taken == flow->host_blocks || flow->sifted < flow->host_blocks ||
+        !sf_flow_can_start_block(flow, &flow->plan->blocks[flow->host_taken]))
         return sf_queue_pop(&flow->staged);
     struct sf_block *block = &flow->plan->blocks[flow->host_taken++];
     sf_flow_start_block(flow, block);
@@ -71,7 +84,13 @@ static void *work(void *context)
     sf_lock(&flow->monitor);
     while (!flow->stopping) {
         struct sf_block *block = take_work(flow);
-        if (block) {
+        if (!block && flow->sift_taken < flow->host_blocks) {
+            block = &flow->plan->blocks[flow->sift_taken++];
+            sf_unlock(&flow->monitor);
+            sift_host_block(flow->plan, block);
+            sf_lock(&flow->monitor);
+            flow->sifted++;
+        } else if (block) {
             bool wanted = flow->error.status == SF_OK;
             sf_unlock(&flow->monitor);
             bool torn = wanted && complete_block(flow->plan, block);
@@ -179,6 +198,7 @@ sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
     while (flow->host_blocks < plan->block_count &&
            plan->blocks[flow->host_blocks].device == SF_HOST)
         flow->host_blocks++;
+    flow->sift_taken = flow->sifted = plan->offered_count > 0 ? 0 : flow->host_blocks;
     for (size_t i = 0; i < capture->lane_count; i++)
         sf_lane_start(capture->lanes[i]);
     sf_notify(&flow->monitor);
@@ -212,6 +232,18 @@ static void release(struct sf_flow *flow, struct sf_block *block)
     sf_notify(&flow->monitor);
 }
 
+void sf_capture_await_sifting(struct sf_capture *capture)
+{
+    struct sf_flow *flow = &capture->flow;
+    sf_lock(&flow->monitor);
+    while (flow->sifted < flow->host_blocks)
+        sf_await(&flow->monitor);
+    for (size_t i = 0; i < capture->lane_count; i++)
+        while (!capture->lanes[i]->sifted)
+            sf_await(&flow->monitor);
+    sf_unlock(&flow->monitor);
+}
+
 struct sf_block *sf_capture_next(struct sf_capture *capture)
 {
     struct sf_flow *flow = &capture->flow;
@@ -221,7 +253,8 @@ struct sf_block *sf_capture_next(struct sf_capture *capture)
         block = sf_queue_pop(&flow->ready);
         if (!block) {
             sf_await(&flow->monitor);
-        } else if (flow->torn || flow->error.status != SF_OK || block->size == 0) {
+        } else if (flow->torn || flow->error.status != SF_OK ||
+                   !(block->slot || block->direct_digests)) {
             /* A torn capture still runs to its end, to find every tensor that changed. */
             release(flow, block);
             block = NULL;

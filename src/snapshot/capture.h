@@ -29,7 +29,11 @@ double sf_capture_protect(struct sf_capture *capture, enum sf_protection protect
 
 /* ---- For the consumer, on any thread ---- */
 
-/* The next block to write, or NULL once all are released. Failed or torn ones never come out. */
+/* After this, the plan's sources say which are unchanged. */
+void sf_capture_await_sifting(struct sf_capture *capture);
+
+/* The next block to write, or NULL once all are released. Failed, torn or unstaged ones never come
+ * out. */
 struct sf_block *sf_capture_next(struct sf_capture *capture);
 
 /* Both take the outcome of the consumer's own work. A failure stops the capture. */

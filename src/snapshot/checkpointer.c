@@ -10,14 +10,23 @@
 static sf_status read_options(const struct sf_options *given, struct sf_options *options)
 {
     *options = (struct sf_options)SF_OPTIONS_DEFAULT;
-    if (given && given->size != sizeof *options)
+    if (given && given->size != sizeof *options &&
+        given->size != offsetof(struct sf_options, every_seconds))
         return sf_fail(SF_INVALID,
                        "the options have the wrong size. Start from SF_OPTIONS_DEFAULT, "
                        "and run with the library that you built against, or a later one");
     if (given)
-        *options = *given;
+        memcpy(options, given, given->size);
     if (options->every == 0)
         return sf_fail(SF_INVALID, "every is 0. Give a number of steps, or SF_AUTO");
+    if (!(options->every_seconds >= 0) || (options->every_seconds > 0 && options->every != SF_AUTO))
+        return sf_fail(SF_INVALID, "every_seconds is %g. Give 0, or a time with every as SF_AUTO",
+                       options->every_seconds);
+    if (!(options->overhead >= 0 && options->overhead < 1))
+        return sf_fail(SF_INVALID, "overhead is %g. Give a share below 1, such as 0.01 for 1%%",
+                       options->overhead);
+    if ((unsigned)options->compress > SF_COMPRESS_AUTO)
+        return sf_fail(SF_INVALID, "compress is not valid. Give one of enum sf_compress");
     if (options->copies == 0)
         return sf_fail(SF_INVALID, "copies is 0. Give 1 or more");
     if (options->timeout_seconds == 0)
@@ -56,9 +65,17 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
     schedule->every = options->every;
     schedule->keep_every = options->keep_every;
     schedule->memory_every = ~values[2];
+    schedule->every_seconds = options->every_seconds;
+    schedule->overhead = options->overhead;
+    schedule->spreads =
+        self->ranks.team.rank == 0 && options->every == SF_AUTO && options->every_seconds == 0;
+    schedule->daily_bytes_given = options->daily_bytes > 0;
+    /* Writing its own capacity once a day is what a drive is commonly rated for. */
+    uint64_t daily_bytes = schedule->daily_bytes_given
+                               ? options->daily_bytes
+                               : self->volume->ops->capacity_bytes(self->volume);
     /* The ranks share the store, and each counts its own bytes against its share. */
-    schedule->capacity_bytes =
-        self->volume->ops->capacity_bytes(self->volume) / self->ranks.team.ranks;
+    schedule->daily_bytes = sf_divide_up(daily_bytes, self->ranks.team.ranks);
     return SF_OK;
 }
 
@@ -79,6 +96,7 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     writer->outage.limit_seconds = (double)options->outage_seconds;
     writer->capture = self->keeper.capture = self->capture;
     writer->keeper = &self->keeper;
+    writer->compression.mode = options->compress;
     writer->policy = (struct sf_policy){.keep = options->keep, .keep_every = options->keep_every};
     writer->attempt = (struct sf_attempt){.catalog.volume = self->volume,
                                           .follow_newest = options->start == SF_START_APPEND,
@@ -92,7 +110,14 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     bool looks = options->start != SF_START_APPEND && writer->attempt.rank == 0;
     SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
                          looks ? sf_attempt_look(&writer->attempt) : SF_OK));
-    return sf_writer_start(writer);
+    SF_TRY(sf_writer_start(writer));
+    /* If the store cannot be listed now, the save will say so. */
+    struct sf_catalog *catalog = &writer->attempt.catalog;
+    const struct sf_commit *newest = NULL;
+    if (options->start == SF_START_APPEND && sf_catalog_refresh(catalog) == SF_OK)
+        (void)sf_catalog_newest(catalog, &newest);
+    sf_start_from(self, 0, catalog, newest);
+    return SF_OK;
 }
 
 static void free_checkpointer(struct sf_checkpointer *self)
@@ -182,6 +207,8 @@ void sf_get_stats(sf_checkpointer *self, struct sf_stats *out)
 {
     sf_lock(&self->writer.monitor);
     struct sf_stats stats = self->writer.stats;
+    stats.at_risk_steps = (uint64_t)(self->writer.latest_step - self->writer.safe_step);
+    stats.at_risk_seconds = stats.at_risk_steps > 0 ? sf_now_seconds() - self->writer.safe_at : 0;
     sf_unlock(&self->writer.monitor);
     sf_capture_add_stats(self->capture, &stats);
     sf_keeper_add_stats(&self->keeper, &stats);

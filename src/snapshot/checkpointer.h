@@ -14,7 +14,13 @@ struct sf_decision {
     bool durable, in_memory;
     bool compare; /* the ranks find out again which tensors they share */
     int stop_signal;
+    const char *cause; /* as a listing gives it */
 };
+
+static inline bool sf_decision_takes(const struct sf_decision *decision)
+{
+    return decision->durable || decision->in_memory;
+}
 
 struct sf_checkpointer {
     struct sf_volume *volume;
@@ -39,10 +45,20 @@ struct sf_checkpointer {
     bool mood_is_stale; /* the round under way does not know that the store is busy */
     bool due;           /* sf_due() has asked for that decision's snapshot */
     double due_at;
+    double step_at, held_seconds; /* the latest step's call, and the time spent here since */
+    bool step_is_busy;            /* a durable snapshot has been under way since then */
 
     atomic_int stop_asked;
     atomic_int stop_signal; /* once its snapshot is taken */
 };
+
+/* Starts the job's record at `step`, with the store's snapshots that lead up to `origin`, or none.
+ */
+void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_catalog *catalog,
+                   const struct sf_commit *origin);
+
+/* Needs the writer's lock. Shows the schedule in the stats. */
+void sf_show_schedule(struct sf_checkpointer *self);
 
 /* Fills in `decision`. For a step, the ranks all take part. */
 sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason);

@@ -6,6 +6,39 @@
 
 enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP };
 
+/* Long enough for the answer to be there when a snapshot comes due, and no longer. */
+#define LOOK_AHEAD_SECONDS 0.5
+
+void sf_show_schedule(struct sf_checkpointer *self)
+{
+    struct sf_writer *writer = &self->writer;
+    self->schedule.store = writer->news;
+    struct sf_interval interval = sf_schedule_interval(&self->schedule);
+    writer->stats.interval_seconds = interval.seconds;
+    writer->stats.interval_reason = interval.reason;
+}
+
+static void time_step(struct sf_checkpointer *self, int64_t step)
+{
+    struct sf_writer *writer = &self->writer;
+    struct sf_schedule *schedule = &self->schedule;
+    double now = sf_now_seconds();
+    if (self->step_at > 0)
+        sf_slowdown_note_step(&schedule->slowdown, now - self->step_at - self->held_seconds,
+                              self->step_is_busy);
+    self->step_at = now;
+    self->held_seconds = 0;
+    sf_lock(&writer->monitor);
+    self->step_is_busy = writer->order || writer->pruning;
+    writer->latest_step = step;
+    sf_show_schedule(self);
+    double look_at = schedule->taken_at + writer->stats.interval_seconds - LOOK_AHEAD_SECONDS;
+    if (schedule->spreads && !self->step_is_busy && now + schedule->slowdown.mean >= look_at)
+        sf_writer_ask_for_look(
+            writer, sf_later(look_at, now + schedule->slowdown.mean - LOOK_AHEAD_SECONDS));
+    sf_unlock(&writer->monitor);
+}
+
 static void read_mood(struct sf_checkpointer *self, uint64_t *mood)
 {
     struct sf_writer *writer = &self->writer;
@@ -13,6 +46,7 @@ static void read_mood(struct sf_checkpointer *self, uint64_t *mood)
     sf_lock(&writer->monitor);
     mood[BUSY] = writer->order || writer->offline;
     mood[RETAKE] = writer->dropped_step >= 0;
+    self->schedule.store = writer->news;
     mood[COMPARE] = !self->replicas_known || (mood[RETAKE] && writer->dropped_for == SF_MISMATCH);
     sf_unlock(&writer->monitor);
     mood[EARLY] = sf_schedule_is_early(&self->schedule, now);
@@ -34,6 +68,11 @@ static void act_on(struct sf_checkpointer *self, const uint64_t *mood)
     decision->in_memory = !mood[NO_MEMORY] && !(busy && self->id.attempt == 0) &&
                           sf_schedule_due_in_memory(schedule, decision->step, mood[MEMORY_EARLY]);
     decision->compare = mood[STOP] || mood[COMPARE];
+    decision->cause = mood[STOP]                                    ? "preemption"
+                      : !decision->durable                          ? "memory"
+                      : sf_schedule_keeps(schedule, decision->step) ? "keep_every"
+                      : mood[RETAKE]                                ? "retake"
+                                                                    : "schedule";
 }
 
 static sf_status decide_together(struct sf_checkpointer *self)
@@ -51,7 +90,7 @@ static sf_status decide_together(struct sf_checkpointer *self)
     self->mood_is_stale = false;
 
     /* As it will be once this step's snapshot is taken. */
-    bool taking = decision->durable || decision->in_memory;
+    bool taking = sf_decision_takes(decision);
     read_mood(self, mood);
     mood[BUSY] |= decision->durable;
     mood[MEMORY_EARLY] |= taking;
@@ -64,7 +103,10 @@ sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason r
 {
     struct sf_decision *decision = &self->decision;
     bool several = sf_ranks_are_several(&self->ranks);
-    *decision = (struct sf_decision){.step = step, .asked = reason, .reason = reason};
+    *decision =
+        (struct sf_decision){.step = step, .asked = reason, .reason = reason, .cause = "save"};
+    if (step != self->schedule.last_step)
+        time_step(self, step);
     if (reason == SF_FOR_SAVE) {
         /* A save cannot be retaken, so it trusts nothing that was found earlier. */
         decision->durable = decision->compare = true;
@@ -81,6 +123,6 @@ sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason r
     /* Whatever fails on one rank from here on, they all go on counting alike. */
     if (several)
         self->schedule.last_step = step;
-    self->id.sequence += decision->durable || decision->in_memory;
+    self->id.sequence += sf_decision_takes(decision);
     return SF_OK;
 }

@@ -11,24 +11,35 @@ static sf_status copy_out(struct sf_device *device, uint8_t *to, const uint8_t *
     return status == SF_INVALID ? SF_OK : status;
 }
 
+/* The chunks from `first` on that one copy can take: they all move, and they lie side by side. */
+static size_t run_from(const struct sf_plan *plan, const struct sf_block *block, size_t first,
+                       size_t *size)
+{
+    size_t next = first;
+    for (*size = 0; next < block->first_chunk + block->chunk_count; next++) {
+        size_t at = sf_offset_in(plan, block, next) - sf_offset_in(plan, block, first);
+        bool adjoins = plan->sources[next].buffer == plan->sources[first].buffer && at == *size;
+        if (!sf_plan_stages(plan, next) || !(adjoins || block->spare_area))
+            break;
+        *size = at + plan->manifest.chunks[next].stored_bytes;
+    }
+    return sf_max(next, first + 1);
+}
+
 static sf_status queue_block(struct sf_lane *lane, const struct sf_block *block)
 {
     const struct sf_plan *plan = lane->plan;
     uint8_t *slot = block->slot->buffer.data;
-    if (block->spare_area) {
+    if (block->spare_area)
         SF_TRY(lane->device->ops->await_mark(lane->device, block->spare_area->filled));
-        return copy_out(lane->device, slot, block->spare, block->size);
-    }
     size_t end = block->first_chunk + block->chunk_count;
-    for (size_t first = block->first_chunk, next; first < end; first = next) {
-        size_t size = 0;
-        for (next = first;
-             next < end && plan->sources[next].buffer == plan->sources[first].buffer &&
-             sf_offset_in(plan, block, next) == sf_offset_in(plan, block, first) + size;
-             next++)
-            size += plan->manifest.chunks[next].stored_bytes;
-        SF_TRY(copy_out(lane->device, slot + sf_offset_in(plan, block, first),
-                        plan->sources[first].data, size));
+    for (size_t first = block->first_chunk, next, size; first < end; first = next) {
+        size_t at = sf_offset_in(plan, block, first);
+        next = run_from(plan, block, first, &size);
+        if (size > 0)
+            SF_TRY(copy_out(lane->device, slot + at,
+                            block->spare_area ? block->spare + at : plan->sources[first].data,
+                            size));
     }
     return SF_OK;
 }
@@ -72,7 +83,7 @@ static void offer_spare(struct sf_lane *lane)
         end++;
     bool wanted = flow->error.status == SF_OK, torn = false;
     sf_unlock(&flow->monitor);
-    bool direct = wanted && sf_flow_reaches(flow, &area->region);
+    bool direct = wanted && sf_flow_reaches(flow, lane->plan, &area->region);
     sf_status status = direct ? sf_lane_make_direct(lane, first, end, &torn) : SF_OK;
     sf_lock(&flow->monitor);
     sf_error_keep(&flow->error, status);
@@ -98,7 +109,7 @@ static void drain_blocks(struct sf_lane *lane)
             pass_on(lane, &copied);
             offered = area;
             offer_spare(lane);
-        } else if (lane->held || !sf_flow_can_start_block(flow) ||
+        } else if (lane->held || !sf_flow_can_start_block(flow, &lane->blocks[lane->taken]) ||
                    flow->host_taken < flow->host_blocks) {
             /* The host's blocks get slots first, because the call is waiting for them. */
             pass_on(lane, &copied);
@@ -119,9 +130,13 @@ static void drain(struct sf_lane *lane)
     for (size_t i = 0; status == SF_OK && i < lane->job_count; i++) {
         lane->plan->manifest.chunks[lane->first_chunk + i].digest = lane->list.jobs[i].digest;
         lane->plan->sources[lane->first_chunk + i].non_finite = lane->list.jobs[i].non_finite;
+        sf_plan_sift(lane->plan, lane->first_chunk + i);
     }
     sf_lock(&flow->monitor);
     sf_error_keep(&flow->error, status);
+    lane->sifted = true;
+    if (lane->plan->offered_count > 0)
+        sf_notify(&flow->monitor);
     drain_blocks(lane);
 
     while (lane->moving || flow->direct_out > 0)

@@ -82,7 +82,7 @@ static bool wants_all_in_spare(const struct sf_lane *lane)
     for (size_t i = 0; i < lane->block_count; i++)
         size += lane->blocks[i].size;
     struct sf_region wanted = {.size = sf_max(size, lane->spare.areas[SF_AT_CALL].region.size)};
-    return size <= limit && sf_flow_reaches(lane->flow, &wanted);
+    return size <= limit && sf_flow_reaches(lane->flow, lane->plan, &wanted);
 }
 
 static bool would_idle(struct sf_lane *lane, void *stream)

@@ -5,7 +5,8 @@
  *   GPU --lane: check in the spare------> ready
  *   host --worker: copy and digest--------> ready
  *
- * Every block reaches `finished`. After a failure it does so with no work done.
+ * Chunks that the store may have already are first sifted by their digests, and only those that
+ * have changed move. Every block reaches `finished`. After a failure it does so with no work done.
  */
 #ifndef SF_SNAPSHOT_FLOW_H
 #define SF_SNAPSHOT_FLOW_H
@@ -23,7 +24,8 @@ struct sf_flow {
     struct sf_volume *volume;
     struct sf_plan *plan; /* NULL between snapshots */
     size_t host_blocks, host_taken, host_copied, finished;
-    size_t direct_out; /* blocks that a NIC may be reading from a spare */
+    size_t sift_taken, sifted; /* of the host's blocks */
+    size_t direct_out;         /* blocks that a NIC may be reading from a spare */
     struct sf_block_queue staged, ready;
     struct sf_error error;
     bool torn, stopping;
@@ -45,16 +47,18 @@ static inline struct sf_block *sf_queue_pop(struct sf_block_queue *queue)
     return block;
 }
 
-static inline bool sf_flow_can_start_block(const struct sf_flow *flow)
+static inline bool sf_flow_can_start_block(const struct sf_flow *flow, const struct sf_block *block)
 {
-    return flow->staging.free || flow->error.status != SF_OK;
+    return flow->staging.free || flow->error.status != SF_OK ||
+           !sf_plan_stages_block(flow->plan, block);
 }
 
-/* Gives the block a slot, unless the snapshot has failed. */
+/* Gives the block a slot, unless it needs none or the snapshot has failed. */
 static inline void sf_flow_start_block(struct sf_flow *flow, struct sf_block *block)
 {
-    block->slot =
-        flow->error.status == SF_OK && block->size > 0 ? sf_staging_take(&flow->staging) : NULL;
+    block->slot = flow->error.status == SF_OK && sf_plan_stages_block(flow->plan, block)
+                      ? sf_staging_take(&flow->staging)
+                      : NULL;
 }
 
 /* The training thread's wait. It counts as a stall if it is for want of a slot. */
@@ -67,10 +71,12 @@ static inline void sf_flow_hold_training(struct sf_flow *flow, double seconds)
         flow->stalled_seconds += sf_now_seconds() - start;
 }
 
-/* An image in the memory tier needs every byte to pass through the host. */
-static inline bool sf_flow_reaches(const struct sf_flow *flow, struct sf_region *region)
+/* An image in the memory tier needs every byte to pass through the host, and so does repacking. */
+static inline bool sf_flow_reaches(const struct sf_flow *flow, const struct sf_plan *plan,
+                                   struct sf_region *region)
 {
-    return flow->staging.room.images == 0 && sf_volume_reaches(flow->volume, region);
+    return flow->staging.room.images == 0 && !plan->repacked &&
+           sf_volume_reaches(flow->volume, region);
 }
 
 #endif

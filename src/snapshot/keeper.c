@@ -27,8 +27,9 @@ static sf_status add_data(struct sf_image *image, struct sf_volume *view, struct
             SF_TRY(sf_image_add(
                 image, (struct sf_stretch){SF_KIND_DATA, at->offset, at->size, at->slot->place}));
     struct sf_segment *segment;
-    SF_TRY(view->ops->create(view, sf_order_name_segments(order).text, sf_plan_segment_bytes(plan),
-                             &segment));
+    sf_order_name_segments(order);
+    SF_TRY(view->ops->create(view, sf_name_format(plan->manifest.segments).text,
+                             sf_plan_segment_bytes(plan), &segment));
     sf_status status = sf_order_seal(order, segment);
     sf_segment_close(segment);
     return status;
@@ -45,15 +46,23 @@ static sf_status publish(struct sf_keeper *keeper, struct sf_order *order,
     image->owed = order->durable;
     struct sf_view view = sf_view_to_fill(image);
     SF_TRY(add_data(image, &view.volume, order));
+    receipt->stored_bytes = sf_plan_segment_bytes(&order->plan);
+    receipt->bytes_by_cause[SF_CHANGED] = receipt->bytes;
     SF_TRY(sf_manifest_write(&view.volume, manifest, order->id, image->rank, receipt));
     SF_TRY(sf_receipt_write(&view.volume, order->id, image->rank, receipt));
 
-    struct sf_commit commit = {
-        .id = order->id, .tag = order->tag, .meta = keeper->meta, .extra = order->extra};
+    struct sf_commit commit = sf_order_commit(order, keeper->meta);
     struct sf_name_text origin;
     struct sf_manifest_link link;
     sf_attempt_describe(keeper->attempt, &commit, &origin);
-    sf_commit_one_part(&commit, manifest, image->rank, receipt, &link);
+    sf_commit_one_part(&commit, image->rank, receipt, &link);
+    /* An image is of use only beside those of the ranks that hold the rest. */
+    struct sf_name needed[1 + SF_MAX_PEERS];
+    for (size_t i = 0; i < manifest->segment_count; i++)
+        needed[i] = (struct sf_name){
+            .kind = SF_KIND_DATA, .rank = manifest->segments[i].rank, .id = order->id};
+    commit.segments = needed;
+    commit.segment_count = manifest->segment_count;
     SF_TRY(sf_commit_write(&view.volume, &commit));
     return sf_image_publish(image);
 }

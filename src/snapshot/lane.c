@@ -107,6 +107,7 @@ void sf_lane_start(struct sf_lane *lane)
     lane->ahead = false;
     lane->taken = lane->drained = 0;
     lane->busy = lane->job_count > 0;
+    lane->sifted = !lane->busy;
     lane->held = true;
     lane->spare.stay_small = lane->plan->before_training;
 }

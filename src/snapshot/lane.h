@@ -27,7 +27,7 @@ struct sf_lane {
 
     /* Under the flow's lock. */
     size_t taken, drained;
-    bool busy;
+    bool busy, sifted;
     bool held;   /* until the call has used the spare, so that it waits for no block in flight */
     bool moving; /* the spare is being resized or filled */
     uint64_t spare_bytes, spare_peak_bytes;

@@ -47,8 +47,10 @@ static sf_status add_target(struct reading *reading, const struct sf_part *part,
         struct sf_piece piece =
             sf_part_piece(part, manifest->first_chunk[target->buffer] + at / SF_CHUNK_BYTES);
         piece.skip_bytes = (uint32_t)(at % SF_CHUNK_BYTES);
-        piece.size_bytes = (uint32_t)sf_min(piece.chunk.stored_bytes - piece.skip_bytes,
-                                            target->size_bytes - done);
+        piece.whole_bytes = (uint32_t)sf_min(
+            SF_CHUNK_BYTES, manifest->buffer_bytes[target->buffer] - (at - piece.skip_bytes));
+        piece.size_bytes =
+            (uint32_t)sf_min(piece.whole_bytes - piece.skip_bytes, target->size_bytes - done);
         piece.to = (uint8_t *)target->data + done;
         SF_TRY(find_device(reading, target->device, &piece.device));
         SF_TRY(sf_grow(&fetch->pieces, fetch->piece_count, &reading->capacity, sizeof piece));
@@ -58,30 +60,54 @@ static sf_status add_target(struct reading *reading, const struct sf_part *part,
     return SF_OK;
 }
 
-static sf_status deliver(void *context, const struct sf_extent *extent)
+static sf_status await_copies(const struct reading *reading)
 {
-    const struct reading *reading = context;
     sf_status status = SF_OK;
-    for (size_t i = 0; i < extent->piece_count && status == SF_OK; i++) {
-        struct sf_piece *piece = &extent->pieces[i];
-        const uint8_t *from =
-            extent->buffer->data + (piece->chunk.offset - extent->offset) + piece->skip_bytes;
-        if (!piece->device) {
-            memcpy(piece->to, from, piece->size_bytes);
-            continue;
-        }
-        piece->expected = piece->size_bytes == piece->chunk.stored_bytes
-                              ? piece->chunk.digest
-                              : sf_digest_of(from, piece->size_bytes);
-        status = piece->device->ops->copy(piece->device, SF_TO_DEVICE, piece->to, from,
-                                          piece->size_bytes);
-    }
     for (size_t i = 0; i < SF_MAX_DEVICES; i++) {
         struct sf_device *device = reading->devices[i];
         sf_status waited = device ? device->ops->await_copies(device) : SF_OK;
         status = status == SF_OK ? waited : status;
     }
     return status;
+}
+
+static sf_status place(struct sf_piece *piece, const uint8_t *chunk)
+{
+    const uint8_t *from = chunk + piece->skip_bytes;
+    if (!piece->device) {
+        memcpy(piece->to, from, piece->size_bytes);
+        return SF_OK;
+    }
+    piece->expected = piece->size_bytes == piece->whole_bytes
+                          ? piece->chunk.digest
+                          : sf_digest_of(from, piece->size_bytes);
+    return piece->device->ops->copy(piece->device, SF_TO_DEVICE, piece->to, from,
+                                    piece->size_bytes);
+}
+
+static sf_status place_all(const struct reading *reading, const struct sf_extent *extent)
+{
+    const uint8_t *chunk = NULL;
+    for (size_t i = 0; i < extent->piece_count; i++) {
+        struct sf_piece *piece = &extent->pieces[i];
+        if (i == 0 || !sf_pieces_share_chunk(piece, piece - 1)) {
+            if (piece->chunk.codec != SF_CODEC_NONE && sf_unpacker_is_full(extent->unpacker))
+                SF_TRY(await_copies(reading));
+            chunk = sf_extent_chunk(extent, piece);
+            SF_TRY(sf_unpack(extent->unpacker, piece->segment, &piece->chunk, piece->whole_bytes,
+                             &chunk));
+        }
+        SF_TRY(place(piece, chunk));
+    }
+    return SF_OK;
+}
+
+static sf_status deliver(void *context, const struct sf_extent *extent)
+{
+    struct sf_error error = {0};
+    sf_error_keep(&error, place_all(context, extent));
+    sf_error_keep(&error, await_copies(context));
+    return sf_error_raise(&error);
 }
 
 static sf_status check_arrival(const struct sf_fetch *fetch, struct sf_device *device,

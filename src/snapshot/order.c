@@ -12,6 +12,7 @@ void sf_order_free(struct sf_order *order)
     if (!order)
         return;
     sf_plan_free(&order->plan);
+    free(order->claim.heirlooms);
     free(order->tag);
     free(order->extra);
     free(order);
@@ -22,12 +23,20 @@ void sf_order_retire(struct sf_order *order)
     sf_order_free(atomic_exchange(order->spent, order));
 }
 
-struct sf_name_text sf_order_name_segments(struct sf_order *order)
+void sf_order_name_segments(struct sf_order *order)
 {
     struct sf_manifest *manifest = &order->plan.manifest;
     for (size_t i = 0; i < manifest->segment_count; i++)
         manifest->segments[i].id = order->id;
-    return sf_name_format(manifest->segments);
+}
+
+struct sf_commit sf_order_commit(const struct sf_order *order, char *meta)
+{
+    return (struct sf_commit){.id = order->id,
+                              .reason = (char *)order->reason,
+                              .tag = order->tag,
+                              .meta = meta,
+                              .extra = order->extra};
 }
 
 /* Flags and names the tensors that were torn. Returns whether copying them at the call can help. */
@@ -91,9 +100,7 @@ sf_status sf_order_seal(const struct sf_order *order, struct sf_segment *segment
 struct sf_receipt sf_order_receipt(const struct sf_order *order)
 {
     const struct sf_plan *plan = &order->plan;
-    struct sf_receipt receipt = {.shared = sf_plan_digest_shared(plan),
-                                 .bytes = plan->own_bytes,
-                                 .stored_bytes = sf_plan_segment_bytes(plan)};
+    struct sf_receipt receipt = {.shared = sf_plan_digest_shared(plan), .bytes = plan->own_bytes};
     uint64_t count = 0;
     const struct sf_buffer *first = NULL;
     for (size_t i = 0; i < plan->manifest.chunk_count; i++) {

@@ -2,9 +2,7 @@
 #ifndef SF_SNAPSHOT_ORDER_H
 #define SF_SNAPSHOT_ORDER_H
 
-#include "snapshot/plan.h"
-#include "store/commit.h"
-#include "store/receipt.h"
+#include "snapshot/heritage.h"
 
 #include <stdatomic.h>
 
@@ -12,6 +10,9 @@ struct sf_order {
     struct sf_plan plan;
     struct sf_id id; /* with attempt 0, the writer names it */
     char *tag, *extra;
+    const char *reason; /* static */
+    struct sf_claim claim;
+    bool compress;
     bool durable;    /* it goes to the store */
     bool kept;       /* it goes to the memory tier, and any writing is done from there */
     bool may_retake; /* if it is torn, or lost by the server */
@@ -25,8 +26,11 @@ void sf_order_free(struct sf_order *order);
 /* Leaves it for the next order to take its plan from. */
 void sf_order_retire(struct sf_order *order);
 
-/* Gives the plan's segments the order's id, and returns the name of this rank's own. */
-struct sf_name_text sf_order_name_segments(struct sf_order *order);
+/* Gives the plan's segments the order's id. */
+void sf_order_name_segments(struct sf_order *order);
+
+/* What the order itself says of its commit. */
+struct sf_commit sf_order_commit(const struct sf_order *order, char *meta);
 
 /*
  * Takes the capture's outcome. After SF_TORN it names the tensors, and learns them as `restless` if
@@ -40,7 +44,7 @@ void sf_order_warn_torn(const struct sf_order *order);
 /* Writes the index and seals the data. */
 sf_status sf_order_seal(const struct sf_order *order, struct sf_segment *segment);
 
-/* For an order that was captured whole: all but what the manifest adds. */
+/* For an order that was captured whole: what it holds, and not yet where. */
 struct sf_receipt sf_order_receipt(const struct sf_order *order);
 
 #endif

@@ -8,7 +8,7 @@
 /* A block wastes up to a chunk of its slot: about 3% at the largest size. */
 #define MIN_SLOT_BYTES (2 * SF_MIB)
 #define MAX_SLOT_BYTES (32 * SF_MIB)
-/* A shared buffer is padded to a page, so a smaller one is cheaper to repeat. */
+/* A buffer that is too small is cheaper to repeat than to compare and to look up. */
 enum { MIN_SLOTS_WANTED = 8, MIN_SHARED_BYTES = 1024 };
 
 static const char *keep_text(uint8_t **room, const char *text)
@@ -205,7 +205,8 @@ sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *
 {
     *plan = (struct sf_plan){.sharers = planning->sharers, .edition = planning->edition};
     SF_TRY(sf_check_state(state));
-    SF_TRY(sf_plan_renew(plan, state));
+    SF_TRY(sf_copy_text(state->values ? state->values : "", &plan->values));
+    plan->manifest.values = plan->values;
     SF_TRY(copy_tensors(state, planning->restless, &plan->manifest));
     SF_TRY(make_buffers(state, planning, plan));
     SF_TRY(make_chunks(plan));

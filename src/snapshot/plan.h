@@ -10,7 +10,6 @@
 struct sf_block {
     int device;
     bool stable; /* may stay where it is until the fence */
-    bool shared;
     size_t first_chunk, chunk_count;
     uint64_t offset; /* in the segment */
     size_t size;     /* 0 for host chunks that another rank stores: they are only digested */
@@ -45,6 +44,13 @@ struct sf_source {
     const uint8_t *data;
     uint32_t buffer, non_finite;
     bool torn;
+
+    /* What earlier snapshots say of it. */
+    bool settled; /* the last two had it alike */
+    bool offered; /* the store has it already, if its digest is still this */
+    struct sf_digest offered_digest;
+
+    bool unchanged; /* the capture has found that it is */
 };
 
 /* The ranks that store the shared buffers between them. This one need not be among them. */
@@ -63,7 +69,8 @@ struct sf_planning {
 };
 
 struct sf_plan {
-    /* Its digests and its segments' id come later. Segment 0 is this rank's own. */
+    /* Its digests and its segments' id come later. Segment 0 is this rank's own, and the others
+     * are the manifests of the ranks that store the rest. */
     struct sf_manifest manifest;
     char *values;
     struct sf_placement *placements; /* of each tensor */
@@ -74,6 +81,9 @@ struct sf_plan {
     size_t block_count, slot_count, slot_bytes;
     struct sf_sharers sharers;
     uint64_t state_bytes, own_bytes, data_bytes;
+    size_t offered_count;
+    bool stage_all;       /* unchanged chunks too */
+    bool repacked;        /* the blocks are not written as they are */
     bool before_training; /* so the GPU memory that is free now may be about to be needed */
 };
 
@@ -95,7 +105,7 @@ sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank);
 sf_status sf_plan_index(const struct sf_plan *plan, struct sf_index *index);
 uint64_t sf_plan_segment_bytes(const struct sf_plan *plan);
 
-/* The same on two ranks only if their shared chunks have the same bytes, in the same places. */
+/* The same on two ranks only if their shared chunks have the same bytes and owners. */
 struct sf_digest sf_plan_digest_shared(const struct sf_plan *plan);
 
 static inline const char *sf_buffer_name(const struct sf_plan *plan, const struct sf_buffer *buffer)
@@ -114,6 +124,28 @@ static inline const struct sf_buffer *sf_buffer_led_by(const struct sf_plan *pla
 {
     const struct sf_buffer *buffer = &plan->buffers[plan->manifest.tensors[tensor].buffer];
     return buffer->first_tensor == tensor ? buffer : NULL;
+}
+
+static inline bool sf_plan_stages(const struct sf_plan *plan, size_t chunk)
+{
+    return plan->stage_all || !plan->sources[chunk].unchanged;
+}
+
+/* Whether it needs a slot. */
+bool sf_plan_stages_block(const struct sf_plan *plan, const struct sf_block *block);
+
+/* Once the chunk's digest is known. */
+static inline void sf_plan_sift(struct sf_plan *plan, size_t chunk)
+{
+    struct sf_source *source = &plan->sources[chunk];
+    source->unchanged = source->offered && sf_digest_equal(source->offered_digest,
+                                                           plan->manifest.chunks[chunk].digest);
+}
+
+/* What a chunk's offset is a multiple of. The GPU copies large ones faster so. */
+static inline uint64_t sf_chunk_alignment(size_t size)
+{
+    return size < SF_IO_ALIGN ? 16 : 256;
 }
 
 /* Where a chunk lies within its block. */

@@ -7,8 +7,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-static const struct sf_round restoring = {SF_CALL_RESTORE, 0};
-
 static struct sf_contents contents_of(const sf_reader *reader, const struct sf_manifest *manifest)
 {
     return (struct sf_contents){
@@ -77,17 +75,17 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
     reader->choice = NULL;
     reader->damage.status = SF_OK;
     for (;;) {
-        SF_TRY(sf_ranks_vote(reader->ranks, restoring, status));
+        SF_TRY(sf_ranks_vote(reader->ranks, SF_RESTORING, status));
         struct sf_choice *newer =
             reader->in_memory.listed && age_of(&reader->in_memory) >= age_of(&reader->stored)
                 ? &reader->in_memory
                 : &reader->stored;
         uint64_t ages[SF_ROUND_VALUES] = {age_of(newer), ~age_of(newer), !newer->listed};
-        SF_TRY(sf_ranks_max(reader->ranks, restoring, ages));
+        SF_TRY(sf_ranks_max(reader->ranks, SF_RESTORING, ages));
         if (ages[0] != ~ages[1]) {
             status = go_back_to(reader, ~ages[1]);
         } else if (ages[2] || !newer->listed) {
-            status = sf_ranks_vote(reader->ranks, restoring, sf_error_raise(&reader->unstored));
+            status = sf_ranks_vote(reader->ranks, SF_RESTORING, sf_error_raise(&reader->unstored));
             return sf_never_ok(status);
         } else {
             reader->choice = newer;
@@ -146,7 +144,7 @@ sf_status sf_reader_vote(sf_reader *reader, sf_status status, const char *messag
 {
     if (status != SF_OK && message != sf_error_message())
         sf_error_set("%s", message ? message : "the restore failed");
-    status = sf_ranks_vote(reader->ranks, restoring, status);
+    status = sf_ranks_vote(reader->ranks, SF_RESTORING, status);
     sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
     return status;
 }

@@ -5,8 +5,6 @@
 #include "snapshot/reader.h"
 #include "store/tensor.h"
 
-static const struct sf_round restoring = {SF_CALL_RESTORE, 0};
-
 static sf_status catch_up(struct sf_checkpointer *self)
 {
     SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
@@ -32,7 +30,7 @@ static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
 {
     const struct sf_keeper *keeper = &self->keeper;
     uint64_t since[SF_ROUND_VALUES] = {keeper->restarted ? keeper->seat->fresh_attempt : 0};
-    SF_TRY(sf_ranks_max(&self->ranks, restoring, since));
+    SF_TRY(sf_ranks_max(&self->ranks, SF_RESTORING, since));
     sf_reader *reader = NULL;
     if (since[0] > 0)
         SF_TRY(open_reader(self, NULL, &reader));
@@ -47,7 +45,7 @@ static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
 sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *selector,
                            sf_reader **reader)
 {
-    SF_TRY(sf_ranks_vote(&self->ranks, restoring, catch_up(self)));
+    SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, catch_up(self)));
     bool named = selector && (selector->step >= 0 || selector->tag);
     const struct sf_seat *seat = self->keeper.seat;
     if (named && self->keeper.restarted && seat->attempt > 0 && seat->resumed_step < 0)
@@ -56,6 +54,21 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
             "progress, name none");
     return self->start == SF_START_FRESH && !named ? start_over(self, reader)
                                                    : open_reader(self, selector, reader);
+}
+
+void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_catalog *catalog,
+                   const struct sf_commit *origin)
+{
+    struct sf_writer *writer = &self->writer;
+    sf_heritage_inherit(&writer->heritage, catalog, origin, writer->attempt.rank,
+                        writer->policy.keep_every);
+    self->first_step = self->schedule.last_step = step;
+    self->step_at = 0;
+    sf_lock(&writer->monitor);
+    writer->safe_step = writer->latest_step = step;
+    writer->safe_at = self->schedule.taken_at = sf_now_seconds();
+    sf_show_schedule(self);
+    sf_unlock(&writer->monitor);
 }
 
 sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
@@ -76,7 +89,8 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
     writer->dropped_step = writer->stats.durable_step = -1;
     writer->stats.resumed_from_memory = from_memory;
     sf_unlock(&writer->monitor);
-    self->first_step = self->schedule.last_step = choice ? choice->listed->id.step : 0;
+    sf_start_from(self, choice ? choice->listed->id.step : 0,
+                  choice ? &reader->stored.catalog : NULL, choice ? choice->listed->commit : NULL);
     self->may_write = true;
     self->partly_restored &= !choice;
     self->due = self->decision.made = false;

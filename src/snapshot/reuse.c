@@ -46,8 +46,11 @@ sf_status sf_plan_renew(struct sf_plan *plan, const struct sf_state *state)
     free(plan->values);
     SF_TRY(sf_copy_text(state->values ? state->values : "", &plan->values));
     plan->manifest.values = plan->values;
-    for (size_t i = 0; i < plan->manifest.chunk_count; i++)
-        plan->sources[i].torn = false;
+    for (struct sf_source *at = plan->sources; at < plan->sources + plan->manifest.chunk_count;
+         at++)
+        *at = (struct sf_source){.data = at->data, .buffer = at->buffer};
+    plan->offered_count = 0;
+    plan->stage_all = plan->repacked = false;
     for (size_t i = 0; i < plan->block_count; i++) {
         struct sf_block *block = &plan->blocks[i];
         block->slot = NULL;

@@ -1,11 +1,12 @@
 /* Taking a snapshot: the order of calls, and what the training thread loses. */
 #include "snapshot/checkpointer.h"
+#include "snapshot/stowage.h"
 #include "store/tensor.h"
 
 #include <inttypes.h>
 
-/* Every rank opens each sharer's segment to restore, so their number is bounded. */
-enum { MAX_SHARERS = 64 };
+/* Every rank opens all of each sharer's segments to restore, so with many there are fewer each. */
+enum { FEW_RANKS = 32, SEGMENTS_WITH_MANY_RANKS = 6 };
 #define NO_WAIT_SECONDS 0.0001
 #define LOOK_SECONDS 0.1
 #define PATIENCE_SECONDS 60.0
@@ -32,10 +33,11 @@ static sf_status check_may_write(struct sf_checkpointer *self)
 static void charge(struct sf_checkpointer *self, double blocked_seconds, double stalled_seconds)
 {
     self->schedule.cost_seconds += blocked_seconds;
+    self->held_seconds += blocked_seconds + stalled_seconds;
     sf_lock(&self->writer.monitor);
     self->writer.stats.blocked_seconds = self->schedule.cost_seconds;
     self->writer.stats.stalled_seconds += stalled_seconds;
-    self->writer.stats.interval_seconds = sf_schedule_interval(&self->schedule);
+    sf_show_schedule(self);
     sf_unlock(&self->writer.monitor);
 }
 
@@ -106,7 +108,7 @@ static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
     else if ((status = sf_writer_wait(&self->writer, SF_UNTIL_DURABLE, 0)) == SF_PENDING)
         status = SF_OK;
     double waited = sf_now_seconds() - since;
-    if (waited > NO_WAIT_SECONDS && (decision->durable || decision->in_memory))
+    if (waited > NO_WAIT_SECONDS && sf_decision_takes(decision))
         charge(self, 0, waited);
     return status;
 }
@@ -167,10 +169,9 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
     if (status == SF_PENDING || status == SF_SUPERSEDED ||
         (status != SF_OK && !sf_ranks_are_several(&self->ranks)))
         return status;
-    if (status == SF_OK && (decision->durable || decision->in_memory))
+    if (status == SF_OK && sf_decision_takes(decision))
         SF_TRY(begin_if_first(self));
-    *due = self->due =
-        (decision->durable || decision->in_memory) && (status == SF_OK || self->id.attempt > 0);
+    *due = self->due = sf_decision_takes(decision) && (status == SF_OK || self->id.attempt > 0);
     self->due_at = sf_now_seconds();
     if (!self->due)
         self->schedule.last_step = step;
@@ -201,7 +202,7 @@ static sf_status build_plan(struct sf_checkpointer *self, const struct sf_state 
     struct sf_sharers sharers = {0, team->ranks};
     if (!durable)
         sharers = (struct sf_sharers){team->rank - team->rank % team->node_ranks, team->node_ranks};
-    sharers.count = (uint32_t)sf_min(sharers.count, MAX_SHARERS);
+    sharers.count = (uint32_t)sf_min(sharers.count, SF_MAX_PEERS);
     struct sf_planning planning = {.restless = &self->writer.restless,
                                    .replicated = &self->replicas.same,
                                    .edition =
@@ -247,6 +248,7 @@ static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state 
     order->called_at = self->due_at;
     order->spent = &self->spent;
     order->durable = decision->durable;
+    order->reason = decision->cause;
     order->may_retake = decision->reason == SF_FOR_STEP;
     order->may_skip = may_skip(self);
     SF_TRY(plan_order(self, state, &order->plan));
@@ -264,6 +266,23 @@ static bool is_writing(struct sf_checkpointer *self)
     return writing;
 }
 
+/* The writer is idle, since the order is a durable one. */
+static sf_status choose_what_to_write(struct sf_checkpointer *self, struct sf_order *order)
+{
+    struct sf_writer *writer = &self->writer;
+    struct sf_plan *plan = &order->plan;
+    struct sf_terms terms = {.step = order->id.step,
+                             .keep = writer->policy.keep,
+                             .most_segments = self->ranks.team.ranks <= FEW_RANKS
+                                                  ? SF_MAX_INHERITED
+                                                  : SEGMENTS_WITH_MANY_RANKS};
+    SF_TRY(sf_heritage_offer(&writer->heritage, plan, &terms, &order->claim));
+    order->compress = sf_compression_is_due(&writer->compression);
+    plan->stage_all = order->kept || order->claim.needs_proof;
+    plan->repacked = order->compress || plan->offered_count > 0 || sf_plan_wants_settled_part(plan);
+    return SF_OK;
+}
+
 /* Takes over the order. One for memory alone is passed over if no image is free. */
 static sf_status start_order(struct sf_checkpointer *self, const struct sf_state *state,
                              const char *tag, struct sf_order *order)
@@ -271,13 +290,16 @@ static sf_status start_order(struct sf_checkpointer *self, const struct sf_state
     sf_status status = fill_order(self, state, tag, order);
     bool durable = order->durable;
     bool kept = status == SF_OK && sf_keeper_admit(&self->keeper, order, is_writing(self));
+    if (status == SF_OK && durable)
+        status = choose_what_to_write(self, order);
     if (status == SF_OK && (kept || durable))
         status = sf_capture_start(self->capture, &order->plan, &state->streams);
     if (status != SF_OK || !(kept || durable)) {
         sf_order_free(order);
         return status;
     }
-    sf_schedule_note(&self->schedule, self->due_at, durable, order->plan.data_bytes);
+    sf_schedule_note(&self->schedule, self->due_at, durable);
+    self->step_is_busy |= durable;
     sf_lock(&self->writer.monitor);
     self->writer.stats.state_bytes = order->plan.state_bytes;
     sf_unlock(&self->writer.monitor);

@@ -14,6 +14,8 @@ struct sf_round {
     int64_t step;
 };
 
+#define SF_RESTORING ((struct sf_round){SF_CALL_RESTORE, 0})
+
 struct sf_ranks {
     struct sf_team team;
     bool under_way, answered; /* the round that was started and not waited for */

@@ -1,78 +1,12 @@
 #include "snapshot/writer.h"
 
 #include "base/log.h"
+#include "snapshot/storing.h"
 
 #include <inttypes.h>
 
 #define PROBE_SECONDS 1.0
-
-static void submit(struct sf_segment *segment, struct sf_block *block,
-                   void (*done)(struct sf_io *io, sf_status status), void *owner)
-{
-    bool direct = block->direct_digests;
-    block->io = (struct sf_io){.write = true,
-                               .data = direct ? block->spare : block->slot->buffer.data,
-                               .region = direct ? &block->spare_area->region : &block->slot->buffer,
-                               .digests = block->direct_digests,
-                               .offset = block->offset,
-                               .size = block->size,
-                               .done = done,
-                               .owner = owner};
-    segment->volume->ops->submit(segment, &block->io);
-}
-
-static void release_block(struct sf_io *io, sf_status status)
-{
-    sf_capture_release(io->owner, (struct sf_block *)((char *)io - offsetof(struct sf_block, io)),
-                       status);
-}
-
-/* Each block is written as soon as it is staged, and its slot is then free again. */
-static sf_status write_from_capture(struct sf_writer *writer, struct sf_order *order,
-                                    struct sf_segment *segment, sf_status created)
-{
-    sf_capture_report(writer->capture, created);
-    for (struct sf_block *block; (block = sf_capture_next(writer->capture)) && segment;)
-        submit(segment, block, release_block, writer->capture);
-    return sf_order_judge(order, sf_capture_finish(writer->capture), &writer->restless);
-}
-
-struct writes {
-    struct sf_monitor monitor;
-    size_t pending;
-    struct sf_error error;
-};
-
-static void count_block(struct sf_io *io, sf_status status)
-{
-    struct writes *writes = io->owner;
-    sf_lock(&writes->monitor);
-    sf_error_keep(&writes->error, status);
-    writes->pending--;
-    sf_notify(&writes->monitor);
-    sf_unlock(&writes->monitor);
-}
-
-/* The capture is free for the next snapshot meanwhile. */
-static sf_status write_from_image(struct sf_plan *plan, struct sf_segment *segment)
-{
-    struct writes writes = {0};
-    sf_monitor_init(&writes.monitor);
-    sf_lock(&writes.monitor);
-    for (size_t i = 0; writes.error.status == SF_OK && i < plan->block_count; i++) {
-        if (plan->blocks[i].size == 0)
-            continue;
-        writes.pending++;
-        sf_unlock(&writes.monitor);
-        submit(segment, &plan->blocks[i], count_block, &writes);
-        sf_lock(&writes.monitor);
-    }
-    while (writes.pending > 0)
-        sf_await(&writes.monitor);
-    sf_unlock(&writes.monitor);
-    sf_monitor_destroy(&writes.monitor);
-    return sf_error_raise(&writes.error);
-}
+#define LOOK_SECONDS 0.25
 
 static sf_status start_snapshot(struct sf_writer *writer, struct sf_order *order)
 {
@@ -81,45 +15,39 @@ static sf_status start_snapshot(struct sf_writer *writer, struct sf_order *order
                                  : sf_attempt_next(&writer->attempt, order->id.step, &order->id);
 }
 
-static sf_status create_segment(struct sf_writer *writer, struct sf_order *order,
-                                struct sf_segment **segment)
+static sf_status write_data(struct sf_writer *writer, struct sf_order *order,
+                            struct sf_stowage *stowage)
 {
-    struct sf_volume *volume = writer->attempt.catalog.volume;
-    SF_TRY(start_snapshot(writer, order));
-    return volume->ops->create(volume, sf_order_name_segments(order).text,
-                               sf_plan_segment_bytes(&order->plan), segment);
-}
-
-static sf_status write_data(struct sf_writer *writer, struct sf_order *order)
-{
-    struct sf_error captured = {0};
+    struct sf_error error = {0};
     if (order->kept)
-        sf_error_keep(&captured, sf_keeper_await(writer->keeper, order));
-    if (captured.status != SF_OK) {
-        /* So that what other ranks write of it is cleared away later. */
-        (void)start_snapshot(writer, order);
-        return sf_error_raise(&captured);
-    }
-    struct sf_segment *segment = NULL;
-    sf_status status = create_segment(writer, order, &segment);
-    if (!order->kept)
-        status = write_from_capture(writer, order, segment, status);
-    else if (status == SF_OK)
-        status = write_from_image(&order->plan, segment);
-    if (status == SF_OK)
-        status = sf_order_seal(order, segment);
-    sf_segment_close(segment);
-    return status;
+        sf_error_keep(&error, sf_keeper_await(writer->keeper, order));
+    /* After a failure too, so that what other ranks write of it is cleared away later. */
+    sf_error_keep(&error, start_snapshot(writer, order));
+    sf_order_name_segments(order);
+    sf_error_keep(&error, sf_stowage_open(stowage));
+    return sf_store_data(order, stowage, order->kept ? NULL : writer->capture, &writer->restless,
+                         sf_error_raise(&error));
 }
 
-static sf_status store(struct sf_writer *writer, struct sf_order *order, struct sf_receipt *receipt)
+static sf_status describe(const struct sf_writer *writer, const struct sf_order *order,
+                          const struct sf_stowage *stowage, struct sf_receipt *receipt,
+                          struct sf_heritage *next)
+{
+    *receipt = sf_order_receipt(order);
+    receipt->stored_bytes = stowage->written_bytes;
+    receipt->base = stowage->base;
+    next->ancestors[SF_NEWEST] = stowage->ancestor;
+    next->shielded = sf_is_shielded(order->id.step, order->tag, writer->policy.keep_every);
+    return sf_heritage_after(&writer->heritage, &stowage->manifest, order->claim.age, next,
+                             receipt->bytes_by_cause);
+}
+
+static sf_status commit(struct sf_writer *writer, const struct sf_order *order,
+                        const struct sf_manifest *manifest, struct sf_receipt *receipt,
+                        sf_status status)
 {
     struct sf_attempt *attempt = &writer->attempt;
-    const struct sf_manifest *manifest = &order->plan.manifest;
-    sf_status status = write_data(writer, order);
-    *receipt = status == SF_OK ? sf_order_receipt(order) : (struct sf_receipt){0};
-    struct sf_commit commit = {
-        .id = order->id, .tag = order->tag, .meta = writer->meta, .extra = order->extra};
+    struct sf_commit commit = sf_order_commit(order, writer->meta);
     if (writer->joint.ranks == 1)
         return status == SF_OK ? sf_attempt_commit(attempt, manifest, commit, receipt) : status;
     if (status == SF_OK)
@@ -129,6 +57,36 @@ static sf_status store(struct sf_writer *writer, struct sf_order *order, struct 
     struct sf_name_text origin;
     sf_attempt_describe(attempt, &commit, &origin);
     return sf_joint_conclude(&writer->joint, commit, receipt);
+}
+
+static sf_status store(struct sf_writer *writer, struct sf_order *order, struct sf_receipt *receipt)
+{
+    struct sf_stowage stowage = {.plan = &order->plan,
+                                 .heritage = &writer->heritage,
+                                 .claim = &order->claim,
+                                 .volume = writer->attempt.catalog.volume};
+    struct sf_heritage next = {0};
+    *receipt = (struct sf_receipt){0};
+    double since = sf_now_seconds();
+    sf_status status = write_data(writer, order, &stowage);
+    if (status == SF_OK)
+        status = describe(writer, order, &stowage, receipt, &next);
+    if (status == SF_OK && !(order->claim.needs_proof && order->plan.offered_count > 0))
+        sf_compression_note(&writer->compression, order->compress,
+                            receipt->bytes - receipt->bytes_by_cause[SF_UNCHANGED],
+                            sf_now_seconds() - since);
+    status = commit(writer, order, &stowage.manifest, receipt, status);
+    sf_stowage_close(&stowage);
+    if (status == SF_OK) {
+        sf_heritage_free(&writer->heritage);
+        writer->heritage = next;
+        return SF_OK;
+    }
+    sf_heritage_free(&next);
+    /* It may be committed after all, or the store may have lost more than this one. */
+    for (enum sf_age age = 0; age < SF_AGES && status != SF_TORN && status != SF_MISMATCH; age++)
+        writer->heritage.ancestors[age].proven_at = 0;
+    return status;
 }
 
 /* The step that this job last committed or resumed from, if the store still lists it; or -1. */
@@ -220,6 +178,14 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
         writer->stats.durable_step = order->id.step;
         writer->stats.written_bytes += receipt.stored_bytes;
         writer->stats.durable_seconds = sf_now_seconds() - order->called_at;
+        writer->stats.unchanged_bytes += receipt.bytes_by_cause[SF_UNCHANGED];
+        writer->stats.compressed = order->compress;
+        writer->news = (struct sf_store_news){.bytes = receipt.stored_bytes,
+                                              .seconds = writer->stats.durable_seconds};
+        if (!*receipt.text) {
+            writer->safe_step = order->id.step;
+            writer->safe_at = order->called_at;
+        }
     }
     writer->order = NULL;
     writer->pruning = true;
@@ -228,12 +194,31 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
     return committed;
 }
 
-/* Entered and left with the lock. */
+/* Jobs that wait for the same one each linger for a while of their own, so that one goes first. */
+static void look_at_server(struct sf_writer *writer)
+{
+    struct sf_volume *volume = writer->attempt.catalog.volume;
+    writer->look_at = 0;
+    sf_unlock(&writer->monitor);
+    uint32_t others = volume->ops->other_writers(volume);
+    double now = sf_now_seconds();
+    sf_lock(&writer->monitor);
+    writer->looked_at = now;
+    writer->news.other_writers = others;
+    if (others > 0)
+        writer->news.crowded_until = now + LOOK_SECONDS * (2 + 4 * sf_random_share());
+}
+
+/* This and that are entered and left with the lock. */
 static void await_order(struct sf_writer *writer)
 {
     bool offline = writer->offline;
     if (!offline && !writer->joint.owes) {
-        sf_await(&writer->monitor);
+        if (writer->look_at == 0)
+            sf_await(&writer->monitor);
+        else if (!sf_await_until(&writer->monitor, writer->look_at) && !writer->order &&
+                 !writer->stopping)
+            look_at_server(writer);
     } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + PROBE_SECONDS)) {
         sf_unlock(&writer->monitor);
         sf_joint_pay(&writer->joint);
@@ -289,6 +274,7 @@ void sf_writer_stop(struct sf_writer *writer)
     pthread_join(writer->thread, NULL);
     sf_monitor_destroy(&writer->monitor);
     sf_names_free(&writer->restless);
+    sf_heritage_free(&writer->heritage);
 }
 
 void sf_writer_submit(struct sf_writer *writer, struct sf_order *order)
@@ -297,6 +283,14 @@ void sf_writer_submit(struct sf_writer *writer, struct sf_order *order)
     writer->order = order;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
+}
+
+void sf_writer_ask_for_look(struct sf_writer *writer, double at)
+{
+    if (writer->look_at > 0 || !writer->attempt.catalog.volume->ops->other_writers)
+        return;
+    writer->look_at = sf_later(at, writer->looked_at + LOOK_SECONDS);
+    sf_notify(&writer->monitor);
 }
 
 bool sf_writer_do_without(struct sf_writer *writer, int64_t step, bool durable, double called_at)

@@ -2,8 +2,10 @@
 #ifndef SF_SNAPSHOT_WRITER_H
 #define SF_SNAPSHOT_WRITER_H
 
+#include "snapshot/compression.h"
 #include "snapshot/keeper.h"
 #include "snapshot/outage.h"
+#include "snapshot/schedule.h"
 #include "store/joint.h"
 
 struct sf_writer {
@@ -19,6 +21,8 @@ struct sf_writer {
     struct sf_attempt attempt;
     struct sf_names restless;
     struct sf_outage outage;
+    struct sf_heritage heritage;
+    struct sf_compression compression;
 
     pthread_t thread;
     struct sf_monitor monitor;
@@ -28,8 +32,12 @@ struct sf_writer {
     struct sf_error unreported;
     int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
     sf_status dropped_for;
-    struct sf_id durable; /* the newest healthy one */
+    struct sf_id durable;           /* the newest healthy one */
+    int64_t safe_step, latest_step; /* of that or of the job's start, and of the latest call */
+    double safe_at;
     struct sf_stats stats;
+    struct sf_store_news news;
+    double look_at, looked_at; /* the first is 0 unless a look is asked for */
 };
 
 sf_status sf_writer_start(struct sf_writer *writer);
@@ -37,6 +45,9 @@ void sf_writer_stop(struct sf_writer *writer);
 
 /* Takes over a malloc'd order whose capture has started. The one before must be finished. */
 void sf_writer_submit(struct sf_writer *writer, struct sf_order *order);
+
+/* Needs the lock. It will put into `news` how busy the server is, at that time or soon after. */
+void sf_writer_ask_for_look(struct sf_writer *writer, double at);
 
 /*
  * Drops a snapshot for which the caller found the server away, if the outage allows. The writer

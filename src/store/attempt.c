@@ -167,6 +167,7 @@ sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id)
     if (attempt->unfinished && attempt->rank == 0)
         SF_TRY(clear_unfinished(attempt));
     attempt->unfinished = true;
+    attempt->in_doubt = false;
     attempt->last = id;
     return SF_OK;
 }
@@ -214,24 +215,27 @@ sf_status sf_manifest_write(struct sf_volume *volume, const struct sf_manifest *
         receipt->manifest = sf_digest_of(out.data, out.size);
         receipt->stored_bytes += sf_record_stored_bytes(out.size);
         receipt->tensor_count = manifest->tensor_count;
+        receipt->segment_count = sf_manifest_data_segments(manifest);
+        for (size_t i = 0; i < receipt->segment_count; i++)
+            receipt->segments[i] = manifest->segments[i];
         status = sf_record_write(volume, sf_name_format(&name).text, out.data, out.size);
     }
     free(out.data);
     return status;
 }
 
-void sf_commit_one_part(struct sf_commit *commit, const struct sf_manifest *manifest, uint32_t rank,
-                        struct sf_receipt *receipt, struct sf_manifest_link *link)
+void sf_commit_one_part(struct sf_commit *commit, uint32_t rank, struct sf_receipt *receipt,
+                        struct sf_manifest_link *link)
 {
     *link = (struct sf_manifest_link){{.kind = SF_KIND_MANIFEST, .rank = rank, .id = commit->id},
                                       receipt->manifest};
     commit->manifests = link;
     commit->manifest_count = 1;
-    commit->segments = manifest->segments;
-    commit->segment_count = manifest->segment_count;
-    commit->tensor_count = receipt->tensor_count;
-    commit->bytes = receipt->bytes;
-    commit->stored_bytes = receipt->stored_bytes;
+    commit->segments = receipt->segments;
+    commit->segment_count = receipt->segment_count;
+    commit->bases = &receipt->base;
+    commit->base_count = receipt->base.attempt > 0;
+    sf_receipt_count(receipt, commit);
     commit->diverged = *receipt->text ? receipt->text : NULL;
 }
 
@@ -249,15 +253,36 @@ static sf_status check_whole(struct sf_attempt *attempt, const struct sf_commit 
     return SF_OK;
 }
 
+/*
+ * A prune removes commits, lists again, and only then removes data. A job commits, and then looks
+ * for its bases. So at least one of them sees what the other did.
+ */
+static sf_status check_bases(const struct sf_attempt *attempt, const struct sf_commit *commit)
+{
+    for (size_t i = 0; i < commit->base_count; i++)
+        if (!sf_catalog_has(&attempt->catalog,
+                            &(struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->bases[i]},
+                            true))
+            return sf_fail(SF_LOST,
+                           "step %" PRId64 ", whose unchanged data it shares, was removed just "
+                           "then. Save again",
+                           commit->bases[i].step);
+    return SF_OK;
+}
+
 sf_status sf_attempt_seal(struct sf_attempt *attempt, const struct sf_commit *commit)
 {
     struct sf_volume *volume = attempt->catalog.volume;
     /* Looking before as well spares readers a stale job's commit, nearly always. */
     SF_TRY(check_whole(attempt, commit, false));
+    SF_TRY(check_bases(attempt, commit));
     /* The commit goes last: a reader that finds it may assume that all it names is durable. */
     SF_TRY(sf_commit_write(volume, commit));
     SF_TRY(check_whole(attempt, commit, true));
     attempt->unfinished = false;
+    attempt->in_doubt = check_bases(attempt, commit) != SF_OK;
+    if (attempt->in_doubt)
+        return SF_LOST;
     if (sf_mark_committed(&attempt->catalog, commit->id.attempt) != SF_OK)
         sf_warn("step %" PRId64 " of %s is durable, but %s", commit->id.step, volume->location,
                 sf_error_message());
@@ -271,7 +296,7 @@ sf_status sf_attempt_commit(struct sf_attempt *attempt, const struct sf_manifest
     struct sf_manifest_link link;
     SF_TRY(sf_manifest_write(attempt->catalog.volume, manifest, commit.id, 0, receipt));
     sf_attempt_describe(attempt, &commit, &origin);
-    sf_commit_one_part(&commit, manifest, 0, receipt, &link);
+    sf_commit_one_part(&commit, 0, receipt, &link);
     return sf_attempt_seal(attempt, &commit);
 }
 
@@ -281,9 +306,9 @@ sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id)
     sf_status standing = check_not_superseded(attempt, id.attempt);
     struct sf_error superseded = {0};
     sf_error_keep(&superseded, standing == SF_SUPERSEDED ? standing : SF_OK);
-    /* The later job may have resumed from this very commit, so it is that job's to remove. */
+    /* A later job may have resumed from this very commit, or a prune have left it alone. */
     struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = id};
-    if (attempt->rank > 0 ||
+    if (attempt->rank > 0 || attempt->in_doubt ||
         (standing == SF_SUPERSEDED && sf_catalog_has(&attempt->catalog, &commit, true)))
         return sf_error_raise(&superseded);
 
@@ -310,7 +335,7 @@ sf_status sf_attempt_prune(struct sf_attempt *attempt, const struct sf_policy *p
     struct sf_removals removals;
     sf_status status = sf_retention_plan(catalog, policy, &removals);
     if (status == SF_OK)
-        status = sf_retention_apply(catalog->volume, &removals);
+        status = sf_retention_apply(catalog, &removals);
     free(removals.entries);
     return status;
 }

@@ -29,6 +29,7 @@ struct sf_attempt {
     uint32_t seen;
     uint32_t rank;   /* only rank 0 begins an attempt, commits and removes */
     bool unfinished; /* the last snapshot was not committed, and may have left files */
+    bool in_doubt;   /* its commit stands, but a prune may have been about to take its older data */
 };
 
 /* Notes which attempts there are now, as the job reads its run or starts over. */
@@ -50,13 +51,13 @@ sf_status sf_attempt_check_standing(struct sf_attempt *attempt);
 void sf_attempt_describe(const struct sf_attempt *attempt, struct sf_commit *commit,
                          struct sf_name_text *origin);
 
-/* Writes a rank's manifest, and adds it to the receipt. */
+/* Writes a rank's manifest, and adds it and its data segments to the receipt. */
 sf_status sf_manifest_write(struct sf_volume *volume, const struct sf_manifest *manifest,
                             struct sf_id id, uint32_t rank, struct sf_receipt *receipt);
 
 /* Makes `commit` name that one manifest, through `link`, and borrow from the receipt. */
-void sf_commit_one_part(struct sf_commit *commit, const struct sf_manifest *manifest, uint32_t rank,
-                        struct sf_receipt *receipt, struct sf_manifest_link *link);
+void sf_commit_one_part(struct sf_commit *commit, uint32_t rank, struct sf_receipt *receipt,
+                        struct sf_manifest_link *link);
 
 /* Writes a commit, all of whose files are sealed. SF_OK means that it may be reported durable. */
 sf_status sf_attempt_seal(struct sf_attempt *attempt, const struct sf_commit *commit);

@@ -93,6 +93,10 @@ sf_status sf_catalog_refresh(struct sf_catalog *catalog)
             known->commit = NULL;
         }
     }
+    fresh.intact = catalog->intact;
+    fresh.intact_count = catalog->intact_count;
+    fresh.intact_capacity = catalog->intact_capacity;
+    catalog->intact = NULL;
     sf_catalog_free(catalog);
     *catalog = fresh;
     return SF_OK;
@@ -106,6 +110,7 @@ void sf_catalog_free(struct sf_catalog *catalog)
     }
     free(catalog->snapshots);
     free(catalog->entries);
+    free(catalog->intact);
     *catalog = (struct sf_catalog){.volume = catalog->volume};
 }
 
@@ -274,6 +279,11 @@ struct sf_snapshot_info sf_catalog_info(const struct sf_catalog *catalog,
         info.bytes = commit->bytes;
         info.stored_bytes = commit->stored_bytes;
         info.ranks = (uint32_t)commit->manifest_count;
+        info.reason = commit->reason;
+        info.changed_bytes = commit->bytes_by_cause[SF_CHANGED];
+        info.second_copy_bytes = commit->bytes_by_cause[SF_SECOND_COPY];
+        info.rewritten_bytes = commit->bytes_by_cause[SF_REWRITTEN];
+        info.unchanged_bytes = commit->bytes_by_cause[SF_UNCHANGED];
     }
     if (commit && commit->diverged && listed->status == SF_OK) {
         info.status = "diverged";

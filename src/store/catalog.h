@@ -25,6 +25,10 @@ struct sf_catalog {
     size_t snapshot_count;
     uint32_t highest_attempt;
     bool marked_committed;
+
+    /* Data that has been read whole, in order. Snapshots share it, and once is enough. */
+    struct sf_name *intact;
+    size_t intact_count, intact_capacity;
 };
 
 /* Lists the volume again. Commits that were loaded stay loaded. */

@@ -9,6 +9,11 @@
 
 enum { HEX_DIGITS = 16 };
 
+const char *const sf_cause_keys[SF_CAUSES] = {[SF_CHANGED] = "changed_bytes",
+                                              [SF_SECOND_COPY] = "second_copy_bytes",
+                                              [SF_REWRITTEN] = "rewritten_bytes",
+                                              [SF_UNCHANGED] = "unchanged_bytes"};
+
 bool sf_gap_holds(struct sf_gap gap, struct sf_id id)
 {
     return id.attempt < gap.before_attempt &&
@@ -114,13 +119,14 @@ static json_t *to_json(const struct sf_commit *commit)
         segments = append(segments, json_string(sf_name_format(&commit->segments[i]).text));
 
     /* clang-format off */
-    return json_pack("{ss so sI sI sI sI ss? ss? so* so so so so so}",
+    return json_pack("{ss so sI sI sI sI ss* ss? ss? so* so so so so so}",
                      "name", sf_name_of(SF_KIND_COMMIT, commit->id).text,
                      "run", json_sprintf("%016" PRIx64, commit->run),
                      "time_ms", (json_int_t)commit->time_ms,
                      "tensors", (json_int_t)commit->tensor_count,
                      "bytes", (json_int_t)commit->bytes,
                      "stored_bytes", (json_int_t)commit->stored_bytes,
+                     "reason", commit->reason,
                      "tag", commit->tag,
                      "resumed_from", commit->resumed_from,
                      "diverged", text_to_json(commit->diverged),
@@ -135,7 +141,11 @@ static json_t *to_json(const struct sf_commit *commit)
 sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *commit)
 {
     json_t *json = to_json(commit);
-    char *text = json ? json_dumps(json, JSON_COMPACT) : NULL;
+    bool whole = json;
+    for (size_t i = 0; whole && i < SF_CAUSES; i++)
+        whole = json_object_set_new(json, sf_cause_keys[i],
+                                    json_integer((json_int_t)commit->bytes_by_cause[i])) == 0;
+    char *text = whole ? json_dumps(json, JSON_COMPACT) : NULL;
     json_decref(json);
     if (!text)
         return sf_fail_memory();
@@ -228,6 +238,12 @@ static sf_status from_json(json_t *json, const char *name, struct sf_commit *com
     commit->tensor_count = (uint64_t)tensors;
     commit->bytes = (uint64_t)bytes;
     commit->stored_bytes = (uint64_t)stored_bytes;
+    for (size_t i = 0; i < SF_CAUSES; i++) {
+        json_t *count = json_object_get(json, sf_cause_keys[i]);
+        uint64_t otherwise = i == SF_CHANGED ? commit->bytes : 0;
+        commit->bytes_by_cause[i] =
+            count ? sf_min((uint64_t)json_integer_value(count), commit->bytes) : otherwise;
+    }
     commit->gap_count = json_array_size(gaps);
     commit->manifest_count = json_array_size(manifests);
     commit->segment_count = json_array_size(segments);
@@ -236,6 +252,7 @@ static sf_status from_json(json_t *json, const char *name, struct sf_commit *com
     commit->segments = sf_allocate(commit->segment_count, sizeof *commit->segments);
     if (!commit->gaps || !commit->manifests || !commit->segments || !copy_text(tag, &commit->tag) ||
         !copy_text(resumed_from, &commit->resumed_from) ||
+        !copy_text(json_object_get(json, "reason"), &commit->reason) ||
         !copy_text(json_object_get(json, "diverged"), &commit->diverged) ||
         !copy_note(meta, &commit->meta) || !copy_note(extra, &commit->extra))
         return sf_fail_memory();
@@ -269,6 +286,7 @@ void sf_commit_free(struct sf_commit *commit)
 {
     if (!commit)
         return;
+    free(commit->reason);
     free(commit->tag);
     free(commit->meta);
     free(commit->extra);

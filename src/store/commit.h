@@ -17,12 +17,23 @@ struct sf_manifest_link {
     struct sf_digest digest;
 };
 
+/* Why a snapshot stored each of its tensors' bytes, or did not. They are counted unpacked. */
+enum sf_cause {
+    SF_CHANGED,
+    SF_SECOND_COPY, /* so that the snapshots do not all hang on one */
+    SF_REWRITTEN,   /* its copy lay in a mostly dead segment, or was gone or damaged */
+    SF_UNCHANGED,   /* not stored again */
+    SF_CAUSES
+};
+
 /* A commit that was read owns its pointers. One that is being written only borrows them. */
 struct sf_commit {
     struct sf_id id;
     uint64_t run; /* the same in all of a location's commits */
     int64_t time_ms;
     uint64_t tensor_count, bytes, stored_bytes;
+    uint64_t bytes_by_cause[SF_CAUSES];
+    char *reason;                            /* that it was taken for, or NULL */
     char *tag, *meta, *extra, *resumed_from; /* or NULL */
     char *diverged;                          /* what has turned non-finite, or NULL */
     struct sf_gap *gaps;
@@ -31,7 +42,14 @@ struct sf_commit {
     size_t manifest_count;
     struct sf_name *segments; /* all data that the manifests point into */
     size_t segment_count;
+
+    /* Not stored: the snapshots that were keeping the older of those segments from being pruned. */
+    const struct sf_id *bases;
+    size_t base_count;
 };
+
+/* Their keys in a commit, and in listings. */
+extern const char *const sf_cause_keys[SF_CAUSES];
 
 sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *commit);
 sf_status sf_commit_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit);

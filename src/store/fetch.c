@@ -49,10 +49,11 @@ static struct sf_extent extent_at(const struct sf_fetch *fetch, size_t first)
         .offset = start, .size = end - start, .pieces = pieces, .piece_count = count};
 }
 
-static bool same_chunk(const struct sf_chunk *a, const struct sf_chunk *b)
+bool sf_pieces_share_chunk(const struct sf_piece *a, const struct sf_piece *b)
 {
-    return a->offset == b->offset && a->stored_bytes == b->stored_bytes &&
-           sf_digest_equal(a->digest, b->digest);
+    return a->chunk.offset == b->chunk.offset && a->chunk.stored_bytes == b->chunk.stored_bytes &&
+           a->chunk.codec == b->chunk.codec && a->whole_bytes == b->whole_bytes &&
+           sf_digest_equal(a->chunk.digest, b->chunk.digest);
 }
 
 static sf_status read_and_check(const struct sf_extent *extent, bool careful, bool *dirty)
@@ -65,9 +66,9 @@ static sf_status read_and_check(const struct sf_extent *extent, bool careful, bo
     for (size_t i = 0; i < extent->piece_count; i++) {
         const struct sf_piece *piece = &extent->pieces[i];
         const struct sf_chunk *chunk = &piece->chunk;
-        if (i > 0 && same_chunk(chunk, &piece[-1].chunk))
+        if (i > 0 && sf_pieces_share_chunk(piece, piece - 1))
             continue;
-        const uint8_t *data = extent->buffer->data + (chunk->offset - extent->offset);
+        const uint8_t *data = sf_extent_chunk(extent, piece);
         SF_TRY(sf_chunk_check(segment, chunk, data));
         *dirty |= !sf_all_zero(data + chunk->stored_bytes, piece->padding_bytes);
     }
@@ -98,6 +99,7 @@ static void *read_extents(void *context)
     struct sf_fetch *fetch = self->fetch;
     struct sf_region buffer;
     sf_status status = sf_region_open_host(&buffer, self->buffer_bytes, fetch->pin_for);
+    struct sf_unpacker unpacker = {.pin_for = fetch->pin_for};
     struct sf_landing landing;
     sf_landing_open(&landing, fetch->pieces->segment->volume, self->land_on, self->buffer_bytes);
 
@@ -107,6 +109,7 @@ static void *read_extents(void *context)
         struct sf_extent extent = extent_at(fetch, self->next_piece);
         self->next_piece += extent.piece_count;
         extent.buffer = &buffer;
+        extent.unpacker = &unpacker;
         bool dirty = false;
         sf_unlock(&self->monitor);
         status = read_extent(fetch, &extent, &landing, &dirty);
@@ -119,6 +122,7 @@ static void *read_extents(void *context)
     }
     sf_unlock(&self->monitor);
     sf_landing_close(&landing);
+    sf_unpacker_close(&unpacker);
     sf_region_close(&buffer);
     return NULL;
 }

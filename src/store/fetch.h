@@ -2,13 +2,14 @@
 #ifndef SF_STORE_FETCH_H
 #define SF_STORE_FETCH_H
 
-#include "volume/index.h"
+#include "store/unpacker.h"
 
 /* A chunk to read, and the part of it that the caller wants somewhere. */
 struct sf_piece {
     struct sf_segment *segment;
     struct sf_chunk chunk;
     uint32_t padding_bytes; /* zeros known to follow it */
+    uint32_t whole_bytes;   /* of the chunk, unpacked */
     uint32_t skip_bytes, size_bytes;
     uint8_t *to;
     struct sf_device *device;  /* NULL for the host */
@@ -16,14 +17,24 @@ struct sf_piece {
     size_t segment_number;
 };
 
+/* For two pieces of one segment. */
+bool sf_pieces_share_chunk(const struct sf_piece *a, const struct sf_piece *b);
+
 /* Aligned bytes of one segment, in which the chunk of every piece has been checked. */
 struct sf_extent {
     uint64_t offset;
     size_t size;
     struct sf_region *buffer; /* that starts with them */
+    struct sf_unpacker *unpacker;
     struct sf_piece *pieces;
     size_t piece_count;
 };
+
+static inline const uint8_t *sf_extent_chunk(const struct sf_extent *extent,
+                                             const struct sf_piece *piece)
+{
+    return extent->buffer->data + (piece->chunk.offset - extent->offset);
+}
 
 static inline struct sf_io sf_extent_io(const struct sf_extent *extent, bool write)
 {

@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #define FIRST_PAUSE_SECONDS 0.001
 enum { RANKS_SHOWN = 16 };
@@ -34,9 +35,27 @@ struct tally {
     struct sf_commit commit;
     struct sf_digest shared;
     char diverged[2 * SF_RECEIPT_TEXT_BYTES];
+    struct sf_id *bases;
+    size_t base_capacity, segment_capacity;
     bool *present;
     uint32_t count;
 };
+
+static sf_status add_segments(struct tally *tally, const struct sf_receipt *receipt)
+{
+    struct sf_commit *commit = &tally->commit;
+    for (size_t i = 0; i < receipt->segment_count; i++) {
+        SF_TRY(sf_grow(&commit->segments, commit->segment_count, &tally->segment_capacity,
+                       sizeof *commit->segments));
+        commit->segments[commit->segment_count++] = receipt->segments[i];
+    }
+    if (receipt->base.attempt == 0)
+        return SF_OK;
+    SF_TRY(sf_grow(&tally->bases, commit->base_count, &tally->base_capacity, sizeof *tally->bases));
+    tally->bases[commit->base_count++] = receipt->base;
+    commit->bases = tally->bases;
+    return SF_OK;
+}
 
 static sf_status add_receipt(struct tally *tally, uint32_t rank, const struct sf_receipt *receipt)
 {
@@ -48,11 +67,8 @@ static sf_status add_receipt(struct tally *tally, uint32_t rank, const struct sf
                        "tensors that were the same on all ranks now differ on rank %" PRIu32, rank);
     struct sf_name name = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = commit->id};
     commit->manifests[rank] = (struct sf_manifest_link){name, receipt->manifest};
-    name.kind = SF_KIND_DATA;
-    commit->segments[rank] = name;
-    commit->tensor_count += receipt->tensor_count;
-    commit->bytes += receipt->bytes;
-    commit->stored_bytes += receipt->stored_bytes;
+    SF_TRY(add_segments(tally, receipt));
+    sf_receipt_count(receipt, commit);
     if (*receipt->text && !commit->diverged) {
         snprintf(tally->diverged, sizeof tally->diverged, "on rank %" PRIu32 ", %s", rank,
                  receipt->text);
@@ -88,25 +104,33 @@ static sf_status gather(struct sf_joint *joint, struct tally *tally)
 sf_status sf_joint_commit(struct sf_joint *joint, struct sf_commit commit,
                           const struct sf_receipt *own)
 {
-    commit.tensor_count = commit.bytes = commit.stored_bytes = 0;
+    commit.tensor_count = commit.bytes = commit.stored_bytes = commit.segment_count = 0;
+    memset(commit.bytes_by_cause, 0, sizeof commit.bytes_by_cause);
     commit.diverged = NULL;
-    commit.manifest_count = commit.segment_count = joint->ranks;
+    commit.segments = NULL;
+    commit.manifest_count = joint->ranks;
     commit.manifests = sf_allocate(joint->ranks, sizeof *commit.manifests);
-    commit.segments = sf_allocate(joint->ranks, sizeof *commit.segments);
     struct tally tally = {.commit = commit,
                           .shared = own->shared,
                           .present = sf_allocate(joint->ranks, sizeof(bool))};
-    sf_status status = commit.manifests && commit.segments && tally.present
-                           ? add_receipt(&tally, 0, own)
-                           : sf_fail_memory();
+    sf_status status =
+        commit.manifests && tally.present ? add_receipt(&tally, 0, own) : sf_fail_memory();
     if (status == SF_OK)
         status = gather(joint, &tally);
     if (status == SF_OK)
         status = sf_attempt_seal(joint->attempt, &tally.commit);
     free(commit.manifests);
-    free(commit.segments);
+    free(tally.commit.segments);
+    free(tally.bases);
     free(tally.present);
     return status;
+}
+
+static void owe(struct sf_joint *joint, struct sf_id id, const struct sf_receipt *receipt)
+{
+    joint->owes = true;
+    joint->owed_for = id;
+    joint->owed = *receipt;
 }
 
 static sf_status write_own(struct sf_joint *joint, struct sf_id id,
@@ -114,10 +138,11 @@ static sf_status write_own(struct sf_joint *joint, struct sf_id id,
 {
     sf_status status =
         sf_receipt_write(joint->attempt->catalog.volume, id, joint->attempt->rank, receipt);
-    joint->owes = status != SF_OK && status != SF_EXISTS;
-    joint->owed_for = id;
-    joint->owed = *receipt;
-    return joint->owes ? status : SF_OK;
+    joint->owes = false;
+    if (status == SF_OK || status == SF_EXISTS)
+        return SF_OK;
+    owe(joint, id, receipt);
+    return status;
 }
 
 void sf_joint_pay(struct sf_joint *joint)
@@ -165,9 +190,7 @@ static sf_status follow(struct sf_joint *joint, struct sf_id id, const struct sf
 {
     struct sf_receipt outcome = *own, verdict;
     if (own->status == SF_UNREACHABLE) {
-        joint->owes = true;
-        joint->owed_for = id;
-        joint->owed = *own;
+        owe(joint, id, own);
         return raise_receipt(own);
     }
     sf_status status = write_own(joint, id, own);

@@ -53,7 +53,7 @@ sf_status sf_landing_read(struct sf_landing *landing, const struct sf_extent *ex
     if (!device)
         return SF_OK;
     for (size_t i = 0; i < extent->piece_count; i++)
-        if (extent->pieces[i].device != device ||
+        if (extent->pieces[i].device != device || extent->pieces[i].chunk.codec != SF_CODEC_NONE ||
             extent->pieces[i].size_bytes != extent->pieces[i].chunk.stored_bytes)
             return SF_OK;
     SF_TRY(sf_job_list_reserve(&landing->list, device, 2 * extent->piece_count));

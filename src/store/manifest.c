@@ -1,8 +1,9 @@
 #include "store/manifest.h"
 
 #include "store/tensor.h"
+#include "volume/record.h"
 
-enum { MIN_NAME_BYTES = 32, MIN_TENSOR_BYTES = 34, MAX_SEGMENTS = 1 << 16 };
+enum { MIN_NAME_BYTES = 32, MIN_TENSOR_BYTES = 34 };
 
 static void put_list(struct sf_encoder *out, const int64_t *list, uint32_t length)
 {
@@ -72,18 +73,27 @@ sf_status sf_manifest_allocate_chunks(struct sf_manifest *manifest)
     return manifest->chunks && manifest->chunk_segments ? SF_OK : sf_fail_memory();
 }
 
+size_t sf_manifest_data_segments(const struct sf_manifest *manifest)
+{
+    size_t count = 0;
+    while (count < manifest->segment_count && manifest->segments[count].kind == SF_KIND_DATA)
+        count++;
+    return count;
+}
+
 static sf_status get_segments(struct sf_decoder *in, struct sf_manifest *manifest)
 {
-    manifest->segment_count = sf_get_count(in, MIN_NAME_BYTES, MAX_SEGMENTS);
+    manifest->segment_count = sf_get_count(in, MIN_NAME_BYTES, SF_MAX_SEGMENTS);
     manifest->segments = sf_allocate(manifest->segment_count, sizeof *manifest->segments);
     if (!manifest->segments)
         return sf_fail_memory();
-    for (size_t i = 0; i < manifest->segment_count; i++) {
-        struct sf_name *name = &manifest->segments[i];
-        if (!sf_name_parse(sf_get_text(in, SF_SEGMENT_NAME_BYTES - 1), name) ||
-            name->kind != SF_KIND_DATA)
+    for (size_t i = 0; i < manifest->segment_count; i++)
+        if (!sf_name_parse(sf_get_text(in, SF_SEGMENT_NAME_BYTES - 1), &manifest->segments[i]))
             in->failed = true;
-    }
+    size_t data_count = sf_manifest_data_segments(manifest);
+    in->failed |= manifest->segment_count - data_count > SF_MAX_PEERS;
+    for (size_t i = data_count; i < manifest->segment_count; i++)
+        in->failed |= manifest->segments[i].kind != SF_KIND_MANIFEST;
     return SF_OK;
 }
 
@@ -109,9 +119,12 @@ static sf_status get_buffers(struct sf_decoder *in, struct sf_manifest *manifest
             left -= size;
             manifest->chunk_segments[number] = sf_get_u32(in);
             struct sf_chunk chunk = manifest->chunks[number] = sf_get_chunk(in);
-            *unknown_codec |= chunk.codec != SF_CODEC_NONE;
-            in->failed |= manifest->chunk_segments[number] >= manifest->segment_count ||
-                          (chunk.codec == SF_CODEC_NONE && chunk.stored_bytes != size);
+            *unknown_codec |= chunk.codec > SF_CODEC_FLOAT;
+            in->failed |=
+                manifest->chunk_segments[number] >= manifest->segment_count ||
+                (chunk.codec == SF_CODEC_NONE && chunk.stored_bytes != size) ||
+                (chunk.codec != SF_CODEC_NONE &&
+                 manifest->segments[manifest->chunk_segments[number]].kind != SF_KIND_DATA);
         }
     }
     return SF_OK;
@@ -180,6 +193,21 @@ sf_status sf_manifest_decode(const char *name, uint8_t *data, size_t size,
     if (in.failed || in.left > 0)
         return sf_fail(SF_DAMAGED, "%s is not a manifest", name);
     return unknown_codec ? sf_fail_newer(name) : SF_OK;
+}
+
+sf_status sf_manifest_read(struct sf_volume *volume, const struct sf_name *name,
+                           const struct sf_digest *digest, struct sf_manifest *manifest,
+                           size_t *size)
+{
+    *manifest = (struct sf_manifest){0};
+    struct sf_name_text file = sf_name_format(name);
+    uint8_t *data;
+    sf_status status = sf_record_read(volume, file.text, SF_MAX_MANIFEST_BYTES, &data, size);
+    SF_TRY(status == SF_NOT_FOUND ? sf_fail(status, "%s is missing", file.text) : status);
+    if (!digest || sf_digest_equal(*digest, sf_digest_of(data, *size)))
+        return sf_manifest_decode(file.text, data, *size, manifest);
+    free(data);
+    return sf_fail(SF_DAMAGED, "%s is not the one that was committed", file.text);
 }
 
 void sf_manifest_free(struct sf_manifest *manifest)

@@ -1,6 +1,7 @@
 /*
  * One rank's part of a snapshot. Tensors are views of buffers; a buffer is cut into chunks of
- * SF_CHUNK_BYTES; each chunk lies in some segment. Text ends with a zero byte.
+ * SF_CHUNK_BYTES; each chunk lies in some segment. After the data, the segments may name other
+ * ranks' manifests: such a chunk is wherever that rank put it. Text ends with a zero byte.
  *
  *   u64 count, then each segment: text name
  *   u64 count, then each buffer:  u64 size
@@ -19,6 +20,8 @@
 
 #define SF_MAX_VALUES_BYTES SF_GIB
 #define SF_MAX_MANIFEST_BYTES (4 * SF_GIB)
+
+enum { SF_MAX_SEGMENTS = 1 << 16, SF_MAX_PEERS = 64 };
 
 /* Stored beside the flags of sf_tensor_flags. */
 enum {
@@ -56,6 +59,14 @@ sf_status sf_manifest_encode(const struct sf_manifest *manifest, struct sf_encod
 /* Takes over `data`. Free the manifest after a failure too. */
 sf_status sf_manifest_decode(const char *name, uint8_t *data, size_t size,
                              struct sf_manifest *manifest);
+
+/* Reads and decodes one, which must have that `digest` unless it is NULL. Sets its size too. */
+sf_status sf_manifest_read(struct sf_volume *volume, const struct sf_name *name,
+                           const struct sf_digest *digest, struct sf_manifest *manifest,
+                           size_t *size);
+
+/* How many of its segments come before the other ranks' manifests. */
+size_t sf_manifest_data_segments(const struct sf_manifest *manifest);
 
 /* Allocates the arrays for `chunk_count` chunks. */
 sf_status sf_manifest_allocate_chunks(struct sf_manifest *manifest);

@@ -1,26 +1,15 @@
 #include "store/part.h"
 
-#include "volume/record.h"
-
-static sf_status missing(sf_status status, const char *name)
-{
-    return status == SF_NOT_FOUND ? sf_fail(status, "%s is missing", name) : status;
-}
+#include "store/peers.h"
 
 sf_status sf_part_read_manifest(struct sf_volume *volume, const struct sf_commit *commit,
                                 size_t rank, struct sf_part *part)
 {
     *part = (struct sf_part){0};
     const struct sf_manifest_link *link = &commit->manifests[rank];
-    struct sf_name_text name = sf_name_format(&link->name);
-    uint8_t *data;
-    SF_TRY(missing(
-        sf_record_read(volume, name.text, SF_MAX_MANIFEST_BYTES, &data, &part->manifest_bytes),
-        name.text));
-    if (sf_digest_equal(link->digest, sf_digest_of(data, part->manifest_bytes)))
-        return sf_manifest_decode(name.text, data, part->manifest_bytes, &part->manifest);
-    free(data);
-    return sf_fail(SF_DAMAGED, "%s is not the one that was committed", name.text);
+    SF_TRY(sf_manifest_read(volume, &link->name, &link->digest, &part->manifest,
+                            &part->manifest_bytes));
+    return sf_resolve_peers(volume, &part->manifest);
 }
 
 /* This also bounds what a reader allocates by what the files really hold. */
@@ -56,8 +45,9 @@ sf_status sf_part_open_segments(struct sf_volume *volume, struct sf_part *part)
         return sf_fail_memory();
     for (size_t i = 0; i < count; i++) {
         struct sf_name_text name = sf_name_format(&part->manifest.segments[i]);
-        SF_TRY(missing(volume->ops->open(volume, name.text, &part->segments[i]), name.text));
-        sf_status status = sf_index_read(part->segments[i], &part->indexes[i]);
+        sf_status status = volume->ops->open(volume, name.text, &part->segments[i]);
+        SF_TRY(status == SF_NOT_FOUND ? sf_fail(status, "%s is missing", name.text) : status);
+        status = sf_index_read(part->segments[i], &part->indexes[i]);
         if (status != SF_DAMAGED)
             SF_TRY(status);
         sf_error_keep(&part->index_damage, status);
@@ -90,7 +80,7 @@ const struct sf_chunk *sf_part_indexed(const struct sf_part *part, size_t chunk)
     const struct sf_index *index = &part->indexes[part->manifest.chunk_segments[chunk]];
     const struct sf_chunk *found =
         sf_find(wanted, index->chunks, index->count, sizeof *wanted, sf_chunk_order);
-    return found && found->stored_bytes == wanted->stored_bytes &&
+    return found && found->stored_bytes == wanted->stored_bytes && found->codec == wanted->codec &&
                    sf_digest_equal(found->digest, wanted->digest)
                ? found
                : NULL;

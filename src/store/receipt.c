@@ -13,6 +13,15 @@ void sf_receipt_fail(struct sf_receipt *receipt, sf_status status)
              sf_error_message());
 }
 
+void sf_receipt_count(const struct sf_receipt *receipt, struct sf_commit *commit)
+{
+    commit->tensor_count += receipt->tensor_count;
+    commit->bytes += receipt->bytes;
+    commit->stored_bytes += receipt->stored_bytes;
+    for (size_t i = 0; i < SF_CAUSES; i++)
+        commit->bytes_by_cause[i] += receipt->bytes_by_cause[i];
+}
+
 struct sf_name sf_receipt_name(struct sf_id id, uint32_t rank)
 {
     return (struct sf_name){.kind = SF_KIND_RECEIPT, .rank = rank, .id = id};
@@ -29,12 +38,26 @@ sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t r
     sf_put_u64(&out, receipt->tensor_count);
     sf_put_u64(&out, receipt->bytes);
     sf_put_u64(&out, receipt->stored_bytes);
+    for (size_t i = 0; i < SF_CAUSES; i++)
+        sf_put_u64(&out, receipt->bytes_by_cause[i]);
+    sf_put_text(&out, sf_name_of(SF_KIND_COMMIT, receipt->base).text);
+    sf_put_u64(&out, receipt->segment_count);
+    for (size_t i = 0; i < receipt->segment_count; i++)
+        sf_put_text(&out, sf_name_format(&receipt->segments[i]).text);
     struct sf_name name = sf_receipt_name(id, rank);
     sf_status status =
         out.failed ? sf_fail_memory()
                    : sf_record_write(volume, sf_name_format(&name).text, out.data, out.size);
     free(out.data);
     return status;
+}
+
+static struct sf_name get_name(struct sf_decoder *in, enum sf_kind kind)
+{
+    struct sf_name name;
+    if (!sf_name_parse(sf_get_text(in, SF_SEGMENT_NAME_BYTES - 1), &name) || name.kind != kind)
+        in->failed = true;
+    return name;
 }
 
 sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
@@ -53,6 +76,12 @@ sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t ra
     receipt->tensor_count = sf_get_u64(&in);
     receipt->bytes = sf_get_u64(&in);
     receipt->stored_bytes = sf_get_u64(&in);
+    for (size_t i = 0; i < SF_CAUSES; i++)
+        receipt->bytes_by_cause[i] = sf_get_u64(&in);
+    receipt->base = get_name(&in, SF_KIND_COMMIT).id;
+    receipt->segment_count = sf_get_count(&in, 1, SF_MAX_RANK_SEGMENTS);
+    for (size_t i = 0; i < receipt->segment_count; i++)
+        receipt->segments[i] = get_name(&in, SF_KIND_DATA);
     free(data);
     if (in.failed || status > SF_RANKS || status == SF_PENDING)
         return sf_fail(SF_DAMAGED, "%s is not a receipt", sf_name_format(&name).text);

@@ -5,10 +5,9 @@
 #ifndef SF_STORE_RECEIPT_H
 #define SF_STORE_RECEIPT_H
 
-#include "base/digest.h"
-#include "store/name.h"
+#include "store/commit.h"
 
-enum { SF_RECEIPT_TEXT_BYTES = 1024 };
+enum { SF_RECEIPT_TEXT_BYTES = 1024, SF_MAX_RANK_SEGMENTS = 18 };
 
 struct sf_receipt {
     sf_status status;
@@ -17,7 +16,14 @@ struct sf_receipt {
     struct sf_digest manifest;
     struct sf_digest shared; /* of the chunks that the ranks store once between them */
     uint64_t tensor_count, bytes, stored_bytes;
+    uint64_t bytes_by_cause[SF_CAUSES];
+    struct sf_name segments[SF_MAX_RANK_SEGMENTS]; /* this rank's, old and new */
+    size_t segment_count;
+    struct sf_id base; /* the snapshot that has the old ones; of attempt 0 if there are none */
 };
+
+/* Adds the receipt's counts to the commit's. */
+void sf_receipt_count(const struct sf_receipt *receipt, struct sf_commit *commit);
 
 /* Records this thread's failure, unless `status` is SF_OK. */
 void sf_receipt_fail(struct sf_receipt *receipt, sf_status status);

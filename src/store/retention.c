@@ -68,6 +68,15 @@ static sf_status need_snapshot(struct needs *needs, const struct sf_listed *list
     return need(needs, (struct sf_name){.kind = SF_KIND_COMMIT, .id = listed->id});
 }
 
+/* If it is named and unsealed, a repair is making a copy of it. */
+static bool is_needed(const struct sf_entry *entry, const struct needs *needs)
+{
+    const struct sf_name *name = &entry->name;
+    return sf_find(name, needs->names, needs->count, sizeof *name, sf_name_order) ||
+           (entry->sealed && name->kind == SF_KIND_DATA &&
+            sf_id_order(name->id, needs->unknown_up_to) <= 0);
+}
+
 static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *entry,
                        const struct needs *needs, struct sf_id newest)
 {
@@ -78,11 +87,7 @@ static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *
     /* The other ranks may have yet to read the newest verdict. */
     if (name->kind == SF_KIND_RECEIPT)
         return sf_id_order(name->id, newest) < (name->rank > 0);
-    /* If it is unsealed, a repair is making a copy of it. */
-    if (sf_find(name, needs->names, needs->count, sizeof *name, sf_name_order))
-        return false;
-    if (entry->sealed && name->kind == SF_KIND_DATA &&
-        sf_id_order(name->id, needs->unknown_up_to) <= 0)
+    if (is_needed(entry, needs))
         return false;
     /* Anything later with no commit may belong to a save in progress. */
     struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = name->id};
@@ -142,11 +147,54 @@ sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_po
     return status;
 }
 
-sf_status sf_retention_apply(struct sf_volume *volume, const struct sf_removals *removals)
+static sf_status need_newcomers(const struct sf_catalog *before, struct sf_catalog *now,
+                                struct needs *needs)
 {
-    for (size_t i = 0; i < removals->count; i++) {
-        const struct sf_entry *entry = &removals->entries[i];
-        SF_TRY(volume->ops->remove(volume, sf_name_format(&entry->name).text, entry->sealed));
+    SF_TRY(sf_catalog_refresh(now));
+    for (struct sf_listed *at = now->snapshots; at < now->snapshots + now->snapshot_count; at++) {
+        if (sf_catalog_has(before, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = at->id}, true))
+            continue;
+        SF_TRY(sf_catalog_load(now, at));
+        SF_TRY(need_snapshot(needs, at));
     }
+    sf_sort(needs->names, needs->count, sizeof *needs->names, sf_name_order);
     return SF_OK;
+}
+
+/* The other half of check_bases() in attempt.c. */
+static sf_status spare_shared(const struct sf_catalog *catalog, struct sf_removals *removals,
+                              size_t first)
+{
+    struct sf_catalog now = {.volume = catalog->volume};
+    struct needs needs = {0};
+    sf_status status = need_newcomers(catalog, &now, &needs);
+    size_t count = first;
+    for (size_t i = first; i < removals->count; i++)
+        if (!is_needed(&removals->entries[i], &needs))
+            removals->entries[count++] = removals->entries[i];
+    removals->count = count;
+    free(needs.names);
+    sf_catalog_free(&now);
+    return status;
+}
+
+static sf_status remove_range(struct sf_volume *volume, const struct sf_removals *removals,
+                              size_t first, size_t end)
+{
+    for (const struct sf_entry *at = removals->entries + first; first++ < end; at++)
+        SF_TRY(volume->ops->remove(volume, sf_name_format(&at->name).text, at->sealed));
+    return SF_OK;
+}
+
+sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removals *removals)
+{
+    if (removals->count == 0)
+        return SF_OK;
+    size_t data = 0;
+    while (data < removals->count && removals->entries[data].name.kind < SF_KIND_DATA)
+        data++;
+    SF_TRY(remove_range(catalog->volume, removals, 0, data));
+    if (data < removals->count && removals->entries[data].name.kind == SF_KIND_DATA)
+        SF_TRY(spare_shared(catalog, removals, data));
+    return remove_range(catalog->volume, removals, data, removals->count);
 }

@@ -21,7 +21,10 @@ struct sf_removals {
 sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_policy *policy,
                             struct sf_removals *removals);
 
-/* Stops at the first failure, since what follows may still be needed. */
-sf_status sf_retention_apply(struct sf_volume *volume, const struct sf_removals *removals);
+/*
+ * Takes the catalog that was planned from. Data that a snapshot has come to share since then stays,
+ * and is taken off the list. Stops at the first failure, since what follows may still be needed.
+ */
+sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removals *removals);
 
 #endif

@@ -6,13 +6,38 @@
 
 struct scan {
     struct sf_volume *volume;
-    struct sf_catalog *to; /* or NULL */
+    struct sf_catalog *from, *to; /* or NULL */
     struct sf_progress progress;
 };
 
-static sf_status write_extent(void *context, const struct sf_extent *extent)
+static bool is_known_intact(const struct sf_catalog *catalog, const struct sf_name *name)
 {
-    sf_status status = sf_segment_transfer(context, sf_extent_io(extent, true));
+    return catalog &&
+           sf_find(name, catalog->intact, catalog->intact_count, sizeof *name, sf_name_order);
+}
+
+static sf_status note_intact(struct sf_catalog *catalog, const struct sf_name *name)
+{
+    if (!catalog || is_known_intact(catalog, name))
+        return SF_OK;
+    SF_TRY(
+        sf_grow(&catalog->intact, catalog->intact_count, &catalog->intact_capacity, sizeof *name));
+    size_t at = catalog->intact_count++;
+    for (; at > 0 && sf_name_order(&catalog->intact[at - 1], name) > 0; at--)
+        catalog->intact[at] = catalog->intact[at - 1];
+    catalog->intact[at] = *name;
+    return SF_OK;
+}
+
+static sf_status unpack_and_copy(void *copy, const struct sf_extent *extent)
+{
+    for (const struct sf_piece *at = extent->pieces; at < extent->pieces + extent->piece_count;
+         at++) {
+        const uint8_t *data = sf_extent_chunk(extent, at);
+        SF_TRY(sf_unpack(extent->unpacker, at->segment, &at->chunk,
+                         sf_codec_size(data, at->chunk.stored_bytes), &data));
+    }
+    sf_status status = copy ? sf_segment_transfer(copy, sf_extent_io(extent, true)) : SF_OK;
     return status == SF_NOT_FOUND ? SF_IO : status;
 }
 
@@ -39,7 +64,7 @@ static sf_status read_segment(const struct scan *scan, struct sf_segment *segmen
 {
     struct sf_fetch fetch = {.pieces = sf_allocate(index->count, sizeof *fetch.pieces),
                              .piece_count = index->count,
-                             .deliver = copy ? write_extent : NULL,
+                             .deliver = unpack_and_copy,
                              .context = copy,
                              .progress = scan->progress};
     if (!fetch.pieces)
@@ -59,9 +84,12 @@ static sf_status scan_segment(const struct scan *scan, const struct sf_part *par
 {
     struct sf_segment *segment = part->segments[number];
     struct sf_segment *copy = NULL;
+    const struct sf_name *name = &part->manifest.segments[number];
     bool needed = false;
     if (scan->to)
-        SF_TRY(make_way(scan, &part->manifest.segments[number], &needed));
+        SF_TRY(make_way(scan, name, &needed));
+    if (!needed && is_known_intact(scan->from, name))
+        return SF_OK;
     if (needed) {
         struct sf_volume *volume = scan->to->volume;
         SF_TRY(
@@ -71,7 +99,9 @@ static sf_status scan_segment(const struct scan *scan, const struct sf_part *par
     if (status == SF_OK && copy)
         status = at_destination(scan, sf_index_seal(copy, &part->indexes[number]));
     sf_segment_close(copy);
-    return status;
+    SF_TRY(status);
+    SF_TRY(note_intact(scan->from, name));
+    return note_intact(needed ? scan->to : NULL, name);
 }
 
 static sf_status scan_part(const struct scan *scan, const struct sf_part *part,
@@ -79,10 +109,9 @@ static sf_status scan_part(const struct scan *scan, const struct sf_part *part,
 {
     const struct sf_manifest *manifest = &part->manifest;
     SF_TRY(sf_part_check_indexes(part));
-    /* A segment that another rank wrote for this snapshot is read with that rank's part. */
+    /* A segment that another rank wrote is read with that rank's part. */
     for (size_t i = 0; i < manifest->segment_count; i++)
-        if (manifest->segments[i].rank == name->rank ||
-            sf_id_order(manifest->segments[i].id, name->id) != 0)
+        if (manifest->segments[i].rank == name->rank)
             SF_TRY(scan_segment(scan, part, i));
     if (!scan->to)
         return SF_OK;
@@ -127,24 +156,24 @@ static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *
     return at_destination(scan, sf_catalog_refresh(scan->to));
 }
 
-static sf_status scan_listed(const struct sf_catalog *from, struct sf_listed *listed,
+static sf_status scan_listed(struct sf_catalog *from, struct sf_listed *listed,
                              struct sf_catalog *to, struct sf_progress progress)
 {
     SF_TRY(sf_catalog_load(from, listed));
     if (listed->status != SF_OK)
         return SF_OK;
-    struct scan scan = {.volume = from->volume, .to = to, .progress = progress};
+    struct scan scan = {.volume = from->volume, .from = from, .to = to, .progress = progress};
     return sf_catalog_blame(from, listed, scan_snapshot(&scan, listed->commit));
 }
 
-sf_status sf_verify(const struct sf_catalog *catalog, struct sf_listed *listed,
+sf_status sf_verify(struct sf_catalog *catalog, struct sf_listed *listed,
                     struct sf_progress progress)
 {
     return scan_listed(catalog, listed, NULL, progress);
 }
 
-static sf_status check_copy(const struct sf_catalog *to, struct sf_id id,
-                            struct sf_progress progress, bool *intact)
+static sf_status check_copy(struct sf_catalog *to, struct sf_id id, struct sf_progress progress,
+                            bool *intact)
 {
     struct sf_listed copy = {.id = id};
     sf_status status = sf_verify(to, &copy, progress);
@@ -154,22 +183,55 @@ static sf_status check_copy(const struct sf_catalog *to, struct sf_id id,
     return status;
 }
 
-static sf_status replace_copy(const struct sf_catalog *from, struct sf_listed *listed,
+/* Other snapshots may share a segment, so one goes only if it is damaged itself. */
+static sf_status remove_if_unfit(struct sf_catalog *to, const struct sf_name *name, bool shared)
+{
+    struct sf_volume *volume = to->volume;
+    struct sf_name_text file = sf_name_format(name);
+    struct sf_segment *segment = NULL;
+    struct sf_index index = {0};
+    sf_status status = shared ? volume->ops->open(volume, file.text, &segment) : SF_DAMAGED;
+    if (status == SF_OK)
+        status = sf_index_read(segment, &index);
+    if (status == SF_OK)
+        status = read_segment(&(struct scan){.volume = volume}, segment, &index, NULL);
+    free(index.chunks);
+    sf_segment_close(segment);
+    return status == SF_DAMAGED || status == SF_NOT_FOUND
+               ? volume->ops->remove(volume, file.text, true)
+               : status;
+}
+
+static bool others_name(const struct sf_catalog *catalog, struct sf_id id,
+                        const struct sf_name *name)
+{
+    for (size_t i = 0; name->kind == SF_KIND_DATA && i < catalog->snapshot_count; i++) {
+        const struct sf_commit *commit = catalog->snapshots[i].commit;
+        for (size_t j = 0; commit && sf_id_order(commit->id, id) != 0 && j < commit->segment_count;
+             j++)
+            if (sf_name_order(&commit->segments[j], name) == 0)
+                return true;
+    }
+    return false;
+}
+
+static sf_status replace_copy(struct sf_catalog *from, struct sf_listed *listed,
                               struct sf_catalog *to, struct sf_progress progress)
 {
     /* A damaged copy is still worth more than none. */
     SF_TRY(sf_verify(from, listed, progress));
     if (listed->status != SF_OK)
         return SF_OK;
+    SF_TRY(sf_catalog_load_all(to));
     for (size_t i = 0; i < sf_commit_file_count(listed->commit); i++) {
         struct sf_name name = sf_commit_file(listed->commit, i);
-        SF_TRY(to->volume->ops->remove(to->volume, sf_name_format(&name).text, true));
+        SF_TRY(remove_if_unfit(to, &name, others_name(to, listed->id, &name)));
     }
     SF_TRY(sf_catalog_refresh(to));
     return scan_listed(from, listed, to, progress);
 }
 
-sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
+sf_status sf_copy(struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
                   struct sf_progress progress, enum sf_copy_outcome *outcome)
 {
     *outcome = SF_COPY_MADE;

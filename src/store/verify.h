@@ -6,7 +6,7 @@
 #include "store/fetch.h"
 
 /* What is wrong goes into `listed`, and is no failure. */
-sf_status sf_verify(const struct sf_catalog *catalog, struct sf_listed *listed,
+sf_status sf_verify(struct sf_catalog *catalog, struct sf_listed *listed,
                     struct sf_progress progress);
 
 /* Refuses a destination that holds another run, or another history of this one. */
@@ -22,7 +22,7 @@ enum sf_copy_outcome { SF_COPY_MADE, SF_COPY_PRESENT, SF_COPY_REPLACED };
  * Like sf_verify(). The copy has the same names, and is committed only if all of it is intact. What
  * the destination already has of the snapshot is checked, and replaced if it is damaged.
  */
-sf_status sf_copy(const struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
+sf_status sf_copy(struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
                   struct sf_progress progress, enum sf_copy_outcome *outcome);
 
 #endif

@@ -69,25 +69,48 @@ static size_t find_candidates(const struct flush *self, const struct sf_commit *
     return count;
 }
 
-static sf_status write_parts(struct flush *self, struct sf_id id)
+/* The job may have been writing this very snapshot when it ended, and have packed it otherwise. */
+static bool has_whole_part(const struct sf_catalog *store, struct sf_id id, uint32_t rank)
 {
-    struct sf_catalog *store = &self->attempt.catalog;
-    for (size_t i = 0; i < self->seat_count; i++) {
-        struct sf_volume *view = self->usable[i].volume;
-        struct sf_name name = sf_receipt_name(id, self->ranks[i]);
-        struct sf_receipt receipt;
-        SF_TRY(sf_copy_parts(view, commit_of(&self->usable[i], id), store));
-        if (name.rank == 0)
-            continue;
-        /* The job may have been writing this very snapshot when it ended. */
-        for (int sealed = 0; sealed < 2; sealed++)
-            if (sf_catalog_has(store, &name, sealed))
-                SF_TRY(
-                    store->volume->ops->remove(store->volume, sf_name_format(&name).text, sealed));
-        SF_TRY(sf_receipt_read(view, id, name.rank, &receipt));
-        SF_TRY(sf_receipt_write(store->volume, id, name.rank, &receipt));
-    }
+    struct sf_receipt receipt;
+    struct sf_name manifest = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = id};
+    bool whole = rank > 0 && sf_catalog_has(store, &manifest, true) &&
+                 sf_receipt_read(store->volume, id, rank, &receipt) == SF_OK &&
+                 receipt.status == SF_OK;
+    for (size_t i = 0; whole && i < receipt.segment_count; i++)
+        whole = sf_catalog_has(store, &receipt.segments[i], true);
+    return whole &&
+           (receipt.base.attempt == 0 ||
+            sf_catalog_has(store, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = receipt.base},
+                           true));
+}
+
+static sf_status remove_listed(const struct sf_catalog *store, struct sf_name name)
+{
+    for (int sealed = 0; sealed < 2; sealed++)
+        if (sf_catalog_has(store, &name, sealed))
+            SF_TRY(store->volume->ops->remove(store->volume, sf_name_format(&name).text, sealed));
     return SF_OK;
+}
+
+static sf_status write_part(struct sf_catalog *store, const struct sf_catalog *usable,
+                            struct sf_id id, uint32_t rank)
+{
+    struct sf_name manifest = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = id};
+    struct sf_receipt receipt;
+    if (has_whole_part(store, id, rank))
+        return SF_OK;
+    if (rank > 0)
+        SF_TRY(remove_listed(store, sf_receipt_name(id, rank)));
+    if (sf_catalog_has(store, &manifest, true)) {
+        SF_TRY(remove_listed(store, manifest));
+        SF_TRY(sf_catalog_refresh(store));
+    }
+    SF_TRY(sf_copy_parts(usable->volume, commit_of(usable, id), store));
+    if (rank == 0)
+        return SF_OK;
+    SF_TRY(sf_receipt_read(usable->volume, id, rank, &receipt));
+    return sf_receipt_write(store->volume, id, rank, &receipt);
 }
 
 static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
@@ -117,7 +140,9 @@ static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
     if (image_of(self, candidates[0])->ranks == self->seat_count)
         count = 1;
     for (size_t i = 0; i < count; i++)
-        SF_TRY(write_parts(self, candidates[i]));
+        for (size_t seat = 0; seat < self->seat_count; seat++)
+            SF_TRY(write_part(&self->attempt.catalog, &self->usable[seat], candidates[i],
+                              self->ranks[seat]));
 
     size_t leader = 0;
     while (leader < self->seat_count && self->ranks[leader] != 0)

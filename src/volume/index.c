@@ -1,5 +1,7 @@
 #include "volume/index.h"
 
+#include "base/codec.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -174,7 +176,11 @@ struct sf_span sf_index_span(const struct sf_index *index, size_t first, uint64_
 sf_status sf_chunk_check(const struct sf_segment *segment, const struct sf_chunk *chunk,
                          const uint8_t *data)
 {
-    if (sf_digest_equal(chunk->digest, sf_digest_of(data, chunk->stored_bytes)))
+    if (chunk->codec > SF_CODEC_FLOAT)
+        return sf_fail_newer(segment->name);
+    if (chunk->codec == SF_CODEC_FLOAT
+            ? sf_codec_intact(data, chunk->stored_bytes)
+            : sf_digest_equal(chunk->digest, sf_digest_of(data, chunk->stored_bytes)))
         return SF_OK;
     return sf_fail(SF_DAMAGED, "the chunk at byte %" PRIu64 " of %s does not match its digest",
                    chunk->offset, segment->name);
@@ -189,8 +195,6 @@ sf_status sf_span_read(struct sf_segment *segment, const struct sf_index *index,
     for (size_t i = span->first; i < span->end; i++) {
         const struct sf_chunk *chunk = &index->chunks[i];
         const uint8_t *data = io.data + (chunk->offset - span->offset);
-        if (chunk->codec != SF_CODEC_NONE)
-            return sf_fail_newer(segment->name);
         SF_TRY(sf_chunk_check(segment, chunk, data));
         if (!sf_all_zero(data + chunk->stored_bytes, sf_index_padding(index, i)))
             return sf_fail(SF_DAMAGED, "the padding of %s is damaged", segment->name);

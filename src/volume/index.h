@@ -20,6 +20,7 @@
 enum {
     SF_FORMAT_VERSION = 1,
     SF_CODEC_NONE = 0,
+    SF_CODEC_FLOAT = 1, /* base/codec.h */
     SF_MAX_CHUNKS = 1 << 25,
     SF_CHUNK_ENTRY_BYTES = 32,
     SF_MAX_PADDING_BYTES = 2 * SF_IO_ALIGN
@@ -70,7 +71,7 @@ struct sf_span sf_index_span(const struct sf_index *index, size_t first, uint64_
 sf_status sf_span_read(struct sf_segment *segment, const struct sf_index *index,
                        const struct sf_span *span, struct sf_io io);
 
-/* SF_DAMAGED unless the bytes at `data` match its digest. */
+/* SF_DAMAGED unless the bytes at `data` match its digest; or if they are packed, their own. */
 sf_status sf_chunk_check(const struct sf_segment *segment, const struct sf_chunk *chunk,
                          const uint8_t *data);
 

@@ -20,7 +20,7 @@ TEST(a_runs_name_is_one_directory_of_its_own_and_comes_back_whole)
     REQUIRE(accepted > 1000);
 }
 
-TEST(addresses_and_sizes_are_read_as_people_write_them)
+TEST(addresses_are_read_as_people_write_them)
 {
     struct sf_host host;
     OK(sf_host_parse("[::1]:80/run", 8, &host));
@@ -31,16 +31,6 @@ TEST(addresses_and_sizes_are_read_as_people_write_them)
                                         "::1", "[::1", "me@a", "a b"};
     for (size_t i = 0; i < SF_COUNT(hosts); i++)
         FAILS(sf_host_parse(hosts[i], strlen(hosts[i]), &host), SF_INVALID, "is no address");
-
-    uint64_t bytes;
-    REQUIRE(sf_parse_bytes("3", &bytes) && bytes == 3);
-    REQUIRE(sf_parse_bytes("2g", &bytes) && bytes == 2 * SF_GIB);
-    REQUIRE(sf_parse_bytes("5MiB", &bytes) && bytes == 5 * SF_MIB);
-    REQUIRE(sf_parse_bytes("7kB", &bytes) && bytes == 7000);
-    static const char *const sizes[] = {"",    "G",   "-1",     "1.5G",
-                                        "1 G", "1Gx", "99999P", "99999999999999999999"};
-    for (size_t i = 0; i < SF_COUNT(sizes); i++)
-        REQUIRE(!sf_parse_bytes(sizes[i], &bytes));
 }
 
 /* Each is a list of the last two numbers of 10.0.X.Y/24. */
@@ -136,7 +126,7 @@ TEST(sysfs_gives_closeness_and_congestion_counters)
 }
 
 MAIN(ENTRY(a_runs_name_is_one_directory_of_its_own_and_comes_back_whole),
-     ENTRY(addresses_and_sizes_are_read_as_people_write_them),
+     ENTRY(addresses_are_read_as_people_write_them),
      ENTRY(every_nic_gets_a_route_on_its_own_rail_if_it_has_one),
      ENTRY(all_routes_get_a_stream_the_nearest_most_and_a_failed_one_only_a_rare_try),
      ENTRY(sysfs_gives_closeness_and_congestion_counters))

@@ -93,7 +93,7 @@ def test_tenants_keys_and_quotas(serve, monkeypatch):
     with Checkpointer(server.url(), state, keep=1) as ckpt:
         for step in range(1, 6):
             ckpt.save(step).wait()
-        state["more"] = torch.ones(MIB)
+        state["more"] = torch.ones(2 * MIB)
         with pytest.raises(stillframe.Error, match=r"quota of 10.5 MB.*Step 5 is intact"):
             ckpt.save(6).wait()
 

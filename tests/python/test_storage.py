@@ -175,6 +175,7 @@ def test_a_full_disk_is_a_prompt_error_that_harms_nothing(location):
         with stillframe.Checkpointer(sys.argv[1], state) as ckpt:
             ckpt.save(1), ckpt.save(2).wait()
             files = sorted(os.listdir(sys.argv[1]))
+            state["x"] += 1
             try:
                 ckpt.save(3).wait()
             except stillframe.Error as error:

@@ -1,35 +1,6 @@
-#include "snapshot/schedule.h"
 #include "support/fixture.h"
 
 #include <pthread.h>
-
-static bool due(const struct sf_schedule *schedule, int64_t step, double now, bool busy)
-{
-    return sf_schedule_due(schedule, step, busy || sf_schedule_is_early(schedule, now));
-}
-
-TEST(every_nth_step_counts_a_multiple_that_was_stepped_over)
-{
-    struct sf_schedule schedule = {.every = 10, .last_step = 8};
-    REQUIRE(!due(&schedule, 9, 0, false) && due(&schedule, 10, 0, true));
-    REQUIRE(due(&schedule, 12, 0, false));
-    schedule.last_step = 10;
-    REQUIRE(!due(&schedule, 19, 0, false));
-}
-
-TEST(auto_starts_at_once_and_then_keeps_to_its_budgets)
-{
-    struct sf_schedule schedule = {.every = SF_AUTO, .capacity_bytes = 86400000};
-    REQUIRE(due(&schedule, 1, 0, false));
-    schedule.any_taken = true;
-    schedule.cost_seconds = 0.25;
-    REQUIRE(!due(&schedule, 2, 24, false) && due(&schedule, 2, 26, false));
-    REQUIRE(!due(&schedule, 2, 26, true));
-    schedule.bytes = 100000;
-    REQUIRE(!due(&schedule, 2, 99, false) && due(&schedule, 2, 101, false));
-    schedule.bytes = schedule.capacity_bytes;
-    REQUIRE(sf_schedule_interval(&schedule) == 600);
-}
 
 TEST(a_state_that_differs_is_refused_before_anything_is_overwritten)
 {
@@ -187,9 +158,7 @@ TEST(reading_beside_a_job_that_prunes_always_gets_a_whole_snapshot)
     model_free(&model);
 }
 
-MAIN(ENTRY(every_nth_step_counts_a_multiple_that_was_stepped_over),
-     ENTRY(auto_starts_at_once_and_then_keeps_to_its_budgets),
-     ENTRY(a_state_that_differs_is_refused_before_anything_is_overwritten),
+MAIN(ENTRY(a_state_that_differs_is_refused_before_anything_is_overwritten),
      ENTRY(what_a_failed_restore_left_is_never_saved),
      ENTRY(random_overlapping_views_are_stored_once_and_come_back),
      ENTRY(wrong_arguments_are_refused_and_the_checkpointer_lives_on),

@@ -5,6 +5,7 @@
 #include "tier/flush.h"
 
 #include <signal.h>
+#include <unistd.h>
 
 enum { MAX_RANKS = 5, TENSORS = 7, MAX_VALUES = 512, LAST_STEP = 7 };
 
@@ -21,6 +22,7 @@ static struct job {
     uint64_t seed;
     uint32_t ranks, node_ranks;
     int64_t expected_step;
+    bool frozen; /* all but the first tensor; and every step is then stored */
     struct sf_monitor monitor;
     /* A rank starts a round only once it has finished the one before, so three are enough. */
     struct round {
@@ -98,6 +100,7 @@ static void make_state(struct rank *rank)
 static void fill(const struct rank *rank, size_t tensor, int64_t step, uint8_t *data)
 {
     uint64_t owner = rank->replicated[tensor] ? MAX_RANKS : rank->number;
+    step = job.frozen && tensor > 0 ? 0 : step;
     fill_random(data, (size_t)rank->sizes[tensor],
                 ((uint64_t)step * TENSORS + tensor) * (MAX_RANKS + 1) + owner);
 }
@@ -116,7 +119,8 @@ static void *run_rank(void *context)
     struct sf_team team = {rank->number, job.ranks, job.node_ranks, rank, start_max, finish_max};
     struct sf_options options = SF_OPTIONS_DEFAULT;
     options.team = &team;
-    options.every = 3;
+    options.every = job.frozen ? 1 : 3;
+    options.compress = (job.seed + rank->number) % 3 == 0 ? SF_COMPRESS_ON : SF_COMPRESS_OFF;
     options.spare_bytes = job.seed % 2 ? 0 : SF_AUTO;
     make_state(rank);
     MUST(sf_open(location, &options, &rank->checkpointer) == SF_OK);
@@ -196,6 +200,27 @@ TEST(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_ba
     }
 }
 
+static void note_unchanged(void *bytes, const struct sf_snapshot_info *info)
+{
+    *(uint64_t *)bytes += info->unchanged_bytes;
+}
+
+TEST(ranks_find_the_frozen_chunks_that_others_stored_long_ago)
+{
+    uint64_t unchanged_bytes = 0;
+    for (uint64_t seed = 1; seed <= rounds(4); seed++) {
+        job =
+            (struct job){seed, 2 + (uint32_t)seed % (MAX_RANKS - 1), 1, LAST_STEP, .frozen = true};
+        clear_location();
+        on_ranks(train);
+        on_ranks(resume);
+        OK(sf_list(location, note_unchanged, &unchanged_bytes));
+        assert_string_equal(listing(), "5 6 7");
+        assert_int_equal(take_warnings(""), 0);
+    }
+    REQUIRE(unchanged_bytes > 20 * SF_MIB);
+}
+
 static void note_flush(void *step, const struct sf_flushed *flushed)
 {
     OK(flushed->status);
@@ -225,6 +250,26 @@ TEST(images_outlast_the_ranks_and_are_flushed_as_one_snapshot)
     }
 }
 
+/* As if the job had died with its manifests written, and no more. */
+TEST(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way)
+{
+    for (uint64_t seed = 1; seed <= rounds(3); seed++) {
+        job = (struct job){seed, 3, 3, LAST_STEP, .frozen = true};
+        struct sf_board board;
+        clear_location();
+        OK(sf_board_create(&board, 1));
+        on_ranks(train);
+        REQUIRE(unlink(file_path(".commit", 2)) == 0);
+        sf_board_clear_progress(&board);
+        int64_t flushed = -1;
+        sf_board_flush(&board, SF_FLUSH_NEWEST, 1, note_flush, &flushed);
+        sf_board_close(&board);
+        unsetenv(SF_BOARD_VARIABLE);
+        REQUIRE(flushed == LAST_STEP);
+        on_ranks(resume);
+    }
+}
+
 static void train_until_asked(struct rank *rank)
 {
     for (int64_t step = 1; !sf_stop_signal(rank->checkpointer); step++) {
@@ -243,5 +288,7 @@ TEST(one_ranks_request_stops_all_at_the_next_step)
 }
 
 MAIN(ENTRY(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_back),
+     ENTRY(ranks_find_the_frozen_chunks_that_others_stored_long_ago),
+     ENTRY(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way),
      ENTRY(images_outlast_the_ranks_and_are_flushed_as_one_snapshot),
      ENTRY(one_ranks_request_stops_all_at_the_next_step))

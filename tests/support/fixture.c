@@ -105,6 +105,7 @@ void model_free(struct model *model)
 
 static void fill_tensor(uint8_t *data, const struct model *model, size_t number, int64_t step)
 {
+    step = model->frozen && number == MODEL_TENSORS - 1 ? step > 0 : step;
     fill_random(data, (size_t)model->sizes[number], (uint64_t)step * MODEL_TENSORS + number);
 }
 

@@ -57,6 +57,7 @@ struct model {
     struct sf_tensor tensors[MODEL_TENSORS];
     int64_t sizes[MODEL_TENSORS];
     struct sf_state state;
+    bool frozen; /* the large tensor is the same at every step past 0 */
 };
 
 /* Three small tensors, an empty one, and one of `large_bytes`. */

@@ -214,6 +214,7 @@ static sf_status run_job(void)
     sf_volume_close(volume);
     struct sf_options options = SF_OPTIONS_DEFAULT;
     options.keep = history.keep;
+    options.compress = simulator_random(4) == 0 ? SF_COMPRESS_ON : SF_COMPRESS_OFF;
     sf_checkpointer *checkpointer;
     SF_TRY(sf_open(location, &options, &checkpointer));
     struct sf_error error = {0};
@@ -240,7 +241,7 @@ static sf_status prune(void)
         (status = sf_check_newest_has_copies(&catalog)) == SF_OK &&
         (status = sf_retention_plan(&catalog, &(struct sf_policy){.keep = history.keep},
                                     &removals)) == SF_OK)
-        status = sf_retention_apply(catalog.volume, &removals);
+        status = sf_retention_apply(&catalog, &removals);
     free(removals.entries);
     sf_catalog_close(&catalog);
     return status;
@@ -451,7 +452,9 @@ static const char *live(uint64_t seed, enum flush ignored, bool told)
         rawness = ignored >= FLUSH_RAW_HEADER;
     }
     history.keep = 1 + simulator_random(2);
-    model_init(&history.model, 1 + simulator_random(30000));
+    bool frozen = simulator_random(3) == 0;
+    model_init(&history.model, (frozen ? 25000 : 1) + simulator_random(30000));
+    history.model.frozen = frozen;
     for (size_t i = 0; i < history.members; i++) {
         history.raw[i] = rawness == 2 ? simulator_random(2) : rawness;
         install_drive(i);

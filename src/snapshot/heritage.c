@@ -1,0 +1,241 @@
+#include "snapshot/heritage.h"
+
+#include "base/log.h"
+#include "base/system.h"
+
+/* Or a chunk that rotted would stay in every second snapshot for as long as the job runs. */
+#define TRUST_SECONDS 86400.0
+
+void sf_heritage_free(struct sf_heritage *heritage)
+{
+    free(heritage->keys.all);
+    free(heritage->heirlooms);
+    *heritage = (struct sf_heritage){0};
+}
+
+/* ---- Before a snapshot ---- */
+
+static bool may_share(const struct sf_heritage *heritage, const struct sf_heirloom *heirloom,
+                      enum sf_age age)
+{
+    const uint8_t *segments = heirloom->segments;
+    if (segments[SF_NEWEST] == SF_NO_SEGMENT || segments[SF_OLDER] == SF_NO_SEGMENT)
+        return segments[age] != SF_NO_SEGMENT;
+    return sf_name_order(&heritage->ancestors[SF_NEWEST].segments[segments[SF_NEWEST]],
+                         &heritage->ancestors[SF_OLDER].segments[segments[SF_OLDER]]) != 0;
+}
+
+/* Zeroes the live bytes of the segments that are to be rewritten. */
+static void choose_segments(const struct sf_ancestor *ancestor, uint64_t *live, size_t most)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < ancestor->segment_count; i++) {
+        if (sf_is_mostly_dead(live[i], ancestor->segment_bytes[i]))
+            live[i] = 0;
+        count += live[i] > 0;
+    }
+    for (; count > most; count--) {
+        size_t least = 0;
+        for (size_t i = 0; i < ancestor->segment_count; i++)
+            if (live[least] == 0 || (live[i] > 0 && live[i] < live[least]))
+                least = i;
+        live[least] = 0;
+    }
+}
+
+static void mark_sources(const struct sf_heritage *heritage, struct sf_plan *plan,
+                         const struct sf_claim *claim, bool same_step, size_t most_segments)
+{
+    uint64_t live[SF_MAX_RANK_SEGMENTS] = {0};
+    for (size_t i = 0; i < plan->manifest.chunk_count; i++) {
+        if (claim->heirlooms[i] == SF_NO_PARTNER || plan->manifest.chunk_segments[i] != 0)
+            continue;
+        const struct sf_heirloom *heirloom = &heritage->heirlooms[claim->heirlooms[i]];
+        struct sf_source *source = &plan->sources[i];
+        source->settled = heirloom->settled;
+        source->offered_digest = heirloom->chunks[SF_NEWEST].digest;
+        source->offered =
+            (heirloom->settled || same_step) && may_share(heritage, heirloom, claim->age);
+        if (source->offered)
+            live[heirloom->segments[claim->age]] += heirloom->chunks[claim->age].stored_bytes;
+    }
+    choose_segments(&heritage->ancestors[claim->age], live, most_segments);
+    for (size_t i = 0; i < plan->manifest.chunk_count; i++) {
+        struct sf_source *source = &plan->sources[i];
+        source->offered = source->offered &&
+                          live[heritage->heirlooms[claim->heirlooms[i]].segments[claim->age]] > 0;
+        plan->offered_count += source->offered;
+    }
+}
+
+sf_status sf_heritage_offer(const struct sf_heritage *heritage, struct sf_plan *plan,
+                            const struct sf_terms *terms, struct sf_claim *claim)
+{
+    bool same_step = terms->step == heritage->ancestors[SF_NEWEST].id.step;
+    bool replaces = !heritage->shielded && (terms->keep == 1 || (terms->keep > 0 && same_step));
+    enum sf_age age = replaces ? SF_NEWEST : SF_OLDER;
+    double proven_at = heritage->ancestors[age].proven_at;
+    *claim = (struct sf_claim){
+        .age = age, .needs_proof = proven_at == 0 || sf_now_seconds() - proven_at > TRUST_SECONDS};
+    /* The GPU idles meanwhile, and in most runs all that matters changes at every step. */
+    if (!heritage->heirlooms || !(heritage->any_to_share || (same_step && replaces)))
+        return SF_OK;
+    struct sf_buffer_keys keys;
+    sf_status status = sf_buffer_keys_of(&plan->manifest, &keys);
+    if (status == SF_OK)
+        status = sf_pair_chunks(&keys, &heritage->keys, &claim->heirlooms);
+    free(keys.all);
+    SF_TRY(status);
+    mark_sources(heritage, plan, claim, same_step && replaces, terms->most_segments);
+    return SF_OK;
+}
+
+/* ---- After it ---- */
+
+static uint8_t number_in(const struct sf_ancestor *ancestor, const struct sf_name *name)
+{
+    for (size_t i = 0; i < ancestor->segment_count; i++)
+        if (sf_name_order(&ancestor->segments[i], name) == 0)
+            return (uint8_t)i;
+    return SF_NO_SEGMENT;
+}
+
+/* `earlier` is the newest snapshot's chunk at that place, or NULL; `kept` is the age that stays. */
+static struct sf_heirloom pass_down(const struct sf_chunk *chunk, uint8_t segment,
+                                    const struct sf_heirloom *earlier, enum sf_age kept)
+{
+    struct sf_heirloom heirloom = {.chunks = {*chunk}, .segments = {segment, SF_NO_SEGMENT}};
+    heirloom.settled = earlier && sf_digest_equal(earlier->chunks[SF_NEWEST].digest, chunk->digest);
+    if (heirloom.settled) {
+        heirloom.chunks[SF_OLDER] = earlier->chunks[kept];
+        heirloom.segments[SF_OLDER] = earlier->segments[kept];
+    }
+    return heirloom;
+}
+
+static enum sf_cause cause_of(const struct sf_heritage *next, const struct sf_heirloom *heirloom,
+                              const struct sf_heirloom *earlier, enum sf_age age)
+{
+    const struct sf_ancestor *newest = &next->ancestors[SF_NEWEST];
+    if (sf_id_order(newest->segments[heirloom->segments[SF_NEWEST]].id, newest->id) != 0)
+        return SF_UNCHANGED;
+    return !heirloom->settled                                             ? SF_CHANGED
+           : !earlier->settled || earlier->segments[age] == SF_NO_SEGMENT ? SF_SECOND_COPY
+                                                                          : SF_REWRITTEN;
+}
+
+static void fill_heirlooms(const struct sf_heritage *heritage, const struct sf_manifest *manifest,
+                           const uint32_t *partners, enum sf_age age, struct sf_heritage *next,
+                           uint64_t *bytes_by_cause)
+{
+    enum sf_age kept = age == SF_NEWEST ? SF_OLDER : SF_NEWEST;
+    bool same_step = next->ancestors[SF_NEWEST].id.step == heritage->ancestors[SF_NEWEST].id.step;
+    uint64_t settled_bytes = 0, all_bytes = 0;
+    size_t number = 0;
+    next->ancestors[SF_OLDER] = heritage->ancestors[kept];
+    for (size_t i = 0; i < manifest->buffer_count; i++) {
+        for (uint64_t at = 0; at < manifest->buffer_bytes[i]; at += SF_CHUNK_BYTES, number++) {
+            const struct sf_heirloom *earlier =
+                partners[number] == SF_NO_PARTNER ? NULL : &heritage->heirlooms[partners[number]];
+            uint8_t segment = number_in(&next->ancestors[SF_NEWEST],
+                                        &manifest->segments[manifest->chunk_segments[number]]);
+            struct sf_heirloom *heirloom = &next->heirlooms[number];
+            *heirloom = pass_down(&manifest->chunks[number], segment, earlier, kept);
+            if (segment == SF_NO_SEGMENT)
+                continue;
+            uint64_t size = sf_min(SF_CHUNK_BYTES, manifest->buffer_bytes[i] - at);
+            bytes_by_cause[cause_of(next, heirloom, earlier, age)] += size;
+            /* That a step is like itself says nothing of the next. */
+            if (same_step && age == SF_NEWEST && heirloom->settled)
+                heirloom->settled = earlier->settled;
+            settled_bytes += heirloom->settled ? size : 0;
+            all_bytes += size;
+        }
+    }
+    next->any_to_share = settled_bytes > all_bytes / SF_WORTH_SHARING;
+}
+
+sf_status sf_heritage_after(const struct sf_heritage *heritage, const struct sf_manifest *manifest,
+                            enum sf_age age, struct sf_heritage *next, uint64_t *bytes_by_cause)
+{
+    uint32_t *partners;
+    SF_TRY(sf_buffer_keys_of(manifest, &next->keys));
+    if (!(next->heirlooms = sf_allocate(manifest->chunk_count, sizeof *next->heirlooms)))
+        return sf_fail_memory();
+    SF_TRY(sf_pair_chunks(&next->keys, &heritage->keys, &partners));
+    fill_heirlooms(heritage, manifest, partners, age, next, bytes_by_cause);
+    free(partners);
+    return SF_OK;
+}
+
+/* ---- From the store ---- */
+
+static sf_status measure_segments(struct sf_volume *volume, const struct sf_manifest *manifest,
+                                  uint32_t rank, struct sf_ancestor *ancestor)
+{
+    for (size_t i = 0; i < manifest->segment_count; i++) {
+        const struct sf_name *name = &manifest->segments[i];
+        if (name->kind != SF_KIND_DATA || name->rank != rank ||
+            ancestor->segment_count == SF_MAX_RANK_SEGMENTS)
+            continue;
+        struct sf_segment *segment;
+        SF_TRY(volume->ops->open(volume, sf_name_format(name).text, &segment));
+        ancestor->segments[ancestor->segment_count] = *name;
+        ancestor->segment_bytes[ancestor->segment_count++] = segment->size;
+        sf_segment_close(segment);
+    }
+    return SF_OK;
+}
+
+static sf_status adopt(struct sf_heritage *heritage, struct sf_volume *volume,
+                       const struct sf_commit *commit, uint32_t rank)
+{
+    const struct sf_manifest_link *link = &commit->manifests[rank];
+    struct sf_heritage next = {.ancestors = {{.id = commit->id}}};
+    struct sf_manifest manifest;
+    uint64_t bytes_by_cause[SF_CAUSES] = {0};
+    size_t size;
+    sf_status status = sf_manifest_read(volume, &link->name, &link->digest, &manifest, &size);
+    if (status == SF_OK)
+        status = measure_segments(volume, &manifest, rank, next.ancestors);
+    if (status == SF_OK)
+        status = sf_heritage_after(heritage, &manifest, SF_OLDER, &next, bytes_by_cause);
+    sf_manifest_free(&manifest);
+    sf_heritage_free(heritage);
+    *heritage = next;
+    return status;
+}
+
+static sf_status inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
+                         const struct sf_commit *commit, uint32_t rank, uint64_t keep_every)
+{
+    const struct sf_commit *found[SF_AGES];
+    size_t count = 0;
+    for (size_t i = catalog->snapshot_count; i-- > 0 && count < SF_AGES;) {
+        struct sf_listed *listed = &catalog->snapshots[i];
+        if (sf_id_order(listed->id, commit->id) > 0 || sf_commit_abandons(commit, listed->id))
+            continue;
+        SF_TRY(sf_catalog_load(catalog, listed));
+        if (listed->status != SF_OK || rank >= listed->commit->manifest_count)
+            break;
+        found[count++] = listed->commit;
+    }
+    while (count-- > 0) {
+        SF_TRY(adopt(heritage, catalog->volume, found[count], rank));
+        heritage->shielded = sf_is_shielded(found[count]->id.step, found[count]->tag, keep_every);
+    }
+    return SF_OK;
+}
+
+void sf_heritage_inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
+                         const struct sf_commit *commit, uint32_t rank, uint64_t keep_every)
+{
+    sf_heritage_free(heritage);
+    sf_status status = commit ? inherit(heritage, catalog, commit, rank, keep_every) : SF_OK;
+    if (status != SF_OK)
+        sf_heritage_free(heritage);
+    /* A reader may be beside a job that prunes. */
+    if (status != SF_OK && status != SF_NOT_FOUND)
+        sf_warn("the next two snapshots in %s share nothing with earlier ones: %s",
+                catalog->volume->location, sf_error_message());
+}

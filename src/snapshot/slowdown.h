@@ -1,0 +1,25 @@
+/* What a snapshot's background work costs training, from the times of steps with and without it. */
+#ifndef SF_SNAPSHOT_SLOWDOWN_H
+#define SF_SNAPSHOT_SLOWDOWN_H
+
+#include "base/error.h"
+
+enum { SF_SLOWDOWNS_KEPT = 3 };
+
+/* Start zeroed. */
+struct sf_slowdown {
+    double mean, variance; /* of the recent steps with nothing under way */
+    uint64_t quiet_steps;
+    double excess_seconds; /* of the steps beside the snapshot under way */
+    uint64_t busy_steps;
+    double latest[SF_SLOWDOWNS_KEPT];
+    uint64_t snapshots;
+};
+
+/* `seconds` leaves out the time spent in the library. */
+void sf_slowdown_note_step(struct sf_slowdown *slowdown, double seconds, bool busy);
+
+/* The median of the last three snapshots, so that one evaluation beside a save does not count. */
+double sf_slowdown_seconds(const struct sf_slowdown *slowdown);
+
+#endif

@@ -1,0 +1,10 @@
+/* Chunks that another rank stores. Only its manifest can say where, since it alone knew. */
+#ifndef SF_STORE_PEERS_H
+#define SF_STORE_PEERS_H
+
+#include "store/manifest.h"
+
+/* Reads the manifests that this one points to, and leaves it pointing into data alone. */
+sf_status sf_resolve_peers(struct sf_volume *volume, struct sf_manifest *manifest);
+
+#endif

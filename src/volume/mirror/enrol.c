@@ -68,15 +68,32 @@ static sf_status give_label(struct sf_member *member, const struct sf_label *lab
     return overtaken ? SF_OK : sf_error_raise(&error);
 }
 
+/* Whoever labelled a newcomer may have failed before that was durable. Any removal syncs. */
+static sf_status make_sure_of_labels(struct sf_group *group, const struct sf_label *label)
+{
+    for (struct sf_member *at = group->members; at < group->members + group->count; at++) {
+        sf_lock(&group->monitor);
+        struct sf_volume *volume =
+            is_present(group, at) && at->generation == label->generation ? at->volume : NULL;
+        sf_unlock(&group->monitor);
+        if (volume)
+            SF_TRY(volume->ops->remove(volume, sf_label_name(label->generation).text, false));
+    }
+    return SF_OK;
+}
+
 /* In the order of the seats, so that if any member is past generation 0, the first is. */
 static sf_status spread(struct sf_group *group, const struct sf_label *label)
 {
+    size_t given = 0;
     for (const struct sf_seat *seat = label->seats; seat < label->seats + label->count; seat++) {
         for (struct sf_member *at = group->members; at < group->members + group->count; at++) {
             sf_lock(&group->monitor);
             bool lacks = is_present(group, at) && at->id == seat->id &&
                          (at->damaged_label || at->generation < label->generation);
             sf_unlock(&group->monitor);
+            if (lacks && given++ == 0)
+                SF_TRY(make_sure_of_labels(group, label));
             if (lacks)
                 SF_TRY(give_label(at, label, seat->id));
         }

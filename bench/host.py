@@ -1,5 +1,6 @@
 """Saving host tensors: one large state beside dd, and very many small tensors beside torch.save."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -15,12 +16,18 @@ SMALL_TENSORS = 50_000
 
 
 def _take_turns(
-    directory: Path, rounds: int, ways: dict[str, Callable[[Path], Any]]
+    directory: Path,
+    rounds: int,
+    ways: dict[str, Callable[[Path], Any]],
+    state: dict[str, torch.Tensor],
 ) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in ways}
     target = directory / "host"
     for _ in range(rounds):
         for name, way in ways.items():
+            # What has not changed would not be written again.
+            for tensor in state.values():
+                tensor += 1
             target.mkdir()
             os.sync()
             start = time.perf_counter()
@@ -42,6 +49,7 @@ def _torch_save(state: Any, target: Path) -> None:
 def measure_host(directory: Path, rounds: int) -> dict[str, list[float]]:
     large = {f"layer{n}": torch.randn(2**22) for n in range(64)}
     small = {f"layer{n}": torch.randn(16) for n in range(SMALL_TENSORS)}
+    steps = itertools.count(1)
     with stillframe.Checkpointer(directory / "warm", large, keep=1) as warm:
         warm.save(0).wait()
         times = _take_turns(
@@ -50,8 +58,9 @@ def measure_host(directory: Path, rounds: int) -> dict[str, list[float]]:
             {
                 "1 GiB: dd oflag=direct conv=fsync": _dd,
                 "1 GiB: stillframe.save": lambda target: stillframe.save(large, target),
-                "1 GiB: Checkpointer.save().wait(), warm": lambda _: warm.save(0).wait(),
+                "1 GiB: Checkpointer.save().wait(), warm": lambda _: warm.save(next(steps)).wait(),
             },
+            large,
         )
     shutil.rmtree(directory / "warm")
     return times | _take_turns(
@@ -61,4 +70,5 @@ def measure_host(directory: Path, rounds: int) -> dict[str, list[float]]:
             f"{SMALL_TENSORS:,} tensors: torch.save, no fsync": lambda to: _torch_save(small, to),
             f"{SMALL_TENSORS:,} tensors: stillframe.save": lambda to: stillframe.save(small, to),
         },
+        small,
     )

@@ -98,6 +98,7 @@ def test_memory_and_descriptors_are_flat_over_1000_saves(location):
 state = {f"t{n}": np.ones(1000) for n in range(50)}
 with stillframe.Checkpointer(sys.argv[1], state, every=1) as ckpt:
     for step in range(1, 1101):
+        state["t0"] += 1
         ckpt.step(step, {"loss": step / 3})
         if step in (100, 1100):
             ckpt.wait()
@@ -105,7 +106,8 @@ with stillframe.Checkpointer(sys.argv[1], state, every=1) as ckpt:
 """
     before, files_before, after, files = map(int, run_python(USAGE + code, location).stdout.split())
     assert after - before < 2**20 and files == files_before
-    assert len(list(location.iterdir())) == 3 * 3 + 2
+    # Three snapshots, two markers, and two copies of what never changed.
+    assert len(list(location.iterdir())) == 3 * 3 + 2 + 2
 
 
 def test_staging_costs_what_it_says_and_is_given_back(location):

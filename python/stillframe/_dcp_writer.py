@@ -6,7 +6,11 @@ So async_save()'s thread gets only a receipt to save, and waits for the snapshot
 
 import inspect
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +24,7 @@ from torch.futures import Future
 from . import _arguments, _dcp_tree, _frameworks, _native
 from ._checkpointer import Checkpointer
 from ._encode import Encoder
-from ._errors import DamagedError, UsageError, unstorable, warn
+from ._errors import DamagedError, Error, UsageError, unstorable, warn
 from ._functions import snapshots
 from ._native import check, lib
 from ._pending import Pending
@@ -30,6 +34,7 @@ from ._table import TRAINED
 from ._torch_shards import is_dtensor
 
 _FIXED: dict[str, Any] = {"every": 1, "fresh": False, "preemption": False, "check_finite": False}
+_LOOK_SECONDS = 0.01
 _PLANNING = ("create_local_plan", "resolve_data", "lookup_object", "transform_object")
 
 
@@ -62,14 +67,30 @@ class _Run(Checkpointer):
         return step >= self._taken_step and self._facts == _facts(options)
 
     def save_tree(self, tree: dict[str, Any], step: int, tag: str | None) -> Pending:
-        # Another thread may be waiting for the one before, and must be told of that one's fate.
-        while self._pending and self._pending._unsettled:
-            self._settle(_native.UNTIL_DURABLE)
-        self._state = tree
+        with self._turn_lock:
+            # A failure of the one before belongs to its future. Raised here, it might be so on
+            # some ranks only.
+            if self._pending:
+                with suppress(Error):
+                    self._pending.wait()
+            self._state = tree
+            try:
+                return self.save(step, tag=tag)
+            finally:
+                self._state = {}
+
+    def await_in_background(self, pending: Pending) -> None:
+        """Holds no lock while it waits, so the training thread is never kept out."""
         try:
-            return self.save(step, tag=tag)
-        finally:
-            self._state = {}
+            while pending._unsettled:
+                time.sleep(_LOOK_SECONDS)
+                with self._turn_lock:
+                    if pending._unsettled:
+                        self._settle(_native.UNTIL_DURABLE, 0)
+            pending.wait()
+        except Error as error:
+            warn(str(error))  # nobody may ever ask the future
+            raise
 
     def _describe(self, encoder: Encoder) -> _native.State:
         # DCP does not tell parameters from the rest, so any tensor may be the same on all ranks.
@@ -91,8 +112,8 @@ def _ranks() -> int:
 
 
 class _Receipt:
-    def __init__(self, pending: Pending) -> None:
-        self.pending = pending
+    def __init__(self, wait: Callable[[], None]) -> None:
+        self.wait = wait
 
     def __reduce__(self) -> Any:
         raise UsageError(
@@ -146,9 +167,8 @@ class Writer(StorageWriter, AsyncStager):
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         planner = DefaultSavePlanner(flatten_sharded_tensors=False)
         planner.set_up_planner(state_dict)
-        receipt = _Receipt(self._save(planner))
-        self._staged = True
-        return {"stillframe": receipt}
+        pending, self._staged = self._save(planner), True
+        return {"stillframe": _Receipt(partial(_runs[self._location].await_in_background, pending))}
 
     def close(self) -> None:
         """Waits for the location's last save, and frees its staging memory. Exit does so too."""
@@ -179,7 +199,7 @@ class Writer(StorageWriter, AsyncStager):
             self._staged = False
             _check_planner(planner, (*_PLANNING, "set_up_planner"))
             if isinstance(receipt, _Receipt):
-                receipt.pending.wait()
+                receipt.wait()
                 return done([])
         _check_planner(planner, _PLANNING)
         self._check_callers(plan.storage_data)

@@ -94,7 +94,7 @@ class DataPosition:
         }
         if in_epoch and self._stateful:
             # Lightning reads one batch ahead in a loader that has no length.
-            position["ahead"] = getattr(self._loop._data_fetcher, "batches", [])
+            position["ahead"] = self._loop._data_fetcher.batches
         elif in_epoch:
             position["start"] = self._start
         return position
@@ -134,7 +134,7 @@ class DataPosition:
     def set_in_epoch(self, position: dict[str, Any], states: list[Any]) -> None:
         """Once the samplers know the epoch."""
         fetcher = self._loop._data_fetcher
-        require(fetcher, "fetched")
+        require(fetcher, "fetched", "batches")
         if self._stateful:
             self._load(states, position["ahead"])
         else:
@@ -175,10 +175,8 @@ class DataPosition:
         self._start = start | {"iter": self._set_draws(start["iter"])}
         iter(fetcher)
         self._start["fetch"] = self._set_draws(start["fetch"])
-        # A training_step() that takes `dataloader_iter` reads from a wrapper.
-        batches = getattr(fetcher, "iterator_wrapper", fetcher)
         for done in range(count):
-            if next(batches, None) is None:
+            if next(fetcher, None) is None:
                 raise MismatchError(
                     f"the training loader ended after {done} batches, and the snapshot had read "
                     f"{count}. Build it as it was, or use a new location"

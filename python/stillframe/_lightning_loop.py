@@ -11,13 +11,16 @@ from typing import Any
 import torch
 
 from . import _frameworks, _random
-from ._errors import warn
+from ._encode import parameter_ids
+from ._errors import UsageError, warn
 from ._lightning_checkpoint import OURS
 from ._lightning_data import DataPosition
 from ._lightning_internals import Patches, is_a
 from ._torch_shards import is_dtensor
 
 Method = Callable[..., None]
+# They set themselves up as an epoch starts, and come to no harm if it starts twice.
+_EPOCH_WATCHERS = ("ProgressBar", "GradientAccumulationScheduler", "StochasticWeightAveraging")
 _SUMS = ("value", "cumulated_batch_size")
 
 
@@ -32,9 +35,10 @@ class FitLoop:
         self._saved: dict[str, Any] | None = None  # until the loop is back in its place
         self._sums: dict[str, Any] = {}  # of the metrics that have yet to be logged again
         self._gradient_order: Any = None
-        self._step = 0
         self.in_epoch = self.is_last = False
-        self.stepped = True  # whether the latest batch ended on an optimizer step
+        # The optimizers that have stepped in this batch, and in the one that ended last
+        self._stepping: list[Any] = []
+        self.stepped: list[Any] = []
 
         def wrap(owner: Any, name: str, wrapper: Method) -> None:
             # Lightning's tuners run the loop too, with the callbacks put aside.
@@ -61,10 +65,16 @@ class FitLoop:
         method()
         self._data.note_new_loaders()
 
+    def note_step(self, optimizer: Any) -> None:
+        self._stepping.append(optimizer)
+
     def _end_batch(self, method: Method, fetcher: Any) -> None:
         method(fetcher)
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        self.stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        self.stepped, self._stepping = self._stepping, []
+        # An optimizer_step() of the module's own may pass the hook by.
+        if trainer.lightning_module.automatic_optimization and not loop._should_accumulate():
+            self.stepped = trainer.optimizers
         self.in_epoch = not loop._num_ready_batches_reached()
         if self.in_epoch:
             self.is_last = loop.done
@@ -73,6 +83,11 @@ class FitLoop:
     def _end_epoch(self, method: Method) -> None:
         method()
         trainer = self._trainer
+        if not trainer.global_step and trainer.is_global_zero:
+            warn(
+                "an epoch has ended with global_step at 0, so there was no step to snapshot. Step "
+                "the optimizers that self.optimizers() returns"
+            )
         # An epoch that was cut short is saved as unfinished, so that a longer run finishes it.
         if not (self.in_epoch and self.is_last):
             self.in_epoch = False
@@ -90,13 +105,18 @@ class FitLoop:
             for key, metric in trainer.fit_loop.epoch_loop._results.items()
             if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
         }
-        parameters = () if self.stepped else trainer.lightning_module.named_parameters()
+        # Gradients that are still being added up
+        waiting = [optimizer for optimizer in trainer.optimizers if optimizer not in self.stepped]
+        unused = {which for o in waiting for group in parameter_ids(o) for which in group}
+        parameters = trainer.lightning_module.named_parameters() if unused else ()
         return {
             "in_epoch": self.in_epoch,
             "data": self._data.get(self.in_epoch),
             "metrics": dict(trainer.callback_metrics),
             "sums": sums if self.in_epoch else {},
-            "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
+            "gradients": {
+                name: p.grad for name, p in parameters if id(p) in unused and p.grad is not None
+            },
             "gradient_order": self._gradient_order and self._gradient_order.get(),
         }
 
@@ -106,12 +126,17 @@ class FitLoop:
         """Just after the restore, while the random state is the snapshot's."""
         if saved := checkpoint.pop(OURS, None):
             states = checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
-            self._saved = saved | {"random": _random.state(), "loaders": states}
+            step = checkpoint["global_step"]
+            self._saved = saved | {"random": _random.state(), "loaders": states, "step": step}
 
     def _start(self, method: Method) -> None:
         method()
         trainer, saved = self._trainer, self._saved
-        self._step = trainer.global_step
+        if saved and trainer.global_step != saved["step"]:
+            raise UsageError(
+                f"step {saved['step']} was loaded, and the trainer is at {trainer.global_step}. "
+                "LearningRateFinder and BatchSizeFinder undo a resume, so leave them out of it"
+            )
         if trainer.world_size > 2:
             orders = _frameworks.named("torch_ddp").orders_for({"": trainer.lightning_module})
             self._gradient_order = orders.get("")
@@ -141,9 +166,8 @@ class FitLoop:
         if not saved:
             self._data.start_epoch(lambda: method(fetcher))
             return
-        # These keep nothing in a checkpoint, and expect to see each epoch start.
         for callback in trainer.callbacks:
-            if is_a(callback, "ProgressBar", "GradientAccumulationScheduler"):
+            if is_a(callback, *_EPOCH_WATCHERS):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
         if saved["fits"]:
             self._data.set_in_epoch(saved["data"], saved["loaders"])

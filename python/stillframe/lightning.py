@@ -85,6 +85,12 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             return
         check_version(trainer)
         _check_strategy(trainer.strategy)
+        takes = inspect.signature(pl_module.training_step).parameters
+        if stage == "fit" and "dataloader_iter" in takes:
+            raise UsageError(
+                "training_step() takes dataloader_iter, which hides the position in the data. "
+                "Have it take the batch"
+            )
         loaded = False
 
         def resume_start(method: Callable[..., None], path: Any = None, **options: Any) -> None:
@@ -111,6 +117,10 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         wanted = self._checkpointer and self._options.get("preemption", True)
         if wanted and before is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._loop:
+            self._loop.note_step(optimizer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._loop and not trainer.sanity_checking:
@@ -144,7 +154,6 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         )
         checkpoint = checkpointer.load(step, tag, may_go_on=fitting and path is None)
         if fitting:
-            self._options = self._options | {"fresh": False}
             self._loop = FitLoop(
                 trainer,
                 self._patches,
@@ -213,6 +222,8 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 checkpointer.__exit__(failure)
             finally:
                 self._stats = checkpointer.stats()
+                if self._stats["committed"]:
+                    self._options = self._options | {"fresh": False}
 
 
 def _check_strategy(strategy: Any) -> None:

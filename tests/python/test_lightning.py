@@ -160,18 +160,30 @@ class Model(L.LightningModule):
 
 
 class Manual(Model):
-    """Two optimizers, which step at every second batch, and so not at an epoch's last."""
+    """Two optimizers, of which one steps at every second batch, and one at every fourth."""
 
     automatic_optimization = False
 
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch))
-        for optimizer in self.optimizers() if batch_idx % 2 else ():
-            optimizer.step()
-            optimizer.zero_grad()
+        for optimizer, period in zip(self.optimizers(), (2, 4), strict=True):
+            if (batch_idx + 1) % period == 0:
+                optimizer.step()
+                optimizer.zero_grad()
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters()) for part in (self.net[0], self.net[1:])]
+
+
+class Bare(Model):
+    """It has one scheduler, and steps behind Lightning's back."""
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer.optimizer.step(optimizer_closure)
+
+    def configure_optimizers(self):
+        optimizers, schedulers = super().configure_optimizers()
+        return optimizers, schedulers[1:2]
 
 
 class Sharded(Model):
@@ -236,6 +248,10 @@ CASES = {
     "a gradient scaler": {"plugins": scaled},
     "manual optimization": {"model": Manual, "accumulate_grad_batches": 1},
     "weight averaging": {"others": lambda: [callbacks.WeightAveraging()]},
+    "stochastic weight averaging": {
+        "others": lambda: [callbacks.StochasticWeightAveraging(0.01, 2)],
+        "model": Bare,
+    },
     "early stopping": {"others": lambda: [callbacks.EarlyStopping("val", 9, patience=1)]},
     "changing accumulation": {
         "others": lambda: [callbacks.GradientAccumulationScheduler({0: 3, 1: 2})],
@@ -272,7 +288,7 @@ def test_a_run_resumed_from_any_step_does_what_one_without_stillframe_does(locat
         found, later = fit(saving(), seed=step, path=f"step={step}", **CASES[case])
         assert later == events[len(events) - len(later) :], step
         # A run that is over calls no hook, and these change the model after their last batch.
-        over = step == steps[-1] and case in ("weight averaging", "max_steps", "a stream")
+        over = step == steps[-1] and case.endswith(("averaging", "max_steps", "a stream"))
         assert found == ending or over, step
         assert all(event[0] >= step for event in later)
 
@@ -437,6 +453,9 @@ def test_what_cannot_work_is_refused_with_the_remedy(location, monkeypatch):
         trainer = trainer_with()
         trainer._accelerator_connector.strategy = strategies.FSDPStrategy()
         Checkpoint(location).setup(trainer, Model(), "fit")
+    with refused("Have it take the batch"):
+        (model := Model()).training_step = lambda dataloader_iter: None
+        trainer_with(Checkpoint(location)).fit(model)
     with refused("monitor is 'vall', which has not been logged.* val"):
         fit(Checkpoint(location, monitor="vall"))
     stillframe.save({"model": ROWS}, "other")
@@ -447,15 +466,19 @@ def test_what_cannot_work_is_refused_with_the_remedy(location, monkeypatch):
         fit(Checkpoint(location))
 
 
-def test_a_fast_dev_run_and_the_tuner_save_nothing(location):
+def test_a_fast_dev_run_and_the_tuner_leave_the_run_alone(location):
     trainer_with(Checkpoint(location), fast_dev_run=True).fit(Model())
     assert not location.exists()
-    model = Model()
-    model.lr = 0.1
-    L.pytorch.tuner.Tuner(trainer_with(Checkpoint(location, every=1))).lr_find(
-        model, num_training=3, update_attr=False
-    )
-    assert steps_in(location) == []
+    fit(Checkpoint(location, every=9), max_epochs=1)
+    finder = callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
+    with pytest.raises(stillframe.UsageError, match=r"LearningRateFinder .* undo a resume"):
+        fit(Checkpoint(location), finder)
+
+    trainer, model = trainer_with(Checkpoint(location, every=1, fresh=True), max_epochs=1), Model()
+    L.pytorch.tuner.Tuner(trainer).lr_find(model, num_training=3, update_attr=False)
+    assert steps_in(location) == [3]
+    trainer.fit(model)
+    assert steps_in(location) == [3, 1, 2, 3]
 
 
 # ---- Processes that are killed ----

@@ -1,6 +1,7 @@
 """Stores that earlier builds wrote. Never regenerate one: add a folder for each new format."""
 
 import collections
+import itertools
 import random
 import shutil
 
@@ -50,3 +51,13 @@ def test_a_golden_store_of_two_ranks_loads_whole(location):
         assert found["sharded"].tolist() == torch.arange(15.0).reshape(5, 3).tolist()
         assert [weight.sum().item() for weight in found["replicas"]] == [1024, 2048]
         assert found["own"].item() == rank
+
+
+def test_a_golden_store_that_shares_and_compresses_its_chunks(location):
+    shutil.copytree(ROOT / "tests/golden/1-shared", location)
+    stillframe_command("verify", location)
+    for step, rank in itertools.product((2, 3), (0, 1)):
+        found = stillframe.load(location, step, rank=rank)
+        assert found["own"].tolist() == 4 * [10 * step + rank]
+        for name, factor in zip("abcd", (1, 3, 5, 7), strict=True):
+            assert_same(found["model"][name], (torch.arange(16384) * factor % 251 + 256).float())

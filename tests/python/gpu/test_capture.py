@@ -287,3 +287,17 @@ def test_forked_loader_workers_carry_on_beside_a_snapshot(location):
         )
         assert [int(batch) for batch in loader] == list(range(8))
     assert_same(stillframe.load(location), copy_of(job.state))
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("limits", [{}, {"spare_bytes": 0, "staging_bytes": 32 * MIB}], ids=str)
+def test_frozen_layers_are_stored_twice_and_no_more(location, compress, limits):
+    job = Job(width=1024, device="cuda")
+    job.state["frozen"] = torch.nn.Linear(WIDE, 2 * WIDE, device="cuda")
+    stats = train_and_compare(location, job, steps=5, compress=compress, **limits)
+    assert stats["dropped"] == 0
+    assert stats["unchanged_bytes"] >= 4 * job.state["frozen"].weight.nbytes
+    expected = copy_of(job.state)
+    job.state["frozen"].reset_parameters()
+    assert stillframe.Checkpointer(location, job.state).restore() == 6
+    assert_same(copy_of(job.state), expected)

@@ -15,17 +15,19 @@ from .codec import Timing, measure_codec
 from .drives import measure_members, measure_raw
 from .host import measure_host
 from .lightning import measure_lightning
+from .lora import KEEP, Sizes, measure_lora
 from .recovery import measure_recovery
 from .resume import kill_and_resume
-from .savers import Stillframe, StillframeServer
+from .savers import Stillframe, StillframeCompressed, StillframeServer
+from .schedule import Phase, measure_schedule
 from .server import measure_clients
 from .trainer import measure_trainer
 from .training import Row, measure_peers, measure_stillframe
 from .workload import Workload
 
+SAVERS = {"stillframe": Stillframe, "compressed": StillframeCompressed, "server": StillframeServer}
 PARTS = (
-    "stillframe",
-    "server",
+    *SAVERS,
     "peers",
     "host",
     "clients",
@@ -34,6 +36,8 @@ PARTS = (
     "trainer",
     "lightning",
     "codec",
+    "lora",
+    "schedule",
     "resume",
 )
 
@@ -104,6 +108,28 @@ def _print_codec(timings: Iterable[Timing]) -> list[Timing]:
     return printed
 
 
+def _print_lora(sizes: Sizes) -> None:
+    ratios = [added / changed for added, changed in zip(sizes.added, sizes.changed, strict=True)]
+    besides = sizes.retained - sum(sizes.changed[-KEEP:])
+    print(f"\n| LoRA, with {sizes.frozen / 1e6:.0f} MB frozen | |\n|---|---|")
+    print(f"| Changed by a step, MB | {_cell(sizes.changed, 1e-6, 2)} |")
+    print(f"| Added by each snapshot past the second, x that | {_cell(ratios, 1, 3)} |")
+    print(f"| {KEEP} snapshots less their changes, x the frozen | {besides / sizes.frozen:.3f} |")
+    print(f"| Durable after, s: the first two | {_cell(sizes.seconds[:2], 1, 3)} |")
+    print(f"| The rest | {_cell(sizes.seconds[2:], 1, 3)} |", flush=True)
+
+
+def _print_phases(phases: list[Phase]) -> None:
+    print("\n| The link | Snapshots | Interval, s | In step(), % | Lost, % | Longest call, ms |")
+    print("|---|---|---|---|---|---|")
+    for it in phases:
+        print(
+            f"| {it.name} | {it.snapshots} | {it.interval:.1f} ({it.reason}) "
+            f"| {it.in_calls * 100:.2f} | {it.lost * 100:.2f} | {it.longest_call * 1000:.0f} |"
+        )
+    print(f"Training waited for the store for {sum(it.stalled_seconds for it in phases):.2f} s.")
+
+
 def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[str, Any]:
     workload = Workload()
     for _ in range(12):
@@ -112,7 +138,7 @@ def _measure_training(directory: Path, parts: list[str], rounds: int) -> dict[st
     print(f"{workload.name}: {size_bytes / 1e9:.2f} GB in {len(workload.tensors()):,} tensors")
     print("\n| | Lost per save, ms | Durable after, s | Cold restore, s |\n|---|---|---|---|")
     ours = {}
-    for part, kind in (("stillframe", Stillframe), ("server", StillframeServer)):
+    for part, kind in SAVERS.items():
         if part in parts:
             ours[part] = measure_stillframe(workload, kind, directory, rounds)
             _print_rows(ours[part]["rows"])
@@ -140,7 +166,7 @@ def main() -> None:
     samples: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.directory) as name:
         directory = Path(name)
-        if {"stillframe", "server", "peers"} & set(options.parts):
+        if {*SAVERS, "peers"} & set(options.parts):
             samples |= _measure_training(directory, options.parts, options.rounds)
         if "host" in options.parts:
             samples["host"] = measure_host(directory, min(options.rounds, 5))
@@ -174,6 +200,14 @@ def main() -> None:
             samples["lightning"] = _print_rows(measure_lightning(directory, options.rounds))
         if "codec" in options.parts:
             samples["codec"] = _print_codec(measure_codec(directory, min(options.rounds, 5)))
+        if "lora" in options.parts:
+            samples["lora"] = measure_lora(directory)
+            _print_lora(samples["lora"])
+        if "schedule" in options.parts and os.geteuid() != 0:
+            print("\nThe part `schedule` is left out: it needs root, for its link.")
+        elif "schedule" in options.parts:
+            samples["schedule"] = measure_schedule(directory, options.directory / "schedule.png")
+            _print_phases(samples["schedule"])
         if options.json:
             options.json.write_text(json.dumps(samples, default=dataclasses.asdict, indent=1))
         if "resume" in options.parts:

@@ -2,17 +2,15 @@
 
 import contextlib
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy
 import stillframe
 
+from .links import link, namespace, run
 from .progress import note
 from .server import COMMAND, Server, make_keys
 
@@ -25,27 +23,23 @@ STATE_MIB = 384
 MIRRORS = {"1 server": (1, 1), "4 servers": (4, 1), "4 servers, 2 copies": (4, 2)}
 
 
-def _run(*words: str | Path) -> str:
-    return subprocess.check_output(words, text=True)
-
-
 def _fio(device: str, setting: tuple[int, str]) -> Rates:
     def rate(way: str) -> float:
         job = [f"--filename={device}", f"--rw={way}", f"--size={RAW_MIB}M", "--end_fsync=1"]
         how = ["--ioengine=io_uring", "--direct=1", f"--iodepth={setting[0]}", f"--bs={setting[1]}"]
         # Huge pages, as stillframe's buffers are.
         fio = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "fio", "--name=bench"]
-        report = json.loads(_run(*fio, "--output-format=json", *job, *how))
+        report = json.loads(run(*fio, "--output-format=json", *job, *how))
         return report["jobs"][0][way]["bw_bytes"]
 
-    _run("blkdiscard", "--force", device)
+    run("blkdiscard", "--force", device)
     return rate("write"), rate("read")
 
 
 def _raw_volume(device: str) -> Rates:
-    _run("blkdiscard", "--force", device)
-    _run(*COMMAND, "format", device)
-    (row,) = json.loads(_run(*COMMAND, "bench", "--json", "--size", f"{RAW_MIB}M", device))
+    run("blkdiscard", "--force", device)
+    run(*COMMAND, "format", device)
+    (row,) = json.loads(run(*COMMAND, "bench", "--json", "--size", f"{RAW_MIB}M", device))
     return row["save_bytes_per_second"], row["restore_bytes_per_second"]
 
 
@@ -54,7 +48,7 @@ def measure_raw(directory: Path, rounds: int) -> dict[str, list[Rates]]:
     image = directory / "image"
     with image.open("wb") as file:
         file.truncate((RAW_MIB + 256) * 2**20)
-    device = _run("losetup", "--find", "--show", "--direct-io=on", image).strip()
+    device = run("losetup", "--find", "--show", "--direct-io=on", image).strip()
     results: dict[str, list[Rates]] = {}
     try:
         for _ in range(rounds):
@@ -64,37 +58,15 @@ def measure_raw(directory: Path, rounds: int) -> dict[str, list[Rates]]:
                 results.setdefault(name, []).append(_fio(device, setting))
             note("measured a round on the block device")
     finally:
-        _run("losetup", "--detach", device)
+        run("losetup", "--detach", device)
         image.unlink()
     return results
-
-
-@contextlib.contextmanager
-def _namespace(name: str) -> Iterator[str]:
-    name = f"stillframe-{os.getpid()}-{name}"
-    _run("ip", "netns", "add", name)
-    try:
-        yield name
-    finally:
-        _run("ip", "netns", "delete", name)
-
-
-def _link(client: str, server: str, number: int) -> str:
-    """Returns the server's address."""
-    name = f"link{number}"
-    _run("ip", "-n", client, "link", "add", name, "type", "veth", "peer", name, "netns", server)
-    for end, namespace in enumerate((client, server), 1):
-        _run("ip", "-n", namespace, "address", "add", f"10.0.{number}.{end}/24", "dev", name)
-        _run("ip", "-n", namespace, "link", "set", name, "up")
-        limit = ["tbf", "rate", LINK_RATE, "burst", "256k", "latency", "50ms"]
-        _run("tc", "-n", namespace, "qdisc", "add", "dev", name, "root", *limit)
-    return f"10.0.{number}.2"
 
 
 def _raw_image(path: Path) -> Path:
     with path.open("wb") as file:
         file.truncate((STATE_MIB + 64) * 2**20)
-    _run(*COMMAND, "format", path)
+    run(*COMMAND, "format", path)
     return path
 
 
@@ -116,24 +88,24 @@ def measure_members(directory: Path, rounds: int) -> dict[str, list[Rates]]:
 def _measure_servers(drives: list[Path], keys: Path, rounds: int) -> dict[str, list[Rates]]:
     results: dict[str, list[Rates]] = {}
     with contextlib.ExitStack() as stack:
-        client, addresses = stack.enter_context(_namespace("client")), []
+        client, addresses = stack.enter_context(namespace("client")), []
         for number, drive in enumerate(drives):
-            namespace = stack.enter_context(_namespace(str(number)))
+            inside = stack.enter_context(namespace(str(number)))
             server = Server(
                 drive,
-                *("--keys", keys, "--host", namespace, "--pool", "128M"),
-                host=_link(client, namespace, number),
-                prefix=("ip", "netns", "exec", namespace),
+                *("--keys", keys, "--host", inside, "--pool", "128M"),
+                host=link(client, inside, number, LINK_RATE),
+                prefix=("ip", "netns", "exec", inside),
             )
             stack.callback(server.close)
             addresses.append(server.address)
-        inside = ["ip", "netns", "exec", client, "env", f"STILLFRAME_KEY_FILE={keys}"]
-        for run, (name, (count, copies)) in enumerate([*MIRRORS.items()] * rounds):
-            location = f"sf://{','.join(addresses[:count])}/{run}"
+        as_client = ["ip", "netns", "exec", client, "env", f"STILLFRAME_KEY_FILE={keys}"]
+        for turn, (name, (count, copies)) in enumerate([*MIRRORS.items()] * rounds):
+            location = f"sf://{','.join(addresses[:count])}/{turn}"
             script = [sys.executable, "-m", __name__, location, str(copies)]
-            rates = _run(*inside, "STILLFRAME_TRANSPORT=tcp", *script)
+            rates = run(*as_client, "STILLFRAME_TRANSPORT=tcp", *script)
             results.setdefault(name, []).append(tuple(json.loads(rates)))
-            _run(*inside, "STILLFRAME_TRANSPORT=tcp", *COMMAND, "prune", "--all", location)
+            run(*as_client, "STILLFRAME_TRANSPORT=tcp", *COMMAND, "prune", "--all", location)
             note(f"measured {name}")
     return results
 

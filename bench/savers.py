@@ -66,9 +66,12 @@ class Stillframe(Saver):
     name = "stillframe"
     checkpointer: stillframe.Checkpointer | None = None
     step = 0
+    compress = False
 
     def open(self) -> stillframe.Checkpointer:
-        return stillframe.Checkpointer(self.location(), self.workload.state, every=1, keep=1)
+        return stillframe.Checkpointer(
+            self.location(), self.workload.state, every=1, keep=1, compress=self.compress
+        )
 
     def location(self) -> Path | str:
         return self.directory
@@ -100,6 +103,11 @@ class Stillframe(Saver):
     def close(self) -> None:
         self.stop()
         super().close()
+
+
+class StillframeCompressed(Stillframe):
+    name = "stillframe, compressed"
+    compress = True
 
 
 class StillframeServer(Stillframe):

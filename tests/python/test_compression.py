@@ -41,7 +41,8 @@ def test_every_bit_comes_back_from_every_kind_of_store(anywhere, tmp_path):
     (row,) = stillframe.snapshots(anywhere)
     assert ckpt.stats()["compressed"] and row.stored_bytes < 0.6 * row.bytes
     live = {name: torch.zeros_like(value) for name, value in state.items()}
-    Checkpointer(anywhere, live).restore()
+    with Checkpointer(anywhere, live) as ckpt:
+        ckpt.restore()
     assert_same(live, state)
     stillframe_command("verify", anywhere)
     stillframe_command("cp", anywhere, tmp_path / "copy")

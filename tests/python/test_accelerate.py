@@ -25,8 +25,8 @@ from finetuning import (
     samples,
 )
 from helpers import LONG, steps_in
-from stillframe import _torch_objects
 from stillframe.accelerate import Checkpointer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 
@@ -160,15 +160,15 @@ def test_sigterm_saves_and_exits(location):
     assert job.run() == ([6, 7, 8, 9], job.run(attached=False)[1])
 
 
-def test_parameters_are_left_to_a_fence_that_every_real_optimizer_step_runs(location):
+def test_the_stored_optimizer_is_the_one_that_runs_the_fence_at_each_real_step(location):
     def job():
-        fences, stable = [], []
-        _torch_objects.before_optimizer_steps(lambda: fences.append(loop.steps + 1))
-        loop.train(after_epoch=lambda ckpt: stable.append(ckpt._has_optimizer))
-        return fences, stable
+        hooked, stored = {}, []
+        register_optimizer_step_pre_hook(lambda optim, *_: hooked.update({loop.steps + 1: optim}))
+        loop.train(after_epoch=lambda ckpt: stored.append(ckpt._state["optim"]))
+        return [step for step, optim in hooked.items() if optim is stored[0]]
 
     loop = Loop(location, overflow=3)
-    assert forked(job) == ([1, 2, 4, 5, 6, 7, 8, 9], [True] * 3)
+    assert forked(job) == [1, 2, 4, 5, 6, 7, 8, 9]
 
 
 def test_an_order_that_does_not_repeat_gets_a_warning(location, caplog):

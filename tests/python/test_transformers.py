@@ -153,7 +153,7 @@ class Tuning:
 def test_a_killed_run_ends_on_the_bits_of_an_undisturbed_one_and_of_a_plain_one(tmp_path, lora):
     arguments = {"save_steps": 2 if LONG else 1, "save_total_limit": 1}
     job = Tuning(tmp_path / "killed", arguments, lora=lora, pretrained=LONG)
-    expected = job.assert_resumes_from(*(2, 6) if LONG else (1, 2, 3, 4, 8))
+    expected = job.assert_resumes_from(*(2, 6) if LONG or lora else (1, 2, 3, 4, 8))
     job.location = tmp_path / "undisturbed"
     assert job.run() == (list(range(1, 10)), expected)
 

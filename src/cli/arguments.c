@@ -1,3 +1,5 @@
+#include "base/environment.h"
+#include "base/suggest.h"
 #include "cli/options.h"
 
 #include <getopt.h>
@@ -26,6 +28,47 @@ static int SF_PRINTF(2) refuse(const struct command *command, const char *format
     return EXIT_USAGE;
 }
 
+static int refuse_unknown(const struct command *command, const char *word)
+{
+    char name[SF_MAX_SUGGESTED_BYTES + 1];
+    snprintf(name, sizeof name, "%.*s", (int)sf_min(strcspn(word, "="), sizeof name), word);
+    struct sf_suggestion suggestion = {.typed = name + strspn(name, "-")};
+    EACH_OPTION (option, command)
+        sf_suggestion_offer(&suggestion, option->name);
+    return refuse(command, "there is no option %s%s", name,
+                  sf_suggestion_hint(&suggestion, "--").text);
+}
+
+/* getopt moves past a word such as -step only at its last letter. */
+static const char *word_with_letter(char **words)
+{
+    const char *last = words[optind - 1];
+    return !words[optind] || (last[0] == '-' && last[1] == (char)optopt && !last[2])
+               ? last
+               : words[optind];
+}
+
+static bool parse_size(const struct known_option *option, const char *text, uint64_t *bytes)
+{
+    char size[64];
+    size_t length = strlen(text);
+    if (option->flag == OPTION_SCRUB_RATE && length > 2 && strcmp(text + length - 2, "/s") == 0)
+        length -= 2;
+    snprintf(size, sizeof size, "%.*s", (int)sf_min(length, sizeof size), text);
+    return length < sizeof size && sf_parse_bytes(size, bytes) && *bytes > 0;
+}
+
+static int refuse_time(const struct command *command, const struct known_option *option,
+                       const char *text)
+{
+    char range[64] = "";
+    if (option->most < INT64_MAX)
+        snprintf(range, sizeof range, ", from %" PRIu64 " to %" PRIu64 " seconds", option->least,
+                 option->most);
+    return refuse(command, "--%s needs a time such as 90s, 10m or 1h30m%s, not \"%s\"",
+                  option->name, *range || !option->least ? range : ", above 0", text);
+}
+
 static int take_value(const struct command *command, const struct known_option *option,
                       const char *text, struct arguments *arguments)
 {
@@ -41,9 +84,11 @@ static int take_value(const struct command *command, const struct known_option *
     }
     if (option->kind == TEXT)
         *(const char **)value = text;
-    if (option->kind == BYTES && !(sf_parse_bytes(text, value) && *(uint64_t *)value > 0))
+    if (option->kind == BYTES && !parse_size(option, text, value))
         return refuse(command, "--%s needs a size such as 512M or 2G, not \"%s\"", option->name,
                       text);
+    if (option->kind == SECONDS && !sf_parse_seconds(text, option->least, option->most, value))
+        return refuse_time(command, option, text);
     if (option->kind != NUMBER || sf_parse_number(text, option->least, option->most, value))
         return -1;
     if (option->most == INT64_MAX)
@@ -99,10 +144,10 @@ int parse_arguments(const struct command *command, int count, char **words,
     for (int code; (code = getopt_long(count, words, letters, options, NULL)) != -1;) {
         if (code == ':')
             return refuse(command, "%s needs a value", words[optind - 1]);
-        if (code == '?' && optopt > 0 && optopt < FIRST_CODE)
-            return refuse(command, "there is no option -%c", optopt);
+        if (code == '?' && optopt >= FIRST_CODE)
+            return refuse(command, "--%s takes no value", taken[optopt - FIRST_CODE]->name);
         if (code == '?')
-            return refuse(command, "there is no option %s", words[optind - 1]);
+            return refuse_unknown(command, optopt ? word_with_letter(words) : words[optind - 1]);
         if (code == 'h' || taken[code - FIRST_CODE]->flag == OPTION_HELP)
             return print_help(command);
         const struct known_option *option = taken[code - FIRST_CODE];

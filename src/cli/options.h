@@ -5,7 +5,7 @@
 #include "cli/cli.h"
 
 enum { MAX_OPTIONS = 64 };
-enum kind { FLAG, TEXT, NUMBER, BYTES, LIST };
+enum kind { FLAG, TEXT, NUMBER, BYTES, SECONDS, LIST };
 
 struct known_option {
     uint64_t flag;

@@ -66,6 +66,9 @@ static sf_status visit_line(char *line, sf_key_line_visitor visit, void *context
 {
     char *words[SF_MAX_KEY_WORDS];
     size_t count = 0;
+    /* On any line, since files get joined. */
+    if (strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+        line += strlen(BYTE_ORDER_MARK);
     line[strcspn(line, "#")] = '\0';
     for (char *word, *rest = line; (word = strsep(&rest, " \t\r\n:"));) {
         if (*word && count == SF_MAX_KEY_WORDS)
@@ -80,17 +83,22 @@ static sf_status visit_line(char *line, sf_key_line_visitor visit, void *context
 
 static sf_status visit_lines(char *text, sf_key_line_visitor visit, void *context)
 {
-    if (strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
-        text += strlen(BYTE_ORDER_MARK);
-    const char *line_end = strchr(text, '\n') ? "\n" : "\r";
     for (size_t number = 1; text; number++) {
-        sf_status status = visit_line(strsep(&text, line_end), visit, context);
+        bool two_letters = strncmp(text + strcspn(text, "\r\n"), "\r\n", 2) == 0;
+        sf_status status = visit_line(strsep(&text, two_letters ? "\n" : "\r\n"), visit, context);
         if (status != SF_OK) {
             sf_error_prefix("line %zu", number);
             return status;
         }
     }
     return SF_OK;
+}
+
+/* What PowerShell's > writes, with its byte order mark or without. */
+static bool is_utf16(const char *text, size_t size)
+{
+    return size >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0 ||
+                         !text[0] != !text[1]);
 }
 
 sf_status sf_key_file_read(const char *path, sf_key_line_visitor visit, void *context)
@@ -102,6 +110,9 @@ sf_status sf_key_file_read(const char *path, sf_key_line_visitor visit, void *co
     size_t size = file ? fread(text, 1, MAX_FILE_BYTES, file) : 0;
     sf_status status =
         !file || ferror(file) ? sf_fail_errno(errno, "it cannot be read")
+        : is_utf16(text, size)
+            ? sf_fail(SF_INVALID, "it is UTF-16, not UTF-8. Save it as UTF-8, or convert it with "
+                                  "`iconv -f UTF-16 -t UTF-8`")
         : size == MAX_FILE_BYTES || strlen(text) != size
             ? sf_fail(SF_INVALID, "it is not UTF-8 text of under 4 MiB. Save it as that")
             : visit_lines(text, visit, context);

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #define QUOTA_WORD "quota="
+#define READ_ONLY_WORD "read-only"
 
 static sf_status tenant_named(struct sf_tenants *tenants, const char *name,
                               struct sf_tenant **tenant)
@@ -27,18 +28,42 @@ static sf_status tenant_named(struct sf_tenants *tenants, const char *name,
     return SF_OK;
 }
 
-static sf_status read_word(const char *word, struct sf_pass *pass)
+/* The word is not quoted, since it may be a key. */
+static sf_status refuse_word(const char *word)
 {
-    uint64_t bytes;
-    if (strcmp(word, "read-only") == 0) {
+    char name[SF_MAX_SUGGESTED_BYTES + 1];
+    snprintf(name, sizeof name, "%.*s", (int)sf_min(strcspn(word, "=") + 1, sizeof name), word);
+    struct sf_suggestion suggestion = {.typed = name};
+    sf_suggestion_offer(&suggestion, READ_ONLY_WORD);
+    if (strcmp(name, QUOTA_WORD) != 0)
+        sf_suggestion_offer(&suggestion, QUOTA_WORD);
+    return sf_fail(
+        SF_INVALID,
+        "a word after the key is not known%s. Give read-only, or a quota such as quota=500G",
+        sf_suggestion_hint(&suggestion, "").text);
+}
+
+/* Moves `at` past the word, and past the unit in "quota=500 GB". */
+static sf_status read_word(char **words, size_t count, size_t *at, struct sf_pass *pass)
+{
+    const char *word = words[(*at)++];
+    if (strcmp(word, READ_ONLY_WORD) == 0) {
         pass->read_only = true;
         return SF_OK;
     }
-    if (strncmp(word, QUOTA_WORD, strlen(QUOTA_WORD)) != 0 ||
-        !sf_parse_bytes(word + strlen(QUOTA_WORD), &bytes) || bytes == 0)
-        return sf_fail(
-            SF_INVALID,
-            "a word after the key is not known. Give read-only, or a quota such as quota=500G");
+    if (strncmp(word, QUOTA_WORD, strlen(QUOTA_WORD)) != 0)
+        return refuse_word(word);
+    const char *size = word + strlen(QUOTA_WORD);
+    char with_unit[64];
+    uint64_t bytes;
+    if (*at < count &&
+        snprintf(with_unit, sizeof with_unit, "%s %s", size, words[*at]) < (int)sizeof with_unit &&
+        sf_parse_bytes(with_unit, &bytes))
+        (*at)++;
+    else if (!sf_parse_bytes(size, &bytes))
+        bytes = 0;
+    if (bytes == 0)
+        return refuse_word(word);
     if (pass->tenant->quota_bytes != 0 && pass->tenant->quota_bytes != bytes)
         return sf_fail(SF_INVALID, "tenant %s has another quota above. Give one",
                        pass->tenant->name);
@@ -53,8 +78,8 @@ static sf_status add_pass(struct sf_tenants *tenants, struct sf_pass pass, char 
         return sf_fail(SF_INVALID, "this key of tenant %s stands above too. Give it once",
                        pass.key.tenant);
     SF_TRY(tenant_named(tenants, pass.key.tenant, &pass.tenant));
-    for (size_t i = 0; i < count; i++)
-        SF_TRY(read_word(words[i], &pass));
+    for (size_t at = 0; at < count;)
+        SF_TRY(read_word(words, count, &at, &pass));
     SF_TRY(sf_grow(&tenants->passes, tenants->pass_count, &tenants->pass_capacity, sizeof pass));
     tenants->passes[tenants->pass_count++] = pass;
     return SF_OK;
@@ -104,4 +129,19 @@ const struct sf_key *sf_tenants_find(void *context, const char *identity, size_t
             return key;
     }
     return NULL;
+}
+
+static void offer_run(void *suggestion, const struct sf_run_usage *usage)
+{
+    char run[SF_MAX_RUN_BYTES + 1];
+    if (sf_run_of_directory(usage->directory_name, run))
+        sf_suggestion_offer(suggestion, run);
+}
+
+struct sf_hint sf_tenant_suggest_run(const struct sf_tenant *tenant, struct sf_volume *store,
+                                     const char *run)
+{
+    struct sf_suggestion suggestion = {.typed = run};
+    (void)sf_tenant_each_run(tenant, store, offer_run, &suggestion);
+    return sf_suggestion_hint(&suggestion, "");
 }

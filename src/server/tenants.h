@@ -2,6 +2,7 @@
 #ifndef SF_SERVER_TENANTS_H
 #define SF_SERVER_TENANTS_H
 
+#include "base/suggest.h"
 #include "base/system.h"
 #include "link/key.h"
 #include "link/run_name.h"
@@ -63,5 +64,9 @@ struct sf_run_usage {
 sf_status sf_tenant_each_run(const struct sf_tenant *tenant, struct sf_volume *store,
                              void (*visit)(void *context, const struct sf_run_usage *run),
                              void *context);
+
+/* Of this tenant's runs alone. */
+struct sf_hint sf_tenant_suggest_run(const struct sf_tenant *tenant, struct sf_volume *store,
+                                     const char *run);
 
 #endif

@@ -1,3 +1,4 @@
+#include "base/suggest.h"
 #include "cli/cli.h"
 
 #include <errno.h>
@@ -101,7 +102,13 @@ int main(int count, char **words)
     EACH_COMMAND (command)
         if (strcmp(name, command->name) == 0)
             return run(command, count - 1, words + 1);
-    fprintf(stderr, "stillframe: there is no command \"%s\".\n\n", name);
+    struct sf_suggestion suggestion = {.typed = name};
+    EACH_COMMAND (command)
+        sf_suggestion_offer(&suggestion, command->name);
+    sf_suggestion_offer(&suggestion, "--version");
+    sf_suggestion_offer(&suggestion, "--help");
+    fprintf(stderr, "stillframe: there is no command \"%s\"%s.\n\n", name,
+            sf_suggestion_hint(&suggestion, "").text);
     print_usage(stderr);
     return EXIT_USAGE;
 }

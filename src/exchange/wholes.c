@@ -1,5 +1,6 @@
 #include "exchange/wholes.h"
 
+#include "base/suggest.h"
 #include "base/util.h"
 #include "exchange/header.h"
 #include "exchange/leaves.h"
@@ -149,7 +150,11 @@ static sf_status add_ranks(struct gathering *self, sf_reader *reader)
     if (self->found)
         return SF_OK;
     json_t *beside = self->wholes->beside;
-    return sf_fail(SF_NOT_FOUND, "it has no key \"%.200s\". It has %s", self->wholes->key,
+    struct sf_suggestion suggestion = {.typed = self->wholes->key};
+    for (void *at = json_object_iter(beside); at; at = json_object_iter_next(beside, at))
+        sf_suggestion_offer(&suggestion, json_object_iter_key(at));
+    return sf_fail(SF_NOT_FOUND, "it has no key \"%.200s\"%s. It has %s", self->wholes->key,
+                   sf_suggestion_hint(&suggestion, "").text,
                    json_object_size(beside) > 0 ? sf_format_names(beside).text : "no dict there");
 }
 

@@ -60,8 +60,9 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     status = store->ops->open_folder(store, path, SF_VOLUME_EXISTING, &session->volume);
     if (status == SF_NOT_FOUND && !may_create)
         return sf_fail(status,
-                       "tenant %s has no run \"%s\"%s. Check the name, and the server's --drive",
-                       tenant->name, run, create ? ", and this key may only read" : "");
+                       "tenant %s has no run \"%s\"%s%s. Check the name, and the server's --drive",
+                       tenant->name, run, sf_tenant_suggest_run(tenant, store, run).text,
+                       create ? ", and this key may only read" : "");
     bool is_new = status == SF_NOT_FOUND;
     if (!is_new && (status != SF_OK || !may_create))
         return status;

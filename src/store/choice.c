@@ -1,6 +1,8 @@
 #include "store/choice.h"
 
 #include "base/log.h"
+#include "store/nearest.h"
+#include "volume/misnamed.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -22,12 +24,15 @@ sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_s
         sf_error_append(" of step %" PRId64, selector->step);
     if (selector->tag)
         sf_error_append(" tagged \"%s\"", selector->tag);
+    sf_suggest_snapshot(catalog, selector);
     size_t count = catalog->snapshot_count;
     size_t first = count - sf_min(count, STEPS_SHOWN);
     for (size_t i = first; i < count; i++)
         sf_error_append("%s%" PRId64, i == first ? ". Its newest steps are " : ", ",
                         catalog->snapshots[i].id.step);
     sf_error_append(count > 0 ? "; `stillframe ls` shows all" : ". Check the path");
+    if (count == 0)
+        sf_suggest_run(catalog->volume->location);
     return selector->step < 0 && !selector->tag ? SF_EMPTY : SF_NOT_FOUND;
 }
 

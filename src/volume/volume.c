@@ -1,8 +1,10 @@
 #include "volume/volume.h"
 
+#include "base/environment.h"
 #include "base/system.h"
 #include "volume/directory.h"
 #include "volume/mirror/mirror.h"
+#include "volume/misnamed.h"
 #include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
 
@@ -32,10 +34,11 @@ sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
     if (sf_is_remote(location))
         return sf_remote_open(location, mode, SF_TRANSPORT_AUTO, volume);
     if (strncmp(location, "sf:/", strlen("sf:/")) == 0)
-        return sf_fail(SF_INVALID,
-                       "cannot use %s: a server's address starts with sf://. Pass it as a string, "
-                       "since a path drops the second slash",
-                       location);
+        return sf_fail(
+            SF_INVALID,
+            "cannot use %s: a server's address starts with sf:// (did you mean sf://%s?). "
+            "Pass it as a string, since a path drops the second slash",
+            location, location + strlen("sf:/"));
     if (sf_is_raw(location))
         return sf_raw_open(location, mode, volume);
     if (is_address(location))
@@ -43,12 +46,16 @@ sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
                        "cannot use %s: stillframe has no such kind of store. Name a directory, or "
                        "a server as sf://HOST/RUN",
                        location);
-    return sf_directory_open(location, mode, volume);
+    sf_status status = sf_directory_open(location, mode, volume);
+    if (status == SF_NOT_FOUND || status == SF_INVALID)
+        sf_suggest_directory(location);
+    return status;
 }
 
 sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
                               struct sf_volume **volume)
 {
+    sf_warn_of_mistyped_variables();
     if (options->copies > SF_MAX_MEMBERS)
         return sf_fail(SF_INVALID, "copies is over %d. Ask for fewer", SF_MAX_MEMBERS);
     if (location && sf_is_mirror(location))

@@ -1,5 +1,7 @@
 #include "volume/remote/settings.h"
 
+#include "base/environment.h"
+
 #include <string.h>
 
 enum { DEFAULT_PATIENCE_SECONDS = 60, MAX_PATIENCE_SECONDS = 86400, SILENCES_IN_PATIENCE = 4 };
@@ -46,8 +48,8 @@ sf_status sf_remote_settings_read(const char *location, enum sf_transport transp
     SF_TRY(read_location(location, settings));
     SF_TRY(read_transport(&settings->transport));
     settings->forced_by_user = settings->transport != transport;
-    SF_TRY(sf_number_from_environment("STILLFRAME_TIMEOUT", SILENCES_IN_PATIENCE,
-                                      MAX_PATIENCE_SECONDS, &patience));
+    SF_TRY(sf_seconds_from_environment("STILLFRAME_TIMEOUT", SILENCES_IN_PATIENCE,
+                                       MAX_PATIENCE_SECONDS, &patience));
     SF_TRY(sf_number_from_environment("STILLFRAME_STREAMS", 1, SF_MAX_STREAMS, &settings->streams));
     SF_TRY(sf_number_from_environment("STILLFRAME_TRAFFIC_CLASS", 0, UINT8_MAX,
                                       &settings->traffic_class));

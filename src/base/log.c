@@ -5,12 +5,12 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { QUEUE_LENGTH = 64 };
+enum { QUEUE_LENGTH = 256 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct queue {
     char texts[QUEUE_LENGTH][SF_MESSAGE_BYTES];
-    size_t oldest, count;
+    size_t oldest, count, left_out;
 } warnings, notices;
 static bool queueing;
 
@@ -26,7 +26,7 @@ static void in_parent(void)
 
 static void in_child(void)
 {
-    warnings.count = notices.count = 0;
+    warnings.count = notices.count = warnings.left_out = notices.left_out = 0;
     pthread_mutex_unlock(&lock);
 }
 
@@ -47,8 +47,10 @@ static void post(struct queue *queue, const char *format, va_list arguments)
     char text[SF_MESSAGE_BYTES];
     vsnprintf(text, sizeof text, format, arguments);
     pthread_mutex_lock(&lock);
-    bool queued = queueing && queue->count < QUEUE_LENGTH;
-    if (queued)
+    bool queued = queueing;
+    if (queued && queue->count == QUEUE_LENGTH)
+        queue->left_out++;
+    else if (queued)
         memcpy(queue->texts[(queue->oldest + queue->count++) % QUEUE_LENGTH], text,
                strlen(text) + 1);
     pthread_mutex_unlock(&lock);
@@ -81,6 +83,11 @@ static const char *take(struct queue *queue)
         memcpy(text, queue->texts[queue->oldest], sizeof text);
         queue->oldest = (queue->oldest + 1) % QUEUE_LENGTH;
         queue->count--;
+    } else if (queue->left_out > 0) {
+        found = true;
+        snprintf(text, sizeof text, "%zu more messages came faster than they were collected",
+                 queue->left_out);
+        queue->left_out = 0;
     }
     pthread_mutex_unlock(&lock);
     return found ? text : NULL;

@@ -15,8 +15,8 @@
  * - A tensor marked SF_TENSOR_STABLE is read after sf_step() returns. Call sf_fence() before you
  *   change or free it. If you change it sooner, that snapshot is dropped, never stored torn.
  * - Writing happens in the background, so it fails in a later call. Check sf_close().
- * - A checkpointer serves one thread at a time; only sf_wait() and sf_get_stats() may run beside
- *   other calls. A forked child must not use or close its parent's.
+ * - A checkpointer serves one thread at a time; only sf_wait(), sf_get_stats() and sf_cancel() may
+ *   run beside other calls. A forked child must not use or close its parent's.
  * - A restore that fails for damage may have filled some tensors. Do not train on them: saving
  *   is refused until a restore succeeds.
  */
@@ -56,7 +56,8 @@ typedef enum sf_status {
     SF_UNREACHABLE = 15, /* the server did not answer in time */
     SF_DENIED = 16,      /* a wrong key, or one that may only read */
     SF_LOST = 17,        /* the store lost a part of the unfinished snapshot */
-    SF_RANKS = 18        /* another rank made no call in time, or another call */
+    SF_RANKS = 18,       /* another rank made no call in time, or another call */
+    SF_CANCELLED = 19    /* by sf_cancel(), or by a watcher */
 } sf_status;
 
 /* The thing, the cause and the remedy of this thread's latest failure. */
@@ -248,6 +249,12 @@ SF_API void sf_request_stop(sf_checkpointer *checkpointer, int signal_number);
 /* Not 0 once that snapshot is taken: the signal that some rank gave. Close, and exit. */
 SF_API int sf_stop_signal(const sf_checkpointer *checkpointer);
 
+/*
+ * Has a call that is copying tensors on another thread return now. Its snapshot then fails with
+ * SF_CANCELLED. A copy that has not begun is not affected, so repeat it until that call returns.
+ */
+SF_API sf_status sf_cancel(sf_checkpointer *checkpointer);
+
 enum sf_until { SF_UNTIL_DURABLE = 0, SF_UNTIL_PRUNED = 1 };
 
 /* Waits for the latest snapshot. A background failure is returned once, here or by a later save. */
@@ -322,6 +329,15 @@ SF_API sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
                                          const struct sf_contents **contents);
 SF_API sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank,
                                      const struct sf_target *targets, size_t count);
+
+/*
+ * From now on this thread's reads, sf_restore()'s too, call `watcher` (or with NULL nothing) on
+ * this thread: at their start, some 20 times a second, and at their end. Returning false cancels
+ * the read. One last call then follows, after which the targets are no longer written to, unless by
+ * GPUDirect; and the read returns SF_CANCELLED once the store has answered what it was asked.
+ */
+typedef bool (*sf_watcher)(void *context, uint64_t done_bytes, uint64_t total_bytes);
+SF_API void sf_watch_reads(sf_watcher watcher, void *context);
 
 /* After SF_DAMAGED: warns, and moves to the snapshot before. If that fails, close the reader. */
 SF_API sf_status sf_reader_fall_back(sf_reader *reader);

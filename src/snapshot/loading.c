@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "snapshot/spare.h"
+#include "snapshot/watch.h"
 
 #include <string.h>
 
@@ -136,7 +137,7 @@ static sf_status read_targets(struct reading *reading, const struct sf_part *par
 {
     for (size_t i = 0; i < count; i++)
         SF_TRY(add_target(reading, part, &targets[i]));
-    SF_TRY(sf_fetch_run(&reading->fetch));
+    SF_TRY(sf_fetch_watched(&reading->fetch));
     for (size_t i = 0; i < SF_MAX_DEVICES; i++) {
         struct sf_device *device = reading->devices[i];
         struct sf_job *jobs;

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter
 from torch.futures import Future
 
-from . import _arguments, _dcp_tree, _frameworks, _native
+from . import _arguments, _dcp_tree, _frameworks, _native, _suggest
 from ._checkpointer import Checkpointer
 from ._encode import Encoder
 from ._errors import DamagedError, Error, UsageError, unstorable, warn
@@ -136,7 +136,10 @@ class Writer(StorageWriter, AsyncStager):
         _arguments.tag(tag)
         known = set(inspect.signature(Checkpointer).parameters) - {"state", *_FIXED}
         for name in options.keys() - known:
-            raise UsageError(f"{name} is not an option. Give any of {', '.join(sorted(known))}")
+            near = _suggest.hint(name, known)
+            raise UsageError(
+                f"{name} is not an option{near}. Give any of {', '.join(sorted(known))}"
+            )
         self._tag, self._options = tag, options
         self._thread = threading.current_thread()
         self._collectives = True

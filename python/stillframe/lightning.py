@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Literal
 
-from . import _arguments, _native
+from . import _arguments, _native, _suggest
 from ._checkpointer import Checkpointer
 from ._errors import Error, NotFoundError, UsageError, warn
 from ._lightning_checkpoint import LightningCheckpointer
@@ -56,7 +56,10 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             raise UsageError(f'mode is {mode!r}. Give "min" or "max"')
         known = set(inspect.signature(Checkpointer).parameters) - {"state", "distributed"}
         for name in options.keys() - known:
-            raise UsageError(f"{name} is not an option. Give any of {', '.join(sorted(known))}")
+            near = _suggest.hint(name, known)
+            raise UsageError(
+                f"{name} is not an option{near}. Give any of {', '.join(sorted(known))}"
+            )
         self.monitor, self.mode = monitor, mode
         self.best_model_score: float | None = None
         self._location, self._options = location, options

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
-from . import _arguments
+from . import _arguments, _suggest
 from ._accelerate_parts import check_setup, require, unknown_version
 from ._checkpointer import Checkpointer
 from ._errors import UsageError, warn
@@ -38,7 +38,7 @@ def attach(trainer: Trainer, location: _arguments.Location, **options: Any) -> N
             "attach(trainer, location)"
         )
     _arguments.location(location)
-    inspect.signature(Checkpointer).bind(location, {}, **options)
+    _suggest.check_keywords("attach", options, list(inspect.signature(Checkpointer).parameters)[2:])
     _check_hooks(trainer)
     _check_arguments(trainer)
     own_train = getattr(trainer.train, "__stillframe_own__", trainer.train)

@@ -1,19 +1,26 @@
 import ctypes
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal
 
-from . import _arguments, _frameworks, _lifetime, _native, _preemption, _random
+from . import _arguments, _errands, _frameworks, _lifetime, _native, _preemption, _random, _suggest
 from ._capture import Capture, check_state, collector_paused, encode_extra
 from ._encode import Encoder
-from ._errors import EmptyError, Error, UsageError, warn
+from ._errors import EmptyError, Error, UsageError, note, warn
+from ._lookout import Lookout
 from ._native import check, lib
 from ._pending import Pending
 from ._reader import Reader, Reading
 from ._restore import Restore
+
+# A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
+_QUICK_SECONDS = 0.1
 
 
 class Checkpointer:
@@ -25,6 +32,7 @@ class Checkpointer:
 
     __module__ = "stillframe"
 
+    @_suggest.keywords
     def __init__(
         self,
         location: _arguments.Location,
@@ -76,6 +84,10 @@ class Checkpointer:
         self._preemption = preemption
         self._prepared = False
         self._partly_restored = False
+        self._has_begun = False  # until a first snapshot, sf_due() may have to ask the store
+        self._copies_quickly = False
+        self._cancelled = False  # the latest snapshot, which is then no failure
+        self._given_up = False  # Ctrl-C said not to wait for the latest snapshot
         self._capture = Capture()
         if check_finite:
             self._capture.excuse_non_finite(state)
@@ -99,10 +111,13 @@ class Checkpointer:
             options.team = ctypes.pointer(self._team.native)
         try:
             with self._rounds():
-                check(lib.sf_open(path, options, self._handle))
+                call = partial(lib.sf_open, path, options, self._handle)
+                _errands.run(self._location, call, has_rounds=bool(self._team))
         except BaseException:
             self._leave_team()
+            self._close_handle(self._handle)
             raise
+        self._lookout = Lookout(_native.text(self._location), self._count_failures)
         _lifetime.remember(self._location, self._close)
         if preemption:
             _preemption.expect(self._request_stop)
@@ -119,8 +134,9 @@ class Checkpointer:
             _preemption.forget(self._request_stop)
             if _preemption.is_asked() and not self._settle(_native.UNTIL_DURABLE):
                 _preemption.die()
-        self._close()
+        self._close(interrupted=issubclass(kind, KeyboardInterrupt))
 
+    @_suggest.keywords
     def restore(
         self, step: int | None = None, *, tag: str | None = None, skip: Iterable[str] = ()
     ) -> int:
@@ -137,16 +153,24 @@ class Checkpointer:
 
         with self._turn():
             self.wait()
+            self._has_begun = False
             try:
-                reader = Reader(self._location, step, tag, self._open_handle())
-            except EmptyError:
+                reader = Reader(
+                    self._location, step, tag, self._open_handle(), in_team=bool(self._team)
+                )
+            except EmptyError as empty:
                 check(lib.sf_resume(self._open_handle(), None))
+                note(
+                    f"starting {_native.text(self._location)} from step 0{_suggest.hint_in(empty)}"
+                )
                 return 0
             with closing(reader), collector_paused():
                 rank, ranks = (self._team.rank, self._team.ranks) if self._team else (0, 1)
                 restore = reader.read_newest_intact(plan, rank, ranks)
                 reader.together(restore.apply)
-                check(lib.sf_resume(self._open_handle(), reader.handle))
+                _errands.run(
+                    self._location, partial(lib.sf_resume, self._open_handle(), reader.handle)
+                )
                 if reader.info.ranks == ranks:
                     for name, order in self._gradient_orders.items():
                         order.play(restore.gradient_orders.get(name))
@@ -161,8 +185,11 @@ class Checkpointer:
                     self._capture.excuse_non_finite(self._state)
             self.resumed, self._partly_restored = True, False
             self.extra = {} if restore.extra is None else restore.extra
+            source = " from memory" if self.stats()["resumed_from_memory"] else ""
+            note(f"resumed step {restore.step} of {reader.location}{source}")
             return restore.step
 
+    @_suggest.keywords
     def step(self, n: int, extra: Any = None) -> bool:
         """Counts `n` finished optimizer steps, and snapshots if the schedule says so."""
         n = _arguments.whole_number("the step", n, 0)
@@ -180,6 +207,7 @@ class Checkpointer:
                 _preemption.note_saved(self._request_stop, number)
             return taken
 
+    @_suggest.keywords
     def save(self, n: int, extra: Any = None, *, tag: str | None = None) -> Pending:
         """Always snapshots. The tensors may be changed as soon as it returns."""
         n = _arguments.whole_number("the step", n, 0)
@@ -227,22 +255,46 @@ class Checkpointer:
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
         return Restore(reading, dict(self._state), skipped)
 
-    def _close(self) -> None:
+    def _close(self, at_exit: bool = False, *, interrupted: bool = False) -> None:
         if not self._handle or self._process != os.getpid():
             return
+        interrupted |= at_exit and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         with self._turn_lock:
             try:
+                if self._handle and (interrupted or at_exit) and self._leaves_behind(interrupted):
+                    return
                 if self._handle:
                     self.wait()
             except Error:
                 self._release()
                 raise
+            except KeyboardInterrupt:
+                self._given_up = True
+                raise
             self._release()
 
-    def _release(self) -> None:
+    def _leaves_behind(self, interrupted: bool) -> bool:
+        """After Ctrl-C the snapshot under way may finish, unless another ends that wait."""
+        if not (interrupted or self._given_up) or self._settle(_native.UNTIL_DURABLE):
+            return False
+        snapshot = f"step {self._taken_step} of {_native.text(self._location)}"
+        if not self._given_up:
+            warn(f"waiting until {snapshot} is durable. Press Ctrl-C again to give it up")
+            return False
+        self._release(patient=False)
+        if self._cancelled:
+            return True
+        message = f"{snapshot} may not be durable: Ctrl-C ended the wait. Earlier steps are intact"
+        if not interrupted:
+            raise Error(message)
+        warn(message)
+        return True
+
+    def _release(self, *, patient: bool = True) -> None:
         if not self._handle:
             return
         _lifetime.forget(self._location)
+        self._lookout.stop()
         if self._unhook:
             self._unhook()
         with self._handle_lock:
@@ -250,10 +302,22 @@ class Checkpointer:
             handle, self._handle = self._handle, None
             self._capture, self._state = Capture(), {}
             try:
-                check(lib.sf_close(handle))
+                self._close_handle(handle, patient=patient)
             finally:
                 _preemption.forget(self._request_stop)
                 self._leave_team()
+
+    def _close_handle(self, handle: Any, *, patient: bool = True) -> None:
+        patient &= not _errands.is_busy(self._location)
+        _errands.close(self._location, partial(lib.sf_close, handle), patient=patient)
+
+    def _count_failures(self) -> int | None:
+        if not self._handle_lock.acquire(blocking=False):
+            return None
+        try:
+            return None if self._cancelled else int(self.stats()["failed"])
+        finally:
+            self._handle_lock.release()
 
     def _leave_team(self) -> None:
         if self._team:
@@ -281,6 +345,7 @@ class Checkpointer:
         """Threads take turns. A signal handler may still cut in on the one whose turn it is."""
         self._open_handle()
         with self._turn_lock, self._rounds():
+            _errands.await_latest(self._location)
             yield
 
     @contextmanager
@@ -299,25 +364,36 @@ class Checkpointer:
         with self._handle_lock:
             pending = self._pending
             status = lib.sf_wait(self._open_handle(), until, timeout_ms)
-            error = _native.error_for(status)
+            error = self._error_for(status)
             if pending and status != _native.PENDING:
                 pending._conclude(error)
             if error:
                 raise error
             return bool(status != _native.PENDING)
 
+    def _error_for(self, status: int, message: bytes | None = None) -> Error | None:
+        error = _native.error_for(status, message)
+        if error:
+            self._cancelled = False
+            self._lookout.note_raised()
+        return None if status == _native.CANCELLED else error
+
     def _take_if_due(self, n: int, reason: int, tag: bytes | None) -> bool:
         due = ctypes.c_bool()
         status = _native.PENDING
-        while status == _native.PENDING:
-            status = lib.sf_due(self._open_handle(), n, reason, _native.WAIT_SLICE_MS, due)
-            error = _native.error_for(status)
+        while status in (_native.PENDING, _native.CANCELLED):
+            ask = partial(lib.sf_due, self._open_handle(), n, reason, _native.WAIT_SLICE_MS, due)
+            if self._has_begun or self._team:
+                status, message = ask(), None
+            else:
+                status, message = _errands.Errand(self._location, ask).outcome()
+            error = self._error_for(status, message)
         if error and status == _native.INVALID:
             raise error
         if self._pending and (error or lib.sf_due_is_durable(self._open_handle())):
             self._pending._conclude(error)
         if due:
-            self._take(n, tag)
+            self._take(n, reason, tag)
         if error:
             raise error
         return due.value
@@ -348,7 +424,7 @@ class Checkpointer:
                 if self._taken_step > n and reason == _native.FOR_STEP:
                     return False
 
-    def _take(self, n: int, tag: bytes | None) -> None:
+    def _take(self, n: int, reason: int, tag: bytes | None) -> None:
         capture, durable = self._capture, lib.sf_due_is_durable(self._open_handle())
         with collector_paused():
             if in_place := capture.in_place():
@@ -357,7 +433,7 @@ class Checkpointer:
             capture.forget()
             encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
             state = self._describe(encoder)
-            check(lib.sf_take(self._open_handle(), state, tag))
+            self._copy(state, reason, tag)
             capture.hold(encoder, in_place)
             self._has_optimizer = bool(encoder.optimizers)
             del encoder, in_place
@@ -372,6 +448,21 @@ class Checkpointer:
 
         if durable:
             pending = self._pending = Pending(n, settle)
+
+    def _copy(self, state: _native.State, reason: int, tag: bytes | None) -> None:
+        def note_cancel() -> None:
+            self._cancelled = self._given_up = True
+
+        handle, since = self._open_handle(), time.monotonic()
+        self._cancelled = self._given_up = False
+        # Ranks hold rounds in this call, and none may leave the others in one.
+        if self._team or (self._copies_quickly and reason == _native.FOR_STEP):
+            check(lib.sf_take(handle, state, tag))
+        else:
+            call = partial(lib.sf_take, handle, state, tag)
+            _errands.take(self._location, handle, call, note_cancel)
+        self._has_begun = True
+        self._copies_quickly = time.monotonic() - since < _QUICK_SECONDS
 
     def _fence(self) -> None:
         """Raises no background failure, since it runs inside the user's optimizer."""

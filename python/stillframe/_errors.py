@@ -3,6 +3,10 @@ import logging
 _log = logging.getLogger("stillframe")
 
 
+def report(message: str) -> None:
+    _log.error("stillframe: %s", message)
+
+
 def warn(message: str) -> None:
     _log.warning("stillframe: %s", message)
 

@@ -5,20 +5,22 @@ import json
 from collections.abc import Iterable
 from contextlib import closing
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from typing import Any
 
-from . import _arguments, _frameworks, _lifetime, _native
+from . import _arguments, _errands, _frameworks, _lifetime, _native, _suggest
 from ._capture import Capture, collector_paused
 from ._decode import decode
 from ._encode import Encoder
 from ._errors import NotFoundError, UsageError
-from ._native import check, lib
+from ._native import lib
 from ._reader import Reader, Reading
 
 # The caller waits anyway, so a little memory that is reused beats an image of the whole state.
 _STAGING_BYTES = 128 * 2**20
 
 
+@_suggest.keywords
 def save(
     obj: Any,
     location: _arguments.Location,
@@ -32,7 +34,8 @@ def save(
     path = _arguments.location(location)
     step = _arguments.whole_number("the step", step, 0)
     encoded_tag = _arguments.tag(tag)
-    if _lifetime.is_being_written(_arguments.canonical(path)):
+    run = _arguments.canonical(path)
+    if _lifetime.is_being_written(run):
         raise UsageError(
             f"a Checkpointer is writing to {_native.text(path)}, and this would take the run from "
             "it. Use its save(), close it first, or name another location"
@@ -49,11 +52,15 @@ def save(
     with collector_paused():
         capture, encoder, handle = Capture(), Encoder(), ctypes.c_void_p()
         state = capture.describe(encoder, obj, None, None)
-        check(lib.sf_open(path, options, handle))
+        interrupted = False
         try:
-            check(lib.sf_save(handle, step, state, encoded_tag))
+            _errands.run(run, partial(lib.sf_open, path, options, handle))
+            _errands.take(run, handle, partial(lib.sf_save, handle, step, state, encoded_tag))
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
         finally:
-            check(lib.sf_close(handle))
+            _errands.close(run, partial(lib.sf_close, handle), patient=not interrupted)
 
 
 def _pick(saved: Any, keys: list[str], reading: Reading, above: str = "") -> dict[Any, Any]:
@@ -65,7 +72,8 @@ def _pick(saved: Any, keys: list[str], reading: Reading, above: str = "") -> dic
         head, _, rest = key.partition("/")
         if key not in names and not (rest and head in names):
             there = ", ".join(above + name for name in list(names)[:20]) or "no dict there"
-            raise NotFoundError(f"{reading.name} has no key {above + key!r}. It has {there}")
+            near = _suggest.hint(above + head, (above + name for name in names))
+            raise NotFoundError(f"{reading.name} has no key {above + key!r}{near}. It has {there}")
         if key not in names and names[head] not in picked:
             deeper.setdefault(head, []).append(rest)
     for head, rests in deeper.items():
@@ -73,6 +81,7 @@ def _pick(saved: Any, keys: list[str], reading: Reading, above: str = "") -> dic
     return picked
 
 
+@_suggest.keywords
 def load(
     location: _arguments.Location,
     step: int | None = None,
@@ -130,7 +139,8 @@ def snapshots(location: _arguments.Location) -> list[Snapshot]:
     def visit(context: Any, info: Any) -> None:
         rows.append({name: getattr(info[0], name) for name, *_ in _native.SnapshotInfo._fields_})
 
-    check(lib.sf_list(_arguments.location(location), _native.Visitor(visit), None))
+    path = _arguments.location(location)
+    _errands.run(object(), partial(lib.sf_list, path, _native.Visitor(visit), None))
     for row in rows:
         for key in ("name", "status", "problem", "tag", "reason"):
             row[key] = row[key] and _native.text(row[key])

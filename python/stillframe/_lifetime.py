@@ -7,14 +7,18 @@ import sys
 from collections.abc import Callable
 
 from . import _preemption
+from ._errors import report
 
-_closers: dict[bytes, Callable[[], None]] = {}
+# Each is told whether the process is ending.
+Closer = Callable[[bool], None]
+
+_closers: dict[bytes, Closer] = {}
 _writing: set[bytes] = set()
 
 
 def close_previous(location: bytes) -> None:
     if close := _closers.get(location):
-        close()
+        close(False)
 
 
 def note_writing(location: bytes) -> None:
@@ -25,7 +29,7 @@ def is_being_written(location: bytes) -> bool:
     return location in _writing and location in _closers
 
 
-def remember(location: bytes, close: Callable[[], None]) -> None:
+def remember(location: bytes, close: Closer) -> None:
     _closers[location] = close
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process():
@@ -42,9 +46,9 @@ def _close_all() -> bool:
     durable = True
     for close in list(_closers.values()):
         try:
-            close()
+            close(True)
         except BaseException as error:
-            print(f"stillframe: {str(error) or 'interrupted while saving'}", file=sys.stderr)
+            report(str(error) or "interrupted while saving")
             durable = False
     return durable
 

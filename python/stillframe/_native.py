@@ -1,6 +1,10 @@
 """stillframe.h, through ctypes, so that one wheel serves every Python."""
 
 import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from ctypes import (
     POINTER,
     Structure,
@@ -19,7 +23,7 @@ from pathlib import Path
 
 from . import _errors
 
-OK, INVALID, IO, PENDING = 0, 1, 7, 14
+OK, INVALID, IO, PENDING, CANCELLED = 0, 1, 7, 14, 19
 HOST = -1
 AUTO = 2**64 - 1
 TENSOR_STABLE = 1
@@ -177,6 +181,7 @@ class Contents(Structure):
 
 
 Visitor = ctypes.CFUNCTYPE(None, c_void_p, POINTER(SnapshotInfo))
+Watcher = ctypes.CFUNCTYPE(c_bool, c_void_p, c_uint64, c_uint64)
 
 lib = ctypes.CDLL(str(Path(__file__).with_name("libstillframe.so")))
 
@@ -200,6 +205,8 @@ for _name, _result, *_arguments in (
     ("sf_resume", c_int, c_void_p, c_void_p),
     ("sf_fence", c_int, c_void_p, POINTER(Streams)),
     ("sf_fence_without_spare", c_int, c_void_p),
+    ("sf_cancel", c_int, c_void_p),
+    ("sf_watch_reads", None, Watcher, c_void_p),
     ("sf_wait", c_int, c_void_p, c_int, c_int),
     ("sf_get_stats", None, c_void_p, POINTER(Stats)),
     ("sf_close", c_int, c_void_p),
@@ -237,15 +244,56 @@ def text(raw: bytes) -> str:
     return raw.decode(errors="backslashreplace")
 
 
-def error_for(status: int) -> _errors.Error | None:
+_relay_lock = threading.RLock()
+_RELAY_PATIENCE_SECONDS = 1.0
+
+
+@contextmanager
+def relaying() -> Iterator[None]:
+    """So that no call returns while another thread has yet to log what it caused.
+
+    Not for ever: a signal handler may have interrupted a log handler that the other waits for.
+    """
+    held = _relay_lock.acquire(timeout=_RELAY_PATIENCE_SECONDS)
+    try:
+        yield
+    finally:
+        if held:
+            _relay_lock.release()
+
+
+def _before_fork() -> None:
+    """The child must inherit no lock that a thread took while it relayed."""
+    _relay_lock.acquire(timeout=_RELAY_PATIENCE_SECONDS)
+
+
+def _in_parent() -> None:
+    with suppress(RuntimeError):
+        _relay_lock.release()
+
+
+def _in_child() -> None:
+    global _relay_lock
+    _relay_lock = threading.RLock()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+def relay_messages() -> None:
+    with relaying():
+        while warning := lib.sf_next_warning():
+            _errors.warn(text(warning))
+        while notice := lib.sf_next_notice():
+            _errors.note(text(notice))
+
+
+def error_for(status: int, message: bytes | None = None) -> _errors.Error | None:
     """The error of the call that just returned, if any. Also logs the warnings so far."""
     error = None
     if status not in (OK, PENDING):
-        error = _ERRORS.get(status, _errors.Error)(text(lib.sf_error_message()))
-    while warning := lib.sf_next_warning():
-        _errors.warn(text(warning))
-    while notice := lib.sf_next_notice():
-        _errors.note(text(notice))
+        error = _ERRORS.get(status, _errors.Error)(text(message or lib.sf_error_message()))
+    relay_messages()
     return error
 
 
@@ -255,6 +303,7 @@ def status_for(error: BaseException | None) -> int:
     return next(known, IO) if error else OK
 
 
-def check(status: int) -> None:
-    if error := error_for(status):
+def check(status: int, message: bytes | None = None) -> None:
+    """`message` is that of a call on another thread."""
+    if error := error_for(status, message):
         raise error

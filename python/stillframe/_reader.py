@@ -3,24 +3,26 @@
 import ctypes
 import importlib.util
 import math
+import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
-from . import _arguments, _frameworks, _native
+from . import _arguments, _errands, _frameworks, _native
 from ._decode import Composite, Stored, decode, rebuild
 from ._errors import DamagedError, Error, MismatchError
 from ._native import HOST, check, lib
+from ._progress import Progress
 from ._shards import Shards
 from ._table import Memory, has_gaps, row_major
 
 DOCUMENT_START = b'{"stillframe":1,'
-_TARGET_WORDS = 5
+_TARGET_WORDS, _SIZE_WORD = 5, 2
 
 T = TypeVar("T")
 
@@ -34,19 +36,30 @@ class Reader:
         step: int | None,
         tag: str | None,
         checkpointer: ctypes.c_void_p | None = None,
+        *,
+        in_team: bool = False,
     ) -> None:
         selector = _native.Selector(
             _arguments.optional_number("step", step, 0, -1), _arguments.tag(tag)
         )
         self.location = _native.text(location)
         self.handle = ctypes.c_void_p()
-        if checkpointer:
-            check(lib.sf_resume_reader(checkpointer, selector, self.handle))
-        else:
-            check(lib.sf_reader_open(location, selector, self.handle))
+        # A reader for resuming uses its checkpointer, so the calls of the two take turns.
+        self.subject: Hashable = location if checkpointer else object()
+        self._in_team = in_team
+        opener = lib.sf_resume_reader if checkpointer else lib.sf_reader_open
+        try:
+            self._choose(opener, checkpointer or location, selector, self.handle)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        lib.sf_reader_close(self.handle)
+        hurried = isinstance(sys.exc_info()[1], KeyboardInterrupt) or _errands.is_busy(self.subject)
+        _errands.close(self.subject, partial(lib.sf_reader_close, self.handle), patient=not hurried)
+
+    def _choose(self, function: Any, *arguments: Any) -> None:
+        _errands.run(self.subject, partial(function, *arguments), has_rounds=self._in_team)
 
     @property
     def info(self) -> Any:
@@ -54,7 +67,9 @@ class Reader:
 
     def contents(self, rank: int) -> Any:
         contents = ctypes.POINTER(_native.Contents)()
-        check(lib.sf_reader_rank_contents(self.handle, rank, contents))
+        _errands.run(
+            self.subject, partial(lib.sf_reader_rank_contents, self.handle, rank, contents)
+        )
         return contents.contents
 
     def together(self, action: Callable[[], T]) -> T:
@@ -93,7 +108,7 @@ class Reader:
             # What was allocated for this snapshot must go before the next is planned.
             result = None  # type: ignore[assignment]
             reading.discard()
-            check(lib.sf_reader_fall_back(self.handle))
+            self._choose(lib.sf_reader_fall_back, self.handle)
 
 
 def _stored(entry: _native.StoredTensor, rank: int) -> Stored:
@@ -283,16 +298,21 @@ class Reading:
             self._copies.append((framework, live, loaded))
 
     def read(self) -> None:
-        for rank, targets in self._targets.items():
-            address, count = targets.buffer_info()
-            check(
-                lib.sf_reader_rank_read(self._reader.handle, rank, address, count // _TARGET_WORDS)
-            )
+        sizes = (sum(targets[_SIZE_WORD::_TARGET_WORDS]) for targets in self._targets.values())
+        progress = Progress(self.name, sum(sizes))
+        for rank in self._targets:
+            progress.read(self._reader.subject, partial(self._read_part, rank))
+        progress.finish()
         for framework, live, loaded in self._copies:
             framework.copy(live, loaded)
         for framework, written in self._written.items():
             framework.note_written(written)
         self.discard()
+
+    def _read_part(self, rank: int) -> int:
+        address, count = self._targets[rank].buffer_info()
+        handle = self._reader.handle
+        return int(lib.sf_reader_rank_read(handle, rank, address, count // _TARGET_WORDS))
 
     def discard(self) -> None:
         for held in (self._buffers, self._views, self._copies, self._written):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from . import _frameworks, _random
+from . import _frameworks, _random, _suggest
 from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, UsageError, warn
 from ._matching import box_of, child, children, describe, holds_tensors, memory_of, pairs, why_not
@@ -22,6 +22,7 @@ class Restore:
     def __init__(self, reading: Reading, state: dict[str, Any], skip: list[str]) -> None:
         self._reading = reading
         self._skip = dict.fromkeys(skip, False)
+        self._skippable: list[str] = []
         self._differences: list[str] = []
         self._afterwards: list[tuple[str, Callable[[], Any]]] = []
         self._claims: list[tuple[int, int, int, tuple[int, ...], str]] = []
@@ -97,6 +98,8 @@ class Restore:
 
     def skips(self, path: str) -> bool:
         """A skipped name covers what is under it: "model/head" covers "model/head.weight"."""
+        if self._skip:
+            self._skippable.append(path)
         hits = [name for name in self._skip if f"{path}.".startswith((f"{name}.", f"{name}/"))]
         self._skip.update(dict.fromkeys(hits, True))
         return bool(hits)
@@ -256,8 +259,10 @@ class Restore:
     def _refuse_if_different(self) -> None:
         for name, used in self._skip.items():
             if not used:
+                cut = (".".join(p.split(".")[: name.count(".") + 1]) for p in self._skippable)
                 raise UsageError(
-                    f"skip names {name!r}, which is in neither the state nor {self._reading.name}. "
+                    f"skip names {name!r}, which is in neither the state nor {self._reading.name}"
+                    f"{_suggest.hint(name, dict.fromkeys(cut))}. "
                     "Name an entry of the state, or a part of a model or a container"
                 )
         if not self._differences:

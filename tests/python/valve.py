@@ -6,12 +6,13 @@ import threading
 
 
 class Valve:
-    """Once `passing` bytes have gone to the server, the rest wait for open()."""
+    """Once `passing` bytes have gone to the server, or come from it, the rest wait for open()."""
 
-    def __init__(self, server, passing):
+    def __init__(self, server, passing, *, from_server=False):
         host, _, port = server.addresses["listen"].rpartition(":")
         self.target, self.passing = (host, int(port)), passing
-        self.opened = threading.Event()
+        self.from_server = from_server
+        self.opened, self.holding = threading.Event(), threading.Event()
         self.listener = socket.create_server((host, 0))
         self.url = f"sf://{host}:{self.listener.getsockname()[1]}/run"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -37,13 +38,14 @@ class Valve:
             self._pump(client, server, True)
             replies.join()
 
-    def _pump(self, source, sink, counted):
+    def _pump(self, source, sink, to_server):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(2**18):
-                if counted:
+                if to_server != self.from_server:
                     self.passing -= len(data)
                     if self.passing < 0:
+                        self.holding.set()
                         self.opened.wait()
                 sink.sendall(data)
         with contextlib.suppress(OSError):

@@ -85,7 +85,7 @@ class Checkpointer:
         self._prepared = False
         self._partly_restored = False
         self._has_begun = False  # until a first snapshot, sf_due() may have to ask the store
-        self._copies_quickly = False
+        self._copied_step, self._copies_quickly = 0, False
         self._cancelled = False  # the latest snapshot, which is then no failure
         self._given_up = False  # Ctrl-C said not to wait for the latest snapshot
         self._capture = Capture()
@@ -277,7 +277,7 @@ class Checkpointer:
         """After Ctrl-C the snapshot under way may finish, unless another ends that wait."""
         if not (interrupted or self._given_up) or self._settle(_native.UNTIL_DURABLE):
             return False
-        snapshot = f"step {self._taken_step} of {_native.text(self._location)}"
+        snapshot = f"step {self._copied_step} of {_native.text(self._location)}"
         if not self._given_up:
             warn(f"waiting until {snapshot} is durable. Press Ctrl-C again to give it up")
             return False
@@ -433,6 +433,7 @@ class Checkpointer:
             capture.forget()
             encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
             state = self._describe(encoder)
+            self._copied_step = n
             self._copy(state, reason, tag)
             capture.hold(encoder, in_place)
             self._has_optimizer = bool(encoder.optimizers)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from . import _native
+from ._errors import report
 
 # How long Ctrl-C lets a call go on, in case it is about to end.
 GRACE_SECONDS = 0.25
@@ -112,8 +113,13 @@ def run(subject: Hashable, call: Callable[[], int], *, has_rounds: bool = False)
 def close(subject: Hashable, call: Callable[[], int | None], *, patient: bool) -> None:
     """Runs `call` whatever happens. Unless `patient`, it may be left to end in the background."""
     errand = Errand(subject, call)
-    if patient or errand.wait(GRACE_SECONDS):
+    if patient:
         errand.check()
+    elif errand.wait(GRACE_SECONDS):
+        # Raising would take the place of the KeyboardInterrupt.
+        status, message = errand.outcome()
+        if status not in (_native.OK, _native.CANCELLED):
+            report(_native.text(message))
 
 
 def take(

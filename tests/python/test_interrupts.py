@@ -61,7 +61,7 @@ def is_waiting_in_a_call(thread):
 
 
 @contextlib.contextmanager
-def ctrl_c(valve):
+def ctrl_c(valve, opens=False):
     ended = threading.Event()
 
     def press():
@@ -80,7 +80,7 @@ def ctrl_c(valve):
     finally:
         ended.set()
     presser.join()
-    assert not valve.opened.is_set()
+    assert valve.opened.is_set() == opens
 
 
 @pytest.mark.parametrize(
@@ -146,8 +146,23 @@ def test_a_save_that_is_stopped_stores_nothing_and_the_next_one_works(server, va
     assert steps_in(server.url()) == [1, 3] and holds(server.url(), 3)
 
 
+def test_the_failure_of_that_save_does_not_replace_the_interrupt(server, valve, monkeypatch):
+    monkeypatch.setattr(_functions, "_STAGING_BYTES", 2 * MIB)
+    slow, cancel = valve(MIB), _errands._cancel
+
+    def cancel_and_let_it_end(*arguments):
+        cancel(*arguments)
+        monkeypatch.setattr(_errands, "GRACE_SECONDS", PATIENCE_SECONDS)
+        slow.open()
+
+    monkeypatch.setattr(_errands, "_cancel", cancel_and_let_it_end)
+    with ctrl_c(slow, opens=True):
+        stillframe.save(state_at(2), slow.url, 2)
+    assert steps_in(server.url()) == [1]
+
+
 @pytest.mark.parametrize("call", ["save", "step"])
-def test_so_does_a_checkpointers(server, valve, call):
+def test_a_checkpointers_copy_is_stopped_and_the_next_one_works(server, valve, call):
     slow, state = valve(MIB), state_at(0)
     with Checkpointer(slow.url, state, every=1, staging_bytes="2M") as ckpt:
         ckpt.restore()

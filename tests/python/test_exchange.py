@@ -157,7 +157,7 @@ def test_keys_and_steps_choose_what_is_exported(location, out):
     text = command("export", location, out, "--key", "").stdout
     assert "of the whole state" in text and "not tensors: optim.param_groups" in text
     assert {"model.0.weight", "nets.ema.0.0"} < set(load_file(out))
-    assert 'no key "modle". It has model, optim, nets' in refusal(
+    assert 'no key "modle" (did you mean model?). It has model, optim, nets' in refusal(
         "export", location, out, "--key", "modle"
     )
     assert "no tensor to export" in refusal("export", location, out, "--key", "optim/param_groups")

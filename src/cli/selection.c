@@ -38,6 +38,8 @@ static sf_status scan_one(struct scan *scan, struct sf_listed *listed, const cha
     SF_TRY(scan->to        ? sf_copy(scan->from, listed, scan->to, scan->progress, &copied)
            : scan->checkup ? sf_checkup_snapshot(scan->checkup, scan->from, listed, verdict)
                            : sf_verify(scan->from, listed, scan->progress));
+    if (listed->blemished && !scan->to)
+        sf_verdict_add(verdict, SF_SHORT, 0, "a file is damaged where it does not use it");
     *outcome = scan->to ? words[copied] : sf_verdict_word(verdict);
     return SF_OK;
 }

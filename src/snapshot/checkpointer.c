@@ -71,11 +71,9 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
         self->ranks.team.rank == 0 && options->every == SF_AUTO && options->every_seconds == 0;
     schedule->daily_bytes_given = options->daily_bytes > 0;
     /* Writing its own capacity once a day is what a drive is commonly rated for. */
-    uint64_t daily_bytes = schedule->daily_bytes_given
-                               ? options->daily_bytes
-                               : self->volume->ops->capacity_bytes(self->volume);
-    /* The ranks share the store, and each counts its own bytes against its share. */
-    schedule->daily_bytes = sf_divide_up(daily_bytes, self->ranks.team.ranks);
+    schedule->daily_bytes = schedule->daily_bytes_given
+                                ? options->daily_bytes
+                                : self->volume->ops->capacity_bytes(self->volume);
     return SF_OK;
 }
 
@@ -170,6 +168,7 @@ static sf_status check_none_dropped(struct sf_checkpointer *self)
                    step, self->volume->location,
                    cause == SF_TORN       ? "a tensor changed while it was being copied"
                    : cause == SF_MISMATCH ? "the ranks' tensors came apart"
+                   : cause == SF_LOST     ? "the store lost a part of it"
                                           : "the server was away",
                    cause == SF_TORN ? ", or call fence() before the change" : "");
 }

@@ -3,17 +3,34 @@
 #include "base/log.h"
 #include "base/system.h"
 
+#include <string.h>
+
 /* Or a chunk that rotted would stay in every second snapshot for as long as the job runs. */
-#define TRUST_SECONDS 86400.0
+#define TRUST_SECONDS 3600.0
 
 void sf_heritage_free(struct sf_heritage *heritage)
 {
     free(heritage->keys.all);
     free(heritage->heirlooms);
-    *heritage = (struct sf_heritage){0};
+    memset(heritage, 0, sizeof *heritage);
+}
+
+uint64_t sf_tag_digest(const char *tag)
+{
+    return tag ? sf_digest_of(tag, strlen(tag)).low | 1 : 0;
 }
 
 /* ---- Before a snapshot ---- */
+
+/* As retention will see it, for one of the two newest. */
+static bool outlasts(const struct sf_ancestor *ancestor, const struct sf_terms *terms)
+{
+    if (terms->keep == 0 || (ancestor->tag && ancestor->tag != terms->tag))
+        return true;
+    return ancestor->id.step != terms->step &&
+           (terms->keep > 1 ||
+            (terms->keep_every > 0 && (uint64_t)ancestor->id.step % terms->keep_every == 0));
+}
 
 static bool may_share(const struct sf_heritage *heritage, const struct sf_heirloom *heirloom,
                       enum sf_age age)
@@ -72,11 +89,13 @@ sf_status sf_heritage_offer(const struct sf_heritage *heritage, struct sf_plan *
                             const struct sf_terms *terms, struct sf_claim *claim)
 {
     bool same_step = terms->step == heritage->ancestors[SF_NEWEST].id.step;
-    bool replaces = !heritage->shielded && (terms->keep == 1 || (terms->keep > 0 && same_step));
+    bool replaces = !outlasts(&heritage->ancestors[SF_NEWEST], terms);
     enum sf_age age = replaces ? SF_NEWEST : SF_OLDER;
     double proven_at = heritage->ancestors[age].proven_at;
     *claim = (struct sf_claim){
-        .age = age, .needs_proof = proven_at == 0 || sf_now_seconds() - proven_at > TRUST_SECONDS};
+        .age = age,
+        .drops_older = replaces && !outlasts(&heritage->ancestors[SF_OLDER], terms),
+        .needs_proof = proven_at == 0 || sf_now_seconds() - proven_at > TRUST_SECONDS};
     /* The GPU idles meanwhile, and in most runs all that matters changes at every step. */
     if (!heritage->heirlooms || !(heritage->any_to_share || (same_step && replaces)))
         return SF_OK;
@@ -100,13 +119,13 @@ static uint8_t number_in(const struct sf_ancestor *ancestor, const struct sf_nam
     return SF_NO_SEGMENT;
 }
 
-/* `earlier` is the newest snapshot's chunk at that place, or NULL; `kept` is the age that stays. */
+/* `earlier` is the newest snapshot's chunk at that place, or NULL. `kept` may be SF_AGES: none. */
 static struct sf_heirloom pass_down(const struct sf_chunk *chunk, uint8_t segment,
                                     const struct sf_heirloom *earlier, enum sf_age kept)
 {
     struct sf_heirloom heirloom = {.chunks = {*chunk}, .segments = {segment, SF_NO_SEGMENT}};
     heirloom.settled = earlier && sf_digest_equal(earlier->chunks[SF_NEWEST].digest, chunk->digest);
-    if (heirloom.settled) {
+    if (heirloom.settled && kept < SF_AGES) {
         heirloom.chunks[SF_OLDER] = earlier->chunks[kept];
         heirloom.segments[SF_OLDER] = earlier->segments[kept];
     }
@@ -125,14 +144,16 @@ static enum sf_cause cause_of(const struct sf_heritage *next, const struct sf_he
 }
 
 static void fill_heirlooms(const struct sf_heritage *heritage, const struct sf_manifest *manifest,
-                           const uint32_t *partners, enum sf_age age, struct sf_heritage *next,
-                           uint64_t *bytes_by_cause)
+                           const uint32_t *partners, const struct sf_claim *claim,
+                           struct sf_heritage *next, uint64_t *bytes_by_cause)
 {
-    enum sf_age kept = age == SF_NEWEST ? SF_OLDER : SF_NEWEST;
+    enum sf_age age = claim->age;
+    enum sf_age kept = age == SF_OLDER ? SF_NEWEST : claim->drops_older ? SF_AGES : SF_OLDER;
     bool same_step = next->ancestors[SF_NEWEST].id.step == heritage->ancestors[SF_NEWEST].id.step;
     uint64_t settled_bytes = 0, all_bytes = 0;
     size_t number = 0;
-    next->ancestors[SF_OLDER] = heritage->ancestors[kept];
+    if (kept < SF_AGES)
+        next->ancestors[SF_OLDER] = heritage->ancestors[kept];
     for (size_t i = 0; i < manifest->buffer_count; i++) {
         for (uint64_t at = 0; at < manifest->buffer_bytes[i]; at += SF_CHUNK_BYTES, number++) {
             const struct sf_heirloom *earlier =
@@ -156,14 +177,15 @@ static void fill_heirlooms(const struct sf_heritage *heritage, const struct sf_m
 }
 
 sf_status sf_heritage_after(const struct sf_heritage *heritage, const struct sf_manifest *manifest,
-                            enum sf_age age, struct sf_heritage *next, uint64_t *bytes_by_cause)
+                            const struct sf_claim *claim, struct sf_heritage *next,
+                            uint64_t *bytes_by_cause)
 {
     uint32_t *partners;
     SF_TRY(sf_buffer_keys_of(manifest, &next->keys));
     if (!(next->heirlooms = sf_allocate(manifest->chunk_count, sizeof *next->heirlooms)))
         return sf_fail_memory();
     SF_TRY(sf_pair_chunks(&next->keys, &heritage->keys, &partners));
-    fill_heirlooms(heritage, manifest, partners, age, next, bytes_by_cause);
+    fill_heirlooms(heritage, manifest, partners, claim, next, bytes_by_cause);
     free(partners);
     return SF_OK;
 }
@@ -191,7 +213,8 @@ static sf_status adopt(struct sf_heritage *heritage, struct sf_volume *volume,
                        const struct sf_commit *commit, uint32_t rank)
 {
     const struct sf_manifest_link *link = &commit->manifests[rank];
-    struct sf_heritage next = {.ancestors = {{.id = commit->id}}};
+    struct sf_heritage next = {
+        .ancestors = {{.id = commit->id, .tag = sf_tag_digest(commit->tag)}}};
     struct sf_manifest manifest;
     uint64_t bytes_by_cause[SF_CAUSES] = {0};
     size_t size;
@@ -199,7 +222,8 @@ static sf_status adopt(struct sf_heritage *heritage, struct sf_volume *volume,
     if (status == SF_OK)
         status = measure_segments(volume, &manifest, rank, next.ancestors);
     if (status == SF_OK)
-        status = sf_heritage_after(heritage, &manifest, SF_OLDER, &next, bytes_by_cause);
+        status = sf_heritage_after(heritage, &manifest, &(struct sf_claim){.age = SF_OLDER}, &next,
+                                   bytes_by_cause);
     sf_manifest_free(&manifest);
     sf_heritage_free(heritage);
     *heritage = next;
@@ -207,7 +231,7 @@ static sf_status adopt(struct sf_heritage *heritage, struct sf_volume *volume,
 }
 
 static sf_status inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
-                         const struct sf_commit *commit, uint32_t rank, uint64_t keep_every)
+                         const struct sf_commit *commit, uint32_t rank)
 {
     const struct sf_commit *found[SF_AGES];
     size_t count = 0;
@@ -220,18 +244,16 @@ static sf_status inherit(struct sf_heritage *heritage, const struct sf_catalog *
             break;
         found[count++] = listed->commit;
     }
-    while (count-- > 0) {
+    while (count-- > 0)
         SF_TRY(adopt(heritage, catalog->volume, found[count], rank));
-        heritage->shielded = sf_is_shielded(found[count]->id.step, found[count]->tag, keep_every);
-    }
     return SF_OK;
 }
 
 void sf_heritage_inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
-                         const struct sf_commit *commit, uint32_t rank, uint64_t keep_every)
+                         const struct sf_commit *commit, uint32_t rank)
 {
     sf_heritage_free(heritage);
-    sf_status status = commit ? inherit(heritage, catalog, commit, rank, keep_every) : SF_OK;
+    sf_status status = commit ? inherit(heritage, catalog, commit, rank) : SF_OK;
     if (status != SF_OK)
         sf_heritage_free(heritage);
     /* A reader may be beside a job that prunes. */

@@ -23,15 +23,13 @@ static inline bool sf_is_mostly_dead(uint64_t live_bytes, uint64_t segment_bytes
     return 2 * live_bytes < segment_bytes;
 }
 
-/* Whether retention spares a snapshot, whatever follows it. */
-static inline bool sf_is_shielded(int64_t step, const char *tag, uint64_t keep_every)
-{
-    return tag || (keep_every > 0 && (uint64_t)step % keep_every == 0);
-}
+/* 0 for none. */
+uint64_t sf_tag_digest(const char *tag);
 
 /* Of one snapshot, the rank's own segments. */
 struct sf_ancestor {
     struct sf_id id;
+    uint64_t tag; /* its digest */
     struct sf_name segments[SF_MAX_RANK_SEGMENTS];
     uint64_t segment_bytes[SF_MAX_RANK_SEGMENTS];
     size_t segment_count;
@@ -48,7 +46,6 @@ struct sf_heirloom {
 /* Zeroed, it has nothing to share. */
 struct sf_heritage {
     struct sf_ancestor ancestors[SF_AGES];
-    bool shielded; /* the newest is */
     bool any_to_share;
     struct sf_buffer_keys keys;
     struct sf_heirloom *heirlooms;
@@ -57,13 +54,15 @@ struct sf_heritage {
 /* What one snapshot takes from that. Free `heirlooms`. */
 struct sf_claim {
     enum sf_age age;
+    bool drops_older;    /* it replaces the newest, and retention will remove the older one too */
     bool needs_proof;    /* the segments are read back before they are trusted */
     uint32_t *heirlooms; /* by chunk, or NULL if none is offered */
 };
 
 struct sf_terms {
     int64_t step;
-    uint64_t keep;
+    uint64_t tag; /* its digest */
+    uint64_t keep, keep_every;
     size_t most_segments; /* to point into */
 };
 
@@ -72,16 +71,17 @@ sf_status sf_heritage_offer(const struct sf_heritage *heritage, struct sf_plan *
                             const struct sf_terms *terms, struct sf_claim *claim);
 
 /*
- * Makes the heritage that follows from a rank's stored manifest, which was claimed from `age`, and
+ * Makes the heritage that follows from a rank's stored manifest, made under that claim, and
  * adds to `bytes_by_cause`. `next` must have its newest ancestor; free it after a failure too.
  */
 sf_status sf_heritage_after(const struct sf_heritage *heritage, const struct sf_manifest *manifest,
-                            enum sf_age age, struct sf_heritage *next, uint64_t *bytes_by_cause);
+                            const struct sf_claim *claim, struct sf_heritage *next,
+                            uint64_t *bytes_by_cause);
 
 /* Starts from the store's last two snapshots in the history of `commit`. It cannot fail: with less
  * to share, more is written. */
 void sf_heritage_inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
-                         const struct sf_commit *commit, uint32_t rank, uint64_t keep_every);
+                         const struct sf_commit *commit, uint32_t rank);
 
 void sf_heritage_free(struct sf_heritage *heritage);
 

@@ -29,9 +29,9 @@ bool sf_outage_allows_drop(struct sf_outage *outage, const struct sf_volume *vol
     }
     outage->warned_at = sf_now_seconds();
     sf_warn("dropped the snapshot of step %" PRId64
-            " for %s: %s. Training goes on for up to %.0f s more, and it is retaken once the "
-            "server answers",
-            step, volume->location, sf_error_message(), seconds_left(outage));
+            " for %s: %s. Training goes on for up to %.0f s more, and it is retaken %s",
+            step, volume->location, sf_error_message(), seconds_left(outage),
+            volume->ops->answers ? "once the server answers" : "at the next step");
     return true;
 }
 

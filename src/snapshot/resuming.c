@@ -60,8 +60,7 @@ void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_c
                    const struct sf_commit *origin)
 {
     struct sf_writer *writer = &self->writer;
-    sf_heritage_inherit(&writer->heritage, catalog, origin, writer->attempt.rank,
-                        writer->policy.keep_every);
+    sf_heritage_inherit(&writer->heritage, catalog, origin, writer->attempt.rank);
     self->first_step = self->schedule.last_step = step;
     self->step_at = 0;
     sf_lock(&writer->monitor);

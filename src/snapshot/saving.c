@@ -272,13 +272,16 @@ static sf_status choose_what_to_write(struct sf_checkpointer *self, struct sf_or
     struct sf_writer *writer = &self->writer;
     struct sf_plan *plan = &order->plan;
     struct sf_terms terms = {.step = order->id.step,
+                             .tag = sf_tag_digest(order->tag),
                              .keep = writer->policy.keep,
+                             .keep_every = writer->policy.keep_every,
                              .most_segments = self->ranks.team.ranks <= FEW_RANKS
                                                   ? SF_MAX_INHERITED
                                                   : SEGMENTS_WITH_MANY_RANKS};
     SF_TRY(sf_heritage_offer(&writer->heritage, plan, &terms, &order->claim));
     order->compress = sf_compression_is_due(&writer->compression);
-    plan->stage_all = order->kept || order->claim.needs_proof;
+    /* A save cannot be retaken, so it must be able to write what the store turns out to lack. */
+    plan->stage_all = order->kept || order->claim.needs_proof || !order->may_retake;
     plan->repacked = order->compress || plan->offered_count > 0 || sf_plan_wants_settled_part(plan);
     return SF_OK;
 }
@@ -300,6 +303,9 @@ static sf_status start_order(struct sf_checkpointer *self, const struct sf_state
     }
     sf_schedule_note(&self->schedule, self->due_at, durable);
     self->step_is_busy |= durable;
+    /* Whatever led up to a save, such as an evaluation, is no part of its cost. */
+    if (self->decision.asked == SF_FOR_SAVE)
+        self->step_at = 0;
     sf_lock(&self->writer.monitor);
     self->writer.stats.state_bytes = order->plan.state_bytes;
     sf_unlock(&self->writer.monitor);

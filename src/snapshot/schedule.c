@@ -26,8 +26,8 @@ struct sf_interval sf_schedule_interval(const struct sf_schedule *schedule)
     const struct sf_store_news *store = &schedule->store;
     if (schedule->every != SF_AUTO || schedule->every_seconds > 0)
         return (struct sf_interval){schedule->every_seconds, "every", schedule->every_seconds};
-    double for_training =
-        (schedule->cost_seconds + sf_slowdown_seconds(&schedule->slowdown)) / overhead_of(schedule);
+    double slowdown = sf_earlier(sf_slowdown_seconds(&schedule->slowdown), store->seconds);
+    double for_training = (schedule->cost_seconds + slowdown) / overhead_of(schedule);
     double for_drive = schedule->daily_bytes == 0
                            ? 0
                            : DAY_SECONDS * (double)store->bytes / (double)schedule->daily_bytes;

@@ -6,7 +6,7 @@
 
 /* What the writer has found out about the store. */
 struct sf_store_news {
-    uint64_t bytes; /* that the latest snapshot wrote */
+    uint64_t bytes; /* that the latest snapshot wrote, on all ranks */
     double seconds; /* from its call to its commit */
     uint32_t other_writers;
     double crowded_until;

@@ -20,7 +20,8 @@ void sf_slowdown_note_step(struct sf_slowdown *self, double seconds, bool busy)
 {
     double excess = seconds - self->mean;
     if (busy && self->quiet_steps >= FEWEST_QUIET_STEPS) {
-        self->excess_seconds += excess;
+        /* What takes longer still is some other work. */
+        self->excess_seconds += sf_earlier(excess, self->mean);
         self->busy_steps++;
     }
     if (busy)

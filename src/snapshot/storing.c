@@ -73,7 +73,8 @@ static sf_status write_repacked(struct sf_order *order, struct sf_stowage *stowa
     struct sf_packer *packer = NULL;
     if (capture && order->plan.offered_count > 0)
         sf_capture_await_sifting(capture);
-    sf_status status = order->plan.stage_all ? sf_stowage_prove(stowage) : SF_OK;
+    sf_status status =
+        order->plan.stage_all && order->plan.offered_count > 0 ? sf_stowage_prove(stowage) : SF_OK;
     if (status == SF_OK)
         status = sf_packer_open(stowage, order->compress, &packer);
     if (status == SF_OK)

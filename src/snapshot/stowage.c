@@ -68,28 +68,69 @@ static sf_status audit_segment(struct sf_volume *volume, const struct sf_name *n
                : status;
 }
 
+static sf_status check_index(struct sf_volume *volume, const struct sf_name *name, uint64_t size)
+{
+    struct sf_segment *segment;
+    struct sf_index index = {0};
+    SF_TRY(volume->ops->open(volume, sf_name_format(name).text, &segment));
+    sf_status status = segment->size == size
+                           ? sf_index_read(segment, &index)
+                           : sf_fail(SF_DAMAGED, "%s has the wrong length", segment->name);
+    free(index.chunks);
+    sf_segment_close(segment);
+    return status;
+}
+
+/* A mirror may have lost a copy of it since it was written. */
+static sf_status check_segment(struct sf_volume *volume, const struct sf_ancestor *ancestor,
+                               size_t number, bool read_back)
+{
+    const struct sf_name *name = &ancestor->segments[number];
+    SF_TRY(check_index(volume, name, ancestor->segment_bytes[number]));
+    return read_back || volume->redundant ? audit_segment(volume, name, !read_back) : SF_OK;
+}
+
+/* That is what keeps its data from being pruned. */
+static sf_status check_commit(struct sf_volume *volume, const struct sf_ancestor *ancestor)
+{
+    struct sf_segment *commit = NULL;
+    sf_status status =
+        volume->ops->open(volume, sf_name_of(SF_KIND_COMMIT, ancestor->id).text, &commit);
+    sf_segment_close(commit);
+    return status;
+}
+
+/* Fails only if the store is away. */
+static sf_status prove_segment(const struct sf_stowage *self, const struct sf_ancestor *ancestor,
+                               size_t number, uint64_t *shared)
+{
+    if (sf_is_mostly_dead(*shared, ancestor->segment_bytes[number])) {
+        *shared = 0;
+        return SF_OK;
+    }
+    sf_status status = check_commit(self->volume, ancestor);
+    bool pruned = status == SF_NOT_FOUND;
+    if (status == SF_OK)
+        status = check_segment(self->volume, ancestor, number, self->claim->needs_proof);
+    if (status == SF_OK || status == SF_UNREACHABLE)
+        return status;
+    if (!pruned)
+        sf_warn("step %" PRId64 " of %s shares no data with step %" PRId64
+                ": %s. Run `stillframe verify`",
+                self->ancestor.id.step, self->volume->location, ancestor->id.step,
+                sf_error_message());
+    *shared = 0;
+    return SF_OK;
+}
+
 sf_status sf_stowage_prove(struct sf_stowage *self)
 {
     enum sf_age age = self->claim->age;
     const struct sf_ancestor *ancestor = &self->heritage->ancestors[age];
     uint64_t shared[SF_MAX_RANK_SEGMENTS] = {0};
     count_shared(self, age, shared);
-    for (size_t i = 0; i < ancestor->segment_count; i++) {
-        if (sf_is_mostly_dead(shared[i], ancestor->segment_bytes[i]))
-            shared[i] = 0;
-        sf_status status = shared[i] > 0 && self->claim->needs_proof
-                               ? audit_segment(self->volume, &ancestor->segments[i], false)
-                               : SF_OK;
-        if (status == SF_UNREACHABLE)
-            return status;
-        if (status != SF_OK && status != SF_NOT_FOUND)
-            sf_warn("step %" PRId64 " of %s shares no data with step %" PRId64
-                    ": %s. Run `stillframe verify`",
-                    self->ancestor.id.step, self->volume->location, ancestor->id.step,
-                    sf_error_message());
-        if (status != SF_OK)
-            shared[i] = 0;
-    }
+    for (size_t i = 0; i < ancestor->segment_count; i++)
+        SF_TRY(prove_segment(self, ancestor, i, &shared[i]));
     for (size_t i = 0; i < self->manifest.chunk_count; i++) {
         struct sf_source *source = &self->plan->sources[i];
         source->unchanged = source->unchanged && shared[heirloom_of(self, i)->segments[age]] > 0;
@@ -97,20 +138,15 @@ sf_status sf_stowage_prove(struct sf_stowage *self)
     return SF_OK;
 }
 
-/* Its commit keeps its data from being pruned. A mirror may have lost a copy of that since. */
 static sf_status check_ancestor(const struct sf_stowage *self, enum sf_age age,
                                 const uint64_t *shared)
 {
     const struct sf_ancestor *ancestor = &self->heritage->ancestors[age];
-    struct sf_volume *volume = self->volume;
-    struct sf_segment *commit = NULL;
-    sf_status status =
-        volume->ops->open(volume, sf_name_of(SF_KIND_COMMIT, ancestor->id).text, &commit);
-    sf_segment_close(commit);
-    for (size_t i = 0; status == SF_OK && volume->redundant && i < ancestor->segment_count; i++)
+    SF_TRY(check_commit(self->volume, ancestor));
+    for (size_t i = 0; i < ancestor->segment_count; i++)
         if (shared[i] > 0)
-            status = audit_segment(volume, &ancestor->segments[i], true);
-    return status;
+            SF_TRY(check_segment(self->volume, ancestor, i, false));
+    return SF_OK;
 }
 
 static sf_status choose_ancestor(struct sf_stowage *self, enum sf_age *age, uint64_t *shared)
@@ -120,6 +156,10 @@ static sf_status choose_ancestor(struct sf_stowage *self, enum sf_age *age, uint
     if (sf_all_zero((const uint8_t *)shared, SF_MAX_RANK_SEGMENTS * sizeof *shared))
         return SF_OK;
     sf_status status = check_ancestor(self, *age, shared);
+    if (status == SF_DAMAGED)
+        sf_warn("step %" PRId64 " of %s is damaged: %s. Run `stillframe verify`",
+                self->heritage->ancestors[*age].id.step, self->volume->location,
+                sf_error_message());
     /* `stillframe prune` may have left only the newest, which has the same bytes. */
     bool gone = status == SF_NOT_FOUND || status == SF_DAMAGED;
     if (gone && *age == SF_OLDER && self->heritage->ancestors[SF_NEWEST].proven_at > 0) {
@@ -132,7 +172,7 @@ static sf_status choose_ancestor(struct sf_stowage *self, enum sf_age *age, uint
     if (status == SF_NOT_FOUND || status == SF_DAMAGED)
         return sf_fail(SF_LOST,
                        "step %" PRId64 ", whose unchanged data it shares, is gone or damaged. "
-                       "Save again, which writes it all",
+                       "The next snapshot writes it all",
                        ancestor->id.step);
     self->base = ancestor->id;
     if (*age != self->claim->age || !self->claim->needs_proof)

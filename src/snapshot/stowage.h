@@ -38,8 +38,9 @@ sf_status sf_stowage_open(struct sf_stowage *stowage);
 void sf_stowage_close(struct sf_stowage *stowage);
 
 /*
- * For a plan that has staged all, once it is sifted: reads the older segments back if the claim
- * says so, and marks as changed what lies in one that is damaged or would be mostly dead.
+ * For a plan that has staged all, once it is sifted: looks at the older segments, or reads them
+ * back if the claim says so, and marks as changed what lies in one that is unfit or would be mostly
+ * dead.
  */
 sf_status sf_stowage_prove(struct sf_stowage *stowage);
 

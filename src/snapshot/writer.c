@@ -37,8 +37,8 @@ static sf_status describe(const struct sf_writer *writer, const struct sf_order 
     receipt->stored_bytes = stowage->written_bytes;
     receipt->base = stowage->base;
     next->ancestors[SF_NEWEST] = stowage->ancestor;
-    next->shielded = sf_is_shielded(order->id.step, order->tag, writer->policy.keep_every);
-    return sf_heritage_after(&writer->heritage, &stowage->manifest, order->claim.age, next,
+    next->ancestors[SF_NEWEST].tag = sf_tag_digest(order->tag);
+    return sf_heritage_after(&writer->heritage, &stowage->manifest, &order->claim, next,
                              receipt->bytes_by_cause);
 }
 
@@ -83,7 +83,9 @@ static sf_status store(struct sf_writer *writer, struct sf_order *order, struct 
         return SF_OK;
     }
     sf_heritage_free(&next);
-    /* It may be committed after all, or the store may have lost more than this one. */
+    if (status == SF_LOST)
+        sf_heritage_free(&writer->heritage);
+    /* Whatever went wrong may have harmed more than this one. */
     for (enum sf_age age = 0; age < SF_AGES && status != SF_TORN && status != SF_MISMATCH; age++)
         writer->heritage.ancestors[age].proven_at = 0;
     return status;
@@ -117,7 +119,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
                     writer->attempt.catalog.volume->location);
 
     int64_t intact = last_intact_step(writer);
-    if (intact >= 0 && status != SF_SUPERSEDED)
+    if (intact >= 0 && status != SF_SUPERSEDED && status != SF_LOST)
         sf_error_append(". Step %" PRId64 " is intact", intact);
     if (status == SF_NO_SPACE)
         sf_error_append(". Free some space");
@@ -180,8 +182,9 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
         writer->stats.durable_seconds = sf_now_seconds() - order->called_at;
         writer->stats.unchanged_bytes += receipt.bytes_by_cause[SF_UNCHANGED];
         writer->stats.compressed = order->compress;
-        writer->news = (struct sf_store_news){.bytes = receipt.stored_bytes,
-                                              .seconds = writer->stats.durable_seconds};
+        writer->news = (struct sf_store_news){
+            .bytes = writer->joint.ranks > 1 ? writer->joint.stored_bytes : receipt.stored_bytes,
+            .seconds = writer->stats.durable_seconds};
         if (!*receipt.text) {
             writer->safe_step = order->id.step;
             writer->safe_at = order->called_at;

@@ -14,6 +14,7 @@ struct sf_listed {
     struct sf_commit *commit; /* NULL until it is loaded, or if it cannot be read */
     sf_status status; /* SF_OK, SF_DAMAGED, SF_UNSUPPORTED, or SF_NOT_FOUND if just pruned */
     char *problem;
+    bool blemished; /* it is intact, but shares a file that is damaged elsewhere */
 };
 
 /* Start with {.volume = ...}. Both arrays are oldest first. */

@@ -66,7 +66,7 @@ static sf_status read_and_check(const struct sf_extent *extent, bool careful, bo
     for (size_t i = 0; i < extent->piece_count; i++) {
         const struct sf_piece *piece = &extent->pieces[i];
         const struct sf_chunk *chunk = &piece->chunk;
-        if (i > 0 && sf_pieces_share_chunk(piece, piece - 1))
+        if (piece->unchecked || (i > 0 && sf_pieces_share_chunk(piece, piece - 1)))
             continue;
         const uint8_t *data = sf_extent_chunk(extent, piece);
         SF_TRY(sf_chunk_check(segment, chunk, data));

@@ -15,6 +15,7 @@ struct sf_piece {
     struct sf_device *device;  /* NULL for the host */
     struct sf_digest expected; /* of that part, for the caller to fill and use */
     size_t segment_number;
+    bool unchecked; /* it is only carried along */
 };
 
 /* For two pieces of one segment. */

@@ -119,6 +119,7 @@ sf_status sf_joint_commit(struct sf_joint *joint, struct sf_commit commit,
         status = gather(joint, &tally);
     if (status == SF_OK)
         status = sf_attempt_seal(joint->attempt, &tally.commit);
+    joint->stored_bytes = tally.commit.stored_bytes;
     free(commit.manifests);
     free(tally.commit.segments);
     free(tally.bases);
@@ -170,6 +171,8 @@ static sf_status await_verdict(struct sf_joint *joint, struct sf_id id)
     for (;;) {
         struct sf_receipt verdict;
         sf_status status = sf_receipt_read(joint->attempt->catalog.volume, id, 0, &verdict);
+        if (status == SF_OK)
+            joint->stored_bytes = verdict.stored_bytes;
         if (status != SF_NOT_FOUND)
             return status == SF_OK ? raise_receipt(&verdict) : status;
         double waited = sf_now_seconds() - since;
@@ -212,6 +215,7 @@ sf_status sf_joint_conclude(struct sf_joint *joint, struct sf_commit commit,
         return follow(joint, commit.id, own);
     struct sf_receipt verdict = {0};
     sf_receipt_fail(&verdict, sf_joint_commit(joint, commit, own));
+    verdict.stored_bytes = joint->stored_bytes;
     if (write_own(joint, commit.id, &verdict) != SF_OK && verdict.status == SF_OK)
         sf_warn("step %" PRId64 " of %s is durable, but the other ranks cannot be told yet: %s",
                 commit.id.step, joint->attempt->catalog.volume->location, sf_error_message());

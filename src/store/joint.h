@@ -13,6 +13,7 @@ struct sf_joint {
     struct sf_attempt *attempt;
     uint32_t ranks;
     double timeout_seconds; /* for the slowest rank, once this one is done */
+    uint64_t stored_bytes;  /* by all ranks, for the latest commit */
 
     /* A receipt that the store would not take, and that others are waiting for. */
     bool owes;

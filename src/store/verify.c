@@ -1,5 +1,6 @@
 #include "store/verify.h"
 
+#include "base/log.h"
 #include "store/attempt.h"
 #include "store/part.h"
 #include "volume/record.h"
@@ -8,6 +9,7 @@ struct scan {
     struct sf_volume *volume;
     struct sf_catalog *from, *to; /* or NULL */
     struct sf_progress progress;
+    bool *blemished; /* or NULL */
 };
 
 static bool is_known_intact(const struct sf_catalog *catalog, const struct sf_name *name)
@@ -34,8 +36,9 @@ static sf_status unpack_and_copy(void *copy, const struct sf_extent *extent)
     for (const struct sf_piece *at = extent->pieces; at < extent->pieces + extent->piece_count;
          at++) {
         const uint8_t *data = sf_extent_chunk(extent, at);
-        SF_TRY(sf_unpack(extent->unpacker, at->segment, &at->chunk,
-                         sf_codec_size(data, at->chunk.stored_bytes), &data));
+        if (!at->unchecked)
+            SF_TRY(sf_unpack(extent->unpacker, at->segment, &at->chunk,
+                             sf_codec_size(data, at->chunk.stored_bytes), &data));
     }
     sf_status status = copy ? sf_segment_transfer(copy, sf_extent_io(extent, true)) : SF_OK;
     return status == SF_NOT_FOUND ? SF_IO : status;
@@ -59,25 +62,57 @@ static sf_status make_way(const struct scan *scan, const struct sf_name *name, b
     return at_destination(scan, volume->ops->remove(volume, sf_name_format(name).text, false));
 }
 
+/* With `used`, a flag for each chunk, it checks only those. */
 static sf_status read_segment(const struct scan *scan, struct sf_segment *segment,
-                              const struct sf_index *index, struct sf_segment *copy)
+                              const struct sf_index *index, const bool *used,
+                              struct sf_segment *copy)
 {
     struct sf_fetch fetch = {.pieces = sf_allocate(index->count, sizeof *fetch.pieces),
-                             .piece_count = index->count,
                              .deliver = unpack_and_copy,
                              .context = copy,
                              .progress = scan->progress};
     if (!fetch.pieces)
         return sf_fail_memory();
     for (size_t i = 0; i < index->count; i++)
-        fetch.pieces[i] = (struct sf_piece){.segment = segment,
-                                            .chunk = index->chunks[i],
-                                            .padding_bytes = (uint32_t)sf_index_padding(index, i)};
+        if (!used || used[i] || copy)
+            fetch.pieces[fetch.piece_count++] =
+                (struct sf_piece){.segment = segment,
+                                  .unchecked = used && !used[i],
+                                  .chunk = index->chunks[i],
+                                  .padding_bytes = (uint32_t)sf_index_padding(index, i)};
     sf_status status = sf_fetch_run(&fetch);
     free(fetch.pieces);
     if (status == SF_OK && fetch.dirty_padding)
         return sf_fail(SF_DAMAGED, "the padding of %s is damaged", segment->name);
     return status;
+}
+
+/* After damage was found: reads it again, and minds only the chunks that the part names. */
+static sf_status read_used(const struct scan *scan, const struct sf_part *part, size_t number,
+                           struct sf_segment *copy)
+{
+    const struct sf_index *index = &part->indexes[number];
+    struct sf_error damage = {0};
+    sf_error_keep(&damage, SF_DAMAGED);
+    bool *used = sf_allocate(index->count, sizeof *used);
+    if (!used)
+        return sf_fail_memory();
+    size_t count = 0;
+    for (size_t i = 0; i < part->manifest.chunk_count; i++) {
+        if (part->manifest.chunk_segments[i] == number) {
+            used[sf_part_indexed(part, i) - index->chunks] = true;
+            count++;
+        }
+    }
+    sf_status status = count < index->count
+                           ? read_segment(scan, part->segments[number], index, used, copy)
+                           : sf_error_raise(&damage);
+    free(used);
+    SF_TRY(status);
+    sf_warn("%s, in a part that this snapshot does not use. Check the drive", damage.message);
+    if (scan->blemished)
+        *scan->blemished = true;
+    return SF_OK;
 }
 
 static sf_status scan_segment(const struct scan *scan, const struct sf_part *part, size_t number)
@@ -95,11 +130,15 @@ static sf_status scan_segment(const struct scan *scan, const struct sf_part *par
         SF_TRY(
             at_destination(scan, volume->ops->create(volume, segment->name, segment->size, &copy)));
     }
-    sf_status status = read_segment(scan, segment, &part->indexes[number], copy);
+    sf_status status = read_segment(scan, segment, &part->indexes[number], NULL, copy);
+    bool whole = status == SF_OK;
+    if (status == SF_DAMAGED)
+        status = read_used(scan, part, number, copy);
     if (status == SF_OK && copy)
         status = at_destination(scan, sf_index_seal(copy, &part->indexes[number]));
     sf_segment_close(copy);
-    SF_TRY(status);
+    if (status != SF_OK || !whole)
+        return status;
     SF_TRY(note_intact(scan->from, name));
     return note_intact(needed ? scan->to : NULL, name);
 }
@@ -162,7 +201,11 @@ static sf_status scan_listed(struct sf_catalog *from, struct sf_listed *listed,
     SF_TRY(sf_catalog_load(from, listed));
     if (listed->status != SF_OK)
         return SF_OK;
-    struct scan scan = {.volume = from->volume, .from = from, .to = to, .progress = progress};
+    struct scan scan = {.volume = from->volume,
+                        .from = from,
+                        .to = to,
+                        .progress = progress,
+                        .blemished = &listed->blemished};
     return sf_catalog_blame(from, listed, scan_snapshot(&scan, listed->commit));
 }
 
@@ -194,7 +237,7 @@ static sf_status remove_if_unfit(struct sf_catalog *to, const struct sf_name *na
     if (status == SF_OK)
         status = sf_index_read(segment, &index);
     if (status == SF_OK)
-        status = read_segment(&(struct scan){.volume = volume}, segment, &index, NULL);
+        status = read_segment(&(struct scan){.volume = volume}, segment, &index, NULL, NULL);
     free(index.chunks);
     sf_segment_close(segment);
     return status == SF_DAMAGED || status == SF_NOT_FOUND

@@ -8,6 +8,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 from helpers import steps_in
+from ranks import on_ranks
 from serving import eventually
 from stillframe import Checkpointer
 from valve import Valve
@@ -47,6 +48,18 @@ def test_a_daily_budget_counts_the_bytes_that_were_written(location):
         stats = ckpt.stats()
     assert stats["interval_reason"] == "daily_bytes"
     assert stats["interval_seconds"] == pytest.approx(8 * 3600, rel=0.01)
+
+
+def test_ranks_count_all_their_bytes_against_one_daily_budget(location):
+    def interval(rank):
+        state = {"x": np.ones(MIB if rank == 1 else 1)}
+        with Checkpointer(location, state, daily_bytes="24 MiB") as ckpt:
+            ckpt.step(1)
+            ckpt.wait()
+            ckpt.step(2)
+            return ckpt.stats()["interval_seconds"]
+
+    assert on_ranks(2, interval) == pytest.approx([8 * 3600] * 2, rel=0.02)
 
 
 def test_auto_backs_off_from_a_slow_store_without_waiting_and_then_returns(serve):

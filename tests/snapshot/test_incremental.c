@@ -1,5 +1,6 @@
 /* Snapshots that share their unchanged chunks, with and without compression. */
 #include "store/retention.h"
+#include "store/verify.h"
 #include "support/fake_gpu.h"
 #include "support/faults.h"
 #include "support/fixture.h"
@@ -287,18 +288,24 @@ TEST(saving_a_step_again_stores_nothing_and_keeps_the_two_copies_apart)
     end();
 }
 
-TEST(with_keep_1_a_tagged_snapshot_and_the_newest_share_nothing)
+TEST(however_tags_move_and_steps_are_saved_again_no_one_copy_holds_all)
 {
-    begin(6, 1, mostly_frozen);
-    resume();
-    train(3);
-    OK(snapshot(true, "best"));
-    for (int round = 0; round < 3; round++) {
-        train(1);
-        REQUIRE(!all_hang_on_one_segment());
+    for (uint64_t seed = 0; seed < rounds(9); seed++) {
+        begin(seed, 1 + seed % 3, (uint64_t[]){1000, 0, 40000, 0, 0, 60000});
+        job.options.keep_every = seed / 3 % 3 * 2;
+        resume();
+        for (int event = 0; event < 30; event++) {
+            const char *tag = below(3) == 0 ? "best" : NULL;
+            if (job.step > 0 && below(3) == 0) {
+                OK(settle(sf_save(job.checkpointer, job.step, &job.state, tag)));
+            } else {
+                change(HOT);
+                OK(snapshot(tag || below(2), tag));
+            }
+            REQUIRE(!all_hang_on_one_segment());
+        }
+        end();
     }
-    REQUIRE(wrote_only_hot(newest_info()));
-    end();
 }
 
 TEST(what_settles_in_a_mostly_dead_segment_moves_to_one_of_its_own)
@@ -340,15 +347,13 @@ TEST(a_table_whose_rows_change_in_turn_needs_few_files)
     end();
 }
 
-TEST(a_save_survives_a_prune_beside_it)
+TEST(a_snapshot_survives_a_prune_beside_it)
 {
     begin(10, 3, mostly_frozen);
     resume();
     train(4);
     prune(1);
-    change(HOT);
-    OK(snapshot(true, NULL));
-    REQUIRE(wrote_only_hot(newest_info()));
+    REQUIRE(wrote_only_hot(train(1)));
     OK(load_step(5));
     REQUIRE(train(1).rewritten_bytes == FROZEN_BYTES && !all_hang_on_one_segment());
 
@@ -363,16 +368,58 @@ TEST(a_save_survives_a_prune_beside_it)
     end();
 }
 
-TEST(after_its_files_are_deleted_a_job_says_so_and_then_writes_all_again)
+TEST(so_does_the_first_after_a_resume_when_a_tag_keeps_the_data_and_not_the_commit)
 {
-    begin(11, 3, mostly_frozen);
+    begin(12, 3, mostly_frozen);
     resume();
+    OK(snapshot(true, "best"));
     train(3);
-    while (count_files("step-") > 0)
-        REQUIRE(unlink(file_path("step-", 0)) == 0);
-    FAILS(snapshot(true, NULL), SF_LOST, "Save again");
-    OK(snapshot(true, NULL));
+    resume();
+    prune(1);
+    assert_int_equal(train(1).step, 5);
     OK(load_step(5));
+    assert_int_equal(take_warnings(""), 0);
+    end();
+}
+
+TEST(a_save_writes_what_the_store_has_lost_and_a_step_is_retaken)
+{
+    for (int kind = 0; kind < 4; kind++) {
+        bool as_save = kind / 2;
+        begin(11, 1, mostly_frozen);
+        resume();
+        train(3);
+        const char *shared = file_path(".data", 0);
+        REQUIRE((kind % 2 ? truncate(shared, SF_MIB) : unlink(shared)) == 0);
+        OK(snapshot(as_save, NULL));
+        assert_int_equal(take_warnings(as_save ? "shares no data" : "retaken at the next step"), 1);
+        if (!as_save)
+            OK(snapshot(false, NULL));
+        OK(load_step(job.step));
+        end();
+    }
+}
+
+TEST(rot_in_a_chunk_that_a_snapshot_does_not_use_does_not_count_against_it)
+{
+    begin(13, 2, mostly_frozen);
+    resume();
+    train(4);
+    flip_bit(file_path(".data", 0), 0);
+    struct sf_catalog from, to;
+    char copy[2 * PATH_MAX];
+    enum sf_copy_outcome outcome;
+    snprintf(copy, sizeof copy, "%s-copy", location);
+    OK(sf_catalog_open(&from, location, SF_VOLUME_EXISTING));
+    OK(sf_catalog_open(&to, copy, SF_VOLUME_CREATE));
+    OK(sf_verify(&from, from.snapshots, (struct sf_progress){0}));
+    REQUIRE(from.snapshots->status == SF_OK && from.snapshots->blemished);
+    OK(sf_copy(&from, from.snapshots, &to, (struct sf_progress){0}, &outcome));
+    sf_catalog_close(&from);
+    sf_catalog_close(&to);
+    clear_location();
+    REQUIRE(rename(copy, location) == 0);
+    OK(load_step(3));
     end();
 }
 
@@ -408,6 +455,23 @@ static void load_listed(void *unchanged_bytes, const struct sf_snapshot_info *in
     *(uint64_t *)unchanged_bytes += info->unchanged_bytes;
 }
 
+static void act_at_random(void)
+{
+    uint64_t kind = below(12);
+    if (kind == 0)
+        crash_while_saving();
+    else
+        OK(snapshot(kind < 5, kind == 1 ? "best" : NULL));
+    if (kind == 2)
+        OK(settle(sf_save(job.checkpointer, job.step, &job.state, NULL)));
+    if (kind == 5)
+        prune(1 + below(2));
+    if (kind == 6) {
+        job.options.compress = (enum sf_compress)below(2);
+        resume();
+    }
+}
+
 TEST(every_retained_snapshot_is_exact_after_random_edits_prunes_and_crashes)
 {
     uint64_t unchanged_bytes = 0;
@@ -423,19 +487,7 @@ TEST(every_retained_snapshot_is_exact_after_random_edits_prunes_and_crashes)
         resume();
         for (int event = 0; event < 20; event++) {
             edit_at_random();
-            uint64_t kind = below(12);
-            if (kind == 0)
-                crash_while_saving();
-            else
-                OK(snapshot(kind < 5, kind == 1 ? "best" : NULL));
-            if (kind == 2)
-                OK(settle(sf_save(job.checkpointer, job.step, &job.state, NULL)));
-            if (kind == 5)
-                prune(1 + below(2));
-            if (kind == 6) {
-                job.options.compress = (enum sf_compress)below(2);
-                resume();
-            }
+            act_at_random();
             OK(sf_list(location, load_listed, &unchanged_bytes));
         }
         end();
@@ -448,10 +500,12 @@ MAIN(ENTRY(past_the_second_snapshot_only_changes_leave_the_gpu_or_are_stored),
      ENTRY(a_rotten_frozen_chunk_spares_half_the_snapshots_and_the_next_job_writes_it_again),
      ENTRY(a_job_that_resumes_or_appends_goes_on_sharing),
      ENTRY(saving_a_step_again_stores_nothing_and_keeps_the_two_copies_apart),
-     ENTRY(with_keep_1_a_tagged_snapshot_and_the_newest_share_nothing),
+     ENTRY(however_tags_move_and_steps_are_saved_again_no_one_copy_holds_all),
      ENTRY(what_settles_in_a_mostly_dead_segment_moves_to_one_of_its_own),
      ENTRY(a_state_that_all_but_changes_holds_on_to_no_old_segment),
      ENTRY(a_table_whose_rows_change_in_turn_needs_few_files),
-     ENTRY(a_save_survives_a_prune_beside_it),
-     ENTRY(after_its_files_are_deleted_a_job_says_so_and_then_writes_all_again),
+     ENTRY(a_snapshot_survives_a_prune_beside_it),
+     ENTRY(so_does_the_first_after_a_resume_when_a_tag_keeps_the_data_and_not_the_commit),
+     ENTRY(a_save_writes_what_the_store_has_lost_and_a_step_is_retaken),
+     ENTRY(rot_in_a_chunk_that_a_snapshot_does_not_use_does_not_count_against_it),
      ENTRY(every_retained_snapshot_is_exact_after_random_edits_prunes_and_crashes))

@@ -101,7 +101,7 @@ static void train(struct sf_slowdown *slowdown, uint64_t *seed, double noise, do
 TEST(steps_that_a_save_slows_count_but_noise_and_one_evaluation_do_not)
 {
     uint64_t seed = 1;
-    struct sf_schedule schedule = {.every = SF_AUTO, .any_taken = true};
+    struct sf_schedule schedule = {.every = SF_AUTO, .any_taken = true, .store.seconds = 10};
     for (int snapshot = 0; snapshot < 6; snapshot++) {
         train(&schedule.slowdown, &seed, 0.3, snapshot == 3 ? 60 : 0);
         REQUIRE(sf_slowdown_seconds(&schedule.slowdown) == 0);
@@ -109,6 +109,8 @@ TEST(steps_that_a_save_slows_count_but_noise_and_one_evaluation_do_not)
     for (int snapshot = 0; snapshot < 3; snapshot++)
         train(&schedule.slowdown, &seed, 0.01, 2);
     REQUIRE(fabs(sf_schedule_interval(&schedule).seconds - 200) < 20);
+    schedule.store.seconds = 0.5;
+    REQUIRE(interval_is(&schedule, 50, "overhead"));
 }
 
 static int compressed_of(struct sf_compression *compression, int snapshots, double without,

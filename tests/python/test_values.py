@@ -296,7 +296,7 @@ def test_keys_reads_only_those_entries(location):
         stillframe.load(location, keys=["model/b", "optim/state/0"]),
         {"model": {"b": 1}, "optim": state["optim"]},
     )
-    with pytest.raises(stillframe.NotFoundError, match=r"no key 'modle'\. It has model, optim"):
+    with pytest.raises(stillframe.NotFoundError, match=r"'modle' .*'model'.*It has model, optim"):
         stillframe.load(location, keys="modle")
 
 

@@ -138,8 +138,10 @@ bool sf_plan_stages_block(const struct sf_plan *plan, const struct sf_block *blo
 static inline void sf_plan_sift(struct sf_plan *plan, size_t chunk)
 {
     struct sf_source *source = &plan->sources[chunk];
-    source->unchanged = source->offered && sf_digest_equal(source->offered_digest,
-                                                           plan->manifest.chunks[chunk].digest);
+    /* With none offered, the writer reads these without waiting. */
+    if (source->offered)
+        source->unchanged =
+            sf_digest_equal(source->offered_digest, plan->manifest.chunks[chunk].digest);
 }
 
 /* What a chunk's offset is a multiple of. The GPU copies large ones faster so. */

@@ -294,7 +294,8 @@ def test_what_was_reported_durable_survives_a_power_cut(tmp_path, seed):
     # The first two are cut right after a report, and the others at any moment.
     steps = seed + 1 if seed < 2 else 10**9
     moment = [] if seed < 2 else ["--after", str(random.Random(seed).uniform(0.2, 1.2))]
-    train = "exec " + shlex.join(python_command(TRAIN_UNTIL_CUT, reported, steps))
+    # The job outlives its file system for a moment, and may complain of that.
+    train = f"exec {shlex.join(python_command(TRAIN_UNTIL_CUT, reported, steps))} 2>/dev/null"
     check = shlex.join(python_command(CHECK_AFTER_CUT))
     result = run([sys.executable, ROOT / "tests/rigs/power-cut", *moment, train, check])
     durable = int(reported.read_text().split()[-1])

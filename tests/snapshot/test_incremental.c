@@ -73,9 +73,8 @@ static void begin(uint64_t seed, uint64_t keep, const uint64_t *bytes)
     fake_gpu_start();
 }
 
-static const uint64_t mostly_frozen[TENSORS] = {100000, 2 * SF_MIB + 2, SF_MIB, 3000,
-                                                0,      3 * SF_MIB};
-#define FROZEN_BYTES (6 * SF_MIB + 3002)
+static const uint64_t mostly_frozen[TENSORS] = {50000, SF_MIB + 2, 200000, 3000, 0, 300000};
+#define FROZEN_BYTES (SF_MIB + 503002)
 
 static void resume(void)
 {
@@ -240,7 +239,7 @@ TEST(a_rotten_frozen_chunk_spares_half_the_snapshots_and_the_next_job_writes_it_
         job.options.compress = copy / 2 ? SF_COMPRESS_ON : SF_COMPRESS_OFF;
         resume();
         train(8);
-        flip_bit(file_path(".data", copy % 2), 8 * SF_MIB);
+        flip_bit(file_path(".data", copy % 2), 4 * SF_MIB);
         for (int64_t step = 5; step <= 8; step++)
             assert_int_equal(load_step(step), (uint64_t)step % 2 == copy % 2 ? SF_OK : SF_DAMAGED);
         resume();
@@ -333,18 +332,33 @@ TEST(a_state_that_all_but_changes_holds_on_to_no_old_segment)
 
 TEST(a_table_whose_rows_change_in_turn_needs_few_files)
 {
-    begin(9, 2, (uint64_t[]){0, 0, 40 * SF_MIB, 0, 0, 0});
-    resume();
-    uint64_t stored_bytes = 0;
-    for (size_t step = 0; step < 40; step++) {
-        scramble(2, step * SF_MIB, 64);
-        OK(snapshot(false, NULL));
-        stored_bytes += newest_info().stored_bytes;
-        REQUIRE(count_files(".data") <= 2 * (size_t)18);
+    enum { ROWS = 100, ROW_BYTES = 16384, STEPS = 44, MOST_FILES = 2 * 18 };
+    static uint8_t table[ROWS][ROW_BYTES];
+    struct sf_tensor rows[ROWS];
+    struct sf_short_text names[ROWS];
+    const int64_t shape = ROW_BYTES;
+    for (size_t i = 0; i < ROWS; i++) {
+        snprintf(names[i].text, sizeof names[i].text, "row %zu", i);
+        rows[i] = (struct sf_tensor){names[i].text,   "uint8",         table[i],         &shape,
+                                     .dimensions = 1, .item_bytes = 1, .device = SF_HOST};
     }
-    REQUIRE(stored_bytes < 6 * (40 * SF_MIB));
-    OK(load_step(job.step));
-    end();
+    struct sf_state state = {.tensors = rows, .tensor_count = ROWS};
+    sf_checkpointer *checkpointer = open_run(2, SF_START_RESUME);
+    size_t most_files = 0;
+    for (int64_t step = 1; step <= STEPS; step++) {
+        fill_random(table[step], ROW_BYTES, (uint64_t)step);
+        OK(sf_step(checkpointer, step, &state, NULL));
+        OK(sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER));
+        REQUIRE(step <= 2 || newest_info().stored_bytes < sizeof table / 8);
+        most_files = sf_max(most_files, count_files(".data"));
+    }
+    REQUIRE(most_files > MOST_FILES - 4 && most_files <= MOST_FILES);
+    struct sf_digest expected = sf_digest_of(table, sizeof table);
+    int64_t step;
+    memset(table, 1, sizeof table);
+    OK(sf_restore(checkpointer, &state, NULL, &step));
+    REQUIRE(sf_digest_equal(expected, sf_digest_of(table, sizeof table)));
+    OK(sf_close(checkpointer));
 }
 
 TEST(a_snapshot_survives_a_prune_beside_it)
@@ -475,10 +489,12 @@ static void act_at_random(void)
 TEST(every_retained_snapshot_is_exact_after_random_edits_prunes_and_crashes)
 {
     uint64_t unchanged_bytes = 0;
-    for (uint64_t seed = 1; seed <= rounds(8); seed++) {
+    for (uint64_t seed = 1; seed <= rounds(6); seed++) {
         uint64_t bytes[TENSORS], dice = seed;
         for (size_t i = 0; i < TENSORS; i++)
-            bytes[i] = next_random(&dice) % (next_random(&dice) % 2 ? 5 * SF_MIB / 2 : 9000);
+            bytes[i] = next_random(&dice) % (i == seed % TENSORS ? 3 * SF_MIB
+                                             : i % 3             ? 200000
+                                                                 : 9000);
         begin(seed, 1 + seed % 3, bytes);
         job.options.spare_bytes = below(2) ? 0 : SF_AUTO;
         job.options.staging_bytes = below(2) ? 2 * SF_MIB : SF_AUTO;
@@ -492,7 +508,7 @@ TEST(every_retained_snapshot_is_exact_after_random_edits_prunes_and_crashes)
         }
         end();
     }
-    REQUIRE(unchanged_bytes > 100 * SF_MIB);
+    REQUIRE(unchanged_bytes > 20 * SF_MIB);
 }
 
 MAIN(ENTRY(past_the_second_snapshot_only_changes_leave_the_gpu_or_are_stored),

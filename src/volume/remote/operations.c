@@ -189,6 +189,7 @@ static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *
     while (status == SF_OK && in.left > 0) {
         const char *name = sf_get_text(&in, SF_SEGMENT_NAME_BYTES - 1);
         bool sealed = sf_get_u32(&in);
+        in.failed |= strchr(name, '/') != NULL;
         status = in.failed ? sf_fail(SF_IO, "the server's listing is malformed. Check its version")
                            : visit(context, name, sealed);
     }

@@ -213,8 +213,11 @@ sf_status sf_session_adopt(struct sf_remote *remote, struct sf_remote_segment *s
                            struct sf_frame *reply)
 {
     uint64_t handle = sf_get_u64(&reply->in);
-    segment->base.size = sf_get_u64(&reply->in);
+    uint64_t size = sf_get_u64(&reply->in);
+    /* A writer lays its index out by the size that it asked for. */
+    reply->in.failed |= segment->unsealed && size != segment->base.size;
     SF_TRY(sf_frame_check(reply));
+    segment->base.size = size;
     set_handle(remote, segment, remote->welcome.generation, handle);
     return SF_OK;
 }

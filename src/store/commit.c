@@ -193,6 +193,9 @@ static bool parse_lists(struct sf_commit *commit, json_t *gaps, json_t *manifest
             !parse_link(name, SF_KIND_MANIFEST, commit->id, &commit->manifests[i].name) ||
             !is_hex(digest, 2 * (size_t)HEX_DIGITS))
             return false;
+        /* A reader holds each one that is named, so one manifest must not pass for thousands. */
+        if (i > 0 && commit->manifests[i].name.rank <= commit->manifests[i - 1].name.rank)
+            return false;
         commit->manifests[i].digest =
             (struct sf_digest){.high = from_hex(digest), .low = from_hex(digest + HEX_DIGITS)};
     }

@@ -3,6 +3,8 @@
 #include "store/pairing.h"
 #include "volume/record.h"
 
+#include <string.h>
+
 /* The segments of the result, and each chunk's number among them. */
 struct resolution {
     struct sf_manifest *manifest;
@@ -91,7 +93,7 @@ static sf_status resolve(struct resolution *self, struct sf_volume *volume, size
     return SF_OK;
 }
 
-sf_status sf_resolve_peers(struct sf_volume *volume, struct sf_manifest *manifest)
+static sf_status follow_links(struct sf_volume *volume, struct sf_manifest *manifest)
 {
     size_t data_count = sf_manifest_data_segments(manifest);
     if (data_count == manifest->segment_count)
@@ -110,4 +112,27 @@ sf_status sf_resolve_peers(struct sf_volume *volume, struct sf_manifest *manifes
     manifest->segment_count = self.count;
     manifest->chunk_segments = self.chunk_segments;
     return SF_OK;
+}
+
+/* A reader opens each, and bounds what it allocates by the sum of their sizes. */
+static sf_status check_named_once(const struct sf_manifest *manifest)
+{
+    struct sf_name *names = sf_allocate(manifest->segment_count, sizeof *names);
+    if (!names)
+        return sf_fail_memory();
+    memcpy(names, manifest->segments, manifest->segment_count * sizeof *names);
+    sf_sort(names, manifest->segment_count, sizeof *names, sf_name_order);
+    sf_status status = SF_OK;
+    for (size_t i = 1; status == SF_OK && i < manifest->segment_count; i++)
+        if (sf_name_order(&names[i - 1], &names[i]) == 0)
+            status =
+                sf_fail(SF_DAMAGED, "its manifests name %s twice", sf_name_format(&names[i]).text);
+    free(names);
+    return status;
+}
+
+sf_status sf_resolve_peers(struct sf_volume *volume, struct sf_manifest *manifest)
+{
+    SF_TRY(follow_links(volume, manifest));
+    return check_named_once(manifest);
 }

@@ -4,7 +4,8 @@
 
 #include "store/manifest.h"
 
-/* Reads the manifests that this one points to, and leaves it pointing into data alone. */
+/* Reads the manifests that this one points to, and leaves it naming data alone, each segment once.
+ */
 sf_status sf_resolve_peers(struct sf_volume *volume, struct sf_manifest *manifest);
 
 #endif

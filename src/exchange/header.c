@@ -26,12 +26,13 @@ static size_t count_values(const char *text, size_t size)
     return count;
 }
 
-sf_status sf_parse_foreign_object(const char *text, size_t size, const char *what, json_t **object)
+sf_status sf_parse_foreign_object(const char *text, size_t size, size_t max_values,
+                                  const char *what, json_t **object)
 {
     *object = NULL;
-    if (size > SF_MAX_HEADER_BYTES || count_values(text, size) > MAX_JSON_VALUES)
-        return sf_fail(SF_UNSUPPORTED, "%s passes the limit of 100 MB, or of %d values", what,
-                       MAX_JSON_VALUES);
+    if (size > SF_MAX_HEADER_BYTES || count_values(text, size) > max_values)
+        return sf_fail(SF_UNSUPPORTED, "%s passes the limit of 100 MB, or of %zu values", what,
+                       max_values);
     json_error_t error;
     *object = json_loadb(text, size, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error);
     if (json_is_object(*object))
@@ -207,7 +208,8 @@ sf_status sf_header_parse(const uint8_t *file, uint64_t file_bytes, struct sf_he
         return sf_fail(SF_DAMAGED, "it has %" PRIu64 " bytes, too few for a header", file_bytes);
     if (length > in.left || length > SF_MAX_HEADER_BYTES)
         return refuse_length(file, length, in.left);
-    SF_TRY(sf_parse_foreign_object((const char *)in.at, length, "its header", &header->json));
+    SF_TRY(sf_parse_foreign_object((const char *)in.at, length, MAX_JSON_VALUES, "its header",
+                                   &header->json));
     SF_TRY(parse_entries(header));
     return place_tensors(header, in.at + length, in.left - length);
 }

@@ -37,7 +37,8 @@ sf_status sf_header_parse(const uint8_t *file, uint64_t file_bytes, struct sf_he
 void sf_header_free(struct sf_header *header);
 
 /* A JSON object with no key twice, in bounded memory. `what` names it in a failure. */
-sf_status sf_parse_foreign_object(const char *text, size_t size, const char *what, json_t **object);
+sf_status sf_parse_foreign_object(const char *text, size_t size, size_t max_values,
+                                  const char *what, json_t **object);
 
 /* NULL unless it is a string with no zero byte. */
 const char *sf_json_plain_text(const json_t *json);

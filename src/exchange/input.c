@@ -14,7 +14,8 @@
 
 #define FILE_ENDING ".safetensors"
 #define INDEX_ENDING ".safetensors.index.json"
-enum { MAX_FILES = 16384, MAX_TENSORS = 1 << 20 };
+/* Shards must match their index, so the second bounds their tensors too. */
+enum { MAX_FILES = 16384, MAX_INDEX_VALUES = 1 << 20 };
 
 static bool ends_with(const char *text, const char *ending)
 {
@@ -85,9 +86,6 @@ static sf_status merge_metadata(struct sf_input *input, const struct sf_input_fi
 
 static sf_status add_file(struct sf_input *input, const char *folder, const char *name)
 {
-    if (input->file_count == MAX_FILES)
-        return sf_fail(SF_UNSUPPORTED, "the index names over %d files. Write larger shards",
-                       MAX_FILES);
     SF_TRY(sf_grow(&input->files, input->file_count, &input->capacity, sizeof *input->files));
     struct sf_input_file *file = &input->files[input->file_count++];
     SF_TRY(map_file(sf_join(folder, name, ""), file));
@@ -95,9 +93,6 @@ static sf_status add_file(struct sf_input *input, const char *folder, const char
     SF_TRY(blame(file->path, sf_header_parse(file->bytes, (uint64_t)file->facts.st_size, header)));
     input->tensor_count += header->tensor_count;
     input->bytes += header->tensor_count > 0 ? header->tensors[header->tensor_count - 1].end : 0;
-    if (input->tensor_count > MAX_TENSORS)
-        return blame(file->path,
-                     sf_fail(SF_UNSUPPORTED, "the shards hold over %d tensors", MAX_TENSORS));
     return merge_metadata(input, file);
 }
 
@@ -125,6 +120,8 @@ static sf_status list_shards(json_t *map, json_t *shards)
                            tensor, name ? name : "");
         if (json_object_set_new(shards, name, json_null()) != 0)
             return sf_fail_memory();
+        if (json_object_size(shards) > MAX_FILES)
+            return sf_fail(SF_UNSUPPORTED, "it names over %d files", MAX_FILES);
     }
     return SF_OK;
 }
@@ -170,7 +167,8 @@ static sf_status open_index(struct sf_input *input, const char *path)
     sf_status status = map_file(folder && shards ? strdup(path) : NULL, &file);
     if (status == SF_OK)
         status = blame(path, sf_parse_foreign_object(file.bytes ? (char *)file.bytes : "",
-                                                     (size_t)file.facts.st_size, "it", &index));
+                                                     (size_t)file.facts.st_size, MAX_INDEX_VALUES,
+                                                     "it", &index));
     if (status == SF_OK)
         status = add_shards(input, path, folder, json_object_get(index, "weight_map"), shards);
     close_file(&file);

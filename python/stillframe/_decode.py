@@ -49,7 +49,8 @@ class Composite:
 def _ordered_dict(node: dict[str, Any]) -> Any:
     value = OrderedDict(node["$ordered"].items())
     if "metadata" in node:
-        versions = OrderedDict((name, {"version": 1}) for name in node.get("version_1", ()))
+        names = _list(node.get("version_1", []))
+        versions = OrderedDict((name, {"version": 1}) for name in names)
         versions.update(node["metadata"].items())
         value._metadata = versions  # type: ignore[attr-defined]
     return value
@@ -132,3 +133,10 @@ def rebuild(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
         items = [convert(index, item) for index, item in enumerate(value)]
         return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
     return value
+
+
+def without_ranges(value: Any) -> Any:
+    """For what stillframe stores beside the state, whose lists it goes through to their ends."""
+    if isinstance(value, range):
+        raise TypeError("a range stands where a list should")
+    return rebuild(value, lambda _, item: without_ranges(item))

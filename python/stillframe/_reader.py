@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, TypeVar
 
 from . import _arguments, _errands, _frameworks, _native
-from ._decode import Composite, Stored, decode, rebuild
+from ._decode import Composite, Stored, decode, rebuild, without_ranges
 from ._errors import DamagedError, Error, MismatchError
 from ._native import HOST, check, lib
 from ._progress import Progress
@@ -111,6 +111,16 @@ class Reader:
             self._choose(lib.sf_reader_fall_back, self.handle)
 
 
+@cache
+def _memory_and_swap() -> float:
+    try:
+        with open("/proc/meminfo") as lines:
+            rows = [line.split() for line in lines]
+    except OSError:
+        return math.inf
+    return 1024 * sum(int(row[1]) for row in rows if row[0] in ("MemTotal:", "SwapTotal:"))
+
+
 def _stored(entry: _native.StoredTensor, rank: int) -> Stored:
     tensor, dimensions = entry.tensor, entry.tensor.dimensions
     stored = Stored(
@@ -156,6 +166,7 @@ class Reading:
         self._targets: dict[int, array[int]] = defaultdict(lambda: array("q"))
         self._buffer_bytes: dict[int, list[int]] = {}
         self._has_unfinished = False
+        self._host_bytes = 0
         self._buffers: dict[Any, Any] = {}
         self._views: dict[Any, Any] = {}
         self._wanted: set[tuple[int, ...]] = set()
@@ -190,8 +201,9 @@ class Reading:
             document = {"state": {stored.name: stored for stored in tensors}}
         self.state: Any = document.get("state")
         self.tensors = tensors
-        self.optimizers: Any = document.get("optimizers", [])
-        self.random: Any = document.get("random")
+        with self.interpreting():
+            self.optimizers: Any = without_ranges(document.get("optimizers", []))
+            self.random: Any = without_ranges(document.get("random"))
 
     @contextmanager
     def interpreting(self) -> Iterator[None]:
@@ -239,6 +251,17 @@ class Reading:
             return value
         return rebuild(value, lambda _, item: self.finished(item))
 
+    def _allocate(self, framework: ModuleType, size: int, device: int) -> Any:
+        """Linux lends memory that it lacks, and kills the process once the read fills it."""
+        self._host_bytes += size if device == HOST else 0
+        if self._host_bytes > _memory_and_swap():
+            raise Error(
+                f"cannot load {self.name}: its tensors need more than this machine's "
+                f"{_memory_and_swap() / 1e9:.1f} GB of memory and swap. Load a part of it, with "
+                "keys= or skip="
+            )
+        return framework.allocate(size, device)
+
     def _new_tensor(
         self, stored: Stored, framework: ModuleType, device: int, *, alone: bool = False
     ) -> Any:
@@ -248,7 +271,7 @@ class Reading:
         size = self._buffer_bytes[stored.rank][stored.buffer] if shares else stored.span_bytes
         where = (stored.framework, device, stored.rank, stored.buffer, start, size)
         if where not in self._buffers:
-            self._buffers[where], address = framework.allocate(size, device)
+            self._buffers[where], address = self._allocate(framework, size, device)
             self._want(stored, start, size, address, device)
         layout = (stored.offset_bytes, stored.dtype, stored.shape, stored.strides)
         which = (where, layout, *map(bool, stored.options.values()))
@@ -263,7 +286,7 @@ class Reading:
         pieces = [(s.rank, s.buffer, s.offset_bytes, s.shape, s.strides) for s, _ in overlaps]
         which = (device, shape, stored.dtype, *pieces, *map(bool, stored.options.values()))
         if which not in self._views:
-            buffer, _ = framework.allocate(math.prod(shape) * stored.item_bytes, device)
+            buffer, _ = self._allocate(framework, math.prod(shape) * stored.item_bytes, device)
             view = framework.view(buffer, 0, replace(stored, shape=shape, strides=row_major(shape)))
             for piece, place in overlaps:
                 self._into(framework.part_of(view, place), piece, framework, alone=True)

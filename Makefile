@@ -2,17 +2,18 @@ SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
 PYTHON ?= python3
+FUZZ_SECONDS ?= 600
 BIN := .venv/bin
 BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev \
                   libxxhash-dev libzstd-dev libssl-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := libcmocka-dev clang-format clang-tidy e2fsprogs util-linux shellcheck \
+TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs util-linux shellcheck \
                  qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers groff-base zsh fish
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 
-.PHONY: all demo bench test test-long test-c test-python test-rdma test-spdk lint format wheel sdist clean FORCE
+.PHONY: all demo bench test test-long test-c test-fuzz test-python test-rdma test-spdk fuzz lint format wheel sdist clean FORCE
 
 all: .venv/installed
 
@@ -51,10 +52,16 @@ build/%/built: FORCE
 
 .PRECIOUS: build/%/built
 
+build/fuzz/built: FORCE
+	scripts/system-packages $(BUILD_PACKAGES) libclang-rt-dev
+	cmake -S . -B build/fuzz -G Ninja -DSF_FUZZ=ON -DSF_WERROR=ON -DSF_SANITIZE=$(SANITIZE_asan) --log-level=WARNING \
+		-DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=Fuzz -DCMAKE_C_FLAGS='-O1 -gline-tables-only'
+	cmake --build build/fuzz --target fuzzers -- --quiet
+
 # Installing PyTorch leaves a core free, and compiling needs none of it.
 test:
 	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
-	$(MAKE) --no-print-directory --jobs 2 all test-c
+	$(MAKE) --no-print-directory --jobs 2 all test-c test-fuzz
 	$(MAKE) --no-print-directory lint test-python test-rdma
 
 test-long:
@@ -63,6 +70,14 @@ test-long:
 test-c: build/asan/built build/tsan/built
 	ctest --test-dir build/asan --parallel 3 --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
 	ctest --test-dir build/tsan --parallel 3 --output-on-failure --label-regex threaded
+
+# The same inputs every time. Hints from comparisons would bring addresses into them.
+test-fuzz: build/fuzz/built
+	rm -rf build/fuzz/brief
+	tests/fuzz/run build/fuzz build/fuzz/brief -seed=1 -runs=3000 -use_cmp=0
+
+fuzz: build/fuzz/built
+	tests/fuzz/run build/fuzz build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS)
 
 test-python: all wheel build/plain/built
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
@@ -82,7 +97,7 @@ test-spdk: .venv/ready build/spdk/built
 lint: all build/plain/built
 	@clang-format --dry-run --Werror $(C_FILES)
 	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/plain 2>build/tidy.log
-	shellcheck deploy/train.sbatch
+	shellcheck deploy/train.sbatch tests/fuzz/run
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy

@@ -1,5 +1,6 @@
 # Only the parsers and what they call are compiled. The rest stays undefined, so a target that went on
-# to open a directory, a drive or a socket would crash there.
+# to open a directory, a drive or a socket would crash there. A crash at address 0 may also mean that
+# a parser has come to call a file which this list lacks.
 set(parts
     base/*.c device/region.c block/io.c
     link/address.c link/key.c link/routes.c link/run_name.c link/wire.c

@@ -2,6 +2,7 @@
 
 #include "volume/record.h"
 
+#define RUN "tenant/project%2Frun"
 enum { MAX_FILES = 96 };
 
 struct file {
@@ -154,16 +155,24 @@ static void destroy(struct sf_volume *volume)
     (void)volume;
 }
 
-/* Every run is the volume itself, and is there only once it holds a file. */
+/* Every run is the volume itself, and all but RUN have yet to be made. */
 static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
                              struct sf_volume **folder)
 {
     const char *run = strchr(path, '/');
     REQUIRE(run && run[1] != '\0' && run[1] != '.' && !strchr(run + 1, '/'));
-    if (file_count == 0 && !(mode & SF_VOLUME_CREATE))
+    if (strcmp(path, RUN) != 0 && !(mode & SF_VOLUME_CREATE))
         return sf_fail(SF_NOT_FOUND, "there is no such run");
     memory_changes += mode & SF_VOLUME_CREATE;
     *folder = volume;
+    return SF_OK;
+}
+
+static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_visitor visit,
+                        void *context)
+{
+    (void)volume, (void)tenant;
+    visit(context, &(struct sf_stored){.folder = RUN, .name = ""});
     return SF_OK;
 }
 
@@ -181,7 +190,8 @@ struct sf_volume memory_volume = {
                                          .destroy = destroy,
                                          .leave = leave,
                                          .resume = resume,
-                                         .open_folder = open_folder},
+                                         .open_folder = open_folder,
+                                         .survey = survey},
     .location = "memory",
     .grain_bytes = SF_IO_ALIGN,
 };

@@ -96,6 +96,10 @@ static void count_entry(void *context, const void *item)
 {
     struct tally *tally = context;
     const struct sf_raw_record *record = &((const struct sf_raw_entry *)item)->record;
+    /* A repair copies it to the same path on another member, which may be a directory. */
+    char *path = sf_join("/", record->folder, "/");
+    REQUIRE(*record->folder != '/' && !strstr(path, "/../") && !strchr(record->name, '/'));
+    free(path);
     uint64_t bytes = 0;
     for (const struct sf_raw_run *run = record->runs; run < record->runs + record->run_count;
          run++) {
@@ -180,4 +184,15 @@ void make_seeds(void)
         put_page(page, &seed);
     }
     add_seed(&seed);
+
+    const struct sf_raw_record strays[] = {{.folder = "t/run", .name = "../a"},
+                                           {.folder = "t/../..", .name = "a"},
+                                           {.folder = "/t", .name = "a"}};
+    for (size_t i = 0; i < SF_COUNT(strays); i++) {
+        sf_raw_put_header(&header, page);
+        put_page(page, &seed);
+        sf_raw_put_record(&header, &strays[i], page);
+        put_page(page, &seed);
+        add_bad_seed(&seed);
+    }
 }

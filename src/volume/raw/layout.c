@@ -3,6 +3,7 @@
 #include "base/bytes.h"
 #include "base/util.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define MAX_EXTENT_BYTES ((uint64_t)1 << 40)
@@ -116,6 +117,14 @@ void sf_raw_put_record(const struct sf_raw_header *header, const struct sf_raw_r
     end_page(&out);
 }
 
+/* A repair copies a file to the same path on another member, which may be a directory. */
+static bool stays_inside(const struct sf_raw_record *record)
+{
+    char path[SF_FOLDER_BYTES + sizeof "//"];
+    snprintf(path, sizeof path, "/%s/", record->folder);
+    return *record->folder != '/' && !strstr(path, "/../") && !strchr(record->name, '/');
+}
+
 bool sf_raw_get_record(const struct sf_raw_header *header, const uint8_t *page,
                        struct sf_raw_record *record)
 {
@@ -135,6 +144,6 @@ bool sf_raw_get_record(const struct sf_raw_header *header, const uint8_t *page,
         in.failed |= run->count == 0 || (uint64_t)run->first + run->count > header->extent_count;
         extents += run->count;
     }
-    return !in.failed && record->sequence < INT64_MAX &&
+    return !in.failed && record->sequence < INT64_MAX && stays_inside(record) &&
            extents == sf_divide_up(record->size, header->extent_bytes);
 }

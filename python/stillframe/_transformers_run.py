@@ -10,14 +10,15 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from . import _arguments, _random
+from . import _arguments, _native, _random
 from ._accelerate_parts import inner_optimizer, require, unknown_version
 from ._accelerate_position import Position
 from ._checkpointer import Checkpointer
-from ._errors import MismatchError, note, warn
+from ._errors import MismatchError, NotFoundError, note, warn
 from ._functions import snapshots
 from ._reader import Reader
 from ._restore import RANDOM, Restore
+from ._torch_step import forget_unfinished_step
 from ._transformers_progress import COUNTERS, LOSS, Progress
 
 # Trainer's methods that Run has one of its own for, with the parameters that it relies on.
@@ -59,10 +60,16 @@ class Run:
     """Stands in for the Trainer's HOOKS until `stack` unwinds."""
 
     def __init__(
-        self, trainer: Any, location: _arguments.Location, options: dict[str, Any], stack: ExitStack
+        self,
+        trainer: Any,
+        location: _arguments.Location,
+        options: dict[str, Any],
+        stack: ExitStack,
+        gone: Any,
     ) -> None:
+        """`options` are shared with later runs. `gone` is a checkpoint that is named in vain."""
         self._trainer, self._location, self._options = trainer, location, options
-        self._stack = stack
+        self._stack, self._gone = stack, gone
         self._own: dict[str, Callable[..., Any]] = {name: getattr(trainer, name) for name in HOOKS}
         self._loader = self._prepared = self._random = None
         self._in_epoch = False
@@ -107,8 +114,14 @@ class Run:
         self._prepared = self._own["_prepare_for_training"](max_steps, self._loader, checkpoint)
         self._open(self._prepared[1], steps_per_epoch)
         self._ckpt.restore()
+        forget_unfinished_step([self._state["optim"]], trainer.accelerator.scaler)
         self._step = self._offered = trainer.state.global_step
         if not self._ckpt.resumed:
+            if self._gone:
+                raise NotFoundError(
+                    f"{self._gone} is no folder, and the run in {self._name} has no snapshot to "
+                    "resume from. Check resume_from_checkpoint, or leave it out"
+                )
             self._progress.epoch, batches = start
             if batches:
                 self._position.continue_at(*start)
@@ -118,7 +131,7 @@ class Run:
         self._check_best()
         if checkpoint:
             self._warn(f"step {self._step} of {self._name} is resumed, and not {checkpoint}")
-        if self._step >= max_steps or self._has_stopped_early():
+        if self._has_finished(max_steps, epochs):
             self._warn(
                 f"the run in {self._name} finished at step {self._step}, so nothing is trained. To "
                 "start over, pass fresh=True or another location"
@@ -150,13 +163,20 @@ class Run:
         schedule = {} if "every" in self._options else {"keep": None}
         if (args.save_total_limit or 0) > 0:
             schedule["keep"] = args.save_total_limit
-        self._every = self._options.get("every", periods.get(args.save_strategy.value) or _NEVER)
-        options: dict[str, Any] = schedule | self._options | {"every": self._every}
-        self._ckpt = self._stack.enter_context(Checkpointer(self._location, self._state, **options))
-        trainer.checkpointer = self._ckpt
+        every = self._options.get("every", periods.get(args.save_strategy.value) or _NEVER)
+        self._every_steps, _ = _arguments.every(every)
+        options: dict[str, Any] = schedule | self._options | {"every": every}
+        self._ckpt = trainer.checkpointer = Checkpointer(self._location, self._state, **options)
+        self._stack.callback(self._use_up_fresh)
+        self._stack.enter_context(self._ckpt)
         # The program may change its directory before the best model is loaded.
         self._path = _arguments.canonical(_arguments.location(self._location))
         self._name = self._path.decode(errors="replace")
+
+    def _use_up_fresh(self) -> None:
+        """Or train() after a Ctrl-C would count from step 0, on weights that are trained."""
+        if self._ckpt.stats()["committed"]:
+            self._options["fresh"] = False
 
     def _place(self, steps_per_epoch: int) -> tuple[int, int]:
         progress, position = self._progress, self._position
@@ -172,6 +192,13 @@ class Run:
                     "or start the epoch again with ignore_data_skip=True"
                 )
         return progress.epoch, position.current.batches if position.current else 0
+
+    def _has_finished(self, max_steps: int, epochs: int) -> bool:
+        progress, args = self._progress, self._trainer.args
+        # With larger batches the epochs have fewer steps, which an unfinished run may have passed.
+        steps_count = args.max_steps > 0 or args.ignore_data_skip or progress.epoch >= epochs
+        steps_count |= progress.shape == progress.saved_shape
+        return (steps_count and self._step >= max_steps) or self._has_stopped_early()
 
     def _has_stopped_early(self) -> bool:
         """Any other callback's stop may be a time limit, after which the run is to go on."""
@@ -264,8 +291,8 @@ class Run:
         asked, self._asked = self._asked, False
         is_new, self._offered = step != self._offered, step
         is_best = trainer.state.best_global_step == step != self._progress.best
-        is_due = is_new and self._every != "auto" and step % self._every == 0
-        if is_best and (asked or trainer.args.load_best_model_at_end):
+        is_due = is_new and self._every_steps != _native.AUTO and step % self._every_steps == 0
+        if is_best and (asked or trainer.args.load_best_model_at_end or "every" in self._options):
             # Trainer would load that folder, if an earlier job of its own left one.
             self._progress.best, trainer.state.best_model_checkpoint = step, None
             self._ckpt.save(step, tag=_BEST)

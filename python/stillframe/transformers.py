@@ -57,8 +57,12 @@ def attach(trainer: Trainer, location: _arguments.Location, **options: Any) -> N
         if resume_from_checkpoint is True:
             folder = trainer.args.output_dir or ""
             resume_from_checkpoint = get_last_checkpoint(folder) if os.path.isdir(folder) else None
+        gone = None
+        # Once the run has snapshots, the folder that it began from may be deleted.
+        if resume_from_checkpoint and not os.path.isdir(resume_from_checkpoint):
+            gone, resume_from_checkpoint = resume_from_checkpoint, None
         with ExitStack() as stack:
-            Run(trainer, location, options, stack)
+            Run(trainer, location, options, stack, gone)
             if arguments:
                 return own_train(resume_from_checkpoint, trial, *arguments, **named)
             return own_train(resume_from_checkpoint=resume_from_checkpoint, **named)

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import signal
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 
 import pages
@@ -217,6 +219,27 @@ def test_a_finished_run_trains_no_more_until_it_is_given_more_steps(location):
     assert job.run() == ([1, 2, 3, 4], first)
 
 
+def test_train_again_after_ctrl_c_in_mid_step_resumes_and_is_fresh_only_once(location):
+    class Interrupt(TrainerCallback):
+        steps = [4]  # noqa: RUF012
+
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step in self.steps:
+                self.steps.clear()
+                raise KeyboardInterrupt
+
+    def twice():
+        trainer = job.trainer(Witness(), Interrupt())
+        attach(trainer, location, fresh=True)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+        trainer.train()
+        return digest(trainer.model, trainer.optimizer)
+
+    job = Tuning(location, {"save_steps": 2}, overflow=99)
+    assert forked(twice) == job.plain()["bits"]
+
+
 def test_a_run_that_a_callback_stopped_goes_on(location):
     job = Tuning(location, {"save_steps": 100})
     assert (
@@ -233,6 +256,13 @@ SCHEDULES = {
     "best": (BEST | {"save_strategy": "best", "save_total_limit": None}, {}, [1, 2, 9], [1, 2, 9]),
     "no": ({"save_strategy": "no"}, {}, [], []),
     "every": ({"save_steps": 2}, {"every": 5}, [5, 9], [9]),
+    "a time": ({"save_steps": 2}, {"every": "10m", "compress": True}, [9], [9]),
+    "a time, and the best": (
+        BEST | {"load_best_model_at_end": False},
+        {"every": timedelta(hours=1)},
+        [2, 9],
+        [1, 2, 9],
+    ),
     "auto": ({"save_steps": 2}, {"every": "auto", "keep": None}, None, [9]),
 }
 
@@ -276,6 +306,10 @@ def test_it_takes_over_from_trainers_own_checkpoint_once(location):
     job.kill_after(7, resume=folder)
     assert steps_in(location) == [6, 7]
     assert job.run(resume=True) == ([8, 9], expected)
+    shutil.rmtree(folder)
+    assert job.run(resume=folder)[1]["bits"] == expected["bits"]
+    job.location = location / "new"
+    assert "checkpoint-5 is no folder" in refusal(job.trainer, resume_from_checkpoint=folder)
 
 
 def refusal(make, **options):
@@ -296,6 +330,8 @@ def test_another_batch_size_is_refused_unless_the_position_is_given_up(location)
     job.kill_after(4)
     said = refusal(partial(job.trainer, per_device_train_batch_size=1))
     assert "is 10 here, and 5 in step 4" in said and "ignore_data_skip=True" in said
+    # These three epochs would have only three steps, which does not make the run a finished one.
+    assert "is 2 here, and 5" in refusal(partial(job.trainer, per_device_train_batch_size=5))
     assert job.run(per_device_train_batch_size=1, ignore_data_skip=True)[0] == list(range(5, 16))
 
 

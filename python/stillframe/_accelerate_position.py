@@ -7,7 +7,7 @@ over the batches that it had given.
 import zlib
 from collections.abc import Generator, Iterator, Mapping, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -78,6 +78,7 @@ class Position:
         if isinstance(loader, DataLoaderShard):
             require("accelerate", loader, ("iteration", "set_epoch", "end", "base_dataloader"))
         self.current: Pass | None = None
+        self.finished: Pass | None = None  # the latest that ran out
         self.is_pending = False  # whether the next iteration continues `current`
         self.length: int | None = None
         with suppress(TypeError):
@@ -132,6 +133,11 @@ class Position:
         random = _random.state()
         self.current, self.is_pending = Pass(random, self._order(), batches, None, random), True
 
+    def go_back_to(self, earlier: Pass) -> None:
+        """Has the next iteration continue a pass that was broken off."""
+        self.saved_length, self._saved_order = self.length, self._order()
+        self.current, self.is_pending = replace(earlier), True
+
     def end_pass(self) -> None:
         self.current, self.is_pending = None, False
 
@@ -179,6 +185,7 @@ class Position:
                 this.batches, this.latest_random = this.batches + 1, random
                 yield batch
                 random = _random.state()
+            self.finished = this
             if hasattr(source, "iteration"):
                 self._loader.iteration = source.iteration
         finally:

@@ -1,6 +1,7 @@
 """Snapshots and automatic resume for a loop that uses Accelerate. See docs/accelerate.md."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from . import _arguments, _checkpointer
@@ -9,6 +10,7 @@ from ._accelerate_position import Pass, Position
 from ._capture import check_state
 from ._errors import MismatchError, UsageError, warn
 from ._pending import Pending
+from ._torch_step import forget_unfinished_step
 
 __all__ = ["Checkpointer"]
 
@@ -42,6 +44,7 @@ class _Progress:
         self.epoch = 0
         self._accelerator, self._positions = accelerator, positions
         self._passes: list[tuple[Position, Pass]] = []  # those that this epoch trains on
+        self._mark()
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch + self._has_left_loop(), "step": self._accelerator.step}
@@ -49,9 +52,22 @@ class _Progress:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.epoch, self._accelerator.step = state["epoch"], state["step"]
         self._passes = self._under_way()
+        self._mark()
 
     def next_epoch(self) -> None:
         self.epoch, self._passes = self.epoch + 1, []
+        self._mark()
+
+    def break_off(self) -> None:
+        """An epoch whose batches are not through goes back to its latest step."""
+        if any(position.finished is began for position, began in self._passes):
+            self.next_epoch()
+            return
+        for (position, _), mark in zip(self._passes, self._marks, strict=True):
+            position.go_back_to(mark)
+        self._passes = self._under_way() if self._passes else []
+        self._accelerator.step, self._accelerator.sync_gradients = self._marked_count, True
+        self._mark()
 
     def note_step(self) -> None:
         self._passes = self._passes or self._under_way()
@@ -61,6 +77,11 @@ class _Progress:
                 "not resume there. After that loop call save(); for any other kind of loop, "
                 "leave epochs() out and keep the epoch in extra"
             )
+        self._mark()
+
+    def _mark(self) -> None:
+        self._marks = [replace(began) for _, began in self._passes]
+        self._marked_count = self._accelerator.step
 
     def _under_way(self) -> list[tuple[Position, Pass]]:
         return [(position, position.current) for position in self._positions if position.current]
@@ -102,7 +123,8 @@ class Checkpointer(_checkpointer.Checkpointer):
         self.global_step = 0
         self._accelerator = accelerator
         self._counts = self._count_prepared()
-        self._has_restored = self._in_epochs = False
+        self._has_restored = False
+        self._loop: object = None  # stands for the call of epochs() that is under way
 
     def restore(
         self, step: int | None = None, *, tag: str | None = None, skip: Iterable[str] = ()
@@ -118,6 +140,7 @@ class Checkpointer(_checkpointer.Checkpointer):
                     f"ranks as they were, or start the epoch again with restore(skip=[{name!r}])"
                 )
         self._has_restored = True
+        self._forget_step()
         return self.global_step
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -125,15 +148,17 @@ class Checkpointer(_checkpointer.Checkpointer):
         count = _arguments.whole_number("the number of epochs", count, 0)
         if not self._has_restored:
             self.restore()
+        self._leave(self._loop)
+        self._forget_step()
         if self._progress.epoch >= count:
             return
-        self._in_epochs = True
+        loop = self._loop = object()
         try:
             while self._progress.epoch < count:
                 yield self._progress.epoch
                 self._progress.next_epoch()
         finally:
-            self._in_epochs = False
+            self._leave(loop)
         super().save(self.global_step)
 
     def step(self, n: int | None = None, extra: Any = None) -> bool:
@@ -141,7 +166,7 @@ class Checkpointer(_checkpointer.Checkpointer):
         if not self._accelerator.sync_gradients:
             return False
         self._check_prepared()
-        if self._in_epochs:
+        if self._loop:
             self._progress.note_step()
         self.global_step = self._count(n, self.global_step + 1)
         return super().step(self.global_step, extra)
@@ -156,6 +181,16 @@ class Checkpointer(_checkpointer.Checkpointer):
                 "from it will lack them. Save when accelerator.sync_gradients is true"
             )
         return super().save(self.global_step, extra, tag=tag)
+
+    def _leave(self, loop: object) -> None:
+        """A traceback may keep a generator alive, and end it in the middle of a later one."""
+        if loop and loop is self._loop:
+            self._loop = None
+            self._progress.break_off()
+
+    def _forget_step(self) -> None:
+        optimizers = map(inner_optimizer, self._accelerator._optimizers)
+        forget_unfinished_step(optimizers, self._accelerator.scaler)
 
     @staticmethod
     def _count(given: int | None, default: int) -> int:

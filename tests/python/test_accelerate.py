@@ -140,6 +140,47 @@ def test_a_save_after_the_inner_loop_resumes_at_the_next_epoch(location):
     Loop(location, every=100).assert_resumes_from(3, after_epoch=lambda ckpt: ckpt and ckpt.save())
 
 
+@pytest.mark.parametrize("then", ["go on", "save", "restore"])
+def test_after_ctrl_c_no_batch_is_lost_or_counted_twice(location, then):
+    def job(*interruptions):
+        # Only the shuffle draws numbers, since a step that is cut short has drawn its own.
+        loop = Loop(location, overflow=99, loader=lambda rows: DataLoader(rows, 2, True))
+        accelerator, model, _, _, loader, _ = loop.prepare()
+        optim = accelerator.prepare(torch.optim.SGD(model.eval().parameters(), 0.1, fused=True))
+        left = list(interruptions)
+
+        def reach(place):
+            if left and left[0] == (place, ckpt.global_step):
+                left.pop(0)
+                raise KeyboardInterrupt
+
+        def train():
+            for _ in ckpt.epochs(3):
+                for batch in loader:
+                    with accelerator.accumulate(model):
+                        accelerator.backward(model(**batch).loss)
+                        reach("backward")
+                        optim.step()
+                        optim.zero_grad()
+                    ckpt.step()
+                reach("evaluation")
+
+        optim.optimizer.register_step_pre_hook(lambda *_: reach("optimizer"))
+        ckpt = Checkpointer(location, accelerator, every=1 if then == "restore" else 99, fresh=True)
+        for _ in interruptions:
+            with pytest.raises(KeyboardInterrupt):
+                train()
+            if then == "save":
+                ckpt.save()
+            if then != "go on":
+                ckpt = Checkpointer(location, accelerator, every=1 if then == "restore" else 99)
+        train()
+        return digest(model), ckpt.global_step
+
+    places = [("backward", 1), ("backward", 1), ("evaluation", 3), ("optimizer", 4)]
+    assert forked(partial(job, *places)) == forked(job)
+
+
 def test_batches_that_are_done_are_not_loaded_again(location):
     loaded = []
 

@@ -104,6 +104,11 @@ class DataPosition:
             "ranks": self._trainer.world_size,
             "batches": self._trainer.num_training_batches,
             "loaders with a state": len(self._loaders) * self._stateful,
+            # A stream has no number of batches that would show it. A state counts for itself.
+            "samples in a batch": [
+                None if self._stateful else getattr(loader, "batch_size", None)
+                for loader in self._loaders
+            ],
         }
 
     # ---- Restoring ----

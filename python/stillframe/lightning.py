@@ -18,6 +18,7 @@ from ._errors import Error, NotFoundError, UsageError, warn
 from ._lightning_checkpoint import LightningCheckpointer
 from ._lightning_internals import Patches, check_version, is_a, require
 from ._lightning_loop import FitLoop
+from ._torch_step import forget_unfinished_step
 
 __all__ = ["Checkpoint"]
 
@@ -68,6 +69,8 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._patches = Patches()
         self._stats: dict[str, Any] = {}
         self._validated = self._ever_validated = False
+        self._resumes = False  # whether Lightning is restoring a fit from this run
+        self._fitted: int | None = None  # the module's id, if the latest fit() came to its end
 
     def stats(self) -> dict[str, Any]:
         """Checkpointer.stats(), of the latest fit()."""
@@ -79,7 +82,9 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         return {"monitor": self.monitor, "mode": self.mode, "best": self.best_model_score}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode):
+        # A file's score has no snapshot here, and that of a step being evaluated may be beaten.
+        judged_alike = (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode)
+        if self._resumes and judged_alike:
             self.best_model_score = state_dict["best"]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -140,6 +145,8 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close(None)
+        if stage == "fit":
+            self._fitted = id(pl_module)
 
     # ---- Loading and saving ----
 
@@ -155,8 +162,12 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         checkpointer = self._checkpointer = LightningCheckpointer(
             self._location, trainer, **options
         )
-        checkpoint = checkpointer.load(step, tag, may_go_on=fitting and path is None)
+        # Lightning makes new optimizers for each fit(), which is no way to go on after a failure.
+        may_go_on = fitting and path is None and self._fitted == id(trainer.lightning_module)
+        checkpoint = checkpointer.load(step, tag, may_go_on=may_go_on)
         if fitting:
+            self._fitted = None
+            forget_unfinished_step((), getattr(trainer.precision_plugin, "scaler", None))
             self._loop = FitLoop(
                 trainer,
                 self._patches,
@@ -177,7 +188,10 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         name = f"step {checkpoint['global_step']} of {self._name}"
         if path and not named and trainer.is_global_zero:
             warn(f"resuming from {name}, not from {path}. To start from that, pass fresh=True")
+        if not path and trainer.global_step > checkpoint["global_step"] and trainer.is_global_zero:
+            warn(f"going back from step {trainer.global_step}, which was not saved, to {name}")
         if self._loop:
+            self._resumes = True
             self._loop.resume_from(checkpoint)
         return name, checkpoint
 
@@ -217,6 +231,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
     def _close(self, failure: type[BaseException] | None) -> None:
         checkpointer, loop = self._checkpointer, self._loop
         self._checkpointer = self._loop = None
+        self._resumes = False
         self._patches.undo()
         if loop:
             loop.close()

@@ -386,6 +386,48 @@ def test_a_second_fit_goes_on_from_the_model_as_it_is(location):
     assert not any(row.abandoned for row in stillframe.snapshots(location))
 
 
+@pytest.mark.parametrize("step", [4, 5])
+def test_a_fit_after_one_that_failed_in_mid_step_resumes_exactly(location, caplog, step):
+    class Failure(L.Callback):
+        armed = True
+
+        def on_before_optimizer_step(self, trainer, *_):
+            if self.armed and trainer.global_step == step:
+                self.armed = False
+                raise ZeroDivisionError
+
+    (expected,), *_ = fit(plugins=scaled)[0]
+    torch.manual_seed(0)
+    random.seed(0)
+    trainer = trainer_with(Failure(), Checkpoint(location, every=2, fresh=True), plugins=scaled())
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model := Model())
+    trainer.fit(model)
+    assert digest(model, *trainer.optimizers) == expected
+    assert ("back from step 5" in caplog.text) == (step == 5)
+
+
+def test_a_second_fit_with_another_model_does_not_bury_the_run_under_it(location):
+    trainer, first, second = trainer_with(Checkpoint(location), max_epochs=1), Model(), Model()
+    trainer.fit(first)
+    trainer.fit(second)
+    assert_same(dict(second.state_dict()), dict(first.state_dict()))
+
+
+def test_the_best_score_comes_only_from_the_run_that_is_resumed(location):
+    trainer = trainer_with(saving := Checkpoint(location, monitor="val", every=1, keep=None))
+    trainer.fit(model := Model())
+    best = saving.best_model_score
+    trainer.validate(model, ckpt_path="step=1", verbose=False)
+    assert saving.best_model_score == best
+
+    elsewhere = stillframe.load(location, 3)
+    elsewhere["callbacks"]["Checkpoint"]["best"] = -1.0
+    torch.save(elsewhere, "other.ckpt")
+    fit(Checkpoint("new", monitor="val"), path="other.ckpt", max_epochs=2)
+    assert [row.step for row in stillframe.snapshots("new") if row.tag == "best"] == [6]
+
+
 def test_a_damaged_snapshot_is_passed_over(location):
     ending, _ = fit(Checkpoint(location, every=4), max_steps=6)
     flip_bit(stored_file(location, 6, "data"), 1)
@@ -398,6 +440,13 @@ def test_other_data_starts_the_epoch_over_and_says_so(location, caplog):
     _, events = fit(Checkpoint(location), **on(lambda: DataLoader(ROWS, 5)))
     assert events[0][:4] == (4, 1, "batch", 0)
     assert "5 batches then and 2 now. So this epoch starts over" in caplog.text
+
+
+def test_a_stream_in_other_batches_starts_the_epoch_over_and_says_so(location, caplog):
+    fit(Checkpoint(location), max_steps=1, **on(lambda: DataLoader(Shuffled(), 2)))
+    _, events = fit(Checkpoint(location), max_steps=2, **on(lambda: DataLoader(Shuffled(), 3)))
+    assert events[0][:4] == (1, 0, "batch", 0)
+    assert "[2] samples in a batch then and [3] now" in caplog.text
 
 
 @pytest.mark.parametrize("hooked", [False, True])

@@ -133,10 +133,13 @@ class Position:
         random = _random.state()
         self.current, self.is_pending = Pass(random, self._order(), batches, None, random), True
 
-    def go_back_to(self, earlier: Pass) -> None:
+    def mark(self) -> Pass | None:
+        return self.current and replace(self.current)
+
+    def go_back_to(self, mark: Pass | None) -> None:
         """Has the next iteration continue a pass that was broken off."""
         self.saved_length, self._saved_order = self.length, self._order()
-        self.current, self.is_pending = replace(earlier), True
+        self.current, self.is_pending = mark, bool(mark)
 
     def end_pass(self) -> None:
         self.current, self.is_pending = None, False

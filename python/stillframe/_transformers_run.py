@@ -12,7 +12,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 
 from . import _arguments, _native, _random
 from ._accelerate_parts import inner_optimizer, require, unknown_version
-from ._accelerate_position import Position
+from ._accelerate_position import Pass, Position
 from ._checkpointer import Checkpointer
 from ._errors import MismatchError, NotFoundError, note, warn
 from ._functions import snapshots
@@ -75,6 +75,7 @@ class Run:
         self._in_epoch = False
         self._step = 0  # the latest that Trainer has finished
         self._offered = 0  # the latest that the Checkpointer has been told of
+        self._mark: Pass | None = None  # the data position at this epoch's latest step
         self._asked = False  # whether Trainer wants that one saved
         self._unsaved = False  # whether the store may lack it
         for name in HOOKS:
@@ -242,6 +243,7 @@ class Run:
             # Trainer starts in mid-epoch only if it has been given some checkpoint.
             resume_from_checkpoint = self._name
         self._progress.epoch, self._in_epoch = epoch, True
+        self._mark = self._position.mark()
         return self._own["_run_epoch"](
             epoch=epoch, resume_from_checkpoint=resume_from_checkpoint, **others
         )
@@ -279,8 +281,12 @@ class Run:
         )
         if self._step != trainer.state.global_step:
             self._step, self._unsaved = trainer.state.global_step, True
+            self._mark = position.mark()
             if is_through or stops:
                 return
+        elif stops and not trainer.accelerator.sync_gradients:
+            # A callback has stopped it between two batches of a step, which is to be made again.
+            position.go_back_to(self._mark)
         elif is_through or not stops:
             self._progress.epoch += 1
             position.end_pass()

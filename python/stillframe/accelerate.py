@@ -1,7 +1,6 @@
 """Snapshots and automatic resume for a loop that uses Accelerate. See docs/accelerate.md."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from . import _arguments, _checkpointer
@@ -80,7 +79,7 @@ class _Progress:
         self._mark()
 
     def _mark(self) -> None:
-        self._marks = [replace(began) for _, began in self._passes]
+        self._marks = [position.mark() for position, _ in self._passes]
         self._marked_count = self._accelerator.step
 
     def _under_way(self) -> list[tuple[Position, Pass]]:

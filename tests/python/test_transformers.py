@@ -245,7 +245,13 @@ def test_a_run_that_a_callback_stopped_goes_on(location):
     assert (
         job.run(At(4, lambda control: setattr(control, "should_training_stop", True)))[0][-1] == 4
     )
-    assert job.run()[0] == [5, 6, 7, 8, 9]
+
+    class Stop(TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 7
+
+    assert job.run(Stop())[0] == [5, 6, 7]
+    assert job.run()[0] == [8, 9]
 
 
 SCHEDULES = {

@@ -27,6 +27,8 @@ _NEEDED = (
     "fit_loop.epoch_loop.on_run_start",
     "fit_loop.epoch_loop.reset",
     "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._module_mode.restore",
+    "fit_loop.epoch_loop.val_loop._results.reset",
     "fit_loop.epoch_loop.val_loop.setup_data",
 )
 _ABSENT = object()

@@ -59,6 +59,12 @@ class FitLoop:
         if self._gradient_order:
             self._gradient_order.close()
 
+    def abandon_validation(self) -> None:
+        """Or the next fit() would train with dropout off, and judge by this one's batches too."""
+        loop = self._trainer.fit_loop.epoch_loop.val_loop
+        loop._module_mode.restore(self._trainer.lightning_module)
+        loop._results.reset()
+
     # ---- Saving ----
 
     def _set_up_loaders(self, method: Method) -> None:

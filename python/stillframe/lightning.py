@@ -8,7 +8,8 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any, Literal
 
@@ -138,8 +139,11 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._close(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._loop and (trainer.validating or trainer.sanity_checking):
+            self._loop.abandon_validation()
         try:
-            self._close(type(exception))
+            with _heeding_ctrl_c(isinstance(exception, KeyboardInterrupt)):
+                self._close(type(exception))
         except Error as error:  # which would hide the exception, and cut Lightning's cleanup short
             warn(str(error))
 
@@ -242,6 +246,20 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 self._stats = checkpointer.stats()
                 if self._stats["committed"]:
                     self._options = self._options | {"fresh": False}
+
+
+@contextmanager
+def _heeding_ctrl_c(was_pressed: bool) -> Iterator[None]:
+    """Lightning ignores it after the first, but a second must end the wait for a store."""
+    if not was_pressed or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _check_strategy(strategy: Any) -> None:

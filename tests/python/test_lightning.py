@@ -386,25 +386,44 @@ def test_a_second_fit_goes_on_from_the_model_as_it_is(location):
     assert not any(row.abandoned for row in stillframe.snapshots(location))
 
 
-@pytest.mark.parametrize("step", [4, 5])
-def test_a_fit_after_one_that_failed_in_mid_step_resumes_exactly(location, caplog, step):
-    class Failure(L.Callback):
-        armed = True
+@pytest.mark.parametrize(
+    ("hook", "step"),
+    [("on_before_optimizer_step", 4), ("on_validation_batch_end", 9)],
+)
+def test_a_fit_after_one_that_failed_resumes_exactly(location, caplog, hook, step):
+    def fail(*_):
+        if trainer.global_step == step:
+            delattr(model, hook)
+            raise ZeroDivisionError
 
-        def on_before_optimizer_step(self, trainer, *_):
-            if self.armed and trainer.global_step == step:
-                self.armed = False
-                raise ZeroDivisionError
-
-    (expected,), *_ = fit(plugins=scaled)[0]
+    ((expected,), *_), events = fit(plugins=scaled)
     torch.manual_seed(0)
     random.seed(0)
-    trainer = trainer_with(Failure(), Checkpoint(location, every=2, fresh=True), plugins=scaled())
+    trainer = trainer_with(Checkpoint(location, every=2, fresh=True), plugins=scaled())
+    setattr(model := Model(), hook, fail)
     with pytest.raises(ZeroDivisionError):
-        trainer.fit(model := Model())
+        trainer.fit(model)
     trainer.fit(model)
-    assert digest(model, *trainer.optimizers) == expected
-    assert ("back from step 5" in caplog.text) == (step == 5)
+    assert (digest(model, *trainer.optimizers), model.events[-3:]) == (expected, events[-3:])
+    assert ("back from step 9" in caplog.text) == (step == 9)
+
+
+def test_a_second_ctrl_c_ends_the_wait_for_the_store(location):
+    def job():
+        def wait(_):
+            signal.raise_signal(signal.SIGINT)
+            waited.append(True)
+
+        def interrupt():
+            stillframe.Checkpointer.wait = wait
+            raise KeyboardInterrupt
+
+        waited = []
+        with pytest.raises(SystemExit):
+            fit(Checkpoint(location), At(1, interrupt))
+        return waited
+
+    assert forked(job) == []
 
 
 def test_a_second_fit_with_another_model_does_not_bury_the_run_under_it(location):

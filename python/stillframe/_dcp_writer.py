@@ -135,11 +135,7 @@ class Writer(StorageWriter, AsyncStager):
         self._step = _arguments.whole_number("the step", step, 0)
         _arguments.tag(tag)
         known = set(inspect.signature(Checkpointer).parameters) - {"state", *_FIXED}
-        for name in options.keys() - known:
-            near = _suggest.hint(name, known)
-            raise UsageError(
-                f"{name} is not an option{near}. Give any of {', '.join(sorted(known))}"
-            )
+        _suggest.check_keywords("Writer", options, sorted(known | {"tag"}))
         self._tag, self._options = tag, options
         self._thread = threading.current_thread()
         self._collectives = True

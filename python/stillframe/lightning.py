@@ -57,11 +57,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         if mode not in ("min", "max"):
             raise UsageError(f'mode is {mode!r}. Give "min" or "max"')
         known = set(inspect.signature(Checkpointer).parameters) - {"state", "distributed"}
-        for name in options.keys() - known:
-            near = _suggest.hint(name, known)
-            raise UsageError(
-                f"{name} is not an option{near}. Give any of {', '.join(sorted(known))}"
-            )
+        _suggest.check_keywords("Checkpoint", options, sorted(known | {"monitor", "mode"}))
         self.monitor, self.mode = monitor, mode
         self.best_model_score: float | None = None
         self._location, self._options = location, options

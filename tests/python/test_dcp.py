@@ -166,7 +166,7 @@ def test_what_cannot_work_is_refused_with_the_remedy(location):
     assert Reader(location).step is None
     with refused("has no snapshot"):
         dcp.load(state, storage_reader=Reader(location))
-    with refused("every is not an option"):
+    with pytest.raises(TypeError, match="argument 'every'"):
         writer(every=2)
     with refused("Leave checkpoint_id out"):
         dcp.save(state, storage_writer=writer(), checkpoint_id=location / "step-1")

@@ -509,7 +509,7 @@ def test_what_cannot_work_is_refused_with_the_remedy(location, monkeypatch):
     def refused(text, kind=stillframe.UsageError):
         return pytest.raises(kind, match=text)
 
-    with refused("save_top_k is not an option. Give any of .*keep"):
+    with refused("argument 'save_top_k'. It takes .*keep", TypeError):
         Checkpoint(location, save_top_k=1)
     with refused('Give "min" or "max"'):
         Checkpoint(location, mode="least")

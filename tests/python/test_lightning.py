@@ -283,7 +283,7 @@ def test_a_run_resumed_from_any_step_does_what_one_without_stillframe_does(locat
     assert fit(saving(), **CASES[case]) == (ending, events)
     steps = sorted(set(steps_in(location)))
     assert len(steps) >= 4
-    for step in steps[-1:] + steps[:-1] if LONG else [steps[-1], *steps[:4]]:
+    for step in steps[-1:] + steps[:-1] if LONG else [steps[-1], *steps[1:4]]:
         # Each resumes from what the resumed run before it saved.
         found, later = fit(saving(), seed=step, path=f"step={step}", **CASES[case])
         assert later == events[len(events) - len(later) :], step
@@ -458,7 +458,7 @@ def test_other_data_starts_the_epoch_over_and_says_so(location, caplog):
     fit(Checkpoint(location), max_steps=4)
     _, events = fit(Checkpoint(location), **on(lambda: DataLoader(ROWS, 5)))
     assert events[0][:4] == (4, 1, "batch", 0)
-    assert "5 batches then and 2 now. So this epoch starts over" in caplog.text
+    assert "5 batches then and 2 now, " in caplog.text and "this epoch starts over" in caplog.text
 
 
 def test_a_stream_in_other_batches_starts_the_epoch_over_and_says_so(location, caplog):

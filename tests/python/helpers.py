@@ -7,12 +7,21 @@ from collections import deque
 from pathlib import Path
 
 import numpy as np
+import pytest
 import stillframe
 import torch
 
 ROOT = Path(__file__).parents[2]
 COMMAND = os.environ.get("STILLFRAME_COMMAND") or Path(sys.executable).with_name("stillframe")
 LONG = bool(os.environ.get("STILLFRAME_TEST_LONG"))
+
+
+def can_mount():
+    probe = ["unshare", "--mount", "mount", "-t", "tmpfs", "none", "/tmp"]
+    return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+needs_mounts = pytest.mark.skipif(not can_mount(), reason="mounting a file system needs root")
 
 
 def bits(tensor):

@@ -6,7 +6,6 @@ import platform
 import random
 import shlex
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -21,20 +20,13 @@ from helpers import (
     assert_same,
     copy_of,
     flip_bit,
+    needs_mounts,
     python_command,
     run,
     run_python,
     steps_in,
     stored_file,
 )
-
-
-def can_mount():
-    probe = ["unshare", "--mount", "mount", "-t", "tmpfs", "none", "/tmp"]
-    return subprocess.run(probe, capture_output=True).returncode == 0
-
-
-needs_mounts = pytest.mark.skipif(not can_mount(), reason="mounting a file system needs root")
 
 
 def run_on(file_system, directory, code):

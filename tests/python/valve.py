@@ -13,12 +13,19 @@ class Valve:
         self.target, self.passing = (host, int(port)), passing
         self.from_server = from_server
         self.opened, self.holding = threading.Event(), threading.Event()
+        self.clients = set()
         self.listener = socket.create_server((host, 0))
         self.url = f"sf://{host}:{self.listener.getsockname()[1]}/run"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def open(self):
         self.opened.set()
+
+    def cut(self):
+        """Drops the connections that there are."""
+        for client in list(self.clients):
+            with contextlib.suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
 
     def close(self):
         self.open()
@@ -34,9 +41,11 @@ class Valve:
     def _relay(self, client):
         with client, contextlib.suppress(OSError), socket.create_connection(self.target) as server:
             replies = threading.Thread(target=self._pump, args=[server, client, False], daemon=True)
+            self.clients.add(client)
             replies.start()
             self._pump(client, server, True)
             replies.join()
+        self.clients.discard(client)
 
     def _pump(self, source, sink, to_server):
         with contextlib.suppress(OSError):

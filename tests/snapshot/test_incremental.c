@@ -214,6 +214,20 @@ TEST(past_the_second_snapshot_only_changes_leave_the_gpu_or_are_stored)
     }
 }
 
+TEST(of_a_block_only_the_chunks_that_changed_leave_the_gpu)
+{
+    begin(15, 2, (uint64_t[]){0, 0, 0, 1000, 0, 500000});
+    resume();
+    for (int step = 1; step <= 3; step++) {
+        change(3);
+        fake_gpu.copied_bytes = 0;
+        OK(snapshot(false, NULL));
+    }
+    assert_int_equal(fake_gpu.copied_bytes, 1000);
+    OK(load_step(3));
+    end();
+}
+
 TEST(one_changed_bit_is_always_noticed)
 {
     begin(2, 2, mostly_frozen);
@@ -318,6 +332,16 @@ TEST(what_settles_in_a_mostly_dead_segment_moves_to_one_of_its_own)
     REQUIRE(count_files("step-0000000001") + count_files("step-0000000002") == 0);
     assert_int_equal(count_files(".data"), 4);
     OK(load_step(job.step));
+    end();
+}
+
+TEST(more_is_unpacked_for_a_gpu_than_its_room_holds_at_once)
+{
+    begin(14, 1, (uint64_t[]){0, 7 * SF_MIB, 0, 0, 0, 0});
+    job.options.compress = SF_COMPRESS_ON;
+    resume();
+    REQUIRE(train(1).stored_bytes < 5 * SF_MIB);
+    OK(load_step(1));
     end();
 }
 
@@ -512,12 +536,14 @@ TEST(every_retained_snapshot_is_exact_after_random_edits_prunes_and_crashes)
 }
 
 MAIN(ENTRY(past_the_second_snapshot_only_changes_leave_the_gpu_or_are_stored),
+     ENTRY(of_a_block_only_the_chunks_that_changed_leave_the_gpu),
      ENTRY(one_changed_bit_is_always_noticed),
      ENTRY(a_rotten_frozen_chunk_spares_half_the_snapshots_and_the_next_job_writes_it_again),
      ENTRY(a_job_that_resumes_or_appends_goes_on_sharing),
      ENTRY(saving_a_step_again_stores_nothing_and_keeps_the_two_copies_apart),
      ENTRY(however_tags_move_and_steps_are_saved_again_no_one_copy_holds_all),
      ENTRY(what_settles_in_a_mostly_dead_segment_moves_to_one_of_its_own),
+     ENTRY(more_is_unpacked_for_a_gpu_than_its_room_holds_at_once),
      ENTRY(a_state_that_all_but_changes_holds_on_to_no_old_segment),
      ENTRY(a_table_whose_rows_change_in_turn_needs_few_files),
      ENTRY(a_snapshot_survives_a_prune_beside_it),

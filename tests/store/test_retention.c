@@ -199,7 +199,40 @@ TEST(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported)
     sf_attempt_free(&attempt);
 }
 
-MAIN(ENTRY(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported),
+static const struct sf_volume_ops *real_ops;
+
+/* As a prune might that had not seen the new commit; or one that had, and so kept only that. */
+static sf_status seal_and_prune(struct sf_segment *segment)
+{
+    SF_TRY(real_ops->seal(segment));
+    REQUIRE(!sf_name_is(segment->name, SF_KIND_COMMIT) || unlink(file_path(".commit", 0)) == 0);
+    return SF_OK;
+}
+
+TEST(a_commit_whose_base_goes_just_then_is_neither_reported_nor_removed)
+{
+    sf_checkpointer *checkpointer = open_run(1, SF_START_RESUME);
+    OK(save_step(checkpointer, &model, 1, NULL));
+    OK(sf_close(checkpointer));
+    struct sf_attempt attempt = {0};
+    struct sf_commit commit = {0};
+    OK(sf_catalog_open(&attempt.catalog, location, SF_VOLUME_EXISTING));
+    OK(sf_attempt_next(&attempt, 2, &commit.id));
+    struct sf_volume *volume = attempt.catalog.volume;
+    struct sf_volume_ops ops = *(real_ops = volume->ops);
+    ops.seal = seal_and_prune;
+    volume->ops = &ops;
+    struct sf_receipt receipt = {.base = attempt.catalog.snapshots[0].id};
+    FAILS(sf_attempt_commit(&attempt, &(struct sf_manifest){.values = ""}, commit, &receipt),
+          SF_LOST, "removed just then");
+    OK(sf_attempt_discard(&attempt, commit.id));
+    assert_string_equal(listing(), "2");
+    sf_volume_close(volume);
+    sf_attempt_free(&attempt);
+}
+
+MAIN(ENTRY(a_commit_whose_base_goes_just_then_is_neither_reported_nor_removed),
+     ENTRY(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported),
      ENTRY(keep_counts_steps_across_restarts_and_leaves_no_litter),
      ENTRY(a_tag_shields_a_snapshot_until_it_moves),
      ENTRY(starting_over_or_going_back_deletes_nothing_that_was_left_behind),

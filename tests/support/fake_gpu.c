@@ -208,6 +208,13 @@ static void release_mark(struct sf_device *device, void *mark)
     free(mark);
 }
 
+/* A real upload may read its source at any time until it is awaited. So the first is watched. */
+static _Thread_local struct {
+    const uint8_t *from;
+    size_t size;
+    struct sf_digest digest;
+} upload;
+
 static sf_status copy(struct sf_device *device, enum sf_direction direction, uint8_t *to,
                       const uint8_t *from, size_t size)
 {
@@ -215,6 +222,11 @@ static sf_status copy(struct sf_device *device, enum sf_direction direction, uin
     do
         usleep((unsigned)fake_gpu.copy_delay_us);
     while (fake_gpu.copies_held);
+    if (direction == SF_TO_DEVICE && !upload.from) {
+        upload.from = from;
+        upload.size = size;
+        upload.digest = sf_digest_of(from, size);
+    }
     sf_lock(&monitor);
     memcpy(to, from, size);
     to[0] ^= direction == SF_TO_DEVICE && fake_gpu.corrupt_uploads;
@@ -230,7 +242,10 @@ static sf_status await_copies(struct sf_device *device)
     sf_lock(&monitor);
     batch_bytes = 0;
     sf_unlock(&monitor);
-    return maybe_fail(device);
+    bool held =
+        !upload.from || sf_digest_equal(upload.digest, sf_digest_of(upload.from, upload.size));
+    upload.from = NULL;
+    return held ? maybe_fail(device) : sf_fail(SF_DEVICE, "an upload's source changed under it");
 }
 
 static sf_status await_all(struct sf_device *device)

@@ -152,9 +152,7 @@ sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *sel
     choice->step = selector ? selector->step : -1;
     if (selector && selector->tag) {
         SF_TRY(sf_check_tag(selector->tag));
-        choice->tag = strdup(selector->tag);
-        if (!choice->tag)
-            return sf_fail_memory();
+        SF_TRY(sf_copy_text(selector->tag, &choice->tag));
     }
     if (!choice->unwatched)
         SF_TRY(sf_catalog_check_for_losses(&choice->catalog));

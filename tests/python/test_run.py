@@ -5,12 +5,12 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
 from helpers import COMMAND, LONG, python_command
 from helpers import stillframe_command as command
+from serving import eventually
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
@@ -41,13 +41,6 @@ def state_of(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
     except (FileNotFoundError, ProcessLookupError):
         return None
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 class Run(subprocess.Popen):
@@ -157,7 +150,7 @@ def test_killing_the_supervisor_ends_the_job(start, kill):
     run = start("sh", "-c", "(setsid sh -c 'echo $$; exec sleep 100' &); echo $$; exec sleep 100")
     pids = [run.line(), run.line()]
     kill(run.pid, signal.SIGKILL)
-    wait_until(lambda: all(state_of(pid) in (None, "Z") for pid in pids))
+    eventually(lambda: all(state_of(pid) in (None, "Z") for pid in pids))
 
 
 def test_a_dead_rank_ends_a_launcher_that_does_not_notice(start):
@@ -259,7 +252,7 @@ def test_on_a_terminal_the_job_reads_input_and_gets_ctrl_c_once(start):
     assert run.line() == "typed"
     # Held back, so that a second SIGINT could not merge with the first.
     run.send_signal(signal.SIGSTOP)
-    wait_until(lambda: state_of(run.pid) == "T")
+    eventually(lambda: state_of(run.pid) == "T")
     os.write(ours, b"\x03")
     assert run.line() == "SIGINT"
     run.send_signal(signal.SIGCONT)

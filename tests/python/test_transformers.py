@@ -223,9 +223,10 @@ def test_train_again_after_ctrl_c_in_mid_step_resumes_and_is_fresh_only_once(loc
     class Interrupt(TrainerCallback):
         steps = [4]  # noqa: RUF012
 
-        def on_pre_optimizer_step(self, args, state, control, **_):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
             if state.global_step in self.steps:
                 self.steps.clear()
+                optimizer.scaler.unscale_(optimizer.optimizer)  # as clipping does on a GPU
                 raise KeyboardInterrupt
 
     def twice():

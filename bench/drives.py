@@ -110,6 +110,13 @@ def _measure_servers(drives: list[Path], keys: Path, rounds: int) -> dict[str, l
     return results
 
 
+def measure_drives(directory: Path, rounds: int) -> dict[str, dict[str, list[Rates]]]:
+    return {
+        "One block device": measure_raw(directory, rounds),
+        "Servers on links of 50 MB/s": measure_members(directory, min(rounds, 3)),
+    }
+
+
 def _save_and_restore(location: str, copies: int) -> Rates:
     weights = numpy.random.default_rng(0).integers(0, 2**63, STATE_MIB * 2**17)
     expected = weights.copy()

@@ -21,6 +21,7 @@ class Sizes:
     added: list[int]
     seconds: list[float]  # until durable, for every snapshot
     retained: int
+    keep: int = KEEP
 
 
 def _tensors(model: torch.nn.Module, optim: torch.optim.Optimizer) -> list[torch.Tensor]:

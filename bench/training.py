@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from . import savers
 from .disk import RawDisk, forget_cached
 from .progress import note
 from .savers import PEERS, Saver, Stillframe
@@ -143,3 +144,11 @@ def measure_peers(workload: Workload, directory: Path, rounds: int) -> Iterator[
             measure_restore(workload, saver, row, workload.fingerprint())
         saver.close()
         yield row
+
+
+def measure(name: str, options: Any) -> dict[str, Any]:
+    workload = Workload()
+    _step_seconds(workload, 12)
+    if name == "peers":
+        return {"rows": list(measure_peers(workload, options.directory, min(options.rounds, 3)))}
+    return measure_stillframe(workload, getattr(savers, name), options.directory, options.rounds)

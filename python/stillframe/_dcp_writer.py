@@ -123,7 +123,10 @@ class _Receipt:
 
 
 class Writer(StorageWriter, AsyncStager):
-    """Saves `step` of the run at `location`. `options` are those of stillframe.Checkpointer."""
+    """Saves `step` of the run at `location`. `options` are those of stillframe.Checkpointer.
+
+    Like DCP's own writers it removes nothing, unless it is given `keep`.
+    """
 
     __module__ = "stillframe.dcp"
     _synchronize_after_execute = False
@@ -136,7 +139,7 @@ class Writer(StorageWriter, AsyncStager):
         _arguments.tag(tag)
         known = set(inspect.signature(Checkpointer).parameters) - {"state", *_FIXED}
         _suggest.check_keywords("Writer", options, sorted(known | {"tag"}))
-        self._tag, self._options = tag, options
+        self._tag, self._options = tag, {"keep": None} | options
         self._thread = threading.current_thread()
         self._collectives = True
         self._staged = False

@@ -121,6 +121,15 @@ def test_the_command_tags_and_retention_work_on_the_run(location):
     assert state["x"] == 2
 
 
+def test_only_a_writer_that_is_given_keep_prunes(location):
+    for step in range(1, 6):
+        dcp.save({"x": step}, storage_writer=Writer(location, step, keep=5))
+    for step, tag in [(6, "best"), (7, None)]:
+        dcp.save({"x": step}, storage_writer=(writer := Writer(location, step, tag=tag)))
+        writer.close()
+        assert steps_in(location) == list(range(1, step + 1))
+
+
 def test_a_job_that_starts_over_deletes_nothing(location):
     for step in (10, 20, 1, 2, 3):
         dcp.save({"x": step}, storage_writer=(writer := Writer(location, step, keep=2)))

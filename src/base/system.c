@@ -50,6 +50,9 @@ static sf_status start(pthread_t *thread, const pthread_attr_t *attributes, cons
 {
     sigset_t all, before;
     sigfillset(&all);
+    /* A fault whose signal is blocked kills the process, and no handler gets to say why. */
+    sigdelset(&all, SIGBUS);
+    sigdelset(&all, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int failure = pthread_create(thread, attributes, run, context);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

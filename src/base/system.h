@@ -32,7 +32,7 @@ static inline double sf_later(double a, double b)
     return a > b ? a : b;
 }
 
-/* The thread blocks all signals, which belong to the program. */
+/* The thread blocks signals, which belong to the program, except those of its own faults. */
 sf_status sf_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context);
 
 /* The same with a small stack, for threads that come in thousands. */

@@ -3,22 +3,51 @@
 #include "exchange/leaves.h"
 
 #include <inttypes.h>
+#include <signal.h>
+#include <unistd.h>
+
+/* Not on the stack, since explain_fault() needs them. */
+static struct sf_input input;
+static struct progress_bar bar;
+
+/*
+ * The copy cannot go on, and a snapshot that is left in the middle is never committed. A fault in
+ * the input interrupts only copying or parsing, so stdio is safe to use.
+ */
+static void explain_fault(int number, siginfo_t *fault, void *context)
+{
+    (void)context;
+    const char *path = fault->si_code > 0 ? sf_input_path_at(&input, fault->si_addr) : NULL;
+    if (!path) {
+        signal(number, SIG_DFL);
+        raise(number);
+        return;
+    }
+    flockfile(stderr); /* for good, since other threads meet the same fault */
+    progress_clear(&bar);
+    fputs("stillframe: cannot import ", stderr);
+    print_text(stderr, path);
+    fputs(": it was cut short while it was read, or its drive failed. No snapshot was added. "
+          "Import it again once it is complete\n",
+          stderr);
+    _exit(EXIT_FAILED);
+}
 
 static sf_status report(const struct arguments *arguments, const struct sf_import *import,
-                        const struct sf_input *input, json_t *tied)
+                        json_t *tied)
 {
     if (arguments->given & OPTION_JSON)
         /* clang-format off */
         return print_json(json_pack("{sI so sI sI sI sO}",
                                     "step", (json_int_t)import->step,
                                     "key", json_text(import->key),
-                                    "file_count", (json_int_t)input->file_count,
-                                    "tensor_count", (json_int_t)input->tensor_count,
-                                    "bytes", (json_int_t)input->bytes,
+                                    "file_count", (json_int_t)input.file_count,
+                                    "tensor_count", (json_int_t)input.tensor_count,
+                                    "bytes", (json_int_t)input.bytes,
                                     "tied", tied));
     /* clang-format on */
-    printf("step %" PRId64 ": imported %zu tensors (%s) as ", import->step, input->tensor_count,
-           sf_format_bytes(input->bytes).text);
+    printf("step %" PRId64 ": imported %zu tensors (%s) as ", import->step, input.tensor_count,
+           sf_format_bytes(input.bytes).text);
     print_text(stdout, *import->key ? import->key : "the whole state");
     putchar('\n');
     print_names("tied, as the metadata says", tied);
@@ -34,16 +63,16 @@ static sf_status run(const struct arguments *arguments, bool *failed)
                                .step = arguments->selector.step,
                                .copies = arguments->mirror.copies};
     json_t *tied = json_object();
-    struct sf_input input;
+    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = explain_fault, .sa_flags = SA_SIGINFO},
+              NULL);
     sf_status status = sf_input_open(import.path, &input);
     if (status == SF_OK) {
-        struct progress_bar bar;
         import.progress = progress_start(&bar, "importing", input.bytes);
         status = sf_import_run(&import, &input, tied);
         progress_clear(&bar);
     }
     if (status == SF_OK)
-        status = report(arguments, &import, &input, tied);
+        status = report(arguments, &import, tied);
     sf_input_close(&input);
     json_decref(tied);
     return status;

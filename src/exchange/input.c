@@ -52,6 +52,7 @@ static void close_file(struct sf_input_file *file)
     if (file->fd >= 0)
         close(file->fd);
     free(file->path);
+    *file = (struct sf_input_file){.fd = -1};
 }
 
 static sf_status blame(const char *path, sf_status status)
@@ -163,15 +164,15 @@ static sf_status open_index(struct sf_input *input, const char *path)
     const char *slash = strrchr(path, '/');
     char *folder = strndup(path, slash ? (size_t)(slash + 1 - path) : 0);
     json_t *index = NULL, *shards = json_object();
-    struct sf_input_file file;
-    sf_status status = map_file(folder && shards ? strdup(path) : NULL, &file);
+    struct sf_input_file *file = &input->index;
+    sf_status status = map_file(folder && shards ? strdup(path) : NULL, file);
     if (status == SF_OK)
-        status = blame(path, sf_parse_foreign_object(file.bytes ? (char *)file.bytes : "",
-                                                     (size_t)file.facts.st_size, MAX_INDEX_VALUES,
+        status = blame(path, sf_parse_foreign_object(file->bytes ? (char *)file->bytes : "",
+                                                     (size_t)file->facts.st_size, MAX_INDEX_VALUES,
                                                      "it", &index));
     if (status == SF_OK)
         status = add_shards(input, path, folder, json_object_get(index, "weight_map"), shards);
-    close_file(&file);
+    close_file(file);
     json_decref(shards);
     json_decref(index);
     free(folder);
@@ -242,6 +243,20 @@ void sf_input_release_pages(const struct sf_input *input)
                  file->fd, 0) == MAP_FAILED)
             sf_warn_once("cannot release the pages of %s, so more memory is in use", file->path);
     }
+}
+
+static bool holds(const struct sf_input_file *file, const void *address)
+{
+    return file->bytes &&
+           (uintptr_t)address - (uintptr_t)file->bytes < (uintptr_t)file->facts.st_size;
+}
+
+const char *sf_input_path_at(const struct sf_input *input, const void *address)
+{
+    for (size_t i = 0; i < input->file_count; i++)
+        if (holds(&input->files[i], address))
+            return input->files[i].path;
+    return holds(&input->index, address) ? input->index.path : NULL;
 }
 
 sf_status sf_input_check_unchanged(const struct sf_input *input)

@@ -15,6 +15,7 @@ struct sf_input_file {
 };
 
 struct sf_input {
+    struct sf_input_file index; /* only while it is being parsed */
     struct sf_input_file *files;
     size_t file_count, capacity;
     size_t tensor_count;
@@ -27,6 +28,10 @@ sf_status sf_input_open(const char *path, struct sf_input *input);
 
 /* Gives back the memory that reading has taken. Other threads may go on reading meanwhile. */
 void sf_input_release_pages(const struct sf_input *input);
+
+/* The path of the file that is mapped there, or NULL. Reading one that was cut short is a SIGBUS.
+ */
+const char *sf_input_path_at(const struct sf_input *input, const void *address);
 
 sf_status sf_input_check_unchanged(const struct sf_input *input);
 void sf_input_close(struct sf_input *input);

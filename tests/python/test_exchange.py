@@ -6,9 +6,12 @@ import json
 import os
 import pty
 import shutil
+import signal
 import struct
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -247,7 +250,9 @@ def test_damage_is_never_exported(location, out):
 
 def test_an_export_that_is_killed_or_misdirected_leaves_nothing(location, out):
     stillframe.save({"w": torch.ones(10_000)}, location)
-    command("export", location, out, prefix=["prlimit", "--fsize=9000", "--core=0"], status=-25)
+    # Not through Python's launcher, which has SIGXFSZ ignored.
+    program = Path(stillframe.__file__).with_name("stillframe")
+    run(["prlimit", "--fsize=9000", "--core=0", program, "export", location, out], -signal.SIGXFSZ)
     assert "Name a file" in refusal("export", location, out.parent)
     assert "No such file" in refusal("export", location, out.parent / "absent/model.safetensors")
     assert not list(out.parent.iterdir())
@@ -380,6 +385,24 @@ def test_what_is_no_safetensors_file_is_refused_with_the_cause(location, source)
     os.mkfifo(source)
     assert "not a regular file" in message()
     assert not location.exists()
+
+
+def test_a_file_that_is_cut_short_during_its_import_is_named_and_not_stored(location, source):
+    size = 2**30
+    header = json.dumps({"x": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    source.write_bytes(struct.pack("<Q", len(header)) + header)
+    os.truncate(source, source.stat().st_size + size)
+    arguments = [COMMAND, "import", source, location, "--step", "0"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as importing:
+        while importing.poll() is None and not location.exists():
+            time.sleep(0.001)
+        os.truncate(source, 0)
+        (line,) = importing.stderr.readlines()
+    assert importing.returncode == 1
+    assert f"cannot import {source}: it was cut short" in line
+    assert stillframe.snapshots(location) == []
+    save_file({"x": torch.ones(2)}, source)
+    imported(source, location)
 
 
 def test_an_import_displaces_no_snapshot(location, tmp_path, source):

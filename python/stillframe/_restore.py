@@ -23,6 +23,8 @@ class Restore:
         self._reading = reading
         self._skip = dict.fromkeys(skip, False)
         self._skippable: list[str] = []
+        self._skipped: list[Any] = []
+        self._restored: list[Any] = []  # the live tensors and objects
         self._differences: list[str] = []
         self._afterwards: list[tuple[str, Callable[[], Any]]] = []
         self._claims: list[tuple[int, int, int, tuple[int, ...], str]] = []
@@ -37,7 +39,7 @@ class Restore:
 
         saved = reading.state if isinstance(reading.state, dict) else {}
         for name, live in state.items():
-            if live is None or self.skips(name):
+            if live is None or self.skips(name, live):
                 continue
             if name not in saved:
                 self.differs(name, "is not in the snapshot")
@@ -57,6 +59,9 @@ class Restore:
         self._refuse_if_different()
 
     def apply(self) -> None:
+        # First, because an object may load gradients.
+        if _frameworks.if_in_use("torch"):
+            _frameworks.named("torch_step").forget_unfinished_step(self._restored, self._skipped)
         for path, action in self._afterwards:
             try:
                 action()
@@ -96,12 +101,14 @@ class Restore:
                 return record["class"], [None if row is None else tensors[row] for row in rows]
         return None, []
 
-    def skips(self, path: str) -> bool:
+    def skips(self, path: str, live: Any = None) -> bool:
         """A skipped name covers what is under it: "model/head" covers "model/head.weight"."""
         if self._skip:
             self._skippable.append(path)
         hits = [name for name in self._skip if f"{path}.".startswith((f"{name}.", f"{name}/"))]
         self._skip.update(dict.fromkeys(hits, True))
+        if hits:
+            self._skipped.append(live)
         return bool(hits)
 
     def fill(self, live: Any, saved: Any, path: str) -> Any:
@@ -110,6 +117,7 @@ class Restore:
         if problem:
             self.differs(path, problem)
         else:
+            self._restored.append(live)
             for part, stored in pairs(live, saved):
                 self._write(part, stored, path)
         return live
@@ -180,12 +188,13 @@ class Restore:
     def _merge(self, live: Any, saved: Any, path: str) -> Any:
         """What should stand where `live` does: itself, wherever it can be changed in place."""
         self._kept.add(id(live))
-        if self.skips(path):
+        if self.skips(path, live):
             return live
         if _frameworks.of_array(live):
             placeholder = memory_of(live) and 0 in live.shape and why_not(live, saved)
             return self.anew(live, saved, path) if placeholder else self.fill(live, saved, path)
         if stateful := _frameworks.stateful(live):
+            self._restored.append(live)
             self._plan_object(live, stateful, saved, path)
             return live
         if self._is_taken(live, saved):
@@ -205,7 +214,7 @@ class Restore:
                 return live
             return self._reading.new(saved)
 
-        kept = [key for key in lacking if self.skips(f"{path}/{key}")]
+        kept = [key for key in lacking if self.skips(f"{path}/{key}", live[key])]
         for key in lacking:
             if key not in kept and _holds_live_parts(live[key]):
                 self.differs(f"{path}/{key}", "is not in the snapshot")

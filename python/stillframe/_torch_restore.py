@@ -43,7 +43,7 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
     filled = {id(live[name]) for name in live.keys() & saved.keys()}
     for name in live | saved:
         where = f"{path}/{name}"
-        if restore.skips(where):
+        if restore.skips(where, live.get(name)):
             continue
         if name not in saved:
             if not (isinstance(live[name], torch.Tensor) and id(live[name]) in filled):

@@ -115,7 +115,7 @@ class Run:
         self._prepared = self._own["_prepare_for_training"](max_steps, self._loader, checkpoint)
         self._open(self._prepared[1], steps_per_epoch)
         self._ckpt.restore()
-        forget_unfinished_step([self._state["optim"]], trainer.accelerator.scaler)
+        forget_unfinished_step([self._state["optim"], trainer.accelerator.scaler])
         self._step = self._offered = trainer.state.global_step
         if not self._ckpt.resumed:
             if self._gone:

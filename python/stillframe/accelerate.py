@@ -189,7 +189,7 @@ class Checkpointer(_checkpointer.Checkpointer):
 
     def _forget_step(self) -> None:
         optimizers = map(inner_optimizer, self._accelerator._optimizers)
-        forget_unfinished_step(optimizers, self._accelerator.scaler)
+        forget_unfinished_step([*optimizers, self._accelerator.scaler])
 
     @staticmethod
     def _count(given: int | None, default: int) -> int:

@@ -167,7 +167,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         checkpoint = checkpointer.load(step, tag, may_go_on=may_go_on)
         if fitting:
             self._fitted = None
-            forget_unfinished_step((), getattr(trainer.precision_plugin, "scaler", None))
+            forget_unfinished_step([getattr(trainer.precision_plugin, "scaler", None)])
             self._loop = FitLoop(
                 trainer,
                 self._patches,

@@ -2,6 +2,7 @@
 
 import collections
 import random
+import types
 
 import numpy as np
 import pytest
@@ -380,6 +381,78 @@ def test_an_average_of_the_weights_and_a_parametrization(location):
             super().backward()
 
     assert_resumes(location, Averaged)
+
+
+@pytest.mark.parametrize("part", ["module", "parameters", "aliases"])
+def test_a_rollback_in_mid_step_ends_on_the_same_bits(location, part):
+    def ending(interrupted):
+        torch.manual_seed(0)
+        experts = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+        optim, scaler = torch.optim.AdamW(experts.parameters()), torch.amp.GradScaler("cpu")
+        model = {"parameters": [*experts.parameters()], "aliases": experts.state_dict()}
+
+        def backward(expert):
+            scaler.scale(experts[expert](torch.randn(2)).sum()).backward()
+
+        def step():
+            backward(0)
+            scaler.step(optim)
+            scaler.update()
+            optim.zero_grad()
+
+        state = {"model": model.get(part, experts), "optim": optim, "scaler": scaler}
+        with stillframe.Checkpointer(location / str(interrupted), state) as ckpt:
+            step()
+            ckpt.save(1)
+            if interrupted:
+                backward(0)
+                backward(1)
+                scaler.unscale_(optim)
+                ckpt.restore()
+            step()
+        return copy_of(state)
+
+    assert_same(ending(True), ending(False))
+
+
+@pytest.mark.parametrize(
+    ("skip", "left"),
+    [([], 0), (["optim"], 0), (["model/3"], 2), (["model"], 6), (["model", "optim"], 6)],
+)
+def test_gradients_stay_where_nothing_is_restored(location, skip, left):
+    job = Job().train()
+    parameters = list(job.model.parameters())
+    with stillframe.Checkpointer(location, job.state) as ckpt:
+        gradients = [parameter.grad.clone() for parameter in parameters]
+        ckpt.restore()
+        assert_same([parameter.grad for parameter in parameters], gradients)
+        ckpt.save(1)
+        ckpt.restore(skip=skip)
+    expected = [None] * (6 - left) + gradients[6 - left :]
+    assert_same([parameter.grad for parameter in parameters], expected)
+
+
+def test_a_gradient_that_lies_in_a_larger_buffer_is_zeroed_there(location):
+    weight, buffer = nn.Parameter(torch.ones(2)), torch.ones(3)
+    gradient = weight.grad = buffer[:2]
+    with stillframe.Checkpointer(location, {"weight": weight}) as ckpt:
+        ckpt.save(1)
+        ckpt.restore()
+    assert weight.grad is gradient
+    assert buffer.tolist() == [0, 0, 1]
+
+
+def test_gradients_that_the_state_holds_are_restored(location):
+    held, loaded = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+    held.grad, loaded.grad = torch.ones(2), torch.ones(2)
+    loader = types.SimpleNamespace(
+        state_dict=lambda: loaded.grad, load_state_dict=lambda grad: setattr(loaded, "grad", grad)
+    )
+    with stillframe.Checkpointer(location, {"all": [held, loaded, held.grad, loader]}) as ckpt:
+        ckpt.save(1)
+        (held + loaded).sum().backward()
+        ckpt.restore()
+    assert_same([held.grad, loaded.grad], [torch.ones(2)] * 2)
 
 
 def test_autograd_notices_a_restore(location):

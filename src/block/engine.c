@@ -14,9 +14,7 @@ sf_status sf_engine_open(struct sf_engine **engine)
 
 void sf_engine_submit(struct sf_engine *engine, struct sf_file *file, struct sf_io *io)
 {
-    io->target = file;
-    io->transferred = 0;
-    io->retried_buffered = false;
+    sf_file_begin(file, io);
     engine->submit(engine, io);
 }
 

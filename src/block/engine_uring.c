@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { DEPTH = 16 };
+enum { DEPTH = 16, SUBMIT_TRIES = 100, PAUSE_US = 1000 };
 
 struct uring_engine {
     struct sf_engine base;
@@ -33,6 +33,11 @@ static bool queue(struct uring_engine *self, struct sf_io *io)
         io_uring_prep_read(entry, fd, io->data, size, io->offset);
     io_uring_sqe_set_data(entry, io);
     int result = io_uring_submit(&self->ring);
+    /* The kernel is short of memory, which requests give back as they end. */
+    for (int tries = 1; result == -EAGAIN && tries < SUBMIT_TRIES; tries++) {
+        usleep(PAUSE_US);
+        result = io_uring_submit(&self->ring);
+    }
     if (result == 1)
         return true;
     /* The entry stays in the ring, so nothing may be submitted to it again. */
@@ -71,7 +76,7 @@ static void *reap(void *context)
 
         struct io_uring_cqe *completion;
         while (io_uring_wait_cqe(&self->ring, &completion) != 0)
-            usleep(1000);
+            usleep(PAUSE_US);
         struct sf_io *io = io_uring_cqe_get_data(completion);
         int result = completion->res;
         io_uring_cqe_seen(&self->ring, completion);

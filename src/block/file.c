@@ -9,6 +9,9 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+/* So that a program which forks without pause cannot hold a read up. Digests catch the rest. */
+enum { MAX_REREADS = 8 };
+
 uint64_t sf_hardware_of(dev_t device)
 {
     char path[64], line[32] = "";
@@ -36,6 +39,43 @@ void sf_file_try_direct(struct sf_file *file)
 {
     if (fcntl(file->descriptor.fd, F_SETFL, atomic_load(file->direct) ? O_DIRECT : 0) != 0)
         give_up_direct(file);
+}
+
+static atomic_uint forks_begun, forks_ended;
+
+static void begin_fork(void)
+{
+    forks_begun++;
+}
+
+static void end_fork(void)
+{
+    forks_ended++;
+}
+
+static void in_child(void)
+{
+    forks_ended = forks_begun;
+}
+
+__attribute__((constructor)) static void count_forks(void)
+{
+    pthread_atfork(begin_fork, end_fork, in_child);
+}
+
+/* See open(2): after a fork, a direct read into private memory may fill only the child's pages. */
+static bool may_have_missed(const struct sf_io *io)
+{
+    return !io->write && !io->region && io->forks_before != forks_begun;
+}
+
+void sf_file_begin(struct sf_file *file, struct sf_io *io)
+{
+    io->target = file;
+    io->transferred = 0;
+    io->retried_buffered = false;
+    io->forks_before = forks_ended;
+    io->rereads = 0;
 }
 
 static ssize_t attempt(struct sf_io *io)
@@ -66,7 +106,10 @@ void sf_file_finish(struct sf_io *io, ssize_t result)
     for (;; result = attempt(io)) {
         if (result > 0) {
             io->transferred += (size_t)result;
-            if (io->transferred == io->size) {
+            if (may_have_missed(io) && io->rereads++ < MAX_REREADS) {
+                io->transferred = 0;
+                io->forks_before = forks_ended;
+            } else if (io->transferred == io->size) {
                 io->done(io, SF_OK);
                 return;
             }

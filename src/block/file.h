@@ -21,6 +21,9 @@ uint64_t sf_hardware_of(dev_t device);
 /* Turns on O_DIRECT, unless the location has given that up. */
 void sf_file_try_direct(struct sf_file *file);
 
+/* Before the first attempt at `io`. */
+void sf_file_begin(struct sf_file *file, struct sf_io *io);
+
 /* Takes the result of one attempt at `io` (bytes, or -errno) and blocks until `io` is done. */
 void sf_file_finish(struct sf_io *io, ssize_t result);
 

@@ -29,6 +29,7 @@ struct sf_io {
 
     /* For whoever does it, from submit() until done(). */
     bool retried_buffered;
+    unsigned forks_before, rereads;
     void *target;
     size_t transferred;
     struct sf_io *next;

@@ -188,6 +188,8 @@ WRAP(int, io_uring_submit, struct io_uring *ring)
 {
     if (faults.broken_uring)
         return -EPERM;
+    if (faults.busy_submits > 0 && faults.busy_submits-- > 0)
+        return -EAGAIN;
     struct io_uring_sqe *entry = &ring->sq.sqes[(ring->sq.sqe_tail - 1) & *ring->sq.kring_mask];
     faults.data_dirty |= entry->opcode == IORING_OP_WRITE;
     entry->len = (unsigned)shortened(entry->len);

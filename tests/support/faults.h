@@ -14,6 +14,7 @@ extern struct faults {
 
     atomic_bool no_uring, broken_uring, no_direct_io, no_fallocate, no_exclusive_rename;
     atomic_bool short_transfers;
+    atomic_int busy_submits; /* how many more the ring refuses with EAGAIN */
 
     /* A directory change that a power cut could undo, and the steps taken while there was one. */
     atomic_bool directory_dirty, data_dirty;

@@ -25,13 +25,19 @@ sf_status sf_listen(union sf_address *address, int *fd)
 {
     socklen_t size = sf_address_size(address);
     *fd = new_socket(address);
-    set_option(*fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (*fd >= 0) {
+        set_option(*fd, SOL_SOCKET, SO_REUSEADDR, 1);
+        /* Otherwise a sysctl decides whether [::] takes IPv4 clients too. */
+        if (address->any.sa_family == AF_INET6)
+            set_option(*fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    }
     if (*fd >= 0 && bind(*fd, &address->any, size) == 0 && listen(*fd, SOMAXCONN) == 0 &&
         getsockname(*fd, &address->any, &size) == 0)
         return SF_OK;
     char buffer[128];
+    const char *cause = strerror_r(errno, buffer, sizeof buffer);
     sf_error_set("cannot listen on %s: %s. Name a free port, on an address of this machine",
-                 sf_address_text(address).text, strerror_r(errno, buffer, sizeof buffer));
+                 sf_address_text(address).text, cause);
     if (*fd >= 0)
         close(*fd);
     *fd = -1;

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <openssl/crypto.h>
+#include <openssl/err.h>
 #include <openssl/hmac.h>
 #include <openssl/rand.h>
 #include <stdio.h>
@@ -39,14 +40,17 @@ sf_status sf_key_make(const char *tenant, const char *hex, struct sf_key *key)
     SF_TRY(sf_check_tenant(tenant));
     uint8_t raw[MAX_KEY_BYTES];
     size_t size = 0;
-    if (!OPENSSL_hexstr2buf_ex(raw, sizeof raw, &size, hex, '\0') || size < MIN_KEY_BYTES)
-        return sf_fail(SF_INVALID, "the key is not 32 to 256 hexadecimal digits. Make one with "
-                                   "`stillframe keygen TENANT`");
+    bool valid = OPENSSL_hexstr2buf_ex(raw, sizeof raw, &size, hex, '\0') && size >= MIN_KEY_BYTES;
     *key = (struct sf_key){0};
     uint8_t id[SF_SECRET_BYTES];
-    bool derived = derive(raw, size, "stillframe secret", key->secret) &&
+    bool derived = valid && derive(raw, size, "stillframe secret", key->secret) &&
                    derive(raw, size, "stillframe identity", id);
     OPENSSL_cleanse(raw, sizeof raw);
+    /* An error left in this thread's queue would be taken for the program's own. */
+    ERR_clear_error();
+    if (!valid)
+        return sf_fail(SF_INVALID, "the key is not 32 to 256 hexadecimal digits. Make one with "
+                                   "`stillframe keygen TENANT`");
     if (!derived)
         return sf_fail_memory();
     snprintf(key->tenant, sizeof key->tenant, "%s", tenant);

@@ -69,15 +69,27 @@ static int find_key(SSL *tls, const uint8_t *identity, size_t length, SSL_SESSIO
     return (*session = session_for(tls, key)) != NULL;
 }
 
+/* A new context starts from the system's openssl.cnf. */
+static bool allows_tls_1_3(SSL_CTX *context)
+{
+    long newest = SSL_CTX_get_max_proto_version(context);
+    return (newest == 0 || newest >= TLS1_3_VERSION) &&
+           !(SSL_CTX_get_options(context) & SSL_OP_NO_TLSv1_3);
+}
+
 static void start_once(void)
 {
     /* The exit handler would free OpenSSL under threads that are still saving. */
     OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
     transport = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "stillframe");
     SSL_CTX *context = SSL_CTX_new(TLS_method());
-    if (!transport || !context || !SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) ||
-        !SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256"))
+    if (!transport || !context || !allows_tls_1_3(context) ||
+        !SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) ||
+        !SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256")) {
+        SSL_CTX_free(context);
+        ERR_clear_error();
         return;
+    }
     BIO_meth_set_write_ex(transport, transport_write);
     BIO_meth_set_read_ex(transport, transport_read);
     BIO_meth_set_ctrl(transport, transport_control);
@@ -125,7 +137,8 @@ static sf_status shake_hands(struct sf_channel *channel, struct handshake *hands
     if (done && SSL_session_reused(tls))
         return SF_OK;
     unsigned long error = ERR_peek_error();
-    bool in_tls = ERR_GET_LIB(error) == ERR_LIB_SSL &&
+    /* A common error, such as a want of memory, is ours, though its number passes an alert's. */
+    bool in_tls = ERR_GET_LIB(error) == ERR_LIB_SSL && !ERR_COMMON_ERROR(error) &&
                   ERR_GET_REASON(error) != SSL_R_UNEXPECTED_EOF_WHILE_READING;
     bool refused =
         done || (in_tls && (handshake->find || ERR_GET_REASON(error) > SSL_AD_REASON_OFFSET));

@@ -104,7 +104,9 @@ static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
 {
     /* Querying a stream that is recording would invalidate its graph. */
     int recording = 0;
-    if (RAW_CALL(device, cuStreamIsCapturing, stream, &recording) == 0 && recording)
+    int result = RAW_CALL(device, cuStreamIsCapturing, stream, &recording);
+    /* So would any use of the default stream, while a stream that waits for it is recording. */
+    if (result == CUDA_CAPTURE_IMPLICIT || (result == 0 && recording))
         return SF_STREAM_RECORDING;
     return RAW_CALL(device, cuStreamQuery, stream) == CUDA_NOT_READY ? SF_STREAM_BUSY
                                                                      : SF_STREAM_IDLE;

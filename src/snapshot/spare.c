@@ -3,10 +3,11 @@
 #include "base/log.h"
 #include "base/util.h"
 
+#include <unistd.h>
+
 #define LEFT_FOR_TRAINING_BYTES SF_GIB
 #define KEPT_BYTES (128 * SF_MIB)
 #define GRANULE_BYTES (2 * SF_MIB)
-#define PAGE_BYTES (4 * SF_KIB)
 
 uint64_t sf_spare_bytes(const struct sf_spare *spare)
 {
@@ -35,8 +36,9 @@ void sf_spare_reserve(struct sf_spare *spare, enum sf_moment moment, uint64_t wa
         spare->limit_bytes != SF_AUTO)
         sf_region_close(&spare->areas[SF_AT_FENCE].region);
     uint64_t room = limit - sf_min(limit, sf_spare_bytes(spare) - area->size);
-    uint64_t size =
-        sf_min(sf_align_up(wanted_bytes, GRANULE_BYTES), room / PAGE_BYTES * PAGE_BYTES);
+    /* A dma-buf takes whole pages of the host's, which on Grace are 64 KiB. */
+    uint64_t page = (uint64_t)getpagesize();
+    uint64_t size = sf_min(sf_align_up(wanted_bytes, GRANULE_BYTES), room / page * page);
     bool refused = false;
     if (size > area->size && size >= useful_bytes) {
         sf_region_close(area);

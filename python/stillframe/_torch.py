@@ -30,6 +30,7 @@ REAL_DTYPES = {dtype: described for dtype, described in _DESCRIBED.items() if no
 NVIDIA = torch.version.hip is None
 
 _PIECE_BYTES = 2**20
+_LEGACY_STREAM, _PER_THREAD_STREAM = 0, 2
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -55,10 +56,15 @@ def has_room_for_a_copy(tensor: torch.Tensor) -> bool:
     return torch.cuda.mem_get_info(device)[0] + cached >= 2 * tensor.nbytes + 2**30
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """As FSDP leaves a parameter. The address of a view is then just its offset, which is not 0."""
+    return tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+
+
 def why_not_writable(tensor: torch.Tensor) -> str | None:
     if tensor.is_meta:
         return "is on the meta device; call to_empty() first"
-    return "has had its memory freed" if tensor.numel() and not tensor.data_ptr() else None
+    return "has had its memory freed" if is_freed(tensor) else None
 
 
 # ---- Saving ----
@@ -70,7 +76,7 @@ def _add_tensor(
     """The common case. None if this is not it."""
     try:
         dtype = REAL_DTYPES[tensor.dtype]
-        if not tensor.is_contiguous() or tensor.is_neg():
+        if not tensor.is_contiguous() or tensor.is_neg() or is_freed(tensor):
             return None
         if tensor.is_cuda and NVIDIA:
             layout = (dtype, tensor.shape, None, tensor.get_device(), flags, box)
@@ -106,6 +112,8 @@ def _add_unusual_tensor(
         raise unstorable(path, "it is on the meta device and has no values. Materialise it first")
     if tensor.dtype not in _DESCRIBED or tensor.is_nested or tensor.layout != torch.strided:
         raise unstorable(path, "it is a quantized, nested or MKL-DNN tensor. Store plain tensors")
+    if not encoder.rehearsal and (tensor.is_cpu or tensor.is_cuda) and is_freed(tensor):
+        raise unstorable(path, "its memory has been freed. Materialise it, or leave it out")
     if memory_of(tensor) is None:
         tensor = tensor.detach().resolve_conj().resolve_neg()
         tensor, flags = tensor if memory_of(tensor) else tensor.cpu(), flags & ~STABLE
@@ -290,11 +298,13 @@ def note_written(tensors: list[torch.Tensor]) -> None:
 
 
 def streams(devices: set[int]) -> list[int]:
-    """The current stream of each device, by ordinal."""
-    return [
-        torch.cuda.current_stream(device).cuda_stream if device in devices else 0
+    """The current stream of each device, by ordinal, for use on any thread."""
+    handles = [
+        torch.cuda.current_stream(device).cuda_stream if device in devices else _LEGACY_STREAM
         for device in range(max(devices) + 1)
     ]
+    # That handle means another stream on each thread. The legacy stream is ordered with them all.
+    return [_LEGACY_STREAM if handle == _PER_THREAD_STREAM else handle for handle in handles]
 
 
 def generator(value: Any) -> tuple[Any, Any] | None:

@@ -15,7 +15,7 @@ from ._errors import UsageError
 from ._json import Rendered, fits_json
 from ._native import HOST
 from ._table import STABLE, Layout, has_gaps
-from ._torch import NVIDIA, REAL_DTYPES
+from ._torch import NVIDIA, REAL_DTYPES, is_freed
 from ._torch_guard import Guard
 from ._torch_shards import box_of
 
@@ -64,6 +64,7 @@ class _Rows:
         distinct = {layout: layout for layout in layouts}
         self.layouts = [distinct[layout] for layout in layouts]
         self.sharded = [at for at, tensor in enumerate(tensors) if type(tensor) not in _PLAIN]
+        self.addresses: list[int] = []  # as last checked
         self._sharding = self._sharding_of(tensors)
         self._guard = Guard(self.local_parts(tensors))
 
@@ -106,6 +107,9 @@ def add_rows(encoder: Encoder, tensors: list[Any], names: list[str]) -> bool:
         addresses = list(map(torch.Tensor.data_ptr, parts))
     except RuntimeError:
         return False
+    if addresses != rows.addresses and any(map(is_freed, parts)):
+        return False
+    rows.addresses = addresses
     encoder.note(add_rows, facts, rows)
     first = len(encoder.names)
     encoder.wholes |= {first + at: tensors[at] for at in rows.sharded}

@@ -31,16 +31,17 @@ class _Versions(dict[type, int | None]):
         version = self[kind] = kind._version if ordinary else None
         return version
 
+    def of(self, module: Any) -> int | None:
+        """None too if this one module has hooks or methods of its own for saving."""
+        own = module.__dict__
+        if own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]:
+            return None
+        return None if "state_dict" in own or "_save_to_state_dict" in own else self[type(module)]
+
 
 def _add(module: Any, prefix: str, state: Any, versions: _Versions) -> None:
-    version, own = versions[type(module)], module.__dict__
-    if (
-        version is None
-        or own["_state_dict_hooks"]
-        or own["_state_dict_pre_hooks"]
-        or "state_dict" in own
-        or "_save_to_state_dict" in own
-    ):
+    version, own = versions.of(module), module.__dict__
+    if version is None:
         module.state_dict(destination=state, prefix=prefix, keep_vars=True)
         return
     state._metadata[prefix[:-1]] = {"version": own.get("_version", version)}
@@ -66,15 +67,8 @@ def outline(module: Any) -> tuple[list[Any], list[Any]] | None:
 
 
 def _trace(module: Any, words: list[Any], tensors: list[Any], versions: _Versions) -> bool:
-    version, own = versions[type(module)], module.__dict__
-    if (
-        version is None
-        or own["_state_dict_hooks"]
-        or own["_state_dict_pre_hooks"]
-        or "state_dict" in own
-        or "_save_to_state_dict" in own
-        or "_version" in own
-    ):
+    version, own = versions.of(module), module.__dict__
+    if version is None or "_version" in own:
         return False
     words.append(version)
     if parameters := own["_parameters"]:

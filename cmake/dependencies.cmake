@@ -47,7 +47,7 @@ if(missing)
                       "  apt-get install${apt_packages}\n" "  dnf install${dnf_packages}\n")
 endif()
 
-pkg_check_modules(RDMA IMPORTED_TARGET librdmacm libibverbs>=1.12)
+pkg_check_modules(RDMA IMPORTED_TARGET librdmacm libibverbs>=1.13)
 if(NOT RDMA_FOUND)
   message(WARNING "Building without RDMA. For it, as root, run one of:\n"
                   "  apt-get install librdmacm-dev libibverbs-dev\n" "  dnf install rdma-core-devel\n")

@@ -38,6 +38,12 @@ struct pair {
 
 static sf_nic_explainer explain;
 
+/*
+ * When a listener reads the event that a client has backed out, rdma_cm changes that client's queue
+ * pair, with no lock. Just then the connection's own thread is apt to be destroying it.
+ */
+static pthread_mutex_t served_pairs = PTHREAD_MUTEX_INITIALIZER;
+
 static sf_status fail(const char *what, int number)
 {
     char buffer[128];
@@ -193,7 +199,11 @@ static void close_pair(struct sf_queue_pair *base)
         rdma_reject(pair->id, NULL, 0);
     if (pair->id && pair->id->qp) {
         rdma_disconnect(pair->id);
+        if (!pair->events)
+            pthread_mutex_lock(&served_pairs);
         rdma_destroy_qp(pair->id);
+        if (!pair->events)
+            pthread_mutex_unlock(&served_pairs);
     }
     if (pair->completions)
         ibv_destroy_cq(pair->completions);
@@ -249,7 +259,12 @@ static sf_status next_request(void *listener, double seconds, struct sf_token *t
 {
     struct rdma_event_channel *events = ((struct rdma_cm_id *)listener)->channel;
     struct rdma_cm_event *event;
-    if (!readable_by(events->fd, now_seconds() + seconds) || rdma_get_cm_event(events, &event) != 0)
+    if (!readable_by(events->fd, now_seconds() + seconds))
+        return SF_PENDING;
+    pthread_mutex_lock(&served_pairs);
+    int result = rdma_get_cm_event(events, &event);
+    pthread_mutex_unlock(&served_pairs);
+    if (result != 0)
         return SF_PENDING;
     struct rdma_cm_id *id = event->event == RDMA_CM_EVENT_CONNECT_REQUEST ? event->id : NULL;
     *token = (struct sf_token){{0}};

@@ -8,6 +8,7 @@ from pathlib import Path
 
 MIB = 2**20
 SETTINGS = ((1, 32 * MIB), (4, 16 * MIB), (16, 4 * MIB))  # threads, request size
+TRIAL_SHARE, MOST_TRIAL_BYTES = 0.25, 2048 * MIB
 
 
 def forget_cached(directory: Path) -> None:
@@ -45,21 +46,27 @@ def transfer(path: Path, size_bytes: int, setting: tuple[int, int], *, write: bo
 
 
 class RawDisk:
-    """Tries each setting once, and from then on uses the fastest for each direction."""
+    """Tries each setting on a part of the size, and then uses the fastest for each direction."""
 
     def __init__(self, directory: Path, size_bytes: int) -> None:
         self.path, self.size_bytes = directory / "raw", size_bytes
-        trials = {setting: self._round(setting, setting) for setting in SETTINGS}
+        trial_bytes = min(int(size_bytes * TRIAL_SHARE), MOST_TRIAL_BYTES)
+        trials = {}
+        for setting in SETTINGS:
+            trials[setting] = [
+                transfer(self.path, trial_bytes, setting, write=write) for write in (True, False)
+            ]
+            self.remove()
         self.write_setting = min(SETTINGS, key=lambda setting: trials[setting][0])
         self.read_setting = min(SETTINGS, key=lambda setting: trials[setting][1])
         self.trials = list(trials.values())
 
-    def _round(self, writing: tuple[int, int], reading: tuple[int, int]) -> tuple[float, float]:
-        write = transfer(self.path, self.size_bytes, writing, write=True)
-        read = transfer(self.path, self.size_bytes, reading, write=False)
+    def write(self) -> float:
+        return transfer(self.path, self.size_bytes, self.write_setting, write=True)
+
+    def read(self) -> float:
+        return transfer(self.path, self.size_bytes, self.read_setting, write=False)
+
+    def remove(self) -> None:
         self.path.unlink()
         os.sync()
-        return write, read
-
-    def write_and_read(self) -> tuple[float, float]:
-        return self._round(self.write_setting, self.read_setting)

@@ -1,26 +1,27 @@
 """What a save costs under Lightning's Trainer: stillframe's, and Lightning's own.
 
-The rounds of training.py run in place of Lightning's epoch, with its loop's body as their step.
+The rounds of loop.py run in place of Lightning's epoch, with its loop's body as their step.
 """
 
 import contextlib
 import logging
-import shutil
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from stillframe.lightning import Checkpoint
 from torch.utils.data import DataLoader
 
-from .progress import note
+from .loop import Loop, Row
+from .options import Options
+from .progress import keep
 from .savers import Saver
-from .training import Row, measure_save
+from .shapes import Shape
 from .workload import Workload
 
 EVERY = 10**6
@@ -33,9 +34,9 @@ class _Finished(Exception):
 
 
 class _Module(lightning.LightningModule):
-    def __init__(self) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.workload = Workload()
+        self.workload = Workload(shape)
         self.model = self.workload.model
         self.before_update: Callable[[], None] = lambda: None
 
@@ -90,6 +91,7 @@ class _Own(Saver):
 
 class _OwnAsync(_Own):
     name = "Lightning's AsyncCheckpointIO, no fsync"
+    io: AsyncCheckpointIO | None = None
 
     def save(self) -> None:
         self.io = self.workload.trainer.strategy.checkpoint_io = AsyncCheckpointIO(
@@ -99,29 +101,31 @@ class _OwnAsync(_Own):
         self.written = self.io._executor.submit(lambda: None)
 
     def is_durable(self) -> bool:
-        if self.written.done():
+        if self.io and self.written.done():
             self.io.teardown()  # raises what the write did
-        return self.io._executor is None
+            self.io = None
+        return not self.io
 
 
-def _measure(module: _Module, saver: Saver, rows: list[Row], seconds: float) -> None:
+def _measure(loop: Loop, saver: Saver, rows: list[Row], seconds: float) -> None:
     """Each of `rows` gets one save."""
-    deadline = time.monotonic() + seconds
+    deadline, loop.saver = time.monotonic() + seconds, saver
     for row in rows:
         if row.lost and time.monotonic() > deadline:
             break
-        measure_save(module, saver, row)
-        note(f"{row.name} lost {row.lost[-1] * 1000:.1f} ms")
-    saver.close()
+        saver.clear()
+        loop.save(row)
 
 
-def measure_lightning(directory: Path, rounds: int) -> list[Row]:
+def measure_lightning(options: Options) -> list[Row]:
+    directory, rounds = options.directory, options.rounds
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
-    module = _Module()
+    module = _Module(options.shape)
     trainer = lightning.Trainer(
         accelerator="cuda" if module.workload.gpu else "cpu",
         devices=1,
+        plugins=[LightningEnvironment()],  # its search for a cluster would start MPI
         precision="bf16-mixed" if module.workload.gpu else "32-true",
         callbacks=[Checkpoint(directory / "lightning-run", every=EVERY, keep=1)],
         max_epochs=1,
@@ -133,18 +137,17 @@ def measure_lightning(directory: Path, rounds: int) -> list[Row]:
 
     def epoch(fetcher: Any) -> None:
         trainer.fit_loop.epoch_loop.on_run_start(fetcher)
-        for _ in range(8):
-            module.train_step()
+        loop = Loop(module)
         saver = _Stillframe(module, directory / "lightning")
-        _measure(module, saver, [rows[1]] + [rows[0]] * rounds, STILLFRAME_SECONDS)
+        _measure(loop, saver, [rows[1]] + [rows[0]] * rounds, STILLFRAME_SECONDS)
         for kind in (_Own, _OwnAsync):
+            keep(rows)
             rows.append(Row(kind.name))
             saver = kind(module, directory / "lightning")
-            _measure(module, saver, rows[-1:] * min(rounds, 3), OWN_SECONDS)
+            _measure(loop, saver, rows[-1:] * min(rounds, 3), OWN_SECONDS)
         raise _Finished
 
     trainer.fit_loop.epoch_loop.run = epoch
     with contextlib.suppress(_Finished):
         trainer.fit(module)
-    shutil.rmtree(directory / "lightning-run")
     return rows

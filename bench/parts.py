@@ -3,24 +3,22 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from . import tables
+from .options import Options
 
-
-@dataclass
-class Options:
-    directory: Path  # empty, and removed afterwards
-    rounds: int
+TORCH_SAVE, DCP_BEST = "blocking.TorchSave", "dcp.Best"
 
 
 @dataclass
 class Part:
     measure: Callable[[Options], Any]  # returns what JSON can hold, or dataclasses of that
-    show: Callable[[Any], None]  # prints that, as it comes back from JSON
+    show: Callable[..., None]  # prints that from JSON; neighbours that share it get one call
     needs_root: bool = False
+    trains: bool = False  # the chosen workload
+    peer: bool = False  # the benchmark does not fail with it
 
 
 def _load(module: str) -> ModuleType:
@@ -34,8 +32,29 @@ def _plain(module: str, most_rounds: int = 1000) -> Callable[[Options], Any]:
     )
 
 
-def _saver(name: str) -> Part:
-    return Part(lambda options: _load("training").measure(name, options), tables.print_saver)
+def _saver(name: str, **how: bool) -> Part:
+    return Part(
+        lambda options: _load("training").measure_saver(name, options, **how),
+        tables.print_savers,
+        trains=True,
+        peer=not name.startswith("own."),
+    )
+
+
+def _killed(*peer: str) -> Part:
+    return Part(
+        lambda options: _load("kills").measure_kills(options, *peer),
+        tables.print_kills,
+        trains=True,
+        peer=bool(peer),
+    )
+
+
+def _training(module: str, show: Callable[..., None]) -> Part:
+    """Calls the module's measure_MODULE(options)."""
+    return Part(
+        lambda options: getattr(_load(module), f"measure_{module}")(options), show, trains=True
+    )
 
 
 def _schedule(options: Options) -> Any:
@@ -44,16 +63,24 @@ def _schedule(options: Options) -> Any:
 
 
 PARTS = {
-    "stillframe": _saver("Stillframe"),
-    "compressed": _saver("StillframeCompressed"),
-    "server": _saver("StillframeServer"),
-    "peers": _saver("peers"),
-    "trainer": Part(_plain("trainer"), tables.print_rows),
-    "lightning": Part(_plain("lightning"), tables.print_rows),
-    "recovery": Part(
-        lambda o: _load("recovery").measure_recovery(o.directory), tables.print_recovery
-    ),
-    "resume": Part(lambda o: _load("resume").kill_and_resume(o.directory), print),
+    "torch.save": _saver(TORCH_SAVE),  # first, since it sets the interval
+    "stillframe": _saver("own.Stillframe", beside_disk=True),
+    "compressed": _saver("own.Compressed"),
+    "server": _saver("own.ThroughServer"),
+    "safetensors": _saver("blocking.Safetensors"),
+    "dcp": _saver("dcp.Defaults"),
+    "dcp-best": _saver(DCP_BEST),
+    "torch-checkpointing": _saver("checkpointing.TorchCheckpointing"),
+    "nvidia-resiliency-ext": _saver("nvrx.Nvrx"),
+    "torchsnapshot": _saver("snapshot.TorchSnapshot"),
+    "copy": _saver("blocking.CopyOnly"),
+    "kill-stillframe": _killed(),
+    "kill-torch.save": _killed("torch.save", TORCH_SAVE),
+    "kill-dcp": _killed("dcp-best", DCP_BEST),
+    "trainer": _training("trainer", tables.print_frameworks),
+    "lightning": _training("lightning", tables.print_frameworks),
+    "recovery": _training("recovery", tables.print_recovery),
+    "resume": _training("resume", print),
     "host": Part(_plain("host", 5), tables.print_host),
     "clients": Part(
         lambda o: _load("server").measure_clients(o.directory, min(o.rounds, 3)),
@@ -64,3 +91,12 @@ PARTS = {
     "lora": Part(lambda o: _load("lora").measure_lora(o.directory), tables.print_lora),
     "schedule": Part(_schedule, tables.print_phases, needs_root=True),
 }
+GROUPS = {
+    "peers": [n for n, part in PARTS.items() if part.peer and part.show is tables.print_savers],
+    "kills": [name for name, part in PARTS.items() if part.show is tables.print_kills],
+}
+
+
+def measure(name: str, options: Options) -> Any:
+    """By name, since a lambda cannot be sent to another process."""
+    return PARTS[name].measure(options)

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,16 +13,18 @@ from typing import Any
 
 import stillframe
 
+from .options import Options
 from .server import COMMAND
+from .shapes import Shape
 from .workload import Workload
 
 KILLS, BLOCKS, BLOCK_STEPS, STEPS_BEFORE_KILL = 3, 4, 8, 8
 
 
 class Job:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, shape: Shape) -> None:
         self.log = directory / "log"
-        self.workload = Workload()
+        self.workload = Workload(shape)
         self.workload.synchronize()
         self.checkpointer = stillframe.Checkpointer(directory / "run", self.workload.state, keep=1)
         start = time.perf_counter()
@@ -79,8 +80,8 @@ def _records(directory: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
 
-def _train(directory: Path) -> None:
-    job = Job(directory)
+def _train(directory: Path, shape: Shape) -> None:
+    job = Job(directory, shape)
     restarts = sum("resumed" in record for record in _records(directory))
     if restarts == 0:
         job.measure_throughput()
@@ -88,12 +89,11 @@ def _train(directory: Path) -> None:
         job.train_until_killed(restarts)
 
 
-def measure_recovery(directory: Path) -> dict[str, list[float]]:
-    directory = directory / "recovery"
-    directory.mkdir()
-    job = [sys.executable, "-m", __name__, directory]
-    options = ["--memory-every", "1", "--max-restarts", str(KILLS)]
-    subprocess.run([*COMMAND, "run", *options, "--", *job], check=True)
+def measure_recovery(options: Options) -> dict[str, list[float]]:
+    directory = options.directory
+    job = [sys.executable, "-m", __name__, directory, options.shape.to_argument()]
+    flags = ["--memory-every", "1", "--max-restarts", str(KILLS)]
+    subprocess.run([*COMMAND, "run", *flags, "--", *job], check=True)
     found: dict[str, list[float]] = {"cost": [], "share": [], "restore": [], "lost": []}
     expected, finished = {}, 0
     for record in _records(directory):
@@ -108,9 +108,8 @@ def measure_recovery(directory: Path) -> dict[str, list[float]]:
         else:
             found["restore"].append(record["restore"])
             found["lost"].append(finished - record["resumed"])
-    shutil.rmtree(directory)
     return found
 
 
 if __name__ == "__main__":
-    _train(Path(sys.argv[1]))
+    _train(Path(sys.argv[1]), Shape.from_argument(sys.argv[2]))

@@ -1,71 +1,66 @@
 """Kills the workload in mid-save, resumes it, and compares it with a run that was left alone."""
 
+import multiprocessing
 import os
-import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import stillframe
 import torch
 import xxhash
 
+from .options import Options
 from .progress import note
+from .shapes import Shape
 from .workload import Workload
 
-STEPS, EVERY, KILLED_AFTER = 12, 4, 9
+DURABLE, CUT_OFF, STEPS = 2, 4, 6
+PIECE_BYTES = 2**26
 
 
 def _digest(workload: Workload) -> str:
+    """Through one pinned buffer, since a copy to fresh pageable memory is many times slower."""
     digest = xxhash.xxh3_128()
+    buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=workload.gpu)
     for tensor in workload.tensors().values():
-        digest.update(tensor.cpu().numpy().tobytes() if tensor.ndim == 0 else tensor.cpu().numpy())
+        for piece in tensor.flatten().view(torch.uint8).split(PIECE_BYTES):
+            digest.update(buffer[: len(piece)].copy_(piece).numpy())
     return digest.hexdigest()
 
 
-def _train(mode: str, location: str) -> None:
+def _train(mode: str, directory: Path, shape: Shape) -> None:
     torch.use_deterministic_algorithms(True)
-    workload = Workload()
-    done = 0
-    if mode == "alone":
-        for _ in range(STEPS):
-            workload.train_step()
-    else:
-        with stillframe.Checkpointer(location, workload.state, every=EVERY, keep=1) as ckpt:
-            done = ckpt.restore()
-            for step in range(done + 1, STEPS + 1):
-                workload.train_step()
-                ckpt.step(step)
-                if mode == "killed" and step == KILLED_AFTER:
-                    os.kill(os.getpid(), signal.SIGKILL)
-    print(done, _digest(workload))
+    workload, done = Workload(shape), 0
+    if mode != "alone":
+        ckpt = stillframe.Checkpointer(directory / "run", workload.state, every=DURABLE, keep=1)
+        done = ckpt.restore()
+    for step in range(done + 1, STEPS + 1):
+        workload.train_step()
+        if mode == "killed":
+            ckpt.step(step)  # at CUT_OFF, waits for the snapshot before
+            if step == CUT_OFF + 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+    (directory / mode).write_text(f"{done} {_digest(workload)}")
 
 
-def kill_and_resume(directory: Path) -> str:
-    def run(mode: str, status: int) -> list[str]:
-        result = subprocess.run(
-            [sys.executable, "-m", __name__, mode, directory / "resume"],
-            env=os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        if result.returncode != status:
-            raise RuntimeError(f"the {mode} run ended with status {result.returncode}")
+def measure_resume(options: Options) -> str:
+    directory, shape = options.directory, options.shape
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    # This process has not started CUDA. If it could be forked with PyTorch loaded, so can the runs.
+    forked = multiprocessing.get_start_method() == "forkserver"
+    context = multiprocessing.get_context("fork" if forked else "spawn")
+    for mode, status in (("alone", 0), ("killed", -signal.SIGKILL), ("resumed", 0)):
+        run = context.Process(target=_train, args=(mode, directory, shape))
+        run.start()
+        run.join()
+        if run.exitcode != status:
+            raise RuntimeError(f"the {mode} run ended with status {run.exitcode}")
         note(f"the {mode} run has ended")
-        return result.stdout.split()
-
-    _, expected = run("alone", 0)
-    run("killed", -signal.SIGKILL)
-    resumed_from, found = run("resumed", 0)
-    shutil.rmtree(directory / "resume")
+    _, expected = (directory / "alone").read_text().split()
+    resumed_from, found = (directory / "resumed").read_text().split()
     if found != expected or resumed_from == "0":
         raise RuntimeError(f"resumed from step {resumed_from} to {found}, not to {expected}")
     return (
-        f"Killed after step {KILLED_AFTER} and resumed from step {resumed_from}: at step {STEPS} "
+        f"\nKilled after step {CUT_OFF + 1} and resumed from step {resumed_from}: at step {STEPS} "
         f"the state has the same bits as in a run that never saved ({found})."
     )
-
-
-if __name__ == "__main__":
-    _train(*sys.argv[1:])

@@ -1,28 +1,99 @@
 """The benchmark's results, as Markdown."""
 
-from statistics import median
+from collections.abc import Callable
+from statistics import harmonic_mean, median
 from types import SimpleNamespace
 from typing import Any
 
+Row = dict[str, Any]
+# A heading, the key in a row, the scale, and the digits.
+COSTS = (
+    ("Lost per save, ms", "lost", 1000, 1),
+    ("Durable after, s", "durable", 1, 2),
+    ("Cold restore, s", "restore", 1, 2),
+)
+RESOURCES = (
+    ("CPU per save, s", "cpu", 1, 1),
+    ("Host memory, GB", "host_bytes", 1e-9, 2),
+    ("GPU memory, MB", "gpu_bytes", 1e-6, 0),
+)
 
-def cell(values: list[float], scale: float, digits: int) -> str:
+
+def cell(values: list[float], scale: float, digits: int, average: Callable = median) -> str:
     if not values:
         return ""
     middle, low, high = (
-        f"{v * scale:,.{digits}f}" for v in (median(values), min(values), max(values))
+        f"{v * scale:,.{digits}f}" for v in (average(values), min(values), max(values))
     )
     return middle if len(values) == 1 else f"{middle} ({low} to {high})"
 
 
-def print_rows(rows: list[dict[str, Any]]) -> None:
-    print("\n| | Lost per save, ms | Durable after, s | Cold restore, s |\n|---|---|---|---|")
-    for row in rows:
-        cells = cell(row["lost"], 1000, 1), cell(row["durable"], 1, 2), cell(row["restore"], 1, 2)
-        print("|", " | ".join((row["name"], *cells)), "|")
+def _print_table(headings: list[str], lines: list[list[str]]) -> None:
+    if lines:
+        print(f"\n| | {' | '.join(headings)} |\n|---{'|---' * len(headings)}|")
+    for line in lines:
+        print(f"| {' | '.join(line)} |")
 
 
-def print_saver(found: dict[str, Any]) -> None:
-    print_rows(found["rows"])
+def _print_rows(columns: tuple[tuple[str, str, float, int], ...], rows: list[Row]) -> None:
+    columns = tuple(column for column in columns if any(row[column[1]] for row in rows))
+    lines = [[row["name"], *(cell(row[key], *how) for _, key, *how in columns)] for row in rows]
+    _print_table([heading for heading, *_ in columns], lines)
+
+
+def print_savers(*savers: dict[str, Any]) -> None:
+    rows = [found["warm"] for found in savers]
+    ours = next((found for found in savers if "disk" in found), None)
+    _print_rows(COSTS, rows + ([ours["first"], ours["disk"]] if ours else []))
+    _print_rows(RESOURCES, rows)
+    _print_table(
+        ["Time spent training, %", "Interval, steps", "A step, ms"],
+        [
+            [
+                row["name"],
+                cell(row["share"], 100, 2, harmonic_mean),  # that of the whole run
+                str(row["interval"] or ""),
+                cell(row["step"], 1000, 1),
+            ]
+            for row in rows
+        ],
+    )
+    if ours and ours["disk"]["restore"]:
+        write, read = (
+            median(ours["warm"][key]) / median(ours["disk"][key]) for key in ("durable", "restore")
+        )
+        print(
+            f"\nstillframe is durable in {write:.2f} x the disk's time, and restored in "
+            f"{read:.2f} x. Its spare peaked at {ours['stats']['spare_peak_bytes'] / 1e6:,.0f} MB. "
+            f"I/O: {ours['stats']['io']}."
+        )
+
+
+def print_frameworks(*frameworks: list[Row]) -> None:
+    _print_rows(COSTS, [row for rows in frameworks for row in rows if row["lost"]])
+
+
+def print_kills(*jobs: dict[str, Any]) -> None:
+    _print_table(
+        [
+            "Useful steps an hour",
+            "Steps lost to a kill",
+            "Restart, s",
+            "Saves every, s",
+            "Uptime, s",
+        ],
+        [
+            [
+                job["name"],
+                f"{job['steps_per_hour']:,.0f}",
+                cell(job["lost_steps"], 1, 0),
+                cell(job["restarts"], 1, 1),
+                f"{job['interval']:.1f}" if job["interval"] else "auto",
+                ", ".join(f"{seconds:.0f}" for seconds in job["uptimes"]),
+            ]
+            for job in jobs
+        ],
+    )
 
 
 def print_host(results: dict[str, list[float]]) -> None:

@@ -1,6 +1,6 @@
 """What a save costs under Hugging Face's Trainer: stillframe's, and Trainer's own.
 
-Time lost is as in training.py: a save and the steps until it is durable, less what as many steps
+Time lost is as in loop.py: a save and the steps until it is durable, less what as many steps
 take on either side.
 """
 
@@ -15,8 +15,9 @@ import stillframe.transformers
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from .progress import note
-from .training import Row
+from .loop import Row
+from .options import Options
+from .progress import keep, note
 from .workload import Workload
 
 SAVE_STEPS = 10**6
@@ -79,12 +80,12 @@ class _Director(TrainerCallback):
         return time.perf_counter() - start, steps + 1
 
 
-def _train(directory: Path, rows: list[Row], attached: bool) -> None:
+def _train(options: Options, rows: list[Row], attached: bool) -> None:
     """Each of `rows` gets one save."""
-    workload = Workload()
+    workload = Workload(options.shape)
     size, length = workload.batch
     tokens = torch.randint(workload.model.config.vocab_size, (64, length))
-    with tempfile.TemporaryDirectory(dir=directory) as output:
+    with tempfile.TemporaryDirectory(dir=options.directory) as output:
         arguments = TrainingArguments(
             output,
             per_device_train_batch_size=size,
@@ -111,12 +112,12 @@ def _train(directory: Path, rows: list[Row], attached: bool) -> None:
         trainer.train()
 
 
-def measure_trainer(directory: Path, rounds: int) -> Iterator[Row]:
+def measure_trainer(options: Options) -> list[Row]:
     warm, first = Row("stillframe under Trainer"), Row("stillframe under Trainer, first")
-    _train(directory, [first] + [warm] * rounds, attached=True)
-    yield from (warm, first)
+    _train(options, [first] + [warm] * options.rounds, attached=True)
+    keep([warm, first])
     gc.collect()
     torch.cuda.empty_cache()
     own = Row("Trainer's own checkpoint, no fsync")
-    _train(directory, [own] * min(rounds, 3), attached=False)
-    yield own
+    _train(options, [own] * min(options.rounds, 3), attached=False)
+    return [warm, first, own]

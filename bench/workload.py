@@ -1,4 +1,4 @@
-"""The reference workload: GPT-2 large on a GPU, and a small GPT-2 without one."""
+"""A training loop: GPT-2 with fp32 weights and fused AdamW, under bf16 autocast on a GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,19 +6,31 @@ from typing import Any
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, logging
 
+from .shapes import ON_GPU, STAND_INS, Shape
+
 logging.set_verbosity_error()
 
 
+def describe_machine() -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        return {"gpu": "no GPU", "gpu_bytes": 0, "torch": torch.__version__}
+    _, gpu_bytes = torch.cuda.mem_get_info()
+    return {"gpu": torch.cuda.get_device_name(), "gpu_bytes": gpu_bytes, "torch": torch.__version__}
+
+
 class Workload:
-    def __init__(self) -> None:
+    def __init__(self, shape: Shape | None = None) -> None:
         self.gpu = torch.cuda.is_available()
         self.device = "cuda" if self.gpu else "cpu"
-        if self.gpu:
-            self.name, self.batch = "GPT-2 large", (8, 1024)
-            config = GPT2Config(n_embd=1280, n_layer=36, n_head=20)
-        else:
-            self.name, self.batch = "GPT-2, 6 layers of 384", (1, 32)
-            config = GPT2Config(n_embd=384, n_layer=6, n_head=6, vocab_size=4096)
+        self.shape = shape = shape or (ON_GPU if self.gpu else STAND_INS)["reference"]
+        self.batch = shape.rows, shape.length
+        config = GPT2Config(
+            n_embd=shape.width,
+            n_layer=shape.layers,
+            n_head=shape.heads,
+            vocab_size=shape.vocabulary,
+            n_positions=shape.positions,
+        )
         config.use_cache = False
         torch.manual_seed(0)
         with torch.device(self.device):
@@ -54,7 +66,8 @@ class Workload:
         return sum(tensor.nbytes for tensor in self.tensors().values())
 
     def fingerprint(self) -> list[int]:
-        return [int(t.view(torch.int32).sum(dtype=torch.int64)) for t in self.tensors().values()]
+        sums = [t.view(torch.int32).sum(dtype=torch.int64) for t in self.tensors().values()]
+        return torch.stack(sums).tolist()
 
     def forget(self) -> None:
         """Makes the state wrong, so that a restore has to put all of it right."""

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import stillframe
+
+from ..server import Server
+from ..workload import Workload
+from . import Saver
+
+
+class Stillframe(Saver):
+    """It removes the snapshot before by itself, inside the timing."""
+
+    name = "stillframe"
+    warm_up_saves = 1
+    checkpointer: stillframe.Checkpointer | None = None
+    step = 0
+    compress = False
+
+    def open(self) -> stillframe.Checkpointer:
+        return stillframe.Checkpointer(
+            self.location(), self.workload.state, every=1, keep=1, compress=self.compress
+        )
+
+    def location(self) -> Path | str:
+        return self.directory
+
+    def save(self) -> None:
+        self.checkpointer = self.checkpointer or self.open()
+        self.step += 1
+        self.checkpointer.step(self.step)
+
+    def is_durable(self) -> bool:
+        if not self.checkpointer:
+            return True
+        stats = self.checkpointer.stats()
+        if stats["dropped"] or stats["failed"]:
+            raise RuntimeError(f"a snapshot was lost: {stats}")
+        self.durable_seconds = stats["durable_seconds"]
+        return stats["durable_step"] == self.step
+
+    def clear(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        self.checkpointer.close()
+
+    def restore(self) -> None:
+        """As a new process would: a new Checkpointer, and an optimizer with no state."""
+        self.workload.optim.state.clear()
+        self.checkpointer = self.open()
+        self.checkpointer.restore()
+
+
+class Compressed(Stillframe):
+    name = "stillframe, compressed"
+    compress = True
+
+
+class ThroughServer(Stillframe):
+    name = "stillframe, through a loopback server"
+
+    def __init__(self, workload: Workload, directory: Path) -> None:
+        super().__init__(workload, directory)
+        directory.mkdir()
+        self.server = Server(directory)
+
+    def location(self) -> str:
+        return self.server.location

@@ -1,5 +1,6 @@
 """Restoring a PyTorch optimizer in place."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -116,7 +117,9 @@ def plan_optimizer(restore: "Restore", optimizer: Any, saved: dict[Any, Any], pa
         if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
             optimizer.load_state_dict(state)
             return
-        optimizer.load_state_dict(_without_what_is_converted(optimizer, state, parameters))
+        # Where PyTorch has this, it warns of conversions that are made without it.
+        with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)():
+            optimizer.load_state_dict(_without_what_is_converted(optimizer, state, parameters))
         _undo_conversions(optimizer, state, parameters)
 
     restore.afterwards(path, load)

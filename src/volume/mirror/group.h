@@ -63,7 +63,7 @@ struct sf_member {
     /* Under the monitor: its work. */
     uint64_t unsealed_bytes;
     pthread_t workers[SF_WORKERS];
-    size_t worker_count, reading;
+    size_t worker_count, working, reading;
     pthread_cond_t wanted;
     double seconds_per_byte, measured_at;
 };

@@ -141,6 +141,7 @@ static void *work(void *context)
         }
         bool read = !task->write;
         size_t sharing = member->reading += read;
+        member->working++;
         sf_unlock(&group->monitor);
         double started_at = sf_now_seconds();
         sf_status status = carry_out((size_t)(member - group->members), task);
@@ -152,18 +153,18 @@ static void *work(void *context)
         }
         task->done(task, status);
         sf_lock(&group->monitor);
+        member->working--;
     }
     sf_unlock(&group->monitor);
     return NULL;
 }
 
+/* For one more task. They start as they are needed, since a machine may have many ranks. */
 static bool has_workers(struct sf_member *member)
 {
-    if (member->worker_count == 0)
-        while (member->worker_count < SF_WORKERS &&
-               sf_thread_start(&member->workers[member->worker_count], "sf-mirror", work, member) ==
-                   SF_OK)
-            member->worker_count++;
+    if (member->worker_count < sf_min(SF_WORKERS, member->working + member->group->queued + 1) &&
+        sf_thread_start(&member->workers[member->worker_count], "sf-mirror", work, member) == SF_OK)
+        member->worker_count++;
     if (member->worker_count == 0)
         sf_warn_once("using a mirror's members one at a time, which is slower: %s",
                      sf_error_message());

@@ -42,12 +42,15 @@ static sf_status read_options(const struct sf_options *given, struct sf_options 
 static sf_status open_volume(struct sf_checkpointer *self, const char *location, uint64_t copies)
 {
     struct sf_mirror_options options = {.mode = SF_VOLUME_CREATE, .copies = copies};
-    for (int turn = 0; turn < 2; turn++)
-        SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
-                             (self->ranks.team.rank > 0) == turn
-                                 ? sf_volume_open_with(location, &options, &self->volume)
-                                 : SF_OK));
-    return SF_OK;
+    struct sf_round round = {SF_CALL_OPEN, 0};
+    bool leads = self->ranks.team.rank == 0;
+    SF_TRY(sf_ranks_vote(&self->ranks, round,
+                         leads ? sf_volume_open_with(location, &options, &self->volume) : SF_OK));
+    uint64_t found[SF_ROUND_VALUES] = {leads ? sf_mirror_census(self->volume).generation : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, round, found));
+    options.generation = found[0];
+    return sf_ranks_vote(&self->ranks, round,
+                         leads ? SF_OK : sf_volume_open_with(location, &options, &self->volume));
 }
 
 static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf_options *options)

@@ -2,6 +2,7 @@
 #include "snapshot/reader.h"
 
 #include "snapshot/loading.h"
+#include "store/briefing.h"
 #include "tier/usable.h"
 
 #include <inttypes.h>
@@ -95,6 +96,46 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
     }
 }
 
+static sf_status choose_alone(struct sf_reader *reader, const struct sf_selector *selector)
+{
+    SF_TRY(sf_catalog_refresh(&reader->stored.catalog));
+    return note_end(reader, &reader->stored, sf_choice_make(&reader->stored, selector));
+}
+
+static sf_status lead(struct sf_reader *reader, const char *location,
+                      const struct sf_selector *selector, struct sf_encoder *briefing)
+{
+    SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &reader->stored.catalog.volume));
+    SF_TRY(choose_alone(reader, selector));
+    return sf_ranks_are_several(reader->ranks) ? sf_briefing_put(briefing, &reader->stored) : SF_OK;
+}
+
+/* If rank 0 has found nothing at all, a look costs little, and shows a location that differs. */
+static sf_status follow(struct sf_reader *reader, struct sf_volume *volume,
+                        const struct sf_selector *selector, const struct sf_encoder *briefing)
+{
+    struct sf_decoder in = {.at = briefing->data, .left = briefing->size};
+    reader->stored.catalog.volume = sf_volume_share(volume);
+    return in.left == 0 ? choose_alone(reader, selector)
+                        : note_end(reader, &reader->stored,
+                                   sf_briefing_follow(in, &reader->stored, selector));
+}
+
+static sf_status choose_stored(struct sf_reader *reader, const char *location,
+                               const struct sf_selector *selector, struct sf_volume *volume)
+{
+    struct sf_encoder briefing = {0};
+    bool leads = reader->stored.rank == 0;
+    sf_status status = sf_ranks_vote(reader->ranks, SF_RESTORING,
+                                     leads ? lead(reader, location, selector, &briefing) : SF_OK);
+    if (status == SF_OK && sf_ranks_are_several(reader->ranks))
+        status = sf_ranks_broadcast(reader->ranks, SF_RESTORING, &briefing);
+    if (status == SF_OK && !leads)
+        status = follow(reader, volume, selector, &briefing);
+    free(briefing.data);
+    return status;
+}
+
 static sf_status choose(struct sf_reader *reader, const char *location,
                         const struct sf_selector *selector, const struct sf_reader_options *options)
 {
@@ -102,8 +143,7 @@ static sf_status choose(struct sf_reader *reader, const char *location,
     stored->rank = options->ranks ? options->ranks->team.rank : 0;
     stored->unwatched = stored->rank > 0;
     stored->healthy = !options->allow_non_finite;
-    SF_TRY(sf_catalog_open(&stored->catalog, location, SF_VOLUME_EXISTING));
-    SF_TRY(note_end(reader, stored, sf_choice_make(stored, selector)));
+    SF_TRY(choose_stored(reader, location, selector, options->volume));
     if (!options->ranks || !options->board || stored->step >= 0 || stored->tag)
         return SF_OK;
     SF_TRY(sf_list_usable(options->board, options->seat, options->ranks->team.ranks,

@@ -26,6 +26,7 @@ struct sf_reader {
 
 struct sf_reader_options {
     struct sf_ranks *ranks;       /* or NULL */
+    struct sf_volume *volume;     /* with `ranks`: the location, as this rank has it open */
     const struct sf_board *board; /* or NULL */
     size_t seat;
     uint64_t spare_limit;

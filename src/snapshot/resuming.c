@@ -18,6 +18,7 @@ static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selec
     return sf_reader_open_with(
         self->volume->location, selector,
         (struct sf_reader_options){.ranks = &self->ranks,
+                                   .volume = self->volume,
                                    .board = keeper->seat ? &keeper->board : NULL,
                                    .seat = keeper->seat_number,
                                    .spare_limit = self->spare_limit,

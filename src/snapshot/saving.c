@@ -11,7 +11,20 @@ enum { FEW_RANKS = 32, SEGMENTS_WITH_MANY_RANKS = 6 };
 #define LOOK_SECONDS 0.1
 #define PATIENCE_SECONDS 60.0
 
-static sf_status check_may_write(struct sf_checkpointer *self)
+static sf_status check_never_committed(struct sf_volume *volume)
+{
+    struct sf_catalog catalog = {.volume = volume};
+    SF_TRY(sf_catalog_refresh(&catalog));
+    bool committed = sf_catalog_ever_committed(&catalog);
+    sf_catalog_free(&catalog);
+    return committed ? sf_fail(SF_INVALID,
+                               "%s already has snapshots. Call restore() to continue from them, or "
+                               "pass fresh=True to start over",
+                               volume->location)
+                     : SF_OK;
+}
+
+static sf_status check_may_write(struct sf_checkpointer *self, struct sf_round round)
 {
     if (self->partly_restored)
         return sf_fail(SF_INVALID,
@@ -19,15 +32,10 @@ static sf_status check_may_write(struct sf_checkpointer *self)
                        "saved. Restore another step first");
     if (self->may_write)
         return SF_OK;
-    struct sf_catalog catalog = {.volume = self->volume};
-    SF_TRY(sf_catalog_refresh(&catalog));
-    self->may_write = !sf_catalog_ever_committed(&catalog);
-    sf_catalog_free(&catalog);
-    return self->may_write ? SF_OK
-                           : sf_fail(SF_INVALID,
-                                     "%s already has snapshots. Call restore() to continue from "
-                                     "them, or pass fresh=True to start over",
-                                     self->volume->location);
+    SF_TRY(sf_ranks_vote(&self->ranks, round,
+                         self->ranks.team.rank == 0 ? check_never_committed(self->volume) : SF_OK));
+    self->may_write = true;
+    return SF_OK;
 }
 
 static void charge(struct sf_checkpointer *self, double blocked_seconds, double stalled_seconds)
@@ -41,10 +49,14 @@ static void charge(struct sf_checkpointer *self, double blocked_seconds, double 
     sf_unlock(&self->writer.monitor);
 }
 
+static struct sf_round round_for(enum sf_reason reason, int64_t step)
+{
+    return (struct sf_round){reason == SF_FOR_SAVE ? SF_CALL_SAVE : SF_CALL_STEP, step};
+}
+
 static struct sf_round round_of(const struct sf_decision *decision)
 {
-    return (struct sf_round){decision->asked == SF_FOR_SAVE ? SF_CALL_SAVE : SF_CALL_STEP,
-                             decision->step};
+    return round_for(decision->asked, decision->step);
 }
 
 /* A network file system may take a moment to show another machine's file. */
@@ -54,10 +66,7 @@ static sf_status find_attempt(struct sf_checkpointer *self, struct sf_id id)
     double deadline =
         sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->writer.joint.timeout_seconds / 2);
     for (;; sf_sleep(LOOK_SECONDS)) {
-        struct sf_segment *segment = NULL;
-        sf_status status =
-            volume->ops->open(volume, sf_name_of(SF_KIND_ATTEMPT, id).text, &segment);
-        sf_segment_close(segment);
+        sf_status status = sf_volume_look_for(volume, sf_name_of(SF_KIND_ATTEMPT, id).text);
         if (status != SF_NOT_FOUND)
             return status;
         if (sf_now_seconds() > deadline)
@@ -160,7 +169,7 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
                        "step %" PRId64 " comes before step %" PRId64 ", which the run has reached. "
                        "Count finished optimizer steps across epochs, from what restore() returns",
                        step, self->schedule.last_step);
-    SF_TRY(check_may_write(self));
+    SF_TRY(check_may_write(self, round_for(reason, step)));
     show_progress(self->keeper.seat, step);
     if (!decision->made || decision->step != step || decision->asked != reason)
         SF_TRY(sf_decide(self, step, reason));

@@ -177,3 +177,20 @@ sf_status sf_ranks_vote(struct sf_ranks *ranks, struct sf_round round, sf_status
         return sf_error_raise(&own);
     return sf_fail(worst, "on rank %" PRIu32 ", %s", speaker, (const char *)message);
 }
+
+sf_status sf_ranks_broadcast(struct sf_ranks *ranks, struct sf_round round,
+                             struct sf_encoder *bytes)
+{
+    uint64_t size[SF_ROUND_VALUES] = {bytes->size};
+    SF_TRY(sf_ranks_max(ranks, round, size));
+    if (size[0] == 0)
+        return SF_OK;
+    size_t count = sf_divide_up(size[0], sizeof(uint64_t));
+    uint64_t *words = sf_allocate(count, sizeof *words);
+    if (words && bytes->size > 0)
+        memcpy(words, bytes->data, bytes->size);
+    free(bytes->data);
+    *bytes = (struct sf_encoder){.data = (uint8_t *)words, .size = size[0], .capacity = size[0]};
+    SF_TRY(sf_ranks_vote(ranks, round, words ? SF_OK : sf_fail_memory()));
+    return sf_ranks_max_many(ranks, words, count);
+}

@@ -2,6 +2,7 @@
 #ifndef SF_SNAPSHOT_TEAM_H
 #define SF_SNAPSHOT_TEAM_H
 
+#include "base/bytes.h"
 #include "base/error.h"
 
 enum { SF_ROUND_VALUES = 8 };
@@ -48,5 +49,9 @@ sf_status sf_ranks_collect(struct sf_ranks *ranks, uint64_t values[SF_ROUND_VALU
  * SF_OK, SF_EMPTY, SF_DAMAGED, any other.
  */
 sf_status sf_ranks_vote(struct sf_ranks *ranks, struct sf_round round, sf_status status);
+
+/* Gives every rank the bytes of rank 0. The others' start empty. */
+sf_status sf_ranks_broadcast(struct sf_ranks *ranks, struct sf_round round,
+                             struct sf_encoder *bytes);
 
 #endif

@@ -91,17 +91,13 @@ static sf_status store(struct sf_writer *writer, struct sf_order *order, struct 
     return status;
 }
 
-/* The step that this job last committed or resumed from, if the store still lists it; or -1. */
-static int64_t last_intact_step(const struct sf_writer *writer)
+/* The step that this job last committed or resumed from, if the store still has it; or -1. */
+static int64_t last_intact_step(const struct sf_writer *writer, sf_status failure)
 {
     const struct sf_attempt *attempt = &writer->attempt;
-    int64_t step = writer->stats.durable_step >= 0 ? writer->stats.durable_step
-                   : attempt->origin.resumed       ? attempt->origin.id.step
-                                                   : -1;
-    for (size_t i = 0; i < attempt->catalog.snapshot_count; i++)
-        if (attempt->catalog.snapshots[i].id.step == step)
-            return step;
-    return -1;
+    struct sf_id id = writer->stats.durable_step >= 0 ? writer->committed : attempt->origin.id;
+    bool can_tell = id.attempt > 0 && (attempt->rank == 0 || failure != SF_UNREACHABLE);
+    return can_tell && sf_attempt_sees(attempt, id) ? id.step : -1;
 }
 
 static sf_status explain(struct sf_writer *writer, const struct sf_order *order, sf_status status)
@@ -111,14 +107,14 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
     sf_error_keep(&cause, status);
     /* What stays on a server that is away goes before the next snapshot. */
     if (id.attempt > 0 && status != SF_UNREACHABLE &&
-        sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED)
-        status = SF_SUPERSEDED;
-    else
-        sf_error_raise(&cause);
+        sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED) {
+        cause.status = SF_OK;
+        sf_error_keep(&cause, status = SF_SUPERSEDED);
+    }
+    int64_t intact = last_intact_step(writer, status);
+    sf_error_raise(&cause);
     sf_error_prefix("cannot save step %" PRId64 " to %s", order->id.step,
                     writer->attempt.catalog.volume->location);
-
-    int64_t intact = last_intact_step(writer);
     if (intact >= 0 && status != SF_SUPERSEDED && status != SF_LOST)
         sf_error_append(". Step %" PRId64 " is intact", intact);
     if (status == SF_NO_SPACE)
@@ -176,6 +172,7 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
         writer->outage.since = 0;
         if (!*receipt.text)
             writer->durable = order->id;
+        writer->committed = order->id;
         writer->stats.committed++;
         writer->stats.durable_step = order->id.step;
         writer->stats.written_bytes += receipt.stored_bytes;

@@ -32,6 +32,7 @@ struct sf_writer {
     struct sf_error unreported;
     int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
     sf_status dropped_for;
+    struct sf_id committed;         /* the newest, if stats.durable_step is not -1 */
     struct sf_id durable;           /* the newest healthy one */
     int64_t safe_step, latest_step; /* of that or of the job's start, and of the latest call */
     double safe_at;

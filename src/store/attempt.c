@@ -71,8 +71,28 @@ static sf_status update_gaps(struct sf_origin *origin, const struct sf_catalog *
     return SF_OK;
 }
 
+static sf_status look_for_marker(struct sf_volume *volume, uint32_t number)
+{
+    return sf_volume_look_for(volume,
+                              sf_name_of(SF_KIND_ATTEMPT, (struct sf_id){.attempt = number}).text);
+}
+
+/* Markers are pruned from the oldest up, so a later job leaves the next one or takes this one. */
+static sf_status check_markers(struct sf_volume *volume, uint32_t number)
+{
+    sf_status status = look_for_marker(volume, number + 1);
+    return status == SF_NOT_FOUND ? look_for_marker(volume, number)
+           : status == SF_OK      ? SF_SUPERSEDED
+                                  : status;
+}
+
 static sf_status check_not_superseded(struct sf_attempt *attempt, uint32_t number)
 {
+    /* A listing grows with the ranks, so the others take one only if they are in doubt. */
+    sf_status status =
+        attempt->rank > 0 ? check_markers(attempt->catalog.volume, number) : SF_PENDING;
+    if (status == SF_OK || status == SF_UNREACHABLE)
+        return status;
     SF_TRY(sf_catalog_refresh(&attempt->catalog));
     if (attempt->catalog.highest_attempt <= number)
         return SF_OK;
@@ -85,6 +105,14 @@ static sf_status check_not_superseded(struct sf_attempt *attempt, uint32_t numbe
 sf_status sf_attempt_check_standing(struct sf_attempt *attempt)
 {
     return check_not_superseded(attempt, attempt->last.attempt);
+}
+
+bool sf_attempt_sees(const struct sf_attempt *attempt, struct sf_id id)
+{
+    struct sf_name name = {.kind = SF_KIND_COMMIT, .id = id};
+    return attempt->rank == 0
+               ? sf_catalog_has(&attempt->catalog, &name, true)
+               : sf_volume_look_for(attempt->catalog.volume, sf_name_format(&name).text) == SF_OK;
 }
 
 /* Later steps end up abandoned, so that retention never takes them for older ones. */

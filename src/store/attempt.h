@@ -44,8 +44,11 @@ sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id);
 /* Names the next snapshot and starts it, beginning the attempt if need be. */
 sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id);
 
-/* Lists the store again. SF_SUPERSEDED if a later attempt has begun. */
+/* SF_SUPERSEDED if a later attempt has begun. On rank 0 it lists the store again. */
 sf_status sf_attempt_check_standing(struct sf_attempt *attempt);
+
+/* Whether that commit is there: on rank 0 as last listed, and on the others now. */
+bool sf_attempt_sees(const struct sf_attempt *attempt, struct sf_id id);
 
 /* Fills in the run, the time and the history. `origin` holds text that the commit points to. */
 void sf_attempt_describe(const struct sf_attempt *attempt, struct sf_commit *commit,

@@ -144,10 +144,7 @@ bool sf_catalog_has(const struct sf_catalog *catalog, const struct sf_name *name
 /* Pruning removes the commit first, so a file that is missing under a commit is damage. */
 static bool was_pruned(struct sf_volume *volume, struct sf_id id)
 {
-    struct sf_segment *segment = NULL;
-    sf_status status = volume->ops->open(volume, sf_name_of(SF_KIND_COMMIT, id).text, &segment);
-    sf_segment_close(segment);
-    return status == SF_NOT_FOUND;
+    return sf_volume_look_for(volume, sf_name_of(SF_KIND_COMMIT, id).text) == SF_NOT_FOUND;
 }
 
 sf_status sf_catalog_blame(const struct sf_catalog *catalog, struct sf_listed *listed,
@@ -174,6 +171,8 @@ static sf_status load(const struct sf_catalog *catalog, struct sf_listed *listed
 {
     if (!listed->commit)
         SF_TRY(sf_commit_read(catalog->volume, listed->id, &listed->commit));
+    if (catalog->secondhand)
+        return SF_OK;
     for (size_t i = 0; i < listed->commit->manifest_count; i++)
         SF_TRY(require(catalog, &listed->commit->manifests[i].name));
     for (size_t i = 0; i < listed->commit->segment_count; i++)

@@ -26,6 +26,7 @@ struct sf_catalog {
     size_t snapshot_count;
     uint32_t highest_attempt;
     bool marked_committed;
+    bool secondhand; /* it has no entries: rank 0 listed them, and looks for what commits name */
 
     /* Data that has been read whole, in order. Snapshots share it, and once is enough. */
     struct sf_name *intact;

@@ -93,11 +93,10 @@ static sf_status nothing_left(const struct sf_choice *choice)
 static sf_status search(struct sf_choice *choice, size_t end)
 {
     struct sf_catalog *catalog = &choice->catalog;
+    SF_TRY(sf_catalog_newest(catalog, &choice->newest));
     while (end-- > 0) {
         struct sf_listed *listed = &catalog->snapshots[end];
         SF_TRY(sf_catalog_load(catalog, listed));
-        if (!choice->newest)
-            choice->newest = listed->commit;
         if (!is_candidate(choice, listed) || skips_as_diverged(choice, listed))
             continue;
         sf_part_close(&choice->part);
@@ -132,7 +131,6 @@ static sf_status choose(struct sf_choice *choice, size_t end)
     choice->listed = NULL;
     sf_status status = search(choice, end);
     for (int round = 0; status == SF_PENDING && round < MAX_RELISTS; round++) {
-        choice->newest = NULL;
         SF_TRY(sf_catalog_refresh(&choice->catalog));
         status = search(choice, choice->catalog.snapshot_count);
     }
@@ -149,6 +147,12 @@ sf_status sf_choice_open(struct sf_choice *choice, const char *location,
 
 sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *selector)
 {
+    return sf_choice_make_below(choice, selector, choice->catalog.snapshot_count);
+}
+
+sf_status sf_choice_make_below(struct sf_choice *choice, const struct sf_selector *selector,
+                               size_t end)
+{
     choice->step = selector ? selector->step : -1;
     if (selector && selector->tag) {
         SF_TRY(sf_check_tag(selector->tag));
@@ -156,7 +160,7 @@ sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *sel
     }
     if (!choice->unwatched)
         SF_TRY(sf_catalog_check_for_losses(&choice->catalog));
-    return choose(choice, choice->catalog.snapshot_count);
+    return choose(choice, end);
 }
 
 sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage)

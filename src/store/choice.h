@@ -25,6 +25,10 @@ sf_status sf_choice_open(struct sf_choice *choice, const char *location,
 /* The second half of that, once the catalog is open, and the three fields above are set. */
 sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *selector);
 
+/* The same among the `end` oldest snapshots, if the later ones are known not to serve. */
+sf_status sf_choice_make_below(struct sf_choice *choice, const struct sf_selector *selector,
+                               size_t end);
+
 /* Gives up the chosen snapshot, for the reason in `damage` or with NULL quietly, and chooses the
  * one before. */
 sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage);

@@ -138,7 +138,7 @@ static json_t *to_json(const struct sf_commit *commit)
     /* clang-format on */
 }
 
-sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *commit)
+char *sf_commit_format(const struct sf_commit *commit)
 {
     json_t *json = to_json(commit);
     bool whole = json;
@@ -147,6 +147,12 @@ sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *comm
                                     json_integer((json_int_t)commit->bytes_by_cause[i])) == 0;
     char *text = whole ? json_dumps(json, JSON_COMPACT) : NULL;
     json_decref(json);
+    return text;
+}
+
+sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *commit)
+{
+    char *text = sf_commit_format(commit);
     if (!text)
         return sf_fail_memory();
     sf_status status =
@@ -264,15 +270,10 @@ static sf_status from_json(json_t *json, const char *name, struct sf_commit *com
                : sf_fail(SF_DAMAGED, "%s is not a commit", name);
 }
 
-sf_status sf_commit_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit)
+static sf_status parse(const char *text, size_t size, struct sf_id id, struct sf_commit **commit)
 {
     struct sf_name_text name = sf_name_of(SF_KIND_COMMIT, id);
-    uint8_t *text;
-    size_t size;
-    SF_TRY(sf_record_read(volume, name.text, SF_MAX_COMMIT_BYTES, &text, &size));
-    json_t *json = json_loadb((const char *)text, size, 0, NULL);
-    free(text);
-
+    json_t *json = json_loadb(text, size, 0, NULL);
     struct sf_commit *parsed = sf_allocate(1, sizeof *parsed);
     if (parsed)
         parsed->id = id;
@@ -282,6 +283,22 @@ sf_status sf_commit_read(struct sf_volume *volume, struct sf_id id, struct sf_co
         *commit = parsed;
     else
         sf_commit_free(parsed);
+    return status;
+}
+
+sf_status sf_commit_parse(const char *text, struct sf_id id, struct sf_commit **commit)
+{
+    return parse(text, strlen(text), id, commit);
+}
+
+sf_status sf_commit_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit)
+{
+    uint8_t *text;
+    size_t size;
+    SF_TRY(sf_record_read(volume, sf_name_of(SF_KIND_COMMIT, id).text, SF_MAX_COMMIT_BYTES, &text,
+                          &size));
+    sf_status status = parse((const char *)text, size, id, commit);
+    free(text);
     return status;
 }
 

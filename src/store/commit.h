@@ -51,6 +51,10 @@ struct sf_commit {
 /* Their keys in a commit, and in listings. */
 extern const char *const sf_cause_keys[SF_CAUSES];
 
+/* Its JSON; malloc'd, or NULL. */
+char *sf_commit_format(const struct sf_commit *commit);
+sf_status sf_commit_parse(const char *text, struct sf_id id, struct sf_commit **commit);
+
 sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *commit);
 sf_status sf_commit_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit);
 void sf_commit_free(struct sf_commit *commit);

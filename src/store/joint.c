@@ -7,14 +7,14 @@
 #include <stdio.h>
 #include <string.h>
 
-#define FIRST_PAUSE_SECONDS 0.001
+#define PAUSE_SECONDS_PER_RANK 0.001
 enum { RANKS_SHOWN = 16 };
 
 /* Looks less often as the wait grows, and as more ranks do the same. */
 static void pause_after(const struct sf_joint *joint, double waited)
 {
-    double longest = sf_earlier(1, 0.05 + joint->ranks / 1000.0);
-    sf_sleep(sf_earlier(longest, FIRST_PAUSE_SECONDS + waited / 20));
+    double for_ranks = sf_earlier(2, (joint->ranks - 1) * PAUSE_SECONDS_PER_RANK);
+    sf_sleep(for_ranks + sf_earlier(0.05, waited / 20));
 }
 
 static sf_status fail_for_absent(const struct sf_joint *joint, const bool *present)

@@ -79,7 +79,7 @@ sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct 
 
 void sf_volume_close(struct sf_volume *volume)
 {
-    if (!volume)
+    if (!volume || volume->sharers-- > 0)
         return;
     struct sf_error callers = callers_failure();
     volume->ops->destroy(volume);
@@ -113,6 +113,14 @@ void sf_segment_close(struct sf_segment *segment)
 void sf_segment_leave(struct sf_segment *segment)
 {
     let_go(segment, false);
+}
+
+sf_status sf_volume_look_for(struct sf_volume *volume, const char *name)
+{
+    struct sf_segment *segment = NULL;
+    sf_status status = volume->ops->open(volume, name, &segment);
+    sf_segment_close(segment);
+    return status;
 }
 
 sf_status sf_segment_check_range(const struct sf_segment *segment, bool write, uint64_t offset,

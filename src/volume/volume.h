@@ -4,6 +4,8 @@
 
 #include "block/io.h"
 
+#include <stdatomic.h>
+
 enum { SF_SEGMENT_NAME_BYTES = 128, SF_FOLDER_BYTES = 384 };
 
 /* A raw drive keeps room for such names, or a mirror that has filled up could not be mended. */
@@ -29,6 +31,7 @@ struct sf_volume {
     /* Or NULL. Asked when a server is away: whether its holder will do without it. */
     bool (*may_give_up)(void *holder);
     void *holder;
+    atomic_uint sharers; /* besides whoever opened it */
 };
 
 struct sf_segment {
@@ -76,7 +79,10 @@ struct sf_volume_ops {
     /* Needs all I/O to be done. Discards a segment that was created and not sealed. */
     void (*close)(struct sf_segment *segment);
     sf_status (*list)(struct sf_volume *volume, sf_segment_visitor visit, void *context);
-    /* After SF_OK the segment stays gone through a power cut. A missing one is no failure. */
+    /*
+     * After SF_OK the segment stays gone through a power cut. A missing one is no failure. An
+     * unsealed one may stay if someone else started it after this volume's latest list().
+     */
     sf_status (*remove)(struct sf_volume *volume, const char *name, bool sealed);
     /* 0 if unknown. */
     uint64_t (*capacity_bytes)(struct sf_volume *volume);
@@ -136,6 +142,13 @@ struct sf_mirror_options;
 sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
                               struct sf_volume **volume);
 
+/* It then stays open until it has been closed once more. */
+static inline struct sf_volume *sf_volume_share(struct sf_volume *volume)
+{
+    volume->sharers++;
+    return volume;
+}
+
 /* Takes NULL, and leaves this thread's message as it was. */
 void sf_volume_close(struct sf_volume *volume);
 
@@ -146,6 +159,9 @@ static inline bool sf_volume_reaches(struct sf_volume *volume, struct sf_region 
 {
     return volume->ops->reaches && volume->ops->reaches(volume, region);
 }
+
+/* SF_OK if it is there and sealed, and SF_NOT_FOUND if not. */
+sf_status sf_volume_look_for(struct sf_volume *volume, const char *name);
 
 /* These submit and wait. The read is a careful one. */
 sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io);

@@ -1,13 +1,15 @@
 /* Ranks as threads, with tensors on the host and a simulated GPU. tests/python has real ones. */
 #include "base/system.h"
+#include "store/attempt.h"
 #include "support/fake_gpu.h"
-#include "support/fixture.h"
+#include "support/faults.h"
+#include "support/members.h"
 #include "tier/flush.h"
 
 #include <signal.h>
 #include <unistd.h>
 
-enum { MAX_RANKS = 5, TENSORS = 7, MAX_VALUES = 512, LAST_STEP = 7 };
+enum { MAX_RANKS = 5, TENSORS = 7, MAX_VALUES = 1024, LAST_STEP = 7 };
 
 /* cmocka cannot fail a test from another thread. */
 #define MUST(condition) ((condition) ? (void)0 : stop(#condition, __LINE__))
@@ -287,7 +289,78 @@ TEST(one_ranks_request_stops_all_at_the_next_step)
     on_ranks(resume);
 }
 
-MAIN(ENTRY(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_back),
+static void save_twice(struct rank *rank)
+{
+    for (int64_t step = 1; step <= 2; step++) {
+        set_step(rank, step);
+        MUST(sf_save(rank->checkpointer, step, &rank->state, "best") == SF_OK);
+    }
+}
+
+static int listings_to_resume(uint32_t ranks)
+{
+    job = (struct job){2, ranks, 1, .expected_step = 2};
+    on_ranks(save_twice);
+    faults.listings = 0;
+    on_ranks(resume);
+    return faults.listings;
+}
+
+TEST(only_rank_0_lists_the_store_to_resume)
+{
+    name_directories("01");
+    int of_two = listings_to_resume(2);
+    name_directories("23");
+    REQUIRE(of_two > 0);
+    assert_int_equal(listings_to_resume(MAX_RANKS), of_two);
+}
+
+static void choose_the_first(struct rank *rank)
+{
+    sf_reader *reader;
+    MUST(sf_resume_reader(rank->checkpointer, &(struct sf_selector){1, NULL}, &reader) == SF_OK);
+    const struct sf_snapshot_info *info = sf_reader_contents(reader)->info;
+    MUST(info->step == 1 && info->ranks == job.ranks && !info->tag && !info->abandoned);
+    sf_reader_close(reader);
+}
+
+TEST(all_ranks_follow_rank_0_to_a_named_step_and_past_any_ranks_damage)
+{
+    static const char *const files[] = {".0.manifest", ".2.manifest", ".commit"};
+    job = (struct job){2, 3, 1, .expected_step = 1};
+    on_ranks(save_twice);
+    on_ranks(choose_the_first);
+    for (size_t i = 0; i < SF_COUNT(files); i++) {
+        flip_bit(file_path(files[i], 1), 80);
+        on_ranks(resume);
+        REQUIRE(take_warnings("passing over step 2") > 0);
+        flip_bit(file_path(files[i], 1), 80);
+    }
+}
+
+TEST(another_rank_lists_the_store_only_once_it_has_been_superseded)
+{
+    struct model model;
+    struct sf_attempt attempt = {.last.attempt = 1, .rank = 1};
+    model_init(&model, 1);
+    OK(sf_volume_open(location, SF_VOLUME_CREATE, &attempt.catalog.volume));
+    /* The third job prunes the second one's marker. */
+    for (int64_t number = 1; number <= 3; number++) {
+        sf_checkpointer *checkpointer = open_run(1, SF_START_APPEND);
+        OK(save_step(checkpointer, &model, number, NULL));
+        OK(sf_close(checkpointer));
+        faults.listings = 0;
+        assert_int_equal(sf_attempt_check_standing(&attempt), number > 1 ? SF_SUPERSEDED : SF_OK);
+        assert_int_equal(faults.listings > 0, number > 1);
+    }
+    sf_catalog_close(&attempt.catalog);
+    model_free(&model);
+}
+
+MAIN(MIRRORED(only_rank_0_lists_the_store_to_resume),
+     ENTRY(all_ranks_follow_rank_0_to_a_named_step_and_past_any_ranks_damage),
+     ENTRY(another_rank_lists_the_store_only_once_it_has_been_superseded),
+     ENTRY(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_back),
      ENTRY(ranks_find_the_frozen_chunks_that_others_stored_long_ago),
      ENTRY(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way),
      ENTRY(images_outlast_the_ranks_and_are_flushed_as_one_snapshot),

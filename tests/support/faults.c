@@ -88,6 +88,7 @@ WRAP(int, mkdir, const char *path, mode_t mode)
 
 WRAP(DIR *, fdopendir, int fd)
 {
+    faults.listings++;
     return fails(fd, NULL) ? NULL : __real_fdopendir(fd);
 }
 

@@ -19,6 +19,8 @@ extern struct faults {
     /* A directory change that a power cut could undo, and the steps taken while there was one. */
     atomic_bool directory_dirty, data_dirty;
     atomic_int unsafe_steps;
+
+    atomic_int listings;
 } faults;
 
 void faults_reset(void);

@@ -575,6 +575,52 @@ TEST(a_running_job_takes_up_a_replaced_member_and_prunes_again)
     OK(sf_close(checkpointer));
 }
 
+static struct sf_segment *start_segment(struct sf_volume *volume, size_t number, uint64_t size)
+{
+    struct sf_segment *segment;
+    OK(volume->ops->create(volume,
+                           sf_name_of(SF_KIND_DATA, (struct sf_id){.step = (int64_t)number}).text,
+                           size, &segment));
+    return segment;
+}
+
+static sf_status remove_if_unsealed(void *context, const char *name, bool sealed)
+{
+    struct sf_volume *volume = context;
+    return sealed ? SF_OK : volume->ops->remove(volume, name, false);
+}
+
+TEST(one_listing_serves_to_remove_all_leftovers_and_spares_what_was_sealed_since)
+{
+    name_directories("01");
+    struct sf_volume *writer = open_mirror(1), *cleaner = open_mirror(1);
+    for (size_t i = 1; i <= 6; i++)
+        sf_segment_leave(start_segment(writer, i, i % 2 ? 4096 : 5 * SF_MIB));
+    uint8_t *data = sf_allocate(5 * SF_MIB, 1);
+    struct sf_segment *late = start_segment(writer, 0, sf_record_stored_bytes(5 * SF_MIB));
+    OK(sf_record_fill(late, data, 5 * SF_MIB));
+    free(data);
+
+    struct sf_listing names;
+    OK(sf_listing_take(cleaner, &names));
+    OK(writer->ops->seal(late));
+    faults.listings = 0;
+    OK(sf_listing_visit(&names, remove_if_unsealed, cleaner));
+    assert_int_equal(faults.listings, 0);
+    assert_int_equal(each_file_of(0, ".part", NULL) + each_file_of(1, ".part", NULL), 0);
+    OK(sf_volume_look_for(cleaner, late->name));
+
+    /* What it has started itself since then is no secret to it. */
+    sf_segment_leave(start_segment(cleaner, 7, 4096));
+    OK(remove_if_unsealed(cleaner, sf_name_of(SF_KIND_DATA, (struct sf_id){.step = 7}).text,
+                          false));
+    assert_int_equal(each_file_of(0, ".part", NULL) + each_file_of(1, ".part", NULL), 0);
+    sf_listing_free(&names);
+    sf_segment_close(late);
+    sf_volume_close(writer);
+    sf_volume_close(cleaner);
+}
+
 static int set_up_model(void **state)
 {
     (void)state;
@@ -598,6 +644,7 @@ int main(void)
         MIRRORED(a_plain_run_grows_into_a_mirror_and_is_trusted_once_repaired),
         MIRRORED(wrong_lists_of_members_are_refused_with_the_remedy),
         MIRRORED(jobs_that_race_make_one_mirror_and_never_both_win_a_marker),
+        MIRRORED(one_listing_serves_to_remove_all_leftovers_and_spares_what_was_sealed_since),
         MIRRORED(a_slow_member_gets_few_of_the_reads),
         MIRRORED(losing_any_server_during_a_write_or_a_read_loses_nothing),
         MIRRORED(losing_any_directory_during_a_write_loses_nothing),

@@ -20,6 +20,7 @@
 
 #include "base/system.h"
 #include "volume/audit.h"
+#include "volume/listing.h"
 #include "volume/mirror/label.h"
 
 #include <stdatomic.h>
@@ -99,6 +100,18 @@ struct sf_group {
     size_t queued;
 };
 
+/*
+ * The files of unsealed segments, as last listed. A killed job leaves some for each rank, and
+ * removing each must not take a listing of its own.
+ */
+struct sf_leftovers {
+    pthread_mutex_t lock;
+    struct sf_listing files;
+    bool known;
+    uint64_t epoch;               /* of that listing */
+    atomic_uint_fast64_t started; /* segments, here; the epoch adds the group's changes */
+};
+
 /* The mirror itself, or one of a server's folders on it. */
 struct sf_mirror {
     struct sf_volume base;
@@ -112,6 +125,7 @@ struct sf_mirror {
             *earlier; /* on a root that was replaced; segments may be open in it */
         bool durable; /* it has been opened to be written */
     } folders[SF_MAX_MEMBERS];
+    struct sf_leftovers leftovers;
 };
 
 static inline struct sf_mirror *sf_mirror_of_whole(struct sf_volume *whole)

@@ -67,8 +67,8 @@ static sf_status decode(const char *name, struct sf_decoder in, struct sf_label 
     return sound ? SF_OK : sf_fail(SF_DAMAGED, "%s is not a valid label", name);
 }
 
-static sf_status read_one(struct sf_volume *volume, const char *name, struct sf_label *label,
-                          uint64_t *id)
+sf_status sf_label_read_one(struct sf_volume *volume, const char *name, struct sf_label *label,
+                            uint64_t *id)
 {
     uint8_t *data;
     size_t size;
@@ -95,7 +95,7 @@ static sf_status read_newest(struct sf_volume *volume, struct sf_label *label, u
         *blank &= !at->sealed || sf_is_label(at->name);
         if (at->sealed && sf_is_label(at->name) &&
             (status == SF_NOT_FOUND || status == SF_DAMAGED) &&
-            (status = read_one(volume, at->name, label, id)) == SF_NOT_FOUND)
+            (status = sf_label_read_one(volume, at->name, label, id)) == SF_NOT_FOUND)
             status = SF_PENDING;
     }
     sf_listing_free(&listing);

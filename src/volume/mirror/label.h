@@ -35,6 +35,10 @@ struct sf_short_text sf_label_name(uint64_t generation);
 sf_status sf_label_read(struct sf_volume *volume, struct sf_label *label, uint64_t *id,
                         bool *blank);
 
+/* That one alone, with no listing. */
+sf_status sf_label_read_one(struct sf_volume *volume, const char *name, struct sf_label *label,
+                            uint64_t *id);
+
 /* Then removes the older ones. If there is one of that generation already, all stay as they are. */
 sf_status sf_label_write(struct sf_volume *volume, const struct sf_label *label, uint64_t id);
 

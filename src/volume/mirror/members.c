@@ -145,6 +145,7 @@ struct sight {
     struct sf_volume *volume;
     struct sf_label label;
     uint64_t id;
+    uint64_t expected; /* the label's generation, or 0 */
     bool blank;
 };
 
@@ -156,6 +157,11 @@ static sf_status read_label(struct sight *sight)
         SF_TRY(volume->ops->examine(volume, &unused));
     if (volume->ops->answers && !volume->ops->answers(volume))
         return SF_UNREACHABLE;
+    /* A listing grows with the ranks, and every rank opens every member. */
+    sight->blank = false;
+    if (sight->expected > 0 && sf_label_read_one(volume, sf_label_name(sight->expected).text,
+                                                 &sight->label, &sight->id) == SF_OK)
+        return SF_OK;
     return sf_label_read(volume, &sight->label, &sight->id, &sight->blank);
 }
 
@@ -219,6 +225,7 @@ void sf_member_look(struct sf_member *member, enum sf_volume_mode mode)
     struct sight *sight = sf_allocate(1, sizeof *sight);
     if (!sight)
         return;
+    sight->expected = member->group->opened ? 0 : member->group->options.generation;
     pthread_mutex_lock(&member->looking);
     bool was_open = (sight->volume = member->volume);
     sf_status status = was_open ? read_label(sight) : open_and_read(member, mode, sight);
@@ -251,8 +258,9 @@ struct sf_census sf_group_census(struct sf_group *group)
     sf_lock(&group->monitor);
     const struct sf_roster *roster = &group->roster;
     size_t members = group->provisional ? group->count : group->label.count;
-    struct sf_census census = {members, members - sf_size_of(roster->present), roster->copies,
-                               roster->assured == roster->copies, group->changes};
+    struct sf_census census = {members,        members - sf_size_of(roster->present),
+                               roster->copies, roster->assured == roster->copies,
+                               group->changes, group->label.generation};
     sf_unlock(&group->monitor);
     return census;
 }
@@ -265,10 +273,8 @@ bool sf_member_confirm(struct sf_member *member)
     struct sf_volume *volume = member->volume;
     struct sf_short_text name = sf_label_name(member->generation);
     sf_unlock(&group->monitor);
-    struct sf_segment *label = NULL;
     uint64_t unused;
-    sf_status status = group->provisional ? SF_OK : volume->ops->open(volume, name.text, &label);
-    sf_segment_close(label);
+    sf_status status = group->provisional ? SF_OK : sf_volume_look_for(volume, name.text);
     if (status == SF_UNREACHABLE)
         sf_member_blame(member, status);
     else if (status != SF_OK || (!group->provisional && volume->served &&

@@ -11,6 +11,7 @@ struct sf_mirror_options {
     enum sf_volume_mode mode;
     uint64_t copies;       /* at least this many; or 0 */
     uint64_t stripe_bytes; /* for a new mirror; or 0 */
+    uint64_t generation;   /* of the label, if another rank has just opened it; or 0 */
     bool repairing;        /* change the labels even without SF_VOLUME_CREATE; `copies` is exact */
     bool replace;          /* give up the absent members, and take in those given that are none */
     bool accept_loss;      /* even if files go with them */
@@ -45,6 +46,7 @@ struct sf_census {
     uint32_t copies;
     bool settled;     /* all that it holds has been seen to have that many */
     uint64_t changes; /* grows when a member goes or comes */
+    uint64_t generation;
 };
 
 /* These two take any volume; one that is no mirror is its own single member. */

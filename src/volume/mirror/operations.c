@@ -174,6 +174,8 @@ static void destroy(struct sf_volume *volume)
     if (!mirror->folder)
         free_group(mirror->group);
     pthread_mutex_destroy(&mirror->opening);
+    pthread_mutex_destroy(&mirror->leftovers.lock);
+    sf_listing_free(&mirror->leftovers.files);
     free(mirror->folder);
     free(mirror);
 }
@@ -221,6 +223,7 @@ static struct sf_mirror *new_mirror(struct sf_group *group)
     mirror->whole.ops = &sf_copies_ops;
     mirror->group = group;
     pthread_mutex_init(&mirror->opening, NULL);
+    pthread_mutex_init(&mirror->leftovers.lock, NULL);
     return mirror;
 }
 

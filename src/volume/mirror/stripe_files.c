@@ -3,51 +3,107 @@
 
 #include <string.h>
 
-/* Columns with no sealed record are what is left of an unsealed segment. */
-sf_status sf_stripes_list(struct sf_volume *volume, sf_segment_visitor visit, void *context)
+static uint64_t epoch_of(struct sf_mirror *mirror)
 {
-    struct sf_mirror *mirror = (struct sf_mirror *)volume;
-    struct sf_listing files, names = {0};
-    sf_status status = sf_listing_take(&mirror->whole, &files);
-    for (size_t i = 0; status == SF_OK && i < files.count; i++) {
-        const struct sf_listed_name *at = &files.all[i];
+    return mirror->leftovers.started + sf_group_census(mirror->group).changes;
+}
+
+/* Columns with no sealed record are what is left of an unsealed segment. */
+static sf_status sort_out(struct sf_mirror *mirror, const struct sf_listing *files,
+                          struct sf_listing *names, struct sf_listing *leftovers)
+{
+    for (const struct sf_listed_name *at = files->all; at < files->all + files->count; at++) {
         struct sf_file_name name;
         bool column = sf_layout_parse(mirror, at->name, &name) < SF_LAYOUT_RECORD;
-        bool hidden =
-            column ? at->sealed &&
-                         sf_listing_find(
-                             &files, sf_layout_name(mirror, name.text, SF_LAYOUT_RECORD).text, true)
-                   : !mirror->folder && sf_is_label(at->name);
-        if (!hidden)
-            status = sf_listing_add(&names, name.text, at->sealed && !column);
+        if (column && at->sealed &&
+            sf_listing_find(files, sf_layout_name(mirror, name.text, SF_LAYOUT_RECORD).text, true))
+            continue;
+        if (column || !at->sealed)
+            SF_TRY(sf_listing_add(leftovers, at->name, false));
+        if (column || mirror->folder || !sf_is_label(at->name))
+            SF_TRY(sf_listing_add(names, name.text, at->sealed && !column));
     }
-    sf_listing_tidy(&names);
+    sf_listing_tidy(names);
+    return SF_OK;
+}
+
+/* Free `names` after a failure too. */
+static sf_status take_stock(struct sf_mirror *mirror, struct sf_listing *names)
+{
+    struct sf_listing files, found = {0};
+    uint64_t epoch = epoch_of(mirror);
+    sf_status status = sf_listing_take(&mirror->whole, &files);
+    if (status == SF_OK && files.count > 0)
+        status = sort_out(mirror, &files, names, &found);
+    sf_listing_free(&files);
+    struct sf_leftovers *leftovers = &mirror->leftovers;
+    pthread_mutex_lock(&leftovers->lock);
+    sf_listing_free(&leftovers->files);
+    leftovers->files = found;
+    leftovers->known = status == SF_OK;
+    leftovers->epoch = epoch;
+    pthread_mutex_unlock(&leftovers->lock);
+    return status;
+}
+
+sf_status sf_stripes_list(struct sf_volume *volume, sf_segment_visitor visit, void *context)
+{
+    struct sf_listing names = {0};
+    sf_status status = take_stock((struct sf_mirror *)volume, &names);
     if (status == SF_OK)
         status = sf_listing_visit(&names, visit, context);
-    sf_listing_free(&files);
     sf_listing_free(&names);
     return status;
+}
+
+static sf_status know_leftovers(struct sf_mirror *mirror)
+{
+    struct sf_leftovers *leftovers = &mirror->leftovers;
+    uint64_t epoch = epoch_of(mirror);
+    pthread_mutex_lock(&leftovers->lock);
+    bool known = leftovers->known && leftovers->epoch == epoch;
+    pthread_mutex_unlock(&leftovers->lock);
+    struct sf_listing unused = {0};
+    sf_status status = known ? SF_OK : take_stock(mirror, &unused);
+    sf_listing_free(&unused);
+    return status;
+}
+
+static bool is_leftover(struct sf_mirror *mirror, const char *file)
+{
+    pthread_mutex_lock(&mirror->leftovers.lock);
+    bool found = sf_listing_find(&mirror->leftovers.files, file, false);
+    pthread_mutex_unlock(&mirror->leftovers.lock);
+    return found;
+}
+
+/* The record may have been sealed since the listing, or be on a member that is absent. */
+static bool has_no_record(struct sf_mirror *mirror, const char *record)
+{
+    struct sf_census before = sf_group_census(mirror->group);
+    return sf_copies_check_free(mirror, record) == SF_OK && before.absent == 0 &&
+           sf_group_census(mirror->group).changes == before.changes;
 }
 
 static sf_status remove_unsealed(struct sf_mirror *mirror, const char *name)
 {
     struct sf_volume *whole = &mirror->whole;
-    struct sf_census before = sf_group_census(mirror->group);
-    struct sf_listing files;
-    sf_status status = sf_listing_take(whole, &files);
-    /* An absent member may have the record. */
-    bool orphaned =
-        !sf_listing_find(&files, sf_layout_name(mirror, name, SF_LAYOUT_RECORD).text, true) &&
-        before.absent == 0 && sf_group_census(mirror->group).changes == before.changes;
-    for (size_t i = 0; status == SF_OK && i < files.count; i++) {
-        const struct sf_listed_name *at = &files.all[i];
-        struct sf_file_name owner;
-        bool column = sf_layout_parse(mirror, at->name, &owner) < SF_LAYOUT_RECORD;
-        if (strcmp(owner.text, name) == 0 && (!at->sealed || (column && orphaned)))
-            status = whole->ops->remove(whole, at->name, at->sealed);
+    struct sf_file_name record = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
+    SF_TRY(know_leftovers(mirror));
+    if (is_leftover(mirror, name))
+        SF_TRY(whole->ops->remove(whole, name, false));
+    /* First, so that it cannot be sealed once its columns start to go. */
+    if (is_leftover(mirror, record.text))
+        SF_TRY(whole->ops->remove(whole, record.text, false));
+    for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {
+        struct sf_file_name column = sf_layout_name(mirror, name, i);
+        if (!is_leftover(mirror, column.text))
+            continue;
+        SF_TRY(whole->ops->remove(whole, column.text, false));
+        if (has_no_record(mirror, record.text))
+            SF_TRY(whole->ops->remove(whole, column.text, true));
     }
-    sf_listing_free(&files);
-    return status;
+    return SF_OK;
 }
 
 sf_status sf_stripes_remove(struct sf_volume *volume, const char *name, bool sealed)
@@ -62,9 +118,8 @@ sf_status sf_stripes_remove(struct sf_volume *volume, const char *name, bool sea
     if (status != SF_OK && status != SF_DAMAGED)
         return status == SF_NOT_FOUND ? SF_OK : status;
     SF_TRY(whole->ops->remove(whole, sf_layout_name(mirror, name, SF_LAYOUT_RECORD).text, true));
-    if (status == SF_DAMAGED)
-        return remove_unsealed(mirror, name);
-    for (size_t i = 0; i < layout.width; i++)
+    /* A damaged record does not say how many columns there were. */
+    for (size_t i = 0; i < (status == SF_OK ? layout.width : SF_MAX_MEMBERS); i++)
         SF_TRY(whole->ops->remove(whole, sf_layout_name(mirror, name, i).text, true));
     return SF_OK;
 }

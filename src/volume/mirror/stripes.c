@@ -115,6 +115,14 @@ static sf_status open_columns(struct striped *self, enum opening opening)
     return SF_OK;
 }
 
+static sf_status create_striped(struct striped *self)
+{
+    SF_TRY(sf_layout_create(mirror_of(self), self->base.name, &self->top));
+    if (may_be_resumed(self))
+        SF_TRY(sf_layout_write(self->top, &self->layout));
+    return open_columns(self, TO_CREATE);
+}
+
 sf_status sf_stripes_create(struct sf_volume *volume, const char *name, uint64_t size,
                             struct sf_segment **segment)
 {
@@ -122,12 +130,11 @@ sf_status sf_stripes_create(struct sf_volume *volume, const char *name, uint64_t
     SF_TRY(begin(volume, name, &self));
     struct sf_mirror *mirror = mirror_of(self);
     self->layout = sf_layout_choose(mirror, name, size);
-    if (self->layout.width == 1)
-        return finish(self, sf_copies_ops.create(&mirror->whole, name, size, &self->top), segment);
-    sf_status status = sf_layout_create(mirror, name, &self->top);
-    if (status == SF_OK && may_be_resumed(self))
-        status = sf_layout_write(self->top, &self->layout);
-    return finish(self, status == SF_OK ? open_columns(self, TO_CREATE) : status, segment);
+    sf_status status = self->layout.width == 1
+                           ? sf_copies_ops.create(&mirror->whole, name, size, &self->top)
+                           : create_striped(self);
+    mirror->leftovers.started++;
+    return finish(self, status, segment);
 }
 
 static sf_status open_sealed(struct striped *self)

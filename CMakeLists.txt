@@ -77,6 +77,8 @@ else()
   include(cmake/install.cmake)
   add_executable(codec_driver EXCLUDE_FROM_ALL bench/codec_driver.c)
   target_link_libraries(codec_driver PRIVATE core)
+  add_executable(scale_driver EXCLUDE_FROM_ALL bench/scale_driver.c)
+  target_link_libraries(scale_driver PRIVATE stillframe Threads::Threads)
 endif()
 
 if(SF_TESTS)

@@ -1,5 +1,4 @@
 import ctypes
-import os
 import sys
 import threading
 import time
@@ -13,9 +12,10 @@ from . import _arguments, _errands, _frameworks, _lifetime, _native, _preemption
 from ._capture import Capture, check_state, collector_paused, encode_extra
 from ._encode import Encoder
 from ._errors import EmptyError, Error, UsageError, note, warn
-from ._lookout import Lookout
+from ._handle import Handle
 from ._native import check, lib
 from ._pending import Pending
+from ._ranks import Ranks
 from ._reader import Reader, Reading
 from ._restore import Restore
 
@@ -86,41 +86,27 @@ class Checkpointer:
         self._partly_restored = False
         self._has_begun = False  # until a first snapshot, sf_due() may have to ask the store
         self._copied_step, self._copies_quickly = 0, False
-        self._cancelled = False  # the latest snapshot, which is then no failure
         self._given_up = False  # Ctrl-C said not to wait for the latest snapshot
         self._capture = Capture()
         if check_finite:
             self._capture.excuse_non_finite(state)
-        self._pending: Pending | None = None  # the latest snapshot for the store
         self._taken, self._taken_step = 0, 0  # of any kind
         self._unhook: Callable[[], None] | None = None
-        self._stats: dict[str, Any] = {}
-        self._process = os.getpid()
         self._turn_lock = threading.RLock()
-        # Lets other threads wait and read the stats while this one closes.
-        self._handle_lock = threading.RLock()
         self._location = _arguments.canonical(path)
         _lifetime.close_previous(self._location)
-        self._handle: ctypes.c_void_p | None = ctypes.c_void_p()
-        self._team: Any = None
-        if distributed and _frameworks.if_in_use("torch"):
-            self._team = _frameworks.named("torch_team").team_of_job(options.timeout_seconds)
-        self._gradient_orders: dict[str, Any] = {}
-        if self._team:
-            self._gradient_orders = _frameworks.named("torch_ddp").orders_for(state)
-            options.team = ctypes.pointer(self._team.native)
+        self._ranks = Ranks()
+        if distributed:
+            self._ranks.join(state, options)
         try:
-            with self._rounds():
-                call = partial(lib.sf_open, path, options, self._handle)
-                _errands.run(self._location, call, has_rounds=bool(self._team))
+            with self._ranks.rounds():
+                self._handle = Handle(self._location, path, options)
         except BaseException:
-            self._leave_team()
-            self._close_handle(self._handle)
+            self._ranks.leave()
             raise
-        self._lookout = Lookout(_native.text(self._location), self._count_failures)
         _lifetime.remember(self._location, self._close)
         if preemption:
-            _preemption.expect(self._request_stop)
+            _preemption.expect(self._handle.request_stop)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -129,10 +115,10 @@ class Checkpointer:
         if not kind:
             self.close()
             return
-        if self._team and issubclass(kind, Exception):
+        if self._ranks.are_several and issubclass(kind, Exception):
             # A dead rank's part never comes, so the launcher's signal must end the wait.
-            _preemption.forget(self._request_stop)
-            if _preemption.is_asked() and not self._settle(_native.UNTIL_DURABLE):
+            _preemption.forget(self._handle.request_stop)
+            if _preemption.is_asked() and not self._handle.settle(_native.UNTIL_DURABLE):
                 _preemption.die()
         self._close(interrupted=issubclass(kind, KeyboardInterrupt))
 
@@ -156,30 +142,21 @@ class Checkpointer:
             self._has_begun = False
             try:
                 reader = Reader(
-                    self._location, step, tag, self._open_handle(), in_team=bool(self._team)
+                    self._location, step, tag, self._handle.get(), in_team=self._ranks.are_several
                 )
             except EmptyError as empty:
-                check(lib.sf_resume(self._open_handle(), None))
+                check(lib.sf_resume(self._handle.get(), None))
                 note(
                     f"starting {_native.text(self._location)} from step 0{_suggest.hint_in(empty)}"
                 )
                 return 0
             with closing(reader), collector_paused():
-                rank, ranks = (self._team.rank, self._team.ranks) if self._team else (0, 1)
-                restore = reader.read_newest_intact(plan, rank, ranks)
+                restore = reader.read_newest_intact(plan, self._ranks.own, self._ranks.count)
                 reader.together(restore.apply)
                 _errands.run(
-                    self._location, partial(lib.sf_resume, self._open_handle(), reader.handle)
+                    self._location, partial(lib.sf_resume, self._handle.get(), reader.handle)
                 )
-                if reader.info.ranks == ranks:
-                    for name, order in self._gradient_orders.items():
-                        order.play(restore.gradient_orders.get(name))
-                if rank == 0 and reader.info.ranks != ranks:
-                    warn(
-                        f"step {restore.step} was saved by {reader.info.ranks} ranks, and this job "
-                        f"has {ranks}. Shards are cut anew. Of all else that differs by rank, such "
-                        "as a data position, each rank loads one saved rank's, and the rest is left"
-                    )
+                self._ranks.resume(restore, reader.info.ranks)
                 # Memory that to_empty() left may have looked non-finite.
                 if self._capture.excuses_any and reader.info.status == b"ok":
                     self._capture.excuse_non_finite(self._state)
@@ -195,16 +172,16 @@ class Checkpointer:
         n = _arguments.whole_number("the step", n, 0)
         with self._turn():
             if self._preemption:
-                _preemption.watch(self._request_stop)
+                _preemption.watch(self._handle.request_stop)
             taken = self._snapshot(n, _native.FOR_STEP, extra, None)
             if not taken and not self._prepared:
                 self._prepared = True
                 encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
                 state = self._describe(encoder)
-                check(lib.sf_prepare(self._open_handle(), state))
-            if number := lib.sf_stop_signal(self._open_handle()):
+                check(lib.sf_prepare(self._handle.get(), state))
+            if number := lib.sf_stop_signal(self._handle.get()):
                 self.wait()
-                _preemption.note_saved(self._request_stop, number)
+                _preemption.note_saved(self._handle.request_stop, number)
             return taken
 
     @_suggest.keywords
@@ -214,20 +191,20 @@ class Checkpointer:
         with self._turn():
             self._snapshot(n, _native.FOR_SAVE, extra, _arguments.tag(tag))
             self._capture.let_go()
-            assert self._pending
-            return self._pending
+            assert self._handle.pending
+            return self._handle.pending
 
     def fence(self) -> None:
         """After this, parameters and optimizer state may change. Optimizer steps call it."""
-        self._open_handle()
+        self._handle.get()
         self._fence()
-        self._settle(_native.UNTIL_DURABLE, 0)
+        self._handle.settle(_native.UNTIL_DURABLE, 0)
 
     def wait(self) -> None:
         """Returns once every snapshot so far is durable or dropped, and older ones are pruned."""
-        self._open_handle()
+        self._handle.get()
         taken = self._taken
-        while not self._settle(_native.UNTIL_PRUNED):
+        while not self._handle.settle(_native.UNTIL_PRUNED):
             pass
         with self._turn_lock:
             if taken == self._taken:
@@ -235,17 +212,7 @@ class Checkpointer:
 
     def stats(self) -> dict[str, Any]:
         """Counts, memory and timings. They stay readable after close()."""
-        with self._handle_lock:
-            if self._handle and self._process == os.getpid():
-                stats = _native.Stats(size=ctypes.sizeof(_native.Stats))
-                lib.sf_get_stats(self._handle, stats)
-                self._stats = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
-                for name in ("io", "transport", "route", "interval_reason"):
-                    self._stats[name] = _native.text(self._stats[name])
-                for name in ("durable_step", "kept_step"):
-                    if self._stats[name] < 0:
-                        self._stats[name] = None
-            return dict(self._stats)
+        return self._handle.stats()
 
     def close(self) -> None:
         """Waits until everything is durable, and raises if it is not."""
@@ -255,15 +222,19 @@ class Checkpointer:
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
         return Restore(reading, dict(self._state), skipped)
 
+    # ---- Closing ----
+
     def _close(self, at_exit: bool = False, *, interrupted: bool = False) -> None:
-        if not self._handle or self._process != os.getpid():
+        if not self._handle.is_open:
             return
         interrupted |= at_exit and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         with self._turn_lock:
+            if not self._handle.is_open:
+                return
             try:
-                if self._handle and (interrupted or at_exit) and self._leaves_behind(interrupted):
+                if (interrupted or at_exit) and self._leaves_behind(interrupted):
                     return
-                if self._handle:
+                if self._handle.is_open:
                     self.wait()
             except Error:
                 self._release()
@@ -275,14 +246,14 @@ class Checkpointer:
 
     def _leaves_behind(self, interrupted: bool) -> bool:
         """After Ctrl-C the snapshot under way may finish, unless another ends that wait."""
-        if not (interrupted or self._given_up) or self._settle(_native.UNTIL_DURABLE):
+        if not (interrupted or self._given_up) or self._handle.settle(_native.UNTIL_DURABLE):
             return False
         snapshot = f"step {self._copied_step} of {_native.text(self._location)}"
         if not self._given_up:
             warn(f"waiting until {snapshot} is durable. Press Ctrl-C again to give it up")
             return False
         self._release(patient=False)
-        if self._cancelled:
+        if self._handle.cancelled:
             return True
         message = f"{snapshot} may not be durable: Ctrl-C ended the wait. Earlier steps are intact"
         if not interrupted:
@@ -291,107 +262,42 @@ class Checkpointer:
         return True
 
     def _release(self, *, patient: bool = True) -> None:
-        if not self._handle:
+        if not self._handle.is_open:
             return
         _lifetime.forget(self._location)
-        self._lookout.stop()
         if self._unhook:
             self._unhook()
-        with self._handle_lock:
-            self.stats()
-            handle, self._handle = self._handle, None
-            self._capture, self._state = Capture(), {}
-            try:
-                self._close_handle(handle, patient=patient)
-            finally:
-                _preemption.forget(self._request_stop)
-                self._leave_team()
-
-    def _close_handle(self, handle: Any, *, patient: bool = True) -> None:
-        patient &= not _errands.is_busy(self._location)
-        _errands.close(self._location, partial(lib.sf_close, handle), patient=patient)
-
-    def _count_failures(self) -> int | None:
-        if not self._handle_lock.acquire(blocking=False):
-            return None
         try:
-            return None if self._cancelled else int(self.stats()["failed"])
+            self._handle.close(patient=patient)
         finally:
-            self._handle_lock.release()
+            self._capture, self._state = Capture(), {}
+            _preemption.forget(self._handle.request_stop)
+            self._ranks.leave()
 
-    def _leave_team(self) -> None:
-        if self._team:
-            self._team.close()
-        while self._gradient_orders:
-            self._gradient_orders.popitem()[1].close()
-
-    def _request_stop(self, number: int) -> None:
-        with self._handle_lock:
-            if self._handle:
-                lib.sf_request_stop(self._handle, number)
-
-    def _open_handle(self) -> ctypes.c_void_p:
-        if self._process != os.getpid():
-            raise UsageError("this Checkpointer belongs to the process that forked. Make a new one")
-        if not self._handle:
-            raise UsageError(
-                f"the Checkpointer for {_native.text(self._location)} is closed, by close() or by "
-                "a newer one on that location. Make a new one"
-            )
-        return self._handle
+    # ---- Taking a snapshot ----
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Threads take turns. A signal handler may still cut in on the one whose turn it is."""
-        self._open_handle()
-        with self._turn_lock, self._rounds():
+        self._handle.get()
+        with self._turn_lock, self._ranks.rounds():
             _errands.await_latest(self._location)
             yield
-
-    @contextmanager
-    def _rounds(self) -> Iterator[None]:
-        """What interrupts a round of the ranks, such as Ctrl-C, cannot pass through the library."""
-        try:
-            yield
-        except Error:
-            if self._team and self._team.interruption:
-                interruption, self._team.interruption = self._team.interruption, None
-                raise interruption from None
-            raise
-
-    def _settle(self, until: int, timeout_ms: int = _native.WAIT_SLICE_MS) -> bool:
-        """Returns whether the latest snapshot got that far. Raises its failure, once."""
-        with self._handle_lock:
-            pending = self._pending
-            status = lib.sf_wait(self._open_handle(), until, timeout_ms)
-            error = self._error_for(status)
-            if pending and status != _native.PENDING:
-                pending._conclude(error)
-            if error:
-                raise error
-            return bool(status != _native.PENDING)
-
-    def _error_for(self, status: int, message: bytes | None = None) -> Error | None:
-        error = _native.error_for(status, message)
-        if error:
-            self._cancelled = False
-            self._lookout.note_raised()
-        return None if status == _native.CANCELLED else error
 
     def _take_if_due(self, n: int, reason: int, tag: bytes | None) -> bool:
         due = ctypes.c_bool()
         status = _native.PENDING
         while status in (_native.PENDING, _native.CANCELLED):
-            ask = partial(lib.sf_due, self._open_handle(), n, reason, _native.WAIT_SLICE_MS, due)
-            if self._has_begun or self._team:
+            ask = partial(lib.sf_due, self._handle.get(), n, reason, _native.WAIT_SLICE_MS, due)
+            if self._has_begun or self._ranks.are_several:
                 status, message = ask(), None
             else:
                 status, message = _errands.Errand(self._location, ask).outcome()
-            error = self._error_for(status, message)
+            error = self._handle.error_for(status, message)
         if error and status == _native.INVALID:
             raise error
-        if self._pending and (error or lib.sf_due_is_durable(self._open_handle())):
-            self._pending._conclude(error)
+        if self._handle.pending and (error or lib.sf_due_is_durable(self._handle.get())):
+            self._handle.pending._conclude(error)
         if due:
             self._take(n, reason, tag)
         if error:
@@ -399,9 +305,7 @@ class Checkpointer:
         return due.value
 
     def _describe(self, encoder: Encoder) -> _native.State:
-        state, random = dict(self._state), _random.state()
-        if self._gradient_orders:
-            random["ddp"] = {name: order.get() for name, order in self._gradient_orders.items()}
+        state, random = dict(self._state), _random.state() | self._ranks.random_state()
         return self._capture.describe(encoder, state, random, encode_extra(self.extra))
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
@@ -425,11 +329,11 @@ class Checkpointer:
                     return False
 
     def _take(self, n: int, reason: int, tag: bytes | None) -> None:
-        capture, durable = self._capture, lib.sf_due_is_durable(self._open_handle())
+        capture, durable = self._capture, lib.sf_due_is_durable(self._handle.get())
         with collector_paused():
             if in_place := capture.in_place():
                 streams = capture.streams()
-                check(lib.sf_digest_ahead(self._open_handle(), streams))
+                check(lib.sf_digest_ahead(self._handle.get(), streams))
             capture.forget()
             encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
             state = self._describe(encoder)
@@ -442,22 +346,17 @@ class Checkpointer:
             self._unhook = _frameworks.named("torch_objects").before_optimizer_steps(self._fence)
         self._prepared, self._taken, self._taken_step = True, self._taken + 1, n
         _lifetime.note_writing(self._location)
-
-        def settle() -> None:
-            while pending._unsettled:
-                self._settle(_native.UNTIL_DURABLE)
-
         if durable:
-            pending = self._pending = Pending(n, settle)
+            self._handle.note_durable_snapshot(n)
 
     def _copy(self, state: _native.State, reason: int, tag: bytes | None) -> None:
         def note_cancel() -> None:
-            self._cancelled = self._given_up = True
+            self._handle.cancelled = self._given_up = True
 
-        handle, since = self._open_handle(), time.monotonic()
-        self._cancelled = self._given_up = False
+        handle, since = self._handle.get(), time.monotonic()
+        self._handle.cancelled = self._given_up = False
         # Ranks hold rounds in this call, and none may leave the others in one.
-        if self._team or (self._copies_quickly and reason == _native.FOR_STEP):
+        if self._ranks.are_several or (self._copies_quickly and reason == _native.FOR_STEP):
             check(lib.sf_take(handle, state, tag))
         else:
             call = partial(lib.sf_take, handle, state, tag)
@@ -468,13 +367,13 @@ class Checkpointer:
     def _fence(self) -> None:
         """Raises no background failure, since it runs inside the user's optimizer."""
         capture = self._capture
-        if not capture.holding or self._process != os.getpid():
+        if not capture.holding or not self._handle.is_open:
             return
         with self._turn():
             if capture.in_place():
                 streams = capture.streams()
-                check(lib.sf_fence(self._open_handle(), streams))
+                check(lib.sf_fence(self._handle.get(), streams))
             else:
                 # Memory was freed under the snapshot, and a kernel that read it would fault.
-                check(lib.sf_fence_without_spare(self._open_handle()))
+                check(lib.sf_fence_without_spare(self._handle.get()))
             capture.let_go()

@@ -53,26 +53,22 @@ class _Run(Checkpointer):
                 return
         except DamagedError as error:
             warn(f"{error}. It stays, and step {step} starts the run over")
-        check(lib.sf_resume(self._open_handle(), None))
+        check(lib.sf_resume(self._handle.get(), None))
 
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
         reading.state = reading.random = reading.extra = None
         return Restore(reading, {}, skipped)
 
     def serves(self, step: int, options: dict[str, Any]) -> bool:
-        try:
-            self._open_handle()
-        except UsageError:
-            return False
-        return step >= self._taken_step and self._facts == _facts(options)
+        return self._handle.is_open and step >= self._taken_step and self._facts == _facts(options)
 
     def save_tree(self, tree: dict[str, Any], step: int, tag: str | None) -> Pending:
         with self._turn_lock:
             # A failure of the one before belongs to its future. Raised here, it might be so on
             # some ranks only.
-            if self._pending:
+            if self._handle.pending:
                 with suppress(Error):
-                    self._pending.wait()
+                    self._handle.pending.wait()
             self._state = tree
             try:
                 return self.save(step, tag=tag)
@@ -86,7 +82,7 @@ class _Run(Checkpointer):
                 time.sleep(_LOOK_SECONDS)
                 with self._turn_lock:
                     if pending._unsettled:
-                        self._settle(_native.UNTIL_DURABLE, 0)
+                        self._handle.settle(_native.UNTIL_DURABLE, 0)
             pending.wait()
         except Error as error:
             warn(str(error))  # nobody may ever ask the future

@@ -57,7 +57,7 @@ def valve(server):
 
 def is_waiting_in_a_call(thread):
     stack = traceback.extract_stack(sys._current_frames()[thread.ident])
-    return any(frame.name in ("_settle", "_ends_within") for frame in stack)
+    return any(frame.name in ("settle", "_ends_within") for frame in stack)
 
 
 @contextlib.contextmanager

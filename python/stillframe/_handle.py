@@ -1,0 +1,114 @@
+"""The library's sf_checkpointer: its lifetime, its stats, and how its latest snapshot ends."""
+
+import ctypes
+import os
+import threading
+from functools import partial
+from typing import Any
+
+from . import _errands, _native
+from ._errors import Error, UsageError
+from ._lookout import Lookout
+from ._native import lib
+from ._pending import Pending
+
+
+class Handle:
+    """Other threads may wait on it and read its stats, even while one closes it."""
+
+    def __init__(self, location: bytes, path: bytes, options: _native.Options) -> None:
+        """`location` is the canonical form of `path`."""
+        self.pending: Pending | None = None  # the latest snapshot for the store
+        self.cancelled = False  # the latest snapshot, which is then no failure
+        self._location = location
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._stats: dict[str, Any] = {}
+        self._pointer: ctypes.c_void_p | None = ctypes.c_void_p()
+        try:
+            call = partial(lib.sf_open, path, options, self._pointer)
+            _errands.run(location, call, has_rounds=bool(options.team))
+        except BaseException:
+            self._free(self._pointer, patient=True)
+            raise
+        self._lookout = Lookout(_native.text(location), self._count_failures)
+
+    @property
+    def is_open(self) -> bool:
+        """Never in a forked child."""
+        return bool(self._pointer) and self._process == os.getpid()
+
+    def get(self) -> ctypes.c_void_p:
+        """For a call of the library. Raises unless it is open."""
+        if self._process != os.getpid():
+            raise UsageError("this Checkpointer belongs to the process that forked. Make a new one")
+        if not self._pointer:
+            raise UsageError(
+                f"the Checkpointer for {_native.text(self._location)} is closed, by close() or by "
+                "a newer one on that location. Make a new one"
+            )
+        return self._pointer
+
+    def settle(self, until: int, timeout_ms: int = _native.WAIT_SLICE_MS) -> bool:
+        """Returns whether the latest snapshot got that far. Raises its failure, once."""
+        with self._lock:
+            pending = self.pending
+            status = lib.sf_wait(self.get(), until, timeout_ms)
+            error = self.error_for(status)
+            if pending and status != _native.PENDING:
+                pending._conclude(error)
+            if error:
+                raise error
+            return bool(status != _native.PENDING)
+
+    def note_durable_snapshot(self, step: int) -> None:
+        def settle() -> None:
+            while pending._unsettled:
+                self.settle(_native.UNTIL_DURABLE)
+
+        pending = self.pending = Pending(step, settle)
+
+    def error_for(self, status: int, message: bytes | None = None) -> Error | None:
+        """For a call that may return a background failure, which the caller then raises."""
+        error = _native.error_for(status, message)
+        if error:
+            self.cancelled = False
+            self._lookout.note_raised()
+        return None if status == _native.CANCELLED else error
+
+    def request_stop(self, number: int) -> None:
+        with self._lock:
+            if self._pointer:
+                lib.sf_request_stop(self._pointer, number)
+
+    def stats(self) -> dict[str, Any]:
+        with self._lock:
+            if self.is_open:
+                stats = _native.Stats(size=ctypes.sizeof(_native.Stats))
+                lib.sf_get_stats(self._pointer, stats)
+                self._stats = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
+                for name in ("io", "transport", "route", "interval_reason"):
+                    self._stats[name] = _native.text(self._stats[name])
+                for name in ("durable_step", "kept_step"):
+                    if self._stats[name] < 0:
+                        self._stats[name] = None
+            return dict(self._stats)
+
+    def close(self, *, patient: bool) -> None:
+        self._lookout.stop()
+        with self._lock:
+            self.stats()
+            pointer, self._pointer = self._pointer, None
+            self._free(pointer, patient=patient)
+
+    def _free(self, pointer: Any, *, patient: bool) -> None:
+        patient &= not _errands.is_busy(self._location)
+        _errands.close(self._location, partial(lib.sf_close, pointer), patient=patient)
+
+    def _count_failures(self) -> int | None:
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return None if self.cancelled else int(self.stats()["failed"])
+        finally:
+            self._lock.release()

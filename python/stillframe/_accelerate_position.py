@@ -5,8 +5,7 @@ over the batches that it had given.
 """
 
 import zlib
-from collections.abc import Generator, Iterator, Mapping, Sized
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from . import _frameworks, _random
 from ._accelerate_parts import require
 from ._errors import MismatchError, UsageError, warn
 from ._json import Rendered
+from ._loaders import has_workers, length_of, start_workers
 
 _SAMPLED_ITEMS = 1024  # of each tensor in a batch, for its fingerprint
 _MAX_DEPTH = 8
@@ -56,16 +56,6 @@ def _parts(owner: Any, path: str = "loader", depth: int = 0) -> Iterator[tuple[s
             yield from _parts(part, f"{path}.{name}", depth + 1)
 
 
-def _keeps_workers(loader: Any) -> bool:
-    return getattr(loader, "_iterator", None) is not None
-
-
-def start_workers(loader: Any) -> None:
-    """Persistent workers draw a seed at their first pass alone, which must not be a later one."""
-    if getattr(loader, "persistent_workers", False) and not _keeps_workers(loader):
-        iter(getattr(loader, "base_dataloader", loader))
-
-
 class Position:
     """Follows every iteration over `loader` from now on."""
 
@@ -80,10 +70,7 @@ class Position:
         self.current: Pass | None = None
         self.finished: Pass | None = None  # the latest that ran out
         self.is_pending = False  # whether the next iteration continues `current`
-        self.length: int | None = None
-        with suppress(TypeError):
-            self.length = len(loader) if isinstance(loader, Sized) else None
-        self.saved_length = self.length
+        self.length = self.saved_length = length_of(loader)
         self._saved_order: Any = None
         self._start: Any = None
         self._start_texts: dict[str, Rendered] = {}
@@ -157,7 +144,7 @@ class Position:
             "generators": generators,
             "seeds": seeds,
             "epoch": getattr(self._loader, "iteration", None),
-            "workers": _keeps_workers(self._loader),
+            "workers": has_workers(self._loader),
         }
 
     def _set_order(self, order: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from . import _frameworks, _random, _torch_loaders
 from ._errors import MismatchError, UsageError, warn
 from ._json import Rendered
 from ._lightning_internals import Patches, require
+from ._loaders import has_workers, length_of, start_workers
 
 _MANY_BATCHES = 100
 
@@ -90,7 +91,7 @@ class DataPosition:
             "shape": self._shape(),
             "generators": [generator.get() for generator in self._generators()],
             "reloaded": self._loop._last_train_dl_reload_epoch,
-            "validation": list(map(_has_workers, validation)),
+            "validation": list(map(has_workers, validation)),
         }
         if in_epoch and self._stateful:
             # Lightning reads one batch ahead in a loader that has no length.
@@ -132,7 +133,7 @@ class DataPosition:
                 continue
             loader.load_state_dict(state)
             iterator = iter(loader)
-            if _has_length(loader) and len(loader) == self._batches_done:
+            if length_of(loader) == self._batches_done:
                 next(iterator, None)
         self._set_the_rest(position)
 
@@ -169,7 +170,7 @@ class DataPosition:
                 f"reading {count} batches again, to find the position in this epoch. A "
                 "StatefulDataLoader, from torchdata.stateful_dataloader, would go straight there"
             )
-        lengths = {len(loader) for loader in self._loaders if _has_length(loader)}
+        lengths = {length for length in map(length_of, self._loaders) if length is not None}
         if len(lengths) > 1 and count >= min(lengths):
             warn(
                 "a training loader has run out in this epoch and started again, perhaps in another "
@@ -199,16 +200,5 @@ class DataPosition:
         self._trainer.training = True
         loaders = loop._combined_loader.flattened
         for loader, started in zip(loaders, position["validation"], strict=False):
-            if started and not _has_workers(loader):
-                iter(loader)
-
-
-def _has_workers(loader: Any) -> bool:
-    return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None
-
-
-def _has_length(loader: Any) -> bool:
-    try:
-        return len(loader) >= 0
-    except (TypeError, NotImplementedError):
-        return False
+            if started:
+                start_workers(loader)

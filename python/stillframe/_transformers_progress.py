@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers.trainer_callback import ExportableState
 
-from ._accelerate_position import start_workers
 from ._encode import Encoder
 from ._errors import unstorable, warn
 from ._json import Rendered, to_json
+from ._loaders import start_workers
 
 # Trainer sets these just before on_train_begin, and they are not in its own checkpoints.
 COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")

@@ -150,10 +150,10 @@ def paths(name: str, given: Any) -> list[str]:
 
 
 def meta(config: Any) -> bytes | None:
-    return None if config is None else json.dumps(_readable(config, 0)).encode()
+    return None if config is None else json.dumps(readable(config)).encode()
 
 
-def _readable(value: Any, depth: int) -> Any:
+def readable(value: Any, depth: int = 0) -> Any:
     """A config is only ever shown, so what JSON cannot hold is recorded as its text."""
     if depth > _MAX_META_DEPTH:
         raise UsageError(f"meta nests deeper than {_MAX_META_DEPTH} levels. Does it hold itself?")
@@ -170,9 +170,9 @@ def _readable(value: Any, depth: int) -> Any:
     elif callable(getattr(value, "to_dict", None)) and not isinstance(value, type):
         value = value.to_dict()
     if isinstance(value, Mapping):
-        return {_text(key): _readable(item, depth + 1) for key, item in value.items()}
+        return {_text(key): readable(item, depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple, set, frozenset)):
-        return [_readable(item, depth + 1) for item in value]
+        return [readable(item, depth + 1) for item in value]
     return _text(value)
 
 

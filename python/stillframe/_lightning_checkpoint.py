@@ -80,7 +80,7 @@ class LightningCheckpointer(Checkpointer):
             if not _frameworks.of_array(value):
                 encode_extra(value)
         except UsageError:
-            stored = _arguments._readable(value, 0)
+            stored = _arguments.readable(value)
             if not known and self._trainer.is_global_zero:
                 warn(
                     f"{key}[{name!r}] is a {type(value).__name__}, and stillframe stores no code, "

@@ -280,8 +280,8 @@ struct sf_snapshot_info {
     uint64_t stored_bytes; /* what it added to the store */
     bool abandoned;        /* a later job resumed from before it, or started over */
     uint32_t ranks;
-    const char
-        *reason; /* "schedule", "keep_every", "retake", "save", "preemption" or "memory"; or NULL */
+    /* "schedule", "keep_every", "retake", "save", "preemption" or "memory"; or NULL. */
+    const char *reason;
     /* `bytes` in four: why they were stored, or else that an earlier snapshot has them. */
     uint64_t changed_bytes, second_copy_bytes, rewritten_bytes, unchanged_bytes;
 };

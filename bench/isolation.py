@@ -38,11 +38,12 @@ def _child(work: Callable[[], Any], mailbox: Path, limit_seconds: float) -> None
     try:
         keep(work())
         failure = None
-    except ModuleNotFoundError as error:
-        failure = f"{error.name} is not installed"
     except BaseException as error:
-        traceback.print_exc()
-        failure = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            failure = f"{error.name} is not installed"
+        else:
+            traceback.print_exc()
+            failure = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     write_json(mailbox / "failure", failure)
     sys.stdout.flush()
     os.killpg(0, signal.SIGKILL)  # with its helpers, since a library's own way out may hang

@@ -43,10 +43,13 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
     kind = savers.find(name)
     workload, interval = Workload(options.shape), _interval(kind, options)
     loop = Loop(workload)
+    if workload.gpu and len(loop.plain_bytes) == 1:
+        note("GPU memory is left out: libnvidia-ml.so.1 is missing, or does not answer")
     saver = loop.saver = kind(workload, options.directory / "snapshot")
     warm, first, raw = Row(kind.name), Row(f"{kind.name}, first"), Row("the disk alone")
     found: dict[str, Any] = {"warm": warm, "first": first}
-    for _ in range(kind.warm_up_saves):
+    # A slow first save would make the interval too long.
+    for _ in range(1 if interval == 0 else kind.warm_up_saves):
         saver.clear()
         loop.save(first)
     if beside_disk:

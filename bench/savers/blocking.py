@@ -6,7 +6,6 @@ from . import Saver
 
 class TorchSave(Saver):
     name = "torch.save + fsync"
-    warm_up_saves = 1  # a slow first save would make the interval too long
     sets_interval = True
 
     def write(self) -> None:

@@ -7,7 +7,9 @@
 /* Seconds, or a time with units, rounded up to seconds. */
 bool sf_parse_seconds(const char *text, uint64_t least, uint64_t most, uint64_t *seconds);
 
-/* Leaves `seconds` as it is if the variable is unset or empty. */
+/* Both leave the result as it is if the variable is unset or empty. */
+sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
+                                     uint64_t *value);
 sf_status sf_seconds_from_environment(const char *name, uint64_t least, uint64_t most,
                                       uint64_t *seconds);
 

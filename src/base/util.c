@@ -77,13 +77,3 @@ bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *
     const char *rest = parse_digits(text, value);
     return rest && !*rest && *value >= least && *value <= most;
 }
-
-sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
-                                     uint64_t *value)
-{
-    const char *text = getenv(name);
-    if (!text || !*text || sf_parse_number(text, least, most, value))
-        return SF_OK;
-    return sf_fail(SF_INVALID, "%s is \"%.100s\". Give a whole number from %" PRIu64 " to %" PRIu64,
-                   name, text, least, most);
-}

@@ -68,8 +68,4 @@ bool sf_is_plain_name(const char *text);
 /* Digits alone, from `least` to `most`. */
 bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value);
 
-/* Leaves `value` as it is if the variable is unset or empty. */
-sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
-                                     uint64_t *value);
-
 #endif

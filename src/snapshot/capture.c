@@ -216,7 +216,7 @@ double sf_capture_protect(struct sf_capture *capture, enum sf_protection protect
     struct sf_flow *flow = &capture->flow;
     sf_lock(&flow->monitor);
     while (flow->host_copied < flow->host_blocks)
-        sf_flow_hold_training(flow, 1);
+        sf_flow_hold_training(flow, flow->host_taken == flow->host_blocks, 1);
     sf_unlock(&flow->monitor);
     return lost_seconds;
 }

@@ -118,7 +118,7 @@ double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void
             if (exposed(lane, end))
                 move_to_spare(lane, SF_AT_FENCE, end, stream);
         } else {
-            sf_flow_hold_training(flow, POLL_SECONDS);
+            sf_flow_hold_training(flow, lane->taken >= end, POLL_SECONDS);
         }
     }
     sf_unlock(&flow->monitor);

@@ -62,9 +62,9 @@ static inline void sf_flow_start_block(struct sf_flow *flow, struct sf_block *bl
 }
 
 /* The training thread's wait. It counts as a stall if it is for want of a slot. */
-static inline void sf_flow_hold_training(struct sf_flow *flow, double seconds)
+static inline void sf_flow_hold_training(struct sf_flow *flow, bool all_started, double seconds)
 {
-    bool starved = !flow->staging.free;
+    bool starved = !all_started && !flow->staging.free;
     double start = sf_now_seconds();
     sf_await_until(&flow->monitor, start + seconds);
     if (starved)

@@ -158,7 +158,33 @@ TEST(reading_beside_a_job_that_prunes_always_gets_a_whole_snapshot)
     model_free(&model);
 }
 
-MAIN(ENTRY(a_state_that_differs_is_refused_before_anything_is_overwritten),
+static double stalled_by_later_saves(uint64_t staging_bytes)
+{
+    struct model model;
+    struct sf_options options = SF_OPTIONS_DEFAULT;
+    struct sf_stats first = {.size = sizeof first}, last = first;
+    sf_checkpointer *checkpointer;
+    model_init(&model, 7 * SF_MIB);
+    options.staging_bytes = staging_bytes;
+    clear_location();
+    OK(sf_open(location, &options, &checkpointer));
+    for (int64_t step = 1; step <= 6; step++) {
+        OK(save_step(checkpointer, &model, step, NULL));
+        sf_get_stats(checkpointer, step == 1 ? &first : &last);
+    }
+    OK(sf_close(checkpointer));
+    model_free(&model);
+    return last.stalled_seconds - first.stalled_seconds;
+}
+
+TEST(only_waiting_for_staging_memory_is_a_stall_and_copying_into_it_is_none)
+{
+    REQUIRE(stalled_by_later_saves(SF_AUTO) == 0);
+    REQUIRE(stalled_by_later_saves(2 * SF_MIB) > 0);
+}
+
+MAIN(ENTRY(only_waiting_for_staging_memory_is_a_stall_and_copying_into_it_is_none),
+     ENTRY(a_state_that_differs_is_refused_before_anything_is_overwritten),
      ENTRY(what_a_failed_restore_left_is_never_saved),
      ENTRY(random_overlapping_views_are_stored_once_and_come_back),
      ENTRY(wrong_arguments_are_refused_and_the_checkpointer_lives_on),

@@ -58,14 +58,24 @@ static void free_connection(struct sf_connection *connection)
     free(connection);
 }
 
+/* Needs the monitor. */
+static void weed_strangers(struct sf_server *server)
+{
+    for (struct sf_connection **link = &server->strangers, *at; (at = *link);) {
+        if (at->session || at->finished)
+            *link = at->next_stranger;
+        else
+            link = &at->next_stranger;
+    }
+}
+
 /* Needs the monitor. When there are too many strangers, the oldest makes way. */
 static bool make_room(struct sf_server *server)
 {
     struct sf_connection *oldest = NULL;
     size_t count = 0;
-    for (struct sf_connection *at = server->connections; at; at = at->next) {
-        if (at->session || at->finished)
-            continue;
+    weed_strangers(server);
+    for (struct sf_connection *at = server->strangers; at; at = at->next_stranger) {
         count++;
         oldest = at->broken ? oldest : at;
     }
@@ -106,7 +116,8 @@ static bool admit(struct sf_server *server, int listener)
         sf_thread_start_small(&connection->thread, "sf-serve", run_connection, connection);
     if (status == SF_OK) {
         connection->next = server->connections;
-        server->connections = connection;
+        connection->next_stranger = server->strangers;
+        server->connections = server->strangers = connection;
     }
     sf_unlock(&server->monitor);
     if (status != SF_OK) {
@@ -137,6 +148,7 @@ static bool make_rounds(struct sf_server *server)
     struct sf_connection *finished = NULL;
     double now = sf_now_seconds();
     sf_lock(&server->monitor);
+    weed_strangers(server);
     for (struct sf_connection **link = &server->connections, *at; (at = *link);) {
         if (at->finished) {
             *link = at->next;

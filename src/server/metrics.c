@@ -50,12 +50,11 @@ static void write_gauges(struct sf_server *server, FILE *out)
     gauge(out, "slots_in_use", "Slots that a transfer holds.", taken);
     gauge(out, "slots_awaited", "Transfers that wait for a slot.", waiting);
 
-    size_t connections = 0, sessions = 0;
+    size_t connections = 0;
     sf_lock(&server->monitor);
     for (const struct sf_connection *at = server->connections; at; at = at->next)
         connections += !at->finished && !at->for_http;
-    for (const struct sf_session *at = server->sessions; at; at = at->next)
-        sessions++;
+    size_t sessions = server->session_count;
     sf_unlock(&server->monitor);
     gauge(out, "connections", "Control and data connections.", connections);
     gauge(out, "sessions", "Clients.", sessions);

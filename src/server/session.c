@@ -1,5 +1,6 @@
 #include "server/state.h"
 
+#include <search.h>
 #include <string.h>
 
 #define MIN_BEAT_SECONDS 0.1
@@ -11,20 +12,36 @@ static size_t descriptors_of_session(const struct sf_server *server)
     return 1 + server->options.drive_count;
 }
 
-static struct sf_session *find_session(const struct sf_server *server, const struct sf_token *id)
+/* Its timing may give an id away, which is of no use without the session's key or a token. */
+static int id_order(const void *a, const void *b)
 {
-    struct sf_session *session = server->sessions;
-    while (session && !sf_secrets_equal(session->id.bytes, id->bytes, sizeof *id))
-        session = session->next;
-    return session;
+    return memcmp(a, b, sizeof(struct sf_token));
 }
 
-static void break_connections(const struct sf_server *server, struct sf_session *session)
+static struct sf_session *find_session(const struct sf_server *server, const struct sf_token *id)
+{
+    struct sf_session **found = tfind(id, &server->sessions, id_order);
+    return found ? *found : NULL;
+}
+
+static bool add_session(struct sf_server *server, struct sf_session *session)
+{
+    struct sf_session **added = tsearch(session, &server->sessions, id_order);
+    return added && *added == session;
+}
+
+static void seat(struct sf_connection *connection, struct sf_session *session)
+{
+    connection->session = session;
+    LIST_INSERT_HEAD(&session->connections, connection, in_session);
+}
+
+static void break_connections(struct sf_session *session)
 {
     session->ending = true;
-    for (struct sf_connection *at = server->connections; at; at = at->next)
-        if (at->session == session)
-            sf_connection_break(at);
+    for (struct sf_connection *at = LIST_FIRST(&session->connections); at;
+         at = LIST_NEXT(at, in_session))
+        sf_connection_break(at);
 }
 
 /* Or what the client asked before the break could happen after what it asks now. */
@@ -35,7 +52,7 @@ static sf_status end_replaced(struct sf_connection *connection, const struct sf_
     sf_lock(&server->monitor);
     for (struct sf_session *old;
          !connection->broken && (old = find_session(server, id)) && old->pass == pass;) {
-        break_connections(server, old);
+        break_connections(old);
         sf_await_until(&server->monitor, sf_now_seconds() + 1);
     }
     sf_unlock(&server->monitor);
@@ -86,12 +103,16 @@ static sf_status enrol(struct sf_connection *connection, const struct sf_pass *p
     sf_lock(&server->monitor);
     if (status == SF_OK)
         status = sf_descriptors_take(server, pass->tenant, descriptors_of_session(server), true);
+    if (status == SF_OK && !add_session(server, session)) {
+        sf_descriptors_give(server, pass->tenant, descriptors_of_session(server));
+        status = sf_fail_memory();
+    }
     if (status == SF_OK) {
         session->pass = pass;
         session->beat_seconds = connection->beat_seconds;
         session->active_at = sf_now_seconds();
-        session->next = server->sessions;
-        server->sessions = connection->session = session;
+        server->session_count++;
+        seat(connection, session);
     } else {
         free(session);
     }
@@ -152,7 +173,7 @@ void sf_session_end(struct sf_connection *connection)
     struct sf_server *server = connection->server;
     struct sf_session *session = connection->session;
     sf_lock(&server->monitor);
-    break_connections(server, session);
+    break_connections(session);
     while (session->stream_count > 0)
         sf_await(&server->monitor);
     sf_unlock(&server->monitor);
@@ -164,10 +185,8 @@ void sf_session_end(struct sf_connection *connection)
     sf_volume_close(session->volume);
 
     sf_lock(&server->monitor);
-    struct sf_session **link = &server->sessions;
-    while (*link != session)
-        link = &(*link)->next;
-    *link = session->next;
+    tdelete(session, &server->sessions, id_order);
+    server->session_count--;
     sf_writers_leave(&server->writers, session->writer);
     sf_descriptors_give(server, session->pass->tenant, descriptors_of_session(server));
     connection->session = NULL;
@@ -219,7 +238,7 @@ sf_status sf_session_join(struct sf_connection *connection, const struct sf_pass
             : sf_descriptors_take(server, session->pass->tenant, 1, session->stream_count == 0);
     if (status == SF_OK) {
         session->stream_count++;
-        connection->session = session;
+        seat(connection, session);
         connection->beat_seconds = session->beat_seconds;
     }
     sf_unlock(&server->monitor);
@@ -233,6 +252,7 @@ void sf_session_leave(struct sf_connection *connection)
     sf_descriptors_give(server, connection->session->pass->tenant, 1);
     if (--connection->session->stream_count == 0)
         sf_notify(&server->monitor);
+    LIST_REMOVE(connection, in_session);
     connection->session = NULL;
     sf_unlock(&server->monitor);
 }

@@ -27,6 +27,7 @@
 #include "volume/volume.h"
 
 #include <stdio.h>
+#include <sys/queue.h>
 
 enum { SF_MAX_HANDLES = 4096 };
 
@@ -41,7 +42,7 @@ struct sf_handle {
 
 /* Under the server's monitor. */
 struct sf_session {
-    struct sf_token id;
+    struct sf_token id; /* first, so that sessions sort as ids do */
     const struct sf_pass *pass;
     struct sf_volume *volume;
     struct sf_writer *writer;                   /* its run */
@@ -54,7 +55,7 @@ struct sf_session {
     bool saving; /* between a snapshot's first data and its commit */
     bool ending;
     double active_at;
-    struct sf_session *next;
+    LIST_HEAD(, sf_connection) connections;
 };
 
 struct sf_connection {
@@ -76,7 +77,8 @@ struct sf_connection {
     bool in_request, finished, awaiting_pair;
     struct sf_token pair_token;
     struct sf_queue_pair *offered;
-    struct sf_connection *next;
+    LIST_ENTRY(sf_connection) in_session;
+    struct sf_connection *next, *next_stranger;
 };
 
 struct sf_rdma_listener {
@@ -105,8 +107,9 @@ struct sf_server {
     atomic_bool draining, stopping;
 
     struct sf_monitor monitor;
-    struct sf_connection *connections; /* newest first */
-    struct sf_session *sessions;
+    struct sf_connection *connections, *strangers; /* newest first; the doorman weeds both */
+    void *sessions;                                /* a tree of tsearch() */
+    size_t session_count;
     struct sf_writers writers;
     size_t descriptors; /* held for tenants */
     double complained_at;

@@ -81,7 +81,8 @@ TEST(a_server_counts_the_other_runs_of_all_tenants_until_they_seal_or_close)
     segments[3] = start_writing("", "one");
     EVENTUALLY(counts(asker, 2, segments, 4));
     sf_lock(&server->monitor);
-    uint32_t later = sf_writers_besides(&server->writers, server->sessions->writer, 1e18);
+    uint32_t later =
+        sf_writers_besides(&server->writers, server->connections->session->writer, 1e18);
     sf_unlock(&server->monitor);
     assert_int_equal(later, 0);
     EVENTUALLY(counts(asker, 2, segments, 4));

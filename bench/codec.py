@@ -16,7 +16,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-ROOT = Path(__file__).parent.parent
+from .drivers import ROOT, build_driver
+
 GPT2 = "openai-community/gpt2"
 OTHERS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": torch.bfloat16,
@@ -37,13 +38,6 @@ class Timing:
     ratio: float
     pack: list[float]  # bytes a second
     unpack: list[float]
-
-
-def _build_driver(directory: Path) -> Path:
-    build = directory / "codec"
-    for arguments in (("-S", ROOT, "-B", build), ("--build", build, "-j2", "-t", "codec_driver")):
-        subprocess.run(["cmake", *arguments], check=True, stdout=subprocess.DEVNULL)
-    return build / "codec_driver"
 
 
 def _datasets() -> Iterator[tuple[str, list[torch.Tensor]]]:
@@ -128,7 +122,7 @@ def measure_codec(directory: Path, rounds: int) -> Iterator[Timing]:
     except OSError as error:
         print(f"The part `codec` is left out: it cannot get {name}: {error}", file=sys.stderr)
         return
-    driver, path = _build_driver(directory), directory / "tensors"
+    driver, path = build_driver("codec_driver", directory), directory / "tensors"
     with_zipnn = importlib.util.find_spec("zipnn") is not None
     if not with_zipnn:
         print("ZipNN is left out: it is not installed. Run: pip install zipnn", file=sys.stderr)

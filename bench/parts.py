@@ -65,8 +65,8 @@ def _schedule(options: Options) -> Any:
 PARTS = {
     "torch.save": _saver(TORCH_SAVE),  # first, since it sets the interval
     "stillframe": _saver("own.Stillframe", beside_disk=True),
-    "compressed": _saver("own.Compressed"),
-    "server": _saver("own.ThroughServer"),
+    "compressed": _saver("own.Compressed", beside_disk=True),
+    "server": _saver("own.ThroughServer", beside_disk=True),
     "safetensors": _saver("blocking.Safetensors"),
     "dcp": _saver("dcp.Defaults"),
     "dcp-best": _saver(DCP_BEST),
@@ -87,6 +87,7 @@ PARTS = {
         tables.print_clients,
     ),
     "drives": Part(_plain("drives", 5), tables.print_drives, needs_root=True),
+    "scale": Part(_plain("scale", 3), lambda found: _load("scale").print_scale(found)),
     "codec": Part(_plain("codec", 5), tables.print_codec),
     "lora": Part(lambda o: _load("lora").measure_lora(o.directory), tables.print_lora),
     "schedule": Part(_schedule, tables.print_phases, needs_root=True),

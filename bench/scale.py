@@ -9,11 +9,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
+import stillframe
+
+from .drivers import build_driver
 from .progress import note
 from .server import Server
 from .tables import cell
 
-ROOT = Path(__file__).parent.parent
+# Not through Python, whose start would be most of the time.
+PROGRAM = Path(stillframe.__file__).with_name("stillframe")
 SERVERS, POOL = 4, "128M"
 SECONDS = ("save", "prune", "open", "choose", "restore", "ls")
 Samples = dict[str, list[float]]
@@ -35,18 +39,10 @@ OF_ONE = {
 }
 
 
-def _build(directory: Path) -> Path:
-    build = directory / "build"
-    targets = "-t", "scale_driver", "cli"
-    for arguments in (("-S", ROOT, "-B", build), ("--build", build, "-j2", *targets)):
-        subprocess.run(["cmake", *arguments], check=True, stdout=subprocess.DEVNULL)
-    return build
-
-
-def _run(build: Path, location: str, job: Job, samples: Samples) -> None:
+def _run(driver: Path, location: str, job: Job, samples: Samples) -> None:
     environment = os.environ | {"STILLFRAME_TRANSPORT": "tcp"}
-    driver = [build / "scale_driver", location, *map(str, job)]
-    result = subprocess.run(driver, env=environment, capture_output=True, text=True)
+    command = [driver, location, *map(str, job)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{job} failed: {result.stderr[-2000:]}")
     found = defaultdict(list)
@@ -56,30 +52,30 @@ def _run(build: Path, location: str, job: Job, samples: Samples) -> None:
     for what, values in found.items():
         samples[what] += values[job.keep - job.snapshots :]
     start = time.perf_counter()
-    listing = subprocess.check_output([build / "stillframe", "ls", location], env=environment)
+    listing = subprocess.check_output([PROGRAM, "ls", location], env=environment)
     samples["ls"].append(time.perf_counter() - start)
     if listing.count(b" ok") != job.keep:
         raise RuntimeError(f"{job} left other snapshots than it should: {listing.decode()}")
 
 
-def _run_on_servers(build: Path, directory: Path, job: Job, samples: Samples) -> None:
+def _run_on_servers(driver: Path, directory: Path, job: Job, samples: Samples) -> None:
     with ExitStack() as stack:
         servers = [
             stack.enter_context(closing(Server(directory / str(number), "--pool", POOL)))
             for number in range(SERVERS)
         ]
-        _run(build, f"sf://{','.join(server.address for server in servers)}/run", job, samples)
+        _run(driver, f"sf://{','.join(server.address for server in servers)}/run", job, samples)
         samples["server_memory"].append(max(server.peak_bytes() for server in servers))
 
 
 def measure_scale(directory: Path, rounds: int) -> dict[str, Samples]:
-    build, store = _build(directory), directory / "store"
+    driver, store = build_driver("scale_driver", directory), directory / "store"
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
     for name, job in [*OF_RANKS.items(), *OF_ONE.items()] * rounds:
         if job.ranks > 1:
-            _run_on_servers(build, store, job, results[name])
+            _run_on_servers(driver, store, job, results[name])
         else:
-            _run(build, str(store), job, results[name])
+            _run(driver, str(store), job, results[name])
         shutil.rmtree(store)
         note(f"measured {name}")
     return results

@@ -43,8 +43,8 @@ def _print_rows(columns: tuple[tuple[str, str, float, int], ...], rows: list[Row
 
 def print_savers(*savers: dict[str, Any]) -> None:
     rows = [found["warm"] for found in savers]
-    ours = next((found for found in savers if "disk" in found), None)
-    _print_rows(COSTS, rows + ([ours["first"], ours["disk"]] if ours else []))
+    own = [found for found in savers if "disk" in found]
+    _print_rows(COSTS, rows + [ours[key] for ours in own for key in ("first", "disk")])
     _print_rows(RESOURCES, rows)
     _print_table(
         ["Time spent training, %", "Interval, steps", "A step, ms"],
@@ -58,12 +58,12 @@ def print_savers(*savers: dict[str, Any]) -> None:
             for row in rows
         ],
     )
-    if ours and ours["disk"]["restore"]:
+    for ours in (ours for ours in own if ours["disk"]["restore"]):
         write, read = (
             median(ours["warm"][key]) / median(ours["disk"][key]) for key in ("durable", "restore")
         )
         print(
-            f"\nstillframe is durable in {write:.2f} x the disk's time, and restored in "
+            f"\n{ours['warm']['name']}: durable in {write:.2f} x the disk's time, and restored in "
             f"{read:.2f} x. Its spare peaked at {ours['stats']['spare_peak_bytes'] / 1e6:,.0f} MB. "
             f"I/O: {ours['stats']['io']}."
         )

@@ -46,7 +46,8 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
     if workload.gpu and len(loop.plain_bytes) == 1:
         note("GPU memory is left out: libnvidia-ml.so.1 is missing, or does not answer")
     saver = loop.saver = kind(workload, options.directory / "snapshot")
-    warm, first, raw = Row(kind.name), Row(f"{kind.name}, first"), Row("the disk alone")
+    warm, first = Row(kind.name), Row(f"{kind.name}, first")
+    raw = Row(f"the disk alone, beside {kind.name}")
     found: dict[str, Any] = {"warm": warm, "first": first}
     # A slow first save would make the interval too long.
     for _ in range(1 if interval == 0 else kind.warm_up_saves):

@@ -31,6 +31,12 @@ static bool outlasts(const struct sf_ancestor *ancestor, const struct sf_terms *
             (terms->keep_every > 0 && (uint64_t)ancestor->id.step % terms->keep_every == 0));
 }
 
+static bool starts_afresh(const struct sf_heritage *heritage, const struct sf_claim *claim)
+{
+    return claim->drops_older && heritage->ancestors[SF_OLDER].id.attempt > 0 &&
+           heritage->has_elders;
+}
+
 static bool may_share(const struct sf_heritage *heritage, const struct sf_heirloom *heirloom,
                       enum sf_age age)
 {
@@ -91,10 +97,13 @@ sf_status sf_heritage_offer(const struct sf_heritage *heritage, struct sf_plan *
     bool replaces = !outlasts(&heritage->ancestors[SF_NEWEST], terms);
     enum sf_age age = replaces ? SF_NEWEST : SF_OLDER;
     double proven_at = heritage->ancestors[age].proven_at;
-    *claim = (struct sf_claim){
-        .age = age,
-        .drops_older = replaces && !outlasts(&heritage->ancestors[SF_OLDER], terms),
-        .needs_proof = proven_at == 0 || sf_now_seconds() - proven_at > TRUST_SECONDS};
+    const struct sf_ancestor *older = &heritage->ancestors[SF_OLDER];
+    bool older_stays = older->id.attempt > 0 && outlasts(older, terms);
+    *claim = (struct sf_claim){.age = age,
+                               .drops_older = replaces && !older_stays,
+                               .leaves_elder = !replaces && older_stays,
+                               .needs_proof =
+                                   proven_at == 0 || sf_now_seconds() - proven_at > TRUST_SECONDS};
     /* The GPU idles meanwhile, and in most runs all that matters changes at every step. */
     if (!heritage->heirlooms || !(heritage->any_to_share || (same_step && replaces)))
         return SF_OK;
@@ -104,7 +113,8 @@ sf_status sf_heritage_offer(const struct sf_heritage *heritage, struct sf_plan *
         status = sf_pair_chunks(&keys, &heritage->keys, &claim->heirlooms);
     free(keys.all);
     SF_TRY(status);
-    mark_sources(heritage, plan, claim, same_step && replaces, terms->most_segments);
+    mark_sources(heritage, plan, claim, same_step && replaces,
+                 starts_afresh(heritage, claim) ? 0 : terms->most_segments);
     return SF_OK;
 }
 
@@ -164,7 +174,9 @@ static void fill_heirlooms(const struct sf_heritage *heritage, const struct sf_m
             if (segment == SF_NO_SEGMENT)
                 continue;
             uint64_t size = sf_min(SF_CHUNK_BYTES, manifest->buffer_bytes[i] - at);
-            bytes_by_cause[cause_of(next, heirloom, earlier, age)] += size;
+            enum sf_cause cause = cause_of(next, heirloom, earlier, age);
+            bool for_safety = cause == SF_REWRITTEN && starts_afresh(heritage, claim);
+            bytes_by_cause[for_safety ? SF_SECOND_COPY : cause] += size;
             /* That a step is like itself says nothing of the next. */
             if (same_step && age == SF_NEWEST && heirloom->settled)
                 heirloom->settled = earlier->settled;
@@ -172,6 +184,7 @@ static void fill_heirlooms(const struct sf_heritage *heritage, const struct sf_m
             all_bytes += size;
         }
     }
+    next->has_elders = heritage->has_elders || claim->leaves_elder;
     next->any_to_share = settled_bytes > all_bytes / SF_WORTH_SHARING;
 }
 

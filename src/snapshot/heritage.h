@@ -2,7 +2,8 @@
  * What a rank's next snapshot may share with earlier ones.
  *
  * A snapshot points into the one before the last, so that the two newest share nothing and one
- * rotten chunk cannot take both. Only if it will replace the last does it point into that.
+ * rotten chunk cannot take both. Only if it will replace the last does it point into that. If it
+ * will replace both, and a third may stay, it points into none.
  */
 #ifndef SF_SNAPSHOT_HERITAGE_H
 #define SF_SNAPSHOT_HERITAGE_H
@@ -47,6 +48,7 @@ struct sf_heirloom {
 struct sf_heritage {
     struct sf_ancestor ancestors[SF_AGES];
     bool any_to_share;
+    bool has_elders; /* a snapshot before those may remain, and share with either */
     struct sf_buffer_keys keys;
     struct sf_heirloom *heirlooms;
 };
@@ -55,6 +57,7 @@ struct sf_heritage {
 struct sf_claim {
     enum sf_age age;
     bool drops_older;    /* it replaces the newest, and retention will remove the older one too */
+    bool leaves_elder;   /* the older one stays in the store, and is no ancestor any more */
     bool needs_proof;    /* the segments are read back before they are trusted */
     uint32_t *heirlooms; /* by chunk, or NULL if none is offered */
 };

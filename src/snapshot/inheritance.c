@@ -56,6 +56,7 @@ static sf_status inherit(struct sf_heritage *heritage, const struct sf_catalog *
     }
     while (count-- > 0)
         SF_TRY(adopt(heritage, catalog->volume, found[count], rank));
+    heritage->has_elders = catalog->snapshot_count > SF_AGES;
     return SF_OK;
 }
 

@@ -308,7 +308,9 @@ TEST(however_tags_move_and_steps_are_saved_again_no_one_copy_holds_all)
         job.options.keep_every = seed / 3 % 3 * 2;
         resume();
         for (int event = 0; event < 30; event++) {
-            const char *tag = below(3) == 0 ? "best" : NULL;
+            const char *tag = below(3) > 0 ? NULL : seed % 2 && below(3) == 0 ? "other" : "best";
+            if (event % 11 == 10)
+                resume();
             if (job.step > 0 && below(3) == 0) {
                 OK(settle(sf_save(job.checkpointer, job.step, &job.state, tag)));
             } else {
@@ -317,6 +319,24 @@ TEST(however_tags_move_and_steps_are_saved_again_no_one_copy_holds_all)
             }
             REQUIRE(!all_hang_on_one_segment());
         }
+        end();
+    }
+}
+
+TEST(a_tag_that_ends_both_newest_snapshots_costs_a_copy_only_if_a_third_stays)
+{
+    for (uint64_t keep_every = 0; keep_every <= 4; keep_every += 4) {
+        begin(16, 1, mostly_frozen);
+        job.options.keep_every = keep_every;
+        resume();
+        train(4);
+        OK(snapshot(true, "best"));
+        train(1);
+        OK(snapshot(true, "best"));
+        assert_string_equal(listing(), keep_every ? "4 7:best" : "7:best");
+        assert_int_equal(newest_info().second_copy_bytes >= FROZEN_BYTES, keep_every > 0);
+        REQUIRE(!all_hang_on_one_segment());
+        OK(load_step(7));
         end();
     }
 }
@@ -542,6 +562,7 @@ MAIN(ENTRY(past_the_second_snapshot_only_changes_leave_the_gpu_or_are_stored),
      ENTRY(a_job_that_resumes_or_appends_goes_on_sharing),
      ENTRY(saving_a_step_again_stores_nothing_and_keeps_the_two_copies_apart),
      ENTRY(however_tags_move_and_steps_are_saved_again_no_one_copy_holds_all),
+     ENTRY(a_tag_that_ends_both_newest_snapshots_costs_a_copy_only_if_a_third_stays),
      ENTRY(what_settles_in_a_mostly_dead_segment_moves_to_one_of_its_own),
      ENTRY(more_is_unpacked_for_a_gpu_than_its_room_holds_at_once),
      ENTRY(a_state_that_all_but_changes_holds_on_to_no_old_segment),

@@ -5,6 +5,12 @@
 #include <stdio.h>
 #include <string.h>
 
+void *sf_duplicate(const void *items, size_t count, size_t item_size)
+{
+    void *copy = sf_allocate(count, item_size);
+    return copy && count > 0 ? memcpy(copy, items, count * item_size) : copy;
+}
+
 void sf_sort(void *items, size_t count, size_t size, int (*order)(const void *, const void *))
 {
     if (count > 0)

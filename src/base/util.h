@@ -39,6 +39,9 @@ static inline void *sf_allocate(size_t count, size_t item_size)
     return calloc(count ? count : 1, item_size);
 }
 
+/* A malloc'd copy of an array, which may be empty and NULL. NULL means failure. */
+void *sf_duplicate(const void *items, size_t count, size_t item_size);
+
 /* qsort() and bsearch(), made safe for an array that is empty and NULL. */
 void sf_sort(void *items, size_t count, size_t size, int (*order)(const void *, const void *));
 void *sf_find(const void *key, const void *items, size_t count, size_t size,

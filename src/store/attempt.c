@@ -15,10 +15,9 @@ sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit
     *origin = (struct sf_origin){0};
     if (!commit)
         return SF_OK;
-    origin->gaps = sf_allocate(commit->gap_count, sizeof *origin->gaps);
+    origin->gaps = sf_duplicate(commit->gaps, commit->gap_count, sizeof *origin->gaps);
     if (!origin->gaps)
         return sf_fail_memory();
-    memcpy(origin->gaps, commit->gaps, commit->gap_count * sizeof *origin->gaps);
     origin->gap_count = commit->gap_count;
     origin->id = commit->id;
     origin->resumed = true;

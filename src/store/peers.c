@@ -3,8 +3,6 @@
 #include "store/pairing.h"
 #include "volume/record.h"
 
-#include <string.h>
-
 /* The segments of the result, and each chunk's number among them. */
 struct resolution {
     struct sf_manifest *manifest;
@@ -82,10 +80,10 @@ static sf_status resolve(struct resolution *self, struct sf_volume *volume, size
 {
     struct sf_manifest *manifest = self->manifest;
     SF_TRY(sf_buffer_keys_of(manifest, &self->keys));
-    if (!(self->chunk_segments = sf_allocate(manifest->chunk_count, sizeof(uint32_t))))
+    self->chunk_segments =
+        sf_duplicate(manifest->chunk_segments, manifest->chunk_count, sizeof(uint32_t));
+    if (!self->chunk_segments)
         return sf_fail_memory();
-    for (size_t i = 0; i < manifest->chunk_count; i++)
-        self->chunk_segments[i] = manifest->chunk_segments[i];
     uint32_t number;
     for (size_t i = 0; i < manifest->segment_count; i++)
         SF_TRY(i < data_count ? add_segment(self, &manifest->segments[i], &number)
@@ -117,10 +115,10 @@ static sf_status follow_links(struct sf_volume *volume, struct sf_manifest *mani
 /* A reader opens each, and bounds what it allocates by the sum of their sizes. */
 static sf_status check_named_once(const struct sf_manifest *manifest)
 {
-    struct sf_name *names = sf_allocate(manifest->segment_count, sizeof *names);
+    struct sf_name *names =
+        sf_duplicate(manifest->segments, manifest->segment_count, sizeof *names);
     if (!names)
         return sf_fail_memory();
-    memcpy(names, manifest->segments, manifest->segment_count * sizeof *names);
     sf_sort(names, manifest->segment_count, sizeof *names, sf_name_order);
     sf_status status = SF_OK;
     for (size_t i = 1; status == SF_OK && i < manifest->segment_count; i++)

@@ -158,4 +158,11 @@ void make_seeds(void)
     add_seed(&seed);
     OK(sf_manifest_encode(&(struct sf_manifest){.values = ""}, &seed));
     add_seed(&seed);
+    /* A link that no chunk uses, which leaves no segment at all. */
+    struct sf_name link = name_of(SF_KIND_MANIFEST, 1);
+    OK(sf_manifest_encode(
+        &(struct sf_manifest){.segments = &link, .segment_count = 1, .values = ""}, &seed));
+    end_part(&seed);
+    put_manifest(1, &seed);
+    add_seed(&seed);
 }

@@ -122,10 +122,9 @@ sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_recor
                        *record->name ? record->name : record->folder, drive->header.slot_count);
     record->slot = drive->free_slots.all->start;
     size_t count = drive->free_extents.count;
-    struct sf_range *holes = sf_allocate(count, sizeof *holes);
+    struct sf_range *holes = sf_duplicate(drive->free_extents.all, count, sizeof *holes);
     if (!holes)
         return sf_fail_memory();
-    memcpy(holes, drive->free_extents.all, count * sizeof *holes);
     bool found =
         (label || record->size <= free_bytes) &&
         choose_runs(holes, count, sf_divide_up(record->size, drive->header.extent_bytes), record);

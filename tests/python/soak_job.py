@@ -35,10 +35,21 @@ def acknowledged(log):
         return [tuple(map(int, line.split())) for line in lines if line.endswith("\n")]
 
 
+def resume(url, state, compress):
+    """A job that starts while its server is down fails at once, to be started again."""
+    while True:
+        try:
+            ckpt = stillframe.Checkpointer(url, state, every=1, keep=2, compress=compress)
+            return ckpt, ckpt.restore()
+        except stillframe.UnreachableError as error:
+            print(error, file=sys.stderr)
+            time.sleep(0.1)
+
+
 def train(url, log, compress):
     state = state_at(0)
-    with stillframe.Checkpointer(url, state, every=1, keep=2, compress=compress) as ckpt:
-        step = ckpt.restore()
+    ckpt, step = resume(url, state, compress)
+    with ckpt:
         assert is_at(state, step) and step >= max(acknowledged(log), default=[0])[0]
         while True:
             step += 1

@@ -45,6 +45,17 @@ def test_no_server_is_an_error_and_never_a_fresh_start(serve, monkeypatch):
         stillframe.load(server.url())
 
 
+def test_a_server_that_hangs_up_at_the_start_gets_four_tries(serve, valve_to, caplog):
+    valve = valve_to(serve())
+    valve.hang_ups = 2
+    stillframe.save({"x": 1}, valve.url)
+    assert caplog.text.count("Trying again") == 1
+    valve.hang_ups = 10
+    with pytest.raises(stillframe.UnreachableError, match="Check the address"):
+        stillframe.load(valve.url)
+    assert valve.hang_ups == 6
+
+
 def test_kills_at_seeded_moments_cost_no_snapshot(serve, monkeypatch):
     monkeypatch.setenv("STILLFRAME_STREAMS", "2")
     server, rng, weights = serve(), random.Random(0), torch.zeros(8 * MIB)

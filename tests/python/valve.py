@@ -13,7 +13,7 @@ class Valve:
         self.target, self.passing = (host, int(port)), passing
         self.from_server = from_server
         self.opened, self.holding = threading.Event(), threading.Event()
-        self.clients = set()
+        self.clients, self.hang_ups = set(), 0  # the second is how many are yet to be turned away
         self.listener = socket.create_server((host, 0))
         self.url = f"sf://{host}:{self.listener.getsockname()[1]}/run"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -36,6 +36,10 @@ class Valve:
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self.listener.accept()
+                if self.hang_ups > 0:
+                    self.hang_ups -= 1
+                    client.close()
+                    continue
                 threading.Thread(target=self._relay, args=[client], daemon=True).start()
 
     def _relay(self, client):

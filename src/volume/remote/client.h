@@ -78,10 +78,11 @@ struct sf_remote {
     struct sf_region bounce;      /* registered, for memory that is not; a part for each stream */
     struct sf_lookout lookout;
 
-    pthread_mutex_t turn; /* taken before the monitor; guards the next three */
+    pthread_mutex_t turn; /* taken before the monitor; guards the next four */
     struct sf_channel control;
     struct sf_error connect_failure;
     double connect_failed_at;
+    bool dialled; /* something listened, at the latest try */
 
     struct sf_monitor monitor;
     struct sf_welcome welcome;

@@ -1,8 +1,12 @@
 /* A stream takes its next piece when it is done with the last, so a slow path gets fewer. */
+#include "base/log.h"
 #include "volume/remote/client.h"
 
 #include <stdio.h>
 #include <string.h>
+
+#define FIRST_PAUSE_SECONDS 0.05
+enum { FIRST_TRIES = 4 };
 
 struct sf_remote_job {
     struct sf_io *io;
@@ -230,11 +234,30 @@ void sf_queue_submit(struct sf_segment *segment, struct sf_io *io)
     sf_unlock(&remote->monitor);
 }
 
+/*
+ * A refusal or silence fails at once, since the address may be wrong. But a crowded server hangs up
+ * on some, and one rank in thousands must not end the job for that.
+ */
+static sf_status connect_first(struct sf_remote *remote)
+{
+    for (int tries = 1;; tries++) {
+        uint64_t unused;
+        double started_at = sf_now_seconds();
+        sf_status status = sf_stream_ready(&remote->streams[0], NULL, &unused);
+        if (status != SF_UNREACHABLE || !remote->dialled || tries == FIRST_TRIES ||
+            sf_now_seconds() - started_at >= remote->settings.silence_seconds)
+            return status;
+        if (tries == 1)
+            sf_warn("cannot reach %s yet: %s. Trying again", remote->base.location,
+                    sf_error_message());
+        sf_sleep(FIRST_PAUSE_SECONDS * tries * (1 + sf_random_share()));
+    }
+}
+
 sf_status sf_queue_start(struct sf_remote *remote)
 {
-    uint64_t unused;
     remote->streams[0].remote = remote;
-    SF_TRY(sf_stream_ready(&remote->streams[0], NULL, &unused));
+    SF_TRY(connect_first(remote));
     sf_lock(&remote->monitor);
     sf_status status = add_stream(remote);
     sf_unlock(&remote->monitor);

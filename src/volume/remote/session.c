@@ -88,8 +88,10 @@ static sf_status greet(struct sf_remote *remote)
 {
     const struct sf_remote_settings *settings = &remote->settings;
     struct sf_welcome welcome = {.generation = remote->welcome.generation + 1};
-    SF_TRY(dial(remote, &welcome.address));
-    sf_status status = sf_tls_connect(&remote->control, &settings->key);
+    sf_status status = dial(remote, &welcome.address);
+    remote->dialled = status == SF_OK;
+    SF_TRY(status);
+    status = sf_tls_connect(&remote->control, &settings->key);
     SF_TRY(status == SF_DENIED ? explain_refusal(&settings->key) : status);
 
     /* Never after a break: a server whose drive is not mounted must not look like a new run. */

@@ -94,7 +94,7 @@ def _plot(steps: list[Step], path: Path) -> None:
     taken = [step.at for step in steps if step.taken]
     axes.plot(taken, [0] * len(taken), "^", clip_on=False, label="snapshot")
     axes.set(xlabel="seconds of training", ylabel="seconds", ylim=0)
-    axes.legend(loc="upper right")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100, metadata={"Software": None})
 
 

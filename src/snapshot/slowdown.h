@@ -6,12 +6,17 @@
 
 enum { SF_SLOWDOWNS_KEPT = 3 };
 
+struct sf_steps {
+    double steps, excess_seconds;
+};
+
 /* Start zeroed. */
 struct sf_slowdown {
     double mean, variance; /* of the recent steps with nothing under way */
     uint64_t quiet_steps;
-    double excess_seconds; /* of the steps beside the snapshot under way */
-    uint64_t busy_steps;
+    /* The latest snapshot's steps, and those that follow, against the mean before it. */
+    struct sf_steps beside, after;
+    double before, noise_seconds;
     double latest[SF_SLOWDOWNS_KEPT];
     uint64_t snapshots;
 };

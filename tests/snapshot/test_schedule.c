@@ -113,6 +113,29 @@ TEST(steps_that_a_save_slows_count_but_noise_and_one_evaluation_do_not)
     REQUIRE(interval_is(&schedule, 50, "overhead"));
 }
 
+/* Of 200 snapshots that each last 300 steps and cost nothing. */
+static int false_alarms(double noise, double drift)
+{
+    struct sf_slowdown slowdown = {0};
+    uint64_t seed = 2;
+    int count = 0;
+    for (int snapshot = 0; snapshot < 200; snapshot++) {
+        for (int step = 0; step < 600; step++) {
+            double seconds = 1 + noise * ((double)(next_random(&seed) % 2001) / 1000 - 1);
+            sf_slowdown_note_step(&slowdown, seconds + (step >= 250 && step < 550 ? drift : 0),
+                                  step >= 200 && step < 500);
+        }
+        count += sf_slowdown_seconds(&slowdown) > 0;
+    }
+    return count;
+}
+
+TEST(a_long_save_is_not_blamed_for_noise_or_for_a_slowness_that_outlasts_it)
+{
+    REQUIRE(false_alarms(0.1, 0) <= 2);
+    REQUIRE(false_alarms(0.01, 0.1) <= 2);
+}
+
 static int compressed_of(struct sf_compression *compression, int snapshots, double without,
                          double with)
 {
@@ -145,4 +168,5 @@ MAIN(ENTRY(every_nth_step_counts_a_multiple_that_was_stepped_over),
      ENTRY(a_crowded_server_delays_a_snapshot_but_not_for_ever),
      ENTRY(jobs_that_are_alike_drift_apart_within_their_budgets),
      ENTRY(steps_that_a_save_slows_count_but_noise_and_one_evaluation_do_not),
+     ENTRY(a_long_save_is_not_blamed_for_noise_or_for_a_slowness_that_outlasts_it),
      ENTRY(auto_compresses_only_while_that_is_faster))

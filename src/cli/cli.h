@@ -49,6 +49,7 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 #define OPTION_NEW_STEP OPTION_BIT(33)
 #define OPTION_KEY OPTION_BIT(34)
 #define OPTION_SKIP_UNSUPPORTED OPTION_BIT(35)
+#define OPTION_MAX_OPEN OPTION_BIT(36)
 
 struct arguments {
     const char *operands[2];

@@ -32,6 +32,8 @@ static const struct known_option known_options[] = {
      .offset = AT(server.metrics)},
     {OPTION_POOL, BYTES, "pool", "SIZE", "memory for transfers (1G)",
      .offset = AT(server.pool_bytes)},
+    {OPTION_MAX_OPEN, NUMBER, "max-open", "N", "connections and open files, together (32768)",
+     AT(server.max_open), 16, INT32_MAX},
     {OPTION_RDMA, LIST, "rdma", "ADDRESS", "for each NIC to use (those that --listen covers)",
      .offset = 0},
     {OPTION_TRAFFIC_CLASS, NUMBER, "traffic-class", "N", "for RDMA packets, such as 106",

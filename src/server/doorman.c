@@ -22,11 +22,11 @@ sf_status sf_descriptors_take(struct sf_server *server, struct sf_tenant *tenant
     if (server->descriptors + count > limit ||
         tenant->descriptors + count > sf_tenant_share(&server->tenants, limit)) {
         server->metrics.troubles[SF_TROUBLE_OVERLOAD]++;
-        sf_warn_once(
-            "running short of file descriptors, so clients slow down or wait. Raise `ulimit -n`");
+        sf_warn_once("running short of file descriptors, so clients slow down or wait. Raise "
+                     "`ulimit -n` and --max-open");
         return sf_fail(SF_UNREACHABLE,
                        "the server has no room for more connections or files of tenant %s; raise "
-                       "its `ulimit -n`",
+                       "its `ulimit -n` and --max-open",
                        tenant->name);
     }
     server->descriptors += count;

@@ -11,13 +11,7 @@
 #define QUIET_SECONDS 0.5
 /* A drain keeps all other clients waiting, so it waits little for one that has stopped. */
 #define STALLED_SECONDS 5.0
-enum {
-    TURNS_PER_CPU = 2,
-    MIN_SLOTS = 2,
-    MAX_STRANGERS = 512,
-    OWN_DESCRIPTORS = 128,
-    MAX_DESCRIPTORS = 32768
-};
+enum { TURNS_PER_CPU = 2, MIN_SLOTS = 2, MAX_STRANGERS = 512, OWN_DESCRIPTORS = 128 };
 
 static sf_status resolve(const char *text, union sf_address *address)
 {
@@ -129,7 +123,7 @@ static void share_out_descriptors(struct sf_server *server)
     getrlimit(RLIMIT_NOFILE, &limit);
     uint64_t usable = limit.rlim_cur - sf_min(limit.rlim_cur / 2, OWN_DESCRIPTORS);
     server->max_strangers = sf_min(usable / 4, MAX_STRANGERS);
-    server->max_descriptors = sf_min(usable - server->max_strangers, MAX_DESCRIPTORS);
+    server->max_descriptors = sf_min(usable - server->max_strangers, server->options.max_open);
     server->descriptors_of_handle =
         server->options.drive_count * sf_mirror_census(server->store).copies;
 }

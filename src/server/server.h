@@ -15,6 +15,7 @@ struct sf_server_options {
     const char *rdma[SF_MAX_NICS]; /* none: those that `listen` covers */
     size_t rdma_count;
     uint64_t pool_bytes, timeout_seconds, traffic_class;
+    uint64_t max_open; /* connections and files; each connection takes memory and a thread */
     uint64_t scrub_bytes_per_second, scrub_seconds; /* the second is from one pass to the next */
     bool plain_data;
 };
@@ -23,7 +24,7 @@ struct sf_server_options {
     {                                                                                              \
         .listen = "127.0.0.1", .pool_bytes = SF_GIB, .timeout_seconds = 30,                        \
         .traffic_class = SF_NO_TRAFFIC_CLASS, .scrub_bytes_per_second = 256 * SF_MIB,              \
-        .scrub_seconds = 604800                                                                    \
+        .scrub_seconds = 604800, .max_open = 32768                                                 \
     }
 
 /* What a started server turned out to be. */

@@ -206,8 +206,9 @@ def test_a_drive_that_goes_from_under_the_server_is_no_new_run(serve):
     assert not server.drive.exists()
 
 
-def test_a_server_short_of_descriptors_is_only_slower(serve):
-    server = serve(prefix=["prlimit", "--nofile=64"])
+@pytest.mark.parametrize("by_option", [False, True])
+def test_a_server_short_of_descriptors_is_only_slower(serve, by_option):
+    server = serve("--max-open=24") if by_option else serve(prefix=["prlimit", "--nofile=64"])
     stillframe_command("bench", server.url(), "--clients", "4", "--size", "64M")
     assert server.metric("errors_total", 'kind="overload"') and "ulimit -n" in server.log()
 

@@ -125,9 +125,9 @@ class Capture:
             tensors, len(encoder.names), to_json(document).encode(), extra, self.streams()
         )
 
-    def hold(self, encoder: Encoder, in_place: list[Any]) -> None:
+    def hold(self, encoder: Encoder, in_place: list[Any], surely_taken: bool) -> None:
         """Takes what in_place() gave before the walk: those storages still own their addresses."""
-        self._current = True
+        self._current = surely_taken
         addresses = list(compress(encoder.addresses, self._table.stable))
         if in_place and addresses == self._addresses:
             self._held = in_place

@@ -338,16 +338,24 @@ class Checkpointer:
             encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
             state = self._describe(encoder)
             self._copied_step = n
-            self._copy(state, reason, tag)
-            capture.hold(encoder, in_place)
+            # After an interrupt, the snapshot may be under way all the same, and need its fence.
+            taken = False
+            try:
+                self._copy(state, reason, tag)
+                taken = True
+            finally:
+                capture.hold(encoder, in_place, taken)
+                self._hook_optimizers()
             self._has_optimizer = bool(encoder.optimizers)
             del encoder, in_place
-        if capture.holding and not self._unhook:
-            self._unhook = _frameworks.named("torch_objects").before_optimizer_steps(self._fence)
         self._prepared, self._taken, self._taken_step = True, self._taken + 1, n
         _lifetime.note_writing(self._location)
         if durable:
             self._handle.note_durable_snapshot(n)
+
+    def _hook_optimizers(self) -> None:
+        if self._capture.holding and not self._unhook:
+            self._unhook = _frameworks.named("torch_objects").before_optimizer_steps(self._fence)
 
     def _copy(self, state: _native.State, reason: int, tag: bytes | None) -> None:
         def note_cancel() -> None:

@@ -1,6 +1,7 @@
 """Ctrl-C. A call is prompt if it ends while the valve still holds its bytes back."""
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -12,9 +13,10 @@ import traceback
 import numpy as np
 import pytest
 import stillframe
+import torch
 from helpers import COMMAND, python_command, steps_in, stillframe_command
 from serving import eventually
-from stillframe import Checkpointer, _errands, _functions, _progress
+from stillframe import Checkpointer, _errands, _functions, _native, _progress, _table
 from valve import Valve
 
 MIB = 2**20
@@ -274,3 +276,22 @@ def test_a_command_ends_at_once_and_can_be_run_again(server, valve, tmp_path, na
     assert name == "import" or not list(weights.parent.iterdir())
     slow.open()
     stillframe_command(name, *words)
+
+
+def test_a_snapshot_that_began_despite_ctrl_c_is_fenced(location, monkeypatch):
+    def take_and_interrupt(_subject, _handle, call, _on_cancel):
+        assert call() == 0
+        raise KeyboardInterrupt
+
+    # As on a GPU, where tensors are read after the call.
+    all_stable = property(lambda _: itertools.repeat(True), lambda *_: None)
+    monkeypatch.setattr(_table.Table, "stable", all_stable, raising=False)
+    model = torch.nn.Linear(2, 2)
+    optim, fences = torch.optim.SGD(model.parameters()), []
+    monkeypatch.setattr(_native.lib, "sf_fence_without_spare", lambda _: fences.append(1) or 0)
+    monkeypatch.setattr(_errands, "take", take_and_interrupt)
+    with Checkpointer(location, {"model": model}, every=1) as ckpt:
+        with pytest.raises(KeyboardInterrupt):
+            ckpt.step(1)
+        optim.step()
+        assert fences == [1]

@@ -39,7 +39,7 @@ class DataPosition:
 
     def _generators(self) -> list[_frameworks.Stateful]:
         loaders = [loader for loader in self._loaders if isinstance(loader, DataLoader)]
-        return [g for loader in loaders for g in _torch_loaders._generators(loader).values()]
+        return [g for loader in loaders for g in _torch_loaders.generators_of(loader).values()]
 
     def _set_generators(self, states: list[Any]) -> None:
         generators = self._generators()
@@ -72,8 +72,8 @@ class DataPosition:
                 "be restored. Make each a StatefulDataLoader, from torchdata.stateful_dataloader"
             )
         for loader in self._loaders:
-            if _torch_loaders._is_stateful_loader(type(loader)):
-                _torch_loaders._warn_of_forgetful_samplers(loader, "the training loader")
+            if _torch_loaders.is_stateful_loader(type(loader)):
+                _torch_loaders.warn_of_forgetful_samplers(loader, "the training loader")
         self._start = {"first": True, "iter": self._draws()}
 
     def start_epoch(self, start: Callable[[], None]) -> None:
@@ -127,9 +127,9 @@ class DataPosition:
 
     def set_between_epochs(self, position: dict[str, Any], states: list[Any]) -> None:
         for loader, state in zip(self._loaders, states, strict=False):
-            if _torch_loaders._is_stateful_loader(type(loader)):
+            if _torch_loaders.is_stateful_loader(type(loader)):
                 # Lightning counts the batches, so the loader never learns that it has ended.
-                _torch_loaders._load(loader, state | {"_iterator_finished": True})
+                _torch_loaders.load_position(loader, state | {"_iterator_finished": True})
                 continue
             loader.load_state_dict(state)
             iterator = iter(loader)
@@ -151,8 +151,8 @@ class DataPosition:
     def _load(self, states: list[Any], ahead: list[Any]) -> None:
         self._loop._combined_loader.reset()
         for loader, state in zip(self._loaders, states, strict=True):
-            if _torch_loaders._is_stateful_loader(type(loader)):
-                _torch_loaders._load(loader, state)
+            if _torch_loaders.is_stateful_loader(type(loader)):
+                _torch_loaders.load_position(loader, state)
             else:
                 loader.load_state_dict(state)
         fetcher = self._loop._data_fetcher

@@ -27,7 +27,7 @@ def _is_torchdatas(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(found, name, ()))
 
 
-def _is_stateful_loader(kind: type) -> bool:
+def is_stateful_loader(kind: type) -> bool:
     return _is_torchdatas(kind, "stateful_dataloader", "StatefulDataLoader")
 
 
@@ -40,7 +40,7 @@ def _samplers(loader: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None)
 
 
-def _generators(loader: Any) -> dict[str, _frameworks.Stateful]:
+def generators_of(loader: Any) -> dict[str, _frameworks.Stateful]:
     """They shuffle the epochs to come, and torchdata keeps only what shuffled this one."""
     owners = {"loader": loader} | {f"sampler{n}": s for n, s in enumerate(_samplers(loader))}
     return {
@@ -54,7 +54,7 @@ def _generators(loader: Any) -> dict[str, _frameworks.Stateful]:
 
 
 def handler_for(kind: type) -> Handler | None:
-    if _is_stateful_loader(kind):
+    if is_stateful_loader(kind):
         return _encode_loader
     if issubclass(kind, DataLoader) and not hasattr(kind, "state_dict"):
         return _refuse_loader
@@ -71,16 +71,16 @@ def _refuse_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
 
 def _encode_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
     if encoder.rehearsal:
-        _warn_of_forgetful_samplers(loader, path)
+        warn_of_forgetful_samplers(loader, path)
         return None
     ours = {
         "workers": loader.num_workers,
-        "generators": {name: generator.get() for name, generator in _generators(loader).items()},
+        "generators": {name: generator.get() for name, generator in generators_of(loader).items()},
     }
     return encoder.encode({**_position(loader), _OURS: ours}, path, depth + 1)
 
 
-def _warn_of_forgetful_samplers(loader: Any, path: str) -> None:
+def warn_of_forgetful_samplers(loader: Any, path: str) -> None:
     for sampler in _samplers(loader):
         if type(sampler) in _FORGETFUL_SAMPLERS and sampler.generator is None:
             warn(
@@ -106,7 +106,7 @@ def _position(loader: Any) -> Any:
 
 def plan_loader(restore: "Restore", loader: Any, saved: dict[Any, Any], path: str) -> None:
     planned = restore.adopt(None, saved)
-    if not _is_stateful_loader(type(loader)):
+    if not is_stateful_loader(type(loader)):
         restore.afterwards(path, lambda: _load_other(loader, restore.finished(planned)))
         return
     if ours := saved.get(_OURS):
@@ -115,9 +115,9 @@ def plan_loader(restore: "Restore", loader: Any, saved: dict[Any, Any], path: st
                 path,
                 f"has {loader.num_workers} workers here, and {ours['workers']} in the snapshot",
             )
-        if ours["generators"].keys() != _generators(loader).keys():
+        if ours["generators"].keys() != generators_of(loader).keys():
             restore.differs(path, "differs from the snapshot's in shuffle= or generator=")
-    restore.afterwards(path, lambda: _load(loader, dict(restore.finished(planned))))
+    restore.afterwards(path, lambda: load_position(loader, dict(restore.finished(planned))))
 
 
 def _load_other(loader: Any, position: Any) -> None:
@@ -126,7 +126,7 @@ def _load_other(loader: Any, position: Any) -> None:
     loader.state_dict()
 
 
-def _load(loader: Any, position: dict[Any, Any]) -> None:
+def load_position(loader: Any, position: dict[Any, Any]) -> None:
     generator_states = position.pop(_OURS, {}).get("generators", {})
     vars(loader).pop("_get_iterator", None)
     loader.next_iter_state = None
@@ -137,7 +137,7 @@ def _load(loader: Any, position: dict[Any, Any]) -> None:
             _finish_epoch(loader)
         else:
             _resume_at_next_iter(loader)
-    generators = _generators(loader)
+    generators = generators_of(loader)
     for name, state in generator_states.items():
         generators[name].set(state)
 
@@ -165,7 +165,7 @@ def _resume_at_next_iter(loader: Any) -> None:
     def get_iterator() -> Any:
         del loader._get_iterator
         random = _random.state()
-        generators = [(generator, generator.get()) for generator in _generators(loader).values()]
+        generators = [(generator, generator.get()) for generator in generators_of(loader).values()]
         iterator = loader._get_iterator()
         _random.set_state(random)
         for generator, state in generators:

@@ -112,12 +112,19 @@ with stillframe.Checkpointer(sys.argv[1], state, every=1) as ckpt:
 
 def test_staging_costs_what_it_says_and_is_given_back(location):
     code = """
+import time
 state = {f"t{n}": np.ones(700_001) for n in range(48)}
 before = usage()
 with stillframe.Checkpointer(sys.argv[1], state, every=1, keep=1) as ckpt:
     for step in (1, 2, 3):
         ckpt.save(step).wait()
-    print((usage() - before)[0], ckpt.stats()["staging_bytes"], ckpt.stats()["state_bytes"])
+    # The last slots may still be in the making, and count only when they are done.
+    for _ in range(200):
+        held, stats = (usage() - before)[0], ckpt.stats()
+        if abs(held - stats["staging_bytes"]) < 2**24:
+            break
+        time.sleep(0.05)
+    print(held, stats["staging_bytes"], stats["state_bytes"])
 print(*(usage() - before))
 """
     held, said, state, left, files = map(int, run_python(USAGE + code, location).stdout.split())

@@ -1,4 +1,4 @@
-"""The tree's own order: dependencies point one way."""
+"""The tree's own order: dependencies point one way, and the docs' links lead somewhere."""
 
 import ast
 import graphlib
@@ -50,3 +50,27 @@ def test_python_imports_have_no_cycle_and_the_core_knows_no_framework():
         if layer_of(other) > layer_of(module)
     ]
     assert upward == []
+
+
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_and_anchors_resolve_and_every_page_is_linked_to():
+    pages, reached, broken = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], set(), []
+    for page in pages:
+        for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose_of(page)):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {link}")
+            elif name:
+                reached.add(target.resolve())
+    assert broken == []
+    assert [page.name for page in pages[1:] if page.resolve() not in reached] == []

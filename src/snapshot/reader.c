@@ -144,7 +144,7 @@ static sf_status choose(struct sf_reader *reader, const char *location,
     stored->unwatched = stored->rank > 0;
     stored->healthy = !options->allow_non_finite;
     SF_TRY(choose_stored(reader, location, selector, options->volume));
-    if (!options->ranks || !options->board || stored->step >= 0 || stored->tag)
+    if (!options->ranks || !options->board || sf_names_one(selector))
         return SF_OK;
     SF_TRY(sf_list_usable(options->board, options->seat, options->ranks->team.ranks,
                           &stored->catalog, &in_memory->catalog));

@@ -47,7 +47,7 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
                            sf_reader **reader)
 {
     SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, catch_up(self)));
-    bool named = selector && (selector->step >= 0 || selector->tag);
+    bool named = sf_names_one(selector);
     const struct sf_seat *seat = self->keeper.seat;
     if (named && self->keeper.restarted && seat->attempt > 0 && seat->resumed_step < 0)
         sf_warn(

@@ -18,6 +18,11 @@ struct sf_choice {
     const struct sf_commit *newest;
 };
 
+static inline bool sf_names_one(const struct sf_selector *selector)
+{
+    return selector && (selector->step >= 0 || selector->tag);
+}
+
 /* Close the choice after a failure too. */
 sf_status sf_choice_open(struct sf_choice *choice, const char *location,
                          const struct sf_selector *selector);

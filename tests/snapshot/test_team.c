@@ -252,6 +252,21 @@ TEST(images_outlast_the_ranks_and_are_flushed_as_one_snapshot)
     }
 }
 
+TEST(images_serve_all_ranks_when_the_store_has_no_snapshot_yet)
+{
+    job = (struct job){3, 3, 3, .expected_step = LAST_STEP};
+    struct sf_board board;
+    OK(sf_board_create(&board, 1));
+    on_ranks(train);
+    while (count_files(".commit") > 0)
+        REQUIRE(unlink(file_path(".commit", 0)) == 0);
+    REQUIRE(unlink(file_path("committed", 0)) == 0);
+    sf_board_clear_progress(&board);
+    on_ranks(resume);
+    sf_board_close(&board);
+    unsetenv(SF_BOARD_VARIABLE);
+}
+
 /* As if the job had died with its manifests written, and no more. */
 TEST(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way)
 {
@@ -363,5 +378,6 @@ MAIN(MIRRORED(only_rank_0_lists_the_store_to_resume),
      ENTRY(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_back),
      ENTRY(ranks_find_the_frozen_chunks_that_others_stored_long_ago),
      ENTRY(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way),
+     ENTRY(images_serve_all_ranks_when_the_store_has_no_snapshot_yet),
      ENTRY(images_outlast_the_ranks_and_are_flushed_as_one_snapshot),
      ENTRY(one_ranks_request_stops_all_at_the_next_step))

@@ -76,7 +76,10 @@ static sf_status look_for_marker(struct sf_volume *volume, uint32_t number)
                               sf_name_of(SF_KIND_ATTEMPT, (struct sf_id){.attempt = number}).text);
 }
 
-/* Markers are pruned from the oldest up, so a later job leaves the next one or takes this one. */
+/*
+ * A later job takes the next marker, and prunes from the oldest up. If it skipped a number, this
+ * sees it only from its first prune. That delays nothing but an error: only rank 0 commits.
+ */
 static sf_status check_markers(struct sf_volume *volume, uint32_t number)
 {
     sf_status status = look_for_marker(volume, number + 1);
@@ -134,6 +137,23 @@ static sf_status follow(struct sf_attempt *attempt, const struct sf_commit *newe
     return SF_OK;
 }
 
+/* What a killed job left half written may be the very space that this one needs. */
+static sf_status clear_leftovers(const struct sf_catalog *catalog, uint32_t attempt)
+{
+    struct sf_volume *volume = catalog->volume;
+    sf_status status = SF_OK;
+    for (size_t i = 0; status == SF_OK && i < catalog->entry_count; i++) {
+        const struct sf_entry *entry = &catalog->entries[i];
+        if (!entry->sealed && entry->name.id.attempt < attempt)
+            status = volume->ops->remove(volume, sf_name_format(&entry->name).text, false);
+    }
+    /* A server that lacks a drive deletes nothing sealed, and can save all the same. */
+    if (status == SF_IO)
+        sf_warn("what a killed job left stays in %s for now: %s", volume->location,
+                sf_error_message());
+    return status == SF_IO ? SF_OK : status;
+}
+
 sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step)
 {
     struct sf_catalog *catalog = &attempt->catalog;
@@ -149,13 +169,7 @@ sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step)
         SF_TRY(follow(attempt, newest, step));
     SF_TRY(update_gaps(&attempt->origin, catalog, id.attempt));
 
-    /* What a killed job left half written may be the very space that this one needs. */
-    for (size_t i = 0; i < catalog->entry_count; i++) {
-        const struct sf_entry *entry = &catalog->entries[i];
-        if (!entry->sealed && entry->name.id.attempt < id.attempt)
-            SF_TRY(catalog->volume->ops->remove(catalog->volume, sf_name_format(&entry->name).text,
-                                                false));
-    }
+    SF_TRY(clear_leftovers(catalog, id.attempt));
     attempt->last = id;
     attempt->unfinished = false;
     return SF_OK;

@@ -621,6 +621,41 @@ TEST(one_listing_serves_to_remove_all_leftovers_and_spares_what_was_sealed_since
     sf_volume_close(cleaner);
 }
 
+TEST(leftovers_on_a_server_that_lacks_a_drive_do_not_keep_a_job_from_saving)
+{
+    start_member_server(0, "012", 2, "a");
+    start_member_server(3, "3", 1, "b");
+    name_servers("03");
+    struct sf_volume *killed = open_mirror(1);
+    struct sf_segment *unsealed = start_segment(killed, 1, 9 * SF_MIB);
+    stop_member_server(0);
+    stop_member_server(3);
+    sf_segment_close(unsealed);
+    sf_volume_close(killed);
+    unmount_member(2);
+    start_member_server(0, "012", 2, "a");
+    start_member_server(3, "3", 1, "b");
+    REQUIRE(each_file_of(3, ".part", NULL) > 0);
+    save(1, 5);
+    assert_int_equal(take_warnings("killed job"), 0);
+    assert_int_equal(each_file_of(3, ".part", NULL), 0);
+}
+
+TEST(a_rank_that_only_writes_takes_back_a_member_that_has_returned)
+{
+    name_directories("012");
+    sf_volume_close(open_mirror(2));
+    unmount_member(2);
+    struct sf_volume *volume = open_mirror(2);
+    mount_member(2);
+    for (size_t i = 0; i < 3000 && sf_mirror_census(volume).absent > 0; i++) {
+        sf_segment_close(start_segment(volume, i, 4096));
+        sf_sleep(0.01);
+    }
+    assert_int_equal(sf_mirror_census(volume).absent, 0);
+    sf_volume_close(volume);
+}
+
 static int set_up_model(void **state)
 {
     (void)state;
@@ -645,6 +680,8 @@ int main(void)
         MIRRORED(wrong_lists_of_members_are_refused_with_the_remedy),
         MIRRORED(jobs_that_race_make_one_mirror_and_never_both_win_a_marker),
         MIRRORED(one_listing_serves_to_remove_all_leftovers_and_spares_what_was_sealed_since),
+        MIRRORED(leftovers_on_a_server_that_lacks_a_drive_do_not_keep_a_job_from_saving),
+        MIRRORED(a_rank_that_only_writes_takes_back_a_member_that_has_returned),
         MIRRORED(a_slow_member_gets_few_of_the_reads),
         MIRRORED(losing_any_server_during_a_write_or_a_read_loses_nothing),
         MIRRORED(losing_any_directory_during_a_write_loses_nothing),

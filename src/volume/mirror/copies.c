@@ -139,6 +139,7 @@ static sf_status place(struct sf_copies *self)
 {
     struct sf_group *group = self->mirror->group;
     struct sf_roster roster;
+    sf_group_probe(group);
     SF_TRY(sf_group_require(group, SF_TO_WRITE, &roster));
     SF_TRY(claim(self));
     bool marker = self->base.size == 0;

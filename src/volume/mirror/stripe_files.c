@@ -19,7 +19,7 @@ static sf_status sort_out(struct sf_mirror *mirror, const struct sf_listing *fil
             sf_listing_find(files, sf_layout_name(mirror, name.text, SF_LAYOUT_RECORD).text, true))
             continue;
         if (column || !at->sealed)
-            SF_TRY(sf_listing_add(leftovers, at->name, false));
+            SF_TRY(sf_listing_add(leftovers, at->name, at->sealed));
         if (column || mirror->folder || !sf_is_label(at->name))
             SF_TRY(sf_listing_add(names, name.text, at->sealed && !column));
     }
@@ -69,10 +69,10 @@ static sf_status know_leftovers(struct sf_mirror *mirror)
     return status;
 }
 
-static bool is_leftover(struct sf_mirror *mirror, const char *file)
+static bool is_leftover(struct sf_mirror *mirror, const char *file, bool sealed)
 {
     pthread_mutex_lock(&mirror->leftovers.lock);
-    bool found = sf_listing_find(&mirror->leftovers.files, file, false);
+    bool found = sf_listing_find(&mirror->leftovers.files, file, sealed);
     pthread_mutex_unlock(&mirror->leftovers.lock);
     return found;
 }
@@ -90,17 +90,16 @@ static sf_status remove_unsealed(struct sf_mirror *mirror, const char *name)
     struct sf_volume *whole = &mirror->whole;
     struct sf_file_name record = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
     SF_TRY(know_leftovers(mirror));
-    if (is_leftover(mirror, name))
+    if (is_leftover(mirror, name, false))
         SF_TRY(whole->ops->remove(whole, name, false));
     /* First, so that it cannot be sealed once its columns start to go. */
-    if (is_leftover(mirror, record.text))
+    if (is_leftover(mirror, record.text, false))
         SF_TRY(whole->ops->remove(whole, record.text, false));
     for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {
         struct sf_file_name column = sf_layout_name(mirror, name, i);
-        if (!is_leftover(mirror, column.text))
-            continue;
-        SF_TRY(whole->ops->remove(whole, column.text, false));
-        if (has_no_record(mirror, record.text))
+        if (is_leftover(mirror, column.text, false))
+            SF_TRY(whole->ops->remove(whole, column.text, false));
+        if (is_leftover(mirror, column.text, true) && has_no_record(mirror, record.text))
             SF_TRY(whole->ops->remove(whole, column.text, true));
     }
     return SF_OK;

@@ -66,9 +66,11 @@ def train():
 
 
 if "LOCAL_RANK" in os.environ:
-    faulthandler.dump_traceback_later(90)  # shows where a start that hangs is stuck
+    # A rank that is forked from torchrun's threads now and then hangs in PyTorch's TCPStore.
+    faulthandler.dump_traceback_later(60, exit=True)
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
+    faulthandler.dump_traceback_later(90)  # shows where a restore that hangs is stuck
     rank = dist.get_rank()
     train()
     dist.barrier()

@@ -19,6 +19,8 @@ class Row:
 
     name: str
     lost: list[float] = field(default_factory=list)
+    call: list[float] = field(default_factory=list)  # a part of what is lost
+    next_step: list[float] = field(default_factory=list)  # another: what it takes longer
     durable: list[float] = field(default_factory=list)
     restore: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
@@ -70,12 +72,12 @@ class Loop:
             times.append(self._step())
         return times
 
-    def _window(self, interval: int | None) -> tuple[list[float], float]:
-        """Returns its steps' times, and how long the next save had to wait for this one."""
+    def _window(self, interval: int | None) -> tuple[float, list[float], float]:
+        """Returns the call's time, each step's, and how long the next save had to wait."""
         start = time.perf_counter()
         self.saver.save()
-        self._step()
-        times = [time.perf_counter() - start]
+        call = time.perf_counter() - start
+        times = [call + self._step()]
         while not self.durable and len(times) != interval:
             times.append(self._step())
         start = time.perf_counter()
@@ -83,14 +85,14 @@ class Loop:
             time.sleep(0.005)
             self._ask()
         waited = time.perf_counter() - start
-        return [*times, self._step()], waited
+        return call, [*times, self._step()], waited
 
     def save(self, row: Row, interval: int | None = None) -> None:
         """With an interval, trains until the next save is due. Zero has this save's cost set it."""
         before = self.quiet
         self.gauges.peak_bytes()
         start_cpu = self.gauges.cpu_seconds()
-        window, waited = self._window(interval)
+        call, window, waited = self._window(interval)
         middle_cpu = self.gauges.cpu_seconds()
         if interval == 0:
             lost_steps = sum(window) / fmean(before) - len(window)
@@ -101,6 +103,8 @@ class Loop:
         near = max(self.least_quiet, len(window))
         row.step.append((fmean(before[-near:]) + fmean(after[:near])) / 2)
         row.lost.append(sum(window) - len(window) * row.step[-1])
+        row.call.append(call)
+        row.next_step.append(window[0] - call - row.step[-1])
         row.cpu.append(middle_cpu - start_cpu - len(window) * step_cpu)
         if self.saver.durable_seconds:
             row.durable.append(self.saver.durable_seconds)
@@ -114,4 +118,5 @@ class Loop:
             step = fmean(before[-self.least_quiet :] + after[-self.least_quiet :])
             row.share.append(interval * step / (sum((window + after)[:interval]) + waited))
             row.interval = interval
-        note(f"{row.name} lost {row.lost[-1] * 1000:,.1f} ms")
+        longer = " ".join(f"{(seconds - row.step[-1]) * 1000:+.1f}" for seconds in window[:6])
+        note(f"{row.name} lost {row.lost[-1] * 1000:,.1f} ms, by steps: {longer} ...")

@@ -13,6 +13,8 @@ COSTS = (
     ("Cold restore, s", "restore", 1, 2),
 )
 RESOURCES = (
+    ("In the call, ms", "call", 1000, 1),
+    ("In the next step, ms", "next_step", 1000, 1),
     ("CPU per save, s", "cpu", 1, 1),
     ("Host memory, GB", "host_bytes", 1e-9, 2),
     ("GPU memory, MB", "gpu_bytes", 1e-6, 0),

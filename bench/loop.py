@@ -30,6 +30,13 @@ class Row:
     share: list[float] = field(default_factory=list)  # of an interval, spent training
     interval: int | None = None  # in steps
 
+    def add_window(self, window: list[float], step: float) -> None:
+        """Takes the times of its steps, and that of a quiet one."""
+        self.step.append(step)
+        self.lost.append(sum(window) - len(window) * step)
+        longer = " ".join(f"{(seconds - step) * 1000:+.1f}" for seconds in window[:6])
+        note(f"{self.name} lost {self.lost[-1] * 1000:,.1f} ms, by steps: {longer} ...")
+
 
 class Loop:
     """A *window* is a save, the steps until it is durable, and one more for what follows a commit.
@@ -101,8 +108,7 @@ class Loop:
         step_cpu = (self.gauges.cpu_seconds() - middle_cpu) / len(after)
 
         near = max(self.least_quiet, len(window))
-        row.step.append((fmean(before[-near:]) + fmean(after[:near])) / 2)
-        row.lost.append(sum(window) - len(window) * row.step[-1])
+        row.add_window(window, (fmean(before[-near:]) + fmean(after[:near])) / 2)
         row.call.append(call)
         row.next_step.append(window[0] - call - row.step[-1])
         row.cpu.append(middle_cpu - start_cpu - len(window) * step_cpu)
@@ -118,5 +124,3 @@ class Loop:
             step = fmean(before[-self.least_quiet :] + after[-self.least_quiet :])
             row.share.append(interval * step / (sum((window + after)[:interval]) + waited))
             row.interval = interval
-        longer = " ".join(f"{(seconds - row.step[-1]) * 1000:+.1f}" for seconds in window[:6])
-        note(f"{row.name} lost {row.lost[-1] * 1000:,.1f} ms, by steps: {longer} ...")

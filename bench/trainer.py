@@ -17,7 +17,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from .loop import Row
 from .options import Options
-from .progress import keep, note
+from .progress import keep
 from .workload import Workload
 
 SAVE_STEPS = 10**6
@@ -51,12 +51,11 @@ class _Director(TrainerCallback):
                 break
             yield from self._step_seconds(2)
             before = yield from self._step_seconds(6)
-            seconds, steps = yield from self._window()
+            window = yield from self._window()
             after = yield from self._step_seconds(6)
-            row.lost.append(seconds - steps * (before + after) / 2)
+            row.add_window(window, (before + after) / 2)
             if self.stats:
                 row.durable.append(self.stats["durable_seconds"])
-            note(f"{row.name} lost {row.lost[-1] * 1000:.1f} ms")
         self.trainer.control.should_training_stop = True
         yield
 
@@ -66,18 +65,16 @@ class _Director(TrainerCallback):
             yield
         return (time.perf_counter() - start) / steps
 
-    def _window(self) -> Generator[None, None, tuple[float, int]]:
-        state, start, steps = self.trainer.state, time.perf_counter(), 0
+    def _window(self) -> Generator[None, None, list[float]]:
+        state, times = self.trainer.state, []
         step = state.global_step = (state.global_step // SAVE_STEPS + 1) * SAVE_STEPS
         self.trainer.control.should_save = True
-        while not steps or (self.stats and self.stats["durable_step"] != step):
+        while not times or (self.stats and self.stats["durable_step"] != step):
             if self.stats.get("dropped") or self.stats.get("failed"):
                 raise RuntimeError(f"a snapshot was lost: {self.stats}")
-            steps += 1
-            yield
+            times.append((yield from self._step_seconds(1)))
         # One more, to count what follows a commit, such as pruning.
-        yield
-        return time.perf_counter() - start, steps + 1
+        return [*times, (yield from self._step_seconds(1))]
 
 
 def _train(options: Options, rows: list[Row], attached: bool) -> None:

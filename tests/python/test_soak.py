@@ -73,7 +73,8 @@ def assert_flat(name, samples):
 @pytest.mark.timeout(SECONDS + 900)
 def test_nothing_acknowledged_is_lost_and_nothing_grows(serve, small_disk, tmp_path, monkeypatch):
     (prefix, disk), rng = small_disk, random.Random(0)
-    server = serve(keys=KEYS, prefix=prefix, drive=tmp_path / "disk/drive")
+    # A slot is made at its first use. In a larger pool, a late one would look like a leak.
+    server = serve("--pool", "24M", keys=KEYS, prefix=prefix, drive=tmp_path / "disk/drive")
     valve = Valve(server, float("inf"))
     ways = "compress", "plain", "compress"
     tenants = [Tenant(key, valve.url, tmp_path, way) for key, way in zip(KEYS, ways, strict=True)]

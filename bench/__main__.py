@@ -37,6 +37,7 @@ def _parse() -> argparse.Namespace:
     add("--directory", type=Path, default=Path("build"), help="on the drive to test")
     add("--rounds", type=_count, default=9, help="warm saves; a peer gets at most --peer-rounds")
     add("--peer-rounds", type=_count, default=3)
+    add("--restores", type=_count, default=3, help="cold ones, and no more than the rounds")
     add(
         "--interval",
         type=int,
@@ -74,6 +75,7 @@ def _run(names: list[str], arguments: argparse.Namespace, results: Results) -> l
             options = Options(
                 Path(directory).absolute(),
                 min(arguments.rounds, arguments.peer_rounds) if part.peer else arguments.rounds,
+                arguments.restores,
                 shape if part.trains else None,
                 results.found_in(setting),
                 *(getattr(arguments, key) for key in ("interval", "kills", "uptime", "seed")),

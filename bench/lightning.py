@@ -145,8 +145,10 @@ def measure_lightning(options: Options) -> list[Row]:
             rows.append(Row(kind.name))
             saver = kind(module, directory / "lightning")
             _measure(loop, saver, rows[-1:] * min(rounds, 3), OWN_SECONDS)
+        keep(rows)
         raise _Finished
 
+    trainer.strategy.teardown = lambda: None  # it would spend seconds moving the state to the host
     trainer.fit_loop.epoch_loop.run = epoch
     with contextlib.suppress(_Finished):
         trainer.fit(module)

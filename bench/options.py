@@ -11,6 +11,7 @@ class Options:
 
     directory: Path  # empty, and removed afterwards
     rounds: int
+    restores: int
     shape: Shape | None  # for a part that trains
     earlier: dict[str, Any]  # what other parts have found with that shape, by their names
     interval: int | None

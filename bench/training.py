@@ -10,8 +10,6 @@ from .options import Options
 from .progress import keep, note
 from .workload import Workload
 
-MOST_RESTORES = 3
-
 
 def _restore(saver: savers.Saver, expected: list[int]) -> float:
     saver.stop()
@@ -74,7 +72,7 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
                 disk.remove()
                 loop.settle()
 
-    for _ in range(min(options.rounds, MOST_RESTORES) if kind.restores else 0):
+    for _ in range(min(options.rounds, options.restores) if kind.restores else 0):
         warm.restore.append(_restore(saver, expected))
         if beside_disk:
             raw.restore.append(disk.read())

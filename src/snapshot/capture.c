@@ -3,10 +3,10 @@
 #include <string.h>
 
 /*
- * The workers must check bytes faster than PCIe brings them. Pinning holds a lock of the driver's,
- * and with more than three threads at it, training cannot launch its kernels.
+ * The workers must be able to check bytes faster than PCIe brings them. Pinning holds a lock of the
+ * driver's, and with more than three threads at it, training cannot launch its kernels.
  */
-enum { MAX_WORKERS = 12, MAX_PINNERS = 3 };
+enum { MAX_WORKERS = 12, MAX_PINNERS = 3, CHECKED_AHEAD = 4 };
 
 struct sf_capture {
     struct sf_flow flow;
@@ -67,11 +67,21 @@ static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
     return torn;
 }
 
+/*
+ * All workers at once starve the thread that feeds the GPU. So they stay just ahead of the store,
+ * unless the memory tier waits for the image, or the drain for slots.
+ */
+static bool may_check(const struct sf_flow *flow)
+{
+    return flow->completing + flow->ready.count < CHECKED_AHEAD || flow->staging.room.images > 0 ||
+           flow->staging.wanted < flow->plan->slot_count;
+}
+
 static struct sf_block *take_work(struct sf_flow *flow)
 {
     if (flow->host_taken == flow->host_blocks || flow->sifted < flow->host_blocks ||
         !sf_flow_can_start_block(flow, &flow->plan->blocks[flow->host_taken]))
-        return sf_queue_pop(&flow->staged);
+        return flow->staged.first && may_check(flow) ? sf_queue_pop(&flow->staged) : NULL;
     struct sf_block *block = &flow->plan->blocks[flow->host_taken++];
     sf_flow_start_block(flow, block);
     return block;
@@ -92,9 +102,11 @@ static void *work(void *context)
             flow->sifted++;
         } else if (block) {
             bool wanted = flow->error.status == SF_OK;
+            flow->completing++;
             sf_unlock(&flow->monitor);
             bool torn = wanted && complete_block(flow->plan, block);
             sf_lock(&flow->monitor);
+            flow->completing--;
             flow->torn |= torn;
             flow->host_copied += block->device == SF_HOST;
             sf_queue_push(&flow->ready, block);
@@ -260,6 +272,8 @@ struct sf_block *sf_capture_next(struct sf_capture *capture)
             block = NULL;
         }
     }
+    if (flow->staged.first)
+        sf_notify(&flow->monitor);
     sf_unlock(&flow->monitor);
     return block;
 }

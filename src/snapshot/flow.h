@@ -16,6 +16,7 @@
 
 struct sf_block_queue {
     struct sf_block *first, *last;
+    size_t count;
 };
 
 struct sf_flow {
@@ -25,6 +26,7 @@ struct sf_flow {
     struct sf_plan *plan; /* NULL between snapshots */
     size_t host_blocks, host_taken, host_copied, finished;
     size_t sift_taken, sifted; /* of the host's blocks */
+    size_t completing;         /* blocks that workers have */
     size_t direct_out;         /* blocks that a NIC may be reading from a spare */
     struct sf_block_queue staged, ready;
     struct sf_error error;
@@ -37,13 +39,16 @@ static inline void sf_queue_push(struct sf_block_queue *queue, struct sf_block *
     block->next = NULL;
     *(queue->first ? &queue->last->next : &queue->first) = block;
     queue->last = block;
+    queue->count++;
 }
 
 static inline struct sf_block *sf_queue_pop(struct sf_block_queue *queue)
 {
     struct sf_block *block = queue->first;
-    if (block)
-        queue->first = block->next;
+    if (!block)
+        return NULL;
+    queue->first = block->next;
+    queue->count--;
     return block;
 }
 

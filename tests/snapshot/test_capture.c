@@ -1,4 +1,5 @@
 /* The drain, the fence and the spare under faults and races. tests/python/gpu has the real GPU. */
+#include "snapshot/capture.h"
 #include "support/fake_gpu.h"
 #include "support/fixture.h"
 
@@ -105,6 +106,26 @@ TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_pac
     OK(sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER));
     struct sf_stats stats = stats_of(checkpointer);
     REQUIRE(stats.spare_peak_bytes > 128 * SF_MIB && stats.spare_bytes <= 2 * SF_MIB);
+    finish(checkpointer);
+}
+
+TEST(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once)
+{
+    sf_checkpointer *checkpointer = start(20 * SF_MIB, SF_AUTO, SF_AUTO);
+    struct sf_planning planning = {.staging_limit = SF_AUTO, .sharers = {0, 1}};
+    struct sf_plan plan;
+    struct sf_capture *capture;
+    OK(sf_plan_build(&model.state, &planning, &plan));
+    OK(sf_capture_open(NULL, SF_AUTO, 0, &capture));
+    OK(sf_capture_start(capture, &plan, NULL));
+    sf_capture_protect(capture, SF_PROTECT_BY_WAITING, NULL);
+    sf_sleep(0.1);
+    plan.blocks[plan.block_count - 2].slot->buffer.data[0] ^= 1;
+    for (struct sf_block *block; (block = sf_capture_next(capture));)
+        sf_capture_release(capture, block, SF_OK);
+    FAILS(sf_capture_finish(capture), SF_TORN, "changed");
+    sf_capture_close(capture);
+    sf_plan_free(&plan);
     finish(checkpointer);
 }
 
@@ -237,6 +258,7 @@ TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
 
 MAIN(ENTRY(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call),
      ENTRY(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_paced),
+     ENTRY(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once),
      ENTRY(a_save_before_any_training_leaves_it_the_free_memory),
      ENTRY(a_nearly_full_gpu_gives_up_no_memory_and_unpinned_staging_works),
      ENTRY(a_torn_snapshot_is_dropped_retaken_and_not_torn_again_even_after_a_restart),

@@ -6,11 +6,12 @@
 
 /* Each thread waits for its own write, so there are more of them than compressing needs. */
 enum { MAX_THREADS = 12, THREADS_PER_CPU = 2 };
-#define BATCH_BYTES (4 * SF_MIB)
+#define BATCH_BYTES (4 * SF_MIB - SF_WRITE_GRAIN)
 
 struct part {
     struct sf_segment *segment; /* or NULL */
     uint64_t data_bytes;        /* so far */
+    uint8_t *remainder;         /* those past the last whole grain, which the next write takes */
 };
 
 struct sf_packer {
@@ -28,6 +29,7 @@ struct sf_packer {
 /* Chunks that one write takes. Their offsets are within it until then. */
 struct batch {
     struct sf_region buffer;
+    uint8_t *data; /* in it, after room for a remainder */
     size_t used;
     enum sf_part_kind part;
     size_t *chunks;
@@ -72,6 +74,8 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     size_t batches = blocks + most.data_bytes / (BATCH_BYTES / 2);
     most.data_bytes = sf_align_up(most.data_bytes + batches * SF_IO_ALIGN, SF_IO_ALIGN);
     self->thread_count += blocks;
+    if (!(self->parts[part].remainder = sf_allocate_for_io(SF_WRITE_GRAIN)))
+        return sf_fail_memory();
     struct sf_volume *volume = self->stowage->volume;
     struct sf_name name = sf_stowage_part_name(self->stowage, part);
     return volume->ops->create(volume, sf_name_format(&name).text, sf_index_segment_bytes(&most),
@@ -98,8 +102,10 @@ void sf_packer_close(struct sf_packer *self)
 {
     if (!self)
         return;
-    for (enum sf_part_kind part = 0; part < SF_PARTS; part++)
+    for (enum sf_part_kind part = 0; part < SF_PARTS; part++) {
         sf_segment_close(self->parts[part].segment);
+        free(self->parts[part].remainder);
+    }
     sf_monitor_destroy(&self->monitor);
     free(self);
 }
@@ -109,7 +115,7 @@ void sf_packer_close(struct sf_packer *self)
 static void pad(struct batch *batch, size_t alignment)
 {
     size_t end = sf_align_up(batch->used, alignment);
-    memset(batch->buffer.data + batch->used, 0, end - batch->used);
+    memset(batch->data + batch->used, 0, end - batch->used);
     batch->used = end;
 }
 
@@ -120,17 +126,21 @@ static sf_status write_batch(struct sf_packer *self, struct batch *batch)
     struct part *part = &self->parts[batch->part];
     pad(batch, SF_IO_ALIGN);
     sf_lock(&self->monitor);
+    uint64_t offset = part->data_bytes;
+    size_t taken = offset % SF_WRITE_GRAIN, left = (offset + batch->used) % SF_WRITE_GRAIN;
     struct sf_io io = {.write = true,
-                       .data = batch->buffer.data,
+                       .data = batch->data - taken,
                        .region = &batch->buffer,
-                       .offset = part->data_bytes,
-                       .size = batch->used};
+                       .offset = offset - taken,
+                       .size = taken + batch->used - left};
+    memcpy(io.data, part->remainder, taken);
+    memcpy(part->remainder, io.data + io.size, left);
     part->data_bytes += batch->used;
     sf_unlock(&self->monitor);
     for (size_t i = 0; i < batch->count; i++)
-        self->stowage->manifest.chunks[batch->chunks[i]].offset += io.offset;
+        self->stowage->manifest.chunks[batch->chunks[i]].offset += offset;
     batch->used = batch->count = 0;
-    return sf_segment_transfer(part->segment, io);
+    return io.size > 0 ? sf_segment_transfer(part->segment, io) : SF_OK;
 }
 
 static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t number,
@@ -142,14 +152,15 @@ static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t n
     if (sf_align_up(batch->used, sf_chunk_alignment(size)) + size > BATCH_BYTES)
         SF_TRY(write_batch(self, batch));
     if (!batch->buffer.data)
-        SF_TRY(sf_region_open_host(&batch->buffer, BATCH_BYTES, NULL));
+        SF_TRY(sf_region_open_host(&batch->buffer, SF_WRITE_GRAIN + BATCH_BYTES, NULL));
+    batch->data = batch->buffer.data + SF_WRITE_GRAIN;
     if (self->compress && !batch->codec)
         SF_TRY(sf_codec_open(&batch->codec));
     SF_TRY(sf_grow(&batch->chunks, batch->count, &batch->capacity, sizeof *batch->chunks));
     batch->chunks[batch->count++] = number;
 
     pad(batch, sf_chunk_alignment(size));
-    uint8_t *out = batch->buffer.data + batch->used;
+    uint8_t *out = batch->data + batch->used;
     const struct sf_buffer *buffer = &plan->buffers[plan->sources[number].buffer];
     const char *dtype = plan->manifest.tensors[buffer->first_tensor].tensor.dtype;
     size_t packed =
@@ -247,6 +258,10 @@ static sf_status seal_part(struct sf_packer *self, enum sf_part_kind part, struc
             index.chunks[index.count++] = stowage->manifest.chunks[i];
     sf_sort(index.chunks, index.count, sizeof *index.chunks, sf_chunk_order);
     index.data_bytes = self->parts[part].data_bytes;
+    size_t left = index.data_bytes % SF_WRITE_GRAIN;
+    if (left > 0)
+        SF_TRY(
+            sf_segment_write(segment, index.data_bytes - left, self->parts[part].remainder, left));
     stowage->part_bytes[part] = sf_index_segment_bytes(&index);
     if (stowage->part_bytes[part] < segment->size)
         SF_TRY(segment->volume->ops->shorten(segment, stowage->part_bytes[part]));

@@ -6,6 +6,9 @@
 #include "snapshot/capture.h"
 #include "snapshot/stowage.h"
 
+/* Batches are written at multiples of this. Many disks rewrite a unit of which they get a part. */
+enum { SF_WRITE_GRAIN = 64 * SF_IO_ALIGN };
+
 struct sf_packer;
 
 /* Creates the parts, with room for the worst case. The plan must be sifted. */

@@ -365,6 +365,22 @@ TEST(more_is_unpacked_for_a_gpu_than_its_room_holds_at_once)
     end();
 }
 
+TEST(compressed_batches_are_written_on_the_grain)
+{
+    begin(15, 1, (uint64_t[]){50000, 40 * SF_MIB + 6, 0, 3000, 0, 0});
+    faults_reset();
+    faults.no_uring = true;
+    job.options.compress = SF_COMPRESS_ON;
+    resume();
+    fill_random(job.tensors[1].data, 20 * SF_MIB + 5000, 1);
+    train(1);
+    REQUIRE(faults.long_writes > 4);
+    assert_int_equal(faults.long_writes_off_grain, 0);
+    change(1);
+    resume();
+    end();
+}
+
 TEST(a_state_that_all_but_changes_holds_on_to_no_old_segment)
 {
     begin(8, 2, (uint64_t[]){4 * SF_MIB, 100, 5000, 0, 0, 70000});
@@ -565,6 +581,7 @@ MAIN(ENTRY(past_the_second_snapshot_only_changes_leave_the_gpu_or_are_stored),
      ENTRY(a_tag_that_ends_both_newest_snapshots_costs_a_copy_only_if_a_third_stays),
      ENTRY(what_settles_in_a_mostly_dead_segment_moves_to_one_of_its_own),
      ENTRY(more_is_unpacked_for_a_gpu_than_its_room_holds_at_once),
+     ENTRY(compressed_batches_are_written_on_the_grain),
      ENTRY(a_state_that_all_but_changes_holds_on_to_no_old_segment),
      ENTRY(a_table_whose_rows_change_in_turn_needs_few_files),
      ENTRY(a_snapshot_survives_a_prune_beside_it),

@@ -1,5 +1,7 @@
 #include "support/faults.h"
 
+#include "base/util.h"
+#include "snapshot/packer.h"
 #include "support/simulator.h"
 #include "support/wrap.h"
 
@@ -119,6 +121,10 @@ WRAP(int, ftruncate, int fd, off_t size)
 WRAP(ssize_t, pwrite, int fd, const void *data, size_t size, off_t offset)
 {
     faults.data_dirty = true;
+    if (size > 2 * SF_MIB) {
+        faults.long_writes++;
+        faults.long_writes_off_grain += offset % SF_WRITE_GRAIN != 0;
+    }
     ssize_t written = fails(fd, NULL) || direct_io_refused(fd)
                           ? -1
                           : __real_pwrite(fd, data, shortened(size), offset);

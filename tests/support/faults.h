@@ -21,6 +21,7 @@ extern struct faults {
     atomic_int unsafe_steps;
 
     atomic_int listings;
+    atomic_int long_writes, long_writes_off_grain; /* by pwrite(), of over 2 MiB */
 } faults;
 
 void faults_reset(void);

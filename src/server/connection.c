@@ -31,7 +31,7 @@ void sf_work_begin(struct sf_connection *connection)
     pthread_mutex_unlock(&connection->lending);
 }
 
-void sf_work_end(struct sf_connection *connection)
+static void end_work(struct sf_connection *connection)
 {
     pthread_mutex_lock(&connection->lending);
     connection->beat_at = 0;
@@ -48,7 +48,7 @@ bool sf_is_at_work(struct sf_connection *connection)
 
 sf_status sf_reply(struct sf_connection *connection, sf_status status, struct sf_encoder *out)
 {
-    sf_work_end(connection);
+    end_work(connection);
     if (status == SF_OK)
         return out ? sf_frame_send(&connection->channel, out)
                    : sf_frame_send_bare(&connection->channel, SF_FRAME_OK);
@@ -124,7 +124,7 @@ static void serve_requests(struct sf_connection *connection, bool control)
         note_activity(connection, true);
         sf_work_begin(connection);
         status = (control ? sf_serve_control : sf_serve_stream)(connection, &request);
-        sf_work_end(connection);
+        end_work(connection);
         note_activity(connection, false);
     }
 }

@@ -136,9 +136,8 @@ void sf_descriptors_give(struct sf_server *server, struct sf_tenant *tenant, siz
 
 void sf_connection_serve(struct sf_connection *connection);
 
-/* Between these the client is told that it is not forgotten, and the channel may not be used. */
+/* Until the reply, the client is told that it is not forgotten, and the channel may not be used. */
 void sf_work_begin(struct sf_connection *connection);
-void sf_work_end(struct sf_connection *connection);
 bool sf_is_at_work(struct sf_connection *connection);
 
 /* Sends `out` for SF_OK, or else this thread's failure. Fails if the connection should end. */

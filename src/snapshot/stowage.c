@@ -93,11 +93,7 @@ static sf_status check_segment(struct sf_volume *volume, const struct sf_ancesto
 /* That is what keeps its data from being pruned. */
 static sf_status check_commit(struct sf_volume *volume, const struct sf_ancestor *ancestor)
 {
-    struct sf_segment *commit = NULL;
-    sf_status status =
-        volume->ops->open(volume, sf_name_of(SF_KIND_COMMIT, ancestor->id).text, &commit);
-    sf_segment_close(commit);
-    return status;
+    return sf_volume_look_for(volume, sf_name_of(SF_KIND_COMMIT, ancestor->id).text);
 }
 
 /* Fails only if the store is away. */

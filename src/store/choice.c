@@ -33,7 +33,7 @@ sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_s
     sf_error_append(count > 0 ? "; `stillframe ls` shows all" : ". Check the path");
     if (count == 0)
         sf_suggest_run(catalog->volume->location);
-    return selector->step < 0 && !selector->tag ? SF_EMPTY : SF_NOT_FOUND;
+    return sf_names_one(selector) ? SF_NOT_FOUND : SF_EMPTY;
 }
 
 static void pass_over(struct sf_choice *choice, const struct sf_listed *listed, const char *problem)
@@ -50,12 +50,17 @@ static sf_status open_part(struct sf_choice *choice, const struct sf_listed *lis
                         choice->rank % listed->commit->manifest_count, &choice->part);
 }
 
+static bool is_by_name(const struct sf_choice *choice)
+{
+    return sf_names_one(&(struct sf_selector){choice->step, choice->tag});
+}
+
 static bool is_candidate(const struct sf_choice *choice, const struct sf_listed *listed)
 {
     struct sf_selector selector = {choice->step, listed->commit ? choice->tag : NULL};
     /* Unless asked for by name, a snapshot that the run left behind is no fallback. */
-    bool abandoned = choice->step < 0 && !choice->tag && choice->newest &&
-                     sf_commit_abandons(choice->newest, listed->id);
+    bool abandoned =
+        !is_by_name(choice) && choice->newest && sf_commit_abandons(choice->newest, listed->id);
     return !abandoned && sf_is_selected(&choice->catalog, listed, &selector);
 }
 
@@ -64,7 +69,7 @@ static bool skips_as_diverged(struct sf_choice *choice, const struct sf_listed *
     const char *cause = listed->commit ? listed->commit->diverged : NULL;
     if (!cause || !choice->healthy)
         return false;
-    if (choice->step >= 0 || choice->tag) {
+    if (is_by_name(choice)) {
         sf_warn("step %" PRId64 " of %s has diverged: %s", listed->id.step,
                 choice->catalog.volume->location, cause);
         return false;

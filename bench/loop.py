@@ -1,5 +1,6 @@
 """A training loop with saves in it, and what each of them costs."""
 
+import gc
 import time
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -51,6 +52,7 @@ class Loop:
         self.saver: Saver | None = None
         self.durable = True
         self._step()
+        gc.freeze()  # a full collection of what is loaded by now would swamp two samples
         self.settle()
 
     def settle(self) -> None:

@@ -46,7 +46,7 @@ class Shape:
 ON_GPU = {
     "reference": Shape("reference", 36, 1280, 20, 8, 1024),
     "large": Shape("large", 0, 2560, 20, 1, 1024),
-    "small": Shape("small", 12, 768, 12, 2, 1024),
+    "small": Shape("small", 8, 768, 12, 2, 1024),
 }
 STAND_INS = {
     "reference": Shape("reference", 6, 384, 6, 1, 32, vocabulary=4096),

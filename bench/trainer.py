@@ -46,6 +46,7 @@ class _Director(TrainerCallback):
 
     def _rounds(self, rows: list[Row], deadline: float) -> Iterator[None]:
         yield from self._step_seconds(8)
+        gc.freeze()  # as in loop.py
         for number, row in enumerate(rows):
             if number > 1 and time.monotonic() > deadline:
                 break
@@ -113,6 +114,7 @@ def measure_trainer(options: Options) -> list[Row]:
     warm, first = Row("stillframe under Trainer"), Row("stillframe under Trainer, first")
     _train(options, [first] + [warm] * options.rounds, attached=True)
     keep([warm, first])
+    gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
     own = Row("Trainer's own checkpoint, no fsync")

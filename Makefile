@@ -10,6 +10,7 @@ TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs
                  qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers groff-base zsh fish
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
+CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 
@@ -68,8 +69,8 @@ test-long:
 	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python test-rdma
 
 test-c: build/asan/built build/tsan/built
-	ctest --test-dir build/asan --parallel 3 --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
-	ctest --test-dir build/tsan --parallel 3 --output-on-failure --label-regex threaded
+	$(CTEST) --test-dir build/asan --parallel 3 --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
+	$(CTEST) --test-dir build/tsan --parallel 3 --output-on-failure --label-regex threaded
 
 # The same inputs every time. Hints from comparisons would bring addresses into them.
 test-fuzz: build/fuzz/built
@@ -90,7 +91,7 @@ test-rdma: .venv/ready build/plain/built
 # Needs PKG_CONFIG_PATH to lead to SPDK: see docs/spdk.md.
 test-spdk: .venv/ready build/spdk/built
 	clang-tidy --quiet -p build/spdk src/block/spdk/*.c 2>build/tidy.log
-	ctest --test-dir build/spdk --output-on-failure -R 'test_disk|test_spdk'
+	$(CTEST) --test-dir build/spdk --output-on-failure -R 'test_disk|test_spdk'
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --iommu --nvme 2 --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/spdk $(PYTEST_FLAGS)
 

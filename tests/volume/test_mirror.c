@@ -227,6 +227,32 @@ TEST(a_repair_that_dies_at_any_call_keeps_what_only_the_damaged_copies_had)
     free(written);
 }
 
+TEST(one_failed_call_does_not_have_a_repair_give_up_on_the_only_copy)
+{
+    struct sf_region buffer;
+    OK(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
+    name_directories("01");
+    struct sf_volume *volume = open_mirror(2);
+    bool struck = true;
+    for (long call = 1; struck; call++) {
+        OK(sf_record_write(volume, "one", "text", 4));
+        each_file_of(1, "one", erase);
+        struct sf_audit audit = {.mend = true, .buffer = &buffer};
+        faults_arm(call, FAIL_ONCE, EIO);
+        sf_status status = sf_audit_segment(volume, "one", &audit);
+        struck = faults.struck;
+        faults_reset();
+        REQUIRE(status != SF_OK || audit.verdict.health != SF_BROKEN);
+        sf_volume_close(volume);
+        volume = open_mirror(2);
+        for (size_t i = 0; i < 2; i++)
+            each_file_of(i, "one", erase);
+        take_warnings("");
+    }
+    sf_volume_close(volume);
+    sf_region_close(&buffer);
+}
+
 TEST(a_running_job_keeps_the_copies_that_a_repair_has_just_asked_for)
 {
     name_directories("012");
@@ -672,6 +698,7 @@ int main(void)
         MIRRORED(any_damage_to_any_one_member_is_gone_round_and_repaired),
         MIRRORED(two_damaged_copies_make_a_whole_one_unless_the_same_part_is_gone),
         MIRRORED(a_repair_that_dies_at_any_call_keeps_what_only_the_damaged_copies_had),
+        MIRRORED(one_failed_call_does_not_have_a_repair_give_up_on_the_only_copy),
         MIRRORED(a_running_job_keeps_the_copies_that_a_repair_has_just_asked_for),
         MIRRORED(a_running_job_leaves_alone_the_copy_that_a_repair_is_making),
         MIRRORED(an_unmounted_member_is_never_taken_for_an_empty_one),

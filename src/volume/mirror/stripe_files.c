@@ -123,7 +123,7 @@ sf_status sf_stripes_remove(struct sf_volume *volume, const char *name, bool sea
     return SF_OK;
 }
 
-sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf_audit *audit)
+static sf_status audit_files(struct sf_volume *volume, const char *name, struct sf_audit *audit)
 {
     struct sf_mirror *mirror = (struct sf_mirror *)volume;
     struct sf_file_name record = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
@@ -142,4 +142,16 @@ sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf
     if (status == SF_DAMAGED)
         sf_verdict_add(&audit->verdict, SF_BROKEN, 0, sf_error_message());
     return status == SF_DAMAGED ? SF_OK : status;
+}
+
+/* What is beyond repair gets no more copies, so one failed read must not decide that. */
+sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf_audit *audit)
+{
+    struct sf_verdict before = audit->verdict;
+    SF_TRY(audit_files(volume, name, audit));
+    if (!audit->mend || audit->verdict.health != SF_BROKEN)
+        return SF_OK;
+    before.mended = audit->verdict.mended;
+    audit->verdict = before;
+    return audit_files(volume, name, audit);
 }

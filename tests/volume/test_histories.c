@@ -503,6 +503,42 @@ TEST(simulated_histories_keep_the_promises)
     assert_int_equal(broken, 0);
 }
 
+static sf_status make_mirror_until(long failing_flush)
+{
+    struct sf_volume *volume = NULL;
+    simulator.mishap = failing_flush > 0 ? ALL_CALLS_FAIL : NO_MISHAP;
+    simulator.only_flushes_count = true;
+    simulator.countdown = failing_flush;
+    simulator.error_number = EIO;
+    sf_status status = open_store((struct sf_mirror_options){.mode = SF_VOLUME_CREATE}, &volume);
+    sf_volume_close(volume);
+    simulator.mishap = NO_MISHAP;
+    simulator.struck = false;
+    return status;
+}
+
+TEST(a_mirror_can_be_made_after_two_jobs_died_making_it_and_the_power_failed)
+{
+    enum { FIRST_FLUSHES = 24, SECOND_FLUSHES = 4, CUTS = 4 };
+    char scratch[PATH_MAX];
+    snprintf(scratch, sizeof scratch, "%s", location);
+    for (long round = 0; round < (long)FIRST_FLUSHES * SECOND_FLUSHES * CUTS; round++) {
+        history = (struct history){.members = 2, .copies = 2};
+        simulator_start(scratch, (uint64_t)round);
+        REQUIRE(realpath(scratch, history.root));
+        for (size_t i = 0; i < history.members; i++)
+            install_drive(i);
+        name_location();
+        (void)make_mirror_until(1 + round % FIRST_FLUSHES);
+        (void)make_mirror_until(1 + round / FIRST_FLUSHES % SECOND_FLUSHES);
+        simulator_cut_power();
+        OK(make_mirror_until(0));
+        take_warnings("");
+        simulator_stop();
+    }
+    snprintf(location, sizeof location, "%s", scratch);
+}
+
 TEST(a_history_replays_from_its_seed)
 {
     uint64_t traces[2][8];
@@ -526,5 +562,7 @@ TEST(without_any_one_kind_of_flush_a_history_breaks_a_promise)
     }
 }
 
-MAIN(ENTRY(simulated_histories_keep_the_promises), ENTRY(a_history_replays_from_its_seed),
+MAIN(ENTRY(simulated_histories_keep_the_promises),
+     ENTRY(a_mirror_can_be_made_after_two_jobs_died_making_it_and_the_power_failed),
+     ENTRY(a_history_replays_from_its_seed),
      ENTRY(without_any_one_kind_of_flush_a_history_breaks_a_promise))

@@ -68,7 +68,7 @@ static sf_status give_label(struct sf_member *member, const struct sf_label *lab
     return overtaken ? SF_OK : sf_error_raise(&error);
 }
 
-/* Whoever labelled a newcomer may have failed before that was durable. Any removal syncs. */
+/* Whoever labelled a member may have failed before that was durable. Any removal syncs. */
 static sf_status make_sure_of_labels(struct sf_group *group, const struct sf_label *label)
 {
     for (struct sf_member *at = group->members; at < group->members + group->count; at++) {
@@ -208,6 +208,7 @@ static sf_status finish_draft(struct sf_group *group, struct sf_label *label)
     for (struct sf_member *at = group->members; at < group->members + group->count; at++)
         if (!at->volume)
             SF_TRY(make_sure_of_volume(at));
+    SF_TRY(make_sure_of_labels(group, label));
     for (const struct sf_seat *seat = label->seats; seat < label->seats + label->count; seat++)
         for (struct sf_member *at = group->members; at < group->members + group->count; at++)
             if (is_unlabelled(at) && at->volume && sf_seat_is_at(seat, sf_member_name(at)))

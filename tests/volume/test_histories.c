@@ -269,7 +269,7 @@ static sf_status repair(void)
     sf_status status = sf_checkup_begin(&checkup, volume, (struct sf_audit){0});
     if (status == SF_OK)
         status = sf_checkup_repair(&checkup);
-    for (size_t i = 0; checkup.of_file && i < checkup.files.count; i++)
+    for (size_t i = 0; status == SF_OK && i < checkup.files.count; i++)
         if (checkup.of_file[i].verdict.health != SF_WHOLE)
             tell("  %s: %s\n", sf_verdict_word(&checkup.of_file[i].verdict),
                  checkup.of_file[i].verdict.finding);

@@ -351,6 +351,28 @@ TEST(a_plain_run_grows_into_a_mirror_and_is_trusted_once_repaired)
     REQUIRE(bytes_on(2) > SF_MIB && bytes_on(3) > SF_MIB);
 }
 
+static char older_label[PATH_MAX], set_aside[PATH_MAX + 8];
+
+static void link_aside(const char *path)
+{
+    snprintf(older_label, sizeof older_label, "%s", path);
+    snprintf(set_aside, sizeof set_aside, "%s.label", member_paths[5]);
+    REQUIRE(link(path, set_aside) == 0);
+}
+
+TEST(a_rotten_label_is_replaced_even_if_an_older_one_stands_in_for_it)
+{
+    name_directories("01");
+    sf_volume_close(open_mirror(1));
+    assert_int_equal(each_file_of(1, "label-", link_aside), 1);
+    sf_volume_close(open_mirror(2));
+    assert_int_equal(each_file_of(1, "label-", flip_start), 1);
+    REQUIRE(rename(set_aside, older_label) == 0);
+    save(2, 1);
+    unmount_member(0);
+    assert_int_equal(restored_step(&model), 1);
+}
+
 TEST(wrong_lists_of_members_are_refused_with_the_remedy)
 {
     struct sf_mirror_options create = {.mode = SF_VOLUME_CREATE, .copies = 3};
@@ -704,6 +726,7 @@ int main(void)
         MIRRORED(an_unmounted_member_is_never_taken_for_an_empty_one),
         MIRRORED(a_member_is_replaced_only_when_asked_and_may_then_return),
         MIRRORED(a_plain_run_grows_into_a_mirror_and_is_trusted_once_repaired),
+        MIRRORED(a_rotten_label_is_replaced_even_if_an_older_one_stands_in_for_it),
         MIRRORED(wrong_lists_of_members_are_refused_with_the_remedy),
         MIRRORED(jobs_that_race_make_one_mirror_and_never_both_win_a_marker),
         MIRRORED(one_listing_serves_to_remove_all_leftovers_and_spares_what_was_sealed_since),

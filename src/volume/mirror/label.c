@@ -138,6 +138,27 @@ sf_status sf_label_remove_before(struct sf_volume *volume, const char *name)
     return status;
 }
 
+static sf_status write_file(struct sf_volume *volume, const char *name,
+                            const struct sf_encoder *out)
+{
+    struct sf_segment *segment = NULL;
+    SF_TRY(sf_create_past_leftover(volume, name, sf_record_stored_bytes(out->size), &segment));
+    sf_status status = sf_record_fill(segment, out->data, out->size);
+    if (status == SF_OK)
+        status = volume->ops->seal(segment);
+    sf_segment_close(segment);
+    return status;
+}
+
+static bool is_damaged(struct sf_volume *volume, const char *name)
+{
+    uint8_t *data = NULL;
+    size_t size;
+    sf_status status = sf_record_read(volume, name, MAX_LABEL_BYTES, &data, &size);
+    free(data);
+    return status == SF_DAMAGED;
+}
+
 sf_status sf_label_write(struct sf_volume *volume, const struct sf_label *label, uint64_t id)
 {
     struct sf_encoder out = {0};
@@ -155,18 +176,12 @@ sf_status sf_label_write(struct sf_volume *volume, const struct sf_label *label,
         sf_put_text(&out, label->seats[i].location);
     }
     struct sf_short_text name = sf_label_name(label->generation);
-    struct sf_segment *segment = NULL;
-    sf_status status = out.failed
-                           ? sf_fail_memory()
-                           : sf_create_past_leftover(volume, name.text,
-                                                     sf_record_stored_bytes(out.size), &segment);
-    if (status == SF_OK)
-        status = sf_record_fill(segment, out.data, out.size);
-    if (status == SF_OK)
-        status = volume->ops->seal(segment);
-    sf_segment_close(segment);
+    sf_status status = out.failed ? sf_fail_memory() : write_file(volume, name.text, &out);
+    if (status == SF_EXISTS && is_damaged(volume, name.text) &&
+        (status = volume->ops->remove(volume, name.text, true)) == SF_OK)
+        status = write_file(volume, name.text, &out);
     free(out.data);
-    /* The one that is there may be unsynced or damaged, so the older ones stay too. */
+    /* The one that is there may be unsynced, so the older ones stay too. */
     return status == SF_OK       ? sf_label_remove_before(volume, name.text)
            : status == SF_EXISTS ? SF_OK
                                  : status;

@@ -139,7 +139,6 @@ class Checkpointer(_checkpointer.Checkpointer):
                     f"ranks as they were, or start the epoch again with restore(skip=[{name!r}])"
                 )
         self._has_restored = True
-        self._forget_step()
         return self.global_step
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -148,7 +147,8 @@ class Checkpointer(_checkpointer.Checkpointer):
         if not self._has_restored:
             self.restore()
         self._leave(self._loop)
-        self._forget_step()
+        optimizers = map(inner_optimizer, self._accelerator._optimizers)
+        forget_unfinished_step([*optimizers, self._accelerator.scaler])
         if self._progress.epoch >= count:
             return
         loop = self._loop = object()
@@ -186,10 +186,6 @@ class Checkpointer(_checkpointer.Checkpointer):
         if loop and loop is self._loop:
             self._loop = None
             self._progress.break_off()
-
-    def _forget_step(self) -> None:
-        optimizers = map(inner_optimizer, self._accelerator._optimizers)
-        forget_unfinished_step([*optimizers, self._accelerator.scaler])
 
     @staticmethod
     def _count(given: int | None, default: int) -> int:

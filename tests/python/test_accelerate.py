@@ -229,6 +229,21 @@ def test_a_save_while_gradients_add_up_gets_a_warning(location, caplog):
     assert "while gradients add up" in forked(job)
 
 
+def test_a_restore_leaves_the_gradients_of_a_model_that_it_skips(location):
+    def job():
+        accelerator, model, _, _, loader, _ = Loop(location).prepare()
+        with Checkpointer(location, accelerator) as ckpt:
+            ckpt.save()
+            accelerator.backward(model(**next(iter(loader))).loss)
+            have_gradients = []
+            for skip in (["model"], []):
+                ckpt.restore(skip=skip)
+                have_gradients.append({p.grad is not None for p in model.parameters()})
+        return have_gradients
+
+    assert forked(job) == [{True}, {False}]
+
+
 def refusal(action, kind=stillframe.UsageError):
     def job():
         with pytest.raises(kind) as caught:

@@ -13,6 +13,7 @@ import stillframe
 from .links import link, namespace, run
 from .progress import note
 from .server import COMMAND, Server, make_keys
+from .undoing import undone_by
 
 Rates = tuple[float, float]  # bytes written and read in a second
 
@@ -50,16 +51,14 @@ def measure_raw(directory: Path, rounds: int) -> dict[str, list[Rates]]:
         file.truncate((RAW_MIB + 256) * 2**20)
     device = run("losetup", "--find", "--show", "--direct-io=on", image).strip()
     results: dict[str, list[Rates]] = {}
-    try:
+    with undone_by("losetup", "--detach", device):
         for _ in range(rounds):
             results.setdefault("stillframe, raw", []).append(_raw_volume(device))
             for setting in FIO_SETTINGS:
                 name = f"fio, {setting[0]} x {setting[1]}"
                 results.setdefault(name, []).append(_fio(device, setting))
             note("measured a round on the block device")
-    finally:
-        run("losetup", "--detach", device)
-        image.unlink()
+    image.unlink()
     return results
 
 
@@ -73,7 +72,8 @@ def _raw_image(path: Path) -> Path:
 def measure_members(directory: Path, rounds: int) -> dict[str, list[Rates]]:
     """Real snapshots, to servers that are each behind a link of the same rate."""
     keys = make_keys(directory)
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+    memory = tempfile.mkdtemp(dir="/dev/shm")
+    with undone_by("rm", "-r", memory):
         drives = {
             "own drives in memory": [_raw_image(Path(memory, str(n))) for n in range(4)],
             "one disk for all": [directory / f"member{n}" for n in range(4)],

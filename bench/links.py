@@ -6,6 +6,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from .undoing import undone_by
+
 
 def run(*words: str | Path) -> str:
     return subprocess.check_output(words, text=True)
@@ -15,10 +17,8 @@ def run(*words: str | Path) -> str:
 def namespace(name: str) -> Iterator[str]:
     name = f"stillframe-{os.getpid()}-{name}"
     run("ip", "netns", "add", name)
-    try:
+    with undone_by("ip", "netns", "delete", name):
         yield name
-    finally:
-        run("ip", "netns", "delete", name)
 
 
 def set_rate(sender: str, number: int, rate: str) -> None:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "PATH": "/usr/bin:/bin"}
 
 FAILING_PARTS = """
 import os, time
@@ -29,10 +30,22 @@ if __name__ == "__main__":
         print(*isolation.run(part, seconds))
 """
 
+KILLED_PART = """
+import functools, os, sys
+from bench.isolation import Isolation
+from bench.undoing import undone_by
+
+def dies(path):
+    with undone_by("mv", path, f"{path}, undone"):
+        os.killpg(0, 9)
+
+if __name__ == "__main__":
+    Isolation().run(functools.partial(dies, sys.argv[1]), 60)
+"""
+
 
 def python(*arguments):
-    environment = {"PYTHONPATH": str(ROOT), "PATH": "/usr/bin:/bin"}
-    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+    return subprocess.check_output([sys.executable, *arguments], env=ENVIRONMENT, text=True)
 
 
 def test_a_part_that_fails_is_named_and_the_rest_go_on(tmp_path):
@@ -44,6 +57,20 @@ def test_a_part_that_fails_is_named_and_the_rest_go_on(tmp_path):
         "7 None",
         "None it had not ended after 0.3 s",
     ]
+
+
+def test_what_a_killed_part_has_set_up_is_undone(tmp_path):
+    (tmp_path / "part.py").write_text(KILLED_PART)
+    made = tmp_path / "a $device"
+    made.touch()
+    # What undoes it holds this pipe open until it has.
+    subprocess.run(
+        [sys.executable, tmp_path / "part.py", made],
+        env=ENVIRONMENT,
+        capture_output=True,
+        check=True,
+    )
+    assert [path.name for path in tmp_path.glob("a *")] == ["a $device, undone"]
 
 
 def test_merging_keeps_the_newest_success(tmp_path):

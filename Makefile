@@ -13,6 +13,8 @@ C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name 
 CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
+# Compiling all of PyTorch and its peers takes minutes, so Python keeps only what it has imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: all demo bench test test-long test-c test-fuzz test-python test-rdma test-spdk fuzz lint format wheel sdist clean FORCE
 
@@ -22,7 +24,7 @@ all: .venv/installed
 	scripts/system-packages $(BUILD_PACKAGES)
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages python3-venv
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement $<
+	$(BIN)/pip install --quiet --no-compile --requirement $<
 	touch $@
 
 .venv/installed: .venv/ready $(SOURCES)
@@ -59,11 +61,11 @@ build/fuzz/built: FORCE
 		-DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=Fuzz -DCMAKE_C_FLAGS='-O1 -gline-tables-only'
 	cmake --build build/fuzz --target fuzzers -- --quiet
 
-# Installing PyTorch leaves a core free, and compiling needs none of it.
+# Installing PyTorch leaves a core free for compiling. The linters get what the tests leave idle.
 test:
 	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	$(MAKE) --no-print-directory --jobs 2 all test-c test-fuzz
-	$(MAKE) --no-print-directory lint test-python test-rdma
+	$(MAKE) --no-print-directory --jobs 2 lint test-python test-rdma
 
 test-long:
 	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python test-rdma
@@ -83,8 +85,8 @@ fuzz: build/fuzz/built
 test-python: all wheel build/plain/built
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
-# In a VM with Soft-RoCE and emulated NVMe drives.
-test-rdma: .venv/ready build/plain/built
+# In a VM with Soft-RoCE and emulated NVMe drives. Beside the other tests it could miss its timeouts.
+test-rdma: .venv/ready build/plain/built | $(filter test-python,$(MAKECMDGOALS))
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --nvme 2 --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/rdma $(PYTEST_FLAGS)
 
@@ -97,7 +99,7 @@ test-spdk: .venv/ready build/spdk/built
 
 lint: all build/plain/built
 	@clang-format --dry-run --Werror $(C_FILES)
-	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/plain 2>build/tidy.log
+	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) nice -n 19 clang-tidy --quiet -p build/plain 2>build/tidy.log
 	shellcheck deploy/train.sbatch tests/fuzz/run
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet

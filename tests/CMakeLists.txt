@@ -47,3 +47,5 @@ foreach(source ${test_sources})
     set_tests_properties(${name} PROPERTIES LABELS threaded)
   endif()
 endforeach()
+# The longest start first, so that none ends alone.
+set_tests_properties(test_histories test_mirror test_incremental test_io_faults PROPERTIES COST 100)

@@ -9,14 +9,11 @@ from conftest import BUILD, shell
 from serving import eventually
 
 MIB = 2**20
+LONG = bool(os.environ.get("STILLFRAME_TEST_LONG"))
 RAW_DRIVE = "/dev/nvme1n1"
 BOTH = pytest.mark.parametrize("transport", ["rdma", "tcp"])
 # tests/python/test_outages.py has these faults over TCP too, on loopback.
-BOTH_IF_LONG = (
-    BOTH
-    if os.environ.get("STILLFRAME_TEST_LONG")
-    else pytest.mark.parametrize("transport", ["rdma"])
-)
+BOTH_IF_LONG = BOTH if LONG else pytest.mark.parametrize("transport", ["rdma"])
 
 
 def start(server, steps, mib=16, prefix=(), **settings):
@@ -174,10 +171,10 @@ def test_a_server_short_of_memlock_sends_its_clients_to_tcp(serve):
 
 
 def test_32_clients_at_once(serve):
-    server = serve()
-    (row, _) = command("bench", server.url(), "--clients", "32", "--size", "4M")
+    server, mib = serve(), 4 if LONG else 1
+    (row, _) = command("bench", server.url(), "--clients", "32", "--size", f"{mib}M")
     assert row["route"].startswith("RDMA") and row["save_bytes_per_second"] > 0
-    assert server.metric("bytes_total", 'transport="rdma"', 'direction="write"') == 128 * MIB
+    assert server.metric("bytes_total", 'transport="rdma"', 'direction="write"') == 32 * mib * MIB
     assert server.peak_memory() < 64 * MIB + 256e6
 
 

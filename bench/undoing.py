@@ -10,5 +10,7 @@ from pathlib import Path
 def undone_by(*command: str | Path) -> Iterator[None]:
     """The command runs when this block or this process ends, since either closes its input."""
     waiting = ["sh", "-c", 'read -r _; exec "$@"', "sh", *command]
-    with subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True):
+    with subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True) as undoer:
         yield
+    if undoer.returncode:
+        raise subprocess.CalledProcessError(undoer.returncode, command)

@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "PATH": "/usr/bin:/bin"}
 
 FAILING_PARTS = """
 import os, time
@@ -44,8 +45,10 @@ if __name__ == "__main__":
 """
 
 
-def python(*arguments):
-    return subprocess.check_output([sys.executable, *arguments], env=ENVIRONMENT, text=True)
+def python(*arguments, stderr=None):
+    environment = {"PYTHONPATH": str(ROOT), "PATH": "/usr/bin:/bin"}
+    command = [sys.executable, *arguments]
+    return subprocess.check_output(command, env=environment, stderr=stderr, text=True)
 
 
 def test_a_part_that_fails_is_named_and_the_rest_go_on(tmp_path):
@@ -63,14 +66,16 @@ def test_what_a_killed_part_has_set_up_is_undone(tmp_path):
     (tmp_path / "part.py").write_text(KILLED_PART)
     made = tmp_path / "a $device"
     made.touch()
-    # What undoes it holds this pipe open until it has.
-    subprocess.run(
-        [sys.executable, tmp_path / "part.py", made],
-        env=ENVIRONMENT,
-        capture_output=True,
-        check=True,
-    )
+    # What undoes it holds stderr open until it has.
+    python(tmp_path / "part.py", made, stderr=subprocess.STDOUT)
     assert [path.name for path in tmp_path.glob("a *")] == ["a $device, undone"]
+
+
+def test_a_failure_to_undo_fails_the_part():
+    part = "from bench.undoing import undone_by\nwith undone_by('false'): pass"
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        python("-c", part, stderr=subprocess.STDOUT)
+    assert "('false',)' returned non-zero exit status 1" in caught.value.output
 
 
 def test_merging_keeps_the_newest_success(tmp_path):

@@ -24,7 +24,7 @@ static sf_status save_next_step(void)
 static long stride(void)
 {
 #ifdef __SANITIZE_THREAD__
-    return getenv("STILLFRAME_TEST_LONG") ? 1 : 3;
+    return is_long_run() ? 1 : 3;
 #else
     return 1;
 #endif

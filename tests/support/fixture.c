@@ -76,9 +76,14 @@ void fill_random(uint8_t *data, size_t size, uint64_t seed)
         memcpy(data + at, data, sf_min(at, size - at));
 }
 
+bool is_long_run(void)
+{
+    return getenv("STILLFRAME_TEST_LONG") != NULL;
+}
+
 size_t rounds(size_t usual)
 {
-    return getenv("STILLFRAME_TEST_LONG") ? 10 * usual : usual;
+    return is_long_run() ? 10 * usual : usual;
 }
 
 void model_init(struct model *model, size_t large_bytes)

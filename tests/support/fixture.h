@@ -48,7 +48,9 @@ size_t take_warnings(const char *words);
 uint64_t next_random(uint64_t *seed);
 void fill_random(uint8_t *data, size_t size, uint64_t seed);
 
-/* Ten times as many under `make test-long`. */
+/* Under `make test-long`. */
+bool is_long_run(void);
+/* Ten times as many in a long run. */
 size_t rounds(size_t usual);
 
 enum { MODEL_TENSORS = 5 };

@@ -134,7 +134,7 @@ static bool strike_at(struct trial *trial, long call)
 /* Sealing has many more calls than shortening, and test_histories strikes those too. */
 static size_t strike_everywhere(struct trial trial)
 {
-    bool all = getenv("STILLFRAME_TEST_LONG");
+    bool all = is_long_run();
     for (size_t i = 0; i < SF_COUNT(data_sizes); i++) {
         trial.data_bytes = data_sizes[i];
         for (long call = 1; strike_at(&trial, call); call += all || call < 12 ? 1 : 11 + (long)i)

@@ -1,10 +1,14 @@
 from pathlib import Path
+from typing import Any
 
 import stillframe
+import torch
 
 from ..server import Server
 from ..workload import Workload
 from . import Saver
+
+LEFT_FREE_BYTES = 2**30
 
 
 class Stillframe(Saver):
@@ -14,12 +18,14 @@ class Stillframe(Saver):
     warm_up_saves = 1
     checkpointer: stillframe.Checkpointer | None = None
     step = 0
-    compress = False
 
     def open(self) -> stillframe.Checkpointer:
         return stillframe.Checkpointer(
-            self.location(), self.workload.state, every=1, keep=1, compress=self.compress
+            self.location(), self.workload.state, every=1, keep=1, **self.settings()
         )
+
+    def settings(self) -> dict[str, Any]:
+        return {}
 
     def location(self) -> Path | str:
         return self.directory
@@ -53,7 +59,19 @@ class Stillframe(Saver):
 
 class Compressed(Stillframe):
     name = "stillframe, compressed"
-    compress = True
+
+    def settings(self) -> dict[str, Any]:
+        return {"compress": True}
+
+
+class WithSpare(Stillframe):
+    """May borrow all the GPU memory that training leaves, and keeps it."""
+
+    name = "stillframe, with spare_bytes"
+
+    def settings(self) -> dict[str, Any]:
+        free_bytes = torch.cuda.mem_get_info()[0] if self.workload.gpu else 0
+        return {"spare_bytes": max(0, free_bytes - LEFT_FREE_BYTES)}
 
 
 class ThroughServer(Stillframe):

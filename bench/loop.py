@@ -28,6 +28,7 @@ class Row:
     host_bytes: list[int] = field(default_factory=list)
     gpu_bytes: list[int] = field(default_factory=list)
     step: list[float] = field(default_factory=list)
+    plain_step: list[float] = field(default_factory=list)  # before there was a saver
     share: list[float] = field(default_factory=list)  # of an interval, spent training
     interval: int | None = None  # in steps
 
@@ -62,6 +63,7 @@ class Loop:
         self.quiet = self._steps(QUIET_SECONDS, 4)
         if not self.saver:
             self.plain_bytes, self.least_quiet = self.gauges.peak_bytes(), len(self.quiet)
+            self.plain_step = fmean(self.quiet)
 
     def _ask(self) -> None:
         """At every step, quiet or not, and while the GPU has backward work queued."""
@@ -112,15 +114,15 @@ class Loop:
         near = max(self.least_quiet, len(window))
         row.add_window(window, (fmean(before[-near:]) + fmean(after[:near])) / 2)
         row.call.append(call)
+        row.plain_step = [self.plain_step]
         row.next_step.append(window[0] - call - row.step[-1])
         row.cpu.append(middle_cpu - start_cpu - len(window) * step_cpu)
         if self.saver.durable_seconds:
             row.durable.append(self.saver.durable_seconds)
         peaks = self.gauges.peak_bytes()
-        for samples, peak, plain in zip(
-            (row.host_bytes, row.gpu_bytes), peaks, self.plain_bytes, strict=False
-        ):
-            samples.append(peak - plain)
+        host, *gpu = (peak - plain for peak, plain in zip(peaks, self.plain_bytes, strict=True))
+        row.host_bytes.append(host)
+        row.gpu_bytes += [max(seen, self.saver.borrowed_bytes) for seen in gpu]
         if interval:
             # The steps that are furthest from a save, so that what lingers after one counts too.
             step = fmean(before[-self.least_quiet :] + after[-self.least_quiet :])

@@ -49,13 +49,14 @@ def print_savers(*savers: dict[str, Any]) -> None:
     _print_rows(COSTS, rows + [ours[key] for ours in own for key in ("first", "disk")])
     _print_rows(RESOURCES, rows)
     _print_table(
-        ["Time spent training, %", "Interval, steps", "A step, ms"],
+        ["Time spent training, %", "Interval, steps", "A quiet step, ms", "With no saver, ms"],
         [
             [
                 row["name"],
                 cell(row["share"], 100, 2, harmonic_mean),  # that of the whole run
                 str(row["interval"] or ""),
                 cell(row["step"], 1000, 1),
+                cell(row["plain_step"], 1000, 1),
             ]
             for row in rows
         ],

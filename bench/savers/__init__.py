@@ -24,6 +24,7 @@ class Saver:
     warm_up_saves = 0
     restores = True
     sets_interval = False
+    borrowed_bytes = 0  # of GPU memory by the last save, too briefly for the gauge to see
 
     def __init__(self, workload: Workload, directory: Path) -> None:
         self.workload = workload

@@ -18,6 +18,11 @@ class Stillframe(Saver):
     warm_up_saves = 1
     checkpointer: stillframe.Checkpointer | None = None
     step = 0
+    fence_is_due = False
+
+    def __init__(self, workload: Workload, directory: Path) -> None:
+        super().__init__(workload, directory)
+        workload.optim.register_step_post_hook(self._note_spare)
 
     def open(self) -> stillframe.Checkpointer:
         return stillframe.Checkpointer(
@@ -34,6 +39,12 @@ class Stillframe(Saver):
         self.checkpointer = self.checkpointer or self.open()
         self.step += 1
         self.checkpointer.step(self.step)
+        self.fence_is_due = True
+
+    def _note_spare(self, *_: object) -> None:
+        if self.fence_is_due:
+            self.borrowed_bytes = self.checkpointer.stats()["spare_bytes"]
+        self.fence_is_due = False
 
     def is_durable(self) -> bool:
         if not self.checkpointer:

@@ -1,5 +1,6 @@
 """Finds the module that knows a value's framework, without importing one that is not in use."""
 
+import functools
 import importlib
 import random
 import sys
@@ -19,11 +20,10 @@ class Stateful(NamedTuple):
     set: Callable[[Any], Any]
 
 
+@functools.cache
 def named(name: str) -> ModuleType:
     try:
-        return sys.modules.get(f"stillframe._{name}") or importlib.import_module(
-            f"stillframe._{name}"
-        )
+        return importlib.import_module(f"stillframe._{name}")
     except ImportError as error:
         raise Error(
             f"the snapshot holds {name} values, and {name} cannot be imported ({error}). Run: "
@@ -40,7 +40,10 @@ def in_use() -> list[ModuleType]:
 
 
 def of_array(value: Any) -> ModuleType | None:
-    return next((module for module in in_use() if isinstance(value, module.Array)), None)
+    for name in NAMES:
+        if (module := if_in_use(name)) and isinstance(value, module.Array):
+            return module
+    return None
 
 
 def stateful(value: Any) -> Stateful | None:

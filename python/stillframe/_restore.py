@@ -126,7 +126,8 @@ class Restore:
         """The saved value, for load_state_dict(): in the live tensors where they fit."""
         if not isinstance(saved, (Stored, Composite)):
             return rebuild(saved, lambda key, item: self.adopt(child(live, key), item, device))
-        if why_not(live, saved) or not all(self.is_free(*p) for p in pairs(live, saved)):
+        fits = live is not None and not why_not(live, saved)
+        if not fits or not all(self.is_free(*pair) for pair in pairs(live, saved)):
             return self._reading.new(saved, device)
         for part, stored in pairs(live, saved):
             self._write(part, stored, stored.name)

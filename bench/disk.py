@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-MIB = 2**20
+MIB, BLOCK_BYTES = 2**20, 4096
 SETTINGS = ((1, 32 * MIB), (4, 16 * MIB), (16, 4 * MIB))  # threads, request size
 TRIAL_SHARE, MOST_TRIAL_BYTES = 0.25, 2048 * MIB
 
@@ -20,7 +20,7 @@ def forget_cached(directory: Path) -> None:
 
 def transfer(path: Path, size_bytes: int, setting: tuple[int, int], *, write: bool) -> float:
     threads, request_bytes = setting
-    size_bytes = -(-size_bytes // 4096) * 4096
+    size_bytes = -(-size_bytes // BLOCK_BYTES) * BLOCK_BYTES
     memory = mmap.mmap(-1, threads * request_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)
     memory.write(os.urandom(len(memory)))
@@ -66,6 +66,15 @@ class RawDisk:
 
     def read(self) -> float:
         return transfer(self.path, self.size_bytes, self.read_setting, write=False)
+
+    def read_files(self, directory: Path) -> float:
+        """A drive may read one file faster than another of the same size."""
+        sizes = {path: path.stat().st_size for path in directory.rglob("*") if path.is_file()}
+        return sum(
+            transfer(path, size // BLOCK_BYTES * BLOCK_BYTES, self.read_setting, write=False)
+            for path, size in sizes.items()
+            if size >= MIB
+        )
 
     def remove(self) -> None:
         self.path.unlink()

@@ -46,7 +46,8 @@ def _print_rows(columns: tuple[tuple[str, str, float, int], ...], rows: list[Row
 def print_savers(*savers: dict[str, Any]) -> None:
     rows = [found["warm"] for found in savers]
     own = [found for found in savers if "disk" in found]
-    _print_rows(COSTS, rows + [ours[key] for ours in own for key in ("first", "disk")])
+    besides = ("first", "disk", "same_files")
+    _print_rows(COSTS, rows + [ours[key] for ours in own for key in besides if key in ours])
     _print_rows(RESOURCES, rows)
     _print_table(
         ["Time spent training, %", "Interval, steps", "A quiet step, ms", "With no saver, ms"],

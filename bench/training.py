@@ -46,6 +46,7 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
     saver = loop.saver = kind(workload, options.directory / "snapshot")
     warm, first = Row(kind.name), Row(f"{kind.name}, first")
     raw = Row(f"the disk alone, beside {kind.name}")
+    same = Row(f"the disk alone, on the files of {kind.name}")
     found: dict[str, Any] = {"warm": warm, "first": first}
     # A slow first save would make the interval too long.
     for _ in range(1 if interval == 0 else kind.warm_up_saves):
@@ -53,7 +54,7 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
         loop.save(first)
     if beside_disk:
         disk = RawDisk(options.directory, workload.size_bytes())
-        found |= {"disk": raw, "disk_trials": disk.trials}
+        found |= {"disk": raw, "same_files": same, "disk_trials": disk.trials}
         loop.settle()
 
     for left in reversed(range(options.rounds)):
@@ -76,5 +77,6 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
         warm.restore.append(_restore(saver, expected))
         if beside_disk:
             raw.restore.append(disk.read())
+            same.restore.append(disk.read_files(saver.directory))
         keep(found)
     return found

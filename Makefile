@@ -11,6 +11,9 @@ TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
 CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
+# How far the static analyzer follows each function's paths: clang's shallow budget, or its deep one.
+TIDY_NODES := $(if $(STILLFRAME_TEST_LONG),225000,75000)
+TIDY := clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES))
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 # Compiling all of PyTorch and its peers takes minutes, so Python keeps only what it has imported.
@@ -68,7 +71,7 @@ test:
 	$(MAKE) --no-print-directory --jobs 2 lint test-python test-rdma
 
 test-long:
-	STILLFRAME_TEST_LONG=1 $(MAKE) test-c test-python test-rdma
+	STILLFRAME_TEST_LONG=1 $(MAKE) lint test-c test-python test-rdma
 
 test-c: build/asan/built build/tsan/built
 	$(CTEST) --test-dir build/asan --parallel 3 --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'
@@ -92,14 +95,14 @@ test-rdma: .venv/ready build/plain/built | $(filter test-python,$(MAKECMDGOALS))
 
 # Needs PKG_CONFIG_PATH to lead to SPDK: see docs/spdk.md.
 test-spdk: .venv/ready build/spdk/built
-	clang-tidy --quiet -p build/spdk src/block/spdk/*.c 2>build/tidy.log
+	$(TIDY) -p build/spdk src/block/spdk/*.c 2>build/tidy.log
 	$(CTEST) --test-dir build/spdk --output-on-failure -R 'test_disk|test_spdk'
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --iommu --nvme 2 --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/spdk $(PYTEST_FLAGS)
 
 lint: all build/plain/built
 	@clang-format --dry-run --Werror $(C_FILES)
-	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) nice -n 19 clang-tidy --quiet -p build/plain 2>build/tidy.log
+	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) nice -n 19 $(TIDY) -p build/plain 2>build/tidy.log
 	shellcheck deploy/train.sbatch tests/fuzz/run
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet

@@ -24,6 +24,7 @@ class Row:
     next_step: list[float] = field(default_factory=list)  # another: what it takes longer
     durable: list[float] = field(default_factory=list)
     restore: list[float] = field(default_factory=list)
+    reading: list[float] = field(default_factory=list)  # a part of a restore, where it is known
     cpu: list[float] = field(default_factory=list)
     host_bytes: list[int] = field(default_factory=list)
     gpu_bytes: list[int] = field(default_factory=list)

@@ -11,6 +11,7 @@ COSTS = (
     ("Lost per save, ms", "lost", 1000, 1),
     ("Durable after, s", "durable", 1, 2),
     ("Cold restore, s", "restore", 1, 2),
+    ("Reading and checking, s", "reading", 1, 2),
 )
 RESOURCES = (
     ("In the call, ms", "call", 1000, 1),
@@ -21,7 +22,7 @@ RESOURCES = (
 )
 
 
-def cell(values: list[float], scale: float, digits: int, average: Callable = median) -> str:
+def cell(values: list[float] | None, scale: float, digits: int, average: Callable = median) -> str:
     if not values:
         return ""
     middle, low, high = (
@@ -38,8 +39,8 @@ def _print_table(headings: list[str], lines: list[list[str]]) -> None:
 
 
 def _print_rows(columns: tuple[tuple[str, str, float, int], ...], rows: list[Row]) -> None:
-    columns = tuple(column for column in columns if any(row[column[1]] for row in rows))
-    lines = [[row["name"], *(cell(row[key], *how) for _, key, *how in columns)] for row in rows]
+    columns = tuple(column for column in columns if any(row.get(column[1]) for row in rows))
+    lines = [[row["name"], *(cell(row.get(key), *how) for _, key, *how in columns)] for row in rows]
     _print_table([heading for heading, *_ in columns], lines)
 
 

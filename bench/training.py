@@ -75,6 +75,8 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
 
     for _ in range(min(options.rounds, options.restores) if kind.restores else 0):
         warm.restore.append(_restore(saver, expected))
+        if saver.reading_seconds:
+            warm.reading.append(saver.reading_seconds)
         if beside_disk:
             raw.restore.append(disk.read())
             same.restore.append(disk.read_files(saver.directory))

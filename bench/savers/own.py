@@ -1,8 +1,11 @@
+import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import stillframe
 import torch
+from stillframe._reader import Reading
 
 from ..server import Server
 from ..workload import Workload
@@ -65,7 +68,15 @@ class Stillframe(Saver):
         """As a new process would: a new Checkpointer, and an optimizer with no state."""
         self.workload.optim.state.clear()
         self.checkpointer = self.open()
-        self.checkpointer.restore()
+        read = Reading.read
+
+        def timed_read(reading: Reading) -> None:
+            start = time.perf_counter()
+            read(reading)
+            self.reading_seconds = time.perf_counter() - start
+
+        with mock.patch.object(Reading, "read", timed_read):
+            self.checkpointer.restore()
 
 
 class Compressed(Stillframe):

@@ -112,6 +112,11 @@ def run(command, status=0, **options):
     return result
 
 
+def write_program(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+
+
 def stored_file(location, step, kind):
     (path,) = Path(location).glob(f"step-{step:010d}.*.{kind}.sf")
     return path

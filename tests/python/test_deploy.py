@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 import stillframe
 import yaml
-from helpers import COMMAND, ROOT, run, stillframe_command
+from helpers import COMMAND, ROOT, run, stillframe_command, write_program
 
 DEPLOY = ROOT / "deploy"
 
@@ -98,8 +98,7 @@ def tools(tmp_path, monkeypatch):
     """Puts scripts on PATH, beside the real command. torchrun records how it was started."""
 
     def add(name, text):
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
+        write_program(tmp_path / name, text)
 
     (tmp_path / "stillframe").symlink_to(os.path.abspath(COMMAND))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from helpers import ROOT
+from helpers import ROOT, write_program
 
 # Like the real one, this apt-get fails rather than wait for another.
 PROGRAMS = {
@@ -18,8 +18,7 @@ PROGRAMS = {
 
 def start_jobs(count, directory, programs):
     for name, body in programs.items():
-        (directory / name).write_text(f"#!/bin/sh\n{body}\n")
-        (directory / name).chmod(0o755)
+        write_program(directory / name, f"#!/bin/sh\n{body}\n")
     command = [ROOT / "scripts/system-packages", "some-package"]
     env = {"PATH": f"{directory}:/usr/bin:/bin"}
     return [subprocess.Popen(command, cwd=directory, env=env) for _ in range(count)]

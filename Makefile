@@ -3,13 +3,17 @@ SHELL := bash
 
 PYTHON ?= python3
 FUZZ_SECONDS ?= 600
+# `make check` lints the files that differ from this commit.
+SINCE ?= HEAD
 BIN := .venv/bin
 BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev \
                   libxxhash-dev libzstd-dev libssl-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs util-linux shellcheck \
+TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs util-linux shellcheck bindfs \
                  qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers groff-base zsh fish
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
+NATIVE_FILES := libstillframe.so libstillframe-rdma.so stillframe
+QUICK_TESTS := checkpointer command compression divergence flags golden habits incremental restore tree values
 CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
 # How far the static analyzer follows each function's paths: clang's shallow budget, or its deep one.
 TIDY_NODES := $(if $(STILLFRAME_TEST_LONG),225000,75000)
@@ -19,7 +23,7 @@ SANITIZE_tsan := thread
 # Compiling all of PyTorch and its peers takes minutes, so Python keeps only what it has imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all demo bench test test-long test-c test-fuzz test-python test-rdma test-spdk fuzz lint format wheel sdist clean FORCE
+.PHONY: all demo bench check check-c check-lint check-python editable test test-long test-c test-fuzz test-python test-rdma test-spdk fuzz lint format wheel sdist clean FORCE
 
 all: .venv/installed
 
@@ -31,8 +35,20 @@ all: .venv/installed
 	touch $@
 
 .venv/installed: .venv/ready $(SOURCES)
+	rm -f .venv/editable
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .
 	touch $@
+
+# The package finds its library and its command beside itself, so links lead from there to the build.
+.venv/editable: .venv/ready pyproject.toml
+	rm -f .venv/installed
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --force-reinstall \
+		--config-settings wheel.cmake=false --editable .
+	ln -sf $(addprefix ../../build/plain/,$(NATIVE_FILES)) python/stillframe/
+	touch $@
+
+editable: .venv/editable build/plain/build.ninja
+	cmake --build build/plain --target stillframe cli stillframe-rdma example -- --quiet
 
 demo: all
 	$(BIN)/python examples/demo.py
@@ -51,18 +67,32 @@ wheel: .venv/ready
 sdist: .venv/ready
 	$(BIN)/python -c 'from scikit_build_core.build import build_sdist; build_sdist("dist")'
 
-build/%/built: FORCE
+build/%/build.ninja: FORCE
 	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	cmake -S . -B build/$* -G Ninja -DSF_TESTS=ON -DSF_WERROR=ON -DSF_SANITIZE=$(SANITIZE_$*) --log-level=WARNING
+
+build/%/built: build/%/build.ninja FORCE
 	cmake --build build/$* -- --quiet
 
-.PRECIOUS: build/%/built
+.PRECIOUS: build/%/built build/%/build.ninja
 
 build/fuzz/built: FORCE
 	scripts/system-packages $(BUILD_PACKAGES) libclang-rt-dev
 	cmake -S . -B build/fuzz -G Ninja -DSF_FUZZ=ON -DSF_WERROR=ON -DSF_SANITIZE=$(SANITIZE_asan) --log-level=WARNING \
 		-DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=Fuzz -DCMAKE_C_FLAGS='-O1 -gline-tables-only'
 	cmake --build build/fuzz --target fuzzers -- --quiet
+
+check: editable build/asan/built
+	$(MAKE) --no-print-directory --jobs 2 check-python check-c check-lint
+
+check-c:
+	$(CTEST) --test-dir build/asan --parallel 2 --output-on-failure --label-exclude slow | grep -v Start
+
+check-python:
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(QUICK_TESTS:%=tests/python/test_%.py)
+
+check-lint:
+	$(call lint,$(wildcard $(shell git diff --name-only $(SINCE); git ls-files --others --exclude-standard)))
 
 # Installing PyTorch leaves a core free for compiling. The linters get what the tests leave idle.
 test:
@@ -100,13 +130,18 @@ test-spdk: .venv/ready build/spdk/built
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --iommu --nvme 2 --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/spdk $(PYTEST_FLAGS)
 
-lint: all build/plain/built
-	@clang-format --dry-run --Werror $(C_FILES)
-	@echo $(filter-out src/block/spdk/%,$(filter %.c,$(C_FILES))) | xargs -n 4 -P $$(nproc) nice -n 19 $(TIDY) -p build/plain 2>build/tidy.log
+# Takes the files to look at. Ruff and mypy are quick enough to see all of theirs.
+define lint
+	@echo $(filter %.c %.h %.cu,$1) | xargs -r clang-format --dry-run --Werror
+	@echo $(filter-out src/block/spdk/%,$(filter %.c,$1)) | xargs -r -n 4 -P $$(nproc) nice -n 19 $(TIDY) -p build/plain 2>build/tidy.log
 	shellcheck deploy/train.sbatch tests/fuzz/run
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
+endef
+
+lint: all build/plain/built
+	$(call lint,$(C_FILES))
 
 format: .venv/ready
 	@clang-format -i $(C_FILES)

@@ -61,3 +61,28 @@ def test_a_golden_store_that_shares_and_compresses_its_chunks(location):
         assert found["own"].tolist() == 4 * [10 * step + rank]
         for name, factor in zip("abcd", (1, 3, 5, 7), strict=True):
             assert_same(found["model"][name], (torch.arange(16384) * factor % 251 + 256).float())
+
+
+def released_state(step, rank=0):
+    frozen = (torch.arange(40000) % 251).float()
+    own = np.full(4, 10 * step + rank)
+    return {"frozen": frozen, "trained": torch.arange(64.0) * step, "own": own}
+
+
+@pytest.mark.parametrize("kind", ["plain", "compressed", "incremental", "mirror", "ranks"])
+def test_what_commit_67d9103_stored_opens_whole_and_trains_on(location, kind):
+    shutil.copytree(ROOT / "tests/golden/67d9103" / kind, location)
+    run = sorted(location.iterdir()) if kind == "mirror" else location
+    stillframe_command("verify", "mirror:" + ",".join(map(str, run)) if kind == "mirror" else run)
+    steps = [4] if kind == "plain" else [2, 3, 4]
+    rows = [(row.step, row.meta, row.extra) for row in stillframe.snapshots(run)]
+    assert rows == [(step, {"lr": 0.1}, {"step": step}) for step in steps]
+    for step, rank in itertools.product(steps, range(2 if kind == "ranks" else 1)):
+        assert_same(stillframe.load(run, step, rank=rank), released_state(step, rank))
+
+    state = released_state(0)
+    with stillframe.Checkpointer(run, state) as ckpt:
+        assert ckpt.restore() == 4
+        assert_same(state, released_state(4))
+        ckpt.save(5)
+    assert_same(stillframe.load(run, 5), released_state(4))

@@ -86,6 +86,16 @@ struct sf_volume_ops {
     sf_status (*remove)(struct sf_volume *volume, const char *name, bool sealed);
     /* 0 if unknown. */
     uint64_t (*capacity_bytes)(struct sf_volume *volume);
+    /* Or NULL. How many more bytes of segments fit, within any quota; UINT64_MAX if unknown. */
+    uint64_t (*room_bytes)(struct sf_volume *volume);
+    /*
+     * Or NULL. Gives a sealed segment's time of writing, in ms since 1970 by the store's own clock.
+     * With `renew` it first sets that time to now, on every file that holds a part or a copy of the
+     * segment and on the volume's labels, so that a purge by age spares them. Renewing needs no
+     * free space and need not survive a power cut. One try, with no waiting for a store that is
+     * away.
+     */
+    sf_status (*stamp)(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
     /* How I/O is done, as a static string. */
     const char *(*describe)(struct sf_volume *volume);
     void (*destroy)(struct sf_volume *volume);

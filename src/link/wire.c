@@ -119,6 +119,17 @@ static sf_status server_status(uint32_t number)
     return SF_IO;
 }
 
+sf_status sf_frame_outcome(struct sf_frame *reply)
+{
+    if (reply->type == SF_FRAME_OK || reply->type == SF_FRAME_MORE)
+        return SF_OK;
+    sf_status status = server_status(sf_get_u32(&reply->in));
+    const char *message = sf_get_text(&reply->in, SF_MESSAGE_BYTES);
+    reply->in.failed |= reply->type != SF_FRAME_ERROR;
+    SF_TRY(sf_frame_check(reply));
+    return sf_fail(sf_never_ok(status), "%s", message);
+}
+
 sf_status sf_frame_await(struct sf_channel *channel, struct sf_frame *reply)
 {
     double started_at = sf_now_seconds();
@@ -132,13 +143,7 @@ sf_status sf_frame_await(struct sf_channel *channel, struct sf_frame *reply)
                 waited);
         SF_TRY(sf_frame_receive(channel, reply));
     } while (reply->type == SF_FRAME_WAIT);
-    if (reply->type == SF_FRAME_OK || reply->type == SF_FRAME_MORE)
-        return SF_OK;
-    sf_status status = server_status(sf_get_u32(&reply->in));
-    const char *message = sf_get_text(&reply->in, SF_MESSAGE_BYTES);
-    reply->in.failed |= reply->type != SF_FRAME_ERROR;
-    SF_TRY(sf_frame_check(reply));
-    return sf_fail(sf_never_ok(status), "%s", message);
+    return sf_frame_outcome(reply);
 }
 
 sf_status sf_frame_ask(struct sf_channel *channel, struct sf_encoder *out, struct sf_frame *reply)

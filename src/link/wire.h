@@ -43,6 +43,8 @@ enum sf_frame_type {
     SF_FRAME_REPLACE = 27,
     SF_FRAME_SHORTEN = 28,
     SF_FRAME_WRITERS = 29,
+    SF_FRAME_ROOM = 30,
+    SF_FRAME_STAMP = 31,
     SF_FRAME_JOIN = 32,
     SF_FRAME_ATTACH = 33,
     SF_FRAME_WRITE = 34,
@@ -86,7 +88,10 @@ sf_status sf_frame_receive(struct sf_channel *channel, struct sf_frame *frame);
 /* After its fields are read. More may follow them, for later versions. */
 sf_status sf_frame_check(const struct sf_frame *frame);
 
-/* Receives OK or MORE. It sits through WAITs, and turns an ERROR into this thread's failure. */
+/* SF_OK for OK or MORE. It turns an ERROR into this thread's failure. */
+sf_status sf_frame_outcome(struct sf_frame *reply);
+
+/* Receives a reply, sitting through WAITs, and returns its outcome. */
 sf_status sf_frame_await(struct sf_channel *channel, struct sf_frame *reply);
 sf_status sf_frame_ask(struct sf_channel *channel, struct sf_encoder *out, struct sf_frame *reply);
 

@@ -245,6 +245,36 @@ static sf_status count_writers(struct sf_connection *connection, struct sf_encod
     return SF_OK;
 }
 
+static sf_status measure_room(struct sf_connection *connection, struct sf_encoder *out)
+{
+    struct sf_volume *volume = connection->session->volume;
+    uint64_t on_drives = volume->ops->room_bytes ? volume->ops->room_bytes(volume) : UINT64_MAX;
+    uint64_t in_quota =
+        sf_tenant_room_bytes(connection->session->pass->tenant, connection->server->store,
+                             sf_mirror_census(volume).copies);
+    sf_put_u64(out, sf_min(on_drives, in_quota));
+    return SF_OK;
+}
+
+static sf_status stamp(struct sf_connection *connection, struct sf_frame *request,
+                       struct sf_encoder *out)
+{
+    struct sf_volume *volume = connection->session->volume;
+    const char *name = get_name(request);
+    bool renew = sf_get_u32(&request->in);
+    SF_TRY(sf_check_request(connection, request));
+    if (renew)
+        SF_TRY(check_may_write(connection));
+    /* Heartbeats must not hold up a stop. */
+    SF_TRY(sf_check_not_draining(connection->server));
+    if (!volume->ops->stamp)
+        return sf_fail(SF_UNSUPPORTED, "the server's drive keeps no time for %s", name);
+    int64_t time_ms;
+    SF_TRY(volume->ops->stamp(volume, name, renew, &time_ms));
+    sf_put_u64(out, time_ms > 0 ? (uint64_t)time_ms : 0);
+    return SF_OK;
+}
+
 static sf_status carry_out(struct sf_connection *connection, struct sf_frame *request,
                            struct sf_encoder *out)
 {
@@ -275,6 +305,10 @@ static sf_status carry_out(struct sf_connection *connection, struct sf_frame *re
         return audit_segment(connection, request, out);
     case SF_FRAME_WRITERS:
         return count_writers(connection, out);
+    case SF_FRAME_ROOM:
+        return measure_room(connection, out);
+    case SF_FRAME_STAMP:
+        return stamp(connection, request, out);
     default:
         return sf_refuse_type(connection, request);
     }

@@ -55,6 +55,9 @@ static inline size_t sf_tenant_share(const struct sf_tenants *tenants, size_t to
 sf_status sf_tenant_reserve(struct sf_tenant *tenant, struct sf_volume *store, uint64_t bytes);
 void sf_tenant_settle(struct sf_tenant *tenant, uint64_t bytes);
 
+/* What its quota has left for segments that are stored `copies` times, or UINT64_MAX. */
+uint64_t sf_tenant_room_bytes(struct sf_tenant *tenant, struct sf_volume *store, size_t copies);
+
 struct sf_run_usage {
     char directory_name[SF_MAX_RUN_BYTES + 1]; /* first, so that these sort as names do */
     uint64_t bytes;

@@ -75,6 +75,25 @@ static bool fits(const struct sf_tenant *tenant, uint64_t bytes)
     return tenant->charged_bytes + tenant->reserved_bytes + bytes <= tenant->quota_bytes;
 }
 
+/* The caller holds tenant->space. */
+static void measure(struct sf_tenant *tenant, struct sf_volume *store)
+{
+    tenant->charged_bytes = 0;
+    (void)store->ops->survey(store, tenant->name, add_bytes, &tenant->charged_bytes);
+}
+
+uint64_t sf_tenant_room_bytes(struct sf_tenant *tenant, struct sf_volume *store, size_t copies)
+{
+    if (tenant->quota_bytes == 0)
+        return UINT64_MAX;
+    sf_lock(&tenant->space);
+    measure(tenant, store);
+    uint64_t used_bytes = tenant->charged_bytes + tenant->reserved_bytes;
+    sf_unlock(&tenant->space);
+    uint64_t bytes = (tenant->quota_bytes - sf_min(used_bytes, tenant->quota_bytes)) / copies;
+    return bytes - bytes % store->grain_bytes;
+}
+
 sf_status sf_tenant_reserve(struct sf_tenant *tenant, struct sf_volume *store, uint64_t bytes)
 {
     if (tenant->quota_bytes == 0)
@@ -85,10 +104,8 @@ sf_status sf_tenant_reserve(struct sf_tenant *tenant, struct sf_volume *store, u
     while (!fits(tenant, bytes) && tenant->reserved_bytes > 0 &&
            sf_await_until(&tenant->space, deadline))
         continue;
-    if (!fits(tenant, bytes)) {
-        tenant->charged_bytes = 0;
-        (void)store->ops->survey(store, tenant->name, add_bytes, &tenant->charged_bytes);
-    }
+    if (!fits(tenant, bytes))
+        measure(tenant, store);
     sf_status status = SF_OK;
     if (fits(tenant, bytes))
         tenant->reserved_bytes += bytes;

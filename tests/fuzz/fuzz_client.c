@@ -53,6 +53,10 @@ static sf_status look_around(struct sf_volume *volume)
     SF_TRY(sf_audit_segment(volume, "a", &audit));
     REQUIRE(audit.verdict.health <= SF_BROKEN);
     volume->ops->other_writers(volume);
+    volume->ops->room_bytes(volume);
+    int64_t time_ms = 0;
+    SF_TRY(volume->ops->stamp(volume, "a", true, &time_ms));
+    REQUIRE(time_ms >= 0);
     struct sf_stats stats;
     sf_volume_describe_route(volume, &stats);
     REQUIRE(strlen(stats.route) < sizeof stats.route);
@@ -125,6 +129,9 @@ void make_seeds(void)
     put_fields(&seed, SF_FRAME_OK, "448t", SF_SHORT, 0, PAGE, "a copy is missing");
     put_welcome(&seed);
     put_fields(&seed, SF_FRAME_OK, "4", 2);
+    put_fields(&seed, SF_FRAME_OK, "8", PAGE);
+    put_welcome(&seed);
+    put_fields(&seed, SF_FRAME_OK, "8", 1);
     put_oks(&seed, 1);
     add_seed(&seed);
 

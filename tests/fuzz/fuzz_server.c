@@ -126,12 +126,15 @@ void make_seeds(void)
     put_fields(&seed, SF_FRAME_CREATE, "t8", "a", 0);
     put_fields(&seed, SF_FRAME_RESUME, "t", "a");
     put_fields(&seed, SF_FRAME_REPLACE, "8", 2);
+    put_fields(&seed, SF_FRAME_STAMP, "t4", "a", 1);
+    put_fields(&seed, SF_FRAME_ROOM, "");
     put_fields(&seed, SF_FRAME_REMOVE, "t4", "a", 1);
     add_seed(&seed);
 
     sf_put_bytes(&seed, (uint8_t[]){READ_ONLY}, 1);
     put_opening(&seed);
     put_fields(&seed, SF_FRAME_LIST, "");
+    put_fields(&seed, SF_FRAME_STAMP, "t4", "old", 0);
     put_fields(&seed, SF_FRAME_OPEN, "t", "old");
     put_transfer(&seed, SF_FRAME_READ);
     put_fields(&seed, SF_FRAME_AUDIT, "t44", "old", 0, 0);

@@ -150,6 +150,16 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
     return MAX_FILES * MAX_FILE_BYTES;
 }
 
+static sf_status stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms)
+{
+    (void)volume;
+    if (!find(name, true))
+        return sf_fail(SF_NOT_FOUND, "it is not there");
+    memory_changes += renew;
+    *time_ms = (int64_t)memory_changes;
+    return SF_OK;
+}
+
 static void destroy(struct sf_volume *volume)
 {
     (void)volume;
@@ -187,6 +197,7 @@ struct sf_volume memory_volume = {
                                          .list = list,
                                          .remove = remove_segment,
                                          .capacity_bytes = capacity_bytes,
+                                         .stamp = stamp,
                                          .destroy = destroy,
                                          .leave = leave,
                                          .resume = resume,

@@ -7,7 +7,7 @@
  *   stream.c      one data connection, and its queue pair
  *   payload.c     one piece over one stream
  *   route.c       which way the bytes go, and why
- *   lookout.c     asks how busy the server is
+ *   lookout.c     brief questions that must not wait: how busy the server is, and stamps
  */
 #ifndef SF_VOLUME_REMOTE_CLIENT_H
 #define SF_VOLUME_REMOTE_CLIENT_H
@@ -76,7 +76,7 @@ struct sf_remote {
     enum sf_volume_mode mode;
     const struct sf_nic_ops *nic; /* or NULL */
     struct sf_region bounce;      /* registered, for memory that is not; a part for each stream */
-    struct sf_lookout lookout;
+    struct sf_lookout lookout, stamper; /* two, so that a slow stamp holds up no step */
 
     pthread_mutex_t turn; /* taken before the monitor; guards the next four */
     struct sf_channel control;
@@ -131,6 +131,8 @@ struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
 /* ---- lookout.c ---- */
 
 uint32_t sf_lookout_other_writers(struct sf_volume *volume);
+sf_status sf_lookout_stamp(struct sf_volume *volume, const char *name, bool renew,
+                           int64_t *time_ms);
 
 /* ---- queue.c ---- */
 

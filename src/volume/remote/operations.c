@@ -238,6 +238,21 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
     return bytes;
 }
 
+static sf_status request_room(struct sf_remote *remote, void *bytes)
+{
+    struct sf_frame reply;
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_ROOM);
+    SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
+    *(uint64_t *)bytes = sf_get_u64(&reply.in);
+    return sf_frame_check(&reply);
+}
+
+static uint64_t room_bytes(struct sf_volume *volume)
+{
+    uint64_t bytes;
+    return sf_session_try(remote_of(volume), request_room, &bytes) == SF_OK ? bytes : UINT64_MAX;
+}
+
 static const char *describe(struct sf_volume *volume)
 {
     (void)volume;
@@ -256,10 +271,12 @@ static void destroy(struct sf_volume *volume)
     sf_queue_stop(remote);
     sf_channel_close(&remote->control);
     sf_channel_close(&remote->lookout.channel);
+    sf_channel_close(&remote->stamper.channel);
     sf_region_close(&remote->bounce);
     sf_monitor_destroy(&remote->monitor);
     pthread_mutex_destroy(&remote->turn);
     pthread_mutex_destroy(&remote->lookout.lock);
+    pthread_mutex_destroy(&remote->stamper.lock);
     free(remote->base.location);
     explicit_bzero(&remote->settings.key, sizeof remote->settings.key);
     free(remote);
@@ -276,6 +293,8 @@ static const struct sf_volume_ops remote_ops = {
     .list = list,
     .remove = remove_segment,
     .capacity_bytes = capacity_bytes,
+    .room_bytes = room_bytes,
+    .stamp = sf_lookout_stamp,
     .describe = describe,
     .destroy = destroy,
     .audit = audit_segment,
@@ -296,6 +315,7 @@ sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
     sf_monitor_init(&remote->monitor);
     pthread_mutex_init(&remote->turn, NULL);
     pthread_mutex_init(&remote->lookout.lock, NULL);
+    pthread_mutex_init(&remote->stamper.lock, NULL);
     sf_status status = remote->base.location
                            ? sf_remote_settings_read(location, transport, &remote->settings)
                            : sf_fail_memory();

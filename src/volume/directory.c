@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "block/engine.h"
 #include "volume/path.h"
+#include "volume/room.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -324,6 +325,27 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
     return known ? (uint64_t)space.f_blocks * space.f_frsize : 0;
 }
 
+static uint64_t room_bytes(struct sf_volume *volume)
+{
+    return sf_room_at(directory_of(volume)->fd);
+}
+
+static sf_status stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms)
+{
+    int fd = directory_of(volume)->fd;
+    struct file_name file = file_name(name, true);
+    /* With no times given, a file server uses its own clock. */
+    if (renew && utimensat(fd, file.text, NULL, 0) != 0)
+        return sf_fail_errno(errno, "cannot renew the time of %s", name);
+    /* The flag goes past the attribute cache of a network file system. */
+    struct statx about;
+    if (statx(fd, file.text, AT_STATX_FORCE_SYNC, STATX_MTIME, &about) != 0)
+        return sf_fail_errno(errno, "cannot read the time of %s", name);
+    *time_ms =
+        (int64_t)((uint64_t)about.stx_mtime.tv_sec * 1000 + about.stx_mtime.tv_nsec / 1000000);
+    return SF_OK;
+}
+
 static const char *describe(struct sf_volume *volume)
 {
     struct directory *self = directory_of(volume);
@@ -390,6 +412,8 @@ static const struct sf_volume_ops directory_ops = {
     .list = list,
     .remove = remove_segment,
     .capacity_bytes = capacity_bytes,
+    .room_bytes = room_bytes,
+    .stamp = stamp,
     .describe = describe,
     .destroy = destroy,
     .leave = leave,

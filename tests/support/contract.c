@@ -71,6 +71,26 @@ static void replacing(struct sf_volume *volume)
     OK(volume->ops->remove(volume, "one", true));
 }
 
+static void times_and_room(struct sf_volume *volume)
+{
+    int64_t written_ms, renewed_ms, read_ms;
+    REQUIRE(volume->ops->room_bytes(volume) > 0);
+    sf_status status = volume->ops->stamp(volume, "one", true, &read_ms);
+    if (status == SF_UNSUPPORTED)
+        return;
+    REQUIRE(status == SF_NOT_FOUND);
+    OK(sf_record_write(volume, "one", "old", 3));
+    OK(volume->ops->stamp(volume, "one", false, &written_ms));
+    REQUIRE(llabs(written_ms - sf_wall_time_ms()) < 600000);
+    sf_sleep(0.02);
+    OK(volume->ops->stamp(volume, "one", false, &read_ms));
+    assert_int_equal(read_ms, written_ms);
+    OK(volume->ops->stamp(volume, "one", true, &renewed_ms));
+    OK(volume->ops->stamp(volume, "one", false, &read_ms));
+    REQUIRE(renewed_ms > written_ms && read_ms == renewed_ms);
+    OK(volume->ops->remove(volume, "one", true));
+}
+
 struct batch {
     struct sf_monitor monitor;
     size_t done, failed;
@@ -269,6 +289,8 @@ struct sf_stats check_contract_of(struct sf_volume *volume)
     names_and_seals(volume);
     if (volume->ops->replace)
         replacing(volume);
+    if (volume->ops->stamp)
+        times_and_room(volume);
     many_transfers_at_once(volume);
     shortening(volume);
     a_long_listing(volume);

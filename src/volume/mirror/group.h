@@ -10,6 +10,8 @@
  *   transfer.c      their I/O, on each member's threads
  *   careful.c       reading that checks, and picks the copy that is intact
  *   mend.c          audits, and making copies
+ *   room.c          how much more fits
+ *   stamp.c         the times of files
  *   members.c       which members are there
  *   enrol.c         changing the label
  *
@@ -194,6 +196,9 @@ sf_status sf_group_settle(struct sf_group *group, uint64_t changes);
 
 /* ---- operations.c ---- */
 
+/* The member's own volume, or NULL. */
+struct sf_volume *sf_group_root(struct sf_group *group, size_t member);
+
 /* SF_NOT_FOUND means that the member has nothing of this mirror or folder. */
 sf_status sf_mirror_member(struct sf_mirror *mirror, size_t member, enum sf_volume_mode mode,
                            struct sf_volume **volume);
@@ -281,5 +286,10 @@ void sf_stripes_leave(struct sf_segment *segment);
 sf_status sf_stripes_list(struct sf_volume *volume, sf_segment_visitor visit, void *context);
 sf_status sf_stripes_remove(struct sf_volume *volume, const char *name, bool sealed);
 sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf_audit *audit);
+
+/* ---- room.c and stamp.c: likewise ---- */
+
+uint64_t sf_mirror_room_bytes(struct sf_volume *volume);
+sf_status sf_mirror_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
 
 #endif

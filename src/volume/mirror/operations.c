@@ -12,7 +12,7 @@ static struct sf_mirror *mirror_of(struct sf_volume *volume)
     return (struct sf_mirror *)volume;
 }
 
-static struct sf_volume *root_of(struct sf_group *group, size_t member)
+struct sf_volume *sf_group_root(struct sf_group *group, size_t member)
 {
     sf_lock(&group->monitor);
     struct sf_volume *volume = group->members[member].volume;
@@ -44,7 +44,7 @@ static sf_status enter_folder(struct sf_member_folder *folder, struct sf_volume 
 sf_status sf_mirror_member(struct sf_mirror *mirror, size_t member, enum sf_volume_mode mode,
                            struct sf_volume **volume)
 {
-    struct sf_volume *root = *volume = root_of(mirror->group, member);
+    struct sf_volume *root = *volume = sf_group_root(mirror->group, member);
     if (!root)
         return sf_fail(SF_NOT_FOUND, "%s does not exist", mirror->group->members[member].given);
     if (!mirror->folder)
@@ -62,7 +62,7 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
     struct sf_roster roster = sf_group_roster(group);
     uint64_t bytes = 0;
     SF_EACH (member, roster.present) {
-        struct sf_volume *root = root_of(group, member);
+        struct sf_volume *root = sf_group_root(group, member);
         bytes += root ? root->ops->capacity_bytes(root) / roster.copies : 0;
     }
     return bytes;
@@ -72,8 +72,8 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
 static struct sf_volume *any_member(struct sf_group *group)
 {
     SF_EACH (member, sf_group_roster(group).present)
-        if (root_of(group, member))
-            return root_of(group, member);
+        if (sf_group_root(group, member))
+            return sf_group_root(group, member);
     return NULL;
 }
 
@@ -107,7 +107,7 @@ static uint32_t other_writers(struct sf_volume *volume)
     struct sf_group *group = mirror_of(volume)->group;
     uint32_t most = 0;
     SF_EACH (member, sf_group_roster(group).present) {
-        struct sf_volume *root = root_of(group, member);
+        struct sf_volume *root = sf_group_root(group, member);
         uint32_t count = root && root->ops->other_writers ? root->ops->other_writers(root) : 0;
         most = (uint32_t)sf_max(most, count);
     }
@@ -120,7 +120,7 @@ static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_
     struct sf_group *group = mirror_of(volume)->group;
     struct sf_error error = {0};
     SF_EACH (member, sf_group_roster(group).present) {
-        struct sf_volume *root = root_of(group, member);
+        struct sf_volume *root = sf_group_root(group, member);
         sf_error_keep(&error, root->ops->survey(root, tenant, visit, context));
     }
     return sf_error_raise(&error);
@@ -133,7 +133,7 @@ static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
     *free_bytes = 0;
     sf_group_probe(group);
     SF_EACH (member, roster.present) {
-        struct sf_volume *root = root_of(group, member);
+        struct sf_volume *root = sf_group_root(group, member);
         uint64_t bytes;
         if (sf_member_confirm(&group->members[member]) && root->ops->examine(root, &bytes) == SF_OK)
             *free_bytes += bytes / roster.copies;
@@ -193,6 +193,8 @@ static const struct sf_volume_ops mirror_ops = {
     .list = sf_stripes_list,
     .remove = sf_stripes_remove,
     .capacity_bytes = capacity_bytes,
+    .room_bytes = sf_mirror_room_bytes,
+    .stamp = sf_mirror_stamp,
     .describe = describe,
     .destroy = destroy,
     .leave = sf_stripes_leave,
@@ -215,7 +217,7 @@ static struct sf_mirror *new_mirror(struct sf_group *group)
     mirror->base = (struct sf_volume){
         .ops = &mirror_ops, .location = group->location, .redundant = roster.copies > 1};
     SF_EACH (member, roster.present) {
-        const struct sf_volume *root = root_of(group, member);
+        const struct sf_volume *root = sf_group_root(group, member);
         mirror->base.redundant |= root && root->redundant;
         mirror->base.grain_bytes = sf_max(mirror->base.grain_bytes, root ? root->grain_bytes : 0);
     }

@@ -40,6 +40,7 @@ struct sf_raw_entry {
     /* No other bytes are read or sealed: they may be what is left of another tenant's. */
     struct sf_ranges written;
     uint64_t failed_flushes; /* the drive's, when it was made */
+    int64_t renewed_ms;      /* or 0; in memory alone, since nothing purges a raw drive */
     char name[];
 };
 

@@ -257,6 +257,29 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
     return header->extent_count * header->extent_bytes;
 }
 
+static uint64_t room_bytes(struct sf_volume *volume)
+{
+    struct sf_raw_drive *drive = self_of(volume)->drive;
+    pthread_mutex_lock(&drive->lock);
+    uint64_t bytes = sf_raw_free_bytes(drive);
+    pthread_mutex_unlock(&drive->lock);
+    return bytes;
+}
+
+static sf_status stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms)
+{
+    struct raw_volume *self = self_of(volume);
+    pthread_mutex_lock(&self->drive->lock);
+    struct sf_raw_entry *entry =
+        sf_raw_find(sf_raw_find_folder(self->drive, self->folder), name, true);
+    if (entry && renew)
+        entry->renewed_ms = sf_wall_time_ms();
+    if (entry)
+        *time_ms = entry->renewed_ms ? entry->renewed_ms : entry->record.time_ms;
+    pthread_mutex_unlock(&self->drive->lock);
+    return entry ? SF_OK : sf_fail(SF_NOT_FOUND, "cannot find %s: it is not there", name);
+}
+
 static const char *describe(struct sf_volume *volume)
 {
     struct sf_disk *disk = self_of(volume)->drive->disk;
@@ -351,6 +374,8 @@ static const struct sf_volume_ops raw_ops = {
     .list = list,
     .remove = remove_segment,
     .capacity_bytes = capacity_bytes,
+    .room_bytes = room_bytes,
+    .stamp = stamp,
     .describe = describe,
     .destroy = destroy,
     .leave = leave,

@@ -1,7 +1,9 @@
 #include "run/hang.h"
 
-#define MINUTE 60.0
 #define HOUR 3600.0
+
+/* Nothing tells a deadlock from a wait for an evaluation or an upload on another machine. */
+#define LEAST_IDLE (HOUR / 2)
 
 /* Looks are far closer than this, unless the supervisor itself was suspended. */
 #define LONGEST_LOOK 1.0
@@ -46,7 +48,7 @@ static enum sf_hang judge_training(const struct sf_hang_watch *watch, double pat
     /* Until a gap has been seen, the wait for the first step is the only measure. */
     if (watch->typical_gap == 0)
         usual = 3 * watch->longest_start;
-    if (watch->idle > patience * larger(MINUTE, usual))
+    if (watch->idle > patience * larger(LEAST_IDLE, usual))
         return SF_HUNG_IDLE;
     if (watch->quiet > patience * larger(larger(HOUR, usual), 20 * watch->longest_gap))
         return SF_HUNG_BUSY;
@@ -59,7 +61,7 @@ static enum sf_hang judge_waiting(const struct sf_hang_watch *watch, double pati
     double longest = larger(watch->longest_start, watch->longest_gap);
     if (watch->quiet <= watch->fixed_limit)
         return SF_NOT_HUNG;
-    if (watch->idle > patience * larger(HOUR / 2, 3 * longest))
+    if (watch->idle > patience * larger(LEAST_IDLE, 3 * longest))
         return SF_HUNG_IDLE;
     /* Nothing says how long a first start, or the work after training, may compute. */
     bool restarting = !watch->has_stepped && watch->longest_start > 0;

@@ -304,9 +304,9 @@ def test_torchruns_workers_do_not_outlive_it(start, tmp_path):
     assert (failed["rank"], state_of(first), state_of(second)) == (None, None, None)
 
 
-@pytest.mark.skipif(not LONG, reason="waits out the automatic limit")
-def test_an_evaluation_is_no_hang_and_a_deadlock_in_gloo_is(start, tmp_path):
-    deadlock = """
+@pytest.mark.skipif(not LONG, reason="waits for over a minute")
+def test_neither_an_evaluation_nor_a_wait_for_another_rank_is_a_hang(start, tmp_path):
+    waiting = """
         import torch, torch.distributed as dist
         ckpt, _ = train(5, "run" + os.environ["RANK"])
         dist.init_process_group("gloo")
@@ -315,7 +315,8 @@ def test_an_evaluation_is_no_hang_and_a_deadlock_in_gloo_is(start, tmp_path):
             dist.barrier()
             time.sleep(0.1)
             ckpt.step(step)
-        dist.barrier() if dist.get_rank() else time.sleep(1000)
+        dist.get_rank() or time.sleep(80)
+        dist.barrier()
     """
     evaluation = """
         ckpt, _ = train(5)
@@ -324,6 +325,6 @@ def test_an_evaluation_is_no_hang_and_a_deadlock_in_gloo_is(start, tmp_path):
             ckpt.step(step)
         subprocess.run(["timeout", "80", "sh", "-c", "while :; do :; done"])
     """
-    stuck, busy = start("--max-restarts=0", *torchrun(tmp_path, deadlock)), start(*job(evaluation))
-    assert stuck.finish(137, "failed", "gave_up")[0]["hang"] == "idle"
+    idle, busy = start("--max-restarts=0", *torchrun(tmp_path, waiting)), start(*job(evaluation))
+    idle.finish(0)
     busy.finish(0)

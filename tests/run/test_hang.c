@@ -39,7 +39,7 @@ static void begin(double fixed_limit, double step_seconds)
 TEST(limits_have_a_floor_and_grow_with_the_step)
 {
     begin(0, 0.25);
-    HANGS_AFTER(idle, 60, SF_HUNG_IDLE);
+    HANGS_AFTER(idle, HOUR / 2, SF_HUNG_IDLE);
     begin(0, 0.25);
     HANGS_AFTER(busy, HOUR, SF_HUNG_BUSY);
     begin(0, 0.25);
@@ -73,7 +73,7 @@ TEST(a_slow_start_does_not_slow_the_verdict_once_steps_are_known)
     HANGS_AFTER(idle, 2700, SF_HUNG_IDLE);
     watch = after_first;
     take_steps(5, 1);
-    HANGS_AFTER(idle, 60, SF_HUNG_IDLE);
+    HANGS_AFTER(idle, HOUR / 2, SF_HUNG_IDLE);
 }
 
 static enum sf_hang alternate(double work_seconds, double idle_seconds, int rounds)
@@ -88,7 +88,7 @@ static enum sf_hang alternate(double work_seconds, double idle_seconds, int roun
 TEST(a_waking_logger_hides_no_hang_and_work_with_pauses_is_none)
 {
     begin(0, 1);
-    REQUIRE(alternate(2, 28, 5) == SF_HUNG_IDLE);
+    REQUIRE(alternate(2, 28, 100) == SF_HUNG_IDLE);
     begin(0, 1);
     REQUIRE(!alternate(10, 30, 80));
 }
@@ -103,13 +103,30 @@ TEST(outside_training_it_is_far_more_patient)
     sf_hang_restart(&watch, false);
     HANGS_AFTER(outside_busy, 2 * HOUR, SF_HUNG_BUSY);
     sf_hang_restart(&watch, false);
-    HANGS_AFTER((struct sf_sighting){.stopping = true}, 60, SF_HUNG_IDLE);
+    HANGS_AFTER((struct sf_sighting){.stopping = true}, HOUR / 2, SF_HUNG_IDLE);
+}
+
+TEST(whatever_came_before_a_wait_of_half_an_hour_is_no_hang_and_a_stopped_rank_is)
+{
+    for (int steps = 0; steps <= 3; steps++) {
+        for (int stopping = 0; stopping <= 1; stopping++) {
+            watch = (struct sf_hang_watch){0};
+            take_steps(steps, 0.25);
+            struct sf_sighting waiting = {.training = steps > 0, .stopping = stopping};
+            REQUIRE(!pass(waiting, HOUR / 2 - 1));
+            sf_hang_restart(&watch, false);
+            take_steps(steps, 0.25);
+            REQUIRE(!pass(waiting, HOUR / 4));
+            waiting.frozen = true;
+            HANGS_AFTER(waiting, 5, SF_HUNG_FROZEN);
+        }
+    }
 }
 
 TEST(limits_double_after_a_restart_in_vain)
 {
     begin(0, 1);
-    for (int limit = 120; limit <= 240; limit *= 2) {
+    for (int limit = 3600; limit <= 7200; limit *= 2) {
         sf_hang_restart(&watch, true);
         take_steps(3, 1);
         HANGS_AFTER(idle, limit, SF_HUNG_IDLE);
@@ -123,7 +140,7 @@ TEST(time_suspended_or_in_a_debugger_does_not_count)
         &watch, &(struct sf_sighting){.seconds = 9 * HOUR, .training = true, .frozen = true}));
     REQUIRE(!pass((struct sf_sighting){.training = true, .debugged = true}, 2 * HOUR));
     take_steps(1, 1);
-    HANGS_AFTER(idle, 60, SF_HUNG_IDLE);
+    HANGS_AFTER(idle, HOUR / 2, SF_HUNG_IDLE);
 }
 
 TEST(a_fixed_limit_replaces_those_between_steps)
@@ -144,5 +161,6 @@ MAIN(ENTRY(limits_have_a_floor_and_grow_with_the_step),
      ENTRY(a_slow_start_does_not_slow_the_verdict_once_steps_are_known),
      ENTRY(a_waking_logger_hides_no_hang_and_work_with_pauses_is_none),
      ENTRY(outside_training_it_is_far_more_patient), ENTRY(limits_double_after_a_restart_in_vain),
+     ENTRY(whatever_came_before_a_wait_of_half_an_hour_is_no_hang_and_a_stopped_rank_is),
      ENTRY(time_suspended_or_in_a_debugger_does_not_count),
      ENTRY(a_fixed_limit_replaces_those_between_steps))

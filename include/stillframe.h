@@ -138,7 +138,7 @@ enum sf_compress {
  */
 struct sf_team {
     uint32_t rank, ranks;
-    uint32_t node_ranks; /* how many consecutive ranks share each machine; 1 if unknown */
+    uint32_t node_ranks; /* how many consecutive ranks share each machine; 1 to have it found out */
     void *context;
     /* Starts finding the largest of all ranks' values at each index, and does not wait. */
     bool (*start_max)(void *context, const int64_t *values, size_t count, char *problem,
@@ -154,7 +154,7 @@ struct sf_options {
     uint64_t keep;          /* how many of the newest steps to retain; 0 for all */
     uint64_t keep_every;    /* also take and retain multiples of this step; 0 for none */
     uint64_t staging_bytes; /* most host memory to use, or SF_AUTO: half of what is free */
-    uint64_t spare_bytes;   /* most memory to use on each GPU, or SF_AUTO: half of what is free */
+    uint64_t spare_bytes;   /* memory to hold on each GPU from the start, or SF_AUTO: 128 MiB */
     const char *meta;       /* JSON recorded with each snapshot, or NULL */
     enum sf_start start;
     uint64_t outage_seconds; /* how long SF_AUTO goes on without its server */
@@ -189,21 +189,21 @@ struct sf_selector {
 struct sf_stats {
     size_t size; /* set to sizeof(struct sf_stats) before the call */
     uint64_t committed, dropped, failed;
-    int64_t durable_step;   /* -1 before the first */
-    uint64_t state_bytes;   /* of the latest snapshot */
-    uint64_t written_bytes; /* of all snapshots */
-    uint64_t staging_bytes; /* host memory held now */
-    uint64_t spare_bytes;   /* GPU memory held now */
-    uint64_t spare_peak_bytes;
-    double blocked_seconds;  /* training time lost in the latest snapshot's call and fence */
-    double stalled_seconds;  /* all time spent waiting for the store or for staging memory */
-    double durable_seconds;  /* the latest snapshot's time from call to commit */
-    double interval_seconds; /* what the schedule now leaves between snapshots */
-    const char *io;          /* how files are written, such as "io_uring, direct" */
-    const char *transport;   /* "local", "rdma" or "tcp" */
-    char route[512];         /* the way that the bytes take, and why */
-    uint64_t kept;           /* snapshots that went into the memory of `stillframe run` */
-    int64_t kept_step;       /* the newest there, or -1 */
+    int64_t durable_step;      /* -1 before the first */
+    uint64_t state_bytes;      /* of the latest snapshot */
+    uint64_t written_bytes;    /* of all snapshots */
+    uint64_t staging_bytes;    /* host memory held now */
+    uint64_t spare_bytes;      /* GPU memory held now */
+    uint64_t spare_peak_bytes; /* the most of that which a snapshot has used */
+    double blocked_seconds;    /* training time lost in the latest snapshot's call and fence */
+    double stalled_seconds;    /* all time spent waiting for the store or for staging memory */
+    double durable_seconds;    /* the latest snapshot's time from call to commit */
+    double interval_seconds;   /* what the schedule now leaves between snapshots */
+    const char *io;            /* how files are written, such as "io_uring, direct" */
+    const char *transport;     /* "local", "rdma" or "tcp" */
+    char route[512];           /* the way that the bytes take, and why */
+    uint64_t kept;             /* snapshots that went into the memory of `stillframe run` */
+    int64_t kept_step;         /* the newest there, or -1 */
     bool resumed_from_memory;
     /* What sets the interval: "every", "overhead", "daily_bytes", "store", "server" or "limit". */
     const char *interval_reason;
@@ -211,6 +211,9 @@ struct sf_stats {
     double at_risk_seconds;
     uint64_t unchanged_bytes; /* of all snapshots, not written again */
     bool compressed;          /* the latest snapshot was */
+    /* The spare_bytes that would have saved the latest snapshot a wait, or 0; and that wait. */
+    uint64_t spare_wanted_bytes;
+    double spare_would_save_seconds;
 };
 
 typedef struct sf_checkpointer sf_checkpointer;
@@ -321,7 +324,10 @@ SF_API sf_status sf_reader_open(const char *location, const struct sf_selector *
 /* Valid until the reader falls back or closes. Of several ranks' parts, this is rank 0's. */
 SF_API const struct sf_contents *sf_reader_contents(const sf_reader *reader);
 
-/* Checks each chunk before it reaches a target, and again where it lands on a GPU. */
+/*
+ * Checks each chunk before it reaches a target, and again where it lands on a GPU. It first waits
+ * for that GPU's default stream, and for at most 5 s for the others.
+ */
 SF_API sf_status sf_reader_read(sf_reader *reader, const struct sf_target *targets, size_t count);
 
 /* The same two for the part of any rank below info->ranks. */

@@ -132,6 +132,8 @@ class Stats(Structure):
         ("at_risk_seconds", c_double),
         ("unchanged_bytes", c_uint64),
         ("compressed", c_bool),
+        ("spare_wanted_bytes", c_uint64),
+        ("spare_would_save_seconds", c_double),
     )
 
 

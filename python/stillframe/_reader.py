@@ -22,7 +22,7 @@ from ._shards import Shards
 from ._table import Memory, has_gaps, row_major
 
 DOCUMENT_START = b'{"stillframe":1,'
-_TARGET_WORDS, _SIZE_WORD = 5, 2
+_TARGET_WORDS, _SIZE_WORD, _DEVICE_WORD = 5, 2, 4
 
 T = TypeVar("T")
 
@@ -323,6 +323,9 @@ class Reading:
     def read(self) -> None:
         sizes = (sum(targets[_SIZE_WORD::_TARGET_WORDS]) for targets in self._targets.values())
         progress = Progress(self.name, sum(sizes))
+        devices = {d for t in self._targets.values() for d in t[_DEVICE_WORD::_TARGET_WORDS]}
+        if gpus := devices - {HOST}:
+            _frameworks.named("torch").await_current_streams(gpus)
         for rank in self._targets:
             progress.read(self._reader.subject, partial(self._read_part, rank))
         progress.finish()

@@ -56,6 +56,12 @@ def has_room_for_a_copy(tensor: torch.Tensor) -> bool:
     return torch.cuda.mem_get_info(device)[0] + cached >= 2 * tensor.nbytes + 2**30
 
 
+def await_current_streams(devices: set[int]) -> None:
+    """A read waits without limit only for the default streams."""
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """As FSDP leaves a parameter. The address of a view is then just its offset, which is not 0."""
     return tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize

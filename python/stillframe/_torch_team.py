@@ -4,7 +4,6 @@ Only the training thread uses it, so it never meets the job's own collectives.
 """
 
 import ctypes
-import os
 import time
 import uuid
 from collections.abc import Callable
@@ -34,13 +33,6 @@ def team_of_job(timeout_seconds: int) -> "Team | None":
     return Team(timeout_seconds) if several else None
 
 
-def _node_ranks(rank: int, ranks: int) -> int:
-    """As torchrun numbers them. With any other launcher, each rank is taken to be alone."""
-    size, local = os.environ.get("LOCAL_WORLD_SIZE", ""), os.environ.get("LOCAL_RANK", "")
-    count = int(size) if size.isdecimal() else 0
-    return count if count and ranks % count == 0 and local == str(rank % count) else 1
-
-
 class Team:
     def __init__(self, timeout_seconds: int) -> None:
         self.rank: int = distributed.get_rank()
@@ -61,7 +53,7 @@ class Team:
         self.native = _native.Team(
             self.rank,
             self.ranks,
-            _node_ranks(self.rank, self.ranks),
+            1,  # The library asks the ranks where they are.
             None,
             self._for_c(self._start),
             self._for_c(self._finish),

@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include "base/digest.h"
 #include "base/log.h"
 
 #include <errno.h>
@@ -7,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { ADVISE_POPULATE_WRITE = 23, ADVISE_COLLAPSE = 25, SMALL_PAGE_BYTES = 4096 };
@@ -129,43 +131,50 @@ static uint64_t read_number(const char *directory, const char *name, const char 
 }
 
 static const struct hierarchy {
-    const char *marker, *mount, *limit, *usage, *cache[2];
+    const char *marker, *mount, *limit, *usage, *events, *cache[2];
 } hierarchies[] = {
-    {"::", "/sys/fs/cgroup", "memory.max", "memory.current", {"inactive_file ", "active_file "}},
+    {"::",
+     "/sys/fs/cgroup",
+     "memory.max",
+     "memory.current",
+     "memory.events",
+     {"inactive_file ", "active_file "}},
     {":memory:",
      "/sys/fs/cgroup/memory",
      "memory.limit_in_bytes",
      "memory.usage_in_bytes",
+     "memory.oom_control",
      {"total_inactive_file ", "total_active_file "}},
 };
 
+/* Version 1 shows no limit as a number just below 2^63. */
+#define NO_LIMIT_BYTES ((uint64_t)1 << 62)
+
+typedef void (*cgroup_visitor)(const char *path, const struct hierarchy *kind, uint64_t *result);
+
 /* Any ancestor may hold the limit, and in a container only the topmost one is visible. */
-static uint64_t room_in_cgroup(const char *root, const struct hierarchy *kind, const char *group)
+static void visit_ancestors(const char *root, const struct hierarchy *kind, const char *group,
+                            cgroup_visitor visit, uint64_t *result)
 {
     char path[PATH_MAX];
     size_t mount_length = strlen(root) + strlen(kind->mount);
     snprintf(path, sizeof path, "%s%s%s", root, kind->mount, group);
-    uint64_t room = UINT64_MAX;
     for (;;) {
-        uint64_t limit = read_number(path, kind->limit, "", UINT64_MAX);
-        uint64_t used = read_number(path, kind->usage, "", 0);
-        for (size_t i = 0; i < SF_COUNT(kind->cache); i++)
-            used -= sf_min(used, read_number(path, "memory.stat", kind->cache[i], 0));
-        room = sf_min(room, limit - sf_min(limit, used));
+        visit(path, kind, result);
         char *slash = strrchr(path, '/');
         if (!slash || (size_t)(slash - path) < mount_length)
-            return room;
+            return;
         *slash = '\0';
     }
 }
 
-uint64_t sf_memory_available_under(const char *root)
+/* Visits this process's cgroups from the innermost outward, and returns what they make of `result`.
+ */
+static uint64_t visit_cgroups(const char *root, cgroup_visitor visit, uint64_t result)
 {
-    uint64_t free_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)getpagesize() / SF_KIB;
-    uint64_t room = read_number(root, "proc/meminfo", "MemAvailable:", free_kib) * SF_KIB;
     FILE *groups = open_in(root, "proc/self/cgroup");
     if (!groups)
-        return room;
+        return result;
     char line[PATH_MAX / 2];
     while (fgets(line, sizeof line, groups)) {
         line[strcspn(line, "\n")] = '\0';
@@ -173,14 +182,85 @@ uint64_t sf_memory_available_under(const char *root)
         for (size_t i = 0; i < SF_COUNT(hierarchies); i++) {
             size_t length = strlen(hierarchies[i].marker);
             if (strncmp(rest, hierarchies[i].marker, length) == 0)
-                room = sf_min(room, room_in_cgroup(root, &hierarchies[i], rest + length));
+                visit_ancestors(root, &hierarchies[i], rest + length, visit, &result);
         }
     }
     fclose(groups);
-    return room;
+    return result;
+}
+
+static void note_room(const char *path, const struct hierarchy *kind, uint64_t *room)
+{
+    uint64_t limit = read_number(path, kind->limit, "", UINT64_MAX);
+    if (limit >= NO_LIMIT_BYTES)
+        return;
+    uint64_t used = read_number(path, kind->usage, "", 0);
+    for (size_t i = 0; i < SF_COUNT(kind->cache); i++)
+        used -= sf_min(used, read_number(path, "memory.stat", kind->cache[i], 0));
+    *room = sf_min(*room, limit - sf_min(limit, used));
+}
+
+uint64_t sf_memory_share_under(const char *root, struct sf_neighbours neighbours)
+{
+    uint64_t free_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)getpagesize() / SF_KIB;
+    uint64_t on_machine = read_number(root, "proc/meminfo", "MemAvailable:", free_kib) * SF_KIB;
+    return sf_min(on_machine / neighbours.on_machine,
+                  visit_cgroups(root, note_room, UINT64_MAX) / neighbours.in_cgroup);
+}
+
+uint64_t sf_memory_share(struct sf_neighbours neighbours)
+{
+    return sf_memory_share_under("", neighbours);
+}
+
+uint64_t sf_memory_available_under(const char *root)
+{
+    return sf_memory_share_under(root, SF_ALONE);
 }
 
 uint64_t sf_memory_available(void)
 {
-    return sf_memory_available_under("");
+    return sf_memory_share(SF_ALONE);
+}
+
+/* Containers have host names of their own, but share the kernel's boot and its memory. */
+uint64_t sf_machine_id(void)
+{
+    char text[HOST_NAME_MAX + 1] = "";
+    FILE *file = open_in("", "proc/sys/kernel/random/boot_id");
+    if (!file || !fgets(text, sizeof text, file))
+        gethostname(text, sizeof text - 1);
+    if (file)
+        fclose(file);
+    return sf_digest_of(text, strlen(text)).low;
+}
+
+/* A cgroup's inode is the same in every container, and its path is not. */
+static void note_limited(const char *path, const struct hierarchy *kind, uint64_t *inode)
+{
+    struct stat facts;
+    if (read_number(path, kind->limit, "", UINT64_MAX) < NO_LIMIT_BYTES && stat(path, &facts) == 0)
+        *inode = facts.st_ino;
+}
+
+uint64_t sf_cgroup_id(void)
+{
+    return sf_machine_id() ^ visit_cgroups("", note_limited, 0);
+}
+
+static void note_kills(const char *path, const struct hierarchy *kind, uint64_t *kills)
+{
+    if (*kills == UINT64_MAX)
+        *kills = read_number(path, kind->events, "oom_kill ", UINT64_MAX);
+}
+
+uint64_t sf_oom_kills_under(const char *root)
+{
+    uint64_t kills = visit_cgroups(root, note_kills, UINT64_MAX);
+    return kills != UINT64_MAX ? kills : read_number(root, "proc/vmstat", "oom_kill ", 0);
+}
+
+uint64_t sf_oom_kills(void)
+{
+    return sf_oom_kills_under("");
 }

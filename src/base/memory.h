@@ -18,7 +18,27 @@ void sf_memory_unmap(uint8_t *memory, size_t size);
 /* What this process could still take, within the machine's memory and its cgroups' limits. */
 uint64_t sf_memory_available(void);
 
-/* The same, with /proc and /sys read below `root`. */
+/* How many processes, this one included, draw on the machine's memory and on its cgroup's. */
+struct sf_neighbours {
+    uint32_t on_machine, in_cgroup;
+};
+
+#define SF_ALONE ((struct sf_neighbours){1, 1})
+
+/* An equal share of what is available. */
+uint64_t sf_memory_share(struct sf_neighbours neighbours);
+
+/* Equal for the processes under one kernel; and for those under one outermost cgroup limit. */
+uint64_t sf_machine_id(void);
+uint64_t sf_cgroup_id(void);
+
+/* Counts the processes of this cgroup, or else this machine, that were killed for lack of memory.
+ */
+uint64_t sf_oom_kills(void);
+
+/* As above, with /proc and /sys read below `root`. */
 uint64_t sf_memory_available_under(const char *root);
+uint64_t sf_memory_share_under(const char *root, struct sf_neighbours neighbours);
+uint64_t sf_oom_kills_under(const char *root);
 
 #endif

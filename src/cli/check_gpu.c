@@ -3,7 +3,8 @@
 
 #include <unistd.h>
 
-enum { OLDEST_DRIVER = 12000 };
+/* Older ones work, but cannot tell whether a collective is running without waiting for it. */
+enum { OLDEST_DRIVER = 12050 };
 
 static sf_status try_dma_buf(struct sf_device *gpu)
 {

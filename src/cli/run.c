@@ -118,6 +118,17 @@ static void describe(FILE *out, const struct sf_run_options *options,
     case SF_RUN_FLUSHED:
         describe_flush(out, event->flushed);
         break;
+    case SF_RUN_SHORT_OF_MEMORY:
+        fputs("the job ran out of host memory, so from now on ", out);
+        if (event->starved)
+            fprintf(
+                out,
+                "staging takes %s unless staging_bytes is set, and snapshots wait for the store",
+                sf_format_bytes(SF_STARVED_STAGING_BYTES).text);
+        else
+            fputs("no snapshots are kept in memory", out);
+        fputs(". To avoid that, give the job more memory", out);
+        break;
     }
 }
 
@@ -188,6 +199,9 @@ static json_t *event_json(const struct sf_run_event *event)
     case SF_RUN_STOPPED:
         return json_pack("{ss ss so sb}", "event", "stopped", "signal", signal.text, "step",
                          number_or_null(event->step), "saved", (int)event->saved);
+    case SF_RUN_SHORT_OF_MEMORY:
+        return json_pack("{ss ss}", "event", "short_of_memory", "gives_up",
+                         event->starved ? "staging" : "images");
     case SF_RUN_FLUSHED:
         return json_pack("{ss so so sb}", "event", "flushed", "location",
                          json_text(event->flushed->location), "step",

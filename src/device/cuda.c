@@ -1,9 +1,13 @@
+#include "base/log.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "device/cuda_driver.h"
 #include "device/device.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
+
+#define POLL_SECONDS 0.0001
 
 struct cuda_device {
     struct sf_device base;
@@ -14,6 +18,7 @@ struct cuda_device {
 };
 
 static struct sf_cuda_driver driver;
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 
 static struct cuda_device *cuda(struct sf_device *device)
 {
@@ -85,11 +90,6 @@ static sf_status allocate_jobs(struct sf_device *device, size_t count, struct sf
     return SF_OK;
 }
 
-static void release_jobs(struct sf_device *device, struct sf_job *jobs)
-{
-    RAW_CALL(device, cuMemFreeHost, jobs);
-}
-
 static sf_status pin(struct sf_device *device, uint8_t *memory, size_t size)
 {
     return CALL(device, cuMemHostRegister, memory, size, CUDA_HOST_PORTABLE);
@@ -112,8 +112,7 @@ static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
                                                                      : SF_STREAM_IDLE;
 }
 
-/* Left to the first launch, since it is slow and staging memory can be made meanwhile. */
-static sf_status compile_kernels(struct sf_device *device)
+static sf_status load_kernels(struct sf_device *device)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static const char *const names[] = {
@@ -136,7 +135,7 @@ static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel k
     if (count == 0)
         return SF_OK;
     if (!cuda(device)->compiled)
-        SF_TRY(compile_kernels(device));
+        SF_TRY(load_kernels(device));
     bool digest = kernel == SF_KERNEL_DIGEST;
     unsigned blocks = (unsigned)(digest ? sf_divide_up(count, SF_DIGEST_THREADS / 32) : count);
     unsigned threads = digest ? SF_DIGEST_THREADS : SF_COPY_THREADS;
@@ -172,15 +171,38 @@ static sf_status copy(struct sf_device *device, enum sf_direction direction, uin
                                    : CALL(device, cuMemcpyHtoDAsync, to, from, size, stream);
 }
 
-static sf_status await_copies(struct sf_device *device)
+static sf_status await_stream(struct sf_device *device, void *stream)
 {
-    return CALL(device, cuStreamSynchronize, device->own_stream);
+    return CALL(device, cuStreamSynchronize, stream);
 }
 
-static sf_status await_all(struct sf_device *device)
+static sf_status await_copies(struct sf_device *device)
 {
-    enter(device);
-    return check(device, "cuCtxSynchronize", leave(driver.cuCtxSynchronize()));
+    return await_stream(device, device->own_stream);
+}
+
+/* A context that has failed runs nothing, and so counts as idle. */
+static bool falls_idle(struct sf_device *device, double seconds)
+{
+    if (!driver.cuCtxRecordEvent) {
+        sf_warn_once(
+            "this NVIDIA driver cannot tell whether a GPU is idle, so restoring and closing "
+            "wait for all its work, collectives included. Install one for CUDA 12.5 or later");
+        enter(device);
+        leave(driver.cuCtxSynchronize());
+        return true;
+    }
+    void *event;
+    if (RAW_CALL(device, cuEventCreate, &event, CUDA_EVENT_DISABLE_TIMING) != 0)
+        return true;
+    double deadline = sf_now_seconds() + seconds;
+    int result = RAW_CALL(device, cuCtxRecordEvent, cuda(device)->context, event);
+    if (result == 0)
+        while ((result = RAW_CALL(device, cuEventQuery, event)) == CUDA_NOT_READY &&
+               sf_now_seconds() < deadline)
+            sf_sleep(POLL_SECONDS);
+    release_mark(device, event);
+    return result != CUDA_NOT_READY && result != CUDA_CAPTURE_UNSUPPORTED;
 }
 
 static int attribute(struct sf_device *device, int which)
@@ -211,9 +233,9 @@ static const struct sf_device_ops cuda_ops = {
     .allocate = allocate,
     .release = release,
     .allocate_jobs = allocate_jobs,
-    .release_jobs = release_jobs,
     .pin = pin,
     .unpin = unpin,
+    .load_kernels = load_kernels,
     .stream_state = stream_state,
     .launch = launch,
     .set_mark = set_mark,
@@ -221,19 +243,27 @@ static const struct sf_device_ops cuda_ops = {
     .release_mark = release_mark,
     .copy = copy,
     .await_copies = await_copies,
-    .await_all = await_all,
+    .await_stream = await_stream,
+    .falls_idle = falls_idle,
     .export_memory = export_memory,
     .flush_nic_writes = flush_nic_writes,
 };
+
+/* The caller holds `opening`. */
+static sf_status load_driver(void)
+{
+    static bool loaded;
+    if (!loaded)
+        SF_TRY(sf_cuda_driver_load(&driver));
+    loaded = true;
+    return SF_OK;
+}
 
 static sf_status open_device(struct cuda_device *self, int ordinal)
 {
     struct sf_device *device = &self->base;
     device->ordinal = ordinal;
-    static bool loaded;
-    if (!loaded)
-        SF_TRY(sf_cuda_driver_load(&driver));
-    loaded = true;
+    SF_TRY(load_driver());
 
     int handle;
     SF_TRY(check(device, "cuInit", driver.cuInit(0)));
@@ -251,13 +281,34 @@ static sf_status open_device(struct cuda_device *self, int ordinal)
 
 sf_status sf_device_get(int ordinal, struct sf_device **device)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static struct cuda_device devices[SF_MAX_DEVICES];
 
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&opening);
     sf_status status = devices[ordinal].base.ops ? SF_OK : open_device(&devices[ordinal], ordinal);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&opening);
     if (status == SF_OK)
         *device = &devices[ordinal].base;
     return status;
+}
+
+/* It never calls cuInit(), after which a forked child could not use CUDA. */
+int sf_device_in_use(void)
+{
+    pthread_mutex_lock(&opening);
+    bool loaded = sf_cuda_driver_is_present() && load_driver() == SF_OK;
+    pthread_mutex_unlock(&opening);
+    int count, found = SF_HOST;
+    if (!loaded || driver.cuDeviceGetCount(&count) != 0)
+        return SF_HOST;
+    for (int ordinal = 0; ordinal < count && ordinal < SF_MAX_DEVICES; ordinal++) {
+        int handle, active;
+        unsigned flags;
+        if (driver.cuDeviceGet(&handle, ordinal) != 0 ||
+            driver.cuDevicePrimaryCtxGetState(handle, &flags, &active) != 0 || !active)
+            continue;
+        if (found != SF_HOST)
+            return SF_HOST;
+        found = ordinal;
+    }
+    return found;
 }

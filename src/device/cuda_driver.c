@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#define LIBRARY "libcuda.so.1"
+
 static const struct symbol {
     const char *name;
     size_t offset;
@@ -16,7 +18,7 @@ static const struct symbol {
 
 sf_status sf_cuda_driver_load(struct sf_cuda_driver *driver)
 {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return sf_fail(SF_DEVICE,
                        "cannot load the NVIDIA driver (%s). Install it, or keep the tensors in "
@@ -30,5 +32,15 @@ sf_status sf_cuda_driver_load(struct sf_cuda_driver *driver)
                            symbols[i].name);
         memcpy((char *)driver + symbols[i].offset, &function, sizeof function);
     }
+    void *optional = dlsym(library, "cuCtxRecordEvent");
+    memcpy(&driver->cuCtxRecordEvent, &optional, sizeof optional);
     return SF_OK;
+}
+
+bool sf_cuda_driver_is_present(void)
+{
+    void *library = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
+    if (library)
+        dlclose(library);
+    return library;
 }

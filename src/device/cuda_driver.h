@@ -1,4 +1,4 @@
-/* The part of the CUDA driver API that stillframe uses, loaded at run time. All are required. */
+/* The part of the CUDA driver API that stillframe uses, loaded at run time. */
 #ifndef SF_DEVICE_CUDA_DRIVER_H
 #define SF_DEVICE_CUDA_DRIVER_H
 
@@ -8,6 +8,7 @@ enum {
     CUDA_INVALID_VALUE = 1,
     CUDA_OUT_OF_MEMORY = 2,
     CUDA_NOT_READY = 600,
+    CUDA_CAPTURE_UNSUPPORTED = 900,
     CUDA_CAPTURE_IMPLICIT = 906,
     CUDA_STREAM_NON_BLOCKING = 1,
     CUDA_CAPTURE_MODE_RELAXED = 2,
@@ -24,7 +25,8 @@ enum {
     CUDA_HANDLE_DMA_BUF = 1,
 };
 
-/* Handles and device addresses are all pointer-sized, and are declared as pointers. */
+/* These are required. Handles and device addresses are all pointer-sized, and are declared as
+ * pointers. */
 #define SF_CUDA_FUNCTIONS(X)                                                                       \
     X(cuInit, "", unsigned)                                                                        \
     X(cuGetErrorString, "", int, const char **)                                                    \
@@ -36,6 +38,8 @@ enum {
     X(cuFlushGPUDirectRDMAWrites, "", int, int)                                                    \
     X(cuMemGetHandleForAddressRange, "", void *, uint8_t *, size_t, int, unsigned long long)       \
     X(cuDevicePrimaryCtxRetain, "", void **, int)                                                  \
+    X(cuDeviceGetCount, "", int *)                                                                 \
+    X(cuDevicePrimaryCtxGetState, "", int, unsigned *, int *)                                      \
     X(cuCtxPushCurrent, "_v2", void *)                                                             \
     X(cuCtxPopCurrent, "_v2", void **)                                                             \
     X(cuCtxSynchronize, "", void)                                                                  \
@@ -48,7 +52,6 @@ enum {
     X(cuMemAlloc, "_v2", uint8_t **, size_t)                                                       \
     X(cuMemFree, "_v2", uint8_t *)                                                                 \
     X(cuMemHostAlloc, "", void **, size_t, unsigned)                                               \
-    X(cuMemFreeHost, "", void *)                                                                   \
     X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                          \
     X(cuMemHostUnregister, "", void *)                                                             \
     X(cuMemcpyDtoHAsync, "_v2", void *, const void *, size_t, void *)                              \
@@ -59,6 +62,7 @@ enum {
     X(cuStreamSynchronize, "", void *)                                                             \
     X(cuEventCreate, "", void **, unsigned)                                                        \
     X(cuEventRecord, "", void *, void *)                                                           \
+    X(cuEventQuery, "", void *)                                                                    \
     X(cuEventSynchronize, "", void *)                                                              \
     X(cuEventDestroy, "_v2", void *)
 
@@ -66,9 +70,13 @@ struct sf_cuda_driver {
 #define SF_DECLARE(name, version, ...) int (*(name))(__VA_ARGS__);
     SF_CUDA_FUNCTIONS(SF_DECLARE)
 #undef SF_DECLARE
+    int (*cuCtxRecordEvent)(void *context, void *event); /* NULL before CUDA 12.5 */
 };
 
 sf_status sf_cuda_driver_load(struct sf_cuda_driver *driver);
+
+/* Whether anything in this process has loaded the driver's library. */
+bool sf_cuda_driver_is_present(void);
 
 /* kernels.cu as PTX text, made by the build. */
 extern const char sf_kernels_ptx[];

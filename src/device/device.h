@@ -26,19 +26,25 @@ enum sf_kernel {
 
 enum sf_direction { SF_TO_HOST, SF_TO_DEVICE };
 
+/*
+ * release() and unpin() wait for all the device's work, and hold up the process's other calls
+ * meanwhile. Behind a collective that can be a deadlock, so only region.c calls them.
+ */
 struct sf_device_ops {
     /* Memory on the device. */
     uint64_t (*free_bytes)(struct sf_device *device);
     sf_status (*allocate)(struct sf_device *device, size_t size, uint8_t **memory);
     void (*release)(struct sf_device *device, uint8_t *memory);
 
-    /* Host memory that kernels can read and write. */
+    /* Host memory that kernels can read and write. It is never freed: job_list.c reuses it. */
     sf_status (*allocate_jobs)(struct sf_device *device, size_t count, struct sf_job **jobs);
-    void (*release_jobs)(struct sf_device *device, struct sf_job *jobs);
 
     /* Lets every device copy to and from this host memory at full speed. */
     sf_status (*pin)(struct sf_device *device, uint8_t *memory, size_t size);
     void (*unpin)(struct sf_device *device, uint8_t *memory);
+
+    /* The first call may wait for all the device's work. If none was made, launch() makes it. */
+    sf_status (*load_kernels)(struct sf_device *device);
 
     /* Work on one of the user's streams. `jobs` stay in use until a later mark is reached. */
     enum sf_stream_state (*stream_state)(struct sf_device *device, void *stream);
@@ -59,8 +65,12 @@ struct sf_device_ops {
     /* Waits for all work on own_stream. */
     sf_status (*await_copies)(struct sf_device *device);
 
-    /* Waits for all streams. */
-    sf_status (*await_all)(struct sf_device *device);
+    sf_status (*await_stream)(struct sf_device *device, void *stream);
+    /*
+     * Whether the work that is queued on all streams ends within `seconds`. It holds up no other
+     * call. It would invalidate a graph that is being captured, so background threads avoid it.
+     */
+    bool (*falls_idle)(struct sf_device *device, double seconds);
 
     /* Makes a dma-buf of whole pages from allocate(), for a NIC. The caller closes `fd`. */
     sf_status (*export_memory)(struct sf_device *device, uint8_t *memory, size_t size, int *fd);
@@ -70,6 +80,9 @@ struct sf_device_ops {
 
 /* Opens a device on first use. It stays open for the life of the process. */
 sf_status sf_device_get(int ordinal, struct sf_device **device);
+
+/* The ordinal of the one GPU that this process has come to use, or SF_HOST if none or several. */
+int sf_device_in_use(void);
 
 static inline sf_status sf_check_not_recording(struct sf_device *device, void *stream)
 {

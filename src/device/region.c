@@ -8,14 +8,40 @@
 /* One for all regions, which are zeroed and copied as plain values. */
 static pthread_mutex_t attaching = PTHREAD_MUTEX_INITIALIZER;
 
+static struct retired {
+    struct sf_region region;
+    struct retired *next;
+} * retired;
+static pthread_mutex_t retiring = PTHREAD_MUTEX_INITIALIZER;
+
 static void in_child(void)
 {
-    attaching = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    retired = NULL;
+    retiring = attaching = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 }
 
 __attribute__((constructor)) static void survive_forks(void)
 {
     pthread_atfork(NULL, NULL, in_child);
+}
+
+/* Reuse bounds what is retired, however long a GPU stays busy. */
+static bool revive(struct sf_region *region, size_t size, struct sf_device *device, bool on_device)
+{
+    pthread_mutex_lock(&retiring);
+    struct retired **link = &retired;
+    while (*link && ((*link)->region.size != size || (*link)->region.device != device ||
+                     (*link)->region.on_device != on_device || (*link)->region.in_file))
+        link = &(*link)->next;
+    struct retired *found = *link;
+    if (found) {
+        *link = found->next;
+        *region = found->region;
+    }
+    pthread_mutex_unlock(&retiring);
+    bool revived = found;
+    free(found);
+    return revived;
 }
 
 static void pin(struct sf_region *region, struct sf_device *device)
@@ -32,6 +58,8 @@ static void pin(struct sf_region *region, struct sf_device *device)
 sf_status sf_region_open_host(struct sf_region *region, size_t size, struct sf_device *device)
 {
     *region = (struct sf_region){.size = sf_align_up(size, SF_HUGE_PAGE_BYTES)};
+    if (device && revive(region, region->size, device, false))
+        return SF_OK;
     SF_TRY(sf_memory_map(region->size, &region->data));
     pin(region, device);
     return SF_OK;
@@ -40,7 +68,7 @@ sf_status sf_region_open_host(struct sf_region *region, size_t size, struct sf_d
 sf_status sf_region_open_file(struct sf_region *region, size_t size, int fd, uint64_t offset,
                               struct sf_device *device)
 {
-    *region = (struct sf_region){.size = size};
+    *region = (struct sf_region){.size = size, .in_file = true};
     SF_TRY(sf_memory_map_file(size, fd, offset, &region->data));
     pin(region, device);
     return SF_OK;
@@ -50,6 +78,8 @@ sf_status sf_region_open_device(struct sf_region *region, size_t size, struct sf
 {
     uint8_t *data;
     *region = (struct sf_region){0};
+    if (revive(region, size, device, true))
+        return SF_OK;
     SF_TRY(device->ops->allocate(device, size, &data));
     *region = (struct sf_region){.data = data, .size = size, .device = device, .on_device = true};
     return SF_OK;
@@ -83,9 +113,8 @@ void sf_region_detach(struct sf_region *region)
     }
 }
 
-void sf_region_close(struct sf_region *region)
+static void free_region(const struct sf_region *region)
 {
-    sf_region_detach(region);
     if (region->on_device) {
         region->device->ops->release(region->device, region->data);
     } else if (region->data) {
@@ -93,5 +122,48 @@ void sf_region_close(struct sf_region *region)
             region->device->ops->unpin(region->device, region->data);
         sf_memory_unmap(region->data, region->size);
     }
+}
+
+static bool retire(const struct sf_region *region)
+{
+    struct retired *entry = malloc(sizeof *entry);
+    if (!entry)
+        return false;
+    pthread_mutex_lock(&retiring);
+    *entry = (struct retired){*region, retired};
+    retired = entry;
+    pthread_mutex_unlock(&retiring);
+    return true;
+}
+
+void sf_region_close(struct sf_region *region)
+{
+    struct sf_device *device = region->device;
+    sf_region_detach(region);
+    if (!device || device->ops->falls_idle(device, 0) || !retire(region))
+        free_region(region);
     *region = (struct sf_region){0};
+}
+
+uint64_t sf_regions_reclaim(double seconds)
+{
+    bool asked[SF_MAX_DEVICES] = {0}, idle[SF_MAX_DEVICES] = {0};
+    uint64_t left_bytes = 0;
+    pthread_mutex_lock(&retiring);
+    for (struct retired **link = &retired, *entry; (entry = *link);) {
+        struct sf_device *device = entry->region.device;
+        if (!asked[device->ordinal])
+            idle[device->ordinal] = device->ops->falls_idle(device, seconds);
+        asked[device->ordinal] = true;
+        if (idle[device->ordinal]) {
+            *link = entry->next;
+            free_region(&entry->region);
+            free(entry);
+        } else {
+            left_bytes += entry->region.size;
+            link = &entry->next;
+        }
+    }
+    pthread_mutex_unlock(&retiring);
+    return left_bytes;
 }

@@ -16,7 +16,7 @@ struct sf_region {
     uint8_t *data;
     size_t size;
     struct sf_device *device; /* that holds it or has pinned it; or NULL */
-    bool on_device;
+    bool on_device, in_file;
     struct sf_attachment *attachments;
 };
 
@@ -41,7 +41,17 @@ sf_status sf_region_attach(struct sf_region *region, struct sf_attachment wanted
 /* Needs all I/O on it to be done. After this no NIC or drive can reach it. */
 void sf_region_detach(struct sf_region *region);
 
-/* A zeroed region may be closed. */
+/*
+ * A zeroed region may be closed. Memory that a busy GPU holds or has pinned is not freed but
+ * retired, until it is opened again or reclaimed. Close such a region only while the program waits
+ * for stillframe, so that it launches no collective meanwhile.
+ */
 void sf_region_close(struct sf_region *region);
+
+/* Long enough for a training step's queued work to end, which a pending collective may never do. */
+#define SF_RECLAIM_SECONDS 1.0
+
+/* Frees the retired memory of each GPU that falls idle in time. Returns the bytes that are left. */
+uint64_t sf_regions_reclaim(double seconds);
 
 #endif

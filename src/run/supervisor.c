@@ -1,5 +1,6 @@
 #include "run/supervisor.h"
 
+#include "base/memory.h"
 #include "base/system.h"
 #include "run/job.h"
 #include "run/signals.h"
@@ -29,6 +30,7 @@ struct trial {
     struct sf_seats_view view;
     bool resumption_told, working;
     double looked_at, sampled_at, dead_since;
+    uint64_t earlier_oom_kills;
     pid_t told[SF_SEATS];
 };
 
@@ -41,7 +43,7 @@ struct supervisor {
     struct sf_hang_watch watch;
     struct trial trial;
     uint64_t restarts;
-    bool flush_failed;
+    bool flush_failed, flush_partial;
     unsigned failed_flushes; /* in a row, each before a restart */
     int stop_signal;         /* once it is set, nothing is restarted */
 };
@@ -173,6 +175,7 @@ static sf_status end_try(struct supervisor *self)
     struct sf_seats_view last = sf_seats_look(&self->board);
     if (last.beats != self->trial.view.beats)
         sf_ledger_note_step(&self->ledger, self->board.header->seats, sf_now_seconds());
+    ending->out_of_memory = sf_oom_kills() > self->trial.earlier_oom_kills;
     ending->step = self->ledger.latest.step;
     ending->signal = WIFSIGNALED(job->wait_status) ? WTERMSIG(job->wait_status) : 0;
     ending->exit_status = ending->signal ? 128 + ending->signal : WEXITSTATUS(job->wait_status);
@@ -183,6 +186,7 @@ static void note_flush(void *context, const struct sf_flushed *flushed)
 {
     struct supervisor *self = context;
     self->flush_failed |= flushed->status != SF_OK;
+    self->flush_partial |= !flushed->whole;
     report(self, (struct sf_run_event){SF_RUN_FLUSHED, .flushed = flushed});
 }
 
@@ -196,6 +200,30 @@ static bool finish_writing(struct supervisor *self)
     sf_board_flush(&self->board, SF_FLUSH_OWED, FLUSH_BEFORE_RESTART_SECONDS, note_flush, self);
     self->failed_flushes = self->flush_failed ? self->failed_flushes + 1 : 0;
     return self->failed_flushes < MAX_FAILED_FLUSHES;
+}
+
+/* After an OOM kill, has the next try take less memory. Returns false if it takes the least
+ * already. */
+static bool ask_for_less_memory(struct supervisor *self)
+{
+    struct sf_board_header *header = self->board.header;
+    if (header->oom_kills >= SF_OOM_KILLS_TO_STARVE || sf_ledger_best(&self->ledger) < 0)
+        return false;
+    header->oom_kills = header->memory_every == 0 ? SF_OOM_KILLS_TO_STARVE : 1;
+    header->memory_every = 0;
+    return true;
+}
+
+/* Images that the store does not get stay, and the next try frees them once it has resumed. */
+static void give_up_images(struct supervisor *self)
+{
+    report(self,
+           (struct sf_run_event){SF_RUN_SHORT_OF_MEMORY, .starved = self->board.header->oom_kills >=
+                                                                    SF_OOM_KILLS_TO_STARVE});
+    self->flush_failed = self->flush_partial = false;
+    sf_board_flush(&self->board, SF_FLUSH_NEWEST, FLUSH_BEFORE_RESTART_SECONDS, note_flush, self);
+    for (size_t seat = 0; seat < SF_SEATS && !self->flush_failed && !self->flush_partial; seat++)
+        sf_board_free_room(&self->board, seat);
 }
 
 /* Tells why the try ended, unless it is no failure. Returns whether to restart. */
@@ -225,6 +253,10 @@ static bool plan_restart(struct supervisor *self)
         report(self, (struct sf_run_event){.kind = SF_RUN_OUT_OF_RESTARTS});
         return false;
     }
+    /* A try that lacked the memory which stillframe held says nothing about the next. */
+    bool relieved = trial->ending.out_of_memory && ask_for_less_memory(self);
+    if (relieved)
+        self->ledger.vain_tries = 0;
     if (!sf_ledger_plan_restart(&self->ledger, &delay)) {
         report(self,
                (struct sf_run_event){SF_RUN_NO_PROGRESS, .step = sf_ledger_best(&self->ledger),
@@ -235,6 +267,8 @@ static bool plan_restart(struct supervisor *self)
         report(self, (struct sf_run_event){.kind = SF_RUN_NOTHING_DURABLE});
         return false;
     }
+    if (relieved)
+        give_up_images(self);
     self->restarts++;
     sf_hang_restart(&self->watch, trial->ending.hang && self->ledger.vain_tries > 0);
     report(self, (struct sf_run_event){SF_RUN_RESTARTING, .delay_seconds = delay});
@@ -250,7 +284,10 @@ static sf_status run_tries(struct supervisor *self, int *exit_status)
     do {
         int refusal;
         double now = sf_now_seconds();
-        self->trial = (struct trial){.working = true, .looked_at = now, .sampled_at = now};
+        self->trial = (struct trial){.working = true,
+                                     .looked_at = now,
+                                     .sampled_at = now,
+                                     .earlier_oom_kills = sf_oom_kills()};
         sf_board_clear_progress(&self->board);
         SF_TRY(sf_supervised_start(&self->job, self->options->command, &self->signals.original,
                                    &refusal));

@@ -9,9 +9,10 @@
 
 /* How a try ended. */
 struct sf_ending {
-    int exit_status; /* 128 + `signal` if that is set */
-    int signal;      /* that killed the command, or 0 */
-    bool ended_here; /* the supervisor killed the command */
+    int exit_status;    /* 128 + `signal` if that is set */
+    int signal;         /* that killed the command, or 0 */
+    bool ended_here;    /* the supervisor killed the command */
+    bool out_of_memory; /* the kernel killed a process of its cgroup for that */
     enum sf_hang hang;
     double hung_seconds;
     struct sf_rank rank; /* that died or froze */
@@ -30,6 +31,7 @@ enum sf_run_event_kind {
     SF_RUN_STOPPING,
     SF_RUN_STOPPED,
     SF_RUN_FLUSHED,
+    SF_RUN_SHORT_OF_MEMORY,
 };
 
 struct sf_run_event {
@@ -43,6 +45,7 @@ struct sf_run_event {
     int64_t step;                     /* NO_PROGRESS: the best; STOPPED: the latest; or -1 */
     int signal;                       /* STOPPING, STOPPED */
     bool saved;                       /* STOPPED */
+    bool starved;                     /* SHORT_OF_MEMORY: staging is cut too */
     const struct sf_flushed *flushed; /* FLUSHED */
 };
 

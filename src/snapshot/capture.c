@@ -1,5 +1,7 @@
 #include "snapshot/capture.h"
 
+#include "base/log.h"
+
 #include <string.h>
 
 /*
@@ -139,6 +141,15 @@ static sf_status lane_for(struct sf_capture *capture, int ordinal, struct sf_lan
     capture->lanes[capture->lane_count++] = *lane;
     sf_unlock(&capture->flow.monitor);
     return SF_OK;
+}
+
+sf_status sf_capture_claim_gpu(struct sf_capture *capture)
+{
+    struct sf_lane *lane;
+    int ordinal = sf_device_in_use();
+    sf_status status = ordinal == SF_HOST ? SF_OK : lane_for(capture, ordinal, &lane);
+    /* The state may lie on the host. If not, the first plan meets this failure again. */
+    return capture->spare_limit == SF_AUTO ? SF_OK : status;
 }
 
 static sf_status open_lanes(struct sf_capture *capture, const struct sf_plan *plan,
@@ -326,8 +337,11 @@ void sf_capture_add_stats(struct sf_capture *capture, struct sf_stats *stats)
     stats->staging_bytes += flow->staging.count * flow->staging.slot_bytes;
     stats->stalled_seconds += flow->stalled_seconds;
     for (size_t i = 0; i < capture->lane_count; i++) {
-        stats->spare_bytes += capture->lanes[i]->spare_bytes;
+        stats->spare_bytes += capture->lanes[i]->spare.region.size;
         stats->spare_peak_bytes += capture->lanes[i]->spare_peak_bytes;
+        stats->spare_wanted_bytes =
+            sf_max(stats->spare_wanted_bytes, sf_align_up(capture->lanes[i]->wanted_bytes, SF_MIB));
+        stats->spare_would_save_seconds += capture->lanes[i]->waited_seconds;
     }
     sf_unlock(&flow->monitor);
 }
@@ -339,8 +353,8 @@ sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint
     if (!capture)
         return sf_fail_memory();
     sf_monitor_init(&capture->flow.monitor);
-    capture->flow.staging =
-        (struct sf_staging){.monitor = &capture->flow.monitor, .limit_bytes = staging_limit};
+    capture->flow.staging = (struct sf_staging){
+        .monitor = &capture->flow.monitor, .limit_bytes = staging_limit, .neighbours = SF_ALONE};
     capture->flow.volume = volume;
     capture->spare_limit = spare_limit;
     size_t workers = sf_min(sf_cpu_count(), MAX_WORKERS);
@@ -368,4 +382,9 @@ void sf_capture_close(struct sf_capture *capture)
         sf_lane_close(capture->lanes[i]);
     sf_monitor_destroy(&flow->monitor);
     free(capture);
+    uint64_t left_bytes = sf_regions_reclaim(SF_RECLAIM_SECONDS);
+    if (left_bytes > 0)
+        sf_warn_once("a GPU is still busy, as with a pending collective, so %s of spare and pinned "
+                     "memory stay until a later call of stillframe finds it idle",
+                     sf_format_bytes(left_bytes).text);
 }

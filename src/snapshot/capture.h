@@ -10,7 +10,13 @@ sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint
                           struct sf_capture **capture);
 void sf_capture_close(struct sf_capture *capture);
 
-/* ---- For the training thread; the first five only between snapshots ---- */
+/* ---- For the training thread; the first six only between snapshots ---- */
+
+/*
+ * If the process uses one GPU, takes its spare and loads the kernels there, before training takes
+ * the memory or starts a collective. Other GPUs follow when a plan first has tensors on them.
+ */
+sf_status sf_capture_claim_gpu(struct sf_capture *capture);
 
 /* Opens the plan's devices and starts making its staging memory. */
 sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *plan);

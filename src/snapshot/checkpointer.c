@@ -1,6 +1,7 @@
 /* A checkpointer's life: opening, waiting and closing. */
 #include "snapshot/checkpointer.h"
 
+#include "snapshot/neighbours.h"
 #include "store/commit.h"
 #include "volume/mirror/mirror.h"
 
@@ -80,22 +81,37 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
     return SF_OK;
 }
 
+static sf_status open_capture(struct sf_checkpointer *self, const struct sf_options *options)
+{
+    struct sf_keeper *keeper = &self->keeper;
+    struct sf_neighbours neighbours;
+    SF_TRY(sf_find_neighbours(&self->ranks, keeper->seat ? keeper->board.header->token : 0,
+                              &neighbours));
+    /* An append is a single save that is waited for, so a spare would gain it nothing. */
+    bool single = options->start == SF_START_APPEND && options->spare_bytes == SF_AUTO;
+    self->staging_limit = sf_keeper_staging_limit(keeper, options->staging_bytes);
+    SF_TRY(sf_capture_open(self->volume, self->staging_limit, single ? 0 : options->spare_bytes,
+                           &self->capture));
+    keeper->capture = self->capture;
+    sf_keeper_set_budget(keeper, neighbours);
+    return single ? SF_OK : sf_capture_claim_gpu(self->capture);
+}
+
 static sf_status start(struct sf_checkpointer *self, const char *location,
                        const struct sf_options *options)
 {
     struct sf_writer *writer = &self->writer;
     SF_TRY(open_volume(self, location, options->copies));
     SF_TRY(agree_on_schedule(self, options));
-    SF_TRY(sf_capture_open(self->volume, options->staging_bytes, options->spare_bytes,
-                           &self->capture));
+    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
+                         open_capture(self, options)));
     SF_TRY(sf_copy_text(options->meta, &writer->meta));
-    self->staging_limit = options->staging_bytes;
     self->spare_limit = options->spare_bytes;
     self->start = options->start;
     self->may_write = options->start != SF_START_RESUME;
     self->allow_non_finite = options->allow_non_finite;
     writer->outage.limit_seconds = (double)options->outage_seconds;
-    writer->capture = self->keeper.capture = self->capture;
+    writer->capture = self->capture;
     writer->keeper = &self->keeper;
     writer->compression.mode = options->compress;
     writer->policy = (struct sf_policy){.keep = options->keep, .keep_every = options->keep_every};

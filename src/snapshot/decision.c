@@ -6,6 +6,9 @@
 
 enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP };
 
+/* As a RETAKE, it asks for a durable snapshot to take the place of the images. */
+enum { FOR_WANT_OF_MEMORY = 2 };
+
 /* Long enough for the answer to be there when a snapshot comes due, and no longer. */
 #define LOOK_AHEAD_SECONDS 0.5
 
@@ -49,10 +52,11 @@ static void read_mood(struct sf_checkpointer *self, uint64_t *mood)
     self->schedule.store = writer->news;
     mood[COMPARE] = !self->replicas_known || (mood[RETAKE] && writer->dropped_for == SF_MISMATCH);
     sf_unlock(&writer->monitor);
+    mood[RETAKE] |= self->keeper.retreat == SF_WANTS_DURABLE ? FOR_WANT_OF_MEMORY : 0;
     mood[EARLY] = sf_schedule_is_early(&self->schedule, now);
     mood[MEMORY_EARLY] =
         sf_schedule_is_early_for_memory(&self->schedule, now) || !sf_keeper_wait(&self->keeper, 0);
-    mood[NO_MEMORY] = !sf_keeper_is_on(&self->keeper);
+    mood[NO_MEMORY] = !sf_keeper_is_on(&self->keeper) || self->keeper.retreat == SF_AWAITS_DURABLE;
     mood[STOP] = self->stop_signal ? 0 : (uint64_t)self->stop_asked;
 }
 
@@ -71,6 +75,7 @@ static void act_on(struct sf_checkpointer *self, const uint64_t *mood)
     decision->cause = mood[STOP]                                    ? "preemption"
                       : !decision->durable                          ? "memory"
                       : sf_schedule_keeps(schedule, decision->step) ? "keep_every"
+                      : mood[RETAKE] == FOR_WANT_OF_MEMORY          ? "memory"
                       : mood[RETAKE]                                ? "retake"
                                                                     : "schedule";
 }

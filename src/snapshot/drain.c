@@ -83,7 +83,7 @@ static void offer_spare(struct sf_lane *lane)
         end++;
     bool wanted = flow->error.status == SF_OK, torn = false;
     sf_unlock(&flow->monitor);
-    bool direct = wanted && sf_flow_reaches(flow, lane->plan, &area->region);
+    bool direct = wanted && sf_flow_reaches(flow, lane->plan, area->region);
     sf_status status = direct ? sf_lane_make_direct(lane, first, end, &torn) : SF_OK;
     sf_lock(&flow->monitor);
     sf_error_keep(&flow->error, status);
@@ -139,16 +139,14 @@ static void drain(struct sf_lane *lane)
         sf_notify(&flow->monitor);
     drain_blocks(lane);
 
-    while (lane->moving || flow->direct_out > 0)
+    while (flow->direct_out > 0)
         sf_await(&flow->monitor);
     sf_unlock(&flow->monitor);
     /* After a failure, nothing else has waited for the kernels that still use the jobs. */
     for (int moment = 0; moment < SF_MOMENTS; moment++)
         if (lane->spare.areas[moment].filled)
             (void)device->ops->await_mark(device, lane->spare.areas[moment].filled);
-    sf_spare_trim(&lane->spare);
     sf_lock(&flow->monitor);
-    sf_lane_note_spare(lane);
     lane->busy = false;
     sf_notify(&flow->monitor);
 }

@@ -1,4 +1,4 @@
-/* Making a lane's tensors safe to change. The helpers here are entered and left with the lock. */
+/* Making a lane's tensors safe to change. Callers of the helpers hold the flow's lock. */
 #include "snapshot/lane.h"
 
 #define POLL_SECONDS 0.0002
@@ -21,16 +21,16 @@ static sf_status fill_spare(struct sf_lane *lane, struct sf_spare_area *area, si
     /* Between the blocks may lie chunks that another rank stores. */
     for (size_t i = first_job; i < end_job; i++)
         lane->list.jobs[i].copy_to = NULL;
-    uint64_t used = 0;
     for (size_t i = first; i < end; i++) {
         struct sf_block *block = &lane->blocks[i];
-        block->spare = area->region.data + used;
-        used += block->size;
+        block->spare = lane->spare.region.data + lane->spare.used_bytes;
+        lane->spare.used_bytes += block->size;
         for (size_t chunk = block->first_chunk; chunk < block->first_chunk + block->chunk_count;
              chunk++)
             lane->list.jobs[chunk - lane->first_chunk].copy_to =
                 block->spare + sf_offset_in(lane->plan, block, chunk);
     }
+    lane->spare_peak_bytes = sf_max(lane->spare_peak_bytes, lane->spare.used_bytes);
     SF_TRY(sf_lane_launch(lane, stream, SF_KERNEL_COPY, first_job, end_job, &area->filled));
     for (size_t i = first; i < end; i++)
         lane->blocks[i].spare_area = area;
@@ -54,20 +54,16 @@ static size_t first_movable(const struct sf_lane *lane, size_t end, uint64_t roo
 static bool move_to_spare(struct sf_lane *lane, enum sf_moment moment, size_t end, void *stream)
 {
     struct sf_flow *flow = lane->flow;
-    uint64_t bytes;
-    if (flow->error.status != SF_OK || first_movable(lane, end, UINT64_MAX, &bytes) == end)
+    struct sf_spare *spare = &lane->spare;
+    uint64_t bytes, wanted_bytes;
+    if (flow->error.status != SF_OK || first_movable(lane, end, UINT64_MAX, &wanted_bytes) == end)
         return false;
-    lane->moving = true;
-    sf_unlock(&flow->monitor);
-    sf_spare_reserve(&lane->spare, moment, bytes, lane->blocks[end - 1].size);
-    sf_lock(&flow->monitor);
-    sf_lane_note_spare(lane);
-
-    struct sf_spare_area *area = &lane->spare.areas[moment];
-    size_t first = first_movable(lane, end, area->region.size, &bytes);
-    sf_status status = first < end ? fill_spare(lane, area, first, end, stream) : SF_OK;
+    size_t first = first_movable(lane, end, spare->region.size - spare->used_bytes, &bytes);
+    if (bytes < wanted_bytes)
+        lane->wanted_bytes = sf_max(lane->wanted_bytes, spare->used_bytes) + wanted_bytes;
+    sf_status status =
+        first < end ? fill_spare(lane, &spare->areas[moment], first, end, stream) : SF_OK;
     sf_error_keep(&flow->error, status);
-    lane->moving = false;
     sf_notify(&flow->monitor);
     return first < end && status == SF_OK;
 }
@@ -75,14 +71,23 @@ static bool move_to_spare(struct sf_lane *lane, enum sf_moment moment, size_t en
 /* With GPUDirect and a spare that the user has made large enough, no byte need touch the host. */
 static bool wants_all_in_spare(const struct sf_lane *lane)
 {
-    uint64_t limit = lane->spare.limit_bytes;
-    if (limit == SF_AUTO || lane->block_count == 0)
+    if (!lane->spare.chosen || lane->block_count == 0)
         return false;
     size_t size = 0;
     for (size_t i = 0; i < lane->block_count; i++)
         size += lane->blocks[i].size;
-    struct sf_region wanted = {.size = sf_max(size, lane->spare.areas[SF_AT_CALL].region.size)};
-    return size <= limit && sf_flow_reaches(lane->flow, lane->plan, &wanted);
+    struct sf_region wanted = {.size = lane->spare.region.size};
+    return size <= wanted.size && sf_flow_reaches(lane->flow, lane->plan, &wanted);
+}
+
+/* Until the digests are done, the GPU is still at the program's own work. */
+static void await_drain(struct sf_lane *lane, size_t end, bool moved_what_fits)
+{
+    bool avoidable = moved_what_fits && lane->wanted_bytes > 0 && lane->sifted;
+    double since = sf_now_seconds();
+    sf_flow_hold_training(lane->flow, lane->taken >= end, POLL_SECONDS);
+    if (avoidable)
+        lane->waited_seconds += sf_now_seconds() - since;
 }
 
 static bool would_idle(struct sf_lane *lane, void *stream)
@@ -118,7 +123,7 @@ double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void
             if (exposed(lane, end))
                 move_to_spare(lane, SF_AT_FENCE, end, stream);
         } else {
-            sf_flow_hold_training(flow, lane->taken >= end, POLL_SECONDS);
+            await_drain(lane, end, !may_move);
         }
     }
     sf_unlock(&flow->monitor);

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 
 enum { FEWEST_IMAGES = 2 };
+#define PRESSURE_CHECK_SECONDS 0.25
 
 static void turn_off(struct sf_keeper *keeper)
 {
@@ -217,14 +218,18 @@ static sf_status move_in(struct sf_keeper *keeper, size_t slot_bytes)
     return status;
 }
 
-static void move_out(struct sf_keeper *keeper)
+static void drop_staging(struct sf_keeper *keeper)
 {
     struct sf_staging *staging = sf_capture_staging(keeper->capture);
-    if (keeper->image_count > 0) {
-        sf_lock(staging->monitor);
-        sf_staging_move(staging, (struct sf_room){0}, 0);
-        sf_unlock(staging->monitor);
-    }
+    sf_lock(staging->monitor);
+    sf_staging_move(staging, (struct sf_room){0}, 0);
+    sf_unlock(staging->monitor);
+}
+
+static void move_out(struct sf_keeper *keeper)
+{
+    if (keeper->image_count > 0)
+        drop_staging(keeper);
     keeper->image_count = 0;
     if (keeper->seat)
         sf_board_free_room(&keeper->board, keeper->seat_number);
@@ -273,7 +278,9 @@ bool sf_keeper_settle(struct sf_keeper *keeper, const struct sf_plan *plan, bool
         turn_off(keeper);
     if (sf_keeper_is_on(keeper))
         return true;
-    if (!writing)
+    /* Images that an OOM kill left are the only copy of their work until a durable snapshot starts.
+     */
+    if (!writing && (keeper->image_count > 0 || keeper->retreat != SF_WANTS_DURABLE))
         move_out(keeper);
     return false;
 }
@@ -306,6 +313,8 @@ static struct sf_kept *choose_victim(struct sf_keeper *keeper, bool writing)
 bool sf_keeper_admit(struct sf_keeper *keeper, struct sf_order *order, bool writing)
 {
     keeper->own = order->id;
+    if (order->durable && keeper->retreat == SF_WANTS_DURABLE)
+        keeper->retreat = SF_AWAITS_DURABLE;
     if (!sf_keeper_settle(keeper, &order->plan, writing))
         return false;
     struct sf_kept *victim =
@@ -318,6 +327,49 @@ bool sf_keeper_admit(struct sf_keeper *keeper, struct sf_order *order, bool writ
     }
     keeper->filling = victim;
     return order->kept = true;
+}
+
+/* ---- Pressure ---- */
+
+static bool is_pressed(struct sf_keeper *keeper)
+{
+    double now = sf_now_seconds();
+    if (now - keeper->pressure_checked_at < PRESSURE_CHECK_SECONDS)
+        return false;
+    keeper->pressure_checked_at = now;
+    struct sf_staging *staging = sf_capture_staging(keeper->capture);
+    sf_lock(staging->monitor);
+    sf_status status = sf_staging_check_pressure(staging);
+    sf_unlock(staging->monitor);
+    return status != SF_OK;
+}
+
+void sf_keeper_relieve(struct sf_keeper *keeper, bool writing)
+{
+    bool idle = !writing && sf_keeper_wait(keeper, 0);
+    if (keeper->retreat == SF_AWAITS_DURABLE && idle) {
+        sf_lock(&keeper->monitor);
+        keeper->off = true;
+        sf_unlock(&keeper->monitor);
+        keeper->retreat = SF_AT_EASE;
+        move_out(keeper);
+        sf_regions_reclaim(SF_RECLAIM_SECONDS);
+    }
+    bool has_images = keeper->image_count > 0;
+    if (keeper->retreat != SF_AT_EASE || !(has_images || idle) || !is_pressed(keeper))
+        return;
+    if (has_images) {
+        sf_warn(
+            "%s. So the next snapshot goes to the store, and then none is kept in memory. To keep "
+            "them, give the job more memory",
+            sf_error_message());
+        keeper->retreat = SF_WANTS_DURABLE;
+    } else {
+        sf_warn_once("%s. So staging memory is given back, and snapshots may wait for the store",
+                     sf_error_message());
+        drop_staging(keeper);
+        sf_regions_reclaim(SF_RECLAIM_SECONDS);
+    }
 }
 
 /* ---- Life ---- */
@@ -333,10 +385,9 @@ static sf_status take_seat(struct sf_keeper *keeper, const char *location,
     keeper->seat = &keeper->board.header->seats[keeper->seat_number];
     keeper->seat->copies = (uint32_t)options->copies;
     keeper->ranks = team->ranks;
-    keeper->budget_bytes =
-        options->staging_bytes != SF_AUTO
-            ? options->staging_bytes
-            : (sf_memory_available() / team->node_ranks + keeper->seat->room_bytes) / 2;
+    /* After an OOM kill, these are images that the supervisor could not write to the store. */
+    if (keeper->board.header->memory_every == 0 && keeper->seat->slot_bytes > 0)
+        keeper->retreat = SF_WANTS_DURABLE;
     if (keeper->board.header->memory_every == 0)
         return SF_OK;
     SF_TRY(sf_thread_start(&keeper->thread, "sf-keep", run, keeper));
@@ -352,6 +403,23 @@ void sf_keeper_open(struct sf_keeper *keeper, const char *location, const struct
     if (location && take_seat(keeper, location, team, options) != SF_OK)
         turn_off(keeper);
     keeper->off = !keeper->started;
+}
+
+void sf_keeper_set_budget(struct sf_keeper *keeper, struct sf_neighbours neighbours)
+{
+    struct sf_staging *staging = sf_capture_staging(keeper->capture);
+    sf_lock(staging->monitor);
+    staging->neighbours = neighbours;
+    sf_unlock(staging->monitor);
+    keeper->budget_bytes = staging->limit_bytes;
+    if (keeper->seat && keeper->budget_bytes == SF_AUTO)
+        keeper->budget_bytes = (sf_memory_share(neighbours) + keeper->seat->room_bytes) / 2;
+}
+
+uint64_t sf_keeper_staging_limit(const struct sf_keeper *keeper, uint64_t given_bytes)
+{
+    bool starved = keeper->seat && keeper->board.header->oom_kills >= SF_OOM_KILLS_TO_STARVE;
+    return starved && given_bytes == SF_AUTO ? SF_STARVED_STAGING_BYTES : given_bytes;
 }
 
 void sf_keeper_close(struct sf_keeper *keeper, struct sf_id durable)

@@ -28,6 +28,10 @@ struct sf_keeper {
     struct sf_id own; /* of this job's attempt */
     uint64_t budget_bytes;
 
+    /* The training thread's. Images that must go are first superseded by a durable snapshot. */
+    enum { SF_AT_EASE, SF_WANTS_DURABLE, SF_AWAITS_DURABLE } retreat;
+    double pressure_checked_at;
+
     /* The thread's while it has an order, and else the caller's. */
     struct sf_kept images[SF_IMAGES];
     size_t image_count; /* 0 until staging has moved into the room */
@@ -47,6 +51,12 @@ struct sf_keeper {
 void sf_keeper_open(struct sf_keeper *keeper, const char *location, const struct sf_team *team,
                     const struct sf_options *options);
 
+/* The staging_bytes to go by, given the user's. */
+uint64_t sf_keeper_staging_limit(const struct sf_keeper *keeper, uint64_t given_bytes);
+
+/* Once the capture is open: shares out the host's memory, for images and for staging alone. */
+void sf_keeper_set_budget(struct sf_keeper *keeper, struct sf_neighbours neighbours);
+
 /* The capture must be closed. Images that are no newer than `durable` are freed. */
 void sf_keeper_close(struct sf_keeper *keeper, struct sf_id durable);
 
@@ -56,6 +66,12 @@ bool sf_keeper_is_on(struct sf_keeper *keeper);
 bool sf_keeper_wait(struct sf_keeper *keeper, int timeout_ms);
 
 /* ---- These need it to be idle. `writing` says whether a durable order is still under way ---- */
+
+/*
+ * Gives memory back if the host is short of it: the images for good, and staging memory until the
+ * next snapshot. It may be called at every step, and does nothing unless the keeper is idle.
+ */
+void sf_keeper_relieve(struct sf_keeper *keeper, bool writing);
 
 /* What a plan's slots must measure, or 0. */
 size_t sf_keeper_slot_bytes(struct sf_keeper *keeper);

@@ -9,7 +9,7 @@ sf_status sf_lane_launch(struct sf_lane *lane, void *stream, enum sf_kernel kern
     sf_status status = device->ops->set_mark(device, stream, mark);
     /* With no mark, nothing could tell later when the kernel is done with the jobs. */
     if (status != SF_OK)
-        (void)device->ops->await_all(device);
+        (void)device->ops->await_stream(device, stream);
     return status;
 }
 
@@ -109,13 +109,8 @@ void sf_lane_start(struct sf_lane *lane)
     lane->busy = lane->job_count > 0;
     lane->sifted = !lane->busy;
     lane->held = true;
-    lane->spare.stay_small = lane->plan->before_training;
-}
-
-void sf_lane_note_spare(struct sf_lane *lane)
-{
-    lane->spare_bytes = sf_spare_bytes(&lane->spare);
-    lane->spare_peak_bytes = sf_max(lane->spare_peak_bytes, lane->spare_bytes);
+    lane->spare.used_bytes = lane->wanted_bytes = 0;
+    lane->waited_seconds = 0;
 }
 
 sf_status sf_lane_open(struct sf_flow *flow, int ordinal, uint64_t spare_limit,
@@ -123,16 +118,20 @@ sf_status sf_lane_open(struct sf_flow *flow, int ordinal, uint64_t spare_limit,
 {
     struct sf_device *device;
     SF_TRY(sf_device_get(ordinal, &device));
+    SF_TRY(device->ops->load_kernels(device));
     struct sf_lane *lane = sf_allocate(1, sizeof *lane);
     if (!lane)
         return sf_fail_memory();
-    *lane = (struct sf_lane){
-        .flow = flow, .device = device, .spare = {.device = device, .limit_bytes = spare_limit}};
-    sf_status status = sf_thread_start(&lane->thread, "sf-drain", sf_lane_run, lane);
+    *lane = (struct sf_lane){.flow = flow, .device = device};
+    sf_status status = sf_spare_open(&lane->spare, device, spare_limit);
     if (status == SF_OK)
+        status = sf_thread_start(&lane->thread, "sf-drain", sf_lane_run, lane);
+    if (status == SF_OK) {
         *opened = lane;
-    else
-        free(lane);
+        return SF_OK;
+    }
+    sf_spare_close(&lane->spare);
+    free(lane);
     return status;
 }
 
@@ -140,7 +139,7 @@ void sf_lane_close(struct sf_lane *lane)
 {
     pthread_join(lane->thread, NULL);
     sf_lane_forget_ahead(lane);
-    sf_spare_free(&lane->spare);
+    sf_spare_close(&lane->spare);
     sf_job_list_free(&lane->list, lane->device);
     sf_job_list_free(&lane->checks, lane->device);
     if (lane->digested)

@@ -28,9 +28,11 @@ struct sf_lane {
     /* Under the flow's lock. */
     size_t taken, drained;
     bool busy, sifted;
-    bool held;   /* until the call has used the spare, so that it waits for no block in flight */
-    bool moving; /* the spare is being resized or filled */
-    uint64_t spare_bytes, spare_peak_bytes;
+    bool held; /* until the call has used the spare, so that it waits for no block in flight */
+    uint64_t spare_peak_bytes;
+    /* Of the latest snapshot: a spare that would have held all, and the wait for want of it. */
+    uint64_t wanted_bytes;
+    double waited_seconds;
 };
 
 enum sf_protection {
@@ -64,9 +66,8 @@ double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void
 /* Needs the flow to be stopping. */
 void sf_lane_close(struct sf_lane *lane);
 
-/* These need the lock. */
+/* The caller holds the lock. */
 void sf_lane_start(struct sf_lane *lane);
-void sf_lane_note_spare(struct sf_lane *lane);
 
 /* The drain thread. */
 void *sf_lane_run(void *context);

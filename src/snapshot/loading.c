@@ -2,10 +2,13 @@
 #include "snapshot/loading.h"
 
 #include "base/log.h"
+#include "device/job_list.h"
 #include "snapshot/spare.h"
 #include "snapshot/watch.h"
 
 #include <string.h>
+
+#define QUEUED_WORK_SECONDS 5.0
 
 struct reading {
     struct sf_fetch fetch;
@@ -14,6 +17,21 @@ struct reading {
     struct sf_device *devices[SF_MAX_DEVICES];
 };
 
+/*
+ * Work that is still queued could write to the targets after the restore has. But a collective may
+ * be waiting for this very rank, so only the default stream is waited for without limit.
+ */
+static sf_status await_queued_work(struct sf_device *device)
+{
+    SF_TRY(device->ops->await_stream(device, NULL));
+    if (!device->ops->falls_idle(device, QUEUED_WORK_SECONDS))
+        sf_warn(
+            "GPU %d is still busy on another stream after %.0f s, as with a pending collective, "
+            "and loading goes on beside it. If that work uses these tensors, wait for it first",
+            device->ordinal, QUEUED_WORK_SECONDS);
+    return SF_OK;
+}
+
 static sf_status find_device(struct reading *reading, int64_t ordinal, struct sf_device **device)
 {
     *device = NULL;
@@ -21,11 +39,9 @@ static sf_status find_device(struct reading *reading, int64_t ordinal, struct sf
         return SF_OK;
     if (!reading->devices[ordinal]) {
         SF_TRY(sf_device_get((int)ordinal, device));
-        /* Work that is still queued could write to the targets after the restore has. */
-        SF_TRY((*device)->ops->await_all(*device));
+        SF_TRY(await_queued_work(*device));
         reading->fetch.pin_for = reading->devices[ordinal] = *device;
-        reading->fetch.spare_bytes = sf_spare_limit(
-            &(struct sf_spare){.device = *device, .limit_bytes = reading->spare_limit});
+        reading->fetch.spare_bytes = sf_spare_size(*device, reading->spare_limit);
     }
     *device = reading->devices[ordinal];
     return SF_OK;
@@ -119,8 +135,7 @@ static sf_status check_arrival(const struct sf_fetch *fetch, struct sf_device *d
         if (fetch->pieces[i].device == device)
             jobs[count++] =
                 (struct sf_job){.source = fetch->pieces[i].to, .size = fetch->pieces[i].size_bytes};
-    SF_TRY(device->ops->launch(device, NULL, SF_KERNEL_DIGEST, jobs, count));
-    SF_TRY(device->ops->await_all(device));
+    SF_TRY(sf_device_run(device, SF_KERNEL_DIGEST, jobs, count));
     for (size_t i = 0; i < fetch->piece_count; i++)
         if (fetch->pieces[i].device == device &&
             !sf_digest_equal((jobs++)->digest, fetch->pieces[i].expected))
@@ -140,12 +155,12 @@ static sf_status read_targets(struct reading *reading, const struct sf_part *par
     SF_TRY(sf_fetch_watched(&reading->fetch));
     for (size_t i = 0; i < SF_MAX_DEVICES; i++) {
         struct sf_device *device = reading->devices[i];
-        struct sf_job *jobs;
+        struct sf_job_list list = {0};
         if (!device)
             continue;
-        SF_TRY(device->ops->allocate_jobs(device, reading->fetch.piece_count, &jobs));
-        sf_status status = check_arrival(&reading->fetch, device, jobs);
-        device->ops->release_jobs(device, jobs);
+        SF_TRY(sf_job_list_reserve(&list, device, reading->fetch.piece_count));
+        sf_status status = check_arrival(&reading->fetch, device, list.jobs);
+        sf_job_list_free(&list, device);
         SF_TRY(status);
     }
     return SF_OK;
@@ -158,6 +173,8 @@ sf_status sf_load_part(const struct sf_part *part, const struct sf_target *targe
                               .spare_limit = spare_limit};
     sf_status status = read_targets(&reading, part, targets, count);
     free(reading.fetch.pieces);
+    if (reading.fetch.pin_for)
+        sf_regions_reclaim(SF_RECLAIM_SECONDS);
     SF_TRY(status);
     if (reading.fetch.dirty_padding)
         sf_warn("%s loaded intact, but the padding of %s is damaged. Check the drive", what,

@@ -82,9 +82,8 @@ struct sf_plan {
     struct sf_sharers sharers;
     uint64_t state_bytes, own_bytes, data_bytes;
     size_t offered_count;
-    bool stage_all;       /* unchanged chunks too */
-    bool repacked;        /* the blocks are not written as they are */
-    bool before_training; /* so the GPU memory that is free now may be about to be needed */
+    bool stage_all; /* unchanged chunks too */
+    bool repacked;  /* the blocks are not written as they are */
 };
 
 /* Copies what it needs of `state`, except the tensors' memory. Free the plan after a failure too.

@@ -50,7 +50,7 @@ static sf_status digest_on_gpu(const struct sf_plan *plan, int ordinal, void *st
                                                  .size = manifest->chunks[i].stored_bytes};
     sf_status status = device->ops->launch(device, stream, SF_KERNEL_DIGEST, list.jobs, count);
     if (status == SF_OK)
-        status = device->ops->await_all(device);
+        status = device->ops->await_stream(device, stream);
     const struct sf_job *job = list.jobs;
     for (size_t i = 0; status == SF_OK && i < manifest->chunk_count; i++) {
         if (!is_compared_on(plan, i, ordinal))

@@ -115,6 +115,19 @@ static sf_status match(const struct sf_checkpointer *self, const sf_reader *read
                    reader->info.ranks, self->ranks.team.ranks);
 }
 
+/* A read waits without limit only for the default streams. */
+static sf_status await_streams(const struct sf_state *state)
+{
+    for (size_t i = 0; i < state->streams.count && i < SF_MAX_DEVICES; i++) {
+        struct sf_device *device;
+        if (!state->streams.handles[i])
+            continue;
+        SF_TRY(sf_device_get((int)i, &device));
+        SF_TRY(device->ops->await_stream(device, state->streams.handles[i]));
+    }
+    return SF_OK;
+}
+
 static sf_status read_newest_intact(struct sf_checkpointer *self, sf_reader *reader,
                                     const struct sf_state *state, struct sf_target *targets)
 {
@@ -128,7 +141,9 @@ static sf_status read_newest_intact(struct sf_checkpointer *self, sf_reader *rea
         }
         SF_TRY(status);
         self->partly_restored = true;
-        status = sf_reader_read(reader, targets, state->tensor_count);
+        status = await_streams(state);
+        if (status == SF_OK)
+            status = sf_reader_read(reader, targets, state->tensor_count);
         status = sf_reader_vote(reader, status, sf_error_message());
         if (status != SF_DAMAGED)
             return status;

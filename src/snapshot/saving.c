@@ -158,12 +158,22 @@ static sf_status begin_if_first(struct sf_checkpointer *self)
     return status;
 }
 
+static bool is_writing(struct sf_checkpointer *self)
+{
+    sf_lock(&self->writer.monitor);
+    bool writing = self->writer.order;
+    sf_unlock(&self->writer.monitor);
+    return writing;
+}
+
 sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int timeout_ms,
                  bool *due)
 {
     struct sf_decision *decision = &self->decision;
     *due = self->due = false;
     sf_capture_forget_ahead(self->capture);
+    sf_regions_reclaim(0);
+    sf_keeper_relieve(&self->keeper, is_writing(self));
     if (step < self->schedule.last_step)
         return sf_fail(SF_INVALID,
                        "step %" PRId64 " comes before step %" PRId64 ", which the run has reached. "
@@ -262,17 +272,8 @@ static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state 
     order->may_skip = may_skip(self);
     SF_TRY(plan_order(self, state, &order->plan));
     SF_TRY(sf_check_tag(tag));
-    order->plan.before_training = decision->step == self->first_step;
     SF_TRY(sf_copy_text(tag, &order->tag));
     return sf_copy_text(state->extra, &order->extra);
-}
-
-static bool is_writing(struct sf_checkpointer *self)
-{
-    sf_lock(&self->writer.monitor);
-    bool writing = self->writer.order;
-    sf_unlock(&self->writer.monitor);
-    return writing;
 }
 
 /* The writer is idle, since the order is a durable one. */

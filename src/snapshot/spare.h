@@ -1,36 +1,36 @@
-/* The spare: GPU memory that holds blocks which must be safe sooner than they can be drained. */
+/*
+ * The spare: GPU memory that holds blocks which must be safe sooner than they can be drained. It is
+ * taken once and never resized. Memory that was borrowed later could not be handed back in time for
+ * the program's next allocation, since freeing it waits for all the GPU's work.
+ */
 #ifndef SF_SNAPSHOT_SPARE_H
 #define SF_SNAPSHOT_SPARE_H
 
 #include "device/region.h"
 
-/* A snapshot fills each area at most once. */
+/* A snapshot fills each area at most once. The fence's lies after the call's. */
 enum sf_moment { SF_AT_CALL, SF_AT_FENCE, SF_MOMENTS };
 
 struct sf_spare_area {
-    struct sf_region region;
+    struct sf_region *region;  /* the whole spare */
     void *filled;              /* a mark */
     struct sf_digest *digests; /* of each MiB, when a NIC reads it */
 };
 
 struct sf_spare {
     struct sf_device *device;
-    uint64_t limit_bytes; /* or SF_AUTO */
-    bool stay_small;      /* for this snapshot, if the limit is SF_AUTO */
+    struct sf_region region;
+    bool chosen;         /* the user gave its size */
+    uint64_t used_bytes; /* by the snapshot under way */
     struct sf_spare_area areas[SF_MOMENTS];
 };
 
-/* Grows an area toward `wanted_bytes`, unless that would give it less than `useful_bytes`. */
-void sf_spare_reserve(struct sf_spare *spare, enum sf_moment moment, uint64_t wanted_bytes,
-                      uint64_t useful_bytes);
+/* The size of a spare that is taken now. `limit_bytes` may be SF_AUTO. */
+uint64_t sf_spare_size(struct sf_device *device, uint64_t limit_bytes);
 
-/* After a drain: gives back large areas that the user did not budget for. */
-void sf_spare_trim(struct sf_spare *spare);
-
-/* What it may hold, as of now. */
-uint64_t sf_spare_limit(const struct sf_spare *spare);
-
-uint64_t sf_spare_bytes(const struct sf_spare *spare);
-void sf_spare_free(struct sf_spare *spare);
+/* With SF_AUTO, a spare that does not fit is left out with a warning. It must not move afterwards.
+ */
+sf_status sf_spare_open(struct sf_spare *spare, struct sf_device *device, uint64_t limit_bytes);
+void sf_spare_close(struct sf_spare *spare);
 
 #endif

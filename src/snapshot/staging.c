@@ -3,6 +3,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 
+#define PRESSURE_MARGIN_BYTES (256 * SF_MIB)
+
 struct sf_slot *sf_staging_take(struct sf_staging *staging)
 {
     struct sf_slot *slot = staging->free;
@@ -114,14 +116,33 @@ void sf_staging_release(struct sf_staging *staging, const void *holder)
             let_go(staging, staging->numbered[i]);
 }
 
-/* Staging never holds more than is left for everything else. One slot is always allowed. */
-static sf_status check_room(uint64_t held_bytes, size_t slot_bytes)
+static sf_status check_available(struct sf_neighbours neighbours, uint64_t wanted_bytes)
 {
-    uint64_t available = sf_memory_available();
-    if (held_bytes == 0 || available >= held_bytes + 2 * slot_bytes)
+    uint64_t available = sf_memory_share(neighbours);
+    if (available >= wanted_bytes)
         return SF_OK;
-    return sf_fail(SF_NO_MEMORY, "only %s of host memory is free, within the cgroup's limit",
-                   sf_format_bytes(available).text);
+    return sf_fail(SF_NO_MEMORY, "only %s of host memory is free%s, within the cgroup's limit",
+                   sf_format_bytes(available).text,
+                   neighbours.on_machine > 1 ? " for each rank" : "");
+}
+
+/* Staging never holds more than is left for everything else. One slot is always allowed. */
+static sf_status check_room(struct sf_neighbours neighbours, uint64_t held_bytes, size_t slot_bytes)
+{
+    return held_bytes == 0 ? SF_OK : check_available(neighbours, held_bytes + 2 * slot_bytes);
+}
+
+/* This asks for less than growing does, so that slots are not made and dropped in turn. */
+sf_status sf_staging_check_pressure(struct sf_staging *staging)
+{
+    if (staging->count <= 1)
+        return SF_OK;
+    uint64_t held_bytes = staging->count * staging->slot_bytes;
+    sf_unlock(staging->monitor);
+    sf_status status = check_available(
+        staging->neighbours, held_bytes / 8 + sf_min(held_bytes / 4, PRESSURE_MARGIN_BYTES));
+    sf_lock(staging->monitor);
+    return status;
 }
 
 /* An image needs all its slots at once. So only those of images to come can be done without. */
@@ -137,8 +158,9 @@ static sf_status grow_in_room(struct sf_staging *staging)
     bool needed = before < staging->needed;
     sf_unlock(staging->monitor);
     /* The budget was drawn up at the start, so this only catches what has changed since. */
-    sf_status status =
-        needed ? SF_OK : check_room(before * staging->slot_bytes / 2, staging->slot_bytes);
+    sf_status status = needed ? SF_OK
+                              : check_room(staging->neighbours, before * staging->slot_bytes / 2,
+                                           staging->slot_bytes);
     if (status == SF_OK)
         status = sf_region_open_file(&slot->buffer, staging->slot_bytes, staging->room.fd,
                                      slot->place, pin_for);
@@ -167,7 +189,7 @@ sf_status sf_staging_grow(struct sf_staging *staging)
     struct sf_slot *slot = sf_allocate(1, sizeof *slot);
     sf_status status = slot ? SF_OK : sf_fail_memory();
     if (status == SF_OK && staging->limit_bytes == SF_AUTO)
-        status = check_room(held_bytes, slot_bytes);
+        status = check_room(staging->neighbours, held_bytes, slot_bytes);
     if (status == SF_OK)
         status = sf_region_open_host(&slot->buffer, slot_bytes, pin_for);
 

@@ -6,6 +6,7 @@
 #ifndef SF_SNAPSHOT_STAGING_H
 #define SF_SNAPSHOT_STAGING_H
 
+#include "base/memory.h"
 #include "base/system.h"
 #include "device/region.h"
 
@@ -29,6 +30,7 @@ struct sf_room {
 struct sf_staging {
     struct sf_monitor *monitor;
     uint64_t limit_bytes; /* or SF_AUTO */
+    struct sf_neighbours neighbours;
     size_t slot_bytes;
     struct sf_device *pin_for;
     struct sf_slot *free;
@@ -53,6 +55,12 @@ sf_status sf_staging_inherit(struct sf_staging *staging, size_t number, const vo
 
 /* Frees the slots that `holder` has. */
 void sf_staging_release(struct sf_staging *staging, const void *holder);
+
+/*
+ * Fails with SF_NO_MEMORY, and the figures, if so little host memory is left that the program may
+ * soon need what the slots hold. It releases the lock meanwhile.
+ */
+sf_status sf_staging_check_pressure(struct sf_staging *staging);
 
 static inline bool sf_staging_wants_more(const struct sf_staging *staging)
 {

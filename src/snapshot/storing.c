@@ -8,7 +8,7 @@ static void submit(struct sf_segment *segment, struct sf_block *block,
     bool direct = block->direct_digests;
     block->io = (struct sf_io){.write = true,
                                .data = direct ? block->spare : block->slot->buffer.data,
-                               .region = direct ? &block->spare_area->region : &block->slot->buffer,
+                               .region = direct ? block->spare_area->region : &block->slot->buffer,
                                .digests = block->direct_digests,
                                .offset = block->offset,
                                .size = block->size,

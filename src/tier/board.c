@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 /* A library of another layout refuses the board, since its size differs. */
-enum { LAYOUT = 1 };
+enum { LAYOUT = 2 };
 #define BOARD_BYTES (sf_room_offset(SF_SEATS) + LAYOUT)
 
 static sf_status map_header(struct sf_board *board, int fd)

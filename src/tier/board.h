@@ -18,6 +18,10 @@
 #define SF_ROOM_BYTES ((uint64_t)1 << 44)
 enum { SF_SEATS = 256 };
 
+/* The first OOM kill ends the images. From this one on, staging memory is small too. */
+enum { SF_OOM_KILLS_TO_STARVE = 2 };
+#define SF_STARVED_STAGING_BYTES (16 * SF_MIB)
+
 /* The job writes these. A job that has gone wrong may have written anything. */
 struct sf_seat {
     _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
@@ -43,6 +47,7 @@ struct sf_board_header {
     uint64_t token;
     uint64_t starts;       /* of the job, so far */
     uint64_t memory_every; /* steps between memory snapshots; SF_AUTO; or 0 for none */
+    uint64_t oom_kills;    /* that have made the job take less memory */
     struct sf_seat seats[SF_SEATS];
 };
 

@@ -303,3 +303,101 @@ def test_a_cgroups_limit_costs_images_and_never_the_job(supervise, cgroup, megab
     lines, log = supervise(code, "--max-restarts=1", prefix=cgroup)
     assert lines == ["0 store", resumed]
     assert ("no snapshots are kept in memory" in log) == (megabytes > 100)
+
+
+@pytest.mark.parametrize("store", ["takes them", "refuses them"])
+def test_after_an_oom_kill_the_images_go_and_their_work_stays(supervise, cgroup, location, store):
+    code = f"""
+        state["big"] = np.zeros(30 * 10**6 // 8)
+        if tries == 1 and {store == "refuses them"}:
+            os.rename("away", "run")
+        ckpt, done = resume(every=1000)
+        train(ckpt, done + 1, 7)
+        if tries == 0 and {store == "refuses them"}:
+            os.rename("run", "away")
+        if tries == 1:
+            train(ckpt, 8, 8)
+            assert held() < 4e6
+        np.ones(190 * 10**6 // 8)
+    """
+    lines, log = supervise(code, prefix=cgroup)
+    assert lines == ["0 store", "7 store" if store == "takes them" else "7 memory"]
+    assert "ran out of host memory, so from now on no snapshots are kept" in log
+    assert steps_in(location) == [7 if store == "takes them" else 8]
+
+
+def test_a_job_that_has_no_room_for_staging_either_finishes_slowly(supervise, cgroup, location):
+    code = """
+        state["big"] = np.zeros(80 * 10**6 // 8)
+        ckpt, done = resume(every=1)
+        train(ckpt, done + 1, done + 1)
+        np.ones(135 * 10**6 // 8)
+    """
+    _, log = supervise(code, "--no-memory", "--json", prefix=cgroup)
+    events = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+    assert [event["gives_up"] for event in events if "gives_up" in event] == ["staging"]
+    assert steps_in(location) == [1, 2]
+
+
+def test_a_job_that_fits_in_no_way_is_given_up_on(supervise, cgroup):
+    code = "ckpt, done = resume(); train(ckpt, done + 1, 3); np.ones(400 * 10**6 // 8)"
+    _, log = supervise(code, "--max-restarts=2", prefix=cgroup, status=137)
+    assert log.count("ran out of host memory") == 2
+
+
+GROWING = """
+    state["big"] = np.zeros(30 * 10**6 // 8)
+    ckpt, done = resume(every=1000)
+    train(ckpt, 1, 4)
+    ckpt.save(4).wait()
+    ballast = []
+    for step in range(5, 5 + {pieces}):
+        ballast.append(np.ones(10**7 // 8))
+        stillframe_holds = ckpt.stats()["staging_bytes"] > 25e6
+        time.sleep(0.26 if stillframe_holds and len(ballast) > {pieces} - 12 else 0)
+        train(ckpt, step, step)
+    assert ckpt.stats()["staging_bytes"] < 25e6 and held() < 4e6
+"""
+
+
+def test_images_make_way_for_a_job_that_grows_and_the_store_gets_their_work(
+    supervise, cgroup, location
+):
+    lines, log = supervise(GROWING.format(pieces=21), "--max-restarts=0", prefix=cgroup)
+    assert lines == ["0 store"] and log.count("then none is kept in memory") == 1
+    assert [row.reason for row in stillframe.snapshots(location)] == ["save", "memory"]
+
+
+def test_staging_makes_way_for_a_job_that_grows(supervise, cgroup):
+    _, log = supervise(GROWING.format(pieces=23), "--no-memory", "--max-restarts=0", prefix=cgroup)
+    assert "staging memory is given back" in log
+
+
+RANKS = """
+import sys, torch, stillframe
+from ranks import on_ranks
+
+def main(rank):
+    state = {"own": torch.full([2**22], float(rank))}
+    with stillframe.Checkpointer(sys.argv[1], state) as ckpt:
+        ckpt.save(1).wait()
+        return ckpt.stats()["staging_bytes"]
+
+print(sum(on_ranks(3, main)))
+"""
+
+
+@pytest.mark.parametrize("supervisor", [[], [COMMAND, "run", "--"]], ids=["alone", "under run"])
+def test_ranks_of_any_launcher_share_the_machines_memory(
+    tmp_path, location, supervisor
+):
+    if os.system("unshare --mount --map-root-user true 2>/dev/null"):
+        pytest.skip("needs a mount namespace")
+    free_bytes = 36 * 2**20 if not supervisor else 120 * 2**20
+    (tmp_path / "meminfo").write_text(f"MemAvailable: {free_bytes // 1024} kB\n")
+    script = f'mount --bind {tmp_path}/meminfo /proc/meminfo && exec "$@"'
+    prefix = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, "sh"]
+    words = [*prefix, *supervisor, *python_command(RANKS, location)]
+    result = run(words, cwd=Path(__file__).parent)
+    assert int(result.stdout) <= free_bytes
+    assert result.stderr.count("two images take" if supervisor else "for each rank") == 3

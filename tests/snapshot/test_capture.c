@@ -30,6 +30,7 @@ static void finish(sf_checkpointer *checkpointer)
     OK(sf_close(checkpointer));
     fake_gpu_stop();
     assert_int_equal(fake_gpu.allocated_bytes, 0);
+    assert_int_equal(fake_gpu.pinned, 0);
     model_free(&model);
 }
 
@@ -105,7 +106,7 @@ TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_pac
     OK(sf_fence(checkpointer, NULL));
     OK(sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER));
     struct sf_stats stats = stats_of(checkpointer);
-    REQUIRE(stats.spare_peak_bytes > 128 * SF_MIB && stats.spare_bytes <= 2 * SF_MIB);
+    REQUIRE(stats.spare_peak_bytes > 64 * SF_MIB && stats.spare_bytes == 128 * SF_MIB);
     finish(checkpointer);
 }
 
@@ -129,13 +130,80 @@ TEST(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once)
     finish(checkpointer);
 }
 
-TEST(a_save_before_any_training_leaves_it_the_free_memory)
+TEST(the_spare_is_taken_at_the_start_and_no_snapshot_or_restore_takes_more)
 {
-    sf_checkpointer *checkpointer = start(160 * SF_MIB, SF_AUTO, SF_AUTO);
-    OK(sf_save(checkpointer, 0, &model.state, NULL));
-    REQUIRE(stats_of(checkpointer).spare_peak_bytes <= 129 * SF_MIB);
+    for (int chosen = 0; chosen <= 1; chosen++) {
+        sf_checkpointer *checkpointer = start(140 * SF_MIB, SF_AUTO, chosen ? 6 * SF_MIB : SF_AUTO);
+        OK(sf_prepare(checkpointer, &model.state));
+        uint64_t held = fake_gpu.allocated_bytes;
+        assert_int_equal(held / SF_MIB, chosen ? 6 : 128);
+        OK(sf_step(checkpointer, 1, &model.state, NULL));
+        OK(sf_fence(checkpointer, NULL));
+        assert_int_equal(fake_gpu.allocated_bytes, held);
+        OK(sf_save(checkpointer, 2, &model.state, NULL));
+        assert_int_equal(fake_gpu.allocated_bytes, held);
+        require_stored(checkpointer, 1);
+        assert_int_equal(fake_gpu.allocated_bytes, held);
+        finish(checkpointer);
+    }
+}
+
+TEST(a_chosen_spare_that_does_not_fit_is_refused_before_any_snapshot)
+{
+    sf_checkpointer *checkpointer = start(SF_MIB, SF_AUTO, 9 * SF_GIB);
+    FAILS(sf_prepare(checkpointer, &model.state), SF_NO_MEMORY, "Lower spare_bytes");
+    finish(checkpointer);
+}
+
+static struct sf_stats stats_of_a_save(uint64_t spare_bytes)
+{
+    sf_checkpointer *checkpointer = start(20 * SF_MIB, SF_AUTO, spare_bytes);
+    fake_gpu.copy_delay_us = 5000;
     OK(sf_save(checkpointer, 1, &model.state, NULL));
-    REQUIRE(stats_of(checkpointer).spare_peak_bytes >= 160 * SF_MIB);
+    struct sf_stats stats = stats_of(checkpointer);
+    finish(checkpointer);
+    return stats;
+}
+
+TEST(the_stats_name_the_spare_that_would_have_saved_the_wait)
+{
+    for (uint64_t spare_bytes = 0; spare_bytes <= 5 * SF_MIB; spare_bytes += 5 * SF_MIB) {
+        struct sf_stats stats = stats_of_a_save(spare_bytes);
+        REQUIRE(stats.spare_wanted_bytes > 20 * SF_MIB && stats.spare_wanted_bytes <= 22 * SF_MIB);
+        REQUIRE(stats.spare_would_save_seconds > 0);
+        REQUIRE(stats.spare_would_save_seconds <= stats.blocked_seconds);
+        stats = stats_of_a_save(stats.spare_wanted_bytes);
+        REQUIRE(stats.spare_wanted_bytes == 0 && stats.spare_would_save_seconds == 0);
+    }
+}
+
+TEST(nothing_is_freed_beside_a_collective_and_what_waits_for_it_does_not_pile_up)
+{
+    sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
+    struct sf_options options = SF_OPTIONS_DEFAULT;
+    options.every = 1;
+    fake_gpu.collective_pending = true;
+    for (int64_t step = 1; step <= 9; step += 2) {
+        model.sizes[WEIGHT] = 5 * SF_MIB;
+        model_set(&model, step);
+        OK(sf_step(checkpointer, step, &model.state, NULL));
+        OK(sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER));
+        /* A state that shrinks gives up some of its staging memory. */
+        model.sizes[WEIGHT] = SF_MIB;
+        model_set(&model, step + 1);
+        OK(sf_save(checkpointer, step + 1, &model.state, NULL));
+        OK(sf_close(checkpointer));
+        OK(sf_open(location, &options, &checkpointer));
+        require_stored(checkpointer, step + 1);
+        REQUIRE(fake_gpu.allocated_bytes / SF_MIB == 128 && fake_gpu.pinned <= 8);
+    }
+    assert_int_equal(fake_gpu.deadlocks, 0);
+    assert_int_equal(take_warnings("pending collective"), 6);
+
+    bool due;
+    fake_gpu.collective_pending = false;
+    OK(sf_due(checkpointer, 10, SF_FOR_STEP, SF_FOREVER, &due));
+    REQUIRE(fake_gpu.allocated_bytes == 0 && fake_gpu.pinned == 0);
     finish(checkpointer);
 }
 
@@ -259,7 +327,10 @@ TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
 MAIN(ENTRY(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call),
      ENTRY(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_paced),
      ENTRY(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once),
-     ENTRY(a_save_before_any_training_leaves_it_the_free_memory),
+     ENTRY(the_spare_is_taken_at_the_start_and_no_snapshot_or_restore_takes_more),
+     ENTRY(a_chosen_spare_that_does_not_fit_is_refused_before_any_snapshot),
+     ENTRY(the_stats_name_the_spare_that_would_have_saved_the_wait),
+     ENTRY(nothing_is_freed_beside_a_collective_and_what_waits_for_it_does_not_pile_up),
      ENTRY(a_nearly_full_gpu_gives_up_no_memory_and_unpinned_staging_works),
      ENTRY(a_torn_snapshot_is_dropped_retaken_and_not_torn_again_even_after_a_restart),
      ENTRY(closing_after_a_drop_that_nothing_retook_fails),

@@ -107,6 +107,8 @@ static uint64_t free_bytes(struct sf_device *device)
 static sf_status allocate(struct sf_device *device, size_t size, uint8_t **memory)
 {
     SF_TRY(maybe_fail(device));
+    if (size > free_bytes(device))
+        return sf_fail(SF_NO_MEMORY, "GPU %d is out of memory", device->ordinal);
     void *start;
     if (posix_memalign(&start, PAGE_BYTES, SKEW_BYTES + size) != 0)
         return sf_fail_memory();
@@ -118,6 +120,7 @@ static sf_status allocate(struct sf_device *device, size_t size, uint8_t **memor
 
 static void release(struct sf_device *device, uint8_t *memory)
 {
+    fake_gpu.deadlocks += fake_gpu.collective_pending;
     fake_gpu.allocated_bytes -= malloc_usable_size(memory - SKEW_BYTES);
     free(memory - SKEW_BYTES);
 }
@@ -129,20 +132,23 @@ static sf_status allocate_jobs(struct sf_device *device, size_t count, struct sf
     return SF_OK;
 }
 
-/* Like the driver's, it waits for the device. */
-static void release_jobs(struct sf_device *device, struct sf_job *jobs)
-{
-    fake_gpu_synchronize();
-    free(jobs);
-}
-
 static sf_status pin(struct sf_device *device, uint8_t *memory, size_t size)
 {
-    return fake_gpu.refuse_pinning ? sf_fail(SF_NO_MEMORY, "cannot pin") : SF_OK;
+    if (fake_gpu.refuse_pinning)
+        return sf_fail(SF_NO_MEMORY, "cannot pin");
+    fake_gpu.pinned++;
+    return SF_OK;
 }
 
 static void unpin(struct sf_device *device, uint8_t *memory)
 {
+    fake_gpu.deadlocks += fake_gpu.collective_pending;
+    fake_gpu.pinned--;
+}
+
+static sf_status load_kernels(struct sf_device *device)
+{
+    return maybe_fail(device);
 }
 
 static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
@@ -248,10 +254,20 @@ static sf_status await_copies(struct sf_device *device)
     return held ? maybe_fail(device) : sf_fail(SF_DEVICE, "an upload's source changed under it");
 }
 
-static sf_status await_all(struct sf_device *device)
+static sf_status await_stream(struct sf_device *device, void *stream)
 {
     fake_gpu_synchronize();
     return maybe_fail(device);
+}
+
+static bool falls_idle(struct sf_device *device, double seconds)
+{
+    if (seconds > 0)
+        fake_gpu_synchronize();
+    sf_lock(&monitor);
+    bool idle = done == queued && !fake_gpu.collective_pending;
+    sf_unlock(&monitor);
+    return idle;
 }
 
 static sf_status export_memory(struct sf_device *device, uint8_t *memory, size_t size, int *fd)
@@ -276,9 +292,9 @@ sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device);
 sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device)
 {
     static const struct sf_device_ops ops = {
-        free_bytes, allocate,     release,   allocate_jobs, release_jobs,    pin,
-        unpin,      stream_state, launch,    set_mark,      await_mark,      release_mark,
-        copy,       await_copies, await_all, export_memory, flush_nic_writes};
+        free_bytes,   allocate,     release,      allocate_jobs, pin,           unpin,
+        load_kernels, stream_state, launch,       set_mark,      await_mark,    release_mark,
+        copy,         await_copies, await_stream, falls_idle,    export_memory, flush_nic_writes};
     static struct sf_device devices[] = {{.ops = &ops, .own_stream = &monitor},
                                          {.ops = &ops, .ordinal = 1, .own_stream = &monitor}};
     if (!running)

@@ -35,7 +35,7 @@ def train_and_compare(location, job, steps=4, train=None, **options):
 def test_snapshots_taken_while_training_equal_a_clone_made_at_the_call(location, fused, limits):
     stats = train_and_compare(location, Job(width=WIDE, device="cuda", fused=fused), **limits)
     assert (stats["committed"], stats["dropped"]) == (5, 0)
-    assert stats["spare_peak_bytes"] <= limits.get("spare_bytes", 2 * stats["state_bytes"])
+    assert stats["spare_peak_bytes"] <= stats["spare_bytes"] == limits.get("spare_bytes", 128 * MIB)
     assert stats["staging_bytes"] <= limits.get("staging_bytes", stats["state_bytes"] + 128 * MIB)
 
 
@@ -154,12 +154,6 @@ def test_a_nearly_full_gpu_saves_and_restores(location, caplog):
     finally:
         del filler
         torch.cuda.empty_cache()
-
-
-def test_a_save_before_training_leaves_it_the_free_memory(location):
-    with stillframe.Checkpointer(location, Job(width=WIDE, device="cuda").train().state) as ckpt:
-        ckpt.save(0).wait()
-        assert ckpt.stats()["spare_peak_bytes"] <= 128 * MIB
 
 
 def test_torch_compile(location):

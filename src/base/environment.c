@@ -4,16 +4,57 @@
 #include "base/suggest.h"
 #include "base/util.h"
 
+#include <errno.h>
 #include <inttypes.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #define FAMILY "STILLFRAME"
+#define BLANKS " \t\r\n"
 
 static const char *const known[] = {"KEY",           "KEY_FILE", "RDMA_DEVICES", "RDMA_MODULE",
                                     "SPDK_MODULE",   "RUN",      "STREAMS",      "TIMEOUT",
                                     "TRAFFIC_CLASS", "TRANSPORT"};
+
+struct sf_value sf_trimmed(const char *text)
+{
+    struct sf_value value;
+    text = text ? text + strspn(text, BLANKS) : "";
+    size_t length = strlen(text);
+    while (length > 0 && strchr(BLANKS, text[length - 1]))
+        length--;
+    snprintf(value.text, sizeof value.text, "%.*s", (int)sf_min(length, PATH_MAX), text);
+    return value;
+}
+
+struct sf_value sf_variable(const char *name)
+{
+    return sf_trimmed(getenv(name));
+}
+
+sf_status sf_expand_home(const char *path, char expanded[PATH_MAX])
+{
+    size_t skip = path[0] == '~' ? strcspn(path, "/") : 0;
+    const char *home = skip == 0 ? "" : skip == 1 ? getenv("HOME") : NULL;
+    char user[LOGIN_NAME_MAX], strings[PATH_MAX];
+    struct passwd entry, *found = NULL;
+    if (skip > 0 && (!home || !*home)) {
+        snprintf(user, sizeof user, "%.*s", (int)sf_min(skip - 1, sizeof user), path + 1);
+        if (*user)
+            getpwnam_r(user, &entry, strings, sizeof strings, &found);
+        else
+            getpwuid_r(geteuid(), &entry, strings, sizeof strings, &found);
+        if (!found)
+            return sf_fail(SF_INVALID, "cannot expand %.200s: %s. Give the full path", path,
+                           *user ? "there is no such user" : "HOME is not set");
+        home = found->pw_dir;
+    }
+    if (snprintf(expanded, PATH_MAX, "%s%s", home, path + skip) >= PATH_MAX)
+        return sf_fail_errno(ENAMETOOLONG, "cannot open %.60s...", path);
+    return SF_OK;
+}
 
 bool sf_parse_seconds(const char *text, uint64_t least, uint64_t most, uint64_t *seconds)
 {
@@ -29,8 +70,9 @@ bool sf_parse_seconds(const char *text, uint64_t least, uint64_t most, uint64_t 
 sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t most,
                                      uint64_t *value)
 {
-    const char *text = getenv(name);
-    if (!text || !*text || sf_parse_number(text, least, most, value))
+    struct sf_value given = sf_variable(name);
+    const char *text = given.text;
+    if (!*text || sf_parse_number(text, least, most, value))
         return SF_OK;
     return sf_fail(SF_INVALID, "%s is \"%.100s\". Give a whole number from %" PRIu64 " to %" PRIu64,
                    name, text, least, most);
@@ -39,8 +81,9 @@ sf_status sf_number_from_environment(const char *name, uint64_t least, uint64_t 
 sf_status sf_seconds_from_environment(const char *name, uint64_t least, uint64_t most,
                                       uint64_t *seconds)
 {
-    const char *text = getenv(name);
-    if (!text || !*text || sf_parse_seconds(text, least, most, seconds))
+    struct sf_value given = sf_variable(name);
+    const char *text = given.text;
+    if (!*text || sf_parse_seconds(text, least, most, seconds))
         return SF_OK;
     return sf_fail(SF_INVALID,
                    "%s is \"%.100s\". Give a time such as 90s or 5m, from %" PRIu64 " to %" PRIu64

@@ -1,5 +1,7 @@
 #include "base/module.h"
 
+#include "base/environment.h"
+
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
@@ -33,10 +35,12 @@ static bool find_beside(const char *neighbour, const char *file, char *path)
 
 static sf_status load(struct sf_module *module)
 {
-    char beside[PATH_MAX];
+    char given[PATH_MAX], beside[PATH_MAX];
     Dl_info self;
-    const char *path = secure_getenv(module->variable);
-    if (!path || !*path)
+    if (sf_expand_home(sf_trimmed(secure_getenv(module->variable)).text, given) != SF_OK)
+        return SF_UNSUPPORTED;
+    const char *path = given;
+    if (!*path)
         path = find_beside("/proc/self/exe", module->file, beside) ||
                        (dladdr(&lock, &self) && self.dli_fname[0] == '/' &&
                         find_beside(self.dli_fname, module->file, beside))

@@ -1,5 +1,6 @@
 #include "link/key.h"
 
+#include "base/environment.h"
 #include "base/util.h"
 #include "link/tls.h"
 
@@ -105,8 +106,10 @@ static bool is_utf16(const char *text, size_t size)
                          !text[0] != !text[1]);
 }
 
-sf_status sf_key_file_read(const char *path, sf_key_line_visitor visit, void *context)
+sf_status sf_key_file_read(const char *typed, sf_key_line_visitor visit, void *context)
 {
+    char path[PATH_MAX];
+    SF_TRY(sf_expand_home(typed, path));
     char *text = sf_allocate(MAX_FILE_BYTES + 1, 1);
     if (!text)
         return sf_fail_memory();
@@ -141,24 +144,23 @@ static sf_status take_only_key(void *context, char **words, size_t count)
 
 sf_status sf_key_from_environment(struct sf_key *key)
 {
-    const char *given = getenv("STILLFRAME_KEY");
-    const char *path = getenv("STILLFRAME_KEY_FILE");
+    struct sf_value line = sf_variable("STILLFRAME_KEY"), path = sf_variable("STILLFRAME_KEY_FILE");
+    bool given = *line.text;
     *key = (struct sf_key){0};
-    if (given && *given) {
-        char *line = strdup(given);
-        sf_status status = line ? visit_line(line, take_only_key, key) : sf_fail_memory();
-        free(line);
+    if (given) {
+        sf_status status = visit_line(line.text, take_only_key, key);
+        OPENSSL_cleanse(&line, sizeof line);
         if (status != SF_OK)
             sf_error_prefix("STILLFRAME_KEY is not TENANT:HEX-KEY");
         SF_TRY(status);
-    } else if (path && *path) {
-        SF_TRY(sf_key_file_read(path, take_only_key, key));
+    } else if (*path.text) {
+        SF_TRY(sf_key_file_read(path.text, take_only_key, key));
     } else {
         return sf_key_make_keyless(key);
     }
     return key->tenant[0] ? SF_OK
                           : sf_fail(SF_INVALID, "%s holds no key. Give TENANT:HEX-KEY",
-                                    given && *given ? "STILLFRAME_KEY" : path);
+                                    given ? "STILLFRAME_KEY" : path.text);
 }
 
 sf_status sf_random_secret(uint8_t *secret, size_t size)

@@ -27,7 +27,7 @@ sf_status sf_key_from_environment(struct sf_key *key);
 /* Calls `visit` with the words of each line that has any, outside comments. */
 enum { SF_MAX_KEY_WORDS = 8 };
 typedef sf_status (*sf_key_line_visitor)(void *context, char **words, size_t count);
-sf_status sf_key_file_read(const char *path, sf_key_line_visitor visit, void *context);
+sf_status sf_key_file_read(const char *typed, sf_key_line_visitor visit, void *context);
 
 /* Unlike sf_random(), these cannot be guessed. */
 sf_status sf_random_secret(uint8_t *secret, size_t size);

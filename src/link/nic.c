@@ -1,5 +1,6 @@
 #include "link/nic.h"
 
+#include "base/environment.h"
 #include "base/module.h"
 
 #include <errno.h>
@@ -34,14 +35,14 @@ sf_status sf_nic_load(const struct sf_nic_ops **ops)
 
 static bool is_chosen(const char *nic)
 {
-    const char *list = getenv("STILLFRAME_RDMA_DEVICES");
-    for (const char *at = list; at && *at; at += strspn(at, ", ")) {
+    struct sf_value list = sf_variable("STILLFRAME_RDMA_DEVICES");
+    for (const char *at = list.text; *at; at += strspn(at, ", ")) {
         size_t length = strcspn(at, ", ");
         if (length == strlen(nic) && strncmp(at, nic, length) == 0)
             return true;
         at += length;
     }
-    return !list || !*list;
+    return !*list.text;
 }
 
 /* A link-local address, the first that RoCE lists, means nothing on another machine. */

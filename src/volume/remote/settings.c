@@ -30,8 +30,9 @@ static sf_status read_location(const char *location, struct sf_remote_settings *
 
 static sf_status read_transport(enum sf_transport *transport)
 {
-    const char *text = getenv("STILLFRAME_TRANSPORT");
-    if (*transport != SF_TRANSPORT_AUTO || !text || !*text || strcasecmp(text, "auto") == 0)
+    struct sf_value given = sf_variable("STILLFRAME_TRANSPORT");
+    const char *text = given.text;
+    if (*transport != SF_TRANSPORT_AUTO || !*text || strcasecmp(text, "auto") == 0)
         return SF_OK;
     *transport = strcasecmp(text, "rdma") == 0 ? SF_TRANSPORT_RDMA : SF_TRANSPORT_TCP;
     if (*transport == SF_TRANSPORT_RDMA || strcasecmp(text, "tcp") == 0)

@@ -44,5 +44,5 @@ ENTRYPOINT ["stillframe", "run", "--"]
 FROM runtime AS server
 COPY --from=build /unpacked/stillframe/stillframe /unpacked/stillframe/libstillframe-rdma.so /opt/stillframe/
 ENV PATH=/opt/stillframe:$PATH
-EXPOSE 7411 7412
+EXPOSE 7411
 ENTRYPOINT ["stillframe"]

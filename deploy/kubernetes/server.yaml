@@ -9,7 +9,6 @@ spec:
   selector: {app: stillframe}
   ports:
     - {name: store, port: 7411}
-    - {name: metrics, port: 7412}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -24,7 +23,7 @@ spec:
     metadata:
       labels: {app: stillframe}
     spec:
-      hostNetwork: true  # for the addresses of the node's RDMA ports
+      hostNetwork: true  # for the node's RDMA ports, and so that probes reach its loopback
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60  # snapshots under way get --timeout, 30 s
@@ -35,13 +34,12 @@ spec:
           args:
             - serve
             - --listen=0.0.0.0:7411
-            - --metrics=0.0.0.0:7412
+            - --metrics=127.0.0.1:7412  # they name tenants and runs, and need no key
             - --drive=/data
             - --keys=/etc/stillframe/keys
             - --pool=1G
           ports:
             - {name: store, containerPort: 7411}
-            - {name: metrics, containerPort: 7412}
           resources:
             requests: {cpu: "4"}
             limits:
@@ -53,14 +51,14 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
           startupProbe:
-            tcpSocket: {port: metrics}
+            tcpSocket: {port: store}
             periodSeconds: 2
             failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {host: 127.0.0.1, port: 7412, path: /healthz}
             timeoutSeconds: 5
           livenessProbe:  # not /healthz, which also fails for a full drive: no restart mends that
-            httpGet: {path: /metrics, port: metrics}
+            httpGet: {host: 127.0.0.1, port: 7412, path: /metrics}
             timeoutSeconds: 10
             periodSeconds: 30
           volumeMounts:

@@ -42,7 +42,8 @@ def serving(arguments, root, keys, keys_mode, monkeypatch):
     path.chmod(keys_mode)
     monkeypatch.delenv("STILLFRAME_KEY", raising=False)
     monkeypatch.setenv("STILLFRAME_KEY_FILE", str(path))
-    local = [re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", word) for word in arguments]
+    assert option(arguments, "--metrics").startswith("127.0.0.1:"), "they name tenants and runs"
+    local = [re.sub(r"(0\.0\.0\.0|127\.0\.0\.1):\d+", "127.0.0.1:0", word) for word in arguments]
     assert [option(local, name) for name in ("--listen", "--metrics")] == ["127.0.0.1:0"] * 2
     local = [re.sub("(^|=)/", lambda found: f"{found[1]}{root}/", word) for word in local]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -72,10 +73,11 @@ def test_the_manifests_server_starts_stores_and_answers_its_probes(tmp_path, mon
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert ports == {port["name"]: port["port"] for port in service["spec"]["ports"]}
     assert option(container["args"], "--listen") == f"0.0.0.0:{ports['store']}"
+    assert pod["hostNetwork"], "or the kubelet's loopback is not the server's"
     directory, mode = mount_of_secret(pod)
     with serving(container["args"], tmp_path, f"{directory}/keys", mode, monkeypatch) as addresses:
         for probe in (container[name]["httpGet"] for name in ("readinessProbe", "livenessProbe")):
-            assert option(container["args"], "--metrics") == f"0.0.0.0:{ports[probe['port']]}"
+            assert option(container["args"], "--metrics") == f"{probe['host']}:{probe['port']}"
             assert status_of(addresses["metrics"], probe["path"]) == 200
     claim = workload["spec"]["volumeClaimTemplates"][0]["metadata"]["name"]
     (kept,) = (m["mountPath"] for m in container["volumeMounts"] if m["name"] == claim)

@@ -19,19 +19,32 @@ static DIR *open_listing(int parent, const char *name)
 }
 
 /* Empty files and runs are not free. */
+static int64_t ms_of(struct statx_timestamp time)
+{
+    return time.tv_sec * 1000 + time.tv_nsec / 1000000;
+}
+
+/* stamp() renews the time of writing, and a copy of the drive the time of birth. */
+static int64_t arrival_ms(const struct statx *about)
+{
+    bool born = about->stx_mask & STATX_BTIME && about->stx_btime.tv_sec > 0;
+    return born && ms_of(about->stx_btime) < ms_of(about->stx_mtime) ? ms_of(about->stx_btime)
+                                                                     : ms_of(about->stx_mtime);
+}
+
 static void survey_run(DIR *files, const char *folder, sf_stored_visitor visit, void *context)
 {
     visit(context, &(struct sf_stored){.folder = folder, .name = "", .bytes = SF_IO_ALIGN});
     for (const struct dirent *file; (file = readdir(files));) {
-        struct stat about;
-        if (fstatat(dirfd(files), file->d_name, &about, 0) != 0 || !S_ISREG(about.st_mode))
+        struct statx about;
+        if (statx(dirfd(files), file->d_name, 0, STATX_BASIC_STATS | STATX_BTIME, &about) != 0 ||
+            !S_ISREG(about.stx_mode))
             continue;
         char name[SF_SEGMENT_NAME_BYTES];
         if (!sf_segment_of_file(file->d_name, true, name))
             name[0] = '\0';
-        visit(context,
-              &(struct sf_stored){folder, name, sf_max((uint64_t)about.st_size, SF_IO_ALIGN),
-                                  about.st_mtim.tv_sec * 1000 + about.st_mtim.tv_nsec / 1000000});
+        visit(context, &(struct sf_stored){folder, name, sf_max(about.stx_size, SF_IO_ALIGN),
+                                           arrival_ms(&about)});
     }
 }
 

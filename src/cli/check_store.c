@@ -84,7 +84,10 @@ static void check_route(struct findings *findings, struct sf_volume *volume, str
          !rdma    ? VERDICT_ABSENT
          : direct ? VERDICT_OK
                   : VERDICT_WARN,
-         rdma ? "modprobe nvidia-peermem" : "for RDMA, run `stillframe doctor` on the server too",
+         !rdma ? "for RDMA, run `stillframe doctor` on the server too"
+         : strstr(stats.route, "--plain-data")
+             ? "for GPUDirect, on a network that you trust: stillframe serve --plain-data"
+             : "modprobe nvidia-peermem",
          "%s", stats.route);
     find(findings, "o_direct", VERDICT_ABSENT, NULL,
          "run `stillframe doctor DRIVE` on the server to check its drive");

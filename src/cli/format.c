@@ -1,4 +1,5 @@
 #include "cli/cli.h"
+#include "server/privacy.h"
 #include "volume/raw/raw.h"
 
 #include <inttypes.h>
@@ -10,6 +11,8 @@ static sf_status run(const struct arguments *arguments, bool *failed)
     struct sf_raw_header header;
     *failed = false;
     SF_TRY(sf_raw_format(device, SF_RAW_EXTENT_BYTES, dry_run, &header));
+    if (!dry_run)
+        sf_make_drive_private(device, &(struct sf_tenants){0});
     uint64_t bytes = header.extent_count * header.extent_bytes;
     if (arguments->given & OPTION_JSON)
         return print_json(json_pack(

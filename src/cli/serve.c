@@ -1,9 +1,11 @@
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "cli/cli.h"
 
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { LOOK_UP_NS = 20000000 };
@@ -49,9 +51,35 @@ static void drain(struct sf_server *server, const sigset_t *signals, double seco
     }
 }
 
+/* A unit or a script that was saved on Windows leaves a CR after a line's last word. */
+static const struct sf_server_options *trim(const struct sf_server_options *typed)
+{
+    static struct sf_server_options options;
+    const char **texts[] = {&options.listen, &options.keys, &options.metrics, &options.host};
+    static struct sf_value values[SF_COUNT(texts)], drives[SF_MAX_MEMBERS], rdma[SF_MAX_NICS];
+    options = *typed;
+    for (size_t i = 0; i < SF_COUNT(texts); i++) {
+        values[i] = sf_trimmed(*texts[i]);
+        *texts[i] = *texts[i] ? values[i].text : NULL;
+    }
+    for (size_t i = 0; i < options.rdma_count; i++) {
+        rdma[i] = sf_trimmed(options.rdma[i]);
+        options.rdma[i] = rdma[i].text;
+    }
+    for (size_t i = 0; i < options.drive_count; i++) {
+        char *path = drives[i].text;
+        /* A store that has such a name must not give way to an empty one. */
+        if (sf_expand_home(options.drives[i], path) == SF_OK &&
+            (access(path, F_OK) == 0 ||
+             sf_expand_home(sf_trimmed(options.drives[i]).text, path) == SF_OK))
+            options.drives[i] = path;
+    }
+    return &options;
+}
+
 static sf_status run(const struct arguments *arguments, bool *failed)
 {
-    const struct sf_server_options *options = &arguments->server;
+    const struct sf_server_options *options = trim(&arguments->server);
     *failed = false;
     sigset_t signals;
     sigemptyset(&signals);
@@ -59,13 +87,14 @@ static sf_status run(const struct arguments *arguments, bool *failed)
     sigaddset(&signals, SIGINT);
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
+    umask(S_IRWXG | S_IRWXO);
     sf_raise_limit(RLIMIT_NOFILE);
     uint64_t lockable = sf_raise_limit(RLIMIT_MEMLOCK);
 
     struct sf_server *server;
     SF_TRY(sf_server_start(options, &server));
     const struct sf_server_facts *facts = sf_server_facts(server);
-    if (facts->rdma_count > 0 && lockable < options->pool_bytes * facts->rdma_count &&
+    if (facts->rdma_count > 0 && lockable < facts->registered_bytes * facts->rdma_count &&
         geteuid() != 0)
         sf_warn("`ulimit -l` is %s, too little to register the pool, so clients may fall back to "
                 "TCP. Set it to unlimited",

@@ -162,6 +162,15 @@ sf_status sf_tls_accept(struct sf_channel *channel, sf_key_finder find, void *co
     return SF_OK;
 }
 
+bool sf_tls_export(struct sf_channel *channel, bool sending, uint8_t secret[SF_SECRET_BYTES])
+{
+    const char *label = sending == (SSL_is_server(channel->tls) == 1)
+                            ? "EXPORTER-stillframe-rdma-server"
+                            : "EXPORTER-stillframe-rdma-client";
+    return SSL_export_keying_material(channel->tls, secret, SF_SECRET_BYTES, label, strlen(label),
+                                      NULL, 0, 0) == 1;
+}
+
 size_t sf_tls_move(struct sf_channel *channel, bool sending, uint8_t *data, size_t size)
 {
     size_t moved = 0;

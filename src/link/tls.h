@@ -18,6 +18,9 @@ typedef const struct sf_key *(*sf_key_finder)(void *context, const char *identit
 sf_status sf_tls_accept(struct sf_channel *channel, sf_key_finder find, void *context,
                         const struct sf_key **key);
 
+/* A secret of this connection alone, for what this side is sending, or else receiving. */
+bool sf_tls_export(struct sf_channel *channel, bool sending, uint8_t secret[SF_SECRET_BYTES]);
+
 /* ---- For channel.c ---- */
 
 size_t sf_tls_move(struct sf_channel *channel, bool sending, uint8_t *data, size_t size);

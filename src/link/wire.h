@@ -49,6 +49,7 @@ enum sf_frame_type {
     SF_FRAME_ATTACH = 33,
     SF_FRAME_WRITE = 34,
     SF_FRAME_READ = 35,
+    SF_FRAME_ATTACH_ENCRYPTED = 36,
 };
 
 struct sf_token {

@@ -1,4 +1,5 @@
 #include "base/log.h"
+#include "link/owner.h"
 #include "link/tls.h"
 #include "server/state.h"
 
@@ -62,6 +63,14 @@ sf_status sf_reply(struct sf_connection *connection, sf_status status, struct sf
     sf_put_text(&error, sf_error_message());
     SF_TRY(sf_frame_send(&connection->channel, &error));
     return status == SF_UNREACHABLE ? status : SF_OK;
+}
+
+sf_status sf_check_user(struct sf_connection *connection)
+{
+    sf_status status = connection->server->options.keys
+                           ? SF_OK
+                           : sf_check_same_user(&connection->channel, "client");
+    return status == SF_DENIED ? sf_complain(connection, SF_TROUBLE_KEY, status) : status;
 }
 
 sf_status sf_check_request(struct sf_connection *connection, const struct sf_frame *request)
@@ -160,9 +169,14 @@ static __attribute__((noinline)) bool open_connection(struct sf_connection *conn
     struct sf_frame first;
     if (identify(connection, &pass) != SF_OK || !receive_request(connection, &first))
         return false;
+    sf_status status = sf_check_user(connection);
+    if (status != SF_OK) {
+        (void)sf_reply(connection, status, NULL);
+        return false;
+    }
     *control = first.type == SF_FRAME_HELLO;
     struct sf_encoder out = sf_frame_begin(SF_FRAME_OK);
-    sf_status status =
+    status =
         *control && pass ? sf_session_begin(connection, pass, &first, &out)
         : first.type == SF_FRAME_JOIN
             ? sf_session_join(connection, pass, &first)

@@ -31,8 +31,13 @@ static bool asks_for(const char *request, const char *start)
     return strncmp(request, start, strlen(start)) == 0 && strchr(" ?", request[strlen(start)]);
 }
 
-static const char *answer(struct sf_server *server, const char *request, FILE *body)
+static const char *answer(struct sf_connection *connection, const char *request, FILE *body)
 {
+    struct sf_server *server = connection->server;
+    if (sf_check_user(connection) != SF_OK) {
+        fprintf(body, "%s\n", sf_error_message());
+        return "403 Forbidden";
+    }
     if (asks_for(request, "GET /metrics")) {
         sf_metrics_write(server, body);
         return "200 OK";
@@ -55,7 +60,7 @@ void sf_http_serve(struct sf_connection *connection)
                      : NULL;
     if (!body)
         return;
-    const char *status = answer(connection->server, request, body);
+    const char *status = answer(connection, request, body);
     if (fclose(body) == 0) {
         snprintf(header, sizeof header,
                  "HTTP/1.1 %s\r\nContent-Type: text/plain; version=0.0.4; "

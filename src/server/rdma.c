@@ -42,6 +42,7 @@ void sf_rdma_detach(struct sf_connection *connection)
     if (connection->pair)
         connection->server->nic->close(connection->pair);
     connection->pair = NULL;
+    sf_cipher_close(&connection->cipher);
 }
 
 /* A client that cannot connect says no more about it than its next request. */
@@ -60,14 +61,27 @@ static struct sf_queue_pair *await_pair(struct sf_connection *connection, bool t
     return pair;
 }
 
-sf_status sf_rdma_attach(struct sf_connection *connection)
+static sf_status check_may_attach(const struct sf_connection *connection, bool encrypted)
+{
+    const struct sf_server *server = connection->server;
+    if (server->facts.rdma_count == 0 || !connection->channel.tls)
+        return sf_fail(SF_UNSUPPORTED, "this stream cannot use RDMA");
+    if (encrypted == server->options.plain_data)
+        return sf_fail(SF_UNSUPPORTED,
+                       encrypted ? "the server has --plain-data, and encrypts no RDMA"
+                                 : "the server takes RDMA only encrypted. Upgrade the client, or "
+                                   "give the server --plain-data");
+    return SF_OK;
+}
+
+sf_status sf_rdma_attach(struct sf_connection *connection, bool encrypted)
 {
     struct sf_server *server = connection->server;
     struct sf_token token;
     sf_rdma_detach(connection);
-    sf_status status = server->facts.rdma_count > 0 && connection->channel.tls
-                           ? sf_random_secret(token.bytes, sizeof token)
-                           : sf_fail(SF_UNSUPPORTED, "this stream cannot use RDMA");
+    sf_status status = check_may_attach(connection, encrypted);
+    if (status == SF_OK)
+        status = sf_random_secret(token.bytes, sizeof token);
     if (status != SF_OK)
         return sf_reply(connection, status, NULL);
     sf_lock(&server->monitor);
@@ -77,7 +91,12 @@ sf_status sf_rdma_attach(struct sf_connection *connection)
     struct sf_encoder out = sf_frame_begin(SF_FRAME_OK);
     sf_put_token(&out, token);
     status = sf_reply(connection, SF_OK, &out);
+    /* After the reply, since until then the doorman may be using the channel. */
+    if (status == SF_OK && encrypted)
+        status = sf_cipher_open(&connection->cipher, &connection->channel);
     connection->pair = await_pair(connection, status == SF_OK);
+    if (status != SF_OK)
+        sf_rdma_detach(connection);
     /* Each key has its own protection domain, so a read-only one cannot reach a writer's slots. */
     if (connection->pair &&
         server->nic->accept(connection->pair, connection->session->pass) != SF_OK) {

@@ -1,5 +1,6 @@
 #include "base/log.h"
 #include "base/memory.h"
+#include "server/privacy.h"
 #include "server/state.h"
 #include "volume/remote/remote.h"
 
@@ -37,7 +38,7 @@ static sf_status choose_addresses(struct sf_server *server)
                                "`stillframe keygen TENANT`, and pass --keys FILE");
 }
 
-static sf_status open_pool(struct sf_server *server)
+static sf_status check_pool(const struct sf_server *server)
 {
     uint64_t bytes = server->options.pool_bytes;
     if (bytes < MIN_SLOTS * SF_SLOT_BYTES)
@@ -49,7 +50,15 @@ static sf_status open_pool(struct sf_server *server)
                        "the pool is %s, and only %s of memory is free, within the cgroup's limit. "
                        "Give a smaller --pool",
                        sf_format_bytes(bytes).text, sf_format_bytes(available).text);
-    size_t count = bytes / SF_SLOT_BYTES;
+    return SF_OK;
+}
+
+static sf_status open_pool(struct sf_server *server)
+{
+    /* Encrypted RDMA gives each slot a second buffer. */
+    size_t buffers = server->facts.rdma_count > 0 && !server->options.plain_data ? 2 : 1;
+    size_t count = sf_max(server->options.pool_bytes / SF_SLOT_BYTES / buffers, MIN_SLOTS);
+    server->facts.registered_bytes = count * SF_SLOT_BYTES;
     server->turns = (struct sf_turns){.lock = PTHREAD_MUTEX_INITIALIZER,
                                       .count = TURNS_PER_CPU * sf_cpu_count()};
     return sf_slots_open(&server->slots, count, sf_tenant_share(&server->tenants, count));
@@ -132,12 +141,15 @@ static sf_status start(struct sf_server *server)
 {
     SF_TRY(choose_addresses(server));
     SF_TRY(sf_tenants_load(&server->tenants, server->options.keys));
-    SF_TRY(open_pool(server));
+    SF_TRY(check_pool(server));
     SF_TRY(open_drives(server));
+    for (size_t i = 0; i < server->options.drive_count; i++)
+        sf_make_drive_private(server->options.drives[i], &server->tenants);
     server->facts.drive = server->store->location;
     server->hardware = identify_host(server->options.host);
     share_out_descriptors(server);
     SF_TRY(sf_rdma_start(server));
+    SF_TRY(open_pool(server));
     SF_TRY(sf_listen(&server->facts.address, &server->listen_fd));
     if (server->options.metrics)
         SF_TRY(sf_listen(&server->facts.metrics, &server->metrics_fd));
@@ -152,7 +164,7 @@ sf_status sf_server_start(const struct sf_server_options *options, struct sf_ser
     if (!server)
         return sf_fail_memory();
     server->options = *options;
-    /* On loopback, under a key that everyone knows, encrypting would only cost time. */
+    /* On loopback, between one user's processes, encrypting would only cost time. */
     server->options.plain_data |= !options->keys;
     server->timeout_seconds = (double)options->timeout_seconds;
     server->listen_fd = server->metrics_fd = -1;

@@ -33,6 +33,7 @@ struct sf_server_facts {
     const char *drive;
     union sf_address rdma[SF_MAX_NICS];
     size_t rdma_count;
+    uint64_t registered_bytes; /* the most, with each NIC */
     char why_no_rdma[256];
 };
 

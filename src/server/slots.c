@@ -27,8 +27,10 @@ sf_status sf_slots_open(struct sf_slots *slots, size_t count, size_t share)
 
 void sf_slots_close(struct sf_slots *slots)
 {
-    for (size_t i = 0; slots->all && i < slots->count; i++)
+    for (size_t i = 0; slots->all && i < slots->count; i++) {
         sf_region_close(&slots->all[i].region);
+        sf_region_close(&slots->all[i].ciphertext);
+    }
     free(slots->all);
 }
 
@@ -126,6 +128,7 @@ sf_status sf_slots_take(struct sf_slots *slots, const struct sf_pass *pass, bool
 
     if (slot->region.data && slot->pass != pass) {
         sf_region_detach(&slot->region);
+        sf_region_detach(&slot->ciphertext);
         memset(slot->region.data, 0, slot->region.size);
     }
     slot->pass = pass;

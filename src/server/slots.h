@@ -9,7 +9,9 @@
 #include "server/tenants.h"
 
 struct sf_server_slot {
-    struct sf_region region;    /* made on first use */
+    struct sf_region region; /* made on first use */
+    /* For encrypted RDMA. Whoever can forge packets can reach all that a NIC is given. */
+    struct sf_region ciphertext;
     const struct sf_pass *pass; /* whose bytes it has, and whose queue pairs can reach it */
     bool taken;
 };

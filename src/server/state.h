@@ -10,12 +10,14 @@
  *   transfer.c    a data connection
  *   rdma.c        the listeners for queue pairs
  *   scrub.c       the thread that checks and mends the drives
+ *   privacy.c     the modes of what is stored
  *   metrics.c, http.c
  */
 #ifndef SF_SERVER_STATE_H
 #define SF_SERVER_STATE_H
 
 #include "base/system.h"
+#include "link/cipher.h"
 #include "link/nic.h"
 #include "server/metrics.h"
 #include "server/scrub.h"
@@ -67,6 +69,7 @@ struct sf_connection {
     bool for_http;
     atomic_bool broken;
     struct sf_queue_pair *pair; /* or NULL */
+    struct sf_cipher cipher;    /* open if the pair's payload is encrypted */
 
     /* While the thread is at work, the channel is the doorman's to send WAITs on. */
     pthread_mutex_t lending;
@@ -146,6 +149,9 @@ sf_status sf_reply(struct sf_connection *connection, sf_status status, struct sf
 /* Counts this thread's failure, logs it unless there is a flood of them, and returns `status`. */
 sf_status sf_complain(struct sf_connection *connection, enum sf_trouble trouble, sf_status status);
 
+/* With no keys, it counts and fails for a client that is not the server's own user. */
+sf_status sf_check_user(struct sf_connection *connection);
+
 /* Each counts, and fails for, a request that the protocol does not allow. */
 sf_status sf_check_request(struct sf_connection *connection, const struct sf_frame *request);
 sf_status sf_refuse_type(struct sf_connection *connection, const struct sf_frame *request);
@@ -196,7 +202,7 @@ void sf_metrics_write(struct sf_server *server, FILE *out);
 /* Fails only for an address that was asked for by name. */
 sf_status sf_rdma_start(struct sf_server *server);
 void sf_rdma_stop(struct sf_server *server);
-sf_status sf_rdma_attach(struct sf_connection *connection);
+sf_status sf_rdma_attach(struct sf_connection *connection, bool encrypted);
 void sf_rdma_detach(struct sf_connection *connection);
 
 #endif

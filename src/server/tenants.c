@@ -1,5 +1,6 @@
 #include "server/tenants.h"
 
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/util.h"
 
@@ -92,6 +93,21 @@ static sf_status add_line(void *tenants, char **words, size_t count)
     return add_pass(tenants, pass, words + 2, count - 2);
 }
 
+/* `keygen | tee` leaves a file that all may read. */
+static void hide_keys(const char *typed)
+{
+    char path[PATH_MAX];
+    struct stat about;
+    if (sf_expand_home(typed, path) != SF_OK || stat(path, &about) != 0 ||
+        !(about.st_mode & S_IROTH))
+        return;
+    if (S_ISREG(about.st_mode) && chmod(path, about.st_mode & S_IRWXU) == 0)
+        sf_warn("every user could read the keys in %s until now. Replace any that may be known",
+                path);
+    else
+        sf_warn("every user can read the keys in %s. Run `chmod 600` on it", path);
+}
+
 sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path)
 {
     if (!keys_path) {
@@ -103,9 +119,7 @@ sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path)
     if (tenants->count == 0)
         return sf_fail(SF_INVALID, "%s holds no key. Add one with `stillframe keygen TENANT`",
                        keys_path);
-    struct stat about;
-    if (stat(keys_path, &about) == 0 && about.st_mode & S_IROTH)
-        sf_warn("every user can read the keys in %s. Run `chmod 600` on it", keys_path);
+    hide_keys(keys_path);
     return SF_OK;
 }
 

@@ -38,7 +38,7 @@ struct sf_tenants {
     size_t pass_count, pass_capacity;
 };
 
-/* With no `keys_path` there is one tenant, whom anyone may be. Free them after a failure too. */
+/* With no `keys_path` there is one tenant, the server's own user. Free them after a failure too. */
 sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path);
 void sf_tenants_free(struct sf_tenants *tenants);
 

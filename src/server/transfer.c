@@ -26,16 +26,29 @@ sf_status sf_transfer_begin(struct sf_connection *connection, struct sf_frame *r
 }
 
 struct exchange {
-    bool write, by_rdma;
+    bool write, by_rdma, encrypted;
+    struct sf_envelope envelope;
     uint64_t number;
     struct sf_transfer transfer;
     struct sf_server_slot *slot;
 };
 
+/* Out of the slot's ciphertext for a write, and into it for a read. */
+static sf_status apply_cipher(struct sf_connection *connection, struct exchange *exchange)
+{
+    struct sf_cipher *cipher = &connection->cipher;
+    uint8_t *plain = exchange->slot->region.data, *ciphertext = exchange->slot->ciphertext.data;
+    SF_TRY(sf_cipher_begin(cipher, !exchange->write, &exchange->envelope));
+    SF_TRY(sf_cipher_apply(cipher, exchange->write ? plain : ciphertext,
+                           exchange->write ? ciphertext : plain, exchange->transfer.size));
+    return sf_cipher_end(cipher, &exchange->envelope);
+}
+
 static sf_status put_grant(struct sf_connection *connection, const struct exchange *exchange,
                            struct sf_encoder *out)
 {
-    struct sf_region *region = &exchange->slot->region;
+    struct sf_region *region =
+        exchange->encrypted ? &exchange->slot->ciphertext : &exchange->slot->region;
     struct sf_nic_window window = {0};
     if (exchange->by_rdma) {
         sf_status status =
@@ -55,10 +68,12 @@ static sf_status put_grant(struct sf_connection *connection, const struct exchan
                sf_slots_are_crowded(&connection->server->slots, connection->session->pass->tenant));
     if (!exchange->write)
         sf_put_digests(out, &exchange->transfer);
+    if (!exchange->write && exchange->encrypted)
+        sf_put_envelope(out, &exchange->envelope);
     return SF_OK;
 }
 
-static sf_status move_payload(struct sf_connection *connection, const struct exchange *exchange,
+static sf_status move_payload(struct sf_connection *connection, struct exchange *exchange,
                               struct sf_frame *scratch)
 {
     struct sf_channel *channel = &connection->channel;
@@ -73,6 +88,8 @@ static sf_status move_payload(struct sf_connection *connection, const struct exc
         SF_TRY(sf_frame_receive(channel, scratch));
     while (scratch->type == SF_FRAME_WAIT && sf_now_seconds() < deadline);
     scratch->in.failed = scratch->type != SF_FRAME_OK;
+    if (exchange->write && exchange->encrypted)
+        exchange->envelope = sf_get_envelope(&scratch->in);
     return sf_frame_check(scratch);
 }
 
@@ -80,10 +97,14 @@ static sf_status use_slot(struct sf_connection *connection, struct exchange *exc
                           struct sf_frame *scratch)
 {
     uint8_t *data = exchange->slot->region.data;
+    if (exchange->encrypted && !exchange->slot->ciphertext.data)
+        SF_TRY(sf_region_open_host(&exchange->slot->ciphertext, SF_SLOT_BYTES, NULL));
     if (!exchange->write) {
         SF_TRY(sf_handle_transfer(connection, exchange->number, false, &exchange->transfer,
                                   exchange->slot));
         sf_transfer_digest(&exchange->transfer, data);
+        if (exchange->encrypted)
+            SF_TRY(apply_cipher(connection, exchange));
     }
     struct sf_encoder out = sf_frame_begin(SF_FRAME_MORE);
     sf_status status = put_grant(connection, exchange, &out);
@@ -102,6 +123,8 @@ static sf_status use_slot(struct sf_connection *connection, struct exchange *exc
     if (!exchange->write)
         return SF_OK;
     sf_work_begin(connection);
+    if (exchange->encrypted && apply_cipher(connection, exchange) != SF_OK)
+        return sf_complain(connection, SF_TROUBLE_DIGEST, SF_UNREACHABLE);
     if (!sf_transfer_matches(&exchange->transfer, data))
         return sf_complain(
             connection, SF_TROUBLE_DIGEST,
@@ -116,6 +139,7 @@ static sf_status transfer(struct sf_connection *connection, struct sf_frame *req
     double started_at = sf_now_seconds();
     struct exchange exchange = {.write = request->type == SF_FRAME_WRITE,
                                 .by_rdma = sf_get_u32(&request->in)};
+    exchange.encrypted = exchange.by_rdma && connection->cipher.context;
     sf_status status = sf_transfer_begin(connection, request, &exchange.number, &exchange.transfer,
                                          &exchange.slot);
     if (status == SF_OK) {
@@ -137,7 +161,7 @@ sf_status sf_serve_stream(struct sf_connection *connection, struct sf_frame *req
 {
     if (request->type == SF_FRAME_WRITE || request->type == SF_FRAME_READ)
         return transfer(connection, request);
-    return request->type == SF_FRAME_ATTACH
-               ? sf_rdma_attach(connection)
+    return request->type == SF_FRAME_ATTACH || request->type == SF_FRAME_ATTACH_ENCRYPTED
+               ? sf_rdma_attach(connection, request->type == SF_FRAME_ATTACH_ENCRYPTED)
                : sf_reply(connection, sf_refuse_type(connection, request), NULL);
 }

@@ -3,7 +3,7 @@
 # a parser has come to call a file which this list lacks.
 set(parts
     base/*.c device/region.c block/io.c
-    link/address.c link/key.c link/routes.c link/run_name.c link/wire.c
+    link/address.c link/cipher.c link/key.c link/routes.c link/run_name.c link/wire.c
     volume/audit.c volume/index.c volume/listing.c volume/record.c volume/volume.c volume/remote/*.c
     volume/mirror/label.c volume/mirror/layout.c volume/mirror/location.c
     volume/raw/entries.c volume/raw/layout.c volume/raw/locate.c volume/raw/mount.c

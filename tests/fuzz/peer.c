@@ -1,5 +1,6 @@
 #include "fuzz/peer.h"
 
+#include "link/owner.h"
 #include "link/tls.h"
 #include "support/wrap.h"
 
@@ -108,6 +109,12 @@ sf_status sf_tls_start(void)
 sf_status sf_tls_connect(struct sf_channel *channel, const struct sf_key *key)
 {
     (void)channel, (void)key;
+    return SF_OK;
+}
+
+sf_status sf_check_same_user(struct sf_channel *channel, const char *peer_name)
+{
+    (void)channel, (void)peer_name;
     return SF_OK;
 }
 

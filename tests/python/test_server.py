@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import pwd
 import re
 import shutil
 import subprocess
@@ -121,6 +123,38 @@ def test_a_key_file_is_read_however_it_was_saved(serve, tmp_path, monkeypatch, d
     assert steps_in(server.drive / "carol/run") == [0]
 
 
+@pytest.mark.parametrize("dress", ["{}", "{}\r", " \t{} \r\n"], ids=range(3))
+def test_a_setting_means_the_same_with_a_tilde_blanks_or_a_cr(serve, tmp_path, monkeypatch, dress):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "team.key").write_text(ALICE)
+    server = serve(f"--keys={dress.format('~/team.key')}", drive=dress.format("~/store"))
+    settings = {
+        "KEY": "",
+        "KEY_FILE": "~/team.key",
+        "TRANSPORT": "tcp",
+        "TIMEOUT": "5m",
+        "STREAMS": "2",
+        "TRAFFIC_CLASS": "",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"STILLFRAME_{name}", dress.format(value))
+    stillframe.save([1], server.url())
+    assert steps_in(tmp_path / "store/alice/run") == [0]
+
+    monkeypatch.setenv("STILLFRAME_RDMA_MODULE", dress.format("~/nic.so"))
+    assert f"({tmp_path}/nic.so: " in stillframe_command("doctor").stdout
+
+
+def test_a_home_is_found_by_its_users_name_and_without_the_variable(serve, monkeypatch):
+    user, url = pwd.getpwuid(os.geteuid()), serve().url()
+    monkeypatch.delenv("HOME", raising=False)
+    for start in ("~", f"~{user.pw_name}"):
+        monkeypatch.setenv("STILLFRAME_KEY_FILE", f"{start}/absent.key")
+        with pytest.raises(stillframe.Error, match=f"keys in {user.pw_dir}/absent.key"):
+            stillframe.load(url)
+
+
 SECRET = "5e" * 16
 
 
@@ -175,9 +209,10 @@ def test_a_server_refuses_what_it_cannot_do_safely(serve, tmp_path):
         ("run", ("TIMEOUT", "soon"), "STILLFRAME_TIMEOUT"),
         ("run", ("KEY", SECRET), "TENANT:HEX-KEY"),
         ("run", ("KEY_FILE", "absent"), "absent"),
+        ("run", ("KEY_FILE", "~no such/key"), "no such user"),
         ("run", ("KEY", ALICE), "set no key"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_address_or_setting_is_refused_by_name(serve, monkeypatch, run, variable, words):
     server = serve()

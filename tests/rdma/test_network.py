@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from serving import eventually
 
 MIB = 2**20
 LONG = bool(os.environ.get("STILLFRAME_TEST_LONG"))
+SO_RCVBUFFORCE = 33
 RAW_DRIVE = "/dev/nvme1n1"
 BOTH = pytest.mark.parametrize("transport", ["rdma", "tcp"])
 # tests/python/test_outages.py has these faults over TCP too, on loopback.
@@ -93,6 +95,30 @@ def test_rdma_is_chosen_by_itself_and_carries_the_payload_in_its_traffic_class(s
     assert 'nic="rxe1",port="1",counter="out_of_seq_request"' in server.get("/metrics")[1]
 
 
+@pytest.mark.parametrize("options", [[], ["--plain-data"]], ids=["encrypted", "plain"])
+def test_a_tap_on_the_link_sees_stored_bytes_only_with_plain_data(serve, options):
+    server, wire = serve(*options), {}
+    for link, steps in (("veth1", 1), ("veth0", 0)):
+        with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as tap:
+            tap.bind((link, 0x0800))
+            tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 16 * MIB)
+            output = finish(start(server, steps, mib=1, transport="rdma"))
+            tap.setblocking(False)
+            wire[link] = bytearray()
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    wire[link] += tap.recv(9000)
+    assert "restored 1" in output
+    (data,) = server.drive.rglob("*.data.sf")
+    stored = data.read_bytes()
+    samples = [stored[at : at + 32] for at in range(MIB // 2, MIB, MIB // 16)]
+    for seen in wire.values():
+        assert len(seen) > MIB and any(sample in seen for sample in samples) == bool(options)
+    rows = command("doctor", server.url())
+    (route,) = (row["detail"] for row in rows if row["check"] == "route")
+    assert ("GPUDirect needs a server with --plain-data" in route) != bool(options)
+
+
 @BOTH
 def test_loss_and_delay_lose_nothing(serve, transport):
     server = serve("--timeout", "8")
@@ -159,7 +185,7 @@ def locked(kib):
 
 @pytest.mark.parametrize(("kib", "route"), [(8192, "RDMA"), (64, "TCP")])
 def test_a_client_works_within_its_memlock_or_falls_back(serve, kib, route):
-    server = serve()
+    server = serve("--plain-data")
     output = finish(start(server, 1, prefix=locked(kib)))
     assert output.splitlines()[-1].startswith(route) and f"`ulimit -l` is {kib} KiB" in output
     assert "restored 1" in finish(start(server, 0, prefix=locked(kib)))

@@ -72,6 +72,7 @@ TEST(rdma_keeps_the_contract_from_a_link_local_first_gid_and_in_small_registrati
     REQUIRE(strncmp(sf_sysfs_read("/sys/class/infiniband/rxe0/ports/1/gids/0").text, "fe80", 4) ==
             0);
     uint64_t at_client = packets_received("rxe0"), at_server = packets_received("rxe1");
+    serving.plain_data = true;
     start();
     REQUIRE(strstr(check_volume_contract(location).route, "from rxe0 to 192.0.2.2"));
     REQUIRE(packets_received("rxe1") - at_server > CONTRACT_BULK_BYTES / PACKET_BYTES);
@@ -142,6 +143,7 @@ TEST(after_a_fork_the_parent_goes_on_by_rdma_and_the_child_by_tcp)
 /* Soft-RoCE refuses dma-buf, and takes the simulated GPU's addresses as nvidia-peermem would. */
 TEST(the_spare_goes_straight_through_the_verbs)
 {
+    serving.plain_data = true;
     start();
     fake_gpu_start();
     struct model model;

@@ -185,6 +185,8 @@ static sf_status move(struct sf_queue_pair *base, const struct sf_nic_request *r
                   gpu_copy(cuda, context, copy, request->data, request->size)) &&
                  (request->write ? process_vm_writev : process_vm_readv)(
                      pair->peer, &here, 1, &there, 1, 0) == request->size;
+    if (moved && loopback_nic.tap)
+        loopback_nic.tap(request->write, here.iov_base, request->size);
     if (gpu_fails == 2 || (loopback_nic.corrupt_countdown > 0 &&
                            atomic_fetch_sub(&loopback_nic.corrupt_countdown, 1) == 1)) {
         uint8_t wrong = *(uint8_t *)here.iov_base ^ 1;

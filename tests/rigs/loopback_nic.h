@@ -3,6 +3,9 @@
 #define SF_TESTS_LOOPBACK_NIC_H
 
 #include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 /* The module exports one of these as `loopback_nic`. */
 struct loopback_nic {
@@ -11,6 +14,8 @@ struct loopback_nic {
     atomic_long corrupt_countdown; /* the transfer that takes it to 0 gets a flipped bit */
     atomic_long dead[2], delay_us[2], moved_bytes[2];
     atomic_long registrations, live_registrations, live_pairs;
+    /* Or NULL. It sees the bytes of each transfer, as someone on the wire would. */
+    void (*_Atomic tap)(bool write, const uint8_t *data, size_t size);
 };
 
 #endif

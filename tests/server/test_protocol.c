@@ -189,6 +189,7 @@ TEST(a_token_works_once_and_only_under_its_own_key)
 
 TEST(a_queue_pair_needs_a_fresh_token_and_ends_before_its_slot_is_reused)
 {
+    serving.plain_data = true;
     use_loopback_nics(1);
     start_server();
     get_ready(&one, ALICE);
@@ -347,7 +348,7 @@ TEST(seeded_random_requests_harm_nothing)
         bool on_stream = round % 3 == 0;
         for (sf_status status = SF_OK; status == SF_OK && next_random(&seed) % 16 != 0;) {
             struct sf_encoder out = sf_frame_begin((on_stream ? SF_FRAME_JOIN : SF_FRAME_HELLO) +
-                                                   next_random(&seed) % (on_stream ? 4 : 14));
+                                                   next_random(&seed) % (on_stream ? 5 : 16));
             for (uint64_t fields = next_random(&seed) % 12; fields > 0; fields--) {
                 const uint64_t values[] = {
                     0, 1, 1ULL << 32, 4096, 'o' | 'n' << 8 | 'e' << 16, next_random(&seed)};

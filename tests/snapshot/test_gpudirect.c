@@ -8,9 +8,11 @@ static struct model model;
 
 static sf_checkpointer *start(uint64_t spare_bytes, size_t weight_bytes)
 {
-    use_loopback_nics(1);
-    if (!server)
+    if (!server) {
+        use_loopback_nics(1);
+        serving.plain_data = true;
         start_server();
+    }
     fake_gpu_start();
     model_init(&model, weight_bytes);
     for (size_t i = 0; i < MODEL_TENSORS; i++)
@@ -58,6 +60,17 @@ TEST(with_room_in_the_spare_no_byte_passes_through_the_host)
     REQUIRE(fake_gpu.flushes > 0 && nic->dma_bufs > 0);
     assert_int_equal(take_warnings(""), 0);
     finish(checkpointer, "GPUDirect by dma-buf");
+}
+
+TEST(a_server_that_encrypts_is_reached_through_the_host_and_the_route_names_the_option)
+{
+    use_loopback_nics(1);
+    start_server();
+    sf_checkpointer *checkpointer = start(64 * SF_MIB, WEIGHT_BYTES);
+    step_and_restore(checkpointer, 1);
+    REQUIRE(fake_gpu.copied_bytes > WEIGHT_BYTES && nic->dma_bufs == 0);
+    assert_int_equal(server->tenants.first->moved_bytes[true][false], 0);
+    finish(checkpointer, "GPUDirect needs a server with --plain-data");
 }
 
 TEST(what_has_no_room_in_the_spare_goes_through_the_host)
@@ -172,6 +185,7 @@ TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
 }
 
 MAIN(SERVED(with_room_in_the_spare_no_byte_passes_through_the_host),
+     SERVED(a_server_that_encrypts_is_reached_through_the_host_and_the_route_names_the_option),
      SERVED(what_has_no_room_in_the_spare_goes_through_the_host),
      SERVED(it_tries_dma_buf_then_peermem_then_the_host_and_says_which),
      SERVED(blocks_in_the_spare_still_arrive_when_the_nic_dies_under_them),

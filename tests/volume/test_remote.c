@@ -47,6 +47,14 @@ TEST(the_stand_in_nic_keeps_the_contract)
     REQUIRE(nic->moved_bytes[0] > 2L * CONTRACT_BULK_BYTES);
 }
 
+TEST(the_stand_in_nic_in_the_clear_keeps_the_contract)
+{
+    serving.plain_data = true;
+    use_loopback_nics(1);
+    start_server();
+    require_route(check_volume_contract(location), "rdma", "RDMA, not encrypted");
+}
+
 TEST(a_forced_transport_fails_rather_than_fall_back)
 {
     struct sf_volume *volume;
@@ -91,6 +99,7 @@ static struct sf_stats finish(sf_checkpointer *checkpointer, int64_t step)
 
 TEST(memory_is_registered_once_or_else_bounced)
 {
+    serving.plain_data = true;
     use_loopback_nics(1);
     sf_checkpointer *checkpointer = start_saving(LARGE_BYTES);
     for (int64_t step = 1; step <= 4; step++)
@@ -323,6 +332,7 @@ TEST(a_forked_child_holds_no_connection_and_the_parent_carries_on)
 
 MAIN(SERVED(tcp_keeps_the_contract), SERVED(tcp_in_the_clear_keeps_the_contract),
      SERVED(the_stand_in_nic_keeps_the_contract),
+     SERVED(the_stand_in_nic_in_the_clear_keeps_the_contract),
      SERVED(a_forced_transport_fails_rather_than_fall_back),
      SERVED(memory_is_registered_once_or_else_bounced),
      SERVED(a_dead_nic_gets_nothing_until_it_is_back), SERVED(a_path_that_slows_gets_fewer_pieces),

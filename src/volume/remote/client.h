@@ -13,6 +13,7 @@
 #define SF_VOLUME_REMOTE_CLIENT_H
 
 #include "base/system.h"
+#include "link/cipher.h"
 #include "link/routes.h"
 #include "volume/remote/settings.h"
 
@@ -51,6 +52,7 @@ struct sf_stream {
     uint64_t generation;
     struct sf_queue_pair *pair; /* or NULL: the payload goes over the channel */
     struct sf_route *route;     /* of the pair */
+    struct sf_cipher cipher;    /* open if a pair's payload would be encrypted */
     double spoke_at;            /* on the channel, during an RDMA transfer */
     bool behind;                /* more pieces were waiting when it finished its last */
     struct sf_region staging;   /* for GPU memory that the stream cannot reach */
@@ -75,7 +77,7 @@ struct sf_remote {
     struct sf_remote_settings settings;
     enum sf_volume_mode mode;
     const struct sf_nic_ops *nic; /* or NULL */
-    struct sf_region bounce;      /* registered, for memory that is not; a part for each stream */
+    struct sf_region bounce; /* for ciphertext and unregistered memory; a part for each stream */
     struct sf_lookout lookout, stamper; /* two, so that a slow stamp holds up no step */
 
     pthread_mutex_t turn; /* taken before the monitor; guards the next four */
@@ -124,6 +126,9 @@ sf_status sf_session_token(struct sf_remote *remote, void *token);
 /* Has the server make it as long as it is here. */
 sf_status sf_session_shorten(struct sf_remote *remote, const struct sf_remote_segment *segment,
                              uint64_t handle);
+
+/* With no key, SF_DENIED for another user's server. The server must have answered on `channel`. */
+sf_status sf_session_check_owner(const struct sf_remote *remote, struct sf_channel *channel);
 
 struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
                                    struct sf_token replaced);

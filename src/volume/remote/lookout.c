@@ -37,6 +37,7 @@ static sf_status connect_lookout(struct sf_remote *remote, struct sf_channel *ch
     sf_unlock(&remote->monitor);
     SF_TRY(sf_channel_connect(channel, &address, patience_seconds));
     SF_TRY(sf_tls_connect(channel, &remote->settings.key));
+    SF_TRY(sf_session_check_owner(remote, channel));
     struct sf_frame reply;
     struct sf_encoder out = sf_session_hello(remote, false, (struct sf_token){{0}});
     sf_status status = ask_briefly(channel, &out, &reply);

@@ -1,6 +1,8 @@
 /*
  *   WRITE(digests) -->  <-- MORE(slot)           bytes, or RDMA WRITE and OK -->  <-- OK
  *   READ           -->  <-- MORE(slot, digests)  <-- bytes, or RDMA READ and OK -->
+ *
+ * Encrypted RDMA adds an envelope to the sender's OK or MORE, and goes through the bounce buffer.
  */
 #include "base/log.h"
 #include "volume/remote/client.h"
@@ -14,7 +16,13 @@
 struct grant {
     uint64_t address;
     uint32_t key;
+    struct sf_envelope envelope;
 };
+
+static bool encrypts(const struct sf_stream *stream)
+{
+    return stream->pair && stream->cipher.context;
+}
 
 static sf_status move_registered(struct sf_stream *stream, bool write, struct sf_region *region,
                                  uint8_t *data, size_t size, struct grant grant)
@@ -44,7 +52,7 @@ static sf_status move_registered(struct sf_stream *stream, bool write, struct sf
 static bool is_registered(const struct sf_stream *stream, const struct sf_piece_of_io *piece)
 {
     struct sf_nic_window window;
-    bool registered = stream->pair && piece->region;
+    bool registered = stream->pair && piece->region && !encrypts(stream);
     for (size_t at = 0; registered && at < piece->transfer.size; at += window.size)
         if (sf_nic_window(stream->pair->domain, piece->region, piece->data + at, &window) !=
             SF_OK) {
@@ -53,6 +61,14 @@ static bool is_registered(const struct sf_stream *stream, const struct sf_piece_
             return false;
         }
     return registered;
+}
+
+static sf_status copy(struct sf_stream *stream, uint8_t *to, const uint8_t *from, size_t size)
+{
+    if (encrypts(stream))
+        return sf_cipher_apply(&stream->cipher, to, from, size);
+    memcpy(to, from, size);
+    return SF_OK;
 }
 
 static sf_status move_by_bounce(struct sf_stream *stream, const struct sf_piece_of_io *piece,
@@ -64,13 +80,25 @@ static sf_status move_by_bounce(struct sf_stream *stream, const struct sf_piece_
     for (size_t done = 0, size; done < piece->transfer.size; done += size) {
         size = sf_min(room, piece->transfer.size - done);
         if (piece->write)
-            memcpy(bounce, piece->data + done, size);
+            SF_TRY(copy(stream, bounce, piece->data + done, size));
         SF_TRY(move_registered(stream, piece->write, &remote->bounce, bounce, size,
-                               (struct grant){grant.address + done, grant.key}));
+                               (struct grant){.address = grant.address + done, .key = grant.key}));
         if (!piece->write)
-            memcpy(piece->data + done, bounce, size);
+            SF_TRY(copy(stream, piece->data + done, bounce, size));
     }
     return SF_OK;
+}
+
+static sf_status move_encrypted(struct sf_stream *stream, const struct sf_piece_of_io *piece,
+                                struct grant grant)
+{
+    SF_TRY(sf_cipher_begin(&stream->cipher, piece->write, &grant.envelope));
+    SF_TRY(move_by_bounce(stream, piece, grant));
+    SF_TRY(sf_cipher_end(&stream->cipher, &grant.envelope));
+    struct sf_encoder out = sf_frame_begin(SF_FRAME_OK);
+    if (piece->write)
+        sf_put_envelope(&out, &grant.envelope);
+    return sf_frame_send(&stream->channel, &out);
 }
 
 static sf_status move_bytes(struct sf_stream *stream, const struct sf_piece_of_io *piece,
@@ -81,6 +109,8 @@ static sf_status move_bytes(struct sf_stream *stream, const struct sf_piece_of_i
         return piece->write ? sf_channel_send(&stream->channel, piece->data, size)
                             : sf_channel_receive(&stream->channel, piece->data, size);
     stream->spoke_at = sf_now_seconds();
+    if (encrypts(stream))
+        return move_encrypted(stream, piece, grant);
     SF_TRY(registered
                ? move_registered(stream, piece->write, piece->region, piece->data, size, grant)
                : move_by_bounce(stream, piece, grant));
@@ -106,12 +136,13 @@ static sf_status exchange(struct sf_stream *stream, uint64_t handle, struct sf_p
     else
         sf_put_u32(&out, piece->transfer.careful);
     SF_TRY(sf_frame_ask(&stream->channel, &out, &reply));
-    struct grant grant;
-    grant.address = sf_get_u64(&reply.in);
+    struct grant grant = {.address = sf_get_u64(&reply.in)};
     grant.key = sf_get_u32(&reply.in);
     bool crowded = sf_get_u32(&reply.in);
     if (!piece->write)
         sf_get_digests(&reply.in, &piece->transfer);
+    if (!piece->write && encrypts(stream))
+        grant.envelope = sf_get_envelope(&reply.in);
     SF_TRY(sf_frame_check(&reply));
     sf_queue_pace(stream, crowded);
 
@@ -124,7 +155,7 @@ static sf_status exchange(struct sf_stream *stream, uint64_t handle, struct sf_p
     return sf_fail(SF_UNREACHABLE, "bytes were damaged on their way from the server");
 }
 
-/* For GPU memory on a stream that has lost its queue pair, or whose NIC refuses it. */
+/* For GPU memory on a stream that encrypts, has lost its queue pair, or whose NIC refuses it. */
 static sf_status exchange_through_host(struct sf_stream *stream, uint64_t handle,
                                        const struct sf_piece_of_io *piece)
 {

@@ -35,8 +35,8 @@ static sf_status move_piece(struct sf_stream *stream, struct sf_piece_of_io *pie
     uint64_t handle;
     SF_TRY(sf_stream_ready(stream, piece->segment, &handle));
     sf_status status = sf_payload_move(stream, handle, piece);
-    *by_gpudirect =
-        stream->pair && piece->region && piece->region->on_device && !piece->through_host;
+    *by_gpudirect = stream->pair && !stream->cipher.context && piece->region &&
+                    piece->region->on_device && !piece->through_host;
     if (status == SF_UNSUPPORTED && stream->pair && !*by_gpudirect)
         sf_route_blame(stream);
     /* After any failure the server may be waiting, and a queue pair may still be at work. */

@@ -100,8 +100,13 @@ static void describe(const struct sf_remote *remote, struct sf_stats *stats)
     FILE *out = fmemopen(stats->route, sizeof stats->route - 1, "w");
     if (!out)
         return;
-    if (rdma)
-        fprintf(out, "RDMA, %s,", remote->gpu_way[0] ? remote->gpu_way : "through host memory");
+    if (rdma && !remote->welcome.plain_data)
+        fputs("RDMA, encrypted, through host memory since GPUDirect needs a server with "
+              "--plain-data,",
+              out);
+    else if (rdma)
+        fprintf(out, "RDMA, not encrypted, %s,",
+                remote->gpu_way[0] ? remote->gpu_way : "through host memory");
     else
         fprintf(out, "TCP, %s, because %s",
                 remote->welcome.plain_data && remote->routes.count == 0 ? "not encrypted"
@@ -191,7 +196,9 @@ bool sf_route_reaches(struct sf_volume *volume, struct sf_region *region)
     sf_lock(&remote->monitor);
     /* A small BAR may take a small area, and refuse a large one. */
     bool refused = remote->gpu_refused_bytes != 0 && region->size >= remote->gpu_refused_bytes;
-    const struct sf_nic_domain *domain = uses_rdma(remote) && !refused ? remote->domain : NULL;
+    /* The host does the encrypting. */
+    const struct sf_nic_domain *domain =
+        uses_rdma(remote) && remote->welcome.plain_data && !refused ? remote->domain : NULL;
     sf_unlock(&remote->monitor);
     if (!domain || !region->data)
         return domain;

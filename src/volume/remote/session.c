@@ -1,4 +1,5 @@
 #include "base/log.h"
+#include "link/owner.h"
 #include "link/tls.h"
 #include "volume/remote/client.h"
 
@@ -71,6 +72,12 @@ static sf_status dial(struct sf_remote *remote, union sf_address *reached)
     return status;
 }
 
+/* Anyone may listen on a free port, and would get the job's state, or choose what it restores. */
+sf_status sf_session_check_owner(const struct sf_remote *remote, struct sf_channel *channel)
+{
+    return remote->settings.key.keyless ? sf_check_same_user(channel, "server") : SF_OK;
+}
+
 struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
                                    struct sf_token replaced)
 {
@@ -93,6 +100,7 @@ static sf_status greet(struct sf_remote *remote)
     SF_TRY(status);
     status = sf_tls_connect(&remote->control, &settings->key);
     SF_TRY(status == SF_DENIED ? explain_refusal(&settings->key) : status);
+    SF_TRY(sf_session_check_owner(remote, &remote->control));
 
     /* Never after a break: a server whose drive is not mounted must not look like a new run. */
     bool create = remote->mode == SF_VOLUME_CREATE && welcome.generation == 1;

@@ -28,6 +28,7 @@ void sf_stream_disconnect(struct sf_stream *stream)
     if (stream->pair)
         remote->nic->close(stream->pair);
     stream->pair = NULL;
+    sf_cipher_close(&stream->cipher);
     sf_lock(&remote->monitor);
     if (stream->route && stream->generation == remote->welcome.generation)
         stream->route->streams--;
@@ -40,7 +41,8 @@ static sf_status attach(struct sf_stream *stream, const struct sf_nic_path *path
 {
     struct sf_remote *remote = stream->remote;
     struct sf_frame reply;
-    struct sf_encoder out = sf_frame_begin(SF_FRAME_ATTACH);
+    struct sf_encoder out =
+        sf_frame_begin(stream->cipher.context ? SF_FRAME_ATTACH_ENCRYPTED : SF_FRAME_ATTACH);
     SF_TRY(sf_frame_ask(&stream->channel, &out, &reply));
     struct sf_token token = sf_get_token(&reply.in);
     SF_TRY(sf_frame_check(&reply));
@@ -126,6 +128,9 @@ static sf_status join(struct sf_stream *stream, const struct ticket *ticket)
     sf_put_token(&out, ticket->welcome.session);
     sf_put_token(&out, ticket->token);
     SF_TRY(sf_frame_ask(&stream->channel, &out, &reply));
+    SF_TRY(sf_session_check_owner(remote, &stream->channel));
+    if (!ticket->welcome.plain_data && route_count > 0)
+        SF_TRY(sf_cipher_open(&stream->cipher, &stream->channel));
     return find_queue_pair(stream, route_count);
 }
 

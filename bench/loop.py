@@ -123,7 +123,7 @@ class Loop:
         peaks = self.gauges.peak_bytes()
         host, *gpu = (peak - plain for peak, plain in zip(peaks, self.plain_bytes, strict=True))
         row.host_bytes.append(host)
-        row.gpu_bytes += [max(seen, self.saver.borrowed_bytes) for seen in gpu]
+        row.gpu_bytes += gpu
         if interval:
             # The steps that are furthest from a save, so that what lingers after one counts too.
             step = fmean(before[-self.least_quiet :] + after[-self.least_quiet :])

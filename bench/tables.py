@@ -69,7 +69,7 @@ def print_savers(*savers: dict[str, Any]) -> None:
         )
         print(
             f"\n{ours['warm']['name']}: durable in {write:.2f} x the disk's time, and restored in "
-            f"{read:.2f} x. Its spare peaked at {ours['stats']['spare_peak_bytes'] / 1e6:,.0f} MB. "
+            f"{read:.2f} x. It held a spare of {ours['stats']['spare_bytes'] / 1e6:,.0f} MB. "
             f"I/O: {ours['stats']['io']}."
         )
 

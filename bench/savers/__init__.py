@@ -24,7 +24,6 @@ class Saver:
     warm_up_saves = 0
     restores = True
     sets_interval = False
-    borrowed_bytes = 0  # of GPU memory by the last save, too briefly for the gauge to see
     reading_seconds: float | None = None  # of the last restore, from the store into the tensors
 
     def __init__(self, workload: Workload, directory: Path) -> None:

@@ -21,11 +21,6 @@ class Stillframe(Saver):
     warm_up_saves = 1
     checkpointer: stillframe.Checkpointer | None = None
     step = 0
-    fence_is_due = False
-
-    def __init__(self, workload: Workload, directory: Path) -> None:
-        super().__init__(workload, directory)
-        workload.optim.register_step_post_hook(self._note_spare)
 
     def open(self) -> stillframe.Checkpointer:
         return stillframe.Checkpointer(
@@ -42,12 +37,6 @@ class Stillframe(Saver):
         self.checkpointer = self.checkpointer or self.open()
         self.step += 1
         self.checkpointer.step(self.step)
-        self.fence_is_due = True
-
-    def _note_spare(self, *_: object) -> None:
-        if self.fence_is_due:
-            self.borrowed_bytes = self.checkpointer.stats()["spare_bytes"]
-        self.fence_is_due = False
 
     def is_durable(self) -> bool:
         if not self.checkpointer:
@@ -87,13 +76,15 @@ class Compressed(Stillframe):
 
 
 class WithSpare(Stillframe):
-    """May borrow all the GPU memory that training leaves, and keeps it."""
+    """Holds as much of the state as fits in the GPU memory that training leaves."""
 
     name = "stillframe, with spare_bytes"
 
     def settings(self) -> dict[str, Any]:
         free_bytes = torch.cuda.mem_get_info()[0] if self.workload.gpu else 0
-        return {"spare_bytes": max(0, free_bytes - LEFT_FREE_BYTES)}
+        return {
+            "spare_bytes": max(0, min(free_bytes - LEFT_FREE_BYTES, self.workload.size_bytes()))
+        }
 
 
 class ThroughServer(Stillframe):

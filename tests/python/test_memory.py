@@ -388,9 +388,7 @@ print(sum(on_ranks(3, main)))
 
 
 @pytest.mark.parametrize("supervisor", [[], [COMMAND, "run", "--"]], ids=["alone", "under run"])
-def test_ranks_of_any_launcher_share_the_machines_memory(
-    tmp_path, location, supervisor
-):
+def test_ranks_of_any_launcher_share_the_machines_memory(tmp_path, location, supervisor):
     if os.system("unshare --mount --map-root-user true 2>/dev/null"):
         pytest.skip("needs a mount namespace")
     free_bytes = 36 * 2**20 if not supervisor else 120 * 2**20

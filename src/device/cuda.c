@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #define POLL_SECONDS 0.0001
+#define LOAD_PATIENCE_SECONDS 5.0
 
 struct cuda_device {
     struct sf_device base;
@@ -112,6 +113,30 @@ static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
                                                                      : SF_STREAM_IDLE;
 }
 
+/* A context that has failed runs nothing, and so counts as idle. */
+static bool falls_idle(struct sf_device *device, double seconds)
+{
+    if (!driver.cuCtxRecordEvent) {
+        sf_warn_once(
+            "this NVIDIA driver cannot tell whether a GPU is idle, so restoring and closing "
+            "wait for all its work, collectives included. Install one for CUDA 12.5 or later");
+        enter(device);
+        leave(driver.cuCtxSynchronize());
+        return true;
+    }
+    void *event;
+    if (RAW_CALL(device, cuEventCreate, &event, CUDA_EVENT_DISABLE_TIMING) != 0)
+        return true;
+    double deadline = sf_now_seconds() + seconds;
+    int result = RAW_CALL(device, cuCtxRecordEvent, cuda(device)->context, event);
+    if (result == 0)
+        while ((result = RAW_CALL(device, cuEventQuery, event)) == CUDA_NOT_READY &&
+               sf_now_seconds() < deadline)
+            sf_sleep(POLL_SECONDS);
+    RAW_CALL(device, cuEventDestroy, event);
+    return result != CUDA_NOT_READY && result != CUDA_CAPTURE_UNSUPPORTED;
+}
+
 static sf_status load_kernels(struct sf_device *device)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -120,6 +145,12 @@ static sf_status load_kernels(struct sf_device *device)
     struct cuda_device *self = cuda(device);
     void *module = NULL;
     pthread_mutex_lock(&lock);
+    /* Loading waits for all queued work too, but holds up the process's other CUDA calls. */
+    if (!self->compiled && !falls_idle(device, LOAD_PATIENCE_SECONDS))
+        sf_warn(
+            "waiting for GPU %d to finish its work, so that the driver can load stillframe's "
+            "kernels. If a collective is pending, make the first Checkpointer or save before it",
+            device->ordinal);
     sf_status status =
         self->compiled ? SF_OK : CALL(device, cuModuleLoadData, &module, sf_kernels_ptx);
     for (size_t i = 0; status == SF_OK && module && i < SF_COUNT(names); i++)
@@ -179,30 +210,6 @@ static sf_status await_stream(struct sf_device *device, void *stream)
 static sf_status await_copies(struct sf_device *device)
 {
     return await_stream(device, device->own_stream);
-}
-
-/* A context that has failed runs nothing, and so counts as idle. */
-static bool falls_idle(struct sf_device *device, double seconds)
-{
-    if (!driver.cuCtxRecordEvent) {
-        sf_warn_once(
-            "this NVIDIA driver cannot tell whether a GPU is idle, so restoring and closing "
-            "wait for all its work, collectives included. Install one for CUDA 12.5 or later");
-        enter(device);
-        leave(driver.cuCtxSynchronize());
-        return true;
-    }
-    void *event;
-    if (RAW_CALL(device, cuEventCreate, &event, CUDA_EVENT_DISABLE_TIMING) != 0)
-        return true;
-    double deadline = sf_now_seconds() + seconds;
-    int result = RAW_CALL(device, cuCtxRecordEvent, cuda(device)->context, event);
-    if (result == 0)
-        while ((result = RAW_CALL(device, cuEventQuery, event)) == CUDA_NOT_READY &&
-               sf_now_seconds() < deadline)
-            sf_sleep(POLL_SECONDS);
-    release_mark(device, event);
-    return result != CUDA_NOT_READY && result != CUDA_CAPTURE_UNSUPPORTED;
 }
 
 static int attribute(struct sf_device *device, int which)

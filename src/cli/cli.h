@@ -136,9 +136,9 @@ sf_status finish_report(json_t *report, sf_status status);
 sf_status measure_selection(const struct sf_catalog *catalog, const struct sf_selector *selector,
                             uint64_t *bytes);
 
-/* Verifies each selected snapshot and reports on it, copying it too unless `to` is NULL. */
+/* Verifies each selected snapshot and reports on it. */
 sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *catalog,
-                         struct sf_catalog *to, bool *damaged);
+                         bool *damaged);
 
 /* ---- progress.c: a bar on stderr, if that is a terminal ---- */
 

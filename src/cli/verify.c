@@ -2,7 +2,7 @@
 
 static sf_status run(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged)
 {
-    return scan_selection(arguments, catalog, NULL, damaged);
+    return scan_selection(arguments, catalog, damaged);
 }
 
 const struct command verify_command = {

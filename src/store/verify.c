@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "store/attempt.h"
+#include "store/lineage.h"
 #include "store/part.h"
 #include "volume/record.h"
 
@@ -181,6 +182,17 @@ sf_status sf_copy_parts(struct sf_volume *from, const struct sf_commit *commit,
     return scan_parts(&(struct scan){.volume = from, .to = to}, commit);
 }
 
+/* Its history would take in a commit that it never resumed from. */
+static sf_status check_no_job_began(struct sf_catalog *to)
+{
+    uint32_t before = sf_own_attempt(to);
+    SF_TRY(sf_catalog_refresh(to));
+    return sf_own_attempt(to) > before
+               ? sf_fail(SF_EXISTS,
+                         "a job has begun to write there. Stop it, or copy to a new location")
+               : SF_OK;
+}
+
 static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *commit)
 {
     SF_TRY(scan_parts(scan, commit));
@@ -190,6 +202,7 @@ static sf_status scan_snapshot(const struct scan *scan, const struct sf_commit *
     SF_TRY(make_way(scan, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = commit->id}, &needed));
     if (!needed)
         return SF_OK;
+    SF_TRY(at_destination(scan, check_no_job_began(scan->to)));
     SF_TRY(at_destination(scan, sf_commit_write(scan->to->volume, commit)));
     SF_TRY(at_destination(scan, sf_mark_committed(scan->to, commit->id.attempt)));
     return at_destination(scan, sf_catalog_refresh(scan->to));
@@ -299,30 +312,4 @@ sf_status sf_copy(struct sf_catalog *from, struct sf_listed *listed, struct sf_c
         return SF_OK;
     *outcome = SF_COPY_REPLACED;
     return replace_copy(from, listed, to, progress);
-}
-
-static bool histories_differ(const struct sf_catalog *from, const struct sf_catalog *to)
-{
-    for (size_t i = 0, j = 0; i < from->snapshot_count && j < to->snapshot_count;) {
-        struct sf_id ours = from->snapshots[i].id;
-        struct sf_id theirs = to->snapshots[j].id;
-        if (ours.attempt == theirs.attempt && ours.nonce != theirs.nonce)
-            return true;
-        i += ours.attempt <= theirs.attempt;
-        j += ours.attempt > theirs.attempt;
-    }
-    return false;
-}
-
-sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_catalog *to)
-{
-    const struct sf_commit *ours, *theirs;
-    SF_TRY(sf_catalog_newest(from, &ours));
-    SF_TRY(sf_catalog_newest(to, &theirs));
-    if ((ours && theirs && ours->run != theirs->run) || histories_differ(from, to))
-        return sf_fail(SF_EXISTS,
-                       "cannot copy to %s: it holds snapshots of another job. Copy to a new "
-                       "location",
-                       to->volume->location);
-    return SF_OK;
 }

@@ -9,9 +9,6 @@
 sf_status sf_verify(struct sf_catalog *catalog, struct sf_listed *listed,
                     struct sf_progress progress);
 
-/* Refuses a destination that holds another run, or another history of this one. */
-sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_catalog *to);
-
 /* Checks and copies what a commit names, and not the commit. */
 sf_status sf_copy_parts(struct sf_volume *from, const struct sf_commit *commit,
                         struct sf_catalog *to);

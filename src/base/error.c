@@ -68,11 +68,30 @@ static const struct meaning {
     {EACCES, SF_IO, "Check the owner and the permissions"},
     {EPERM, SF_IO, "Check the owner and the permissions"},
     {EROFS, SF_IO, "Use a location that can be written"},
+    {ESTALE, SF_IO, "The file or its mount has gone from the file server. Mount it again"},
     {EMFILE, SF_IO, "Raise `ulimit -n`"},
     {ENOMEM, SF_NO_MEMORY, "Free some memory, or raise the limit"},
     {EAGAIN, SF_NO_MEMORY, "Raise `ulimit -u`, or the container's limit on threads"},
     {0, SF_IO, "Check the drive and the kernel log"},
 };
+
+static sf_status append_cause(int number)
+{
+    const struct meaning *meaning = meanings;
+    while (meaning->number != 0 && meaning->number != number)
+        meaning++;
+    char buffer[128];
+    sf_error_append("%s", strerror_r(number, buffer, sizeof buffer));
+    if (meaning->remedy)
+        sf_error_append(". %s", meaning->remedy);
+    return meaning->status;
+}
+
+sf_status sf_error_set_cause(int number)
+{
+    message[0] = '\0';
+    return append_cause(number);
+}
 
 sf_status sf_error_set_errno(int number, const char *format, ...)
 {
@@ -80,15 +99,8 @@ sf_status sf_error_set_errno(int number, const char *format, ...)
     va_start(arguments, format);
     write_at(0, format, arguments);
     va_end(arguments);
-
-    const struct meaning *meaning = meanings;
-    while (meaning->number != 0 && meaning->number != number)
-        meaning++;
-    char buffer[128];
-    sf_error_append(": %s", strerror_r(number, buffer, sizeof buffer));
-    if (meaning->remedy)
-        sf_error_append(". %s", meaning->remedy);
-    return meaning->status;
+    sf_error_append(": ");
+    return append_cause(number);
 }
 
 void sf_error_keep(struct sf_error *error, sf_status status)

@@ -18,6 +18,8 @@ enum { SF_MESSAGE_BYTES = 4096 };
 void sf_error_set(const char *format, ...) SF_PRINTF(1);
 void sf_error_prefix(const char *format, ...) SF_PRINTF(1);
 void sf_error_append(const char *format, ...) SF_PRINTF(1);
+/* The error's words and its remedy, for the caller to put what failed in front. */
+sf_status sf_error_set_cause(int number);
 sf_status sf_error_set_errno(int number, const char *format, ...) SF_PRINTF(2);
 
 static inline sf_status sf_never_ok(sf_status status)

@@ -1,9 +1,11 @@
 #include "volume/directory.h"
 
+#include "base/log.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "block/engine.h"
 #include "volume/path.h"
+#include "volume/refusal.h"
 #include "volume/room.h"
 
 #include <dirent.h>
@@ -27,6 +29,7 @@ struct directory {
     size_t engine_count;
     atomic_size_t folders_opened;
     atomic_bool direct;
+    atomic_bool tried_writing;
 };
 
 static struct directory *directory_of(struct sf_volume *volume)
@@ -61,6 +64,15 @@ static struct file_name file_name(const char *name, bool sealed)
     return out;
 }
 
+/* For a call that has just failed. `ability` is what it needs of the file system. */
+static sf_status refuse(const struct sf_volume *volume, const char *verb, const char *name,
+                        const char *ability)
+{
+    sf_status status = sf_explain_refusal(volume->location, errno, ability);
+    sf_error_prefix("cannot %s %s", verb, name);
+    return sf_never_ok(status);
+}
+
 /*
  * A server's clients may hold one part open twice. The other holder would write past the end that
  * shorten() has set, and so past its quota. False only if another's lock is in the way.
@@ -80,9 +92,11 @@ static sf_status open_file(struct directory *self, const char *name, bool sealed
         return sf_fail_memory();
     int fd = openat(self->fd, file_name(name, sealed).text, flags | O_CLOEXEC, 0666);
     if (fd < 0) {
-        int cause = errno;
+        sf_status status = flags & O_CREAT ? refuse(&self->base, "create", name,
+                                                    "make files that can be written and read")
+                                           : sf_fail_errno(errno, "cannot open %s", name);
         free(file);
-        return sf_fail_errno(cause, "cannot %s %s", flags & O_CREAT ? "create" : "open", name);
+        return status;
     }
     file->base.volume = &self->base;
     snprintf(file->base.name, sizeof file->base.name, "%s", name);
@@ -125,15 +139,39 @@ static void close_segment(struct sf_segment *segment)
         unlinkat(directory, name.text, 0);
 }
 
-static sf_status reserve(int fd, const char *name, uint64_t size)
+static sf_status reserve(struct file_segment *file, uint64_t size)
 {
+    int fd = file->file.descriptor.fd;
     int result;
     do
         result = size == 0 ? 0 : fallocate(fd, 0, 0, (off_t)size);
     while (result != 0 && errno == EINTR);
-    if (result != 0 && (errno == EOPNOTSUPP || errno == ENOSYS))
+    if (result != 0 && sf_means_lacking(errno))
         result = ftruncate(fd, (off_t)size);
-    return result == 0 ? SF_OK : sf_fail_errno(errno, "cannot make room for %s", name);
+    return result == 0
+               ? SF_OK
+               : refuse(file->base.volume, "make room for", file->base.name, "resize files");
+}
+
+/*
+ * A job's first file is an empty marker, which even a mount that only streams will take. So the
+ * marker is first put through what data needs. A full drive is no answer: room may yet be made.
+ */
+static sf_status try_writing(struct file_segment *file)
+{
+    int fd = file->file.descriptor.fd;
+    const char *name = file->base.name;
+    sf_status status = reserve(file, (uint64_t)2 * SF_IO_ALIGN);
+    if (status == SF_OK && (pwrite(fd, "", 1, SF_IO_ALIGN) < 0 || pwrite(fd, "", 1, 0) < 0))
+        status = refuse(file->base.volume, "write", name, "take writes out of order");
+    if (status == SF_NO_SPACE)
+        sf_warn("%s is full for now: %s", file->base.volume->location, sf_error_message());
+    else
+        SF_TRY(status);
+    if (ftruncate(fd, 0) != 0)
+        return refuse(file->base.volume, "shorten", name, "resize files");
+    directory_of(file->base.volume)->tried_writing = status == SF_OK;
+    return SF_OK;
 }
 
 static sf_status create(struct sf_volume *volume, const char *name, uint64_t size,
@@ -142,18 +180,18 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
     struct directory *self = directory_of(volume);
     struct file_segment *file;
     SF_TRY(open_file(self, name, false, O_RDWR | O_CREAT | O_EXCL, &file));
-    sf_file_try_direct(&file->file);
     file->base.size = size;
-    sf_status status = reserve(file->file.descriptor.fd, name, size);
+    sf_status status = size == 0 && !self->tried_writing ? try_writing(file) : reserve(file, size);
     if (status == SF_OK) {
+        sf_file_try_direct(&file->file);
         *segment = &file->base;
         return SF_OK;
     }
     close_segment(&file->base);
-    struct statvfs space;
-    if (status == SF_NO_SPACE && fstatvfs(self->fd, &space) == 0)
+    uint64_t room = status == SF_NO_SPACE ? sf_room_at(self->fd) : UINT64_MAX;
+    if (room != UINT64_MAX)
         sf_error_append(" (needs %s, %s free)", sf_format_bytes(size).text,
-                        sf_format_bytes((uint64_t)space.f_bavail * space.f_frsize).text);
+                        sf_format_bytes(room).text);
     return status;
 }
 
@@ -213,37 +251,54 @@ static sf_status shorten(struct sf_segment *segment, uint64_t size)
         result = ftruncate(file->file.descriptor.fd, (off_t)size);
     while (result != 0 && errno == EINTR);
     sf_status status =
-        result == 0 ? SF_OK : sf_fail_errno(errno, "cannot shorten %s", segment->name);
+        result == 0 ? SF_OK : refuse(segment->volume, "shorten", segment->name, "resize files");
     if (status == SF_OK)
         segment->size = size;
     lock_part(file, F_OFD_SETLK, F_RDLCK);
     return status;
 }
 
-static int rename_exclusive(int directory, const char *from, const char *to)
+static int rename_over(const struct directory *self, const char *from, const char *to)
 {
+    return renameat2(self->fd, from, self->fd, to, 0);
+}
+
+/* Whoever else would seal this name must first make the part, which O_EXCL gave to us alone. */
+static int rename_if_free(const struct directory *self, const char *from, const char *to)
+{
+    struct statx unused;
+    if (statx(self->fd, to, AT_SYMLINK_NOFOLLOW | AT_STATX_FORCE_SYNC, 0, &unused) == 0)
+        errno = EEXIST;
+    if (errno != ENOENT || rename_over(self, from, to) != 0)
+        return -1;
+    sf_warn_once("the file system of %s has neither hard links nor renames that never replace; "
+                 "whether two machines can create one file at once is up to it",
+                 self->base.location);
+    return 0;
+}
+
+static int rename_exclusive(const struct directory *self, const char *from, const char *to)
+{
+    int directory = self->fd;
     int result = renameat2(directory, from, directory, to, RENAME_NOREPLACE);
-    if (result == 0 || (errno != EINVAL && errno != ENOSYS))
+    if (result == 0 || !sf_means_lacking(errno))
         return result;
     /* NFS and Lustre lack the flag, but a link is exclusive too. */
     result = linkat(directory, from, directory, to, 0);
     if (result == 0)
         unlinkat(directory, from, 0);
-    return result;
-}
-
-static int rename_over(int directory, const char *from, const char *to)
-{
-    return renameat2(directory, from, directory, to, 0);
+    return result != 0 && (sf_means_lacking(errno) || errno == EMLINK)
+               ? rename_if_free(self, from, to)
+               : result;
 }
 
 static sf_status seal_by(struct sf_segment *segment,
-                         int (*rename_part)(int, const char *, const char *))
+                         int (*rename_part)(const struct directory *, const char *, const char *))
 {
     struct directory *self = directory_of(segment->volume);
     struct file_segment *file = file_of(segment);
     if (fdatasync(file->file.descriptor.fd) != 0)
-        return sf_fail_errno(errno, "cannot sync %s", segment->name);
+        return refuse(segment->volume, "sync", segment->name, "sync files");
     if (!atomic_load(&self->direct))
         posix_fadvise(file->file.descriptor.fd, 0, 0, POSIX_FADV_DONTNEED);
     if (!has_its_name(segment))
@@ -251,9 +306,9 @@ static sf_status seal_by(struct sf_segment *segment,
                        "cannot seal %s: it has been removed. Check what else uses the location, "
                        "and that its drive is mounted",
                        segment->name);
-    if (rename_part(self->fd, file_name(segment->name, false).text,
+    if (rename_part(self, file_name(segment->name, false).text,
                     file_name(segment->name, true).text) != 0)
-        return sf_fail_errno(errno, "cannot seal %s", segment->name);
+        return refuse(segment->volume, "seal", segment->name, "rename files");
     file->unsealed = false;
     return sf_path_sync(self->fd, self->base.location);
 }
@@ -314,7 +369,7 @@ static sf_status remove_segment(struct sf_volume *volume, const char *name, bool
 {
     struct directory *self = directory_of(volume);
     if (unlinkat(self->fd, file_name(name, sealed).text, 0) != 0 && errno != ENOENT)
-        return sf_fail_errno(errno, "cannot remove %s", name);
+        return refuse(volume, "remove", name, "let this user remove it");
     return sf_path_sync(self->fd, volume->location);
 }
 
@@ -330,13 +385,34 @@ static uint64_t room_bytes(struct sf_volume *volume)
     return sf_room_at(directory_of(volume)->fd);
 }
 
+/* Where times cannot be set, emptying a marker that is empty renews it all the same. */
+static sf_status renew_by_other_means(struct directory *self, const char *name)
+{
+    struct stat about;
+    struct file_name file = file_name(name, true);
+    if (fstatat(self->fd, file.text, &about, 0) != 0)
+        return sf_fail_errno(errno, "cannot renew the time of %s", name);
+    if (about.st_size > 0) {
+        sf_warn_once("the file system of %s cannot set the times of files, so a purge by age may "
+                     "take some that snapshots need",
+                     self->base.location);
+        return SF_OK;
+    }
+    int fd = openat(self->fd, file.text, O_WRONLY | O_TRUNC | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0)
+        return refuse(&self->base, "renew the time of", name, "set the times of files");
+    close(fd);
+    return SF_OK;
+}
+
 static sf_status stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms)
 {
     int fd = directory_of(volume)->fd;
     struct file_name file = file_name(name, true);
     /* With no times given, a file server uses its own clock. */
     if (renew && utimensat(fd, file.text, NULL, 0) != 0)
-        return sf_fail_errno(errno, "cannot renew the time of %s", name);
+        SF_TRY(sf_means_lacking(errno) ? renew_by_other_means(directory_of(volume), name)
+                                       : sf_fail_errno(errno, "cannot renew the time of %s", name));
     /* The flag goes past the attribute cache of a network file system. */
     struct statx about;
     if (statx(fd, file.text, AT_STATX_FORCE_SYNC, STATX_MTIME, &about) != 0)
@@ -433,9 +509,13 @@ static sf_status start(struct directory *self, const char *path, enum sf_volume_
         self->base.hardware = sf_hardware_of(about.st_dev);
     bool served = self->base.served = mode & SF_VOLUME_SERVE;
     /* The kernel lets go of this at a kill, so nothing is left to clean up. */
-    if (served && flock(self->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return sf_fail(SF_EXISTS, "another server uses %s. Stop it, or name another --drive",
-                       self->base.location);
+    if (served && flock(self->fd, LOCK_EX | LOCK_NB) != 0) {
+        if (errno == EWOULDBLOCK)
+            return sf_fail(SF_EXISTS, "another server uses %s. Stop it, or name another --drive",
+                           self->base.location);
+        sf_warn("the file system of %s has no locks, so nothing keeps a second server off it",
+                self->base.location);
+    }
     for (size_t wanted = served ? sf_min(sf_cpu_count(), MAX_ENGINES) : 1;
          self->engine_count < wanted; self->engine_count++)
         SF_TRY(sf_engine_open(&self->engines[self->engine_count]));

@@ -2,10 +2,12 @@
 
 #include "base/log.h"
 #include "volume/mounts.h"
+#include "volume/refusal.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,12 +21,21 @@ sf_status sf_path_sync(int fd, const char *path)
 {
     if (fsync(fd) == 0)
         return SF_OK;
-    if (errno != EINVAL)
+    if (!sf_means_lacking(errno))
         return sf_fail_errno(errno, "cannot sync the directory %s", path);
     sf_warn_once("the file system of %s cannot sync directories; whether new snapshots survive a "
                  "power cut is up to it",
                  path);
     return SF_OK;
+}
+
+static sf_status fail_to_make(const char *path, int number)
+{
+    char above[PATH_MAX];
+    snprintf(above, sizeof above, "%s", path);
+    sf_status status = sf_explain_refusal(dirname(above), number, "make directories");
+    sf_error_prefix("cannot create the directory %s", path);
+    return sf_never_ok(status);
 }
 
 static sf_status make_directories(char *path)
@@ -35,7 +46,7 @@ static sf_status make_directories(char *path)
             continue;
         *end = '\0';
         if (mkdir(path, 0777) != 0 && errno != EEXIST)
-            return sf_fail_errno(errno, "cannot create the directory %s", path);
+            return fail_to_make(path, errno);
         *end = letter;
         if (letter == '\0')
             return SF_OK;

@@ -180,6 +180,10 @@ SF_API bool sf_parse_bytes(const char *text, uint64_t *bytes);
 /* Such as "90s", "10 min" or "1h30m". A unit is needed. */
 SF_API bool sf_parse_duration(const char *text, double *seconds);
 
+/* False if the path's mount hangs for STILLFRAME_TIMEOUT. Ask before a call that would wait on it.
+ */
+SF_API bool sf_path_answers(const char *path);
+
 /* Names a snapshot. NULL, or a negative step with no tag, means the newest intact one. */
 struct sf_selector {
     int64_t step;

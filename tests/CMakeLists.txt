@@ -1,7 +1,7 @@
 # The linker routes these through support/, which passes them on unless a test injects a fault.
 set(wrapped sf_device_get io_uring_queue_init io_uring_submit openat mkdir fallocate fdatasync fsync
             renameat2 linkat unlinkat pwrite pread fdopendir sf_engine_open sf_thread_start sf_sleep
-            sf_random sf_memory_map ftruncate)
+            sf_random sf_memory_map ftruncate sf_watchdog_open utimensat)
 list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
@@ -20,7 +20,7 @@ target_link_libraries(saver PRIVATE support server core)
 target_link_options(saver PRIVATE ${wrapped})
 
 set(threaded test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
-             test_protocol test_turns test_mirror test_raw test_disk test_writers)
+             test_protocol test_turns test_mirror test_raw test_disk test_writers test_watchdog)
 file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)

@@ -56,7 +56,9 @@ def canonical(path: bytes) -> bytes:
     if path.lower().startswith(b"sf://"):
         hosts, slash, run = path[len(b"sf://") :].rstrip(b"/").partition(b"/")
         return b"sf://" + b",".join(sorted(hosts.split(b","))) + slash + run
-    return path.rstrip(b"/") if path.startswith(b"spdk://") else os.path.realpath(path)
+    if path.startswith(b"spdk://"):
+        return path.rstrip(b"/")
+    return os.path.realpath(path) if _native.lib.sf_path_answers(path) else os.path.abspath(path)
 
 
 def whole_number(name: str, given: Any, least: int, otherwise: str = "") -> int:

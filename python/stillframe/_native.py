@@ -192,6 +192,7 @@ for _name, _result, *_arguments in (
     ("sf_queue_warnings", None),
     ("sf_next_warning", c_char_p),
     ("sf_next_notice", c_char_p),
+    ("sf_path_answers", c_bool, c_char_p),
     ("sf_parse_bytes", c_bool, c_char_p, POINTER(c_uint64)),
     ("sf_parse_duration", c_bool, c_char_p, POINTER(c_double)),
     ("sf_open", c_int, c_char_p, POINTER(Options), POINTER(c_void_p)),

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 /* One for all regions, which are zeroed and copied as plain values. */
 static pthread_mutex_t attaching = PTHREAD_MUTEX_INITIALIZER;
@@ -31,7 +32,8 @@ static bool revive(struct sf_region *region, size_t size, struct sf_device *devi
     pthread_mutex_lock(&retiring);
     struct retired **link = &retired;
     while (*link && ((*link)->region.size != size || (*link)->region.device != device ||
-                     (*link)->region.on_device != on_device || (*link)->region.in_file))
+                     (*link)->region.on_device != on_device || (*link)->region.in_file ||
+                     (*link)->region.abandoned))
         link = &(*link)->next;
     struct retired *found = *link;
     if (found) {
@@ -104,6 +106,13 @@ sf_status sf_region_attach(struct sf_region *region, struct sf_attachment wanted
     return status;
 }
 
+/* Blank pages take their place, and cost nothing until they are touched. */
+static void give_back_pages(const struct sf_region *region)
+{
+    (void)mmap(region->data, region->size, PROT_READ | PROT_WRITE,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+}
+
 void sf_region_detach(struct sf_region *region)
 {
     while (region->attachments) {
@@ -120,7 +129,10 @@ static void free_region(const struct sf_region *region)
     } else if (region->data) {
         if (region->device)
             region->device->ops->unpin(region->device, region->data);
-        sf_memory_unmap(region->data, region->size);
+        if (region->abandoned)
+            give_back_pages(region);
+        else
+            sf_memory_unmap(region->data, region->size);
     }
 }
 

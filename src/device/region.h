@@ -4,6 +4,8 @@
 
 #include "device/device.h"
 
+#include <stdatomic.h>
+
 /* What a link or a driver keeps for as long as the memory lasts. */
 struct sf_attachment {
     const void *owner;
@@ -18,6 +20,8 @@ struct sf_region {
     struct sf_device *device; /* that holds it or has pinned it; or NULL */
     bool on_device, in_file;
     struct sf_attachment *attachments;
+    /* A call that hangs may yet use these addresses, so nothing else ever gets them. */
+    atomic_bool abandoned;
 };
 
 /* `device` may be NULL. If it cannot pin the memory, this warns and copies are slower. */

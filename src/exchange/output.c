@@ -3,10 +3,13 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "volume/path.h"
+#include "volume/refusal.h"
+#include "volume/typed.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -17,11 +20,15 @@ enum { PATCH_BYTES = 256 << 10, MAX_GAP_BYTES = 4096 };
 
 static sf_status fail_to_write(const struct sf_output *output, int number)
 {
-    sf_status status = sf_fail_errno(number, "cannot write %s", output->path);
+    char folder[PATH_MAX];
+    sf_status status =
+        sf_explain_refusal(dirname(memcpy(folder, output->path, sizeof folder)), number,
+                           "resize and rename files, and write out of order");
+    sf_error_prefix("cannot write %s", output->path);
     if (status == SF_NO_SPACE)
         sf_error_append(". It needs %s: free some space, or name another drive",
                         sf_format_bytes(output->size).text);
-    return status;
+    return sf_never_ok(status);
 }
 
 static const char *last_part(const char *path)
@@ -54,9 +61,12 @@ static sf_status create_draft(struct sf_output *output)
     return output->fd >= 0 ? SF_OK : fail_to_write(output, errno);
 }
 
-sf_status sf_output_open(struct sf_output *output, const char *path, uint64_t size)
+sf_status sf_output_open(struct sf_output *output, const char *typed, uint64_t size)
 {
-    *output = (struct sf_output){.path = path, .size = size, .folder = -1, .fd = -1};
+    *output = (struct sf_output){.size = size, .folder = -1, .fd = -1};
+    SF_TRY(sf_check_typed_file(typed));
+    SF_TRY(sf_path_expand(typed, output->path));
+    const char *path = output->path;
     struct stat facts;
     bool exists = lstat(path, &facts) == 0;
     if (!exists && errno != ENOENT)
@@ -79,7 +89,7 @@ sf_status sf_output_open(struct sf_output *output, const char *path, uint64_t si
     if (exists && fchmod(output->fd, facts.st_mode & ACCESSPERMS) != 0 && errno != EPERM)
         return fail_to_write(output, errno);
     if (fallocate(output->fd, 0, 0, (off_t)size) != 0 &&
-        (errno != EOPNOTSUPP || ftruncate(output->fd, (off_t)size) != 0))
+        (!sf_means_lacking(errno) || ftruncate(output->fd, (off_t)size) != 0))
         return fail_to_write(output, errno);
     output->patch = malloc(PATCH_BYTES);
     return output->patch ? SF_OK : sf_fail_memory();

@@ -4,8 +4,10 @@
 
 #include "base/error.h"
 
+#include <limits.h>
+
 struct sf_output {
-    const char *path;
+    char path[PATH_MAX];
     uint64_t size;
     int folder, fd;
     char draft[48]; /* its name in the folder until it is whole; "" while it has none */
@@ -17,7 +19,7 @@ struct sf_output {
 };
 
 /* Close it after a failure too. */
-sf_status sf_output_open(struct sf_output *output, const char *path, uint64_t size);
+sf_status sf_output_open(struct sf_output *output, const char *typed, uint64_t size);
 sf_status sf_output_write(struct sf_output *output, uint64_t offset, const void *data, size_t size);
 
 /* Makes it durable, in the place of any file of that name. */

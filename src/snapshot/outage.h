@@ -1,4 +1,4 @@
-/* How long snapshots may be dropped for want of a server, and what is said meanwhile. */
+/* How long snapshots may be dropped for want of a server or a mount, and what is said meanwhile. */
 #ifndef SF_SNAPSHOT_OUTAGE_H
 #define SF_SNAPSHOT_OUTAGE_H
 
@@ -14,7 +14,7 @@ struct sf_outage {
 bool sf_outage_allows_drop(struct sf_outage *outage, const struct sf_volume *volume, int64_t step,
                            double called_at);
 
-/* One try: SF_OK if the server answers, SF_PENDING if not, and a failure past the limit. */
+/* One try: SF_OK if the store answers, SF_PENDING if not, and a failure past the limit. */
 sf_status sf_outage_probe(struct sf_outage *outage, struct sf_volume *volume);
 
 #endif

@@ -7,6 +7,8 @@
 #include "volume/misnamed.h"
 #include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
+#include "volume/typed.h"
+#include "volume/watchdog/watchdog.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -20,10 +22,17 @@ static struct sf_error callers_failure(void)
     return error;
 }
 
-static bool is_address(const char *location)
+/* Leaves `volume` NULL for a raw drive. Even telling which it is may hang. */
+static sf_status open_directory(const char *location, enum sf_volume_mode mode,
+                                struct sf_volume **volume)
 {
-    size_t scheme = strspn(location, "abcdefghijklmnopqrstuvwxyz0123456789+");
-    return scheme > 0 && strncmp(location + scheme, "://", 3) == 0;
+    if (sf_is_raw(location))
+        return SF_OK;
+    SF_TRY(sf_check_typed_location(location, mode));
+    sf_status status = sf_directory_open(location, mode, volume);
+    if (status == SF_NOT_FOUND || status == SF_INVALID)
+        sf_suggest_directory(location);
+    return status;
 }
 
 sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
@@ -33,23 +42,27 @@ sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
         return sf_fail(SF_INVALID, "the location is empty. Name a directory");
     if (sf_is_remote(location))
         return sf_remote_open(location, mode, SF_TRANSPORT_AUTO, volume);
-    if (strncmp(location, "sf:/", strlen("sf:/")) == 0)
-        return sf_fail(
-            SF_INVALID,
-            "cannot use %s: a server's address starts with sf:// (did you mean sf://%s?). "
-            "Pass it as a string, since a path drops the second slash",
-            location, location + strlen("sf:/"));
-    if (sf_is_raw(location))
+    struct sf_volume *directory = NULL;
+    /* A server's clients time its drives themselves. */
+    SF_TRY(mode & SF_VOLUME_SERVE ? open_directory(location, mode, &directory)
+                                  : sf_watchdog_open(location, mode, open_directory, &directory));
+    if (!directory)
         return sf_raw_open(location, mode, volume);
-    if (is_address(location))
-        return sf_fail(SF_UNSUPPORTED,
-                       "cannot use %s: stillframe has no such kind of store. Name a directory, or "
-                       "a server as sf://HOST/RUN",
-                       location);
-    sf_status status = sf_directory_open(location, mode, volume);
-    if (status == SF_NOT_FOUND || status == SF_INVALID)
-        sf_suggest_directory(location);
-    return status;
+    *volume = directory;
+    return SF_OK;
+}
+
+static sf_status look_at_path(const char *path, enum sf_volume_mode mode, struct sf_volume **volume)
+{
+    (void)mode, (void)volume;
+    free(realpath(path, NULL));
+    return SF_OK;
+}
+
+bool sf_path_answers(const char *path)
+{
+    struct sf_volume *none;
+    return sf_watchdog_open(path, SF_VOLUME_EXISTING, look_at_path, &none) != SF_UNREACHABLE;
 }
 
 sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
@@ -67,7 +80,7 @@ sf_status sf_volume_open_with(const char *location, const struct sf_mirror_optio
             "A,B or sf://A,B/RUN. A server's own copies are set by `stillframe serve --copies`",
             location, options->replace ? "--replace is for" : "copies need");
     sf_status status = sf_volume_open_one(location, options->mode, volume);
-    if (status == SF_NOT_FOUND && location && strchr(location, ',') && !is_address(location))
+    if (status == SF_NOT_FOUND && location && strchr(location, ',') && !sf_is_address(location))
         sf_error_append(". For several directories, put " SF_MIRROR_SCHEME " first");
     return status;
 }

@@ -28,7 +28,7 @@ struct sf_volume {
     bool redundant;       /* it keeps more than one copy */
     bool served;          /* it is a server's drive, or a folder on one */
     uint64_t grain_bytes; /* on such a drive, a file takes a multiple of this */
-    /* Or NULL. Asked when a server is away: whether its holder will do without it. */
+    /* Or NULL. Asked when it is away: whether its holder will do without it. */
     bool (*may_give_up)(void *holder);
     void *holder;
     atomic_uint sharers; /* besides whoever opened it */
@@ -124,9 +124,10 @@ struct sf_volume_ops {
     /* As sf_audit_segment(). */
     sf_status (*audit)(struct sf_volume *volume, const char *name, struct sf_audit *audit);
 
-    /* ---- Only for a volume across a network ---- */
+    /* ---- Only for a volume that can be away: across a network, or on a mount ---- */
 
-    /* Whether a NIC can move bytes of this GPU memory; with no `data`, whether it might. */
+    /* Or NULL. Whether a NIC can move bytes of this GPU memory; with no `data`, whether it might.
+     */
     bool (*reaches)(struct sf_volume *volume, struct sf_region *region);
     /* One try. */
     bool (*answers)(struct sf_volume *volume);

@@ -75,10 +75,7 @@ static void times_and_room(struct sf_volume *volume)
 {
     int64_t written_ms, renewed_ms, read_ms;
     REQUIRE(volume->ops->room_bytes(volume) > 0);
-    sf_status status = volume->ops->stamp(volume, "one", true, &read_ms);
-    if (status == SF_UNSUPPORTED)
-        return;
-    REQUIRE(status == SF_NOT_FOUND);
+    REQUIRE(volume->ops->stamp(volume, "one", true, &read_ms) == SF_NOT_FOUND);
     OK(sf_record_write(volume, "one", "old", 3));
     OK(volume->ops->stamp(volume, "one", false, &written_ms));
     REQUIRE(llabs(written_ms - sf_wall_time_ms()) < 600000);
@@ -289,8 +286,7 @@ struct sf_stats check_contract_of(struct sf_volume *volume)
     names_and_seals(volume);
     if (volume->ops->replace)
         replacing(volume);
-    if (volume->ops->stamp)
-        times_and_room(volume);
+    times_and_room(volume);
     many_transfers_at_once(volume);
     shortening(volume);
     a_long_listing(volume);

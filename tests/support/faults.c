@@ -44,6 +44,13 @@ static bool struck(void)
         faults.struck = true;
     if (now && faults.kind == DIE)
         kill(getpid(), SIGKILL);
+    if (faults.kind == HANG) {
+        faults.hanging |= now;
+        for (faults.hung_calls++; faults.hanging;)
+            usleep(1000);
+        faults.hung_calls--;
+        return false;
+    }
     return refuse(now || (faults.struck && faults.kind == FAIL_FROM_THEN_ON), faults.number);
 }
 
@@ -125,7 +132,8 @@ WRAP(ssize_t, pwrite, int fd, const void *data, size_t size, off_t offset)
         faults.long_writes++;
         faults.long_writes_off_grain += offset % SF_WRITE_GRAIN != 0;
     }
-    ssize_t written = fails(fd, NULL) || direct_io_refused(fd)
+    ssize_t written = fails(fd, NULL) || direct_io_refused(fd) ||
+                              refuse(faults.seek_error && offset > 0, faults.seek_error)
                           ? -1
                           : __real_pwrite(fd, data, shortened(size), offset);
     if (written > 0)
@@ -163,6 +171,7 @@ WRAP(int, fsync, int fd)
 WRAP(int, renameat2, int from_fd, const char *from, int to_fd, const char *to, unsigned flags)
 {
     if (fails(from_fd, from) || refuse(faults.no_exclusive_rename && flags, EINVAL) ||
+        refuse(faults.rename_error && !flags, faults.rename_error) ||
         change_directory(!faults.data_dirty, __real_renameat2(from_fd, from, to_fd, to, flags)) !=
             0)
         return -1;
@@ -172,9 +181,16 @@ WRAP(int, renameat2, int from_fd, const char *from, int to_fd, const char *to, u
 
 WRAP(int, linkat, int from_fd, const char *from, int to_fd, const char *to, int flags)
 {
-    if (struck())
+    if (struck() || refuse(faults.link_error, faults.link_error))
         return -1;
     return change_directory(!faults.data_dirty, __real_linkat(from_fd, from, to_fd, to, flags));
+}
+
+WRAP(int, utimensat, int directory, const char *path, const struct timespec *times, int flags)
+{
+    return refuse(faults.times_error, faults.times_error)
+               ? -1
+               : __real_utimensat(directory, path, times, flags);
 }
 
 WRAP(int, unlinkat, int directory, const char *path, int flags)

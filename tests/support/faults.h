@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-enum fault_kind { FAIL_ONCE, FAIL_FROM_THEN_ON, DIE };
+enum fault_kind { FAIL_ONCE, FAIL_FROM_THEN_ON, DIE, HANG };
 
 extern struct faults {
     atomic_long countdown; /* the call that takes it to 0 is struck; 0 for none */
@@ -14,6 +14,10 @@ extern struct faults {
 
     atomic_bool no_uring, broken_uring, no_direct_io, no_fallocate, no_exclusive_rename;
     atomic_bool short_transfers;
+    atomic_int link_error, rename_error, times_error, seek_error; /* what each fails with, or 0 */
+    atomic_bool
+        hanging; /* the call that HANG strikes, and all later ones, wait while this is set */
+    atomic_int hung_calls;
     atomic_int busy_submits; /* how many more the ring refuses with EAGAIN */
 
     /* A directory change that a power cut could undo, and the steps taken while there was one. */

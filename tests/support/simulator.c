@@ -5,6 +5,7 @@
 #include "block/engine.h"
 #include "support/fixture.h"
 #include "support/wrap.h"
+#include "volume/watchdog/watchdog.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -355,6 +356,13 @@ WRAP(sf_status, sf_thread_start, pthread_t *thread, const char *name, void *(*ru
     if (simulator.on && (strcmp(name, "sf-mirror") == 0 || strcmp(name, "sf-probe") == 0))
         return sf_fail(SF_NO_MEMORY, "the simulator starts no such thread");
     return __real_sf_thread_start(thread, name, run, context);
+}
+
+WRAP(sf_status, sf_watchdog_open, const char *path, enum sf_volume_mode mode, sf_volume_opener open,
+     struct sf_volume **volume)
+{
+    return simulator.on ? open(path, mode, volume)
+                        : __real_sf_watchdog_open(path, mode, open, volume);
 }
 
 /* Real staging memory is filled in up front, which would take most of the time. */

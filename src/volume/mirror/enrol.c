@@ -390,12 +390,21 @@ static sf_status change(struct sf_group *group, struct sf_label *label)
     return spread(group, label);
 }
 
+/* A name that cannot be used, and that no member has ever had, is no drive that has failed. */
+static bool is_mistyped(const struct sf_group *group, const struct sf_member *member)
+{
+    bool known = false;
+    for (size_t i = 0; i < group->label.count; i++)
+        known |= sf_seat_is_at(&group->label.seats[i], member->given);
+    return member->status == SF_INVALID && !known;
+}
+
 static sf_status check_one_set(const struct sf_group *group)
 {
     const struct sf_member *first = NULL;
     SF_TRY(check_distinct(group));
     for (const struct sf_member *at = group->members; at < group->members + group->count; at++) {
-        if (at->status == SF_EXISTS || at->status == SF_UNSUPPORTED)
+        if (at->status == SF_EXISTS || at->status == SF_UNSUPPORTED || is_mistyped(group, at))
             return raise_failure(at);
         if (at->status == SF_OK && first && at->set != first->set)
             return sf_fail(SF_INVALID, "%s and %s belong to different mirrors. Check the names",

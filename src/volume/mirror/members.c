@@ -1,5 +1,6 @@
 #include "base/log.h"
 #include "volume/mirror/group.h"
+#include "volume/remote/remote.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -231,7 +232,7 @@ void sf_member_look(struct sf_member *member, enum sf_volume_mode mode)
     sf_status status = was_open ? read_label(sight) : open_and_read(member, mode, sight);
     bool blank = sight->blank;
     if (was_open && (status == SF_NOT_FOUND || status == SF_IO) && member->group->opened &&
-        !sight->volume->ops->answers && (status = look_afresh(member, sight, status)) != SF_OK)
+        !sf_is_remote(member->given) && (status = look_afresh(member, sight, status)) != SF_OK)
         sight->blank = blank;
     take_in(member, sight, status);
     pthread_mutex_unlock(&member->looking);

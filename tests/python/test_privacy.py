@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 
 import pytest
 import stillframe
@@ -54,6 +55,18 @@ def test_a_drive_that_holds_other_things_keeps_them_as_they_are(serve, tmp_path)
     assert all(mode(path) & 0o044 == 0o044 for path in theirs) and len(theirs) == 6
     assert all(path.is_symlink() for path in open_to_others(drive / "default"))
     assert stillframe.load(server.url("old")) == {"x": 1}
+
+
+def test_a_default_acl_opens_no_tenants_folder(serve, tmp_path):
+    drive = tmp_path / "drive"
+    (drive / "datasets").mkdir(parents=True)
+    everyone = b"".join(struct.pack("<HHi", tag, 7, -1) for tag in (0x01, 0x04, 0x20))
+    try:
+        os.setxattr(drive, "system.posix_acl_default", struct.pack("<I", 2) + everyone)
+    except OSError:
+        pytest.skip("the file system has no ACLs")
+    stillframe.save({"x": 1}, serve().url())
+    assert mode(drive / "default") == 0o700
 
 
 def test_a_raw_drives_image_is_private_once_formatted_and_once_served(serve, tmp_path):

@@ -142,6 +142,8 @@ TEST(a_dead_nic_gets_nothing_until_it_is_back)
 TEST(a_path_that_slows_gets_fewer_pieces)
 {
     enum { PIECES = 200 };
+    /* Or the slow path's streams would hold all the slots. */
+    serving.pool_bytes *= 2;
     use_loopback_nics(2);
     start_server();
     struct sf_volume *volume = open_volume();

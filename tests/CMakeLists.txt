@@ -19,7 +19,8 @@ add_executable(saver rdma/saver.c)
 target_link_libraries(saver PRIVATE support server core)
 target_link_options(saver PRIVATE ${wrapped})
 
-set(threaded test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
+set(threaded test_encryption test_keyless test_room_and_stamps
+             test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
              test_protocol test_turns test_mirror test_raw test_disk test_writers test_watchdog)
 file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
 foreach(source ${test_sources})

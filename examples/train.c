@@ -53,8 +53,7 @@ int main(int count, char **words)
         train_one_step(line, step);
         check(sf_step(checkpointer, step, &state, NULL));
     }
-    check(sf_save(checkpointer, total, &state, NULL));
-    check(sf_close(checkpointer));
+    check(sf_finish(checkpointer, &state));
     printf("from step %" PRId64 ": y = %.17g x + %.17g\n", done, line[0], line[1]);
     return 0;
 }

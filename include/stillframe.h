@@ -9,12 +9,12 @@
  *         update_parameters();
  *         sf_step(ckpt, step, &state, NULL);
  *     }
- *     sf_close(ckpt);
+ *     sf_finish(ckpt, &state);
  *
  * Hazards, each with its remedy:
  * - A tensor marked SF_TENSOR_STABLE is read after sf_step() returns. Call sf_fence() before you
  *   change or free it. If you change it sooner, that snapshot is dropped, never stored torn.
- * - Writing happens in the background, so it fails in a later call. Check sf_close().
+ * - Writing happens in the background, so it fails in a later call. Check sf_finish().
  * - A checkpointer serves one thread at a time; only sf_wait(), sf_get_stats() and sf_cancel() may
  *   run beside other calls. A forked child must not use or close its parent's.
  * - A restore that fails for damage may have filled some tensors. Do not train on them: saving
@@ -48,7 +48,7 @@ typedef enum sf_status {
     SF_IO = 7,
     SF_NO_MEMORY = 8,
     SF_DEVICE = 9,
-    SF_SUPERSEDED = 10, /* a later job writes to this run */
+    SF_SUPERSEDED = 10, /* another job has this run */
     SF_UNSUPPORTED = 11,
     SF_EXISTS = 12,
     SF_TORN = 13,        /* a tensor changed while it was being copied */
@@ -120,7 +120,8 @@ struct sf_state {
 enum sf_start {
     SF_START_RESUME = 0, /* a run that has snapshots must be restored before it is written to */
     SF_START_FRESH = 1,  /* start over; the earlier snapshots are spared */
-    SF_START_APPEND = 2  /* follow the newest snapshot without loading it */
+    SF_START_APPEND = 2, /* follow the newest snapshot without loading it */
+    SF_START_EXTEND = 3  /* the same, but a step before that one's is refused */
 };
 
 #define SF_AUTO UINT64_MAX
@@ -149,9 +150,10 @@ struct sf_team {
 };
 
 struct sf_options {
-    size_t size;            /* sizeof(struct sf_options), so that it can grow */
-    uint64_t every;         /* steps between snapshots, or SF_AUTO */
-    uint64_t keep;          /* how many of the newest steps to retain; 0 for all */
+    size_t size;    /* sizeof(struct sf_options), so that it can grow */
+    uint64_t every; /* steps between snapshots, or SF_AUTO */
+    uint64_t
+        keep; /* how many of the newest steps to retain; 0 for all; SF_AUTO: two, and some older */
     uint64_t keep_every;    /* also take and retain multiples of this step; 0 for none */
     uint64_t staging_bytes; /* most host memory to use, or SF_AUTO: half of what is free */
     uint64_t spare_bytes;   /* memory to hold on each GPU from the start, or SF_AUTO: 128 MiB */
@@ -170,14 +172,14 @@ struct sf_options {
 
 #define SF_OPTIONS_DEFAULT                                                                         \
     {                                                                                              \
-        sizeof(struct sf_options), SF_AUTO, 3, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME, 1800,   \
-            1, NULL, 600, false, 0, 0, 0, SF_COMPRESS_OFF                                          \
+        sizeof(struct sf_options), SF_AUTO, SF_AUTO, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME,   \
+            1800, 1, NULL, 600, false, 0, 0, 0, SF_COMPRESS_OFF                                    \
     }
 
 /* For options that people type: "512M" or "1.5 TiB" in powers of 1024, "2TB" in powers of 1000. */
 SF_API bool sf_parse_bytes(const char *text, uint64_t *bytes);
 
-/* Such as "90s", "10 min" or "1h30m". A unit is needed. */
+/* Such as "90s", "10 min", "1h30m", "00:10:00" or "1-12:00:00". A bare number is refused. */
 SF_API bool sf_parse_duration(const char *text, double *seconds);
 
 /* False if the path's mount hangs for STILLFRAME_TIMEOUT. Ask before a call that would wait on it.
@@ -236,7 +238,10 @@ SF_API sf_status sf_open(const char *location, const struct sf_options *options,
 SF_API sf_status sf_restore(sf_checkpointer *checkpointer, const struct sf_state *state,
                             const struct sf_selector *selector, int64_t *step);
 
-/* Snapshots if the schedule says so. `taken` may be NULL. */
+/*
+ * Snapshots if the schedule says so. `taken` may be NULL. The first takes the run, or fails with
+ * SF_SUPERSEDED if a living job has it. After going back or starting over, it also saves and waits.
+ */
 SF_API sf_status sf_step(sf_checkpointer *checkpointer, int64_t step, const struct sf_state *state,
                          bool *taken);
 
@@ -249,7 +254,8 @@ SF_API sf_status sf_fence(sf_checkpointer *checkpointer, const struct sf_streams
 
 /*
  * Asks for a last snapshot, as before a preemption. It is safe in a signal handler. A coming
- * sf_step() then acts as sf_save(), at the same step on all ranks.
+ * sf_step() then acts as sf_save(), at the same step on all ranks. 0 withdraws the request,
+ * answered or not.
  */
 SF_API void sf_request_stop(sf_checkpointer *checkpointer, int signal_number);
 
@@ -269,7 +275,16 @@ SF_API sf_status sf_wait(sf_checkpointer *checkpointer, enum sf_until until, int
 
 SF_API void sf_get_stats(sf_checkpointer *checkpointer, struct sf_stats *stats);
 
-/* Waits, then frees the checkpointer. Fails if the latest snapshot is not durable. */
+/*
+ * Saves the latest step unless the store has it, and closes. The state must be as it was at that
+ * step. With several ranks, all call it or none.
+ */
+SF_API sf_status sf_finish(sf_checkpointer *checkpointer, const struct sf_state *state);
+
+/*
+ * Waits, then frees the checkpointer. Fails if the latest snapshot is not durable, and warns of any
+ * steps after it. It reads no tensor, so it is the way to end after a failure.
+ */
 SF_API sf_status sf_close(sf_checkpointer *checkpointer);
 
 /* ---- Listing and reading: these only read, and are safe beside a running job ---- */
@@ -287,7 +302,8 @@ struct sf_snapshot_info {
     uint64_t stored_bytes; /* what it added to the store */
     bool abandoned;        /* a later job resumed from before it, or started over */
     uint32_t ranks;
-    /* "schedule", "keep_every", "retake", "save", "preemption" or "memory"; or NULL. */
+    /* "schedule", "keep_every", "retake", "save", "preemption", "memory", "rollback" or "end"; or
+     * NULL. */
     const char *reason;
     /* `bytes` in four: why they were stored, or else that an earlier snapshot has them. */
     uint64_t changed_bytes, second_copy_bytes, rewritten_bytes, unchanged_bytes;
@@ -356,7 +372,7 @@ SF_API void sf_reader_close(sf_reader *reader);
 
 /* ---- For bindings, whose state is costly to describe: sf_step() and sf_restore() in parts ---- */
 
-enum sf_reason { SF_FOR_STEP = 0, SF_FOR_SAVE = 1 };
+enum sf_reason { SF_FOR_STEP = 0, SF_FOR_SAVE = 1, SF_FOR_END = 2 /* a save, by sf_finish() */ };
 
 /*
  * Decides whether to snapshot `step`, and if so waits until the one before is out of the way. With
@@ -368,6 +384,9 @@ SF_API sf_status sf_due(sf_checkpointer *checkpointer, int64_t step, enum sf_rea
 /* Whether what is due goes to the store, and not only to the memory of `stillframe run`. */
 SF_API bool sf_due_is_durable(const sf_checkpointer *checkpointer);
 
+/* Whether it is the first after going back or starting over. If so, wait until it is durable. */
+SF_API bool sf_due_is_rollback(const sf_checkpointer *checkpointer);
+
 /*
  * Optional, after sf_due(): sets the GPU digesting the previous snapshot's stable tensors, so that
  * it works while you describe the state. Their memory must still be allocated.
@@ -377,6 +396,12 @@ SF_API sf_status sf_digest_ahead(sf_checkpointer *checkpointer, const struct sf_
 /* Takes the snapshot that sf_due() asked for. */
 SF_API sf_status sf_take(sf_checkpointer *checkpointer, const struct sf_state *state,
                          const char *tag);
+
+/* After sf_wait(): the latest step if the store lacks it, and else -1. */
+SF_API int64_t sf_unstored_step(sf_checkpointer *checkpointer);
+
+/* What sf_close() is to give as the cause for that; NULL to say nothing. It is not copied. */
+SF_API void sf_explain_end(sf_checkpointer *checkpointer, const char *cause);
 
 /* A fence that only waits, for when a stable tensor's memory may have been freed already. */
 SF_API sf_status sf_fence_without_spare(sf_checkpointer *checkpointer);

@@ -19,9 +19,12 @@ add_executable(saver rdma/saver.c)
 target_link_libraries(saver PRIVATE support server core)
 target_link_options(saver PRIVATE ${wrapped})
 
-set(threaded test_encryption test_keyless test_room_and_stamps
+set(threaded test_encryption test_keyless test_room_and_stamps test_beginning
              test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
              test_protocol test_turns test_mirror test_raw test_disk test_writers test_watchdog)
+# `make check` leaves these campaigns out.
+set(slow test_histories test_mirror test_incremental test_io_faults test_kills test_remote test_capture test_damage
+         test_shorten)
 file(GLOB test_sources CONFIGURE_DEPENDS */test_*.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
@@ -45,7 +48,10 @@ foreach(source ${test_sources})
   endif()
   add_test(NAME ${name} COMMAND ${name})
   if(name IN_LIST threaded)
-    set_tests_properties(${name} PROPERTIES LABELS threaded)
+    set_property(TEST ${name} APPEND PROPERTY LABELS threaded)
+  endif()
+  if(name IN_LIST slow)
+    set_property(TEST ${name} APPEND PROPERTY LABELS slow)
   endif()
 endforeach()
 # The longest start first, so that none ends alone.

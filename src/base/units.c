@@ -100,10 +100,27 @@ static double duration_unit(const char *text, size_t length)
     return 0;
 }
 
+/* Slurm's [DAYS-]HH:MM:SS. With one colon, nobody can tell hours from minutes. */
+static bool parse_clock(const char *text, double *seconds)
+{
+    static const double units[] = {86400, 3600, 60, 1};
+    size_t first = strchr(text, '-') ? 0 : 1;
+    for (size_t i = first; i < SF_COUNT(units); i++) {
+        struct decimal number;
+        text = read_decimal(text, &number);
+        if (!text || number.scale > 1 || (i > 1 && number.digits >= 60) || *text++ != "-::"[i])
+            return false;
+        *seconds += units[i] * (double)number.digits;
+    }
+    return true;
+}
+
 bool sf_parse_duration(const char *text, double *seconds)
 {
     *seconds = 0;
     text = skip_spaces(text);
+    if (strchr(text, ':'))
+        return parse_clock(text, seconds);
     do {
         struct decimal number;
         const char *word = read_decimal(text, &number);

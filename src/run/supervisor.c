@@ -322,7 +322,8 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
     sf_status status = sf_supervised_open(&self.job, SF_BOARD_VARIABLE);
     if (status == SF_OK)
         status = run_tries(&self, exit_status);
-    if (status == SF_OK && *exit_status != 0 && !sf_seats_look(&self.board).superseded) {
+    /* After a success too: the job may have ended without storing its last steps. */
+    if (status == SF_OK && !sf_seats_look(&self.board).superseded) {
         sf_board_flush(&self.board, SF_FLUSH_OWED, FLUSH_SECONDS, note_flush, &self);
         sf_board_flush(&self.board, SF_FLUSH_NEWEST, FLUSH_SECONDS, note_flush, &self);
     }

@@ -1,12 +1,18 @@
 /* A checkpointer's life: opening, waiting and closing. */
 #include "snapshot/checkpointer.h"
 
+#include "base/log.h"
 #include "snapshot/neighbours.h"
 #include "store/commit.h"
 #include "volume/mirror/mirror.h"
 
 #include <inttypes.h>
 #include <string.h>
+
+static bool appends(const struct sf_options *options)
+{
+    return options->start == SF_START_APPEND || options->start == SF_START_EXTEND;
+}
 
 static sf_status read_options(const struct sf_options *given, struct sf_options *options)
 {
@@ -32,9 +38,10 @@ static sf_status read_options(const struct sf_options *given, struct sf_options 
         return sf_fail(SF_INVALID, "copies is 0. Give 1 or more");
     if (options->timeout_seconds == 0)
         return sf_fail(SF_INVALID, "timeout_seconds is 0. Give 1 or more");
-    if (options->team && options->start == SF_START_APPEND)
-        return sf_fail(SF_INVALID, "SF_START_APPEND is for one process. Give no team");
-    if ((unsigned)options->start > SF_START_APPEND)
+    if (options->team && appends(options))
+        return sf_fail(SF_INVALID,
+                       "SF_START_APPEND and SF_START_EXTEND are for one process. Give no team");
+    if ((unsigned)options->start > SF_START_EXTEND)
         return sf_fail(SF_INVALID, "start is not valid. Give one of enum sf_start");
     return sf_check_note("meta", options->meta);
 }
@@ -88,7 +95,7 @@ static sf_status open_capture(struct sf_checkpointer *self, const struct sf_opti
     SF_TRY(sf_find_neighbours(&self->ranks, keeper->seat ? keeper->board.header->token : 0,
                               &neighbours));
     /* An append is a single save that is waited for, so a spare would gain it nothing. */
-    bool single = options->start == SF_START_APPEND && options->spare_bytes == SF_AUTO;
+    bool single = appends(options) && options->spare_bytes == SF_AUTO;
     self->staging_limit = sf_keeper_staging_limit(keeper, options->staging_bytes);
     SF_TRY(sf_capture_open(self->volume, self->staging_limit, single ? 0 : options->spare_bytes,
                            &self->capture));
@@ -107,16 +114,22 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
                          open_capture(self, options)));
     SF_TRY(sf_copy_text(options->meta, &writer->meta));
     self->spare_limit = options->spare_bytes;
+    SF_TRY(sf_copy_text(appends(options) ? location : NULL, &self->appends_to));
     self->start = options->start;
+    self->chose_origin = options->start == SF_START_FRESH;
+    if (self->ranks.team.rank == 0)
+        self->end_cause =
+            "sf_close() is not given the state. End with sf_finish(), which stores it";
     self->may_write = options->start != SF_START_RESUME;
     self->allow_non_finite = options->allow_non_finite;
     writer->outage.limit_seconds = (double)options->outage_seconds;
     writer->capture = self->capture;
     writer->keeper = &self->keeper;
     writer->compression.mode = options->compress;
-    writer->policy = (struct sf_policy){.keep = options->keep, .keep_every = options->keep_every};
     writer->attempt = (struct sf_attempt){.catalog.volume = self->volume,
-                                          .follow_newest = options->start == SF_START_APPEND,
+                                          .follow_newest = appends(options),
+                                          .keep = options->keep,
+                                          .keep_every = options->keep_every,
                                           .rank = self->ranks.team.rank};
     writer->joint = (struct sf_joint){.attempt = &writer->attempt,
                                       .ranks = self->ranks.team.ranks,
@@ -124,14 +137,13 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     self->keeper.attempt = &writer->attempt;
     self->keeper.restless = &writer->restless;
     self->keeper.meta = writer->meta;
-    bool looks = options->start != SF_START_APPEND && writer->attempt.rank == 0;
     SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
-                         looks ? sf_attempt_look(&writer->attempt) : SF_OK));
+                         appends(options) ? SF_OK : sf_look_at_run(self)));
     SF_TRY(sf_writer_start(writer));
     /* If the store cannot be listed now, the save will say so. */
     struct sf_catalog *catalog = &writer->attempt.catalog;
     const struct sf_commit *newest = NULL;
-    if (options->start == SF_START_APPEND && sf_catalog_refresh(catalog) == SF_OK)
+    if (appends(options) && sf_catalog_refresh(catalog) == SF_OK)
         (void)sf_catalog_newest(catalog, &newest);
     sf_start_from(self, 0, catalog, newest);
     return SF_OK;
@@ -144,11 +156,13 @@ static void free_checkpointer(struct sf_checkpointer *self)
      * memory. */
     sf_keeper_close(&self->keeper, self->decision.reason == SF_FOR_SAVE ? self->writer.durable
                                                                         : (struct sf_id){0});
+    sf_lease_release(&self->lease);
     sf_attempt_free(&self->writer.attempt);
     sf_volume_close(self->volume);
     sf_order_free(self->spent);
     sf_replicas_free(&self->replicas);
     free(self->writer.meta);
+    free(self->appends_to);
     free(self);
 }
 
@@ -163,8 +177,7 @@ sf_status sf_open(const char *location, const struct sf_options *given, sf_check
         return sf_fail_memory();
     self->ranks = ranks;
     /* Appending is a single save, not a job to watch or to resume. */
-    sf_keeper_open(&self->keeper, options.start == SF_START_APPEND ? NULL : location, &ranks.team,
-                   &options);
+    sf_keeper_open(&self->keeper, appends(&options) ? NULL : location, &ranks.team, &options);
     sf_status status = start(self, location, &options);
     if (status == SF_OK)
         *opened = self;
@@ -187,9 +200,42 @@ static sf_status check_none_dropped(struct sf_checkpointer *self)
                    step, self->volume->location,
                    cause == SF_TORN       ? "a tensor changed while it was being copied"
                    : cause == SF_MISMATCH ? "the ranks' tensors came apart"
+                   : cause == SF_NO_SPACE ? "there was no space for it"
                    : cause == SF_LOST     ? "the store lost a part of it"
-                                          : "the server was away",
+                                          : "the store was away",
                    cause == SF_TORN ? ", or call fence() before the change" : "");
+}
+
+/* A diverged snapshot leaves its steps at risk, but they are stored. */
+static int64_t stored_step(struct sf_checkpointer *self)
+{
+    sf_lock(&self->writer.monitor);
+    int64_t safe = self->writer.safe_step, durable = self->writer.stats.durable_step;
+    sf_unlock(&self->writer.monitor);
+    return durable > safe ? durable : safe;
+}
+
+int64_t sf_unstored_step(sf_checkpointer *self)
+{
+    return self->schedule.last_step > stored_step(self) ? self->schedule.last_step : -1;
+}
+
+void sf_explain_end(sf_checkpointer *self, const char *cause)
+{
+    self->end_cause = cause;
+}
+
+/* `stillframe run` writes the newest image to the store, unless a restart goes on from it. */
+static void tell_what_is_lost(struct sf_checkpointer *self)
+{
+    struct sf_stats stats;
+    sf_keeper_add_stats(&self->keeper, &stats);
+    int64_t last = self->schedule.last_step, safe = stored_step(self);
+    safe = self->first_step > safe ? self->first_step : safe;
+    safe = stats.kept_step > safe && sf_keeper_is_on(&self->keeper) ? stats.kept_step : safe;
+    if (self->end_cause && last > safe)
+        sf_warn("the work after step %" PRId64 ", up to step %" PRId64 ", is not stored in %s: %s",
+                safe, last, self->volume->location, self->end_cause);
 }
 
 sf_status sf_close(sf_checkpointer *self)
@@ -199,6 +245,8 @@ sf_status sf_close(sf_checkpointer *self)
     sf_status status = sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER);
     if (status == SF_OK)
         status = check_none_dropped(self);
+    if (status == SF_OK)
+        tell_what_is_lost(self);
     sf_writer_stop(&self->writer);
     free_checkpointer(self);
     return status;

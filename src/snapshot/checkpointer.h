@@ -5,6 +5,7 @@
 #include "snapshot/replicas.h"
 #include "snapshot/schedule.h"
 #include "snapshot/writer.h"
+#include "store/lease.h"
 
 /* What a call is to do. All ranks come to the same. */
 struct sf_decision {
@@ -12,7 +13,9 @@ struct sf_decision {
     int64_t step;
     enum sf_reason asked, reason; /* a step acts as a save when the job is to stop */
     bool durable, in_memory;
-    bool compare; /* the ranks find out again which tensors they share */
+    bool compare;    /* the ranks find out again which tensors they share */
+    bool may_begin;  /* the store is not known to be away, so the job may take the run now */
+    bool rolls_back; /* it is to be durable before training goes on */
     int stop_signal;
     const char *cause; /* as a listing gives it */
 };
@@ -30,13 +33,18 @@ struct sf_checkpointer {
     struct sf_schedule schedule;
     struct sf_ranks ranks;
     struct sf_replicas replicas;
+    struct sf_lease lease;
+    char *appends_to; /* the location as it was given, for a single save; or NULL */
     uint64_t staging_limit, spare_limit;
     enum sf_start start;
     bool may_write, allow_non_finite;
     bool partly_restored;
-    int64_t first_step; /* that this process started from */
+    bool chose_origin;     /* it starts over, or from a snapshot that was named */
+    bool prepared;         /* a state has been planned, for a snapshot or ahead of one */
+    const char *end_cause; /* why the latest step is not stored at the close; NULL to say nothing */
+    int64_t first_step;    /* that this process started from */
 
-    /* Of the latest snapshot, where ranks or the memory tier need it named at the call. */
+    /* Of the latest snapshot. Its attempt is 0 until the job has taken the run. */
     struct sf_id id;
     bool replicas_known;
 
@@ -62,5 +70,21 @@ void sf_show_schedule(struct sf_checkpointer *self);
 
 /* Fills in `decision`. For a step, the ranks all take part. */
 sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason);
+
+/* Whether the decision can be done without while the store is away. */
+bool sf_decision_may_skip(const struct sf_checkpointer *self);
+
+/* Turns the decision into a save that the caller waits for. All ranks call it, or none. */
+void sf_decide_on_rollback(struct sf_checkpointer *self);
+
+/* Notes what the run is like now, as the job reads it or starts over. */
+sf_status sf_look_at_run(struct sf_checkpointer *self);
+
+/* Takes the run for all ranks. SF_PENDING, on all, means that another job's lease has yet to end.
+ */
+sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round);
+
+/* Fails if the location is too small for a run's first snapshot. */
+sf_status sf_check_room(struct sf_checkpointer *self, uint64_t state_bytes);
 
 #endif

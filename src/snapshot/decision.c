@@ -65,6 +65,7 @@ static void act_on(struct sf_checkpointer *self, const uint64_t *mood)
     struct sf_decision *decision = &self->decision;
     const struct sf_schedule *schedule = &self->schedule;
     bool busy = mood[BUSY] || self->mood_is_stale;
+    decision->may_begin = !busy;
     decision->stop_signal = (int)mood[STOP];
     decision->reason = mood[STOP] ? SF_FOR_SAVE : SF_FOR_STEP;
     decision->durable = mood[STOP] || (mood[RETAKE] && !busy) ||
@@ -104,18 +105,43 @@ static sf_status decide_together(struct sf_checkpointer *self)
     return sf_ranks_start(&self->ranks, round, mood);
 }
 
+bool sf_decision_may_skip(const struct sf_checkpointer *self)
+{
+    const struct sf_decision *decision = &self->decision;
+    return !decision->durable ||
+           (decision->reason == SF_FOR_STEP && self->schedule.every == SF_AUTO &&
+            !sf_schedule_keeps(&self->schedule, decision->step));
+}
+
+/* A save cannot be retaken, so it trusts nothing that was found earlier. */
+static void decide_on_save(struct sf_checkpointer *self)
+{
+    bool several = sf_ranks_are_several(&self->ranks);
+    self->decision.reason = SF_FOR_SAVE;
+    self->decision.durable = true;
+    self->decision.compare = self->mood_is_stale = several;
+}
+
+void sf_decide_on_rollback(struct sf_checkpointer *self)
+{
+    if (!self->decision.durable)
+        self->decision.cause = "rollback";
+    self->decision.rolls_back = true;
+    decide_on_save(self);
+}
+
 sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason)
 {
     struct sf_decision *decision = &self->decision;
     bool several = sf_ranks_are_several(&self->ranks);
-    *decision =
-        (struct sf_decision){.step = step, .asked = reason, .reason = reason, .cause = "save"};
+    *decision = (struct sf_decision){.step = step,
+                                     .asked = reason,
+                                     .reason = reason,
+                                     .cause = reason == SF_FOR_END ? "end" : "save"};
     if (step != self->schedule.last_step)
         time_step(self, step);
-    if (reason == SF_FOR_SAVE) {
-        /* A save cannot be retaken, so it trusts nothing that was found earlier. */
-        decision->durable = decision->compare = true;
-        self->mood_is_stale = several;
+    if (reason != SF_FOR_STEP) {
+        decide_on_save(self);
     } else if (step != self->schedule.last_step && several) {
         SF_TRY(decide_together(self));
     } else if (step != self->schedule.last_step) {

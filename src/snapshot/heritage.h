@@ -64,9 +64,9 @@ struct sf_claim {
 
 struct sf_terms {
     int64_t step;
-    uint64_t tag; /* its digest */
-    uint64_t keep, keep_every;
-    size_t most_segments; /* to point into */
+    uint64_t tag;              /* its digest */
+    uint64_t keep, keep_every; /* SF_AUTO keeps the two newest, like any number above 1 */
+    size_t most_segments;      /* to point into */
 };
 
 /* Marks the plan's sources. */

@@ -8,7 +8,7 @@
 
 struct sf_order {
     struct sf_plan plan;
-    struct sf_id id; /* with attempt 0, the writer names it */
+    struct sf_id id;
     char *tag, *extra;
     const char *reason; /* static */
     struct sf_claim claim;

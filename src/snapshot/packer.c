@@ -76,10 +76,9 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     self->thread_count += blocks;
     if (!(self->parts[part].remainder = sf_allocate_for_io(SF_WRITE_GRAIN)))
         return sf_fail_memory();
-    struct sf_volume *volume = self->stowage->volume;
     struct sf_name name = sf_stowage_part_name(self->stowage, part);
-    return volume->ops->create(volume, sf_name_format(&name).text, sf_index_segment_bytes(&most),
-                               &self->parts[part].segment);
+    return sf_stowage_create(self->stowage, &name, sf_index_segment_bytes(&most),
+                             &self->parts[part].segment);
 }
 
 sf_status sf_packer_open(struct sf_stowage *stowage, bool compress, struct sf_packer **opened)

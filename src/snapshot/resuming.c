@@ -5,10 +5,12 @@
 #include "snapshot/reader.h"
 #include "store/tensor.h"
 
+#include <inttypes.h>
+
 static sf_status catch_up(struct sf_checkpointer *self)
 {
     SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
-    return self->writer.attempt.rank == 0 ? sf_attempt_look(&self->writer.attempt) : SF_OK;
+    return sf_look_at_run(self);
 }
 
 static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selector *selector,
@@ -71,6 +73,24 @@ void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_c
     sf_unlock(&writer->monitor);
 }
 
+/* An image is no safer for having been resumed from, so the clocks go on from the store's newest.
+ */
+static void go_on_from_stored(struct sf_checkpointer *self, const sf_reader *reader)
+{
+    struct sf_writer *writer = &self->writer;
+    const struct sf_listed *stored = reader->stored.listed;
+    if (stored && sf_commit_abandons(reader->in_memory.listed->commit, stored->id))
+        stored = NULL;
+    double since = self->keeper.seat->started_at, now = sf_now_seconds();
+    if (stored)
+        since = sf_later(since,
+                         now - ((double)sf_wall_time_ms() - (double)stored->commit->time_ms) / 1e3);
+    sf_lock(&writer->monitor);
+    writer->safe_step = stored ? stored->id.step : 0;
+    writer->safe_at = self->schedule.taken_at = sf_earlier(since, now);
+    sf_unlock(&writer->monitor);
+}
+
 sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
 {
     struct sf_writer *writer = &self->writer;
@@ -82,6 +102,8 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
         SF_TRY(sf_names_add_restless(&writer->restless, &choice->part.manifest));
         self->start = SF_START_RESUME;
     }
+    self->chose_origin = choice ? sf_names_one(&(struct sf_selector){choice->step, choice->tag})
+                                : self->start == SF_START_FRESH;
     self->id = writer->attempt.last = (struct sf_id){0};
     self->keeper.own = self->id;
     writer->attempt.follow_newest = false;
@@ -91,12 +113,16 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
     sf_unlock(&writer->monitor);
     sf_start_from(self, choice ? choice->listed->id.step : 0,
                   choice ? &reader->stored.catalog : NULL, choice ? choice->listed->commit : NULL);
+    if (from_memory)
+        go_on_from_stored(self, reader);
     self->may_write = true;
     self->partly_restored &= !choice;
     self->due = self->decision.made = false;
     struct sf_seat *seat = self->keeper.seat;
     if (seat) {
         seat->from_memory = from_memory;
+        if (!from_memory && seat->attempt == 0)
+            seat->started_at = sf_now_seconds();
         seat->resumed_step = seat->step = self->first_step;
     }
     return SF_OK;
@@ -166,6 +192,9 @@ sf_status sf_restore(sf_checkpointer *self, const struct sf_state *state,
         status = sf_resume(self, reader);
     if (status == SF_OK)
         *step = self->schedule.last_step;
+    if (status == SF_OK && self->ranks.team.rank == 0)
+        sf_note("starting from step %" PRId64 " of %s, %s", *step, self->volume->location,
+                reader ? "which is restored" : "with the state as the program built it");
     sf_reader_close(reader);
     return status;
 }

@@ -8,8 +8,6 @@
 /* Every rank opens all of each sharer's segments to restore, so with many there are fewer each. */
 enum { FEW_RANKS = 32, SEGMENTS_WITH_MANY_RANKS = 6 };
 #define NO_WAIT_SECONDS 0.0001
-#define LOOK_SECONDS 0.1
-#define PATIENCE_SECONDS 60.0
 
 static sf_status check_never_committed(struct sf_volume *volume)
 {
@@ -51,49 +49,12 @@ static void charge(struct sf_checkpointer *self, double blocked_seconds, double 
 
 static struct sf_round round_for(enum sf_reason reason, int64_t step)
 {
-    return (struct sf_round){reason == SF_FOR_SAVE ? SF_CALL_SAVE : SF_CALL_STEP, step};
+    return (struct sf_round){reason == SF_FOR_STEP ? SF_CALL_STEP : SF_CALL_SAVE, step};
 }
 
 static struct sf_round round_of(const struct sf_decision *decision)
 {
     return round_for(decision->asked, decision->step);
-}
-
-/* A network file system may take a moment to show another machine's file. */
-static sf_status find_attempt(struct sf_checkpointer *self, struct sf_id id)
-{
-    struct sf_volume *volume = self->volume;
-    double deadline =
-        sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->writer.joint.timeout_seconds / 2);
-    for (;; sf_sleep(LOOK_SECONDS)) {
-        sf_status status = sf_volume_look_for(volume, sf_name_of(SF_KIND_ATTEMPT, id).text);
-        if (status != SF_NOT_FOUND)
-            return status;
-        if (sf_now_seconds() > deadline)
-            return sf_fail(
-                SF_INVALID,
-                "%s does not show what rank 0 wrote. Give all ranks one shared location, "
-                "or pass distributed=False for a run of each rank's own",
-                volume->location);
-    }
-}
-
-static sf_status begin_attempt(struct sf_checkpointer *self)
-{
-    struct sf_attempt *attempt = &self->writer.attempt;
-    struct sf_round round = round_of(&self->decision);
-    bool leader = attempt->rank == 0;
-    SF_TRY(
-        sf_ranks_vote(&self->ranks, round, leader ? sf_attempt_begin(attempt, round.step) : SF_OK));
-    uint64_t facts[SF_ROUND_VALUES] = {leader ? attempt->last.attempt : 0,
-                                       leader ? attempt->last.nonce : 0, leader ? attempt->run : 0};
-    SF_TRY(sf_ranks_max(&self->ranks, round, facts));
-    attempt->last = (struct sf_id){.attempt = (uint32_t)facts[0], .nonce = (uint32_t)facts[1]};
-    attempt->run = facts[2];
-    SF_TRY(sf_ranks_vote(&self->ranks, round, leader ? SF_OK : find_attempt(self, attempt->last)));
-    self->id = attempt->last;
-    self->id.sequence = 1;
-    return SF_OK;
 }
 
 static void show_progress(struct sf_seat *seat, int64_t step)
@@ -122,33 +83,28 @@ static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
     return status;
 }
 
-static bool may_skip(const struct sf_checkpointer *self)
-{
-    const struct sf_decision *decision = &self->decision;
-    return !decision->durable ||
-           (decision->reason == SF_FOR_STEP && self->schedule.every == SF_AUTO &&
-            !sf_schedule_keeps(&self->schedule, decision->step));
-}
-
-/* Other ranks and the supervisor must know the attempt, so it cannot be left to the writer. */
-static sf_status begin_if_first(struct sf_checkpointer *self)
+static sf_status begin_if_first(struct sf_checkpointer *self, int timeout_ms)
 {
     struct sf_decision *decision = &self->decision;
     struct sf_seat *seat = self->keeper.seat;
-    if (self->id.attempt > 0 || !(seat || sf_ranks_are_several(&self->ranks)))
+    if (self->id.attempt > 0 || !(decision->may_begin || sf_decision_takes(decision)))
         return SF_OK;
     double since = sf_now_seconds();
-    sf_status status = begin_attempt(self);
-    if (status == SF_UNREACHABLE && may_skip(self) &&
+    sf_status status;
+    if (seat)
+        seat->waiting++;
+    do
+        status = sf_begin(self, round_of(decision));
+    while (status == SF_PENDING && timeout_ms == SF_FOREVER);
+    if (seat)
+        seat->waiting--;
+    /* Neither the wait nor the first writes say anything of what a step costs. */
+    self->held_seconds += sf_now_seconds() - since;
+    if (status == SF_UNREACHABLE && sf_decision_may_skip(self) &&
         sf_writer_do_without(&self->writer, decision->step, decision->durable, since)) {
-        decision->durable = decision->in_memory = false;
+        decision->durable = decision->in_memory = decision->may_begin = false;
         self->mood_is_stale = sf_ranks_are_several(&self->ranks);
         return SF_OK;
-    }
-    if (seat && status == SF_OK) {
-        seat->attempt = self->id.attempt;
-        if (self->start == SF_START_FRESH)
-            seat->fresh_attempt = self->id.attempt;
     }
     if (seat)
         seat->superseded |= status == SF_SUPERSEDED;
@@ -188,8 +144,8 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
     if (status == SF_PENDING || status == SF_SUPERSEDED ||
         (status != SF_OK && !sf_ranks_are_several(&self->ranks)))
         return status;
-    if (status == SF_OK && sf_decision_takes(decision))
-        SF_TRY(begin_if_first(self));
+    if (status == SF_OK)
+        SF_TRY(begin_if_first(self, timeout_ms));
     *due = self->due = sf_decision_takes(decision) && (status == SF_OK || self->id.attempt > 0);
     self->due_at = sf_now_seconds();
     if (!self->due)
@@ -200,6 +156,11 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
 bool sf_due_is_durable(const sf_checkpointer *self)
 {
     return self->due && self->decision.durable;
+}
+
+bool sf_due_is_rollback(const sf_checkpointer *self)
+{
+    return self->due && self->decision.rolls_back;
 }
 
 static sf_status check_due(const struct sf_checkpointer *self)
@@ -269,7 +230,7 @@ static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state 
     order->durable = decision->durable;
     order->reason = decision->cause;
     order->may_retake = decision->reason == SF_FOR_STEP;
-    order->may_skip = may_skip(self);
+    order->may_skip = sf_decision_may_skip(self);
     SF_TRY(plan_order(self, state, &order->plan));
     SF_TRY(sf_check_tag(tag));
     SF_TRY(sf_copy_text(tag, &order->tag));
@@ -283,8 +244,8 @@ static sf_status choose_what_to_write(struct sf_checkpointer *self, struct sf_or
     struct sf_plan *plan = &order->plan;
     struct sf_terms terms = {.step = order->id.step,
                              .tag = sf_tag_digest(order->tag),
-                             .keep = writer->policy.keep,
-                             .keep_every = writer->policy.keep_every,
+                             .keep = writer->attempt.keep,
+                             .keep_every = writer->attempt.keep_every,
                              .most_segments = self->ranks.team.ranks <= FEW_RANKS
                                                   ? SF_MAX_INHERITED
                                                   : SEGMENTS_WITH_MANY_RANKS};
@@ -314,7 +275,7 @@ static sf_status start_order(struct sf_checkpointer *self, const struct sf_state
     sf_schedule_note(&self->schedule, self->due_at, durable);
     self->step_is_busy |= durable;
     /* Whatever led up to a save, such as an evaluation, is no part of its cost. */
-    if (self->decision.asked == SF_FOR_SAVE)
+    if (self->decision.asked != SF_FOR_STEP)
         self->step_at = 0;
     sf_lock(&self->writer.monitor);
     self->writer.stats.state_bytes = order->plan.state_bytes;
@@ -335,6 +296,7 @@ sf_status sf_take(sf_checkpointer *self, const struct sf_state *state, const cha
     SF_TRY(check_due(self));
     struct sf_decision *decision = &self->decision;
     self->due = decision->made = false;
+    self->prepared = true;
     struct sf_order *order = sf_allocate(1, sizeof *order);
     sf_status status = order ? start_order(self, state, tag, order) : sf_fail_memory();
     if (status != SF_OK) {
@@ -353,12 +315,13 @@ sf_status sf_take(sf_checkpointer *self, const struct sf_state *state, const cha
 sf_status sf_prepare(sf_checkpointer *self, const struct sf_state *state)
 {
     SF_TRY(sf_wait(self, SF_UNTIL_DURABLE, SF_FOREVER));
-    /* How much a rank stages is not known until the ranks have compared their tensors. */
-    if (sf_ranks_are_several(&self->ranks))
-        return sf_check_state(state);
+    self->prepared = true;
     struct sf_plan plan;
     sf_status status = build_plan(self, state, true, &plan);
-    if (status == SF_OK) {
+    if (status == SF_OK)
+        status = sf_check_room(self, plan.state_bytes);
+    /* How much a rank stages is not known until the ranks have compared their tensors. */
+    if (status == SF_OK && !sf_ranks_are_several(&self->ranks)) {
         sf_keeper_settle(&self->keeper, &plan, false);
         status = sf_capture_prepare(self->capture, &plan);
     }
@@ -371,8 +334,11 @@ static sf_status take_if_due(sf_checkpointer *self, int64_t step, enum sf_reason
 {
     struct sf_error earlier = {0};
     sf_error_keep(&earlier, sf_due(self, step, reason, SF_FOREVER, due));
+    bool rolls_back = sf_due_is_rollback(self);
     if (*due)
         sf_error_keep(&earlier, sf_take(self, state, tag));
+    if (rolls_back && earlier.status == SF_OK)
+        return sf_wait(self, SF_UNTIL_DURABLE, SF_FOREVER);
     return sf_error_raise(&earlier);
 }
 
@@ -382,7 +348,7 @@ sf_status sf_step(sf_checkpointer *self, int64_t step, const struct sf_state *st
     sf_status status = take_if_due(self, step, SF_FOR_STEP, state, NULL, &due);
     if (taken)
         *taken = status == SF_OK && due;
-    return status;
+    return status == SF_OK && !due && !self->prepared ? sf_prepare(self, state) : status;
 }
 
 sf_status sf_save(sf_checkpointer *self, int64_t step, const struct sf_state *state,
@@ -390,6 +356,19 @@ sf_status sf_save(sf_checkpointer *self, int64_t step, const struct sf_state *st
 {
     bool due;
     return take_if_due(self, step, SF_FOR_SAVE, state, tag, &due);
+}
+
+sf_status sf_finish(sf_checkpointer *self, const struct sf_state *state)
+{
+    struct sf_error error = {0};
+    bool due;
+    sf_error_keep(&error, sf_wait(self, SF_UNTIL_DURABLE, SF_FOREVER));
+    int64_t step = sf_unstored_step(self);
+    if (error.status == SF_OK && step >= 0)
+        sf_error_keep(&error, take_if_due(self, step, SF_FOR_END, state, NULL, &due));
+    sf_explain_end(self, NULL);
+    sf_error_keep(&error, sf_close(self));
+    return sf_error_raise(&error);
 }
 
 sf_status sf_fence(sf_checkpointer *self, const struct sf_streams *streams)
@@ -407,6 +386,8 @@ sf_status sf_fence_without_spare(sf_checkpointer *self)
 void sf_request_stop(sf_checkpointer *self, int signal_number)
 {
     self->stop_asked = signal_number > 0 ? signal_number : 0;
+    if (signal_number <= 0)
+        self->stop_signal = 0;
 }
 
 int sf_stop_signal(const sf_checkpointer *self)

@@ -49,11 +49,9 @@ static sf_status finish_capture(struct sf_order *order, struct sf_capture *captu
 static sf_status write_as_planned(struct sf_order *order, struct sf_stowage *stowage,
                                   struct sf_capture *capture, struct sf_names *restless)
 {
-    struct sf_volume *volume = stowage->volume;
     struct sf_segment *segment = NULL;
-    sf_status status =
-        volume->ops->create(volume, sf_name_format(order->plan.manifest.segments).text,
-                            sf_plan_segment_bytes(&order->plan), &segment);
+    sf_status status = sf_stowage_create(stowage, order->plan.manifest.segments,
+                                         sf_plan_segment_bytes(&order->plan), &segment);
     if (status == SF_OK && !capture)
         status = write_from_image(&order->plan, segment);
     for (struct sf_block *block; status == SF_OK && capture && (block = sf_capture_next(capture));)

@@ -2,10 +2,13 @@
 
 #include "base/log.h"
 #include "base/system.h"
+#include "store/pruning.h"
 #include "volume/audit.h"
 
 #include <inttypes.h>
 #include <string.h>
+
+#define DAY_MS 86400000
 
 sf_status sf_stowage_open(struct sf_stowage *self)
 {
@@ -25,6 +28,18 @@ void sf_stowage_close(struct sf_stowage *self)
     free(self->manifest.segments);
     free(self->manifest.chunks);
     free(self->manifest.chunk_segments);
+}
+
+sf_status sf_stowage_create(struct sf_stowage *self, const struct sf_name *name, uint64_t size,
+                            struct sf_segment **segment)
+{
+    struct sf_volume *volume = self->volume;
+    sf_status status = volume->ops->create(volume, sf_name_format(name).text, size, segment);
+    if (status != SF_NO_SPACE)
+        return status;
+    /* Another rank may have been the quicker to remove them. */
+    bool may_fit = sf_prune_for_space(self->attempt) || self->attempt->keep == SF_AUTO;
+    return may_fit ? volume->ops->create(volume, sf_name_format(name).text, size, segment) : status;
 }
 
 bool sf_plan_wants_settled_part(const struct sf_plan *plan)
@@ -81,6 +96,19 @@ static sf_status check_index(struct sf_volume *volume, const struct sf_name *nam
     return status;
 }
 
+/*
+ * Scratch file systems purge files by age, and shared data must look as new as its latest snapshot.
+ * False if the file is old and will not be renewed, as when it is another user's.
+ */
+static bool renew(struct sf_volume *volume, const struct sf_name *name)
+{
+    int64_t time_ms;
+    struct sf_name_text text = sf_name_format(name);
+    return sf_volume_stamp(volume, text.text, true, &time_ms) == SF_OK ||
+           sf_volume_stamp(volume, text.text, false, &time_ms) != SF_OK ||
+           time_ms > sf_wall_time_ms() - DAY_MS;
+}
+
 /* A mirror may have lost a copy of it since it was written. */
 static sf_status check_segment(struct sf_volume *volume, const struct sf_ancestor *ancestor,
                                size_t number, bool read_back)
@@ -100,7 +128,8 @@ static sf_status check_commit(struct sf_volume *volume, const struct sf_ancestor
 static sf_status prove_segment(const struct sf_stowage *self, const struct sf_ancestor *ancestor,
                                size_t number, uint64_t *shared)
 {
-    if (sf_is_mostly_dead(*shared, ancestor->segment_bytes[number])) {
+    if (sf_is_mostly_dead(*shared, ancestor->segment_bytes[number]) ||
+        !renew(self->volume, &ancestor->segments[number])) {
         *shared = 0;
         return SF_OK;
     }
@@ -140,8 +169,10 @@ static sf_status check_ancestor(const struct sf_stowage *self, enum sf_age age,
     const struct sf_ancestor *ancestor = &self->heritage->ancestors[age];
     SF_TRY(check_commit(self->volume, ancestor));
     for (size_t i = 0; i < ancestor->segment_count; i++)
-        if (shared[i] > 0)
+        if (shared[i] > 0) {
             SF_TRY(check_segment(self->volume, ancestor, i, false));
+            renew(self->volume, &ancestor->segments[i]);
+        }
     return SF_OK;
 }
 

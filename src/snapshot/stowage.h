@@ -7,6 +7,7 @@
 #define SF_SNAPSHOT_STOWAGE_H
 
 #include "snapshot/heritage.h"
+#include "store/attempt.h"
 
 /* A part's number in its name is one more, since 0 is for a segment that follows the plan. */
 enum sf_part_kind { SF_PART_CHANGING, SF_PART_SETTLED, SF_PARTS };
@@ -15,6 +16,7 @@ struct sf_stowage {
     struct sf_plan *plan;
     const struct sf_heritage *heritage;
     const struct sf_claim *claim;
+    struct sf_attempt *attempt;
     struct sf_volume *volume;
 
     /* Its segments and chunks are its own, and the rest is the plan's. */
@@ -33,9 +35,14 @@ static inline struct sf_name sf_stowage_part_name(const struct sf_stowage *stowa
     return name;
 }
 
-/* Needs the first four set, and the plan's segments named. Close it after a failure too. */
+/* The caller sets the fields up to `volume` and names the plan's segments first. Close it after a
+ * failure too. */
 sf_status sf_stowage_open(struct sf_stowage *stowage);
 void sf_stowage_close(struct sf_stowage *stowage);
+
+/* Creates a data segment. If there is no space, older snapshots give way, and it tries again. */
+sf_status sf_stowage_create(struct sf_stowage *stowage, const struct sf_name *name, uint64_t size,
+                            struct sf_segment **segment);
 
 /*
  * For a plan that has staged all, once it is sifted: looks at the older segments, or reads them

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "snapshot/storing.h"
+#include "store/pruning.h"
 
 #include <inttypes.h>
 
@@ -11,8 +12,10 @@
 static sf_status start_snapshot(struct sf_writer *writer, struct sf_order *order)
 {
     sf_joint_pay(&writer->joint);
-    return order->id.attempt > 0 ? sf_attempt_start(&writer->attempt, order->id)
-                                 : sf_attempt_next(&writer->attempt, order->id.step, &order->id);
+    SF_TRY(sf_attempt_start(&writer->attempt, order->id));
+    if (writer->attempt.rank == 0)
+        sf_prune_to_fit(&writer->attempt);
+    return SF_OK;
 }
 
 static sf_status write_data(struct sf_writer *writer, struct sf_order *order,
@@ -64,6 +67,7 @@ static sf_status store(struct sf_writer *writer, struct sf_order *order, struct 
     struct sf_stowage stowage = {.plan = &order->plan,
                                  .heritage = &writer->heritage,
                                  .claim = &order->claim,
+                                 .attempt = &writer->attempt,
                                  .volume = writer->attempt.catalog.volume};
     struct sf_heritage next = {0};
     *receipt = (struct sf_receipt){0};
@@ -106,8 +110,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
     struct sf_error cause = {0};
     sf_error_keep(&cause, status);
     /* What stays on a server that is away goes before the next snapshot. */
-    if (id.attempt > 0 && status != SF_UNREACHABLE &&
-        sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED) {
+    if (status != SF_UNREACHABLE && sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED) {
         cause.status = SF_OK;
         sf_error_keep(&cause, status = SF_SUPERSEDED);
     }
@@ -119,17 +122,34 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
         sf_error_append(". Step %" PRId64 " is intact", intact);
     if (status == SF_NO_SPACE)
         sf_error_append(". Free some space");
-    if (status == SF_NO_SPACE && writer->policy.keep > 1)
-        sf_error_append(" or lower keep=%" PRIu64, writer->policy.keep);
+    if (status == SF_NO_SPACE && writer->attempt.keep == SF_AUTO)
+        sf_error_append(" or pass keep=1");
+    else if (status == SF_NO_SPACE && writer->attempt.keep > 1)
+        sf_error_append(" or lower keep=%" PRIu64, writer->attempt.keep);
     /* The caller made no mistake, whatever a system call said. */
     return status == SF_INVALID ? SF_IO : status;
+}
+
+/* Any rank may be the one that removes them, so several cannot go by whether they did. */
+static bool older_ones_give_way(struct sf_writer *writer)
+{
+    bool removed = sf_prune_for_space(&writer->attempt);
+    return writer->joint.ranks > 1 ? writer->attempt.keep == SF_AUTO : removed;
 }
 
 /* Warns if so. */
 static bool may_drop(struct sf_writer *writer, const struct sf_order *order, sf_status status)
 {
+    writer->retaken_for_space =
+        status == SF_NO_SPACE && older_ones_give_way(writer) && !writer->retaken_for_space;
     if (!order->may_retake)
         return false;
+    if (writer->retaken_for_space) {
+        sf_warn("dropped the snapshot of step %" PRId64 " for %s: %s. Older snapshots have made "
+                "way, and it is retaken at the next step",
+                order->id.step, writer->attempt.catalog.volume->location, sf_error_message());
+        return true;
+    }
     if (status == SF_TORN)
         sf_order_warn_torn(order);
     if (status == SF_MISMATCH)
@@ -170,6 +190,7 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
     writer->stats.failed += status != SF_OK;
     if (committed) {
         writer->outage.since = 0;
+        writer->retaken_for_space = false;
         if (!*receipt.text)
             writer->durable = order->id;
         writer->committed = order->id;
@@ -242,10 +263,8 @@ static void *run(void *context)
             continue;
         }
         sf_unlock(&writer->monitor);
-        if (carry_out(writer, order) && writer->attempt.rank == 0 &&
-            sf_attempt_prune(&writer->attempt, &writer->policy) != SF_OK)
-            sf_warn("old snapshots stay in %s for now: %s",
-                    writer->attempt.catalog.volume->location, sf_error_message());
+        if (carry_out(writer, order) && writer->attempt.rank == 0)
+            sf_prune_after_commit(&writer->attempt);
         sf_order_retire(order);
         sf_lock(&writer->monitor);
         writer->pruning = false;

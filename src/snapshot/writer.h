@@ -13,7 +13,6 @@ struct sf_writer {
     struct sf_capture *capture;
     struct sf_keeper *keeper;
     struct sf_joint joint;
-    struct sf_policy policy;
     char *meta;
 
     /* The thread's; the caller may use these while it is idle, and `restless` while no capture is.
@@ -23,6 +22,7 @@ struct sf_writer {
     struct sf_outage outage;
     struct sf_heritage heritage;
     struct sf_compression compression;
+    bool retaken_for_space; /* the latest snapshot was, so the next may not be */
 
     pthread_t thread;
     struct sf_monitor monitor;

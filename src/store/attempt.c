@@ -20,6 +20,7 @@ sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit
         return sf_fail_memory();
     origin->gap_count = commit->gap_count;
     origin->id = commit->id;
+    origin->began_ms = commit->began_ms;
     origin->resumed = true;
     return SF_OK;
 }
@@ -29,6 +30,7 @@ sf_status sf_attempt_look(struct sf_attempt *attempt)
     SF_TRY(sf_catalog_refresh(&attempt->catalog));
     attempt->watchful = true;
     attempt->seen = attempt->catalog.highest_attempt;
+    attempt->newest_seen = sf_catalog_last(&attempt->catalog);
     return SF_OK;
 }
 
@@ -168,6 +170,8 @@ sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step)
     if (attempt->follow_newest && newest)
         SF_TRY(follow(attempt, newest, step));
     SF_TRY(update_gaps(&attempt->origin, catalog, id.attempt));
+    if (attempt->origin.began_ms == 0)
+        attempt->origin.began_ms = sf_wall_time_ms();
 
     SF_TRY(clear_leftovers(catalog, id.attempt));
     attempt->last = id;
@@ -213,22 +217,22 @@ sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id)
     return SF_OK;
 }
 
-sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id)
+/* A purge by age that took the marker would let the loss of the rest pass for a new run. */
+static void renew_marker(const struct sf_catalog *catalog)
 {
-    if (attempt->last.attempt == 0)
-        SF_TRY(sf_attempt_begin(attempt, step));
-    struct sf_id next = attempt->last;
-    next.sequence++;
-    next.step = step;
-    SF_TRY(sf_attempt_start(attempt, next));
-    *id = next;
-    return SF_OK;
+    int64_t time_ms;
+    for (size_t i = 0; i < catalog->entry_count; i++)
+        if (catalog->entries[i].name.kind == SF_KIND_COMMITTED)
+            (void)sf_volume_stamp(catalog->volume, sf_name_format(&catalog->entries[i].name).text,
+                                  true, &time_ms);
 }
 
 sf_status sf_mark_committed(struct sf_catalog *catalog, uint32_t attempt)
 {
-    if (catalog->marked_committed)
+    if (catalog->marked_committed) {
+        renew_marker(catalog);
         return SF_OK;
+    }
     struct sf_name_text name = sf_name_of(SF_KIND_COMMITTED, (struct sf_id){.attempt = attempt});
     sf_status status = sf_record_write(catalog->volume, name.text, NULL, 0);
     catalog->marked_committed = status == SF_OK || status == SF_EXISTS;
@@ -241,6 +245,10 @@ void sf_attempt_describe(const struct sf_attempt *attempt, struct sf_commit *com
     *origin = sf_name_of(SF_KIND_COMMIT, attempt->origin.id);
     commit->run = attempt->run;
     commit->time_ms = sf_wall_time_ms();
+    commit->began_ms = attempt->origin.began_ms;
+    commit->has_policy = true;
+    commit->keep = attempt->keep;
+    commit->keep_every = attempt->keep_every;
     commit->resumed_from = attempt->origin.resumed ? origin->text : NULL;
     commit->gaps = attempt->origin.gaps;
     commit->gap_count = attempt->origin.gap_count;
@@ -324,6 +332,7 @@ sf_status sf_attempt_seal(struct sf_attempt *attempt, const struct sf_commit *co
     attempt->in_doubt = check_bases(attempt, commit) != SF_OK;
     if (attempt->in_doubt)
         return SF_LOST;
+    attempt->confirmed = commit->id;
     if (sf_mark_committed(&attempt->catalog, commit->id.attempt) != SF_OK)
         sf_warn("step %" PRId64 " of %s is durable, but %s", commit->id.step, volume->location,
                 sf_error_message());
@@ -362,23 +371,6 @@ sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id)
         sf_warn("what was written of step %" PRId64 " stays in %s for now: %s", id.step,
                 volume->location, sf_error_message());
     return sf_error_raise(&superseded);
-}
-
-sf_status sf_attempt_prune(struct sf_attempt *attempt, const struct sf_policy *policy)
-{
-    struct sf_catalog *catalog = &attempt->catalog;
-    SF_TRY(sf_catalog_load_all(catalog));
-    for (size_t i = 0; i < catalog->snapshot_count; i++)
-        if (!catalog->snapshots[i].commit && catalog->snapshots[i].status == SF_DAMAGED)
-            sf_warn_once("older data in %s is not being removed, because %s. Run `stillframe "
-                         "prune --damaged`",
-                         catalog->volume->location, catalog->snapshots[i].problem);
-    struct sf_removals removals;
-    sf_status status = sf_retention_plan(catalog, policy, &removals);
-    if (status == SF_OK)
-        status = sf_retention_apply(catalog, &removals);
-    free(removals.entries);
-    return status;
 }
 
 void sf_attempt_free(struct sf_attempt *attempt)

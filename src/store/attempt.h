@@ -10,6 +10,7 @@
 struct sf_origin {
     bool resumed;
     struct sf_id id;
+    int64_t began_ms;
     struct sf_gap *gaps;
     size_t gap_count;
 };
@@ -21,15 +22,18 @@ sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit
 struct sf_attempt {
     struct sf_catalog catalog;
     struct sf_origin origin;
-    bool follow_newest; /* take the origin from the store: the newest step that is no later */
-    struct sf_id last;  /* attempt 0 until the first write */
+    bool follow_newest;     /* take the origin from the store: the newest step that is no later */
+    struct sf_id last;      /* attempt 0 until the first write */
+    struct sf_id confirmed; /* its latest commit that is sure not to be taken back */
     uint64_t run;
     /* If `watchful`, an attempt past `seen` means that this job slept while its successor began. */
     bool watchful;
     uint32_t seen;
-    uint32_t rank;   /* only rank 0 begins an attempt, commits and removes */
-    bool unfinished; /* the last snapshot was not committed, and may have left files */
-    bool in_doubt;   /* its commit stands, but a prune may have been about to take its older data */
+    struct sf_id newest_seen;
+    uint64_t keep, keep_every; /* as in a policy */
+    uint32_t rank;             /* only rank 0 begins an attempt, commits and removes */
+    bool unfinished;           /* the last snapshot was not committed, and may have left files */
+    bool in_doubt; /* its commit stands, but a prune may have been about to take its older data */
 };
 
 /* Notes which attempts there are now, as the job reads its run or starts over. */
@@ -40,9 +44,6 @@ sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step);
 
 /* Makes way for a snapshot that the caller has named, within the attempt. */
 sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id);
-
-/* Names the next snapshot and starts it, beginning the attempt if need be. */
-sf_status sf_attempt_next(struct sf_attempt *attempt, int64_t step, struct sf_id *id);
 
 /* SF_SUPERSEDED if a later attempt has begun. On rank 0 it lists the store again. */
 sf_status sf_attempt_check_standing(struct sf_attempt *attempt);
@@ -72,10 +73,7 @@ sf_status sf_attempt_commit(struct sf_attempt *attempt, const struct sf_manifest
 /* After a failure: removes what exists of the snapshot. Returns SF_SUPERSEDED if that is why. */
 sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id);
 
-/* Only straight after a commit that succeeded. */
-sf_status sf_attempt_prune(struct sf_attempt *attempt, const struct sf_policy *policy);
-
-/* Records that the run has had a snapshot, unless the catalog shows that it is recorded. */
+/* Records that the run has had a snapshot, or renews the time of that record. */
 sf_status sf_mark_committed(struct sf_catalog *catalog, uint32_t attempt);
 
 void sf_attempt_free(struct sf_attempt *attempt);

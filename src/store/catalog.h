@@ -61,6 +61,13 @@ sf_status sf_catalog_newest(const struct sf_catalog *catalog, const struct sf_co
 sf_status sf_catalog_newest_healthy(const struct sf_catalog *catalog,
                                     const struct sf_commit **commit);
 
+/* The newest commit's, whether it is readable or not; of attempt 0 if there is none. */
+static inline struct sf_id sf_catalog_last(const struct sf_catalog *catalog)
+{
+    return catalog->snapshot_count > 0 ? catalog->snapshots[catalog->snapshot_count - 1].id
+                                       : (struct sf_id){0};
+}
+
 static inline bool sf_catalog_ever_committed(const struct sf_catalog *catalog)
 {
     return catalog->snapshot_count > 0 || catalog->marked_committed;

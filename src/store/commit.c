@@ -1,5 +1,6 @@
 #include "store/commit.h"
 
+#include "base/util.h"
 #include "volume/record.h"
 
 #include <inttypes.h>
@@ -97,6 +98,17 @@ static json_t *text_to_json(const char *text)
     return json ? json : json_string("a tensor holds non-finite values");
 }
 
+static json_t *policy_to_json(const struct sf_commit *commit)
+{
+    if (!commit->has_policy)
+        return json_null();
+    return json_pack("{so sI}", "keep",
+                     commit->keep == SF_AUTO
+                         ? json_string("auto")
+                         : json_integer((json_int_t)sf_min(commit->keep, INT64_MAX)),
+                     "keep_every", (json_int_t)sf_min(commit->keep_every, INT64_MAX));
+}
+
 static json_t *to_json(const struct sf_commit *commit)
 {
     json_t *gaps = json_array();
@@ -119,10 +131,12 @@ static json_t *to_json(const struct sf_commit *commit)
         segments = append(segments, json_string(sf_name_format(&commit->segments[i]).text));
 
     /* clang-format off */
-    return json_pack("{ss so sI sI sI sI ss* ss? ss? so* so so so so so}",
+    return json_pack("{ss so sI sI so sI sI sI ss* ss? ss? so* so so so so so}",
                      "name", sf_name_of(SF_KIND_COMMIT, commit->id).text,
                      "run", json_sprintf("%016" PRIx64, commit->run),
                      "time_ms", (json_int_t)commit->time_ms,
+                     "began_ms", (json_int_t)commit->began_ms,
+                     "retention", policy_to_json(commit),
                      "tensors", (json_int_t)commit->tensor_count,
                      "bytes", (json_int_t)commit->bytes,
                      "stored_bytes", (json_int_t)commit->stored_bytes,
@@ -223,6 +237,20 @@ static bool copy_note(const json_t *value, char **note)
            (*note = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY)) != NULL;
 }
 
+/* One that is absent, or makes no sense, is unknown. */
+static void policy_from_json(json_t *json, struct sf_commit *commit)
+{
+    json_t *keep;
+    json_int_t keep_every;
+    commit->has_policy =
+        json_unpack(json, "{so sI}", "keep", &keep, "keep_every", &keep_every) == 0 &&
+        (keep_every | json_integer_value(keep)) >= 0;
+    if (!commit->has_policy)
+        return;
+    commit->keep = json_is_string(keep) ? SF_AUTO : (uint64_t)json_integer_value(keep);
+    commit->keep_every = (uint64_t)keep_every;
+}
+
 static sf_status from_json(json_t *json, const char *name, struct sf_commit *commit)
 {
     const char *stored_name, *run;
@@ -244,6 +272,8 @@ static sf_status from_json(json_t *json, const char *name, struct sf_commit *com
 
     commit->run = from_hex(run);
     commit->time_ms = time_ms;
+    commit->began_ms = json_integer_value(json_object_get(json, "began_ms"));
+    policy_from_json(json_object_get(json, "retention"), commit);
     commit->tensor_count = (uint64_t)tensors;
     commit->bytes = (uint64_t)bytes;
     commit->stored_bytes = (uint64_t)stored_bytes;

@@ -31,6 +31,9 @@ struct sf_commit {
     struct sf_id id;
     uint64_t run; /* the same in all of a location's commits */
     int64_t time_ms;
+    int64_t began_ms; /* when the first job of its history did */
+    bool has_policy;  /* the retention of the job that took it is known */
+    uint64_t keep, keep_every;
     uint64_t tensor_count, bytes, stored_bytes;
     uint64_t bytes_by_cause[SF_CAUSES];
     char *reason;                            /* that it was taken for, or NULL */

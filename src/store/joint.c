@@ -173,6 +173,8 @@ static sf_status await_verdict(struct sf_joint *joint, struct sf_id id)
         sf_status status = sf_receipt_read(joint->attempt->catalog.volume, id, 0, &verdict);
         if (status == SF_OK)
             joint->stored_bytes = verdict.stored_bytes;
+        if (status == SF_OK && verdict.status == SF_OK)
+            joint->attempt->confirmed = id;
         if (status != SF_NOT_FOUND)
             return status == SF_OK ? raise_receipt(&verdict) : status;
         double waited = sf_now_seconds() - since;

@@ -31,6 +31,10 @@ struct sf_name_text sf_name_format(const struct sf_name *name)
     case SF_KIND_ATTEMPT:
         snprintf(out.text, sizeof out.text, "attempt-%" PRIu32, id->attempt);
         break;
+    case SF_KIND_HOLDER:
+        snprintf(out.text, sizeof out.text, "holder-%" PRIu32 "-%08" PRIx32 "-%016" PRIx64,
+                 id->attempt, id->nonce, (uint64_t)id->step);
+        break;
     case SF_KIND_COMMITTED:
         snprintf(out.text, sizeof out.text, "committed-%" PRIu32, id->attempt);
         break;
@@ -75,6 +79,11 @@ bool sf_name_parse(const char *text, struct sf_name *name)
         name->id.nonce = (uint32_t)next_number(&at, 16);
         name->rank = (uint32_t)next_number(&at, 10);
         name->part = (uint32_t)next_number(&at, 10);
+    } else if (text[0] == 'h') {
+        name->kind = SF_KIND_HOLDER;
+        name->id.attempt = (uint32_t)next_number(&at, 10);
+        name->id.nonce = (uint32_t)next_number(&at, 16);
+        name->id.step = (int64_t)(next_number(&at, 16) & INT64_MAX);
     } else {
         name->kind = text[0] == 'a' ? SF_KIND_ATTEMPT : SF_KIND_COMMITTED;
         name->id.attempt = (uint32_t)next_number(&at, 10);

@@ -6,6 +6,7 @@
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.commit
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.receipt
  *   attempt-ATTEMPT      empty: a job took this number
+ *   holder-ATTEMPT-NONCE-MACHINE   empty: that attempt's job has not closed
  *   committed-ATTEMPT    empty: the run has had a snapshot, so having none is damage
  */
 #ifndef SF_STORE_NAME_H
@@ -25,6 +26,7 @@ enum sf_kind {
     SF_KIND_DATA,
     SF_KIND_RECEIPT,
     SF_KIND_ATTEMPT,
+    SF_KIND_HOLDER, /* its id has the machine in place of a step */
     SF_KIND_COMMITTED
 };
 

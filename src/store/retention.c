@@ -10,45 +10,6 @@ struct needs {
     struct sf_id unknown_up_to;
 };
 
-struct walk {
-    const struct sf_catalog *catalog;
-    const struct sf_policy *policy;
-    const struct sf_commit *newest;
-    uint64_t steps_kept;
-    int64_t last_step;
-    bool healthy_kept;
-};
-
-/* Called from newest to oldest. */
-static bool stays(struct walk *walk, const struct sf_listed *listed)
-{
-    const struct sf_policy *policy = walk->policy;
-    if (listed->status == SF_DAMAGED && policy->remove_damaged)
-        return false;
-    if (!listed->commit || sf_id_order(listed->id, walk->newest->id) > 0)
-        return true;
-    bool tagged = sf_catalog_holds_tag(walk->catalog, listed);
-    if (sf_commit_abandons(walk->newest, listed->id))
-        return tagged || !policy->remove_abandoned;
-    if (policy->keep == 0)
-        return true;
-
-    bool newest_healthy =
-        listed->status == SF_OK && !listed->commit->diverged && !walk->healthy_kept;
-    walk->healthy_kept |= newest_healthy;
-
-    /* A step saved twice counts once, and a damaged snapshot does not count. */
-    if (listed->id.step == walk->last_step)
-        return tagged || newest_healthy;
-    bool recent = walk->steps_kept < policy->keep;
-    if (listed->status == SF_OK) {
-        walk->last_step = listed->id.step;
-        walk->steps_kept++;
-    }
-    return tagged || recent || newest_healthy ||
-           (policy->keep_every > 0 && (uint64_t)listed->id.step % policy->keep_every == 0);
-}
-
 static sf_status need(struct needs *needs, struct sf_name name)
 {
     SF_TRY(sf_grow(&needs->names, needs->count, &needs->capacity, sizeof name));
@@ -77,16 +38,17 @@ static bool is_needed(const struct sf_entry *entry, const struct needs *needs)
             sf_id_order(name->id, needs->unknown_up_to) <= 0);
 }
 
+/* `latest` is where the store's history stands: whatever comes after it may be under way. */
 static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *entry,
-                       const struct needs *needs, struct sf_id newest)
+                       const struct needs *needs, struct sf_id latest)
 {
     const struct sf_name *name = &entry->name;
-    if (name->kind == SF_KIND_ATTEMPT || name->kind == SF_KIND_COMMITTED)
-        return name->id.attempt < newest.attempt &&
-               (name->kind == SF_KIND_ATTEMPT || !entry->sealed);
+    if (name->kind >= SF_KIND_ATTEMPT)
+        return name->id.attempt < latest.attempt &&
+               (name->kind != SF_KIND_COMMITTED || !entry->sealed);
     /* The other ranks may have yet to read the newest verdict. */
     if (name->kind == SF_KIND_RECEIPT)
-        return sf_id_order(name->id, newest) < (name->rank > 0);
+        return sf_id_order(name->id, latest) < (name->rank > 0);
     if (is_needed(entry, needs))
         return false;
     /* Anything later with no commit may belong to a save in progress. */
@@ -94,21 +56,29 @@ static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *
     bool committed = sf_catalog_has(catalog, &commit, true);
     if (entry->sealed && name->kind == SF_KIND_MANIFEST && committed)
         return !sf_find(&commit, needs->names, needs->count, sizeof commit, sf_name_order);
-    return committed || sf_id_order(name->id, newest) < 0;
+    return committed || sf_id_order(name->id, latest) < 0;
 }
 
-static sf_status plan(struct walk *walk, struct needs *needs, struct sf_removals *removals)
+static sf_status plan(const struct sf_catalog *catalog, const struct sf_policy *policy, bool *stays,
+                      struct needs *needs, struct sf_removals *removals)
 {
-    const struct sf_catalog *catalog = walk->catalog;
+    const struct sf_commit *newest;
+    SF_TRY(sf_policy_choose(catalog, policy, stays, &newest));
+    /* With no snapshot intact, any file may be what saves the run. */
+    if (!newest && sf_catalog_ever_committed(catalog))
+        return SF_OK;
+    struct sf_id latest = {.attempt = policy->ended_before};
+    if (newest && sf_id_order(newest->id, latest) > 0)
+        latest = newest->id;
     for (size_t i = catalog->snapshot_count; i-- > 0;)
-        if (stays(walk, &catalog->snapshots[i]))
+        if (stays[i])
             SF_TRY(need_snapshot(needs, &catalog->snapshots[i]));
     sf_sort(needs->names, needs->count, sizeof *needs->names, sf_name_order);
 
     for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_COMMITTED; kind++) {
         for (size_t i = 0; i < catalog->entry_count; i++) {
             const struct sf_entry *entry = &catalog->entries[i];
-            if (entry->name.kind != kind || !is_garbage(catalog, entry, needs, walk->newest->id))
+            if (entry->name.kind != kind || !is_garbage(catalog, entry, needs, latest))
                 continue;
             SF_TRY(
                 sf_grow(&removals->entries, removals->count, &removals->capacity, sizeof *entry));
@@ -135,14 +105,10 @@ sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_po
     *removals = (struct sf_removals){0};
     if (policy->remove_all)
         return plan_all(catalog, removals);
-    struct walk walk = {.catalog = catalog, .policy = policy, .last_step = -1};
-    for (size_t i = catalog->snapshot_count; i-- > 0 && !walk.newest;)
-        if (catalog->snapshots[i].status == SF_OK)
-            walk.newest = catalog->snapshots[i].commit;
-    if (!walk.newest)
-        return SF_OK;
     struct needs needs = {0};
-    sf_status status = plan(&walk, &needs, removals);
+    bool *stays = sf_allocate(catalog->snapshot_count, sizeof *stays);
+    sf_status status = stays ? plan(catalog, policy, stays, &needs, removals) : sf_fail_memory();
+    free(stays);
     free(needs.names);
     return status;
 }

@@ -1,15 +1,9 @@
-/* Deciding what a run no longer needs, and removing it in an order that is safe to interrupt. */
+/* Finding the files that a run no longer needs, and removing them in an order that is safe to
+ * interrupt. */
 #ifndef SF_STORE_RETENTION_H
 #define SF_STORE_RETENTION_H
 
-#include "store/catalog.h"
-
-struct sf_policy {
-    uint64_t keep;       /* 0 for all */
-    uint64_t keep_every; /* 0 for none */
-    bool remove_abandoned, remove_damaged;
-    bool remove_all; /* whatever the rest says */
-};
+#include "store/policy.h"
 
 /* Entries of the catalog: commits, then manifests, then data, then markers. */
 struct sf_removals {

@@ -145,7 +145,8 @@ static bool take(struct sf_board *board, size_t number, const struct sf_seat *wa
     }
     if (how != OWN) {
         seat->rank = wanted->rank;
-        seat->attempt = seat->fresh_attempt = 0;
+        seat->attempt = seat->claimed = seat->fresh_attempt = 0;
+        seat->started_at = sf_now_seconds();
         seat->taken_at_start = board->header->starts;
         memcpy(seat->location, wanted->location, sizeof seat->location);
         memcpy(seat->directory, wanted->directory, sizeof seat->directory);
@@ -154,14 +155,32 @@ static bool take(struct sf_board *board, size_t number, const struct sf_seat *wa
     return true;
 }
 
+static sf_status name_run(struct sf_seat *seat, const char *location)
+{
+    if (snprintf(seat->location, sizeof seat->location, "%s", location) >= PATH_MAX)
+        return sf_fail(SF_INVALID, "the location is over %d bytes long. Shorten it", PATH_MAX);
+    if (*location != '/' && !getcwd(seat->directory, sizeof seat->directory))
+        return sf_fail_errno(errno, "cannot find the working directory");
+    return SF_OK;
+}
+
+void sf_board_note_claim(const char *location, uint32_t attempt)
+{
+    struct sf_board board;
+    struct sf_seat wanted = {.used = true};
+    if (name_run(&wanted, location) != SF_OK || sf_board_open(&board) != SF_OK || !board.header)
+        return;
+    for (size_t i = 0; i < SF_SEATS; i++)
+        if (sf_seats_share_run(&board.header->seats[i], &wanted))
+            board.header->seats[i].claimed = attempt;
+    sf_board_close(&board);
+}
+
 sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *number,
                        bool *restarted)
 {
     struct sf_seat wanted = {.used = true, .rank = rank};
-    if (snprintf(wanted.location, sizeof wanted.location, "%s", location) >= PATH_MAX)
-        return sf_fail(SF_INVALID, "the location is over %d bytes long. Shorten it", PATH_MAX);
-    if (*location != '/' && !getcwd(wanted.directory, sizeof wanted.directory))
-        return sf_fail_errno(errno, "cannot find the working directory");
+    SF_TRY(name_run(&wanted, location));
     for (size_t i = 0; i < (size_t)PREFERENCES * SF_SEATS; i++) {
         *number = i % SF_SEATS;
         if (!take(board, *number, &wanted, (enum preference)(i / SF_SEATS)))

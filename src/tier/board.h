@@ -36,8 +36,10 @@ struct sf_seat {
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
     uint32_t attempt;        /* the latest that this seat's jobs took */
+    uint32_t claimed;        /* the same, or one that they were about to take */
     uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
     uint64_t taken_at_start; /* the header's `starts` when a job last took it */
+    double started_at;       /* when they last started from the store, or from nothing */
     uint64_t slot_bytes;     /* 0 while its room is empty */
     uint64_t room_bytes;     /* about how much memory that holds */
     char location[PATH_MAX], directory[PATH_MAX];
@@ -78,6 +80,10 @@ sf_status sf_board_open(struct sf_board *board);
  */
 sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *seat,
                        bool *restarted);
+
+/* For a single save, which takes no seat: tells the seats of its run that the attempt is the job's.
+ */
+void sf_board_note_claim(const char *location, uint32_t attempt);
 
 /* Frees the rooms that the job has moved on from: its closed runs', and this run's former ranks'.
  */

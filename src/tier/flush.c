@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "store/joint.h"
+#include "store/pruning.h"
 #include "store/verify.h"
 #include "tier/usable.h"
 #include "volume/mirror/mirror.h"
@@ -127,6 +128,17 @@ static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
     return sf_joint_commit(&joint, *commit_of(&self->usable[leader], id), &receipt);
 }
 
+/* An image's commit has the job's retention, which holds for the flush as for the job. */
+static sf_status make_room(struct flush *self, const struct sf_commit *image)
+{
+    self->attempt.confirmed = sf_catalog_last(&self->attempt.catalog);
+    self->attempt.keep = image->keep;
+    self->attempt.keep_every = image->keep_every;
+    SF_TRY(sf_origin_set(&self->attempt.origin, image));
+    sf_prune_to_fit(&self->attempt);
+    return sf_catalog_refresh(&self->attempt.catalog);
+}
+
 static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
 {
     struct sf_id candidates[CANDIDATES];
@@ -139,20 +151,24 @@ static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
     SF_TRY(sf_attempt_check_standing(&self->attempt));
     if (image_of(self, candidates[0])->ranks == self->seat_count)
         count = 1;
+    size_t leader = 0;
+    while (leader < self->seat_count && self->ranks[leader] != 0)
+        leader++;
+    flushed->whole = leader < self->seat_count;
+    if (flushed->whole)
+        SF_TRY(make_room(self, commit_of(&self->usable[leader], candidates[0])));
     for (size_t i = 0; i < count; i++)
         for (size_t seat = 0; seat < self->seat_count; seat++)
             SF_TRY(write_part(&self->attempt.catalog, &self->usable[seat], candidates[i],
                               self->ranks[seat]));
 
-    size_t leader = 0;
-    while (leader < self->seat_count && self->ranks[leader] != 0)
-        leader++;
-    flushed->whole = leader < self->seat_count;
     sf_status status = flushed->whole ? SF_RANKS : SF_OK;
     for (size_t i = 0; status == SF_RANKS && i < count; i++) {
         flushed->step = candidates[i].step;
         status = commit(self, leader, candidates[i]);
     }
+    if (flushed->whole && status == SF_OK)
+        sf_prune_after_commit(&self->attempt);
     return status;
 }
 
@@ -202,6 +218,7 @@ void sf_board_flush(struct sf_board *board, enum sf_flush which, double timeout_
         for (size_t seat = 0; seat < self.seat_count; seat++)
             sf_catalog_close(&self.usable[seat]);
         sf_catalog_close(&self.attempt.catalog);
+        sf_attempt_free(&self.attempt);
     }
     /* The job is started again from here. */
     if (here >= 0 && fchdir(here) != 0)

@@ -171,6 +171,18 @@ static inline bool sf_volume_reaches(struct sf_volume *volume, struct sf_region 
     return volume->ops->reaches && volume->ops->reaches(volume, region);
 }
 
+static inline uint64_t sf_volume_room_bytes(struct sf_volume *volume)
+{
+    return volume->ops->room_bytes ? volume->ops->room_bytes(volume) : UINT64_MAX;
+}
+
+static inline sf_status sf_volume_stamp(struct sf_volume *volume, const char *name, bool renew,
+                                        int64_t *time_ms)
+{
+    return volume->ops->stamp ? volume->ops->stamp(volume, name, renew, time_ms)
+                              : sf_fail(SF_UNSUPPORTED, "it keeps no times");
+}
+
 /* SF_OK if it is there and sealed, and SF_NOT_FOUND if not. */
 sf_status sf_volume_look_for(struct sf_volume *volume, const char *name);
 

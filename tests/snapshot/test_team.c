@@ -121,6 +121,7 @@ static void *run_rank(void *context)
     struct sf_team team = {rank->number, job.ranks, job.node_ranks, rank, start_max, finish_max};
     struct sf_options options = SF_OPTIONS_DEFAULT;
     options.team = &team;
+    options.keep = 3;
     options.every = job.frozen ? 1 : 3;
     options.compress = (job.seed + rank->number) % 3 == 0 ? SF_COMPRESS_ON : SF_COMPRESS_OFF;
     options.spare_bytes = job.seed % 2 ? 0 : SF_AUTO;
@@ -198,6 +199,7 @@ TEST(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_ba
         uint64_t bytes = 0;
         OK(sf_list(location, note_bytes, &bytes));
         assert_int_equal(bytes, bytes_without_repeats());
+        assert_non_null(strstr(sf_next_warning(), "after step 6, up to step 7, is not stored"));
         assert_int_equal(take_warnings(""), 0);
     }
 }

@@ -1,5 +1,6 @@
 #include "store/attempt.h"
 #include "store/choice.h"
+#include "store/pruning.h"
 #include "support/fixture.h"
 
 #include <unistd.h>
@@ -18,6 +19,16 @@ static void save_and_close(sf_checkpointer *checkpointer, int64_t first, int64_t
     for (int64_t step = first; step <= last; step++)
         OK(save_step(checkpointer, &model, step, NULL));
     OK(sf_close(checkpointer));
+}
+
+static void start_snapshot(struct sf_attempt *attempt, int64_t step, struct sf_id *id)
+{
+    if (attempt->last.attempt == 0)
+        OK(sf_attempt_begin(attempt, step));
+    *id = attempt->last;
+    id->sequence++;
+    id->step = step;
+    OK(sf_attempt_start(attempt, *id));
 }
 
 TEST(keep_counts_steps_across_restarts_and_leaves_no_litter)
@@ -85,6 +96,7 @@ TEST(a_superseded_job_stops_and_harms_nothing)
     OK(save_step(old, &model, 1, NULL));
     sf_checkpointer *successor = resume(2, -1);
     OK(save_step(old, &model, 2, NULL));
+    lose_presence(old);
     OK(save_step(successor, &model, 3, NULL));
     for (int64_t step = 8; step <= 9; step++)
         FAILS(save_step(old, &model, step, NULL), SF_SUPERSEDED, "another job has taken over");
@@ -102,9 +114,10 @@ TEST(a_segment_lives_while_any_commit_points_into_it)
     OK(sf_choice_open(&older, location, NULL));
     struct sf_attempt attempt = {.catalog.volume = older.catalog.volume, .follow_newest = true};
     struct sf_commit commit = {0};
-    OK(sf_attempt_next(&attempt, 1, &commit.id));
+    start_snapshot(&attempt, 1, &commit.id);
     OK(sf_attempt_commit(&attempt, &older.part.manifest, commit, &(struct sf_receipt){0}));
-    OK(sf_attempt_prune(&attempt, &(struct sf_policy){.keep = 1}));
+    attempt.keep = 1;
+    sf_prune_after_commit(&attempt);
     sf_attempt_free(&attempt);
     sf_choice_close(&older);
     REQUIRE(count_files(".commit") == 1 && restored_step(&model) == 1);
@@ -185,7 +198,7 @@ TEST(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported)
     struct sf_attempt attempt = {0};
     struct sf_commit commit = {0};
     OK(sf_volume_open(location, SF_VOLUME_CREATE, &attempt.catalog.volume));
-    OK(sf_attempt_next(&attempt, 1, &commit.id));
+    start_snapshot(&attempt, 1, &commit.id);
     struct sf_manifest manifest = {.values = "",
                                    .segments =
                                        &(struct sf_name){.kind = SF_KIND_DATA, .id = commit.id},
@@ -193,7 +206,7 @@ TEST(a_snapshot_whose_data_is_gone_before_its_commit_is_not_reported)
     FAILS(sf_attempt_commit(&attempt, &manifest, commit, &(struct sf_receipt){0}), SF_LOST,
           "gone already");
     assert_int_equal(count_files(".commit"), 0);
-    OK(sf_attempt_next(&attempt, 2, &commit.id));
+    start_snapshot(&attempt, 2, &commit.id);
     assert_int_equal(count_files(".manifest"), 0);
     sf_volume_close(attempt.catalog.volume);
     sf_attempt_free(&attempt);
@@ -217,7 +230,7 @@ TEST(a_commit_whose_base_goes_just_then_is_neither_reported_nor_removed)
     struct sf_attempt attempt = {0};
     struct sf_commit commit = {0};
     OK(sf_catalog_open(&attempt.catalog, location, SF_VOLUME_EXISTING));
-    OK(sf_attempt_next(&attempt, 2, &commit.id));
+    start_snapshot(&attempt, 2, &commit.id);
     struct sf_volume *volume = attempt.catalog.volume;
     struct sf_volume_ops ops = *(real_ops = volume->ops);
     ops.seal = seal_and_prune;

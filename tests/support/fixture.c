@@ -1,5 +1,6 @@
 #include "support/fixture.h"
 
+#include "snapshot/checkpointer.h"
 #include "support/faults.h"
 
 #include <dirent.h>
@@ -149,6 +150,11 @@ sf_status save_step(sf_checkpointer *checkpointer, struct model *model, int64_t 
     model_set(model, step);
     SF_TRY(sf_save(checkpointer, step, &model->state, tag));
     return sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER);
+}
+
+void lose_presence(sf_checkpointer *checkpointer)
+{
+    REQUIRE(dup2(STDERR_FILENO, checkpointer->lease.presence.fd) >= 0);
 }
 
 int64_t restored_step(struct model *model)

@@ -72,6 +72,9 @@ sf_checkpointer *open_run(uint64_t keep, enum sf_start start);
 sf_status save_step(sf_checkpointer *checkpointer, struct model *model, int64_t step,
                     const char *tag);
 
+/* Has a job look dead to a newcomer on this machine, as if it had been killed. It can go on. */
+void lose_presence(sf_checkpointer *checkpointer);
+
 /* Restores in a new checkpointer, requires the right bytes, and returns the step. */
 int64_t restored_step(struct model *model);
 

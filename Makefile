@@ -13,7 +13,8 @@ TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
 NATIVE_FILES := libstillframe.so libstillframe-rdma.so stillframe
-QUICK_TESTS := checkpointer command compression divergence flags golden habits incremental restore tree values
+QUICK_TESTS := checkpointer command compression divergence ending flags golden habits restore retention tree \
+               two_jobs typed_options values
 CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
 # How far the static analyzer follows each function's paths: clang's shallow budget, or its deep one.
 TIDY_NODES := $(if $(STILLFRAME_TEST_LONG),225000,75000)

@@ -91,7 +91,6 @@ def main() -> None:
             ckpt.step(step)
             if step % 15 == 0:
                 print(f"step {step}: loss {loss:.4f}", flush=True)
-        ckpt.save(args.steps)
     print(f"weights and optimizer: {trainer.digest()}")
 
 

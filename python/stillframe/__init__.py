@@ -1,5 +1,6 @@
 """Checkpoints that do not stop training."""
 
+from . import _workers
 from ._checkpointer import Checkpointer
 from ._errors import (
     DamagedError,
@@ -34,3 +35,5 @@ __all__ = [
     "save",
     "snapshots",
 ]
+
+_workers.shield()

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from decimal import Decimal
 from typing import Any
 
 from . import _native
@@ -20,6 +21,13 @@ Location = Path | Sequence[Path]
 _MIRROR = b"mirror:"
 _MAX_NUMBER = 2**63 - 1
 _MAX_META_DEPTH = 100
+_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "off", "0", "none", ""), False
+)
+# "1.000" is a thousand to many.
+_NUMBER = re.compile(
+    r"(?![1-9][0-9]{0,2}\.[0-9]{3}$)\+?[0-9][0-9_]{0,30}(\.[0-9]*)?(e\+?[0-9]{1,2})?"
+)
 
 
 def location(given: Location) -> bytes:
@@ -61,9 +69,35 @@ def canonical(path: bytes) -> bytes:
     return os.path.realpath(path) if _native.lib.sf_path_answers(path) else os.path.abspath(path)
 
 
+def _word(given: Any) -> str | None:
+    """Text as it comes from a command line, a variable or a configuration file."""
+    return given.strip().lower() if isinstance(given, str) else None
+
+
+def _is_none(given: Any) -> bool:
+    return given is None or _word(given) in ("none", "null")
+
+
+def flag(name: str, given: Any, otherwise: str = "") -> bool:
+    word = _word(given)
+    if word in _FLAGS:
+        return _FLAGS[word]
+    if word is None and given in (None, False, True):
+        return bool(given)
+    raise UsageError(f"{name} is {given!r}. Give True or False{otherwise}")
+
+
+def _as_number(given: Any) -> Any:
+    """An int for 1e3, 600.0 and "600". Anything that is not a whole number stays as it is."""
+    word = _word(given)
+    exact = Decimal(word) if word and _NUMBER.fullmatch(word) else given
+    is_whole = isinstance(exact, (float, Decimal)) and math.isfinite(exact) and exact == int(exact)
+    return int(exact) if is_whole else given
+
+
 def whole_number(name: str, given: Any, least: int, otherwise: str = "") -> int:
     try:
-        number = least - 1 if isinstance(given, bool) else operator.index(given)
+        number = least - 1 if isinstance(given, bool) else operator.index(_as_number(given))
     except TypeError:
         number = least - 1
     if not least <= number <= _MAX_NUMBER:
@@ -72,7 +106,13 @@ def whole_number(name: str, given: Any, least: int, otherwise: str = "") -> int:
 
 
 def optional_number(name: str, given: Any, least: int, default: int) -> int:
-    return default if given is None else whole_number(name, given, least, ", or None")
+    return default if _is_none(given) else whole_number(name, given, least, ", or None")
+
+
+def keep(given: Any) -> int:
+    if _word(given) == "auto":
+        return _native.AUTO
+    return 0 if _is_none(given) else whole_number("keep", given, 1, ', "auto", or None for all')
 
 
 def _typed(text: str) -> bytes:
@@ -84,10 +124,8 @@ def size(name: str, given: Any, least: int, default: int) -> int:
     number = ctypes.c_uint64()
     if isinstance(given, str) and _native.lib.sf_parse_bytes(_typed(given), number):
         given = number.value
-    elif isinstance(given, float) and given.is_integer():
-        given = int(given)
     otherwise = ', a size such as "2GB", or None'
-    return default if given is None else whole_number(name, given, least, otherwise)
+    return default if _is_none(given) else whole_number(name, given, least, otherwise)
 
 
 def _seconds(given: Any) -> float | None:
@@ -99,7 +137,8 @@ def _seconds(given: Any) -> float | None:
 
 
 def whole_seconds(name: str, given: Any, least: int) -> int:
-    seconds = _seconds(given)
+    is_fraction = isinstance(given, float) and 0 < given < math.inf
+    seconds = given if is_fraction else _seconds(given)
     rounded = given if seconds is None else math.ceil(seconds)
     return whole_number(name, rounded, least, ', or a time such as "10m"')
 
@@ -109,30 +148,25 @@ def every(given: Any) -> tuple[int, float]:
     seconds = _seconds(given)
     if seconds and seconds > 0:
         return _native.AUTO, seconds
-    if isinstance(given, str) and given.strip().lower() == "auto":
+    if _word(given) == "auto":
         return _native.AUTO, 0
-    steps = (
-        int(given) if isinstance(given, str) and re.fullmatch(" *[0-9]{1,18} *", given) else given
-    )
-    return whole_number("every", steps, 1, ', a time such as "10m", or "auto"'), 0
+    return whole_number("every", given, 1, ', a time such as "10m" or "00:10:00", or "auto"'), 0
 
 
 def overhead(given: Any) -> float:
-    if given is None:
+    if _is_none(given):
         return 0
-    percent = re.fullmatch(r" *([0-9]*\.?[0-9]+) *% *", given) if isinstance(given, str) else None
-    share = float(percent[1]) / 100 if percent else given
+    typed = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e-[0-9]{1,2})?) *(%?)", _word(given) or "")
+    share = float(typed[1]) / (100 if typed[2] else 1) if typed else given
     if not isinstance(share, float) or not 0 < share < 1:
         raise UsageError(f'overhead is {given!r}. Give a share below 1, such as 0.01 or "1%"')
     return share
 
 
 def compress(given: Any) -> int:
-    if isinstance(given, str) and given.strip().lower() == "auto":
+    if _word(given) == "auto":
         return _native.COMPRESS_AUTO
-    if isinstance(given, str) or given not in (None, False, True):
-        raise UsageError(f'compress is {given!r}. Give True, False or "auto"')
-    return _native.COMPRESS_ON if given else _native.COMPRESS_OFF
+    return _native.COMPRESS_ON if flag("compress", given, ', or "auto"') else _native.COMPRESS_OFF
 
 
 def tag(given: Any) -> bytes | None:

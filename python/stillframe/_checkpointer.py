@@ -1,4 +1,5 @@
 import ctypes
+import signal
 import sys
 import threading
 import time
@@ -11,9 +12,11 @@ from typing import Any, Literal
 from . import _arguments, _errands, _frameworks, _lifetime, _native, _preemption, _random, _suggest
 from ._capture import Capture, check_state, collector_paused, encode_extra
 from ._encode import Encoder
-from ._errors import EmptyError, Error, UsageError, note, warn
+from ._errors import EmptyError, Error, UsageError, announce, note, warn
 from ._handle import Handle
+from ._last_step import LastStep
 from ._native import check, lib
+from ._pace import Pace
 from ._pending import Pending
 from ._ranks import Ranks
 from ._reader import Reader, Reading
@@ -21,6 +24,16 @@ from ._restore import Restore
 
 # A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
 _QUICK_SECONDS = 0.1
+
+
+def _failures() -> tuple[BaseException | None, BaseException | None]:
+    return sys.exc_info()[1], getattr(sys, "last_value", None)
+
+
+def _is_orderly(ending: BaseException) -> bool:
+    return isinstance(ending, (GeneratorExit, StopIteration)) or (
+        isinstance(ending, SystemExit) and not ending.code
+    )
 
 
 class Checkpointer:
@@ -32,6 +45,10 @@ class Checkpointer:
 
     __module__ = "stillframe"
 
+    # A framework's adapter that knows its last step saves that itself.
+    _stores_last_step = True
+    _starts_from = "step 0, with the state as the script built it"
+
     @_suggest.keywords
     def __init__(
         self,
@@ -39,7 +56,7 @@ class Checkpointer:
         state: Mapping[str, Any],
         *,
         every: int | str | timedelta = "auto",
-        keep: int | None = 3,
+        keep: int | Literal["auto"] | None = "auto",
         keep_every: int | None = None,
         copies: int = 1,
         compress: bool | Literal["auto"] = False,
@@ -57,7 +74,9 @@ class Checkpointer:
     ) -> None:
         path = _arguments.location(location)
         every_steps, every_seconds = _arguments.every(every)
-        number = _arguments.optional_number
+        check_finite = _arguments.flag("check_finite", check_finite)
+        distributed = _arguments.flag("distributed", distributed)
+        self._preemption = _arguments.flag("preemption", preemption)
         options = _native.Options(
             size=ctypes.sizeof(_native.Options),
             every=every_steps,
@@ -65,12 +84,12 @@ class Checkpointer:
             overhead=_arguments.overhead(overhead),
             daily_bytes=_arguments.size("daily_bytes", daily_bytes, 1, 0),
             compress=_arguments.compress(compress),
-            keep=number("keep", keep, 1, 0),
-            keep_every=number("keep_every", keep_every, 1, 0),
+            keep=_arguments.keep(keep),
+            keep_every=_arguments.optional_number("keep_every", keep_every, 1, 0),
             staging_bytes=_arguments.size("staging_bytes", staging_bytes, 1, _native.AUTO),
             spare_bytes=_arguments.size("spare_bytes", spare_bytes, 0, _native.AUTO),
             meta=_arguments.meta(meta),
-            start=_native.START_FRESH if fresh else _native.START_RESUME,
+            start=_native.START_FRESH if _arguments.flag("fresh", fresh) else _native.START_RESUME,
             outage_seconds=_arguments.whole_seconds("outage_seconds", outage_seconds, 0),
             copies=_arguments.whole_number("copies", copies, 1),
             timeout_seconds=_arguments.whole_seconds("timeout_seconds", timeout_seconds, 1),
@@ -81,10 +100,14 @@ class Checkpointer:
         self.resumed = False
         self.extra: Any = {}
         self._state = state
-        self._preemption = preemption
+        self._pace = Pace()
+        self._said_start = False
+        self._random_state: Any = None  # to store in place of the present one
+        self._earlier_failures = _failures()
         self._prepared = False
         self._partly_restored = False
-        self._has_begun = False  # until a first snapshot, sf_due() may have to ask the store
+        self._has_begun = False  # until it has taken the run, sf_due() asks the store
+        self._first_step = 0
         self._copied_step, self._copies_quickly = 0, False
         self._given_up = False  # Ctrl-C said not to wait for the latest snapshot
         self._capture = Capture()
@@ -104,23 +127,26 @@ class Checkpointer:
         except BaseException:
             self._ranks.leave()
             raise
-        _lifetime.remember(self._location, self._close)
-        if preemption:
-            _preemption.expect(self._handle.request_stop)
+        self._last_step = LastStep(self._ranks.are_several)
+        _lifetime.remember(self._location, self._close_for_program)
 
     def __enter__(self) -> "Checkpointer":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object = None, *details: object
+    ) -> None:
         if not kind:
-            self.close()
+            self._close()
+            _preemption.end_if_asked()
             return
+        _preemption.withdraw_interrupt()
         if self._ranks.are_several and issubclass(kind, Exception):
             # A dead rank's part never comes, so the launcher's signal must end the wait.
             _preemption.forget(self._handle.request_stop)
             if _preemption.is_asked() and not self._handle.settle(_native.UNTIL_DURABLE):
                 _preemption.die()
-        self._close(interrupted=issubclass(kind, KeyboardInterrupt))
+        self._close(failure=error if isinstance(error, BaseException) else kind())
 
     @_suggest.keywords
     def restore(
@@ -135,6 +161,7 @@ class Checkpointer:
         def plan(reading: Reading) -> Restore:
             planned = self._plan(reading, skipped)
             self._partly_restored = True
+            self._last_step.forget()
             return planned
 
         with self._turn():
@@ -146,9 +173,8 @@ class Checkpointer:
                 )
             except EmptyError as empty:
                 check(lib.sf_resume(self._handle.get(), None))
-                note(
-                    f"starting {_native.text(self._location)} from step 0{_suggest.hint_in(empty)}"
-                )
+                self._last_step.forget()
+                self._say_start(_suggest.hint_in(empty))
                 return 0
             with closing(reader), collector_paused():
                 restore = reader.read_newest_intact(plan, self._ranks.own, self._ranks.count)
@@ -161,27 +187,30 @@ class Checkpointer:
                 if self._capture.excuses_any and reader.info.status == b"ok":
                     self._capture.excuse_non_finite(self._state)
             self.resumed, self._partly_restored = True, False
+            self._first_step = restore.step
             self.extra = {} if restore.extra is None else restore.extra
             source = " from memory" if self.stats()["resumed_from_memory"] else ""
-            note(f"resumed step {restore.step} of {reader.location}{source}")
+            self._say(f"resumed step {restore.step} of {reader.location}{source}")
             return restore.step
 
     @_suggest.keywords
     def step(self, n: int, extra: Any = None) -> bool:
         """Counts `n` finished optimizer steps, and snapshots if the schedule says so."""
         n = _arguments.whole_number("the step", n, 0)
-        with self._turn():
+        with self._pace, self._turn():
             if self._preemption:
-                _preemption.watch(self._handle.request_stop)
+                _preemption.watch(self._handle.request_stop, self._pace)
             taken = self._snapshot(n, _native.FOR_STEP, extra, None)
             if not taken and not self._prepared:
                 self._prepared = True
                 encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
                 state = self._describe(encoder)
                 check(lib.sf_prepare(self._handle.get(), state))
+            if self._stores_last_step and n != self._last_step.step:
+                self._last_step.note(n, self._state, self.extra, _random.state())
+            self._earlier_failures = _failures()
             if number := lib.sf_stop_signal(self._handle.get()):
-                self.wait()
-                _preemption.note_saved(self._handle.request_stop, number)
+                self._stop(n, number)
             return taken
 
     @_suggest.keywords
@@ -215,34 +244,93 @@ class Checkpointer:
         return self._handle.stats()
 
     def close(self) -> None:
-        """Waits until everything is durable, and raises if it is not."""
-        self._close()
+        """Stores the last step, waits until everything is durable, and raises if it is not."""
+        self._close(failure=self._new_failure())
         _preemption.end_if_asked()
+
+    def _stop(self, n: int, number: int) -> None:
+        try:
+            self.wait()
+        except KeyboardInterrupt:
+            self._given_up = True
+            raise
+        if number == signal.SIGINT and self._ranks.own == 0:
+            warn(f"step {n} of {_native.text(self._location)} is saved, after Ctrl-C")
+        _preemption.note_saved(self._handle.request_stop, number)
+
+    def _say(self, message: str) -> None:
+        self._said_start = True
+        (announce if self._ranks.own == 0 else note)(message)
+
+    def _say_start(self, hint: str = "") -> None:
+        """So that a mistyped location shows."""
+        location = _native.text(self._location)
+        self._say(f"starting a new run in {location}, from {self._starts_from}{hint}")
 
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
         return Restore(reading, dict(self._state), skipped)
 
     # ---- Closing ----
 
-    def _close(self, at_exit: bool = False, *, interrupted: bool = False) -> None:
+    def _new_failure(self) -> BaseException | None:
+        """An exception since the last step, which is being handled or has ended the script."""
+        pairs = zip(_failures(), self._earlier_failures, strict=True)
+        return next((now for now, earlier in pairs if now and now is not earlier), None)
+
+    def _close_for_program(self, at_exit: bool) -> None:
+        self._close(at_exit=at_exit, failure=self._new_failure())
+
+    def _close(self, *, at_exit: bool = False, failure: BaseException | None = None) -> None:
         if not self._handle.is_open:
             return
-        interrupted |= at_exit and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        interrupted = isinstance(failure, KeyboardInterrupt)
         with self._turn_lock:
             if not self._handle.is_open:
                 return
+            is_clean = not failure or _is_orderly(failure)
+            if not is_clean:
+                self._handle.explain_end(f"the job ended with {type(failure).__name__}")
             try:
                 if (interrupted or at_exit) and self._leaves_behind(interrupted):
                     return
-                if self._handle.is_open:
+                with self._pace:
                     self.wait()
-            except Error:
+                    if is_clean and self._store_last_step():
+                        self.wait()
+            except Exception:
                 self._release()
                 raise
             except KeyboardInterrupt:
                 self._given_up = True
                 raise
             self._release()
+
+    def _store_last_step(self) -> bool:
+        """Returns whether it took a snapshot."""
+        last, n = self._last_step, lib.sf_unstored_step(self._handle.get())
+        if n < 0 or not self._stores_last_step:
+            return False
+        if n != last.step:
+            self._handle.explain_end("the call for that step failed")
+            return False
+        moved = last.what_has_moved(self._state, self.extra)
+        if not self._ranks.end_together(None if moved else n):
+            if moved:
+                cause = f"{moved} has changed since that step(). Call save() before the change"
+                self._handle.explain_end(cause)
+            elif self._ranks.own == 0:
+                self._handle.explain_end(
+                    "another rank is not ending at that step, or cannot store it. Call save() on "
+                    "all ranks"
+                )
+            return False
+        live = self._state, self.extra
+        with self._turn(), last.as_it_was(*live) as noted:
+            (self._state, self.extra), self._random_state = noted, last.random
+            try:
+                return self._snapshot(n, _native.FOR_END, None, None)
+            finally:
+                (self._state, self.extra), self._random_state = live, None
 
     def _leaves_behind(self, interrupted: bool) -> bool:
         """After Ctrl-C the snapshot under way may finish, unless another ends that wait."""
@@ -270,7 +358,8 @@ class Checkpointer:
         try:
             self._handle.close(patient=patient)
         finally:
-            self._capture, self._state = Capture(), {}
+            self._capture, self._state, self._last_step = Capture(), {}, LastStep(False)
+            self._earlier_failures = None, None
             _preemption.forget(self._handle.request_stop)
             self._ranks.leave()
 
@@ -298,15 +387,23 @@ class Checkpointer:
             raise error
         if self._handle.pending and (error or lib.sf_due_is_durable(self._handle.get())):
             self._handle.pending._conclude(error)
+        if not error:
+            _lifetime.note_writing(self._location)
+        if not error and not self._said_start:
+            self._say_start()
+        self._has_begun |= not error and n > self._first_step
+        rolls_back = lib.sf_due_is_rollback(self._handle.get())
         if due:
             self._take(n, reason, tag)
         if error:
             raise error
+        if rolls_back:
+            self.wait()
         return due.value
 
     def _describe(self, encoder: Encoder) -> _native.State:
-        state, random = dict(self._state), _random.state() | self._ranks.random_state()
-        return self._capture.describe(encoder, state, random, encode_extra(self.extra))
+        random = (self._random_state or _random.state()) | self._ranks.random_state()
+        return self._capture.describe(encoder, dict(self._state), random, encode_extra(self.extra))
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:
@@ -349,7 +446,6 @@ class Checkpointer:
             self._has_optimizer = bool(encoder.optimizers)
             del encoder, in_place
         self._prepared, self._taken, self._taken_step = True, self._taken + 1, n
-        _lifetime.note_writing(self._location)
         if durable:
             self._handle.note_durable_snapshot(n)
 

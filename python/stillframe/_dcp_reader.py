@@ -24,7 +24,7 @@ from torch.futures import Future
 from . import _arguments, _dcp_tree, _native, _reader, _torch
 from ._dcp_writer import check_checkpoint_id, done, newest_before
 from ._decode import Composite, Stored
-from ._errors import DamagedError, Error, MismatchError, NotFoundError, warn
+from ._errors import DamagedError, Error, MismatchError, NotFoundError, announce, warn
 from ._matching import describe
 
 
@@ -85,6 +85,8 @@ class Reader(StorageReader):
         except NotFoundError:
             if self._named or self.step is not None:
                 raise
+            if _rank() == 0:
+                announce(f"{_native.text(self._location)} has no snapshot to load")
 
     def _choose(self, step: int | None) -> None:
         while True:

@@ -59,6 +59,10 @@ class _Run(Checkpointer):
         reading.state = reading.random = reading.extra = None
         return Restore(reading, {}, skipped)
 
+    def _say(self, message: str) -> None:
+        """It loads nothing. The Reader says where a job starts."""
+        self._said_start = True
+
     def serves(self, step: int, options: dict[str, Any]) -> bool:
         return self._handle.is_open and step >= self._taken_step and self._facts == _facts(options)
 
@@ -213,7 +217,8 @@ class Writer(StorageWriter, AsyncStager):
                 "a stillframe Writer saves on the thread that made it, and is its own stager. "
                 "Leave async_stager out"
             )
-        ranks = _ranks() if self._options.get("distributed", True) else 1
+        joins = _arguments.flag("distributed", self._options.get("distributed", True))
+        ranks = _ranks() if joins else 1
         if self._collectives and count not in (None, ranks):
             raise UsageError(
                 f"DCP is saving on {count} of the job's {_ranks()} ranks, and this Writer on "

@@ -1,4 +1,5 @@
 import logging
+import sys
 
 _log = logging.getLogger("stillframe")
 
@@ -13,6 +14,15 @@ def warn(message: str) -> None:
 
 def note(message: str) -> None:
     _log.info("stillframe: %s", message)
+
+
+def announce(message: str) -> None:
+    """A note that shows unless the program has said how much of this log it wants."""
+    silenced = _log.level or _log.disabled or _log.manager.disable >= logging.INFO
+    if silenced or _log.isEnabledFor(logging.INFO):
+        note(message)
+    elif sys.stderr:
+        print(f"stillframe: {message}", file=sys.stderr, flush=True)
 
 
 class Error(Exception):
@@ -46,7 +56,7 @@ class MismatchError(Error):
 
 
 class SupersededError(Error):
-    """A later job has taken over the run."""
+    """Another job has the run: it is still running there, or has taken it over."""
 
     __module__ = "stillframe"
 

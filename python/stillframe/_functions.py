@@ -24,15 +24,19 @@ _STAGING_BYTES = 128 * 2**20
 def save(
     obj: Any,
     location: _arguments.Location,
-    step: int = 0,
+    step: int | None = None,
     *,
     tag: str | None = None,
     copies: int = 1,
     compress: bool = False,
 ) -> None:
-    """Adds `obj` to the run at `location`, and returns once it is durable. It prunes nothing."""
+    """Adds `obj` to the run at `location`, and returns once it is durable. It prunes nothing.
+
+    With no `step` it is step 0, and a run that has come further is refused.
+    """
     path = _arguments.location(location)
-    step = _arguments.whole_number("the step", step, 0)
+    start = _native.START_EXTEND if step is None else _native.START_APPEND
+    step = _arguments.optional_number("the step", step, 0, 0)
     encoded_tag = _arguments.tag(tag)
     run = _arguments.canonical(path)
     if _lifetime.is_being_written(run):
@@ -44,7 +48,7 @@ def save(
         size=ctypes.sizeof(_native.Options),
         every=1,
         staging_bytes=_STAGING_BYTES,
-        start=_native.START_APPEND,
+        start=start,
         timeout_seconds=1,
         copies=_arguments.whole_number("copies", copies, 1),
         compress=_arguments.compress(compress),
@@ -55,12 +59,23 @@ def save(
         interrupted = False
         try:
             _errands.run(run, partial(lib.sf_open, path, options, handle))
-            _errands.take(run, handle, partial(lib.sf_save, handle, step, state, encoded_tag))
+            _take_run(run, handle, step)
+            _errands.take(run, handle, partial(lib.sf_take, handle, state, encoded_tag))
         except KeyboardInterrupt:
             interrupted = True
             raise
         finally:
             _errands.close(run, partial(lib.sf_close, handle), patient=not interrupted)
+
+
+def _take_run(run: bytes, handle: ctypes.c_void_p, step: int) -> None:
+    """In slices, so that Ctrl-C leaves nothing waiting for another job's lease."""
+    ask = partial(
+        lib.sf_due, handle, step, _native.FOR_SAVE, _native.WAIT_SLICE_MS, ctypes.c_bool()
+    )
+    while (outcome := _errands.Errand(run, ask).outcome())[0] == _native.PENDING:
+        pass
+    _native.check(*outcome)
 
 
 def _pick(saved: Any, keys: list[str], reading: Reading, above: str = "") -> dict[Any, Any]:

@@ -31,6 +31,7 @@ class Handle:
         except BaseException:
             self._free(self._pointer, patient=True)
             raise
+        self.explain_end(None)
         self._lookout = Lookout(_native.text(location), self._count_failures)
 
     @property
@@ -81,6 +82,11 @@ class Handle:
             if self._pointer:
                 lib.sf_request_stop(self._pointer, number)
 
+    def explain_end(self, cause: str | None) -> None:
+        """Why any steps after the latest snapshot are not stored; None to say nothing of them."""
+        self._end_cause = None if cause is None else cause.encode(errors="replace")
+        lib.sf_explain_end(self.get(), self._end_cause)
+
     def stats(self) -> dict[str, Any]:
         with self._lock:
             if self.is_open:
@@ -103,7 +109,11 @@ class Handle:
 
     def _free(self, pointer: Any, *, patient: bool) -> None:
         patient &= not _errands.is_busy(self._location)
-        _errands.close(self._location, partial(lib.sf_close, pointer), patient=patient)
+        _errands.close(self._location, partial(self._close, pointer), patient=patient)
+
+    def _close(self, pointer: Any) -> int:
+        """A method, so that the cause lives for as long as the library may read it."""
+        return int(lib.sf_close(pointer))
 
     def _count_failures(self) -> int | None:
         if not self._lock.acquire(blocking=False):

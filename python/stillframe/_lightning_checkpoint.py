@@ -20,6 +20,8 @@ _IDLE_HOOKS = ("Callback.on_save_checkpoint", "CheckpointHooks.on_save_checkpoin
 
 
 class LightningCheckpointer(Checkpointer):
+    _stores_last_step = False
+
     def __init__(self, location: _arguments.Location, trainer: Any, **options: Any) -> None:
         module = trainer.lightning_module
         options.setdefault("meta", dict(module.hparams) or None)

@@ -26,9 +26,9 @@ from . import _errors
 OK, INVALID, IO, PENDING, CANCELLED = 0, 1, 7, 14, 19
 HOST = -1
 AUTO = 2**64 - 1
-START_RESUME, START_FRESH, START_APPEND = range(3)
+START_RESUME, START_FRESH, START_APPEND, START_EXTEND = range(4)
 UNTIL_DURABLE, UNTIL_PRUNED = range(2)
-FOR_STEP, FOR_SAVE = range(2)
+FOR_STEP, FOR_SAVE, FOR_END = range(3)
 COMPRESS_OFF, COMPRESS_ON, COMPRESS_AUTO = range(3)
 
 # Waits are cut this short so that Ctrl-C gets through.
@@ -198,11 +198,13 @@ for _name, _result, *_arguments in (
     ("sf_open", c_int, c_char_p, POINTER(Options), POINTER(c_void_p)),
     ("sf_due", c_int, c_void_p, c_int64, c_int, c_int, POINTER(c_bool)),
     ("sf_due_is_durable", c_bool, c_void_p),
+    ("sf_due_is_rollback", c_bool, c_void_p),
+    ("sf_unstored_step", c_int64, c_void_p),
+    ("sf_explain_end", None, c_void_p, c_char_p),
     ("sf_request_stop", None, c_void_p, c_int),
     ("sf_stop_signal", c_int, c_void_p),
     ("sf_digest_ahead", c_int, c_void_p, POINTER(Streams)),
     ("sf_take", c_int, c_void_p, POINTER(State), c_char_p),
-    ("sf_save", c_int, c_void_p, c_int64, POINTER(State), c_char_p),
     ("sf_prepare", c_int, c_void_p, POINTER(State)),
     ("sf_resume", c_int, c_void_p, c_void_p),
     ("sf_fence", c_int, c_void_p, POINTER(Streams)),

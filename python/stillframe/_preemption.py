@@ -1,23 +1,25 @@
-"""SIGTERM and SIGUSR1 ask every checkpointer that is stepping for a last snapshot."""
+"""SIGTERM, SIGUSR1 and Ctrl-C ask every checkpointer that is stepping for a last snapshot."""
 
+import _thread
 import os
 import signal
-import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from ._errors import warn
+from ._pace import Pace
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_LOOK_SECONDS = 0.05
 
+# Takes the signal, or 0 when it is withdrawn.
 Watcher = Callable[[int], None]
 
-_LOADERS = ("torch.utils.data.", "torchdata.")
-
-_expected: set[Watcher] = set()  # open, and perhaps not stepping yet
 _watchers: dict[Watcher, bool] = {}  # whether each has saved for the signal
+_paces: dict[Watcher, Pace] = {}
 _signal = 0
 _ending: BaseException | None = None  # what would have ended the process at once
 
@@ -30,9 +32,11 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         global _signal, _ending
+        if number == signal.SIGINT:
+            return self._interrupt(frame)
+        withdraw_interrupt()
         _signal = _signal or number
-        for watcher in list(_watchers):
-            watcher(number)
+        _tell_watchers(number)
         try:
             if self.previous is signal.SIG_DFL:
                 raise SystemExit(128 + number)
@@ -43,54 +47,95 @@ class _Handler:
         if not _watchers:
             end_if_asked()
 
+    def _interrupt(self, frame: FrameType | None) -> None:
+        """A handler that returns, as one that sets a flag does, is left to end the loop itself."""
+        global _signal, _ending
+        try:
+            self.previous(signal.SIGINT, frame)
+        except BaseException as ending:
+            if _signal or _no_step_is_near(time.monotonic()):
+                withdraw_interrupt()
+                raise
+            _signal, _ending = signal.SIGINT, ending
+            _tell_watchers(signal.SIGINT)
+            # A bare thread, since the code that was interrupted may hold a lock of threading's.
+            _thread.start_new_thread(_await_step, (ending, time.monotonic()))
+
+
+def _tell_watchers(number: int) -> None:
+    for watcher in list(_watchers):
+        watcher(number)
+
+
+def _no_step_is_near(pressed_at: float) -> bool:
+    """A call that began after Ctrl-C is the one that saves, and may take as long as that does."""
+    paces = list(_paces.values())
+    return all(pace.entered_at < pressed_at and pace.is_overdue() for pace in paces)
+
+
+def _await_step(ending: BaseException, pressed_at: float) -> None:
+    warn("Ctrl-C: saving at the next step. Press it again to stop at once")
+    while _ending is ending and _watchers:
+        if _no_step_is_near(pressed_at):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            return
+        time.sleep(_LOOK_SECONDS)
+
+
+def withdraw_interrupt() -> None:
+    """A program may catch KeyboardInterrupt and train on, as a notebook does."""
+    global _signal, _ending
+    if _signal == signal.SIGINT:
+        _signal, _ending = 0, None
+        _watchers.update(dict.fromkeys(_watchers, False))
+        _tell_watchers(0)
+
 
 def _may_set_handlers() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def expect(watcher: Watcher) -> None:
-    _expected.add(watcher)
-
-
-def watch(watcher: Watcher) -> None:
+def watch(watcher: Watcher, pace: Pace) -> None:
     """At each step, since the program may have set a handler of its own meanwhile."""
     if watcher not in _watchers:
-        _watchers[watcher] = False
+        _watchers[watcher], _paces[watcher] = False, pace
         if not _may_set_handlers():
             warn("step() runs outside the main thread, so SIGTERM and SIGUSR1 will save nothing")
         if _signal:
             watcher(_signal)
-    for number in SIGNALS:
+    for number in _SIGNALS:
         previous = signal.getsignal(number)
         # None is a handler that C code set, which could not be called from here.
-        wanted = not isinstance(previous, _Handler) and previous is not None
-        if wanted and _may_set_handlers():
+        may_wrap = callable(previous) if number == signal.SIGINT else previous is not None
+        if may_wrap and not isinstance(previous, _Handler) and _may_set_handlers():
             signal.signal(number, _Handler(previous))
 
 
 def forget(watcher: Watcher) -> None:
-    _expected.discard(watcher)
+    _paces.pop(watcher, None)
     if _watchers.pop(watcher, None) is not None and not _watchers and _may_set_handlers():
         _restore_handlers()
 
 
 def _restore_handlers() -> None:
-    for number in SIGNALS:
+    for number in _SIGNALS:
         if isinstance(handler := signal.getsignal(number), _Handler):
             signal.signal(number, handler.previous)
 
 
 def note_saved(watcher: Watcher, number: int) -> None:
     """Ends the process once all have saved, or if this one comes round again before the rest."""
-    global _ending
+    global _signal, _ending
     again, _watchers[watcher] = _watchers.get(watcher), True
     if again or all(_watchers.values()):
-        _ending = _ending or SystemExit(128 + number)
+        # The signal may have come to another rank alone.
+        usual = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        _signal, _ending = _signal or number, _ending or usual
         _end()
 
 
 def is_asked() -> bool:
-    return bool(_signal)
+    return _signal not in (0, signal.SIGINT)
 
 
 def die() -> None:
@@ -107,7 +152,9 @@ def end_if_asked() -> None:
 
 def _end() -> None:
     global _signal, _ending
-    ending, _signal, _ending = _ending, 0, None
+    ending = _ending
+    withdraw_interrupt()
+    _signal, _ending = 0, None
     if ending:
         raise ending
 
@@ -117,32 +164,11 @@ def status_at_exit() -> int:
     return 128 + _signal if _signal and _ending else 0
 
 
-def _forked_by_loader() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith(_LOADERS):
-        frame = frame.f_back
-    return bool(frame)
-
-
-def _heed_parent_alone(parent: int) -> None:
-    """Schedulers signal a loader's workers too, and the last step still needs their batches."""
-
-    def wait() -> None:
-        while (found := signal.sigwaitinfo(SIGNALS)).si_pid != parent:
-            pass
-        os._exit(0 if found.si_signo == signal.SIGTERM else 128 + found.si_signo)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    threading.Thread(target=wait, daemon=True).start()
-
-
 def _in_child() -> None:
     global _signal, _ending
     _signal, _ending = 0, None
-    if _expected and _forked_by_loader():
-        _heed_parent_alone(os.getppid())
-    _expected.clear()
     _watchers.clear()
+    _paces.clear()
     _restore_handlers()
 
 

@@ -56,6 +56,9 @@ class Ranks:
                 "data position, each rank loads one saved rank's, and the rest is left"
             )
 
+    def end_together(self, step: int | None) -> bool:
+        return bool(self._team.end_together(step)) if self._team else step is not None
+
     def leave(self) -> None:
         if self._team:
             self._team.close()

@@ -73,11 +73,15 @@ def _encode_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
     if encoder.rehearsal:
         warn_of_forgetful_samplers(loader, path)
         return None
+    return encoder.encode(state_of(loader), path, depth + 1)
+
+
+def state_of(loader: Any) -> dict[str, Any]:
     ours = {
         "workers": loader.num_workers,
         "generators": {name: generator.get() for name, generator in generators_of(loader).items()},
     }
-    return encoder.encode({**_position(loader), _OURS: ours}, path, depth + 1)
+    return {**_position(loader), _OURS: ours}
 
 
 def warn_of_forgetful_samplers(loader: Any, path: str) -> None:

@@ -20,6 +20,7 @@ from ._errors import RanksError
 _SLICE = timedelta(milliseconds=_native.WAIT_SLICE_MS)
 _RANKS_SHOWN = 16
 _LAST_ROUND_SECONDS = 2
+_ENDING_SECONDS = 15
 # A round may be started long before the slowest rank comes, so only waiting for one is limited.
 _GLOO_TIMEOUT = timedelta(days=7)
 
@@ -31,6 +32,15 @@ def team_of_job(timeout_seconds: int) -> "Team | None":
         and distributed.get_world_size() > 1
     )
     return Team(timeout_seconds) if several else None
+
+
+def collectives_so_far() -> Any:
+    """Differs once this process has started another. Where that is unknown, it always does."""
+    try:
+        groups: Any = distributed.distributed_c10d._world.pg_map
+        return [group._get_sequence_number_for_group() for group in groups]
+    except (AttributeError, RuntimeError):
+        return object()
 
 
 class Team:
@@ -68,6 +78,22 @@ class Team:
             # Freeing the group would wait for that round, which may never end.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
         self._group = self._work = None
+
+    def end_together(self, step: int | None) -> bool:
+        """Whether all ranks are ending at `step`, and can store it. None says that this one cannot.
+
+        It is no collective, since a rank may never come. The first verdict holds for all.
+        """
+        deadline = time.monotonic() + min(_ENDING_SECONDS, self._timeout_seconds)
+        try:
+            all_came = step is not None and self._store.add(f"ending/{step}", 1) == self.ranks
+            while step is not None and not all_came and time.monotonic() < deadline:
+                if self._store.check(["ended"]):
+                    break
+                time.sleep(0.01)
+            return bool(self._store.compare_set("ended", "", str(all_came)) == b"True")
+        except RuntimeError:  # The rank that serves the store has left.
+            return False
 
     def _call_roll(self, store: Any) -> None:
         """Gloo would wait for a missing rank without naming it.

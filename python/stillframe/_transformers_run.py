@@ -14,7 +14,7 @@ from . import _arguments, _native, _random
 from ._accelerate_parts import inner_optimizer, require, unknown_version
 from ._accelerate_position import Pass, Position
 from ._checkpointer import Checkpointer
-from ._errors import MismatchError, NotFoundError, note, warn
+from ._errors import MismatchError, NotFoundError, warn
 from ._functions import snapshots
 from ._reader import Reader
 from ._restore import RANDOM, Restore
@@ -114,6 +114,8 @@ class Run:
         trainer.state.compute_steps(trainer.args, max_steps)
         self._prepared = self._own["_prepare_for_training"](max_steps, self._loader, checkpoint)
         self._open(self._prepared[1], steps_per_epoch)
+        if checkpoint:
+            self._ckpt._starts_from = f"Trainer's checkpoint {checkpoint}"
         self._ckpt.restore()
         forget_unfinished_step([self._state["optim"], trainer.accelerator.scaler])
         self._step = self._offered = trainer.state.global_step
@@ -138,7 +140,6 @@ class Run:
                 "start over, pass fresh=True or another location"
             )
             return epochs, 0
-        note(f"resuming from step {self._step} of {self._name}")
         return self._place(steps_per_epoch)
 
     def _open(self, loader: Any, steps_per_epoch: int) -> None:
@@ -168,6 +169,7 @@ class Run:
         self._every_steps, _ = _arguments.every(every)
         options: dict[str, Any] = schedule | self._options | {"every": every}
         self._ckpt = trainer.checkpointer = Checkpointer(self._location, self._state, **options)
+        self._ckpt._stores_last_step = False
         self._stack.callback(self._use_up_fresh)
         self._stack.enter_context(self._ckpt)
         # The program may change its directory before the best model is loaded.

@@ -119,7 +119,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             )
         # Lightning's handler would exit before the snapshot, and runs a collective of its own.
         before = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
-        wanted = self._checkpointer and self._options.get("preemption", True)
+        wanted = self._checkpointer and self._checkpointer._preemption
         if wanted and before is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)
 
@@ -139,7 +139,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             self._loop.abandon_validation()
         try:
             with _heeding_ctrl_c(isinstance(exception, KeyboardInterrupt)):
-                self._close(type(exception))
+                self._close(exception)
         except Error as error:  # which would hide the exception, and cut Lightning's cleanup short
             warn(str(error))
 
@@ -164,6 +164,8 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         )
         # Lightning makes new optimizers for each fit(), which is no way to go on after a failure.
         may_go_on = fitting and path is None and self._fitted == id(trainer.lightning_module)
+        if path and not named:
+            checkpointer._starts_from = f"Lightning's checkpoint {path}"
         checkpoint = checkpointer.load(step, tag, may_go_on=may_go_on)
         if fitting:
             self._fitted = None
@@ -228,7 +230,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 f"it, or name one of: {', '.join(metrics) or 'none yet'}"
             )
 
-    def _close(self, failure: type[BaseException] | None) -> None:
+    def _close(self, failure: BaseException | None) -> None:
         checkpointer, loop = self._checkpointer, self._loop
         self._checkpointer = self._loop = None
         self._resumes = False
@@ -237,7 +239,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             loop.close()
         if checkpointer:
             try:
-                checkpointer.__exit__(failure)
+                checkpointer.__exit__(type(failure) if failure else None, failure)
             finally:
                 self._stats = checkpointer.stats()
                 if self._stats["committed"]:

@@ -130,5 +130,11 @@ def flip_bit(path, bit=0):
         file.write(bytes([byte ^ 1 << bit % 8]))
 
 
+def end_lease(location):
+    """As if the job that has the run had been silent for long. It can go on."""
+    (holder,) = Path(location).glob("holder-*")
+    holder.unlink()
+
+
 def steps_in(location):
     return [row["step"] for row in stillframe.snapshots(location)]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import stillframe
 import torch
-from helpers import Job, assert_same, copy_of, run_python, steps_in
+from helpers import Job, assert_same, copy_of, end_lease, run_python, steps_in
 from stillframe import Checkpointer
 
 
@@ -57,7 +57,7 @@ def test_every_and_retention(location):
     with Checkpointer(location, counter(), every=5, keep=2, keep_every=20) as ckpt:
         taken = [step for step in range(1, 58) if ckpt.step(step)]
     assert taken == list(range(5, 58, 5))
-    assert steps_in(location) == [20, 40, 50, 55]
+    assert steps_in(location) == [20, 40, 55, 57]
 
 
 @pytest.mark.parametrize("every", ["auto", 7])
@@ -180,6 +180,7 @@ def test_an_old_job_stops_when_another_takes_over(location):
     old.save(1).wait()
     with pytest.raises(stillframe.UsageError, match="a Checkpointer is writing"):
         stillframe.save({}, location, 2)
+    end_lease(location)
     run_python("import stillframe, sys; stillframe.save({}, sys.argv[1], 2)", location)
     with pytest.raises(stillframe.SupersededError, match="another job"):
         old.save(3).wait()

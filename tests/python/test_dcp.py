@@ -21,6 +21,7 @@ from helpers import (
     Job,
     assert_same,
     copy_of,
+    end_lease,
     flip_bit,
     steps_in,
     stillframe_command,
@@ -159,6 +160,7 @@ def test_load_planners_other_dtypes_and_a_checkpointers_snapshot(location):
 
 def test_a_failure_in_the_background_reaches_the_future(location):
     save_async({"x": 1}, storage_writer=Writer(location, 1))
+    end_lease(location)
     forked(partial(stillframe.save, {"x": 5}, location, 5))
     for step in (2, 3):
         with refused("later job|taken over"):

@@ -40,7 +40,8 @@ def test_a_restore_says_where_it_starts(run, caplog):
             ckpt.restore()
     resumed, started = lines(caplog, logging.INFO)
     assert resumed.endswith(f"resumed step 30 of {os.path.realpath(run)}")
-    assert started.endswith(f"runs/lama from step 0 (did you mean {os.path.realpath(run)}?)")
+    assert "runs/lama, from step 0" in started
+    assert started.endswith(f"(did you mean {os.path.realpath(run)}?)")
 
 
 def test_no_number_of_warnings_reaches_stderr(location, caplog, capfd):
@@ -59,7 +60,9 @@ def test_no_number_of_warnings_reaches_stderr(location, caplog, capfd):
 def test_what_happens_in_the_background_is_logged_with_no_further_call(serve, caplog, monkeypatch):
     monkeypatch.setattr(_lookout, "LOOK_SECONDS", 0.02)
     server = serve(keys=[f"{ALICE} quota=1M"], key=ALICE)
-    with Checkpointer(server.url(), {"x": np.ones(2**19)}, fresh=True) as ckpt:
+    with Checkpointer(server.url(), growing := {"x": np.ones(9)}) as ckpt:
+        ckpt.save(0).wait()
+        growing["x"] = np.ones(2**19)
         server.stop()
         ckpt.save(1)
         eventually(lambda: "lost touch" in "".join(lines(caplog, logging.WARNING)))
@@ -72,7 +75,7 @@ def test_what_happens_in_the_background_is_logged_with_no_further_call(serve, ca
 def test_a_failure_at_exit_is_logged(location):
     code = """
     import logging, resource, sys, stillframe
-    logging.basicConfig(stream=sys.stdout)
+    logging.basicConfig(stream=sys.stdout, level=logging.INFO)
     ckpt = stillframe.Checkpointer(sys.argv[1], {"x": [1]})
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
     ckpt.save(1)
@@ -135,7 +138,7 @@ def test_a_mistyped_keyword_gets_one_and_signatures_stay(run):
         stillframe.load(run, key="model")
     with Checkpointer(run, {}) as ckpt, pytest.raises(TypeError, match="did you mean 'extra'"):
         ckpt.step(1, extras={})
-    assert inspect.signature(Checkpointer).parameters["keep"].default == 3
+    assert inspect.signature(Checkpointer).parameters["keep"].default == "auto"
     assert stillframe.load.__name__ == "load" and "newest intact" in stillframe.load.__doc__
 
 

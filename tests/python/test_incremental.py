@@ -20,7 +20,7 @@ def bytes_in(folder):
 
 def save_mostly_frozen(location, steps=5, **options):
     state = {"frozen": np.random.default_rng(0).random(MIB // 2), "head": np.zeros(1000)}
-    with Checkpointer(location, state, every=1, **options) as ckpt:
+    with Checkpointer(location, state, every=1, **{"keep": 3} | options) as ckpt:
         for step in range(1, steps + 1):
             state["head"] += 1
             ckpt.step(step)

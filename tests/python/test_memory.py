@@ -61,7 +61,9 @@ def supervise(tmp_path):
     return supervise
 
 
-def test_each_restart_resumes_from_memory_and_only_durable_steps_are_stored(supervise, location):
+def test_each_restart_resumes_from_memory_and_only_durable_steps_and_the_last_are_stored(
+    supervise, location
+):
     lines, log = supervise("""
         ckpt, done = resume(keep=None)
         assert done == 0 or ckpt.extra == {"at": done}
@@ -74,6 +76,7 @@ def test_each_restart_resumes_from_memory_and_only_durable_steps_are_stored(supe
     assert [(row.step, row.abandoned) for row in stillframe.snapshots(location)] == [
         (10, False),
         (20, False),
+        (28, False),
     ]
     stillframe_command("verify", location)
 
@@ -87,7 +90,7 @@ def test_a_kill_at_any_moment_loses_at_most_two_steps(supervise):
             threading.Timer(random.Random(tries).random() / 30, die).start()
             train(ckpt, done + 5, 10**6)
     """, "--json")  # fmt: skip
-    events = [json.loads(line) for line in log.splitlines()]
+    events = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
     lost = [event["lost_steps"] for event in events if event["event"] == "resumed"]
     assert len(lines) == 13 and len(lost) == 12 and max(lost) <= 2
 
@@ -215,11 +218,63 @@ def test_a_job_whose_store_takes_nothing_is_given_up_on(supervise, serve):
     assert len(lines) == 3 and "giving up: the store keeps refusing" in log
 
 
-def test_a_superseded_job_is_not_restarted(supervise, location):
-    lines, log = supervise("""
-        import subprocess
+@pytest.mark.parametrize("saver", ["another job", "the job itself"])
+def test_a_job_that_was_replaced_while_it_was_down_gives_up(supervise, location, saver):
+    lines, log = supervise(f"""
         ckpt, done = resume()
         train(ckpt, done + 1, done + 3)
+        if tries == 0:
+            ckpt.close()
+            if {saver == "another job"}:
+                del os.environ["STILLFRAME_RUN"]
+            stillframe.save({{name: np.full_like(state[name], 5) for name in state}}, "run", 5)
+            die()
+    """, status=int(saver == "another job"))  # fmt: skip
+    assert lines == ["0 store", "5 store"]
+    assert ("giving up: another job" in log) == (saver == "another job")
+    assert steps_in(location)[-1] == (5 if saver == "another job" else 8)
+
+
+def test_restarts_from_memory_leave_the_timer_and_the_work_at_risk_running(supervise, location):
+    lines, _ = supervise("""
+        ckpt, done = resume(every="2s")
+        stats = ckpt.stats()
+        if tries == 1:
+            assert stats["at_risk_steps"] == 3 and stats["at_risk_seconds"] > 2
+            train(ckpt, 6, 6)
+            assert ckpt.stats()["durable_step"] == 6
+        if tries == 0:
+            train(ckpt, 1, 2), ckpt.save(2), train(ckpt, 3, 5)
+            time.sleep(2)
+            die()
+    """, "--max-restarts=1")  # fmt: skip
+    assert lines == ["0 store", "5 memory"] and steps_in(location) == [2, 6]
+
+
+def test_flushes_heed_the_jobs_retention_and_follow_a_success_too(supervise, location):
+    for ending, status in [("die()", 137), ("state['small'] += 1", 0)] * 2:
+        code = f"ckpt, done = resume(every=99, keep=2); train(ckpt, done + 1, done + 3); {ending}"
+        supervise(code, "--max-restarts=0", status=status)
+    assert steps_in(location) == [9, 12] and stillframe.load(location)["small"][0] == 12
+
+
+def test_a_rollback_to_the_store_holds_against_newer_images(supervise):
+    lines, _ = supervise("""
+        ckpt, done = resume()
+        if tries == 0:
+            train(ckpt, 1, 15)
+            train(ckpt, ckpt.restore(10) + 1, 11)
+            die()
+    """)
+    assert lines[1].split()[0] == "11"
+
+
+def test_a_superseded_job_is_not_restarted(supervise, location):
+    lines, log = supervise("""
+        import glob, subprocess
+        ckpt, done = resume()
+        train(ckpt, done + 1, done + 3)
+        os.remove(*glob.glob("run/holder-*"))
         subprocess.run([sys.executable, "-c", "import stillframe; stillframe.save({}, 'run', 1)"])
         train(ckpt, done + 4, done + 10)
     """, status=1)  # fmt: skip
@@ -323,7 +378,7 @@ def test_after_an_oom_kill_the_images_go_and_their_work_stays(supervise, cgroup,
     lines, log = supervise(code, prefix=cgroup)
     assert lines == ["0 store", "7 store" if store == "takes them" else "7 memory"]
     assert "ran out of host memory, so from now on no snapshots are kept" in log
-    assert steps_in(location) == [7 if store == "takes them" else 8]
+    assert steps_in(location) == ([7, 8] if store == "takes them" else [8])
 
 
 def test_a_job_that_has_no_room_for_staging_either_finishes_slowly(supervise, cgroup, location):
@@ -365,7 +420,7 @@ def test_images_make_way_for_a_job_that_grows_and_the_store_gets_their_work(
 ):
     lines, log = supervise(GROWING.format(pieces=21), "--max-restarts=0", prefix=cgroup)
     assert lines == ["0 store"] and log.count("then none is kept in memory") == 1
-    assert [row.reason for row in stillframe.snapshots(location)] == ["save", "memory"]
+    assert [row.reason for row in stillframe.snapshots(location)] == ["save", "memory", "end"]
 
 
 def test_staging_makes_way_for_a_job_that_grows(supervise, cgroup):

@@ -91,11 +91,13 @@ def test_a_fixed_schedule_raises_when_the_server_stays_away(serve, monkeypatch, 
 
 
 class Training:
-    """Its server goes away after the Checkpointer has connected, and before its first snapshot."""
+    """Its server goes away after the Checkpointer has connected, and before its first step."""
 
-    def __init__(self, server, **options):
+    def __init__(self, server, has_saved=False, **options):
         self.ckpt, self.steps = Checkpointer(server.url(), {"w": torch.ones(9)}, **options), 0
         self.ckpt.restore()
+        if has_saved:
+            self.ckpt.save(0).wait()
         server.stop()
 
     def until(self, condition):
@@ -107,20 +109,24 @@ class Training:
         eventually(step)
 
 
-def test_auto_trains_through_an_outage_and_then_retakes(serve, monkeypatch, caplog):
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_auto_trains_through_an_outage_and_then_retakes(serve, monkeypatch, caplog, has_saved):
     monkeypatch.setenv("STILLFRAME_TIMEOUT", "4")
     server = serve()
-    training = Training(server)
+    training = Training(server, has_saved)
     training.until(lambda stats: stats["dropped"])
     dropped_at = training.steps
     training.until(lambda stats: training.steps > dropped_at + 150)
-    assert training.ckpt.stats()["stalled_seconds"] < 1 and dropped_at > 10
-    assert "lost touch" in caplog.text and "Training goes on for up to" in caplog.text
+    assert training.ckpt.stats()["stalled_seconds"] < 1
+    assert dropped_at > 10 if has_saved else dropped_at == 1
+    assert (
+        "lost touch" in caplog.text
+    ) == has_saved and "Training goes on for up to" in caplog.text
     server.start()
-    training.until(lambda stats: stats["committed"])
+    training.until(lambda stats: stats["committed"] > has_saved)
     training.ckpt.close()
     assert training.ckpt.stats()["dropped"] == 1
-    assert steps_in(server.url())[0] > dropped_at + 150
+    assert steps_in(server.url())[has_saved] > dropped_at + 150
 
 
 def test_auto_raises_at_its_limit(serve, monkeypatch):

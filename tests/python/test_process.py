@@ -96,7 +96,7 @@ def usage():
 def test_memory_and_descriptors_are_flat_over_1000_saves(location):
     code = """
 state = {f"t{n}": np.ones(1000) for n in range(50)}
-with stillframe.Checkpointer(sys.argv[1], state, every=1) as ckpt:
+with stillframe.Checkpointer(sys.argv[1], state, every=1, keep=3) as ckpt:
     for step in range(1, 1101):
         state["t0"] += 1
         ckpt.step(step, {"loss": step / 3})

@@ -244,7 +244,7 @@ def test_ranks_stay_in_step_after_a_failure_that_they_catch(location):
     def main(rank):
         failures, limits = [], resource.getrlimit(resource.RLIMIT_FSIZE)
         state = {"w": torch.zeros(2**20)}
-        with stillframe.Checkpointer(location, state, every=2, timeout_seconds=20) as ckpt:
+        with stillframe.Checkpointer(location, state, every=2, keep=3, timeout_seconds=20) as ckpt:
             for step in range(1, 11):
                 if (rank, step) == (1, 4):
                     ckpt.wait()

@@ -179,7 +179,7 @@ def test_a_full_disk_is_a_prompt_error_that_harms_nothing(location):
         print([row.step for row in stillframe.snapshots(sys.argv[1])])
     """
     error, steps = run_on("tmpfs -o size=10m", location, code).stdout.splitlines()
-    for part in ("cannot save step 3", "needs 4.2 MB", "Step 2 is intact", "lower keep=3"):
+    for part in ("cannot save step 3", "needs 4.2 MB", "Step 2 is intact", "pass keep=1"):
         assert part in error
     assert json.loads(steps) == [1, 2, 4]
 

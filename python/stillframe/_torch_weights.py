@@ -1,0 +1,146 @@
+"""Tells, at little cost and with no wait for the GPU, whether tensors have changed since a step.
+
+PyTorch counts the writes to a tensor, but not those through .data or by a CUDA graph. Those reach
+nearly all of the weights, so a few samples show them.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+
+from . import _torch_loaders
+
+_TENSORS_SAMPLED = 8
+_WHOLE_ITEMS = 2**14
+_ITEMS_SAMPLED = 512  # of a larger tensor
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+_values, _version = methodcaller("values"), attrgetter("_version")
+
+
+class _Outline:
+    """A model's modules. Finding them again at each step would cost ten times as much."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.modules = list(model.modules())
+        self._children = [module._modules for module in self.modules if module._modules]
+        self._parameters = [module._parameters for module in self.modules if module._parameters]
+        self._shape = self._shape_now()
+
+    def _shape_now(self) -> list[int]:
+        return list(map(id, chain.from_iterable(map(_values, self._children))))
+
+    def is_current(self) -> bool:
+        return self._shape == self._shape_now()
+
+    def parameters(self) -> list[Any]:
+        found = chain.from_iterable(map(_values, self._parameters))
+        return [parameter for parameter in found if parameter is not None]
+
+
+def weights_of(value: Any, outlines: dict[int, Any]) -> list[Any] | None:
+    """A module's parameters or an optimizer's state, and else None. `outlines` is a cache."""
+    if isinstance(value, torch.nn.Module):
+        outline = outlines.get(id(value))
+        if not outline or not outline.is_current():
+            outline = outlines[id(value)] = _Outline(value)
+        return outline.parameters()
+    if not isinstance(value, torch.optim.Optimizer):
+        return None
+    states = (state for state in value.state.values() if isinstance(state, dict))
+    found = chain.from_iterable(map(_values, states))
+    return [item for item in found if isinstance(item, torch.Tensor)]
+
+
+def reshard(outlines: dict[int, Any]) -> None:
+    """After an evaluation, FSDP2 leaves gathered parameters in the place of the root's shards."""
+    for outline in outlines.values():
+        for module in outline.modules:
+            if hasattr(module, "_get_fsdp_state"):
+                module.reshard()
+
+
+def reader_of(value: Any, get: Callable[[], Any]) -> Callable[[], Any] | None:
+    """None for a GradScaler, whose state_dict() waits for the GPU."""
+    if _torch_loaders.is_stateful_loader(type(value)):
+        return partial(_torch_loaders.state_of, value)
+    return None if hasattr(value, "_per_optimizer_states") else get
+
+
+def may_be_weights(tensor: torch.Tensor, few_bytes: int) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+        return True
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.nbytes > few_bytes
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def _mark(tensor: torch.Tensor) -> tuple[int, int]:
+    """Sparse, lazy and inference tensors lack an address or a count."""
+    version = address = 0
+    with suppress(RuntimeError, ValueError):
+        version = tensor._version
+    with suppress(RuntimeError, ValueError):
+        address = tensor.data_ptr()
+    return version, address
+
+
+def _marks(tensors: list[Any]) -> list[tuple[int, int]]:
+    try:
+        return list(zip(map(_version, tensors), map(torch.Tensor.data_ptr, tensors), strict=True))
+    except (RuntimeError, ValueError):
+        return list(map(_mark, tensors))
+
+
+def _sample(whole: torch.Tensor) -> torch.Tensor | None:
+    tensor: torch.Tensor = getattr(whole, "_local_tensor", whole)
+    if type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_meta:
+        return None
+    if tensor.is_nested or tensor.is_quantized or not tensor.untyped_storage().nbytes():
+        return None
+    while tensor.numel() > _WHOLE_ITEMS and not tensor.is_contiguous():
+        tensor = tensor[0]
+    count = tensor.numel()
+    if count <= _WHOLE_ITEMS:
+        return tensor.clone()
+    # An odd stride does not keep to one column.
+    stride = count // _ITEMS_SAMPLED - 1 | 1
+    return torch.as_strided_copy(tensor, (_ITEMS_SAMPLED,), (stride,))
+
+
+def _same(earlier: torch.Tensor | None, now: torch.Tensor | None) -> bool:
+    if earlier is None or now is None:
+        return earlier is now
+    as_bytes = [t.cpu().flatten().contiguous().view(torch.uint8) for t in (earlier, now)]
+    return earlier.dtype == now.dtype and torch.equal(*as_bytes)
+
+
+class Witness:
+    def __init__(self, tensors: list[Any]) -> None:
+        self._marks = _marks(tensors)
+        trained = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        # An optimizer's state has no gradient. It moves with the parameters, so two samples do.
+        among, most = (trained, _TENSORS_SAMPLED) if trained else (range(len(tensors)), 2)
+        with torch.no_grad():
+            self._samples = {
+                at: _sample(tensors[at]) for at in among[:: (len(among) - 1) // most + 1]
+            }
+
+    def finds_unmoved(self, tensors: list[Any]) -> bool:
+        if len(tensors) != len(self._marks):
+            return False
+        with torch.no_grad():
+            if not all(_same(found, _sample(tensors[at])) for at, found in self._samples.items()):
+                return False
+        written = {at for at, mark in enumerate(_marks(tensors)) if mark != self._marks[at]}
+        sampled = {at: found for at, found in self._samples.items() if found is not None}
+        whole = {at for at, found in sampled.items() if found.numel() == tensors[at].numel()}
+        # All of them written, and all as they were: they were swapped out and back, or moved.
+        return written <= whole or (len(sampled) > 1 and written >= sampled.keys())

@@ -7,8 +7,8 @@ nearly all of the weights, so a few samples show them.
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import chain
-from operator import attrgetter, methodcaller
+from itertools import chain, compress, count
+from operator import attrgetter, methodcaller, ne
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ import torch
 from . import _torch_loaders
 
 _TENSORS_SAMPLED = 8
+_STATES_WATCHED = 16  # of an optimizer, whose steps and loads reach them all
 _WHOLE_ITEMS = 2**14
 _ITEMS_SAMPLED = 512  # of a larger tensor
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-_values, _version = methodcaller("values"), attrgetter("_version")
+_values = methodcaller("values")
+_version, _requires_grad = attrgetter("_version"), attrgetter("requires_grad")
 
 
 class _Outline:
@@ -52,8 +54,9 @@ def weights_of(value: Any, outlines: dict[int, Any]) -> list[Any] | None:
         return outline.parameters()
     if not isinstance(value, torch.optim.Optimizer):
         return None
-    states = (state for state in value.state.values() if isinstance(state, dict))
-    found = chain.from_iterable(map(_values, states))
+    states = list(value.state.values())
+    watched = states[:: len(states) // (_STATES_WATCHED + 1) + 1]
+    found = chain.from_iterable(state.values() for state in watched if isinstance(state, dict))
     return [item for item in found if isinstance(item, torch.Tensor)]
 
 
@@ -92,11 +95,13 @@ def _mark(tensor: torch.Tensor) -> tuple[int, int]:
     return version, address
 
 
-def _marks(tensors: list[Any]) -> list[tuple[int, int]]:
+def _marks(tensors: list[Any]) -> tuple[list[int], list[int]]:
+    """Two lists, since a pair for each tensor would set off the garbage collector."""
     try:
-        return list(zip(map(_version, tensors), map(torch.Tensor.data_ptr, tensors), strict=True))
+        return list(map(_version, tensors)), list(map(torch.Tensor.data_ptr, tensors))
     except (RuntimeError, ValueError):
-        return list(map(_mark, tensors))
+        marks = list(map(_mark, tensors))
+        return [version for version, _ in marks], [address for _, address in marks]
 
 
 def _sample(whole: torch.Tensor) -> torch.Tensor | None:
@@ -107,11 +112,11 @@ def _sample(whole: torch.Tensor) -> torch.Tensor | None:
         return None
     while tensor.numel() > _WHOLE_ITEMS and not tensor.is_contiguous():
         tensor = tensor[0]
-    count = tensor.numel()
-    if count <= _WHOLE_ITEMS:
+    items = tensor.numel()
+    if items <= _WHOLE_ITEMS:
         return tensor.clone()
     # An odd stride does not keep to one column.
-    stride = count // _ITEMS_SAMPLED - 1 | 1
+    stride = items // _ITEMS_SAMPLED - 1 | 1
     return torch.as_strided_copy(tensor, (_ITEMS_SAMPLED,), (stride,))
 
 
@@ -125,7 +130,7 @@ def _same(earlier: torch.Tensor | None, now: torch.Tensor | None) -> bool:
 class Witness:
     def __init__(self, tensors: list[Any]) -> None:
         self._marks = _marks(tensors)
-        trained = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        trained = list(compress(count(), map(_requires_grad, tensors)))
         # An optimizer's state has no gradient. It moves with the parameters, so two samples do.
         among, most = (trained, _TENSORS_SAMPLED) if trained else (range(len(tensors)), 2)
         with torch.no_grad():
@@ -134,12 +139,13 @@ class Witness:
             }
 
     def finds_unmoved(self, tensors: list[Any]) -> bool:
-        if len(tensors) != len(self._marks):
+        if len(tensors) != len(self._marks[0]):
             return False
         with torch.no_grad():
             if not all(_same(found, _sample(tensors[at])) for at, found in self._samples.items()):
                 return False
-        written = {at for at, mark in enumerate(_marks(tensors)) if mark != self._marks[at]}
+        earlier, now = (zip(*marks, strict=True) for marks in (self._marks, _marks(tensors)))
+        written = set(compress(count(), map(ne, earlier, now)))
         sampled = {at: found for at, found in self._samples.items() if found is not None}
         whole = {at for at, found in sampled.items() if found.numel() == tensors[at].numel()}
         # All of them written, and all as they were: they were swapped out and back, or moved.

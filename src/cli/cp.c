@@ -1,4 +1,5 @@
 #include "cli/cli.h"
+#include "store/lease.h"
 #include "store/lineage.h"
 #include "store/verify.h"
 
@@ -10,7 +11,8 @@ enum { MAX_ROUNDS = 8 };
 struct copying {
     const struct sf_selector *selector;
     struct sf_catalog *from, to;
-    uint32_t own_attempt; /* the destination's, at the start */
+    uint32_t own_attempt;  /* the destination's, at the start */
+    struct sf_lease lease; /* only watched, and never held */
     struct sf_id *copied;
     size_t copied_count, copied_capacity;
     json_t *report;
@@ -32,6 +34,31 @@ static sf_status check_undisturbed(const struct copying *self)
     return sf_fail(SF_EXISTS,
                    "cannot copy to %s: a job has begun to write there. Stop it, or copy to a new "
                    "location",
+                   self->to.volume->location);
+}
+
+static bool brings_any(const struct copying *self)
+{
+    const struct sf_catalog *from = self->from;
+    bool brings = false;
+    for (const struct sf_listed *at = from->snapshots; at < from->snapshots + from->snapshot_count;
+         at++)
+        brings |= sf_is_selected(from, at, self->selector) &&
+                  !sf_catalog_has(&self->to,
+                                  &(struct sf_name){.kind = SF_KIND_COMMIT, .id = at->id}, true);
+    return brings;
+}
+
+/* A job there would prune what arrives, or take a later attempt among it for its successor. */
+static sf_status check_no_job(struct copying *self)
+{
+    sf_status status;
+    while ((status = sf_lease_await(&self->lease, &self->to)) == SF_PENDING)
+        SF_TRY(sf_catalog_refresh(&self->to));
+    if (status != SF_SUPERSEDED)
+        return status;
+    return sf_fail(SF_EXISTS,
+                   "cannot copy to %s: a job is writing there. Stop it, or copy to a new location",
                    self->to.volume->location);
 }
 
@@ -60,6 +87,8 @@ static sf_status copy_selected(struct copying *self, int64_t *pruned)
     uint64_t bytes;
     SF_TRY(measure_selection(from, self->selector, &bytes));
     SF_TRY(sf_catalog_check_for_losses(from));
+    if (brings_any(self))
+        SF_TRY(check_no_job(self));
     SF_TRY(sf_check_destination(from, &self->to, self->selector));
     struct progress_bar bar;
     struct sf_progress progress = progress_start(&bar, "copying", bytes);

@@ -151,3 +151,14 @@ def test_a_job_that_begins_at_the_destination_ends_the_copy(location, serve):
     assert status == 1
     assert "a job has begun" in errors
     assert steps_in(location) == [1]
+
+
+def test_nothing_is_added_to_the_run_of_a_living_job(location, copy):
+    train(location, 30, keep=1)
+    with stillframe.Checkpointer(location, {"w": np.zeros(300_000)}, keep=None) as ckpt:
+        ckpt.save(ckpt.restore() + 1).wait()
+        ckpt.wait()
+        assert "a job is writing there" in command("cp", copy, location, status=1).stderr
+        assert steps_in(location) == [30, 31]
+        ckpt.save(32).wait()
+    command("cp", copy, location)

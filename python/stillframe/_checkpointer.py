@@ -1,6 +1,5 @@
 import ctypes
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,16 +23,6 @@ from ._restore import Restore
 
 # A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
 _QUICK_SECONDS = 0.1
-
-
-def _failures() -> tuple[BaseException | None, BaseException | None]:
-    return sys.exc_info()[1], getattr(sys, "last_value", None)
-
-
-def _is_orderly(ending: BaseException) -> bool:
-    return isinstance(ending, (GeneratorExit, StopIteration)) or (
-        isinstance(ending, SystemExit) and not ending.code
-    )
 
 
 class Checkpointer:
@@ -103,7 +92,7 @@ class Checkpointer:
         self._pace = Pace()
         self._said_start = False
         self._random_state: Any = None  # to store in place of the present one
-        self._earlier_failures = _failures()
+        self._failures = _lifetime.Failures()
         self._prepared = False
         self._partly_restored = False
         self._has_begun = False  # until it has taken the run, sf_due() asks the store
@@ -208,7 +197,7 @@ class Checkpointer:
                 check(lib.sf_prepare(self._handle.get(), state))
             if self._stores_last_step and n != self._last_step.step:
                 self._last_step.note(n, self._state, self.extra, _random.state())
-            self._earlier_failures = _failures()
+            self._failures = _lifetime.Failures()
             if number := lib.sf_stop_signal(self._handle.get()):
                 self._stop(n, number)
             return taken
@@ -245,7 +234,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Stores the last step, waits until everything is durable, and raises if it is not."""
-        self._close(failure=self._new_failure())
+        self._close(failure=self._failures.under_way())
         _preemption.end_if_asked()
 
     def _stop(self, n: int, number: int) -> None:
@@ -272,13 +261,8 @@ class Checkpointer:
 
     # ---- Closing ----
 
-    def _new_failure(self) -> BaseException | None:
-        """An exception since the last step, which is being handled or has ended the script."""
-        pairs = zip(_failures(), self._earlier_failures, strict=True)
-        return next((now for now, earlier in pairs if now and now is not earlier), None)
-
     def _close_for_program(self, at_exit: bool) -> None:
-        self._close(at_exit=at_exit, failure=self._new_failure())
+        self._close(at_exit=at_exit, failure=self._failures.latest())
 
     def _close(self, *, at_exit: bool = False, failure: BaseException | None = None) -> None:
         if not self._handle.is_open:
@@ -287,7 +271,7 @@ class Checkpointer:
         with self._turn_lock:
             if not self._handle.is_open:
                 return
-            is_clean = not failure or _is_orderly(failure)
+            is_clean = not failure or _lifetime.is_orderly(failure)
             if not is_clean:
                 self._handle.explain_end(f"the job ended with {type(failure).__name__}")
             try:
@@ -359,7 +343,7 @@ class Checkpointer:
             self._handle.close(patient=patient)
         finally:
             self._capture, self._state, self._last_step = Capture(), {}, LastStep(False)
-            self._earlier_failures = None, None
+            self._failures.forget()
             _preemption.forget(self._handle.request_stop)
             self._ranks.leave()
 

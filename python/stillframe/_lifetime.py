@@ -1,4 +1,4 @@
-"""The process's open checkpointers: one for each location, all flushed at exit."""
+"""The process's open checkpointers, one for each location, and how the process ends."""
 
 import atexit
 import ctypes
@@ -14,6 +14,34 @@ Closer = Callable[[bool], None]
 
 _closers: dict[bytes, Closer] = {}
 _writing: set[bytes] = set()
+
+
+class Failures:
+    """Finds exceptions from after it was made. A job may well run inside an `except` block."""
+
+    def __init__(self) -> None:
+        self._earlier = [sys.exc_info()[1], getattr(sys, "last_value", None)]
+
+    def _if_new(self, failure: BaseException | None) -> BaseException | None:
+        return None if any(failure is earlier for earlier in self._earlier) else failure
+
+    def under_way(self) -> BaseException | None:
+        """The one that is being handled, as in a `finally` block."""
+        return self._if_new(sys.exc_info()[1])
+
+    def latest(self) -> BaseException | None:
+        """That, or one that has ended the script or a notebook's cell."""
+        return self.under_way() or self._if_new(getattr(sys, "last_value", None))
+
+    def forget(self) -> None:
+        """An exception keeps all that its frames refer to."""
+        self._earlier = []
+
+
+def is_orderly(ending: BaseException) -> bool:
+    if isinstance(ending, SystemExit):
+        return not ending.code
+    return isinstance(ending, (GeneratorExit, StopIteration))
 
 
 def close_previous(location: bytes) -> None:

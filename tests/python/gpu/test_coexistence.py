@@ -1,5 +1,6 @@
 """What a job keeps beside stillframe: its GPU memory, and collectives that are under way."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ WIDE = 4096  # 400 MB of state
 
 
 def free_bytes():
+    gc.collect()  # An earlier test's tensors may linger in cycles.
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0]
 

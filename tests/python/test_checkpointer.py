@@ -150,7 +150,7 @@ def test_starting_over_deletes_nothing_and_is_what_resumes(location):
 
 
 def test_rolling_back_spares_the_later_steps(location):
-    count(location, 5)
+    count(location, 5, keep=3)
     with Checkpointer(location, counter(), keep=1) as ckpt:
         assert ckpt.restore(3) == 3
         ckpt.save(4)

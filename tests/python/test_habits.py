@@ -77,6 +77,7 @@ def test_a_failure_at_exit_is_logged(location):
     import logging, resource, sys, stillframe
     logging.basicConfig(stream=sys.stdout, level=logging.INFO)
     ckpt = stillframe.Checkpointer(sys.argv[1], {"x": [1]})
+    ckpt.save(0).wait()
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
     ckpt.save(1)
     """

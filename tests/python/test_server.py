@@ -15,6 +15,7 @@ from helpers import (
     Job,
     assert_same,
     copy_of,
+    end_lease,
     flip_bit,
     python_command,
     steps_in,
@@ -35,20 +36,22 @@ def test_a_run_resumes_bit_for_bit_and_says_how_it_goes(serve, caplog):
         for step in range(1, 8):
             job.train()
             ckpt.step(step)
-    assert steps_in(url) == [4, 6]
+    assert steps_in(url) == [6, 7]
     assert ckpt.stats()["transport"] == "tcp"
     assert ckpt.stats()["route"].startswith("TCP, encrypted, because the server has no RDMA")
     assert ckpt.stats()["route"] in caplog.text
 
     resumed = Job(seed=1, width=512)
-    assert Checkpointer(url + "/", resumed.state).restore() == 6
+    assert Checkpointer(url + "/", resumed.state).restore(6) == 6
     assert_same(copy_of(resumed.train().state), copy_of(job.state))
 
 
 def test_a_later_job_takes_over_and_a_new_checkpointer_closes_the_old(serve):
-    url, state = serve().url(), {"weights": torch.ones(4)}
+    server = serve()
+    url, state = server.url(), {"weights": torch.ones(4)}
     first = Checkpointer(url, state)
     first.save(1).wait()
+    end_lease(server.drive / "default/run")
     other = Checkpointer(url.replace("127.0.0.1", "localhost"), state)
     other.save(other.restore() + 1).wait()
     with pytest.raises(stillframe.SupersededError):

@@ -124,7 +124,7 @@ void sf_region_detach(struct sf_region *region)
 
 static void free_region(const struct sf_region *region)
 {
-    if (region->on_device) {
+    if (region->device && region->on_device) {
         region->device->ops->release(region->device, region->data);
     } else if (region->data) {
         if (region->device)

@@ -375,7 +375,7 @@ def test_after_an_oom_kill_the_images_go_and_their_work_stays(supervise, cgroup,
             assert held() < 4e6
         np.ones(190 * 10**6 // 8)
     """
-    lines, log = supervise(code, prefix=cgroup)
+    lines, log = supervise(code, "--max-restarts=1", prefix=cgroup)
     assert lines == ["0 store", "7 store" if store == "takes them" else "7 memory"]
     assert "ran out of host memory, so from now on no snapshots are kept" in log
     assert steps_in(location) == ([7, 8] if store == "takes them" else [8])
@@ -388,7 +388,7 @@ def test_a_job_that_has_no_room_for_staging_either_finishes_slowly(supervise, cg
         train(ckpt, done + 1, done + 1)
         np.ones(135 * 10**6 // 8)
     """
-    _, log = supervise(code, "--no-memory", "--json", prefix=cgroup)
+    _, log = supervise(code, "--no-memory", "--json", "--max-restarts=1", prefix=cgroup)
     events = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
     assert [event["gives_up"] for event in events if "gives_up" in event] == ["staging"]
     assert steps_in(location) == [1, 2]

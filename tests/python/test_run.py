@@ -277,7 +277,7 @@ def test_as_a_containers_first_process(start):
     """
     run = start(*job(code), prefix=container)
     run.wait(60)
-    events = [json.loads(row)["event"] for row in run.stderr if row.startswith("{")]
+    events = [json.loads(row)["event"] for row in run.stderr if row.startswith(b"{")]
     assert (run.returncode, run.line(), events[-1]) == (143, "1", "stopped")
     assert "resumed" in events
     run = start("true", prefix=container[:-1])

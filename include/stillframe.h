@@ -372,7 +372,12 @@ SF_API void sf_reader_close(sf_reader *reader);
 
 /* ---- For bindings, whose state is costly to describe: sf_step() and sf_restore() in parts ---- */
 
-enum sf_reason { SF_FOR_STEP = 0, SF_FOR_SAVE = 1, SF_FOR_END = 2 /* a save, by sf_finish() */ };
+enum sf_reason {
+    SF_FOR_STEP = 0,
+    SF_FOR_SAVE = 1,
+    SF_FOR_END = 2,    /* a save of the last step */
+    SF_FOR_LEAVING = 3 /* the same before a restore by name, whose snapshot it must not push out */
+};
 
 /*
  * Decides whether to snapshot `step`, and if so waits until the one before is out of the way. With

@@ -105,6 +105,7 @@ class Checkpointer:
         self._taken, self._taken_step = 0, 0  # of any kind
         self._unhook: Callable[[], None] | None = None
         self._turn_lock = threading.RLock()
+        self._calls = 0  # under way, one within the other
         self._location = _arguments.canonical(path)
         _lifetime.close_previous(self._location)
         self._ranks = Ranks()
@@ -155,6 +156,9 @@ class Checkpointer:
 
         with self._turn():
             self.wait()
+            # The job may only be loading its best weights, and end here.
+            if (step is not None or tag is not None) and not self._failures.under_way():
+                self._store_in_passing(_native.FOR_LEAVING)
             self._has_begun = False
             try:
                 reader = Reader(
@@ -188,15 +192,15 @@ class Checkpointer:
         n = _arguments.whole_number("the step", n, 0)
         with self._pace, self._turn():
             if self._preemption:
-                _preemption.watch(self._handle.request_stop, self._pace)
+                _preemption.watch(self._handle.request_stop, self._pace, self._rescue)
             taken = self._snapshot(n, _native.FOR_STEP, extra, None)
             if not taken and not self._prepared:
                 self._prepared = True
                 encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
                 state = self._describe(encoder)
                 check(lib.sf_prepare(self._handle.get(), state))
-            if self._stores_last_step and n != self._last_step.step:
-                self._last_step.note(n, self._state, self.extra, _random.state())
+            if self._stores_last_step:
+                self._note(n, self._state)
             self._failures = _lifetime.Failures()
             if number := lib.sf_stop_signal(self._handle.get()):
                 self._stop(n, number)
@@ -279,8 +283,8 @@ class Checkpointer:
                     return
                 with self._pace:
                     self.wait()
-                    if is_clean and self._store_last_step():
-                        self.wait()
+                    if is_clean and (cause := self._store_last_step(_native.FOR_END)):
+                        self._handle.explain_end(cause)
             except Exception:
                 self._release()
                 raise
@@ -289,32 +293,53 @@ class Checkpointer:
                 raise
             self._release()
 
-    def _store_last_step(self) -> bool:
-        """Returns whether it took a snapshot."""
+    def _note(self, n: int, entries: Mapping[str, Any]) -> None:
+        if n != self._last_step.step:
+            self._last_step.note(n, entries, self.extra, _random.state())
+
+    def _store_last_step(self, reason: int) -> str | None:
+        """After wait(). Returns why the step stays unstored, if this rank is to say so."""
         last, n = self._last_step, lib.sf_unstored_step(self._handle.get())
         if n < 0 or not self._stores_last_step:
-            return False
+            return None
         if n != last.step:
-            self._handle.explain_end("the call for that step failed")
-            return False
+            return "the call for that step failed"
         moved = last.what_has_moved(self._state, self.extra)
-        if not self._ranks.end_together(None if moved else n):
-            if moved:
-                cause = f"{moved} has changed since that step(). Call save() before the change"
-                self._handle.explain_end(cause)
-            elif self._ranks.own == 0:
-                self._handle.explain_end(
-                    "another rank is not ending at that step, or cannot store it. Call save() on "
-                    "all ranks"
-                )
-            return False
+        if self._ranks.end_together(None if moved else n):
+            with self._as_at_last_step():
+                self._snapshot(n, reason, None, None)
+            self.wait()
+            return None
+        if moved:
+            return f"{moved} has changed since that step(). Call save() before the change"
+        others = "another rank is not ending there, or cannot store it. Call save() on all ranks"
+        return others if self._ranks.own == 0 else None
+
+    @contextmanager
+    def _as_at_last_step(self) -> Iterator[None]:
         live = self._state, self.extra
-        with self._turn(), last.as_it_was(*live) as noted:
-            (self._state, self.extra), self._random_state = noted, last.random
+        with self._turn(), self._last_step.as_it_was(*live) as noted:
+            (self._state, self.extra), self._random_state = noted, self._last_step.random
             try:
-                return self._snapshot(n, _native.FOR_END, None, None)
+                yield
             finally:
                 (self._state, self.extra), self._random_state = live, None
+
+    def _store_in_passing(self, reason: int) -> None:
+        """For a call that has another job to do, and goes on whatever comes of this."""
+        try:
+            self.wait()
+            if cause := self._store_last_step(reason):
+                location, step = _native.text(self._location), self._last_step.step
+                warn(f"step {step} is not stored in {location}: {cause}")
+        except Error as error:
+            warn(str(error))
+
+    def _rescue(self) -> None:
+        """From a signal handler, which the other ranks would not be in."""
+        if not (self._ranks.are_several or self._calls or self._partly_restored):
+            with self._pace:
+                self._store_in_passing(_native.FOR_END)
 
     def _leaves_behind(self, interrupted: bool) -> bool:
         """After Ctrl-C the snapshot under way may finish, unless another ends that wait."""
@@ -355,7 +380,11 @@ class Checkpointer:
         self._handle.get()
         with self._turn_lock, self._ranks.rounds():
             _errands.await_latest(self._location)
-            yield
+            self._calls += 1
+            try:
+                yield
+            finally:
+                self._calls -= 1
 
     def _take_if_due(self, n: int, reason: int, tag: bytes | None) -> bool:
         due = ctypes.c_bool()

@@ -9,7 +9,7 @@ import math
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -49,6 +49,7 @@ class _Walk:
         self.arrays: list[Any] = []  # those that the copy stands in for
         self.weights: dict[str, list[Any]] = {}  # by framework
         self.groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # live, and as they are now
+        self.buffers: list[Any] = []  # of the modules
         self._outlines = outlines
         self._torch = _frameworks.if_in_use("torch") and _frameworks.named("torch_weights")
         copied = self._visit(value, 0, False)
@@ -112,6 +113,8 @@ class _Walk:
         tensors = self._torch.weights_of(value, self._outlines) if self._torch else None
         if tensors:
             self.weights.setdefault("torch", []).extend(tensors)
+        if self._torch and (buffers := self._torch.buffers_of(value, self._outlines)):
+            self.buffers.append(buffers)
         return tensors is not None
 
     def _reader_of(self, value: Any) -> Callable[[], Any] | None:
@@ -131,6 +134,7 @@ class _Entry:
         }
         self._arrays, self._array_count = walk.arrays, len(walk.arrays)
         self._arrays.clear()
+        self.buffers = [buffers for buffers in walk.buffers if buffers.copy()]
 
     def has_moved(self, value: Any, outlines: dict[int, Any]) -> bool:
         """If not, the copy can be stored."""
@@ -201,16 +205,14 @@ class LastStep:
 
     @contextmanager
     def as_it_was(self, state: Mapping[str, Any], extra: Any) -> Iterator[tuple[Any, Any]]:
-        """After what_has_moved(): the state and `extra`, with the optimizers' options set back."""
-        live: dict[Any, Any] = {**state, _EXTRA: extra}
-        noted = {name: e.copy if e.copies else live[name] for name, e in self._entries.items()}
-        groups = [pair for entry in self._entries.values() for pair in entry.groups]
-        options_now = [(group, dict(group)) for group, _ in groups]
-        try:
-            for group, options in groups:
-                group.update(options)
-            noted_extra = noted.pop(_EXTRA)
-            yield noted, noted_extra
-        finally:
-            for group, options in options_now:
-                group.update(options)
+        """After what_has_moved(): the state and `extra`, with buffers and options set back."""
+        noted = {name: entry.copy for name, entry in self._entries.items() if entry.copies}
+        with ExitStack() as undoing:
+            for entry in self._entries.values():
+                for buffers in entry.buffers:
+                    undoing.enter_context(buffers.set_back())
+                for group, options in entry.groups:
+                    undoing.callback(group.update, dict(group))
+                    group.update(options)
+            extra = noted.pop(_EXTRA, extra)
+            yield {**state, **noted}, extra

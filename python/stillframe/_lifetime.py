@@ -30,8 +30,9 @@ class Failures:
         return self._if_new(sys.exc_info()[1])
 
     def latest(self) -> BaseException | None:
-        """That, or one that has ended the script or a notebook's cell."""
-        return self.under_way() or self._if_new(getattr(sys, "last_value", None))
+        """That, or one that has ended the script. At a prompt or in a notebook, none does."""
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        return self.under_way() or self._if_new(uncaught)
 
     def forget(self) -> None:
         """An exception keeps all that its frames refer to."""

@@ -28,7 +28,7 @@ HOST = -1
 AUTO = 2**64 - 1
 START_RESUME, START_FRESH, START_APPEND, START_EXTEND = range(4)
 UNTIL_DURABLE, UNTIL_PRUNED = range(2)
-FOR_STEP, FOR_SAVE, FOR_END = range(3)
+FOR_STEP, FOR_SAVE, FOR_END, FOR_LEAVING = range(4)
 COMPRESS_OFF, COMPRESS_ON, COMPRESS_AUTO = range(3)
 
 # Waits are cut this short so that Ctrl-C gets through.

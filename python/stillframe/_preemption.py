@@ -6,21 +6,27 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from ._errors import warn
 from ._pace import Pace
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _LOOK_SECONDS = 0.05
+# `stillframe run` passes on a signal that was sent to it, which may have reached the job as well.
+_ECHO_SECONDS = 0.25
 
 # Takes the signal, or 0 when it is withdrawn.
 Watcher = Callable[[int], None]
 
 _watchers: dict[Watcher, bool] = {}  # whether each has saved for the signal
 _paces: dict[Watcher, Pace] = {}
+_rescues: dict[Watcher, Callable[[], None]] = {}
 _signal = 0
+_signalled_at = 0.0
+_is_overdue = False  # the next signal is this module's own, to say so on the main thread
 _ending: BaseException | None = None  # what would have ended the process at once
 
 
@@ -31,12 +37,13 @@ class _Handler:
         self.previous = previous
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        global _signal, _ending
+        global _ending
         if number == signal.SIGINT:
             return self._interrupt(frame)
+        if _is_overdue:
+            return _rescue()
         withdraw_interrupt()
-        _signal = _signal or number
-        _tell_watchers(number)
+        _ask(number)
         try:
             if self.previous is signal.SIG_DFL:
                 raise SystemExit(128 + number)
@@ -49,17 +56,28 @@ class _Handler:
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """A handler that returns, as one that sets a flag does, is left to end the loop itself."""
-        global _signal, _ending
+        global _ending
+        is_recent = _signal == signal.SIGINT and time.monotonic() - _signalled_at < _ECHO_SECONDS
+        if is_recent and "STILLFRAME_RUN" in os.environ:
+            return
         try:
             self.previous(signal.SIGINT, frame)
         except BaseException as ending:
             if _signal or _no_step_is_near(time.monotonic()):
                 withdraw_interrupt()
                 raise
-            _signal, _ending = signal.SIGINT, ending
-            _tell_watchers(signal.SIGINT)
-            # A bare thread, since the code that was interrupted may hold a lock of threading's.
-            _thread.start_new_thread(_await_step, (ending, time.monotonic()))
+            _ending = ending
+            _ask(signal.SIGINT)
+
+
+def _ask(number: int) -> None:
+    global _signal, _signalled_at
+    if not _signal:
+        _signal, _signalled_at = number, time.monotonic()
+        # A bare thread, since the code that was interrupted may hold a lock of threading's.
+        with suppress(RuntimeError):
+            _thread.start_new_thread(_await_step, (number, _signalled_at))
+    _tell_watchers(number)
 
 
 def _tell_watchers(number: int) -> None:
@@ -67,19 +85,32 @@ def _tell_watchers(number: int) -> None:
         watcher(number)
 
 
-def _no_step_is_near(pressed_at: float) -> bool:
-    """A call that began after Ctrl-C is the one that saves, and may take as long as that does."""
+def _no_step_is_near(signalled_at: float) -> bool:
+    """A call that began after the signal is the one that saves, and takes as long as that does."""
     paces = list(_paces.values())
-    return all(pace.entered_at < pressed_at and pace.is_overdue() for pace in paces)
+    return all(pace.entered_at < signalled_at and pace.is_overdue() for pace in paces)
 
 
-def _await_step(ending: BaseException, pressed_at: float) -> None:
-    warn("Ctrl-C: saving at the next step. Press it again to stop at once")
-    while _ending is ending and _watchers:
-        if _no_step_is_near(pressed_at):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+def _await_step(number: int, signalled_at: float) -> None:
+    """Repeats the signal if no step comes. Ctrl-C then raises, and any other has a rescue."""
+    global _is_overdue
+    if number == signal.SIGINT:
+        warn("Ctrl-C: saving at the next step. Press it again to stop at once")
+    time.sleep(_ECHO_SECONDS)
+    while (_signal, _signalled_at) == (number, signalled_at) and _watchers:
+        if _no_step_is_near(signalled_at) and isinstance(signal.getsignal(number), _Handler):
+            _is_overdue = number != signal.SIGINT
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
             return
         time.sleep(_LOOK_SECONDS)
+
+
+def _rescue() -> None:
+    """The scheduler's kill may come before the next step, as in a long evaluation."""
+    global _is_overdue
+    _is_overdue = False
+    for rescue in list(_rescues.values()):
+        rescue()
 
 
 def withdraw_interrupt() -> None:
@@ -95,15 +126,19 @@ def _may_set_handlers() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def watch(watcher: Watcher, pace: Pace) -> None:
+def is_watching() -> bool:
+    return bool(_watchers)
+
+
+def watch(watcher: Watcher, pace: Pace, rescue: Callable[[], None]) -> None:
     """At each step, since the program may have set a handler of its own meanwhile."""
     if watcher not in _watchers:
-        _watchers[watcher], _paces[watcher] = False, pace
+        _watchers[watcher], _paces[watcher], _rescues[watcher] = False, pace, rescue
         if not _may_set_handlers():
             warn("step() runs outside the main thread, so SIGTERM and SIGUSR1 will save nothing")
         if _signal:
             watcher(_signal)
-    for number in _SIGNALS:
+    for number in SIGNALS:
         previous = signal.getsignal(number)
         # None is a handler that C code set, which could not be called from here.
         may_wrap = callable(previous) if number == signal.SIGINT else previous is not None
@@ -112,13 +147,14 @@ def watch(watcher: Watcher, pace: Pace) -> None:
 
 
 def forget(watcher: Watcher) -> None:
+    _rescues.pop(watcher, None)
     _paces.pop(watcher, None)
     if _watchers.pop(watcher, None) is not None and not _watchers and _may_set_handlers():
         _restore_handlers()
 
 
 def _restore_handlers() -> None:
-    for number in _SIGNALS:
+    for number in SIGNALS:
         if isinstance(handler := signal.getsignal(number), _Handler):
             signal.signal(number, handler.previous)
 
@@ -169,6 +205,7 @@ def _in_child() -> None:
     _signal, _ending = 0, None
     _watchers.clear()
     _paces.clear()
+    _rescues.clear()
     _restore_handlers()
 
 

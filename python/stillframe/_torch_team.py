@@ -56,7 +56,7 @@ class Team:
         )
         self._options = distributed.AllreduceOptions()
         self._options.reduceOp = distributed.ReduceOp.MAX  # type: ignore[assignment]
-        self._rounds = 0
+        self._rounds = self._endings = 0
         self._work: Any = None
         self._values = torch.empty(0)
         self.interruption: BaseException | None = None
@@ -84,14 +84,16 @@ class Team:
 
         It is no collective, since a rank may never come. The first verdict holds for all.
         """
+        self._endings += 1
+        store = PrefixStore(f"ending {self._endings}", self._store)
         deadline = time.monotonic() + min(_ENDING_SECONDS, self._timeout_seconds)
         try:
-            all_came = step is not None and self._store.add(f"ending/{step}", 1) == self.ranks
+            all_came = step is not None and store.add(str(step), 1) == self.ranks
             while step is not None and not all_came and time.monotonic() < deadline:
-                if self._store.check(["ended"]):
+                if store.check(["verdict"]):
                     break
                 time.sleep(0.01)
-            return bool(self._store.compare_set("ended", "", str(all_came)) == b"True")
+            return bool(store.compare_set("verdict", "", str(all_came)) == b"True")
         except RuntimeError:  # The rank that serves the store has left.
             return False
 

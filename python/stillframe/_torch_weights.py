@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from . import _torch_loaders
+from ._torch_buffers import Buffers, same_bits
 
 _TENSORS_SAMPLED = 8
 _STATES_WATCHED = 16  # of an optimizer, whose steps and loads reach them all
@@ -33,6 +34,7 @@ class _Outline:
         self._children = [module._modules for module in self.modules if module._modules]
         self._parameters = [module._parameters for module in self.modules if module._parameters]
         self._shape = self._shape_now()
+        self.buffers = Buffers(self.modules)
 
     def _shape_now(self) -> list[int]:
         return list(map(id, chain.from_iterable(map(_values, self._children))))
@@ -58,6 +60,11 @@ def weights_of(value: Any, outlines: dict[int, Any]) -> list[Any] | None:
     watched = states[:: len(states) // (_STATES_WATCHED + 1) + 1]
     found = chain.from_iterable(state.values() for state in watched if isinstance(state, dict))
     return [item for item in found if isinstance(item, torch.Tensor)]
+
+
+def buffers_of(value: Any, outlines: dict[int, Any]) -> Buffers | None:
+    """After weights_of()."""
+    return outlines[id(value)].buffers if isinstance(value, torch.nn.Module) else None
 
 
 def reshard(outlines: dict[int, Any]) -> None:
@@ -120,13 +127,6 @@ def _sample(whole: torch.Tensor) -> torch.Tensor | None:
     return torch.as_strided_copy(tensor, (_ITEMS_SAMPLED,), (stride,))
 
 
-def _same(earlier: torch.Tensor | None, now: torch.Tensor | None) -> bool:
-    if earlier is None or now is None:
-        return earlier is now
-    as_bytes = [t.cpu().flatten().contiguous().view(torch.uint8) for t in (earlier, now)]
-    return earlier.dtype == now.dtype and torch.equal(*as_bytes)
-
-
 class Witness:
     def __init__(self, tensors: list[Any]) -> None:
         self._marks = _marks(tensors)
@@ -142,7 +142,9 @@ class Witness:
         if len(tensors) != len(self._marks[0]):
             return False
         with torch.no_grad():
-            if not all(_same(found, _sample(tensors[at])) for at, found in self._samples.items()):
+            if not all(
+                same_bits(found, _sample(tensors[at])) for at, found in self._samples.items()
+            ):
                 return False
         earlier, now = (zip(*marks, strict=True) for marks in (self._marks, _marks(tensors)))
         written = set(compress(count(), map(ne, earlier, now)))

@@ -5,7 +5,7 @@ step waits for the epoch's own, so that nothing is left to do for it after a res
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -284,6 +284,8 @@ class Run:
         if self._step != trainer.state.global_step:
             self._step, self._unsaved = trainer.state.global_step, True
             self._mark = position.mark()
+            if stops and not is_through:
+                self._note()
             if is_through or stops:
                 return
         elif stops and not trainer.accelerator.sync_gradients:
@@ -292,7 +294,19 @@ class Run:
         elif is_through or not stops:
             self._progress.epoch += 1
             position.end_pass()
-        self._snapshot(is_last=stops)
+            self._ckpt._last_step.forget()
+        with self._ckpt._as_at_last_step() if stops and self._is_noted else nullcontext():
+            self._snapshot(is_last=stops)
+        if trainer.args.gradient_accumulation_steps > 1:
+            self._note()
+
+    def _note(self) -> None:
+        """A stop in mid-epoch is followed by hooks and batches that a run which goes on lacks."""
+        self._ckpt._note(self._step, {"model": self._trainer.model})
+
+    @property
+    def _is_noted(self) -> bool:
+        return self._ckpt._last_step.step == self._step
 
     def _snapshot(self, is_last: bool) -> None:
         trainer, step = self._trainer, self._step

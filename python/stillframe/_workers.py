@@ -13,7 +13,9 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from . import _preemption
+from ._preemption import SIGNALS
+
 _LOADERS = ("torch.utils.data.", "torchdata.")
 
 
@@ -28,11 +30,11 @@ def _heed_parent_alone(parent: int) -> None:
     """The parent ends a worker that does not answer with SIGTERM."""
 
     def wait() -> None:
-        while (found := signal.sigwaitinfo(_SIGNALS)).si_pid != parent:
+        while (found := signal.sigwaitinfo(SIGNALS)).si_pid != parent:
             pass
         os._exit(0 if found.si_signo == signal.SIGTERM else 128 + found.si_signo)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     threading.Thread(target=wait, daemon=True).start()
 
 
@@ -64,7 +66,7 @@ def _start(process: Any) -> None:
 
     # Starting it unblocks signals.
     resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         process._stillframe_prologue = (
             _Prologue(_heed_parent_alone, os.getpid())
@@ -76,11 +78,29 @@ def _start(process: Any) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _after_fork() -> None:
-    if _is_called_by_loader():
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """Python forgets a signal that reaches a child before it has set its handlers back."""
+    _forking.is_worker = _is_called_by_loader()
+    if _forking.is_worker or _preemption.is_watching():
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+
+
+def _unblock() -> None:
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _in_child() -> None:
+    if _forking.is_worker:
+        vars(_forking).pop("mask", None)
         _heed_parent_alone(os.getppid())
+    _unblock()
 
 
 def shield() -> None:
     BaseProcess.start = _start  # type: ignore[method-assign, assignment]
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_unblock, after_in_child=_in_child)

@@ -137,7 +137,7 @@ sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason r
     *decision = (struct sf_decision){.step = step,
                                      .asked = reason,
                                      .reason = reason,
-                                     .cause = reason == SF_FOR_END ? "end" : "save"};
+                                     .cause = reason >= SF_FOR_END ? "end" : "save"};
     if (step != self->schedule.last_step)
         time_step(self, step);
     if (reason != SF_FOR_STEP) {

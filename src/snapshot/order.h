@@ -16,7 +16,8 @@ struct sf_order {
     bool durable;    /* it goes to the store */
     bool kept;       /* it goes to the memory tier, and any writing is done from there */
     bool may_retake; /* if it is torn, or lost by the server */
-    bool may_skip;   /* if the server is away */
+    bool prunes;
+    bool may_skip; /* if the server is away */
     double called_at;
     _Atomic(struct sf_order *) *spent; /* where it goes when it is done with */
 };

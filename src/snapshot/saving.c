@@ -230,6 +230,7 @@ static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state 
     order->durable = decision->durable;
     order->reason = decision->cause;
     order->may_retake = decision->reason == SF_FOR_STEP;
+    order->prunes = decision->asked != SF_FOR_LEAVING;
     order->may_skip = sf_decision_may_skip(self);
     SF_TRY(plan_order(self, state, &order->plan));
     SF_TRY(sf_check_tag(tag));
@@ -244,7 +245,7 @@ static sf_status choose_what_to_write(struct sf_checkpointer *self, struct sf_or
     struct sf_plan *plan = &order->plan;
     struct sf_terms terms = {.step = order->id.step,
                              .tag = sf_tag_digest(order->tag),
-                             .keep = writer->attempt.keep,
+                             .keep = order->prunes ? writer->attempt.keep : 0,
                              .keep_every = writer->attempt.keep_every,
                              .most_segments = self->ranks.team.ranks <= FEW_RANKS
                                                   ? SF_MAX_INHERITED

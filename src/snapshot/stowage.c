@@ -35,7 +35,7 @@ sf_status sf_stowage_create(struct sf_stowage *self, const struct sf_name *name,
 {
     struct sf_volume *volume = self->volume;
     sf_status status = volume->ops->create(volume, sf_name_format(name).text, size, segment);
-    if (status != SF_NO_SPACE)
+    if (status != SF_NO_SPACE || !self->attempt)
         return status;
     /* Another rank may have been the quicker to remove them. */
     bool may_fit = sf_prune_for_space(self->attempt) || self->attempt->keep == SF_AUTO;

@@ -16,7 +16,7 @@ struct sf_stowage {
     struct sf_plan *plan;
     const struct sf_heritage *heritage;
     const struct sf_claim *claim;
-    struct sf_attempt *attempt;
+    struct sf_attempt *attempt; /* NULL if no older snapshot may give way */
     struct sf_volume *volume;
 
     /* Its segments and chunks are its own, and the rest is the plan's. */

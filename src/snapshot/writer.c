@@ -13,7 +13,7 @@ static sf_status start_snapshot(struct sf_writer *writer, struct sf_order *order
 {
     sf_joint_pay(&writer->joint);
     SF_TRY(sf_attempt_start(&writer->attempt, order->id));
-    if (writer->attempt.rank == 0)
+    if (writer->attempt.rank == 0 && order->prunes)
         sf_prune_to_fit(&writer->attempt);
     return SF_OK;
 }
@@ -67,7 +67,7 @@ static sf_status store(struct sf_writer *writer, struct sf_order *order, struct 
     struct sf_stowage stowage = {.plan = &order->plan,
                                  .heritage = &writer->heritage,
                                  .claim = &order->claim,
-                                 .attempt = &writer->attempt,
+                                 .attempt = order->prunes ? &writer->attempt : NULL,
                                  .volume = writer->attempt.catalog.volume};
     struct sf_heritage next = {0};
     *receipt = (struct sf_receipt){0};
@@ -140,8 +140,8 @@ static bool older_ones_give_way(struct sf_writer *writer)
 /* Warns if so. */
 static bool may_drop(struct sf_writer *writer, const struct sf_order *order, sf_status status)
 {
-    writer->retaken_for_space =
-        status == SF_NO_SPACE && older_ones_give_way(writer) && !writer->retaken_for_space;
+    writer->retaken_for_space = status == SF_NO_SPACE && order->prunes &&
+                                older_ones_give_way(writer) && !writer->retaken_for_space;
     if (!order->may_retake)
         return false;
     if (writer->retaken_for_space) {
@@ -263,7 +263,7 @@ static void *run(void *context)
             continue;
         }
         sf_unlock(&writer->monitor);
-        if (carry_out(writer, order) && writer->attempt.rank == 0)
+        if (carry_out(writer, order) && writer->attempt.rank == 0 && order->prunes)
             sf_prune_after_commit(&writer->attempt);
         sf_order_retire(order);
         sf_lock(&writer->monitor);

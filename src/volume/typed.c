@@ -87,7 +87,10 @@ static sf_status check_name(const char *name, bool is_first, bool exists)
         return sf_fail(SF_INVALID, "no shell has expanded %s. Give the full path", name);
     if (*name && strspn(name, " ") == strlen(name))
         return sf_fail(SF_INVALID, "it has a stray space beside a slash. Remove that");
-    if ((name[0] == '"' || name[0] == '\'') && (!exists || name[1] == '\0'))
+    if (starts_with(name, "\uFEFF"))
+        return sf_fail(SF_INVALID, "it holds a byte order mark. Read its file as utf-8-sig");
+    if (((name[0] == '"' || name[0] == '\'') && (!exists || name[1] == '\0')) ||
+        starts_with(name, "\u201C") || starts_with(name, "\u2018"))
         return sf_fail(SF_INVALID, "the quotes have become part of it. Remove them");
     for (const char *at = name; *at; at++) {
         size_t length = variable_length(at);

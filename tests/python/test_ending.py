@@ -93,6 +93,7 @@ def swap_and_back(job, through_data):
 HARMLESS = {
     "an evaluation": evaluate,
     "a backward pass": Job.backward,
+    "a batch of NaNs": lambda job: job.model(torch.full((4, job.width), torch.nan)),
     "freezing": lambda job: job.model.requires_grad_(False),
     "an average swapped in and out": lambda job: swap_and_back(job, False),
     "the same through .data": lambda job: swap_and_back(job, True),
@@ -105,10 +106,11 @@ def test_what_leaves_the_weights_as_they_were_costs_nothing(location, afterwards
     job = Job(width=width)
     with Checkpointer(location, job.state, every=1000) as ckpt:
         train(ckpt, job)
-        expected = copy_of({"weight": job.model[0].weight, "optim": job.optim})
+        expected = copy_of(job.state)
         HARMLESS[afterwards](job)
-    found = stillframe.load(location, 3)
-    assert_same({"weight": found["model"]["0.weight"], "optim": found["optim"]}, expected)
+        live = copy_of(job.state)
+    assert_same(stillframe.load(location, 3), expected)
+    assert_same(copy_of(job.state), live)
     assert not caplog.records
 
 
@@ -174,6 +176,23 @@ def test_noting_a_step_keeps_no_weights_alive(location):
     assert stillframe.load(location, 3)["w"].all()
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("named", [{"tag": "best"}, {"step": 4}])
+def test_loading_an_earlier_snapshot_after_the_loop_keeps_the_last_step(location, named, ranks):
+    def main(rank):
+        job = RankJob("ddp")
+        with Checkpointer(location, job.state, every=4, keep=1) as ckpt:
+            ckpt.save(0, tag="best")
+            for step in range(1, 7):
+                job.train()
+                ckpt.step(step)
+            assert ckpt.restore(**named) == named.get("step", 0)
+        with Checkpointer(location, job.state) as ckpt:
+            assert ckpt.restore() == 6
+
+    on_ranks(ranks, main)
+
+
 SCRIPT = """
 import multiprocessing, sys
 import numpy as np, stillframe
@@ -196,6 +215,7 @@ def train():
         ("with train(): sys.exit(0)", 0, True),
         ("multiprocessing.get_context('fork').Process(target=train).start()", 0, True),
         ("try: 1 / 0\nexcept Exception: train().close()", 0, True),
+        ("train(); sys.ps1, sys.last_value = '>>> ', NameError()", 0, True),
         ("train(); 1 / 0", 1, False),
         ("with train(): 1 / 0", 1, False),
         ("with train(): sys.exit(3)", 3, False),

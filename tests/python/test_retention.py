@@ -28,10 +28,16 @@ def train(location, last, state=None, pause=0, skip=(), **options):
 
 
 def test_by_default_a_run_keeps_its_two_newest_and_a_few_from_long_before(location):
+    stepped_at = [time.time()]
     for last in (20, 40, 60):
-        train(location, last, pause=0.01)
+        with Checkpointer(location, {"x": np.zeros(9)}, every=1) as ckpt:
+            for step in range(ckpt.restore() + 1, last + 1):
+                time.sleep(0.01)
+                stepped_at.append(time.time())
+                ckpt.step(step)
     *older, before, newest = steps_in(location)
-    assert (before, newest) == (59, 60) and 1 <= len(older) <= 3 and 1 < older[0] < 55
+    assert (before, newest) == (59, 60) and 1 <= len(older) <= 3
+    assert time.time() - stepped_at[older[0]] >= (time.time() - stepped_at[0]) / 3
     train(location, 61, keep=3)
     assert steps_in(location) == [59, 60, 61]
 

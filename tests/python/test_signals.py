@@ -1,5 +1,6 @@
 """Ctrl-C saves as a scheduler's signal does, and a loader's workers live through both."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import stillframe
-from helpers import run, steps_in
+from helpers import python_command, run, run_python, steps_in, stillframe_command
 from ranks import on_ranks
 from stillframe import Checkpointer
 
@@ -83,6 +84,41 @@ def test_ctrl_c_on_one_rank_has_all_save_the_same_step(location):
         return step
 
     assert on_ranks(3, main) == [5] * 3 and steps_in(location) == [5]
+
+
+def test_one_that_reaches_both_run_and_its_job_counts_once(location):
+    code = """
+        import os, signal, sys, time, numpy as np, stillframe
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with stillframe.Checkpointer(sys.argv[1], {"x": np.zeros(9)}, every=1000) as ckpt:
+            ckpt.step(1)
+            signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGINT)
+            ckpt.step(2)
+    """
+    stillframe_command("run", "--no-memory", "--", *python_command(code, location), status=130)
+    assert steps_in(location) == [2]
+
+
+def test_sigterm_in_a_long_evaluation_stores_the_step_before_it(location):
+    code = """
+        import os, signal, sys, time, numpy as np, stillframe
+        with stillframe.Checkpointer(sys.argv[1], {"x": np.zeros(9)}, every=1000) as ckpt:
+            ckpt.step(1), ckpt.step(2)
+            signal.raise_signal(signal.SIGTERM)
+            deadline = time.monotonic() + 60
+            while not ckpt.stats()["committed"] and time.monotonic() < deadline:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    run_python(code, location, status=-signal.SIGKILL)
+    assert steps_in(location) == [2]
+
+
+def test_a_child_that_is_terminated_as_it_starts_ends(ckpt):
+    for _ in range(10):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])
+        child.start(), child.terminate(), child.join()
+        assert child.exitcode == -signal.SIGTERM
 
 
 LOADING = """

@@ -289,7 +289,9 @@ def test_what_was_reported_durable_survives_a_power_cut(tmp_path, seed):
     # The job outlives its file system for a moment, and may complain of that.
     train = f"exec {shlex.join(python_command(TRAIN_UNTIL_CUT, reported, steps))} 2>/dev/null"
     check = shlex.join(python_command(CHECK_AFTER_CUT))
-    result = run([sys.executable, ROOT / "tests/rigs/power-cut", *moment, train, check])
+    # Or another test's new namespace could copy the mount, and keep the dead file system alive.
+    rig = ["unshare", "--mount", sys.executable, ROOT / "tests/rigs/power-cut"]
+    result = run([*rig, *moment, train, check])
     durable = int(reported.read_text().split()[-1])
     assert int(result.stdout) in (durable, durable + 1)
     assert "damaged" not in result.stderr

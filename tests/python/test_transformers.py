@@ -252,7 +252,8 @@ def test_a_run_that_a_callback_stopped_goes_on(location):
             control.should_training_stop = state.global_step == 7
 
     assert job.run(Stop())[0] == [5, 6, 7]
-    assert job.run()[0] == [8, 9]
+    made, found = job.run()
+    assert made == [8, 9] and found["bits"] == job.plain()["bits"]
 
 
 SCHEDULES = {

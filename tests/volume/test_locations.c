@@ -38,6 +38,8 @@ TEST(what_is_no_path_is_refused_with_its_cause_and_makes_no_folder)
         {"file://localhost/data/run", "mean /data/run?"},
         {"sf:/host/run", "sf://host/run?"},
         {"C:\\runs\\one", "Windows"},
+        {"\uFEFF/mnt/run", "byte order mark"},
+        {"\u201Crun\u201D", "quotes"},
         {"$SCRATCH/run", "expanded $SCRATCH."},
         {"${SCRATCH}/run", "expanded ${SCRATCH}."},
         {"runs/job-$JOB_ID", "expanded $JOB_ID."},

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import stillframe
 import torch
-from helpers import Job, python_command, run, stillframe_command
+from helpers import Job, assert_same, copy_of, python_command, run, stillframe_command
 
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
@@ -106,3 +106,26 @@ def test_two_ranks_on_one_gpu_save_and_resume(location):
     assert loaded["shard"].is_cuda and loaded["shard"][:, -1].tolist() == [7, 7, 8]
     trained = 3 * sum(tensor.nbytes for tensor in loaded["model"].values())
     assert stillframe.snapshots(location)[-1].stored_bytes < 1.1 * trained
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_clean_end_stores_the_last_step_unless_a_graph_has_moved_it(location, graphed):
+    job = Job(device="cuda", capturable=True).train(3)
+    # The graph reads these gradients, which the next backward pass would free.
+    graph, _gradients = torch.cuda.CUDAGraph(), [p.grad for p in job.model.parameters()]
+    with torch.cuda.graph(graph):
+        job.optim.step()
+    with stillframe.Checkpointer(location, job.state, every=1000) as ckpt:
+        ckpt.step(1)
+        job.train()
+        torch.cuda._sleep(2_000_000_000)
+        ckpt.step(2)
+        assert not torch.cuda.current_stream().query()
+        expected, drawn = copy_of(job.state), torch.cuda.get_rng_state()
+        graph.replay() if graphed else job.backward()
+    assert [row.step for row in stillframe.snapshots(location)] == ([] if graphed else [2])
+    if not graphed:
+        with stillframe.Checkpointer(location, job.state) as ckpt:
+            ckpt.restore()
+        assert_same(copy_of(job.state), expected)
+        assert_same(torch.cuda.get_rng_state(), drawn)

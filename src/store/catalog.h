@@ -12,9 +12,9 @@ struct sf_entry {
 struct sf_listed {
     struct sf_id id;
     struct sf_commit *commit; /* NULL until it is loaded, or if it cannot be read */
-    sf_status status; /* SF_OK, SF_DAMAGED, SF_UNSUPPORTED, or SF_NOT_FOUND if just pruned */
     char *problem;
-    bool blemished; /* it is intact, but shares a file that is damaged elsewhere */
+    sf_status status; /* SF_OK, SF_DAMAGED, SF_UNSUPPORTED, or SF_NOT_FOUND if just pruned */
+    bool blemished;   /* it is intact, but shares a file that is damaged elsewhere */
 };
 
 /* Start with {.volume = ...}. Both arrays are oldest first. */

@@ -100,7 +100,7 @@ def test_a_later_job_leaves_the_milestones_of_an_earlier_one(location, later):
     with Checkpointer(location, {"x": np.zeros(9)}, **later) as ckpt:
         ckpt.save(ckpt.restore())
     train(location, 20, **later)
-    assert {5, 10} <= set(steps_in(location)) and 11 not in steps_in(location)[3:]
+    assert {5, 10} <= set(steps_in(location)) and len(steps_in(location)) <= 8
 
 
 def test_the_default_leaves_what_an_earlier_job_was_told_to_keep(location):

@@ -85,6 +85,7 @@ class Checkpointer:
             allow_non_finite=not check_finite,
         )
         self._has_optimizer = check_state(state)
+        LastStep.rehearse(state)
 
         self.resumed = False
         self.extra: Any = {}

@@ -159,6 +159,12 @@ class LastStep:
         self._outlines: dict[int, Any] = {}
         self._noted_at = time.perf_counter()
 
+    @staticmethod
+    def rehearse(state: Mapping[str, Any]) -> None:
+        """Loads the kernel that copies buffers, which waits for the GPU as step() must not."""
+        for value in state.values():
+            _Entry(_Walk(value, False, {}))
+
     def note(self, step: int, state: Mapping[str, Any], extra: Any, random: Any) -> None:
         limit = max(_SLOW_SECONDS, _SLOW_SHARE * (time.perf_counter() - self._noted_at))
         self.forget()

@@ -46,20 +46,17 @@ class Buffers:
         if set(map(type, live)) != {torch.Tensor}:
             return False
         layouts = list(map(_layout, live))
-        with torch.no_grad():
-            if layouts == self._layouts:
-                for batch in self._batches:
-                    torch._foreach_copy_(
-                        [self._copies[at] for at in batch], [live[at] for at in batch]
-                    )
-                return True
+        if layouts != self._layouts:
             if not all(map(_is_small, live)):
                 return False
-            self._layouts, self._copies = layouts, [buffer.clone() for buffer in live]
-        batches = defaultdict(list)
-        for at, (_, dtype, device) in enumerate(layouts):
-            batches[dtype, device].append(at)
-        self._batches = list(batches.values())
+            self._layouts, self._copies = layouts, list(map(torch.empty_like, live))
+            batches = defaultdict(list)
+            for at, (_, dtype, device) in enumerate(layouts):
+                batches[dtype, device].append(at)
+            self._batches = list(batches.values())
+        with torch.no_grad():
+            for batch in self._batches:
+                torch._foreach_copy_([self._copies[at] for at in batch], [live[at] for at in batch])
         return True
 
     @contextmanager

@@ -19,7 +19,7 @@ from ._torch_buffers import Buffers, same_bits
 _TENSORS_SAMPLED = 8
 _STATES_WATCHED = 16  # of an optimizer, whose steps and loads reach them all
 _WHOLE_ITEMS = 2**14
-_ITEMS_SAMPLED = 512  # of a larger tensor
+_ITEMS_SAMPLED = 4096  # of a larger tensor
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _values = methodcaller("values")
@@ -117,14 +117,17 @@ def _sample(whole: torch.Tensor) -> torch.Tensor | None:
         return None
     if tensor.is_nested or tensor.is_quantized or not tensor.untyped_storage().nbytes():
         return None
-    while tensor.numel() > _WHOLE_ITEMS and not tensor.is_contiguous():
+    # Only whole runs of memory: any other copy on a GPU is a kernel, whose first use waits for
+    # all that is queued, and so may deadlock behind a collective.
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(tensor.dim_order())
+    while not tensor.is_contiguous():
         tensor = tensor[0]
     items = tensor.numel()
     if items <= _WHOLE_ITEMS:
         return tensor.clone()
-    # An odd stride does not keep to one column.
-    stride = items // _ITEMS_SAMPLED - 1 | 1
-    return torch.as_strided_copy(tensor, (_ITEMS_SAMPLED,), (stride,))
+    middle = tensor.storage_offset() + items // 2
+    return tensor.as_strided((_ITEMS_SAMPLED,), (1,), middle).clone()
 
 
 class Witness:

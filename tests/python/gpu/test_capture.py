@@ -52,7 +52,7 @@ def test_a_run_resumes_bit_for_bit(location):
             job.train()
             ckpt.step(step)
     resumed = Job(seed=1, device="cuda", fused=True)
-    assert stillframe.Checkpointer(location, resumed.state).restore() == 4
+    assert stillframe.Checkpointer(location, resumed.state).restore(4) == 4
     assert_same(copy_of(resumed.train().state), copy_of(job.state))
 
 

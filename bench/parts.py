@@ -80,6 +80,7 @@ PARTS = {
     "kill-dcp": _killed("dcp-best", DCP_BEST),
     "trainer": _training("trainer", tables.print_frameworks),
     "lightning": _training("lightning", tables.print_frameworks),
+    "idle": _training("idle", tables.print_idle),
     "recovery": _training("recovery", tables.print_recovery),
     "resume": _training("resume", print),
     "host": Part(_plain("host", 5), tables.print_host),

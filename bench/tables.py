@@ -101,6 +101,10 @@ def print_kills(*jobs: dict[str, Any]) -> None:
     )
 
 
+def print_idle(found: dict[str, list[float]]) -> None:
+    _print_table(["ms"], [[way, cell(times, 1000, 2)] for way, times in found.items()])
+
+
 def print_host(results: dict[str, list[float]]) -> None:
     print("\n| Host tensors | Seconds |\n|---|---|")
     for way, times in results.items():

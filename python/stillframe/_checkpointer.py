@@ -296,7 +296,7 @@ class Checkpointer:
 
     def _note(self, n: int, entries: Mapping[str, Any]) -> None:
         if n != self._last_step.step:
-            self._last_step.note(n, entries, self.extra, _random.state())
+            self._last_step.note(n, entries, self.extra, _random.capture())
 
     def _store_last_step(self, reason: int) -> str | None:
         """After wait(). Returns why the step stays unstored, if this rank is to say so."""
@@ -320,7 +320,7 @@ class Checkpointer:
     def _as_at_last_step(self) -> Iterator[None]:
         live = self._state, self.extra
         with self._turn(), self._last_step.as_it_was(*live) as noted:
-            (self._state, self.extra), self._random_state = noted, self._last_step.random
+            (self._state, self.extra), self._random_state = noted, self._last_step.random()
             try:
                 yield
             finally:

@@ -101,8 +101,11 @@ def _as_lists(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def random_state() -> Any:
-    return _as_lists(np.random.get_state(legacy=False))
+def raw_random_state() -> Any:
+    return np.random.get_state(legacy=False)
+
+
+plain_random_state = _as_lists
 
 
 def set_random_state(state: Any) -> None:

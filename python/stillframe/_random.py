@@ -2,14 +2,21 @@
 
 import importlib.util
 import random
+from collections.abc import Callable
 from typing import Any
 
 from . import _frameworks
 
 
+def capture() -> Callable[[], dict[str, Any]]:
+    """Reads it now. The result turns it into plain values, which takes longer."""
+    python = random.getstate()
+    found = [(module, module.raw_random_state()) for module in _frameworks.in_use()]
+    return lambda: {"python": python} | {m.NAME: m.plain_random_state(raw) for m, raw in found}
+
+
 def state() -> dict[str, Any]:
-    states = {module.NAME: module.random_state() for module in _frameworks.in_use()}
-    return {"python": random.getstate(), **states}
+    return capture()()
 
 
 def set_state(saved: dict[str, Any] | None) -> None:

@@ -325,9 +325,15 @@ def _from_hex(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
 
 
-def random_state() -> Any:
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return {"cpu": _to_hex(torch.get_rng_state()), "cuda": [_to_hex(state) for state in gpus]}
+def raw_random_state() -> list[torch.Tensor]:
+    """The host's, and then each GPU's, of which there is none until CUDA starts."""
+    return [
+        found.get_state() for found in (torch.default_generator, *torch.cuda.default_generators)
+    ]
+
+
+def plain_random_state(raw: list[torch.Tensor]) -> Any:
+    return {"cpu": _to_hex(raw[0]), "cuda": [_to_hex(state) for state in raw[1:]]}
 
 
 def set_random_state(state: Any) -> None:

@@ -17,6 +17,7 @@ from . import _torch_loaders
 from ._torch_buffers import Buffers, same_bits
 
 _TENSORS_SAMPLED = 8
+_FEWEST_SAMPLED = 2  # on a GPU, which may be idle meanwhile
 _STATES_WATCHED = 16  # of an optimizer, whose steps and loads reach them all
 _WHOLE_ITEMS = 2**14
 _ITEMS_SAMPLED = 4096  # of a larger tensor
@@ -134,8 +135,9 @@ class Witness:
     def __init__(self, tensors: list[Any]) -> None:
         self._marks = _marks(tensors)
         trained = list(compress(count(), map(_requires_grad, tensors)))
-        # An optimizer's state has no gradient. It moves with the parameters, so two samples do.
-        among, most = (trained, _TENSORS_SAMPLED) if trained else (range(len(tensors)), 2)
+        among = trained or range(len(tensors))
+        # An optimizer's state has no gradient. It moves with the parameters, so a few samples do.
+        most = _TENSORS_SAMPLED if trained and tensors[0].is_cpu else _FEWEST_SAMPLED
         with torch.no_grad():
             self._samples = {
                 at: _sample(tensors[at]) for at in among[:: (len(among) - 1) // most + 1]

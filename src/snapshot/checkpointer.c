@@ -123,6 +123,7 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     self->may_write = options->start != SF_START_RESUME;
     self->allow_non_finite = options->allow_non_finite;
     writer->outage.limit_seconds = (double)options->outage_seconds;
+    writer->volume = self->volume;
     writer->capture = self->capture;
     writer->keeper = &self->keeper;
     writer->compression.mode = options->compress;

@@ -68,7 +68,7 @@ static sf_status store(struct sf_writer *writer, struct sf_order *order, struct 
                                  .heritage = &writer->heritage,
                                  .claim = &order->claim,
                                  .attempt = order->prunes ? &writer->attempt : NULL,
-                                 .volume = writer->attempt.catalog.volume};
+                                 .volume = writer->volume};
     struct sf_heritage next = {0};
     *receipt = (struct sf_receipt){0};
     double since = sf_now_seconds();
@@ -116,8 +116,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
     }
     int64_t intact = last_intact_step(writer, status);
     sf_error_raise(&cause);
-    sf_error_prefix("cannot save step %" PRId64 " to %s", order->id.step,
-                    writer->attempt.catalog.volume->location);
+    sf_error_prefix("cannot save step %" PRId64 " to %s", order->id.step, writer->volume->location);
     if (intact >= 0 && status != SF_SUPERSEDED && status != SF_LOST)
         sf_error_append(". Step %" PRId64 " is intact", intact);
     if (status == SF_NO_SPACE)
@@ -147,7 +146,7 @@ static bool may_drop(struct sf_writer *writer, const struct sf_order *order, sf_
     if (writer->retaken_for_space) {
         sf_warn("dropped the snapshot of step %" PRId64 " for %s: %s. Older snapshots have made "
                 "way, and it is retaken at the next step",
-                order->id.step, writer->attempt.catalog.volume->location, sf_error_message());
+                order->id.step, writer->volume->location, sf_error_message());
         return true;
     }
     if (status == SF_TORN)
@@ -157,8 +156,8 @@ static bool may_drop(struct sf_writer *writer, const struct sf_order *order, sf_
                 "rank stores its own",
                 order->id.step, sf_error_message());
     if (status == SF_LOST || (status == SF_UNREACHABLE && order->may_skip))
-        return sf_outage_allows_drop(&writer->outage, writer->attempt.catalog.volume,
-                                     order->id.step, order->called_at);
+        return sf_outage_allows_drop(&writer->outage, writer->volume, order->id.step,
+                                     order->called_at);
     return status == SF_TORN || status == SF_MISMATCH;
 }
 
@@ -218,7 +217,7 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
 /* Jobs that wait for the same one each linger for a while of their own, so that one goes first. */
 static void look_at_server(struct sf_writer *writer)
 {
-    struct sf_volume *volume = writer->attempt.catalog.volume;
+    struct sf_volume *volume = writer->volume;
     writer->look_at = 0;
     sf_unlock(&writer->monitor);
     uint32_t others = volume->ops->other_writers(volume);
@@ -243,8 +242,7 @@ static void await_order(struct sf_writer *writer)
     } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + PROBE_SECONDS)) {
         sf_unlock(&writer->monitor);
         sf_joint_pay(&writer->joint);
-        sf_status status =
-            offline ? sf_outage_probe(&writer->outage, writer->attempt.catalog.volume) : SF_OK;
+        sf_status status = offline ? sf_outage_probe(&writer->outage, writer->volume) : SF_OK;
         sf_lock(&writer->monitor);
         writer->offline = status == SF_PENDING;
         if (status != SF_PENDING && !writer->order)
@@ -306,7 +304,7 @@ void sf_writer_submit(struct sf_writer *writer, struct sf_order *order)
 
 void sf_writer_ask_for_look(struct sf_writer *writer, double at)
 {
-    if (writer->look_at > 0 || !writer->attempt.catalog.volume->ops->other_writers)
+    if (writer->look_at > 0 || !writer->volume->ops->other_writers)
         return;
     writer->look_at = sf_later(at, writer->looked_at + LOOK_SECONDS);
     sf_notify(&writer->monitor);
@@ -314,7 +312,7 @@ void sf_writer_ask_for_look(struct sf_writer *writer, double at)
 
 bool sf_writer_do_without(struct sf_writer *writer, int64_t step, bool durable, double called_at)
 {
-    if (!sf_outage_allows_drop(&writer->outage, writer->attempt.catalog.volume, step, called_at))
+    if (!sf_outage_allows_drop(&writer->outage, writer->volume, step, called_at))
         return false;
     sf_lock(&writer->monitor);
     writer->offline = true;

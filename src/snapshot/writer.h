@@ -10,6 +10,7 @@
 
 struct sf_writer {
     /* Set these, and attempt.catalog.volume, before starting. */
+    struct sf_volume *volume; /* the catalog's, which the caller rewrites as it lists the run */
     struct sf_capture *capture;
     struct sf_keeper *keeper;
     struct sf_joint joint;

@@ -132,9 +132,17 @@ TEST(formatting_refuses_a_disk_that_holds_anything_and_opening_never_formats)
 TEST(a_drive_serves_one_process)
 {
     struct sf_volume *volume = make_drive(16 * SF_MIB, SF_MIB);
+    int ready[2];
+    char byte = 0;
+    /* TSan lets a child start threads only if its parent had none. */
+    sf_volume_close(volume);
+    REQUIRE(pipe(ready) == 0);
     if (fork() == 0)
-        _exit(sf_volume_open(image, SF_VOLUME_EXISTING, &volume) != SF_EXISTS ||
+        _exit(read(ready[0], &byte, 1) != 1 ||
+              sf_volume_open(image, SF_VOLUME_EXISTING, &volume) != SF_EXISTS ||
               !strstr(sf_error_message(), "in use"));
+    OK(sf_volume_open(image, SF_VOLUME_EXISTING, &volume));
+    REQUIRE(write(ready[1], &byte, 1) == 1 && close(ready[0]) == 0 && close(ready[1]) == 0);
     int status;
     REQUIRE(wait(&status) > 0 && status == 0);
     sf_volume_close(volume);

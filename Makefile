@@ -49,7 +49,7 @@ all: .venv/installed
 	touch $@
 
 editable: .venv/editable build/plain/build.ninja
-	cmake --build build/plain --target stillframe cli stillframe-rdma example -- --quiet
+	cmake --build build/plain --target $(NATIVE_FILES) example -- --quiet
 
 demo: all
 	$(BIN)/python examples/demo.py

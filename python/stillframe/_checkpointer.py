@@ -403,9 +403,9 @@ class Checkpointer:
             self._handle.pending._conclude(error)
         if not error:
             _lifetime.note_writing(self._location)
-        if not error and not self._said_start:
-            self._say_start()
-        self._has_begun |= not error and n > self._first_step
+            if not self._said_start:
+                self._say_start()
+            self._has_begun |= n > self._first_step
         rolls_back = lib.sf_due_is_rollback(self._handle.get())
         if due:
             self._take(n, reason, tag)

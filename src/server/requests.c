@@ -248,7 +248,7 @@ static sf_status count_writers(struct sf_connection *connection, struct sf_encod
 static sf_status measure_room(struct sf_connection *connection, struct sf_encoder *out)
 {
     struct sf_volume *volume = connection->session->volume;
-    uint64_t on_drives = volume->ops->room_bytes ? volume->ops->room_bytes(volume) : UINT64_MAX;
+    uint64_t on_drives = sf_volume_room_bytes(volume);
     uint64_t in_quota =
         sf_tenant_room_bytes(connection->session->pass->tenant, connection->server->store,
                              sf_mirror_census(volume).copies);

@@ -113,17 +113,9 @@ static sf_status open_drives(struct sf_server *server)
     return status;
 }
 
-/* Containers on one machine have names of their own, but one kernel. */
 static uint64_t identify_host(const char *name)
 {
-    char text[256] = "";
-    FILE *file = name ? NULL : fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (!name && !(file && fgets(text, sizeof text, file)))
-        gethostname(text, sizeof text - 1);
-    if (file)
-        fclose(file);
-    name = name ? name : text;
-    return sf_digest_of(name, strlen(name)).low;
+    return name ? sf_digest_of(name, strlen(name)).low : sf_machine_id();
 }
 
 static void share_out_descriptors(struct sf_server *server)

@@ -3,7 +3,6 @@
 #include "support/fixture.h"
 
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -23,32 +22,20 @@ TEST(host_digests_equal_libxxhashs)
     }
 }
 
-static void put(const char *name, const char *text)
-{
-    char path[2 * PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", location, name);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0777);
-    }
-    FILE *file = fopen(path, "we");
-    REQUIRE(file && fputs(text, file) >= 0 && fclose(file) == 0);
-}
-
 TEST(free_memory_obeys_the_tightest_cgroup_and_counts_cache_as_free)
 {
-    put("proc/meminfo", "MemFree: 1 kB\nMemAvailable:     1000 kB\n");
+    put_file("proc/meminfo", "MemFree: 1 kB\nMemAvailable:     1000 kB\n");
     assert_int_equal(sf_memory_available_under(location), 1024000);
 
-    put("proc/self/cgroup", "4:memory:/docker/unseen\n0::/job/task\n");
-    put("sys/fs/cgroup/job/task/memory.max", "max\n");
-    put("sys/fs/cgroup/job/memory.max", "900000\n");
-    put("sys/fs/cgroup/job/memory.current", "800000\n");
-    put("sys/fs/cgroup/job/memory.stat", "anon 5\ninactive_file 200000\nactive_file 100000\n");
+    put_file("proc/self/cgroup", "4:memory:/docker/unseen\n0::/job/task\n");
+    put_file("sys/fs/cgroup/job/task/memory.max", "max\n");
+    put_file("sys/fs/cgroup/job/memory.max", "900000\n");
+    put_file("sys/fs/cgroup/job/memory.current", "800000\n");
+    put_file("sys/fs/cgroup/job/memory.stat", "anon 5\ninactive_file 200000\nactive_file 100000\n");
     assert_int_equal(sf_memory_available_under(location), 400000);
 
-    put("sys/fs/cgroup/memory/memory.limit_in_bytes", "300000\n");
-    put("sys/fs/cgroup/memory/memory.usage_in_bytes", "350000\n");
+    put_file("sys/fs/cgroup/memory/memory.limit_in_bytes", "300000\n");
+    put_file("sys/fs/cgroup/memory/memory.usage_in_bytes", "350000\n");
     assert_int_equal(sf_memory_available_under(location), 0);
 }
 

@@ -2,8 +2,6 @@
 #include "snapshot/neighbours.h"
 #include "support/fixture.h"
 
-#include <sys/stat.h>
-
 enum { MAX_RANKS = 8 };
 
 /* A letter for each rank. Each machine has one supervisor. */
@@ -35,23 +33,11 @@ TEST(ranks_are_counted_in_any_order_and_share_images_only_within_a_machine)
     }
 }
 
-static void put(const char *name, const char *text)
-{
-    char path[2 * PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", location, name);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0777);
-    }
-    FILE *file = fopen(path, "we");
-    REQUIRE(file && fputs(text, file) >= 0 && fclose(file) == 0);
-}
-
 TEST(the_machine_and_the_cgroup_are_each_divided_among_their_own_ranks)
 {
-    put("proc/meminfo", "MemAvailable: 8000 kB\n");
-    put("proc/self/cgroup", "0::/pod\n");
-    put("sys/fs/cgroup/pod/memory.max", "3000000\n");
+    put_file("proc/meminfo", "MemAvailable: 8000 kB\n");
+    put_file("proc/self/cgroup", "0::/pod\n");
+    put_file("sys/fs/cgroup/pod/memory.max", "3000000\n");
     assert_int_equal(sf_memory_share_under(location, (struct sf_neighbours){2, 1}), 3000000);
     assert_int_equal(sf_memory_share_under(location, (struct sf_neighbours){2, 2}), 1500000);
     assert_int_equal(sf_memory_share_under(location, (struct sf_neighbours){8, 1}), 1024000);
@@ -59,14 +45,15 @@ TEST(the_machine_and_the_cgroup_are_each_divided_among_their_own_ranks)
 
 TEST(oom_kills_are_those_of_the_nearest_cgroup_of_either_version)
 {
-    put("proc/vmstat", "oom_kill 90\n");
+    put_file("proc/vmstat", "oom_kill 90\n");
     assert_int_equal(sf_oom_kills_under(location), 90);
-    put("proc/self/cgroup", "0::/job/task\n");
-    put("sys/fs/cgroup/memory.events", "oom_kill 50\n");
-    put("sys/fs/cgroup/job/memory.events", "oom 7\noom_kill 2\noom_group_kill 0\n");
+    put_file("proc/self/cgroup", "0::/job/task\n");
+    put_file("sys/fs/cgroup/memory.events", "oom_kill 50\n");
+    put_file("sys/fs/cgroup/job/memory.events", "oom 7\noom_kill 2\noom_group_kill 0\n");
     assert_int_equal(sf_oom_kills_under(location), 2);
-    put("proc/self/cgroup", "4:memory:/docker/unseen\n");
-    put("sys/fs/cgroup/memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n");
+    put_file("proc/self/cgroup", "4:memory:/docker/unseen\n");
+    put_file("sys/fs/cgroup/memory/memory.oom_control",
+             "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n");
     assert_int_equal(sf_oom_kills_under(location), 3);
 }
 

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <inttypes.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 char location[PATH_MAX];
@@ -232,4 +233,15 @@ void write_text(const char *path, const char *text)
 {
     FILE *file = fopen(path, "we");
     REQUIRE(file && fputs(text, file) != EOF && fclose(file) == 0);
+}
+
+void put_file(const char *name, const char *text)
+{
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", location, name);
+    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0777);
+    }
+    write_text(path, text);
 }

@@ -89,5 +89,7 @@ void flip_bit(const char *path, uint64_t bit);
 /* A blank file that stands for a drive. */
 void make_blank_file(const char *path, uint64_t bytes);
 void write_text(const char *path, const char *text);
+/* Writes a file below `location`, and makes the directories on the way. */
+void put_file(const char *name, const char *text);
 
 #endif

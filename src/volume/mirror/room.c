@@ -38,7 +38,7 @@ uint64_t sf_mirror_room_bytes(struct sf_volume *volume)
     uint64_t rooms[SF_MAX_MEMBERS], capacities[SF_MAX_MEMBERS], places[SF_MAX_MEMBERS] = {0};
     SF_EACH (member, roster.present) {
         struct sf_volume *root = roots[member] = sf_group_root(mirror->group, member);
-        rooms[member] = root && root->ops->room_bytes ? root->ops->room_bytes(root) : UINT64_MAX;
+        rooms[member] = root ? sf_volume_room_bytes(root) : UINT64_MAX;
         if (!root || rooms[member] > UINT64_MAX / SF_MAX_MEMBERS)
             return UINT64_MAX;
         capacities[member] = root->ops->capacity_bytes(root);

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
@@ -29,8 +29,8 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def check_state(state: Any) -> bool:
-    """Returns whether it has an optimizer, whose steps will fence."""
+def check_state(state: Any) -> Encoder:
+    """Returns the rehearsal, which knows what the state holds."""
     if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
         raise UsageError(
             f"the state is a {type(state).__name__} that does not map names to things. Pass a "
@@ -48,7 +48,7 @@ def check_state(state: Any) -> bool:
             )
     encoder = Encoder(rehearsal=True)
     encoder.encode_all(dict(state))
-    return bool(encoder.optimizers)
+    return encoder
 
 
 def encode_extra(extra: Any) -> bytes | None:
@@ -108,13 +108,20 @@ class Capture:
         return _native.Streams((ctypes.c_void_p * len(handles))(*handles), len(handles))
 
     def describe(
-        self, encoder: Encoder, state: Any, random: Any, extra: bytes | None
+        self,
+        encoder: Encoder,
+        state: Any,
+        random: Any,
+        extra: bytes | None,
+        records: Callable[[Encoder], dict[str, Any]] = lambda _: {},
     ) -> _native.State:
         """The result is valid while the encoder lives, and until the next call."""
         encoder.earlier_memo, self._memo = self._memo, encoder.memo
         encoder.excused = frozenset(self._excused)
         random = random and {name: _rendered(encoder, name, part) for name, part in random.items()}
-        document = {"stillframe": 1, "state": encoder.encode_all(state), "random": random}
+        document = {"stillframe": 1, "state": encoder.encode(state, "", 0), "random": random}
+        document |= records(encoder)
+        encoder.finish()
         if encoder.optimizers:
             document["optimizers"] = encoder.describe_optimizers()
         table = self._table

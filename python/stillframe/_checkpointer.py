@@ -84,7 +84,9 @@ class Checkpointer:
             timeout_seconds=_arguments.whole_seconds("timeout_seconds", timeout_seconds, 1),
             allow_non_finite=not check_finite,
         )
-        self._has_optimizer = check_state(state)
+        rehearsal = check_state(state)
+        self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
+        self._inexact = rehearsal.inexact
         LastStep.rehearse(state)
 
         self.resumed = False
@@ -168,6 +170,7 @@ class Checkpointer:
             except EmptyError as empty:
                 check(lib.sf_resume(self._handle.get(), None))
                 self._last_step.forget()
+                self._check_exactness()
                 self._say_start(_suggest.hint_in(empty))
                 return 0
             with closing(reader), collector_paused():
@@ -181,6 +184,7 @@ class Checkpointer:
                 if self._capture.excuses_any and reader.info.status == b"ok":
                     self._capture.excuse_non_finite(self._state)
             self.resumed, self._partly_restored = True, False
+            self._check_exactness()
             self._first_step = restore.step
             self.extra = {} if restore.extra is None else restore.extra
             source = " from memory" if self.stats()["resumed_from_memory"] else ""
@@ -260,6 +264,14 @@ class Checkpointer:
         """So that a mistyped location shows."""
         location = _native.text(self._location)
         self._say(f"starting a new run in {location}, from {self._starts_from}{hint}")
+
+    def _check_exactness(self, *reasons: str) -> None:
+        """A new run that could not resume exactly is refused. One that exists must go on."""
+        self._inexact += reasons
+        if self._inexact and not self.resumed:
+            raise UsageError(self._inexact[0])
+        while self._inexact:
+            warn(f"this run may not resume exactly: {self._inexact.pop(0)}")
 
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
         return Restore(reading, dict(self._state), skipped)
@@ -425,6 +437,7 @@ class Checkpointer:
                 f"step {n} is not saved: restore() failed and left the state partly filled. "
                 "Restore another step, or build the state again and make a new Checkpointer"
             )
+        self._check_exactness()
         if extra is not None:
             encode_extra(extra)
             self.extra = extra

@@ -38,6 +38,9 @@ class Encoder:
         self.excused: Container[int] = ()  # the ids of parameters that may be non-finite
         self.in_module = False
         self.optimizers: dict[str, Any] = {}  # by path
+        self.modules: dict[str, Any] = {}  # by path: each with its names and tensors, if known
+        self.objects: dict[str, Any] = {}  # the others with a state that a rehearsal came across
+        self.inexact: list[str] = []  # why a resume could not be exact, with the remedy
         self.optimizer_rows: list[range] = []
         self.memo: Memo = {}
         self.earlier_memo: Memo = {}
@@ -48,10 +51,13 @@ class Encoder:
 
     def encode_all(self, value: Any, path: str = "") -> Any:
         tree = self.encode(value, path, 0)
+        self.finish()
+        return tree
+
+    def finish(self) -> None:
         for step in self.last_steps:
             step()
         self.last_steps.clear()
-        return tree
 
     def encode(self, value: Any, path: str, depth: int) -> Any:
         return _handlers[type(value)](self, value, path, depth)
@@ -222,7 +228,10 @@ def _object(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
             "load_state_dict()",
         )
     prefix_of(path, depth)
-    return None if encoder.rehearsal else encoder.encode(stateful.get(), path, depth + 1)
+    if encoder.rehearsal:
+        encoder.objects[path] = value
+        return None
+    return encoder.encode(stateful.get(), path, depth + 1)
 
 
 class _Handlers(dict[type, Handler]):

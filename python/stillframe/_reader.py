@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from . import _arguments, _errands, _frameworks, _native
-from ._decode import Composite, Stored, decode, rebuild, without_ranges
+from ._assembly import Assembly
+from ._decode import Stored, decode, without_ranges
 from ._errors import DamagedError, Error, MismatchError
 from ._native import HOST, check, lib
 from ._progress import Progress
@@ -141,13 +142,6 @@ def _stored(entry: _native.StoredTensor, rank: int) -> Stored:
     return stored
 
 
-class Unfinished:
-    """Stands for a composite tensor, which can be put together only once its parts are read."""
-
-    def __init__(self, build: Callable[[], Any]) -> None:
-        self.build = build
-
-
 class Reading:
     """One snapshot's values, and where its bytes are to go. Nothing is written until the read."""
 
@@ -165,7 +159,8 @@ class Reading:
         )
         self._targets: dict[int, array[int]] = defaultdict(lambda: array("q"))
         self._buffer_bytes: dict[int, list[int]] = {}
-        self._has_unfinished = False
+        self.assembly = Assembly(self._new_stored)
+        self.new, self.finished = self.assembly.new, self.assembly.finished
         self._host_bytes = 0
         self._buffers: dict[Any, Any] = {}
         self._views: dict[Any, Any] = {}
@@ -203,6 +198,8 @@ class Reading:
         self.tensors = tensors
         with self.interpreting():
             self.optimizers: Any = without_ranges(document.get("optimizers", []))
+            self.built: Any = document.get("built", {})
+            self.beside: Any = document.get("beside", {})
             self.random: Any = without_ranges(document.get("random"))
 
     @contextmanager
@@ -224,32 +221,21 @@ class Reading:
             self._wanted.add((stored.rank, *target))
             self._targets[stored.rank].extend(target)
 
-    def new(self, saved: Any, device: Any = None) -> Any:
-        """The saved value with new tensors, tied as they were."""
-        if isinstance(saved, Stored):
-            framework = _frameworks.named(saved.framework)
-            make = self._new_tensor if saved.shape == saved.whole_shape else self._new_whole
-            return make(saved, framework, framework.place(saved, device))
-        if isinstance(saved, Composite):
-            return self.composite(saved, self.new(saved.parts, device), device)
-        return rebuild(saved, lambda _, item: self.new(item, device))
+    def _new_stored(self, stored: Stored, device: Any) -> Any:
+        framework = _frameworks.named(stored.framework)
+        make = self._new_tensor if stored.shape == stored.whole_shape else self._new_whole
+        return make(stored, framework, framework.place(stored, device))
 
-    def composite(self, saved: Composite, parts: Any, device: Any) -> Unfinished:
-        composites = _frameworks.named("torch_composites")
-        kind = composites.find_class(saved.kind)
-        details = self.new(saved.details, device)
-        self._has_unfinished = True
-        return Unfinished(
-            lambda: composites.assemble(kind, self.finished(parts), self.finished(details))
+    def peek(self, stored: Stored) -> Any:
+        """A small tensor's values at once, for a plan that depends on them."""
+        framework = _frameworks.named(stored.framework)
+        buffer, address = self._allocate(framework, stored.span_bytes, HOST)
+        target = array("q", (stored.buffer, stored.offset_bytes, stored.span_bytes, address, HOST))
+        call = partial(
+            lib.sf_reader_rank_read, self._reader.handle, stored.rank, target.buffer_info()[0], 1
         )
-
-    def finished(self, value: Any) -> Any:
-        """After the read: the value with its composite tensors put together."""
-        if isinstance(value, Unfinished):
-            return value.build()
-        if not self._has_unfinished:
-            return value
-        return rebuild(value, lambda _, item: self.finished(item))
+        _errands.run(self._reader.subject, call)
+        return framework.view(buffer, 0, stored)
 
     def _allocate(self, framework: ModuleType, size: int, device: int) -> Any:
         """Linux lends memory that it lacks, and kills the process once the read fills it."""

@@ -1,13 +1,13 @@
 """Matches a live state with a snapshot, and refuses before anything is overwritten."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from . import _frameworks, _random, _suggest
+from ._containers import Containers
 from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, UsageError, warn
-from ._matching import box_of, child, children, describe, holds_tensors, memory_of, pairs, why_not
+from ._matching import box_of, child, describe, holds_tensors, memory_of, pairs, why_not
 from ._native import HOST
 from ._reader import Reading, lies_alike
 from ._table import span
@@ -29,8 +29,6 @@ class Restore:
         self._afterwards: list[tuple[str, Callable[[], Any]]] = []
         self._claims: list[tuple[int, int, int, tuple[int, ...], str]] = []
         self._adopted: dict[tuple[int, int], tuple[int, int]] = {}
-        self._kept: set[int] = set()
-        self._refilled_from: dict[int, Any] = {}
         self._crowded: set[str] = set()
         self._last_checks: list[Callable[[], None]] = []
         self.step, self.extra = reading.step, reading.extra
@@ -38,12 +36,13 @@ class Restore:
         self.gradient_orders = (reading.random or {}).get("ddp", {})
 
         saved = reading.state if isinstance(reading.state, dict) else {}
+        containers = Containers(self, reading)
         for name, live in state.items():
             if live is None or self.skips(name, live):
                 continue
             if name not in saved:
                 self.differs(name, "is not in the snapshot")
-            elif self._merge(live, saved[name], name) is not live:
+            elif containers.merge(live, saved[name], name) is not live:
                 self.differs(
                     name, f"is {describe(live)} here, and {describe(saved[name])} in the snapshot"
                 )
@@ -184,75 +183,10 @@ class Restore:
             if not furthest or (device, end) > (furthest[0], furthest[2]):
                 furthest = claim
 
-    # ---- The user's own containers, and the objects in them ----
+    # ---- Objects with a state ----
 
-    def _merge(self, live: Any, saved: Any, path: str) -> Any:
-        """What should stand where `live` does: itself, wherever it can be changed in place."""
-        self._kept.add(id(live))
-        if self.skips(path, live):
-            return live
-        if _frameworks.of_array(live):
-            placeholder = memory_of(live) and 0 in live.shape and why_not(live, saved)
-            return self.anew(live, saved, path) if placeholder else self.fill(live, saved, path)
-        if stateful := _frameworks.stateful(live):
-            self._restored.append(live)
-            self._plan_object(live, stateful, saved, path)
-            return live
-        if self._is_taken(live, saved):
-            return self._reading.new(saved)
-        if isinstance(live, dict) and isinstance(saved, dict):
-            lacking = [key for key in live if key not in saved]
-        elif type(live) is type(saved) and isinstance(live, (list, tuple, deque)):
-            lacking = list(range(len(saved), len(live)))
-        elif type(live) is type(saved) and isinstance(live, (set, bytearray)):
-            self.afterwards(path, lambda: _refill(live, saved))
-            return live
-        else:
-            if _holds_live_parts(live):
-                self.differs(
-                    path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
-                )
-                return live
-            return self._reading.new(saved)
-
-        kept = [key for key in lacking if self.skips(f"{path}/{key}", live[key])]
-        for key in lacking:
-            if key not in kept and _holds_live_parts(live[key]):
-                self.differs(f"{path}/{key}", "is not in the snapshot")
-        merged = rebuild(
-            saved, lambda key, item: self._merge(child(live, key), item, f"{path}/{key}")
-        )
-        if isinstance(live, tuple):
-            same = len(merged) == len(live) and all(
-                a is b for a, b in zip(merged, live, strict=True)
-            )
-            return live if same else merged
-        for key in kept:
-            self._kept.add(id(live[key]))
-            if isinstance(live, dict):
-                merged[key] = live[key]
-            else:
-                merged.append(live[key])
-        self.afterwards(path, lambda: _refill(live, merged, self._finish_new))
-        return live
-
-    def _is_taken(self, live: Any, saved: Any) -> bool:
-        """One plain container may stand in two places that have since come apart."""
-        first = self._refilled_from.setdefault(id(live), saved)
-        changeable = isinstance(live, (dict, list, deque, set, bytearray))
-        return changeable and first is not saved and first != saved and not _holds_live_parts(live)
-
-    def _finish_new(self, item: Any) -> Any:
-        """Live containers keep their identity, and finish their own items."""
-        if id(item) in self._kept:
-            return item
-        if type(item) is tuple:
-            return tuple(map(self._finish_new, item))
-        return self.finished(item)
-
-    def _plan_object(
-        self, live: Any, stateful: _frameworks.Stateful, saved: Any, path: str
-    ) -> None:
+    def plan_object(self, live: Any, stateful: _frameworks.Stateful, saved: Any, path: str) -> None:
+        self._restored.append(live)
         if _frameworks.if_in_use("torch"):
             planner = _frameworks.named("torch_restore").planner_for(live, saved)
             if planner:
@@ -285,21 +219,3 @@ class Restore:
             + "\n  ".join(lines)
             + "\nBuild it as it was, leave parts out with skip=[...], or use a new location"
         )
-
-
-def _holds_live_parts(live: Any) -> bool:
-    """Whether dropping this would drop a tensor or an object, which the program may still use."""
-    return bool(_frameworks.of_array(live) or _frameworks.stateful(live)) or any(
-        map(_holds_live_parts, children(live))
-    )
-
-
-def _refill(live: Any, values: Any, finish: Callable[[Any], Any] = lambda item: item) -> None:
-    live.clear()
-    if isinstance(live, dict):
-        for key, item in values.items():
-            live[key] = finish(item)
-    elif isinstance(live, set):
-        live.update(values)
-    else:
-        live.extend(map(finish, values))

@@ -1,6 +1,5 @@
 """What stillframe knows about PyTorch's tensors, devices and random numbers."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -9,10 +8,16 @@ from torch.torch_version import TorchVersion
 from . import _torch_objects
 from ._decode import Stored
 from ._encode import Encoder, Handler
-from ._errors import Error, UsageError, unstorable, warn
+from ._errors import Error, unstorable
 from ._native import HOST
 from ._table import STABLE, Box, Layout, Memory, has_gaps, span
 from ._torch_composites import encode_composite, is_composite
+from ._torch_devices import NVIDIA as NVIDIA
+from ._torch_devices import ordinal_of as ordinal_of
+from ._torch_devices import place as place
+from ._torch_devices import plain_random_state as plain_random_state
+from ._torch_devices import raw_random_state as raw_random_state
+from ._torch_devices import set_random_state as set_random_state
 from ._torch_shards import box_of, is_dtensor
 
 NAME = "torch"
@@ -25,9 +30,6 @@ _DTYPES = {
 }
 _DESCRIBED = {dtype: (name, dtype.itemsize) for name, dtype in _DTYPES.items()}
 REAL_DTYPES = {dtype: described for dtype, described in _DESCRIBED.items() if not dtype.is_complex}
-
-# ROCm builds call their devices "cuda" too, but the NVIDIA driver cannot reach them.
-NVIDIA = torch.version.hip is None
 
 _PIECE_BYTES = 2**20
 _LEGACY_STREAM, _PER_THREAD_STREAM = 0, 2
@@ -211,33 +213,6 @@ def decode_value(kind: str, value: Any) -> Any:
     return TorchVersion(str(value)) if kind == "version" else torch.device(str(value))
 
 
-def place(stored: Stored, device: Any) -> int:
-    """The device for a new tensor: the one asked for, or else the one that it was saved from."""
-    if device is None:
-        if stored.device == HOST or (NVIDIA and stored.device < torch.cuda.device_count()):
-            return stored.device
-        if stored.device not in _missing_devices:
-            _missing_devices.add(stored.device)
-            warn(f"there is no GPU {stored.device} here; its tensors load into host memory")
-        return HOST
-    return ordinal_of(device)
-
-
-_missing_devices: set[int] = set()
-
-
-def ordinal_of(device: Any) -> int:
-    try:
-        asked = torch.device(device)
-        if asked.type == "cpu":
-            return HOST
-        if asked.type == "cuda" and NVIDIA and (asked.index or 0) < torch.cuda.device_count():
-            return int(torch.cuda.current_device() if asked.index is None else asked.index)
-    except (RuntimeError, TypeError):
-        pass
-    raise UsageError(f'cannot load onto {device!r}: there is no such CUDA device. Use "cpu"')
-
-
 def allocate(size_bytes: int, device: int) -> tuple[Any, int]:
     where = "cpu" if device == HOST else f"cuda:{device}"
     buffer = torch.empty(size_bytes, dtype=torch.uint8, device=where)
@@ -300,7 +275,7 @@ def note_written(tensors: list[torch.Tensor]) -> None:
             torch.autograd.graph.increment_version(tensor)
 
 
-# ---- Streams and random numbers ----
+# ---- Streams and generators ----
 
 
 def streams(devices: set[int]) -> list[int]:
@@ -315,30 +290,3 @@ def streams(devices: set[int]) -> list[int]:
 
 def generator(value: Any) -> tuple[Any, Any] | None:
     return (value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
-
-
-def _to_hex(state: torch.Tensor) -> str:
-    return ctypes.string_at(state.data_ptr(), state.numel()).hex()
-
-
-def _from_hex(text: str) -> torch.Tensor:
-    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
-
-
-def raw_random_state() -> list[torch.Tensor]:
-    """The host's, and then each GPU's, of which there is none until CUDA starts."""
-    return [
-        found.get_state() for found in (torch.default_generator, *torch.cuda.default_generators)
-    ]
-
-
-def plain_random_state(raw: list[torch.Tensor]) -> Any:
-    return {"cpu": _to_hex(raw[0]), "cuda": [_to_hex(state) for state in raw[1:]]}
-
-
-def set_random_state(state: Any) -> None:
-    torch.set_rng_state(_from_hex(state["cpu"]))
-    for device, text in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        # Before CUDA starts, an earlier manual_seed() would be replayed after this.
-        torch.cuda.init()
-        torch.cuda.set_rng_state(_from_hex(text), device)

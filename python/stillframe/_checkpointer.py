@@ -11,10 +11,12 @@ from typing import Any, Literal
 from . import _arguments, _errands, _frameworks, _lifetime, _native, _preemption, _random, _suggest
 from ._capture import Capture, check_state, collector_paused, encode_extra
 from ._encode import Encoder
-from ._errors import EmptyError, Error, UsageError, announce, note, warn
+from ._errors import EmptyError, Error, NotFoundError, UsageError, announce, note, warn
 from ._handle import Handle
 from ._last_step import LastStep
 from ._native import check, lib
+from ._origin import Origin, origin
+from ._outlines import Outlines
 from ._pace import Pace
 from ._pending import Pending
 from ._ranks import Ranks
@@ -88,6 +90,14 @@ class Checkpointer:
         self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
         self._inexact = rehearsal.inexact
         LastStep.rehearse(state)
+        self._location = _arguments.canonical(path)
+        self._origin: Origin | None = None
+        self._is_from_origin = False  # whether the latest restore() went there
+        self._outlines = Outlines()
+        self._script: Any = None
+        if _frameworks.if_in_use("torch"):
+            self._script = _frameworks.named("torch_script").Script(self._location, self._outlines)
+            self._look(state, rehearsal)
 
         self.resumed = False
         self.extra: Any = {}
@@ -109,7 +119,6 @@ class Checkpointer:
         self._unhook: Callable[[], None] | None = None
         self._turn_lock = threading.RLock()
         self._calls = 0  # under way, one within the other
-        self._location = _arguments.canonical(path)
         _lifetime.close_previous(self._location)
         self._ranks = Ranks()
         if distributed:
@@ -120,7 +129,7 @@ class Checkpointer:
         except BaseException:
             self._ranks.leave()
             raise
-        self._last_step = LastStep(self._ranks.are_several)
+        self._last_step = LastStep(self._ranks.are_several, self._outlines)
         _lifetime.remember(self._location, self._close_for_program)
 
     def __enter__(self) -> "Checkpointer":
@@ -150,19 +159,15 @@ class Checkpointer:
         Returns 0 on a run that never committed one. `skip` names what to leave as it is.
         """
         skipped = _arguments.paths("skip", skip)
-
-        def plan(reading: Reading) -> Restore:
-            planned = self._plan(reading, skipped)
-            self._partly_restored = True
-            self._last_step.forget()
-            return planned
-
         with self._turn():
             self.wait()
+            if self._script:
+                self._look(self._state)
+                self._script.settle()
             # The job may only be loading its best weights, and end here.
             if (step is not None or tag is not None) and not self._failures.under_way():
                 self._store_in_passing(_native.FOR_LEAVING)
-            self._has_begun = False
+            self._has_begun = self._is_from_origin = False
             try:
                 reader = Reader(
                     self._location, step, tag, self._handle.get(), in_team=self._ranks.are_several
@@ -171,31 +176,45 @@ class Checkpointer:
                 check(lib.sf_resume(self._handle.get(), None))
                 self._last_step.forget()
                 self._check_exactness()
+                if self._origin:
+                    return self._load_origin(self._origin)
                 self._say_start(_suggest.hint_in(empty))
                 return 0
             with closing(reader), collector_paused():
-                restore = reader.read_newest_intact(plan, self._ranks.own, self._ranks.count)
-                reader.together(restore.apply)
+                restore = self._load(reader, lambda reading: self._plan(reading, skipped))
                 _errands.run(
                     self._location, partial(lib.sf_resume, self._handle.get(), reader.handle)
                 )
-                self._ranks.resume(restore, reader.info.ranks)
-                # Memory that to_empty() left may have looked non-finite.
-                if self._capture.excuses_any and reader.info.status == b"ok":
-                    self._capture.excuse_non_finite(self._state)
-            self.resumed, self._partly_restored = True, False
+                self._go_on_from(restore, reader)
             self._check_exactness()
             self._first_step = restore.step
-            self.extra = {} if restore.extra is None else restore.extra
             source = " from memory" if self.stats()["resumed_from_memory"] else ""
             self._say(f"resumed step {restore.step} of {reader.location}{source}")
+            self._tell(restore)
             return restore.step
+
+    @_suggest.keywords
+    def start_from(
+        self,
+        location: _arguments.Location,
+        step: int | None = None,
+        *,
+        tag: str | None = None,
+        keys: Iterable[str] | None = None,
+        skip: Iterable[str] = (),
+    ) -> int:
+        """As restore(), but a run with no snapshot yet starts from one at `location`, or fails.
+
+        With `keys` it takes just those entries, and returns 0. Without, it is a branch of that run.
+        """
+        self._origin = origin(self._state, location, step, tag, keys, skip)
+        return self.restore()
 
     @_suggest.keywords
     def step(self, n: int, extra: Any = None) -> bool:
         """Counts `n` finished optimizer steps, and snapshots if the schedule says so."""
         n = _arguments.whole_number("the step", n, 0)
-        with self._pace, self._turn():
+        with self._pace, self._turn(), self._outlines.unchanging():
             if self._preemption:
                 _preemption.watch(self._handle.request_stop, self._pace, self._rescue)
             taken = self._snapshot(n, _native.FOR_STEP, extra, None)
@@ -265,6 +284,51 @@ class Checkpointer:
         location = _native.text(self._location)
         self._say(f"starting a new run in {location}, from {self._starts_from}{hint}")
 
+    def _load(self, reader: Reader, plan: Callable[[Reading], Restore]) -> Restore:
+        def plan_to_fill(reading: Reading) -> Restore:
+            planned = plan(reading)
+            self._partly_restored = True
+            self._last_step.forget()
+            return planned
+
+        restore = reader.read_newest_intact(plan_to_fill, self._ranks.own, self._ranks.count)
+        reader.together(restore.apply)
+        return restore
+
+    def _go_on_from(self, restore: Restore, reader: Reader) -> None:
+        # Memory that to_empty() left may have looked non-finite.
+        if self._capture.excuses_any and reader.info.status == b"ok":
+            self._capture.excuse_non_finite(self._state)
+        if restore.resumes:
+            self._ranks.resume(restore, reader.info.ranks)
+            self.resumed, self.extra = True, {} if restore.extra is None else restore.extra
+        self._partly_restored = False
+
+    def _load_origin(self, origin: Origin) -> int:
+        def plan(reading: Reading) -> Restore:
+            if origin.keys is None:
+                return self._plan(reading, origin.skip)
+            entries = {key: self._state[key] for key in origin.keys}
+            return Restore(reading, entries, origin.skip, self._script, resumes=False)
+
+        # A program that catches the failure must not save the state as it was built.
+        self._partly_restored = self._is_from_origin = True
+        try:
+            reader = Reader(origin.location, origin.step, origin.tag)
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"the run in {_native.text(self._location)} is new, and has nothing to start from: "
+                f"{error}"
+            ) from None
+        with closing(reader), collector_paused():
+            restore = self._load(reader, plan)
+            self._go_on_from(restore, reader)
+        entries = f"{', '.join(origin.keys)} in " if origin.keys else ""
+        self._starts_from = f"{entries}step {restore.step} of {reader.location}"
+        self._say_start()
+        self._tell(restore)
+        return restore.step if restore.resumes else 0
+
     def _check_exactness(self, *reasons: str) -> None:
         """A new run that could not resume exactly is refused. One that exists must go on."""
         self._inexact += reasons
@@ -274,7 +338,18 @@ class Checkpointer:
             warn(f"this run may not resume exactly: {self._inexact.pop(0)}")
 
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
-        return Restore(reading, dict(self._state), skipped)
+        return Restore(reading, dict(self._state), skipped, self._script)
+
+    def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
+        """Records how the script has built the state."""
+        if not rehearsal:
+            rehearsal = Encoder(rehearsal=True)
+            rehearsal.encode_all(dict(state))
+        self._script.look_at_state(rehearsal)
+
+    def _tell(self, restore: Restore) -> None:
+        for change in restore.news:
+            (warn if self._ranks.own == 0 else note)(change)
 
     # ---- Closing ----
 
@@ -380,7 +455,9 @@ class Checkpointer:
         try:
             self._handle.close(patient=patient)
         finally:
-            self._capture, self._state, self._last_step = Capture(), {}, LastStep(False)
+            self._capture, self._state, self._script = Capture(), {}, None
+            self._outlines.known.clear()
+            self._last_step.forget()
             self._failures.forget()
             _preemption.forget(self._handle.request_stop)
             self._ranks.leave()
@@ -429,7 +506,9 @@ class Checkpointer:
 
     def _describe(self, encoder: Encoder) -> _native.State:
         random = (self._random_state or _random.state()) | self._ranks.random_state()
-        return self._capture.describe(encoder, dict(self._state), random, encode_extra(self.extra))
+        records = [self._script.describe] if self._script else []
+        extra = encode_extra(self.extra)
+        return self._capture.describe(encoder, dict(self._state), random, extra, *records)
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:
@@ -437,7 +516,10 @@ class Checkpointer:
                 f"step {n} is not saved: restore() failed and left the state partly filled. "
                 "Restore another step, or build the state again and make a new Checkpointer"
             )
-        self._check_exactness()
+        if self._inexact:
+            self._check_exactness()
+        if self._script:
+            self._script.settle()
         if extra is not None:
             encode_extra(extra)
             self.extra = extra

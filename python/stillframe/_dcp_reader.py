@@ -21,7 +21,8 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from . import _arguments, _dcp_tree, _native, _reader, _torch
+from . import _arguments, _dcp_restore, _dcp_tree, _native, _reader, _torch
+from ._dcp_owners import note_as_built
 from ._dcp_writer import check_checkpoint_id, done, newest_before
 from ._decode import Composite, Stored
 from ._errors import DamagedError, Error, MismatchError, NotFoundError, announce, warn
@@ -79,6 +80,7 @@ class Reader(StorageReader):
         self._name: str | None = None
         self._metadata = Metadata({}, {})
         self.step: int | None = None
+        note_as_built(self._location)
         # Now, since dcp.load() hides what read_metadata() raises.
         try:
             self._choose(step)
@@ -181,6 +183,10 @@ class Reader(StorageReader):
             last_steps = [
                 _plan(item, snapshot.leaves[item.storage_index.fqn], planner) for item in items
             ]
+            if tree := getattr(planner, "original_state_dict", None):
+                own = snapshot.readings[0]
+                with own.interpreting():
+                    last_steps.append(_dcp_restore.plan(tree, own, self._location, _rank() == 0))
             for reading in snapshot.readings:
                 reading.read()
             for last_step in last_steps:

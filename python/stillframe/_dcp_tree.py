@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ._decode import Composite, Stored
+from ._matching import child
 
 Path = tuple[str | int, ...]
 
@@ -30,6 +31,14 @@ def leaves(saved: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     else:
         for index, item in enumerate(saved):
             yield from leaves(item, (*path, index))
+
+
+def at(saved: Any, path: Path) -> Any:
+    """None if there is nothing there."""
+    for key in path:
+        found = child(saved, key)
+        saved = child(saved, int(key)) if found is None and str(key).isdecimal() else found
+    return saved
 
 
 def put(tree: Any, path: Path, value: Any) -> None:

@@ -23,6 +23,7 @@ from torch.futures import Future
 
 from . import _arguments, _dcp_tree, _frameworks, _native, _suggest
 from ._checkpointer import Checkpointer
+from ._dcp_owners import Owners, in_process
 from ._encode import Encoder
 from ._errors import DamagedError, Error, UsageError, unstorable, warn
 from ._functions import snapshots
@@ -45,6 +46,8 @@ class _Run(Checkpointer):
         """It follows the newest snapshot up to `step`. Later ones are abandoned, and so spared."""
         super().__init__(location, {}, **options, **_FIXED)
         self._facts = _facts(options)
+        self._candidates: list[Any] = []  # for the owners of a tree
+        self._found: Any = None
         try:
             if self.restore() <= step:
                 return
@@ -73,11 +76,20 @@ class _Run(Checkpointer):
             if self._handle.pending:
                 with suppress(Error):
                     self._handle.pending.wait()
-            self._state = tree
+            self._state, self._script = tree, self._owners_of(tree).script(self._location)
             try:
                 return self.save(step, tag=tag)
             finally:
-                self._state = {}
+                self._state, self._script = {}, None
+
+    def _owners_of(self, tree: dict[str, Any]) -> Owners:
+        """Searching the process takes long, so that is done only when the tree has changed."""
+        owners = Owners(tree, self._candidates)
+        if self._found != (list(tree), list(owners.parts), len(owners.unowned)):
+            self._candidates = in_process()
+            owners = Owners(tree, self._candidates)
+            self._found = list(tree), list(owners.parts), len(owners.unowned)
+        return owners
 
     def await_in_background(self, pending: Pending) -> None:
         """Holds no lock while it waits, so the training thread is never kept out."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from . import _frameworks
 from ._encode import MAX_DEPTH
+from ._outlines import Outlines
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, frozenset}
 _DICTS = {dict, OrderedDict, defaultdict, Counter}
@@ -44,14 +45,14 @@ class _Later:
 class _Walk:
     """One entry of the state: a copy of its small parts, if `copies`, and its weights."""
 
-    def __init__(self, value: Any, copies: bool, outlines: dict[int, Any]) -> None:
+    def __init__(self, value: Any, copies: bool, outlines: Outlines) -> None:
         self.copies = copies
         self.arrays: list[Any] = []  # those that the copy stands in for
         self.weights: dict[str, list[Any]] = {}  # by framework
         self.groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # live, and as they are now
-        self.buffers: list[Any] = []  # of the modules
+        self.models: list[Any] = []  # the outlines of its modules
         self._outlines = outlines
-        self._torch = _frameworks.if_in_use("torch") and _frameworks.named("torch_weights")
+        self._torch: Any = _frameworks.if_in_use("torch") and _frameworks.named("torch_weights")
         copied = self._visit(value, 0, False)
         self.copy = copied if copies else None
 
@@ -113,9 +114,17 @@ class _Walk:
         tensors = self._torch.weights_of(value, self._outlines) if self._torch else None
         if tensors:
             self.weights.setdefault("torch", []).extend(tensors)
-        if self._torch and (buffers := self._torch.buffers_of(value, self._outlines)):
-            self.buffers.append(buffers)
+        if tensors is not None and (outline := self._torch.outline_of(value, self._outlines)):
+            self.models.append(outline)
+            for metric in outline.metrics.values() if self.copies else ():
+                self.groups.append((vars(metric), self._torch.copy_of_metric(metric)))
         return tensors is not None
+
+    def witness(self, framework: str) -> Any:
+        weights, kind = self.weights[framework], _frameworks.named(f"{framework}_weights").Witness
+        if framework == "torch" and self.models and len(self.models[0].trained) == len(weights):
+            return kind(weights, self.models[0].trained)
+        return kind(weights)
 
     def _reader_of(self, value: Any) -> Callable[[], Any] | None:
         stateful = _frameworks.stateful(value)
@@ -128,15 +137,13 @@ class _Walk:
 class _Entry:
     def __init__(self, walk: _Walk) -> None:
         self.copies, self.copy, self.groups = walk.copies, walk.copy, walk.groups
-        self._witnesses = {
-            name: _frameworks.named(f"{name}_weights").Witness(weights)
-            for name, weights in walk.weights.items()
-        }
+        self._witnesses = {name: walk.witness(name) for name in walk.weights}
         self._arrays, self._array_count = walk.arrays, len(walk.arrays)
         self._arrays.clear()
-        self.buffers = [buffers for buffers in walk.buffers if buffers.copy()]
+        self.buffers = [model.buffers for model in walk.models if model.buffers.copy()]
+        self.flags = [(model, model.trained, model.modes) for model in walk.models]
 
-    def has_moved(self, value: Any, outlines: dict[int, Any]) -> bool:
+    def has_moved(self, value: Any, outlines: Outlines) -> bool:
         """If not, the copy can be stored."""
         if not self._witnesses and not self._array_count:
             return False
@@ -149,21 +156,21 @@ class _Entry:
 
 
 class LastStep:
-    def __init__(self, among_ranks: bool) -> None:
+    def __init__(self, among_ranks: bool, outlines: Outlines) -> None:
         self.step: int | None = None
         self.random: Any = None
         self._among_ranks = among_ranks
         self._entries: dict[Any, _Entry] = {}
         self._slow_times: dict[Any, int] = {}
         self._rests_until: dict[Any, float] = {}
-        self._outlines: dict[int, Any] = {}
+        self._outlines = outlines
         self._noted_at = time.perf_counter()
 
     @staticmethod
     def rehearse(state: Mapping[str, Any]) -> None:
         """Loads the kernel that copies buffers, which waits for the GPU as step() must not."""
         for value in state.values():
-            _Entry(_Walk(value, False, {}))
+            _Entry(_Walk(value, False, Outlines()))
 
     def note(self, step: int, state: Mapping[str, Any], extra: Any, random: Any) -> None:
         limit = max(_SLOW_SECONDS, _SLOW_SHARE * (time.perf_counter() - self._noted_at))
@@ -217,6 +224,8 @@ class LastStep:
             for entry in self._entries.values():
                 for buffers in entry.buffers:
                     undoing.enter_context(buffers.set_back())
+                for model, trained, modes in entry.flags:
+                    undoing.enter_context(model.set_back(trained, modes))
                 for group, options in entry.groups:
                     undoing.callback(group.update, dict(group))
                     group.update(options)

@@ -1,5 +1,6 @@
 """A snapshot that is Lightning's own checkpoint, with the model and optimizers read in place."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,9 @@ from ._errors import MismatchError, UsageError, warn
 from ._lightning_internals import Patches, is_a
 from ._reader import Reading
 from ._restore import Restore
+from ._torch_layers import under_live_names
 from ._torch_modules import module_state
+from ._torch_script import is_part
 
 OURS = "stillframe"  # the key, beside Lightning's own, for what it leaves out
 _IDLE_HOOKS = ("Callback.on_save_checkpoint", "CheckpointHooks.on_save_checkpoint")
@@ -25,13 +28,41 @@ class LightningCheckpointer(Checkpointer):
     def __init__(self, location: _arguments.Location, trainer: Any, **options: Any) -> None:
         module = trainer.lightning_module
         options.setdefault("meta", dict(module.hparams) or None)
+        self._trainer = trainer
+        # Shards are read in place. For the rest, hooks may yet change the model or the checkpoint.
+        self._reads_in_place = is_a(trainer.strategy, "ModelParallelStrategy")
+        self._reading: Reading | None = None  # from the read until the optimizers exist
         super().__init__(location, {"state_dict": module}, **options)
         self._has_optimizer = True  # they are made later
-        self._trainer = trainer
         self._hyperparameters: dict[tuple[str, Any], tuple[Any, Any]] = {}
         self._loaded: Callable[[], dict[str, Any] | None] = lambda: None
         self._may_go_on = False
+        self.began_with: list[Any] | None = None  # the snapshot's record of ckpt_path
         self.additions: Callable[[], Any] = dict
+
+    def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
+        self._record = self._script  # An evaluation needs it after closing.
+        if self._reads_in_place:
+            self.look()
+
+    def look(self) -> None:
+        """Once the script has built all, which takes until configure_optimizers()."""
+        parts = {
+            f"{key}/{number}": part
+            for key, found in self._trainers_parts().items()
+            for number, part in enumerate(found)
+            if is_part(part)
+        }
+        self._record.look(parts, {"state_dict": self._trainer.lightning_module})
+
+    def _trainers_parts(self) -> dict[str, list[Any]]:
+        trainer = self._trainer
+        if trainer.state.fn != "fit":
+            return {}
+        return {
+            "optimizer_states": list(trainer.optimizers),
+            "lr_schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+        }
 
     # ---- Saving ----
 
@@ -107,24 +138,54 @@ class LightningCheckpointer(Checkpointer):
         trainer, saved = self._trainer, reading.state
         if not isinstance(saved, dict) or "pytorch-lightning_version" not in saved:
             raise MismatchError(f"{reading.name} was not saved by Lightning. Use a new location")
-        self._loaded = lambda: None
+        self._loaded, self._reading = lambda: None, None
+        self.began_with = saved.get(OURS, {}).get("began_with")
         if self._may_go_on and trainer.global_step >= max(reading.step, 1):
             reading.state = reading.random = None
             return Restore(reading, {}, skipped)
         if trainer.state.fn != "fit":
             saved = {key: saved[key] for key in saved if key not in ("optimizer_states", OURS)}
             reading.random = None
-        # Shards are read in place. For the rest, hooks may yet change the model or the checkpoint.
         live = {}
-        if is_a(trainer.strategy, "ModelParallelStrategy"):
-            live = {"state_dict": trainer.lightning_module, "optimizer_states": trainer.optimizers}
-        reading.state = {key: saved[key] for key in live if key in saved}
+        if self._reads_in_place:
+            live = {"state_dict": trainer.lightning_module, **self._trainers_parts()}
         rest = reading.new({key: saved[key] for key in saved if key not in live}, "cpu")
         self._loaded = lambda: (
             reading.finished(rest)
             | ({"state_dict": trainer.lightning_module.state_dict()} if live else {})
         )
-        return Restore(reading, {key: live[key] for key in reading.state}, skipped)
+        if live:
+            return self._restore(reading, live, saved)
+        self._reading, reading.state = reading, None
+        reading.beside = reading.new(reading.beside, "cpu")
+        return Restore(reading, {}, skipped)
+
+    def _restore(self, reading: Reading, live: dict[str, Any], saved: dict[str, Any]) -> Restore:
+        reading.state = {key: saved[key] for key in live if key in saved}
+        if "lr_schedulers" in reading.state:
+            # A callback that has put its own scheduler in place restores that one itself.
+            reading.state["lr_schedulers"] = saved["lr_schedulers"][: len(live["lr_schedulers"])]
+        return Restore(reading, live, [], self._record, resumes=self._trainer.state.fn == "fit")
+
+    def under_live_names(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Pruning reorders the parameters, so it must wait until the optimizers are made."""
+        record = self._reading and self._reading.beside.get("state_dict")
+        if not record:
+            return checkpoint
+        saved, live = checkpoint["state_dict"], module_state(self._trainer.lightning_module)
+        renamed = under_live_names(OrderedDict(saved), live, record["pruned"])
+        renamed._metadata = getattr(saved, "_metadata", None)  # type: ignore[attr-defined]
+        return checkpoint | {"state_dict": renamed}
+
+    def restore_the_rest(self, checkpoint: dict[str, Any]) -> None:
+        """The optimizers and schedulers, and what the model's state_dict() leaves out."""
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.random, reading.beside = None, reading.finished(reading.beside)
+            with reading.interpreting():
+                restore = self._restore(reading, self._trainers_parts(), checkpoint)
+            restore.apply()
+            self._tell(restore)
 
 
 def _same(found: Any, expected: Any) -> bool:

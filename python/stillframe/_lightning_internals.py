@@ -9,6 +9,8 @@ from ._errors import UsageError
 
 _NEEDED = (
     "_checkpoint_connector.dump_checkpoint",
+    "_checkpoint_connector.restore_optimizers_and_schedulers",
+    "_checkpoint_connector.restore_training_state",
     "_checkpoint_connector.resume_start",
     "_signal_connector._original_handlers",
     "fit_loop._combined_loader",

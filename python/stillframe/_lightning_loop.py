@@ -123,8 +123,15 @@ class FitLoop:
             "gradients": {
                 name: p.grad for name, p in parameters if id(p) in unused and p.grad is not None
             },
+            "first_weights": self._first_weights(),
             "gradient_order": self._gradient_order and self._gradient_order.get(),
         }
+
+    def _first_weights(self) -> list[Any]:
+        """ModelPruning goes back to them, from a copy that it does not save."""
+        callbacks = (each for each in self._trainer.callbacks if is_a(each, "ModelPruning"))
+        layers = (vars(callback).get("_original_layers") or {} for callback in callbacks)
+        return [layer["data"].state_dict() for found in layers for layer in found.values()]
 
     # ---- Restoring ----
 
@@ -150,6 +157,11 @@ class FitLoop:
             return
         for name, value in saved["metrics"].items():
             trainer.callback_metrics[name] = self._on_device(value)
+        for ours, theirs in zip(
+            self._first_weights(), saved.get("first_weights", ()), strict=False
+        ):
+            for name in ours.keys() & theirs.keys():
+                ours[name].copy_(theirs[name])
         if self._gradient_order and saved["data"]["shape"]["ranks"] == trainer.world_size:
             self._gradient_order.play(saved["gradient_order"])
         if any(map(_has_stopped, trainer.early_stopping_callbacks)):

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import _frameworks, _random, _suggest
+from . import _frameworks, _random
 from ._containers import Containers
 from ._decode import Composite, Stored, rebuild
-from ._errors import Error, MismatchError, UsageError, warn
+from ._errors import Error, MismatchError, warn
+from ._frameworks import Stateful
 from ._matching import box_of, child, describe, holds_tensors, memory_of, pairs, why_not
 from ._native import HOST
 from ._reader import Reading, lies_alike
+from ._skip import Skip
 from ._table import span
+from ._three_way import Change, edited
 
 _DIFFERENCES_SHOWN = 20
 RANDOM = "random"
@@ -19,23 +22,42 @@ RANDOM = "random"
 class Restore:
     """Plans when it is made. After the read, apply() hands the values to their owners."""
 
-    def __init__(self, reading: Reading, state: dict[str, Any], skip: list[str]) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        state: dict[str, Any],
+        skip: list[str],
+        script: Any = None,
+        *,
+        resumes: bool = True,
+    ) -> None:
+        """Unless it `resumes`, it takes only the named entries' values, for a run that is new."""
         self._reading = reading
-        self._skip = dict.fromkeys(skip, False)
-        self._skippable: list[str] = []
+        self._skip = Skip(skip)
         self._skipped: list[Any] = []
         self._restored: list[Any] = []  # the live tensors and objects
+        self._objects: dict[str, tuple[Any, Any]] = {}  # by path: each one, and its saved state
         self._differences: list[str] = []
+        self._conflicts: list[str] = []
         self._afterwards: list[tuple[str, Callable[[], Any]]] = []
+        self._finally: list[tuple[str, Callable[[], Any]]] = []
         self._claims: list[tuple[int, int, int, tuple[int, ...], str]] = []
         self._adopted: dict[tuple[int, int], tuple[int, int]] = {}
         self._crowded: set[str] = set()
-        self._last_checks: list[Callable[[], None]] = []
+        self._script = script
+        self._waiting: list[tuple[Any, Stateful, str]] = []
         self.step, self.extra = reading.step, reading.extra
-        self.finished = reading.finished
+        self.finished, self.peek, self.beside = reading.finished, reading.peek, reading.beside
+        self.resumes, self.has_own_part = resumes, reading.has_own_part
         self.gradient_orders = (reading.random or {}).get("ddp", {})
+        self.news: list[str] = []  # what the script has changed
+        # What the script's record says, for the optimizers and schedulers:
+        self.parameters: dict[str, Any] = {}  # the live ones, by path
+        self.as_before: set[str] = set()  # the optimizers that it gives the same parameters
+        self.switched: dict[int, Any] = {}  # the parameters that it has frozen or unfrozen
+        self.edits: dict[str, list[Change]] = {}
 
-        saved = reading.state if isinstance(reading.state, dict) else {}
+        saved = self._saved = reading.state if isinstance(reading.state, dict) else {}
         containers = Containers(self, reading)
         for name, live in state.items():
             if live is None or self.skips(name, live):
@@ -46,22 +68,26 @@ class Restore:
                 self.differs(
                     name, f"is {describe(live)} here, and {describe(saved[name])} in the snapshot"
                 )
+        if script:
+            script.plan(self, reading.built, reading.beside)
+        for live, stateful, path in self._waiting:
+            self._plan_object(live, stateful, self.saved_at(path), path)
         self._unused = [
             str(name)
             for name, value in saved.items()
             if value is not None and state.get(name) is None and not self.skips(str(name))
         ]
         # A new rank that took another's random state would draw the same numbers as that one.
-        self._restore_random = not self.skips(RANDOM) and reading.has_own_part
-        for last_check in (*self._last_checks, self._check_ties):
-            last_check()
+        self._restore_random = not self.skips(RANDOM) and reading.has_own_part and resumes
+        self._check_ties()
+        self._skip.check(saved, reading.name)
         self._refuse_if_different()
 
     def apply(self) -> None:
         # First, because an object may load gradients.
         if _frameworks.if_in_use("torch"):
             _frameworks.named("torch_step").forget_unfinished_step(self._restored, self._skipped)
-        for path, action in self._afterwards:
+        for path, action in (*self._afterwards, *self._finally):
             try:
                 action()
             except Exception as error:
@@ -70,7 +96,8 @@ class Restore:
                     f"partly restored; fix that, or pass skip=[{path!r}]"
                 ) from error
         self._afterwards.clear()
-        if self._unused:
+        self._finally.clear()
+        if self._unused and self.resumes:
             warn(
                 f"{self._reading.name} also holds {', '.join(self._unused)}, which the state lacks "
                 "or has as None"
@@ -87,9 +114,27 @@ class Restore:
     def afterwards(self, path: str, action: Callable[[], Any]) -> None:
         self._afterwards.append((path, action))
 
-    def check_last(self, check: Callable[[], None]) -> None:
-        """For a check that needs to know where all the other tensors go."""
-        self._last_checks.append(check)
+    def first_do(self, path: str, action: Callable[[], Any]) -> None:
+        self._afterwards.insert(0, (path, action))
+
+    def finally_do(self, path: str, action: Callable[[], Any]) -> None:
+        """Once every object has loaded its state."""
+        self._finally.append((path, action))
+
+    def say(self, change: str) -> None:
+        self.news.append(f"in resuming {self._reading.name}, {change}")
+
+    def conflicts(self, how: str, path: str | None) -> None:
+        keep = f", or take the script's value once with skip=[{path!r}]" if path else ""
+        self._conflicts.append(f"{how}. Build it as before, and change it as training runs{keep}")
+
+    def covers(self, path: str, live: Any) -> bool:
+        """Whether that object is being restored from that path."""
+        found = self._objects.get(path, (None,))[0]
+        return live is not None and _frameworks.named("torch_objects").unwrapped(found) is live
+
+    def saved_at(self, path: str) -> Any:
+        return self._objects[path][1] if path in self._objects else self._saved.get(path)
 
     def optimizer_record(self, path: str) -> tuple[str | None, list[Stored | None]]:
         """The saved optimizer's class, and its parameters where the snapshot holds them."""
@@ -101,14 +146,16 @@ class Restore:
         return None, []
 
     def skips(self, path: str, live: Any = None) -> bool:
-        """A skipped name covers what is under it: "model/head" covers "model/head.weight"."""
-        if self._skip:
-            self._skippable.append(path)
-        hits = [name for name in self._skip if f"{path}.".startswith((f"{name}.", f"{name}/"))]
-        self._skip.update(dict.fromkeys(hits, True))
-        if hits:
+        if is_skipped := self._skip.take(path):
             self._skipped.append(live)
-        return bool(hits)
+        return is_skipped
+
+    def leaves(self, path: str) -> bool:
+        """The same for what goes with a path, and may not be named itself."""
+        return self._skip.covers(path)
+
+    def spliced(self, live: Any, saved: Any, path: str) -> Any:
+        return self._skip.spliced(live, saved, path)
 
     def fill(self, live: Any, saved: Any, path: str) -> Any:
         """The live tensor takes the saved values, or that is a difference."""
@@ -117,12 +164,16 @@ class Restore:
             self.differs(path, problem)
         else:
             self._restored.append(live)
+            if isinstance(saved, Stored) and getattr(live, "requires_grad", False):
+                self.parameters[saved.name] = live
             for part, stored in pairs(live, saved):
                 self._write(part, stored, path)
         return live
 
     def adopt(self, live: Any, saved: Any, device: Any = None) -> Any:
         """The saved value, for load_state_dict(): in the live tensors where they fit."""
+        if device is not None and hasattr(saved, "is_cuda"):  # A framework has read it already.
+            return saved.to(device)
         if not isinstance(saved, (Stored, Composite)):
             return rebuild(saved, lambda key, item: self.adopt(child(live, key), item, device))
         fits = live is not None and not why_not(live, saved)
@@ -185,8 +236,19 @@ class Restore:
 
     # ---- Objects with a state ----
 
-    def plan_object(self, live: Any, stateful: _frameworks.Stateful, saved: Any, path: str) -> None:
+    def plan_object(self, live: Any, stateful: Stateful, saved: Any, path: str) -> None:
         self._restored.append(live)
+        torch = _frameworks.if_in_use("torch") and _frameworks.named("torch_restore")
+        if self._skip.reaches_into(path) and not (torch and torch.skips_by_name(live)):
+            saved = self.spliced(stateful.get(), saved, path)
+        self._objects[path] = live, saved
+        # They depend on the models, and on each other.
+        if hasattr(live, "param_groups") or (self._script and self._script.is_scheduler(path)):
+            self._waiting.append((live, stateful, path))
+        else:
+            self._plan_object(live, stateful, saved, path)
+
+    def _plan_object(self, live: Any, stateful: Stateful, saved: Any, path: str) -> None:
         if _frameworks.if_in_use("torch"):
             planner = _frameworks.named("torch_restore").planner_for(live, saved)
             if planner:
@@ -197,18 +259,17 @@ class Restore:
                         path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
                     )
                 return
+        for change in () if hasattr(live, "param_groups") else self.edits.get(path, ()):
+            saved = edited(saved, change.keys, change.now)
         planned = self.anew(stateful.get() if holds_tensors(saved) else None, saved, path)
         self.afterwards(path, lambda: stateful.set(self.finished(planned)))
 
     def _refuse_if_different(self) -> None:
-        for name, used in self._skip.items():
-            if not used:
-                cut = (".".join(p.split(".")[: name.count(".") + 1]) for p in self._skippable)
-                raise UsageError(
-                    f"skip names {name!r}, which is in neither the state nor {self._reading.name}"
-                    f"{_suggest.hint(name, dict.fromkeys(cut))}. "
-                    "Name an entry of the state, or a part of a model or a container"
-                )
+        if self._conflicts and not self._differences:
+            raise MismatchError(
+                f"cannot resume {self._reading.name}: {self._conflicts[0]}, or start over with "
+                "fresh=True"
+            )
         if not self._differences:
             return
         lines = self._differences[:_DIFFERENCES_SHOWN]

@@ -27,6 +27,7 @@ def unwrapped(module: Any) -> Any:
 
 
 def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
+    encoder.modules[path] = unwrapped(module)
     # Lazy and meta modules get their values later, so there is nothing to check yet.
     if encoder.rehearsal:
         encoder.parameters += module.parameters()

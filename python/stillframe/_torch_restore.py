@@ -1,5 +1,6 @@
 """Restoring PyTorch's modules in place."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._decode import Stored
+from ._torch_layers import under_live_names
 from ._torch_loaders import plan_loader
 from ._torch_modules import module_state
 from ._torch_objects import unwrapped
@@ -38,6 +40,8 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
     module = unwrapped(module)
     live = module_state(module)
     saved = _renamed(saved, live)
+    if record := restore.beside.get(path):
+        saved = under_live_names(saved, live, record.get("pruned", ()))
     planned: dict[Any, Any] = {}
     # A safetensors file has a tied tensor under only one of its names.
     filled = {id(live[name]) for name in live.keys() & saved.keys()}
@@ -51,7 +55,12 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
         elif name not in live:
             restore.differs(where, "is only in the snapshot")
         elif str(name).endswith("_extra_state"):
-            planned[name] = restore.anew(live[name], saved[name], where)
+            extra = restore.spliced(live[name], saved[name], where)
+            planned[name] = restore.anew(live[name], extra, where)
+        elif saved[name] is live[name]:
+            planned[name] = live[name]
+        elif _is_metrics(module, name):
+            planned[name] = restore.adopt(None, saved[name], _owner(module, name).device)
         elif _takes_any_shape(live[name]) or _resizes_itself(module, name, live[name], saved[name]):
             planned[name] = restore.adopt(live[name], saved[name], device="cpu")
         else:
@@ -83,18 +92,34 @@ def _takes_any_shape(live: Any) -> bool:
     )
 
 
+def _owner(module: Any, name: Any) -> Any:
+    try:
+        return module.get_submodule(str(name).rpartition(".")[0])
+    except AttributeError:
+        return None
+
+
+def _is_metrics(module: Any, name: Any) -> bool:
+    """A persistent metric gives copies of its state, which may change its shape and dtype."""
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    owner = metric and _owner(module, name)
+    return bool(metric and isinstance(owner, metric) and name.rpartition(".")[2] in owner._defaults)
+
+
 def _resizes_itself(module: Any, name: Any, live: torch.Tensor, saved: Any) -> bool:
     """Modules that load in their own way may fit a tensor to the saved one, as observers do."""
     if not isinstance(saved, Stored) or saved.whole_shape == tuple(live.shape):
         return False
-    try:
-        owner = module.get_submodule(str(name).rpartition(".")[0])
-    except AttributeError:
+    if (owner := _owner(module, name)) is None:
         return False
     loader = type(owner)._load_from_state_dict
     return not isinstance(live, torch.nn.Parameter) and not loader.__module__.startswith(
         "torch.nn."
     )
+
+
+def skips_by_name(live: Any) -> bool:
+    return isinstance(live, torch.nn.Module)
 
 
 def planner_for(live: Any, saved: Any) -> Callable[..., None] | None:

@@ -4,17 +4,21 @@ PyTorch counts the writes to a tensor, but not those through .data or by a CUDA 
 nearly all of the weights, so a few samples show them.
 """
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, count
-from operator import attrgetter, methodcaller, ne
+from operator import attrgetter, ne
 from typing import Any
 
 import torch
 
 from . import _torch_loaders
-from ._torch_buffers import Buffers, same_bits
+from ._outlines import Outlines
+from ._torch_buffers import same_bits
+from ._torch_layers import running_state
+from ._torch_objects import unwrapped
 
 _TENSORS_SAMPLED = 8
 _FEWEST_SAMPLED = 2  # on a GPU, which may be idle meanwhile
@@ -23,38 +27,14 @@ _WHOLE_ITEMS = 2**14
 _ITEMS_SAMPLED = 4096  # of a larger tensor
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-_values = methodcaller("values")
 _version, _requires_grad = attrgetter("_version"), attrgetter("requires_grad")
 
 
-class _Outline:
-    """A model's modules. Finding them again at each step would cost ten times as much."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.modules = list(model.modules())
-        self._children = [module._modules for module in self.modules if module._modules]
-        self._parameters = [module._parameters for module in self.modules if module._parameters]
-        self._shape = self._shape_now()
-        self.buffers = Buffers(self.modules)
-
-    def _shape_now(self) -> list[int]:
-        return list(map(id, chain.from_iterable(map(_values, self._children))))
-
-    def is_current(self) -> bool:
-        return self._shape == self._shape_now()
-
-    def parameters(self) -> list[Any]:
-        found = chain.from_iterable(map(_values, self._parameters))
-        return [parameter for parameter in found if parameter is not None]
-
-
-def weights_of(value: Any, outlines: dict[int, Any]) -> list[Any] | None:
-    """A module's parameters or an optimizer's state, and else None. `outlines` is a cache."""
+def weights_of(value: Any, outlines: Outlines) -> list[Any] | None:
+    """A module's parameters or an optimizer's state, and else None."""
     if isinstance(value, torch.nn.Module):
-        outline = outlines.get(id(value))
-        if not outline or not outline.is_current():
-            outline = outlines[id(value)] = _Outline(value)
-        return outline.parameters()
+        parameters: list[Any] = outlines.of(unwrapped(value)).parameters
+        return parameters
     if not isinstance(value, torch.optim.Optimizer):
         return None
     states = list(value.state.values())
@@ -63,17 +43,25 @@ def weights_of(value: Any, outlines: dict[int, Any]) -> list[Any] | None:
     return [item for item in found if isinstance(item, torch.Tensor)]
 
 
-def buffers_of(value: Any, outlines: dict[int, Any]) -> Buffers | None:
-    """After weights_of()."""
-    return outlines[id(value)].buffers if isinstance(value, torch.nn.Module) else None
+def outline_of(value: Any, outlines: Outlines) -> Any:
+    """After weights_of(). None for an optimizer."""
+    return outlines.known.get(id(unwrapped(value)))
 
 
-def reshard(outlines: dict[int, Any]) -> None:
+def reshard(outlines: Outlines) -> None:
     """After an evaluation, FSDP2 leaves gathered parameters in the place of the root's shards."""
-    for outline in outlines.values():
+    for outline in outlines.known.values():
         for module in outline.modules:
             if hasattr(module, "_get_fsdp_state"):
                 module.reshard()
+
+
+def copy_of_metric(metric: Any) -> dict[str, Any]:
+    """Lists only grow, and tensors are updated in place."""
+    return {
+        name: copy_of(value) if isinstance(value, torch.Tensor) else copy.copy(value)
+        for name, value in running_state(metric).items()
+    }
 
 
 def reader_of(value: Any, get: Callable[[], Any]) -> Callable[[], Any] | None:
@@ -132,9 +120,11 @@ def _sample(whole: torch.Tensor) -> torch.Tensor | None:
 
 
 class Witness:
-    def __init__(self, tensors: list[Any]) -> None:
+    def __init__(self, tensors: list[Any], known: list[bool] | None = None) -> None:
+        """`known` is each one's requires_grad, if the caller has read that."""
         self._marks = _marks(tensors)
-        trained = list(compress(count(), map(_requires_grad, tensors)))
+        flags = map(_requires_grad, tensors) if known is None else known
+        trained = list(compress(count(), flags))
         among = trained or range(len(tensors))
         # An optimizer's state has no gradient. It moves with the parameters, so a few samples do.
         most = _TENSORS_SAMPLED if trained and tensors[0].is_cpu else _FEWEST_SAMPLED

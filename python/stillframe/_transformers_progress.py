@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.trainer_callback import ExportableState
 
+from ._beginning import Beginning
 from ._encode import Encoder
 from ._errors import unstorable, warn
 from ._json import Rendered, to_json
@@ -59,12 +60,13 @@ class _History:
 
 
 class Progress:
-    def __init__(self, trainer: Any, shape: dict[str, Any]) -> None:
+    def __init__(self, trainer: Any, shape: dict[str, Any], beginning: Beginning) -> None:
         self.epoch = 0  # the one that a resumed run enters
         self.best: int | None = None  # the step that has the tag
         self.earlier_seconds = 0.0
         self.shape = self.saved_shape = shape  # all that gives a count of batches its meaning
-        self._trainer = trainer
+        self.saved_beginning: list[Any] | None = None
+        self._trainer, self._beginning = trainer, beginning
         self._history = _History()
         self._started = time.time()
         self._counters: dict[str, Any] = {}
@@ -78,6 +80,7 @@ class Progress:
             "best": self.best,
             "seconds": self.earlier_seconds + time.time() - self._started,
             "shape": self.shape,
+            "began_with": self._beginning.record,
             "state": _plain(fields, "the TrainerState"),
             "log_history": self._history.rendered(trainer.state.log_history),
             # The loss stays a tensor, since reading it would wait for the GPU.
@@ -91,6 +94,7 @@ class Progress:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.epoch, self.best, self.saved_shape = saved["epoch"], saved["best"], saved["shape"]
+        self.saved_beginning = saved.get("began_with")
         self.earlier_seconds, self._counters = saved["seconds"], saved["counters"]
         vars(self._trainer.state).update(saved["state"], log_history=saved["log_history"])
         datasets = self._trainer.eval_dataset

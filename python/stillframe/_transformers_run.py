@@ -13,11 +13,15 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from . import _arguments, _native, _random
 from ._accelerate_parts import inner_optimizer, require, unknown_version
 from ._accelerate_position import Pass, Position
+from ._beginning import Beginning
 from ._checkpointer import Checkpointer
 from ._errors import MismatchError, NotFoundError, warn
 from ._functions import snapshots
+from ._origin import Origin
+from ._outlines import Outlines
 from ._reader import Reader
-from ._restore import RANDOM, Restore
+from ._restore import Restore
+from ._torch_script import Script
 from ._torch_step import forget_unfinished_step
 from ._transformers_progress import COUNTERS, LOSS, Progress
 
@@ -29,6 +33,7 @@ HOOKS = {
         *("resume_from_checkpoint", "trial"),
     ),
     "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),
+    "_load_optimizer_and_scheduler": ("checkpoint",),
     "_run_epoch": ("epoch", "resume_from_checkpoint"),
     "get_resumed_dataloader": ("dataloader", "num_batches"),
     "_load_rng_state": ("checkpoint",),
@@ -66,10 +71,12 @@ class Run:
         options: dict[str, Any],
         stack: ExitStack,
         gone: Any,
+        beginning: Beginning,
+        origin: Origin | None,
     ) -> None:
         """`options` are shared with later runs. `gone` is a checkpoint that is named in vain."""
         self._trainer, self._location, self._options = trainer, location, options
-        self._stack, self._gone = stack, gone
+        self._stack, self._gone, self._beginning, self._origin = stack, gone, beginning, origin
         self._own: dict[str, Callable[..., Any]] = {name: getattr(trainer, name) for name in HOOKS}
         self._loader = self._prepared = self._random = None
         self._in_epoch = False
@@ -125,14 +132,18 @@ class Run:
                     f"{self._gone} is no folder, and the run in {self._name} has no snapshot to "
                     "resume from. Check resume_from_checkpoint, or leave it out"
                 )
+            if checkpoint:
+                self._own["_load_optimizer_and_scheduler"](checkpoint)
             self._progress.epoch, batches = start
             if batches:
                 self._position.continue_at(*start)
             return self._progress.epoch, batches
 
+        saved = None if self._ckpt._is_from_origin else self._progress.saved_beginning
+        self._beginning.check(saved, "resume_from_checkpoint", f"step {self._step} of {self._name}")
         self._random = _random.state()
         self._check_best()
-        if checkpoint:
+        if checkpoint and saved is None:
             self._warn(f"step {self._step} of {self._name} is resumed, and not {checkpoint}")
         if self._has_finished(max_steps, epochs):
             self._warn(
@@ -141,6 +152,9 @@ class Run:
             )
             return epochs, 0
         return self._place(steps_per_epoch)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Not yet: the Checkpointer must first see them as the script has built them."""
 
     def _open(self, loader: Any, steps_per_epoch: int) -> None:
         trainer, args = self._trainer, self._trainer.args
@@ -151,7 +165,7 @@ class Run:
             "gradient_accumulation_steps": args.gradient_accumulation_steps,
             "number of ranks": args.world_size,
         }
-        self._progress = Progress(trainer, shape)
+        self._progress = Progress(trainer, shape, self._beginning)
         state = {
             "model": trainer.model,
             "optim": inner_optimizer(trainer.optimizer),
@@ -169,7 +183,7 @@ class Run:
         self._every_steps, _ = _arguments.every(every)
         options: dict[str, Any] = schedule | self._options | {"every": every}
         self._ckpt = trainer.checkpointer = Checkpointer(self._location, self._state, **options)
-        self._ckpt._stores_last_step = False
+        self._ckpt._stores_last_step, self._ckpt._origin = False, self._origin
         self._stack.callback(self._use_up_fresh)
         self._stack.enter_context(self._ckpt)
         # The program may change its directory before the best model is loaded.
@@ -342,10 +356,13 @@ class Run:
     def _load_model(self, step: int) -> None:
         """In place. restore() would tell `stillframe run` that the job has gone back there."""
         args, model = self._trainer.args, {"model": self._trainer.model}
-        rest = [RANDOM, *(self._state.keys() - model.keys())]
+        script = Script(self._path, Outlines())
+        script.look(model)
         with closing(Reader(self._path, step, None)) as reader:
             reader.read_newest_intact(
-                lambda reading: Restore(reading, model, rest), args.process_index, args.world_size
+                lambda reading: Restore(reading, model, [], script, resumes=False),
+                args.process_index,
+                args.world_size,
             ).apply()
 
     def _warn(self, message: str) -> None:

@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any, Literal
 
-from . import _arguments, _native, _suggest
+from . import _arguments, _native, _origin, _suggest
+from ._beginning import Beginning
 from ._checkpointer import Checkpointer
 from ._errors import Error, NotFoundError, UsageError, warn
 from ._lightning_checkpoint import LightningCheckpointer
@@ -43,6 +44,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
     """Takes the place of ModelCheckpoint. `options` are those of stillframe.Checkpointer.
 
     With `monitor`, the snapshot at which that metric was lowest, or highest, is kept as "best".
+    With `start_from`, a new run is a branch of the run there.
     """
 
     def __init__(
@@ -51,19 +53,25 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         *,
         monitor: str | None = None,
         mode: Literal["min", "max"] = "min",
+        start_from: _arguments.Location | None = None,
+        start_step: int | None = None,
+        start_tag: str | None = None,
         **options: Any,
     ) -> None:
         self._name = _native.text(_arguments.location(location))
         if mode not in ("min", "max"):
             raise UsageError(f'mode is {mode!r}. Give "min" or "max"')
         known = set(inspect.signature(Checkpointer).parameters) - {"state", "distributed"}
-        _suggest.check_keywords("Checkpoint", options, sorted(known | {"monitor", "mode"}))
+        known |= {"monitor", "mode", "start_from", "start_step", "start_tag"}
+        _suggest.check_keywords("Checkpoint", options, sorted(known))
+        self._origin = _origin.of_adapter(start_from, start_step, start_tag)
         self.monitor, self.mode = monitor, mode
         self.best_model_score: float | None = None
         self._location, self._options = location, options
         self._checkpointer: LightningCheckpointer | None = None
         self._loop: FitLoop | None = None
         self._patches = Patches()
+        self._restoring = Patches()  # only until then, since tuners load files of their own later
         self._stats: dict[str, Any] = {}
         self._validated = self._ever_validated = False
         self._resumes = False  # whether Lightning is restoring a fit from this run
@@ -166,7 +174,15 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         may_go_on = fitting and path is None and self._fitted == id(trainer.lightning_module)
         if path and not named:
             checkpointer._starts_from = f"Lightning's checkpoint {path}"
+        if fitting and self._origin:
+            if path and not named:
+                raise UsageError("start_from and ckpt_path each name a start. Leave one out")
+            checkpointer._origin = self._origin
+        beginning = Beginning(None if named else path, bool(path and not named))
         checkpoint = checkpointer.load(step, tag, may_go_on=may_go_on)
+        began = None if checkpointer._is_from_origin else checkpointer.began_with
+        if checkpoint is not None:
+            self._restore_through(checkpointer, trainer)
         if fitting:
             self._fitted = None
             forget_unfinished_step([getattr(trainer.precision_plugin, "scaler", None)])
@@ -176,11 +192,14 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 lambda: self._snapshot(trainer),
                 lambda: self in trainer.callbacks,
             )
-            checkpointer.additions = self._loop.get
+            additions = self._loop.get
+            checkpointer.additions = lambda: additions() | {"began_with": beginning.record}
         else:
             self._checkpointer = None
             checkpointer.close()
+        self._patches.wrap(trainer.strategy, "setup", _followed_by(checkpointer.look))
         if checkpoint is None:
+            beginning.check(began, "ckpt_path", self._name)
             if named and (path != "last" or not fitting):
                 raise NotFoundError(
                     f"ckpt_path is {path!r}, and {self._name} has no snapshot. Check the "
@@ -188,14 +207,33 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 )
             return (None, None) if named else None
         name = f"step {checkpoint['global_step']} of {self._name}"
-        if path and not named and trainer.is_global_zero:
+        beginning.check(began, "ckpt_path", name)
+        if path and not named and began is None and trainer.is_global_zero:
             warn(f"resuming from {name}, not from {path}. To start from that, pass fresh=True")
         if not path and trainer.global_step > checkpoint["global_step"] and trainer.is_global_zero:
             warn(f"going back from step {trainer.global_step}, which was not saved, to {name}")
         if self._loop:
-            self._resumes = True
+            self._resumes = not checkpointer._is_from_origin
             self._loop.resume_from(checkpoint)
         return name, checkpoint
+
+    def _restore_through(self, checkpointer: LightningCheckpointer, trainer: Any) -> None:
+        """Lightning would load the optimizers by position, unchecked, over the script's changes."""
+        connector, once = trainer._checkpoint_connector, self._restoring
+
+        def load_model(method: Callable[..., None], checkpoint: Any, **options: Any) -> None:
+            method(checkpointer.under_live_names(checkpoint), **options)
+
+        def restore_training_state(method: Callable[[], None]) -> None:
+            try:
+                method()
+                checkpointer.restore_the_rest(connector._loaded_checkpoint)
+            finally:
+                once.undo()
+
+        once.wrap(trainer.strategy, "load_model_state_dict", load_model)
+        once.wrap(connector, "restore_training_state", restore_training_state)
+        once.set(connector, "restore_optimizers_and_schedulers", lambda: None)
 
     def _snapshot(self, trainer: Any) -> None:
         checkpointer, loop = self._checkpointer, self._loop
@@ -235,6 +273,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._checkpointer = self._loop = None
         self._resumes = False
         self._patches.undo()
+        self._restoring.undo()
         if loop:
             loop.close()
         if checkpointer:
@@ -244,6 +283,14 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 self._stats = checkpointer.stats()
                 if self._stats["committed"]:
                     self._options = self._options | {"fresh": False}
+
+
+def _followed_by(action: Callable[[], None]) -> Callable[..., None]:
+    def wrapper(method: Callable[..., None], *arguments: Any) -> None:
+        method(*arguments)
+        action()
+
+    return wrapper
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
-from . import _arguments, _suggest
+from . import _arguments, _origin, _suggest
 from ._accelerate_parts import check_setup, require, unknown_version
+from ._beginning import Beginning
 from ._checkpointer import Checkpointer
 from ._errors import UsageError, warn
 from ._transformers_run import HOOKS, Run
@@ -26,11 +27,19 @@ _REFUSED = {
 }
 
 
-def attach(trainer: Trainer, location: _arguments.Location, **options: Any) -> None:
+def attach(
+    trainer: Trainer,
+    location: _arguments.Location,
+    *,
+    start_from: _arguments.Location | None = None,
+    start_step: int | None = None,
+    start_tag: str | None = None,
+    **options: Any,
+) -> None:
     """Has trainer.train() resume from `location`, and snapshot there in place of checkpoints.
 
     `options` are those of stillframe.Checkpointer. `every` and `keep` default to what the
-    TrainingArguments say.
+    TrainingArguments say. With `start_from`, a new run is a branch of the run there.
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(
@@ -38,7 +47,9 @@ def attach(trainer: Trainer, location: _arguments.Location, **options: Any) -> N
             "attach(trainer, location)"
         )
     _arguments.location(location)
-    _suggest.check_keywords("attach", options, list(inspect.signature(Checkpointer).parameters)[2:])
+    known = [*inspect.signature(Checkpointer).parameters, "start_from", "start_step", "start_tag"]
+    _suggest.check_keywords("attach", options, known[2:])
+    origin = _origin.of_adapter(start_from, start_step, start_tag)
     _check_hooks(trainer)
     _check_arguments(trainer)
     own_train = getattr(trainer.train, "__stillframe_own__", trainer.train)
@@ -54,15 +65,20 @@ def attach(trainer: Trainer, location: _arguments.Location, **options: Any) -> N
                 "the trials of a hyperparameter search would resume from each other. Search with "
                 "a Trainer that is not attached, and attach the final run"
             )
+        is_named = resume_from_checkpoint not in (None, True, "")
         if resume_from_checkpoint is True:
             folder = trainer.args.output_dir or ""
             resume_from_checkpoint = get_last_checkpoint(folder) if os.path.isdir(folder) else None
-        gone = None
+        if origin and resume_from_checkpoint:
+            raise UsageError(
+                "start_from and resume_from_checkpoint each name a start. Leave one of them out"
+            )
+        beginning, gone = Beginning(resume_from_checkpoint, is_named), None
         # Once the run has snapshots, the folder that it began from may be deleted.
         if resume_from_checkpoint and not os.path.isdir(resume_from_checkpoint):
             gone, resume_from_checkpoint = resume_from_checkpoint, None
         with ExitStack() as stack:
-            Run(trainer, location, options, stack, gone)
+            Run(trainer, location, options, stack, gone, beginning, origin)
             if arguments:
                 return own_train(resume_from_checkpoint, trial, *arguments, **named)
             return own_train(resume_from_checkpoint=resume_from_checkpoint, **named)

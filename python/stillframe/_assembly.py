@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _frameworks
-from ._decode import Composite, Stored, rebuild
+from ._decode import Composite, Scalar, Stored, rebuild
 
 
 class Unfinished:
@@ -25,6 +25,8 @@ class Assembly:
             return self._new_tensor(saved, device)
         if isinstance(saved, Composite):
             return self._composite(saved, self.new(saved.parts, device), device)
+        if isinstance(saved, Scalar):
+            return _frameworks.named("torch").new_scalar(saved)
         return rebuild(saved, lambda _, item: self.new(item, device))
 
     def _composite(self, saved: Composite, parts: Any, device: Any) -> Unfinished:
@@ -33,7 +35,9 @@ class Assembly:
         details = self.new(saved.details, device)
         self._has_unfinished = True
         return Unfinished(
-            lambda: composites.assemble(kind, self.finished(parts), self.finished(details))
+            lambda: composites.assemble(
+                kind, self.finished(parts), self.finished(details), saved.options
+            )
         )
 
     def finished(self, value: Any) -> Any:

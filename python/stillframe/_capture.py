@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
-from . import _frameworks, _native
+from . import _frameworks, _native, _rehearsal
 from ._encode import Encoder, Memo
 from ._errors import UsageError, unstorable
 from ._json import Rendered, to_json
@@ -36,34 +36,39 @@ def check_state(state: Any) -> Encoder:
             f"the state is a {type(state).__name__} that does not map names to things. Pass a "
             'dict, such as {"model": model, "optim": optim}'
         )
-    for name, value in state.items():
-        scalar = hasattr(value, "dtype") and not _frameworks.of_array(value)
-        if isinstance(value, (int, float, complex, str, bytes)) or (
-            scalar and not _frameworks.stateful(value)
-        ):
-            raise UsageError(
-                f"state[{name!r}] is a bare {type(value).__name__}, which cannot change or be "
-                f"restored in place. Pass it as step(n, extra={{{name!r}: ...}}), and read it back "
-                "from ckpt.extra"
-            )
     encoder = Encoder(rehearsal=True)
     encoder.encode_all(dict(state))
+    for name, value in state.items():
+        _rehearsal.check_entry(name, value)
+    _rehearsal.check_parts(state)
     return encoder
 
 
-def encode_extra(extra: Any) -> bytes | None:
+def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
+    """With `only_checks` it reads no tensor, which would wait for the GPU."""
     if type(extra) is dict and not extra:
         return None
     encoder = Encoder()
+    encoder.scalars = []
     tree = encoder.encode_all(extra, "extra")
     if encoder.names:
         raise unstorable(
-            encoder.names[0], "extra holds plain values. Use .item(), or put it in the state"
+            encoder.names[0],
+            "extra holds plain values and 0-d tensors. Use .item(), or put it in the state",
         )
+    for tensor, node in () if only_checks else encoder.scalars:
+        node["$item"] = encoder.encode(tensor.item(), "extra", 0)
     text = to_json(tree).encode()
     if len(text) > _MAX_EXTRA_BYTES:
         raise unstorable("extra", "it is larger than the limit of 4 MiB. Put it in the state")
     return text
+
+
+def check_plain(value: Any) -> None:
+    """Raises unless any program can load it, whatever classes it has imported."""
+    text = (encode_extra(value, only_checks=True) or b"").decode()
+    if any(f'{{"{tag}":' in text for tag in ("$enum", "$fields", "$python")):
+        raise unstorable("", "it is not made of plain values")
 
 
 def _rendered(encoder: Encoder, name: str, random: Any) -> Rendered:

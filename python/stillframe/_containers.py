@@ -1,12 +1,13 @@
 """Restores the user's own containers in place, and hands on the tensors and objects in them."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
-from . import _frameworks
-from ._decode import rebuild
-from ._matching import child, children, describe, memory_of, why_not
+from . import _attributes, _classes, _configs, _frameworks
+from ._decode import Unknown, rebuild
+from ._matching import child, children, describe, is_immutable, memory_of, same, why_not
 from ._reader import Reading
 
 if TYPE_CHECKING:
@@ -33,24 +34,40 @@ class Containers:
             )
         if stateful := _frameworks.stateful(live):
             self._restore.plan_object(live, stateful, saved, path)
+            if parts := list(_attributes.find(live)):
+                self._finally_do(path, lambda: _attributes.put_back(live, parts))
             return live
         if self._is_taken(live, saved):
             return self._reading.new(saved)
-        if isinstance(live, dict) and isinstance(saved, dict):
-            lacking = [key for key in live if key not in saved]
-        elif type(live) is type(saved) and isinstance(live, (list, tuple, deque)):
-            lacking = list(range(len(saved), len(live)))
-        elif type(live) is type(saved) and isinstance(live, (set, bytearray)):
+        if (fields := _fields_for(live, saved)) is not None:
+            return self._merge_record(live, fields, path)
+        if _configs.is_config(type(live)):
+            items = _configs.plain(live)
+            if isinstance(saved, type(items)):
+                return self._merge_config(live, items, saved, path)
+        if type(live) is type(saved) and isinstance(live, (set, bytearray)):
             self._restore.afterwards(path, lambda: _refill(live, saved))
             return live
-        else:
+        are_dicts = isinstance(live, dict) and isinstance(saved, dict)
+        if not are_dicts and not (type(live) is type(saved) and type(live) in (list, tuple, deque)):
             if _holds_live_parts(live):
                 self._restore.differs(
                     path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
                 )
                 return live
             return self._reading.new(saved)
+        merged = self._merge_items(live, saved, path)
+        if isinstance(live, tuple):
+            return live if len(merged) == len(live) and all(map(is_, merged, live)) else merged
+        self._restore.afterwards(path, lambda: _refill(live, merged, self._finish_new))
+        return live
 
+    def _merge_items(self, live: Any, saved: Any, path: str) -> Any:
+        """A new container, of the items that the live one should have."""
+        if isinstance(live, dict):
+            lacking = [key for key in live if key not in saved]
+        else:
+            lacking = list(range(len(saved), len(live)))
         kept = [key for key in lacking if self._restore.skips(f"{path}/{key}", live[key])]
         for key in lacking:
             if key not in kept and _holds_live_parts(live[key]):
@@ -63,33 +80,81 @@ class Containers:
         merged = rebuild(
             saved, lambda key, item: self.merge(child(live, key), item, f"{path}/{key}")
         )
-        if isinstance(live, tuple):
-            same = len(merged) == len(live) and all(
-                a is b for a, b in zip(merged, live, strict=True)
-            )
-            return live if same else merged
-        for key in kept:
+        for key in () if isinstance(live, tuple) else kept:
             self._kept.add(id(live[key]))
             if isinstance(live, dict):
                 merged[key] = live[key]
             else:
                 merged.append(live[key])
-        self._restore.afterwards(path, lambda: _refill(live, merged, self._finish_new))
+        return merged
+
+    def _merge_record(self, live: Any, saved: dict[str, Any], path: str) -> Any:
+        kind, fields = type(live), _classes.fields_of(live)
+        # A field that the script has added since keeps the value that the script gave it.
+        added = {name: fields[name] for name in _classes.declared(kind) if name in fields}
+        self._kept.update(map(id, added.values()))
+        merged = added | self._merge_items(fields, saved, path)
+        if not is_immutable(live):
+            self._restore.afterwards(
+                path, lambda: _classes.set_fields(live, self._finish_items(merged))
+            )
+            return live
+        unchanged = merged.keys() == fields.keys() and all(merged[n] is fields[n] for n in fields)
+        return live if unchanged else _classes.make(kind, merged)
+
+    def _merge_config(self, live: Any, items: Any, saved: Any, path: str) -> Any:
+        """It keeps its class, its flags, and those interpolations that give the saved value."""
+        merged = self._merge_items(items, saved, path)
+        if not _configs.is_writable(live):
+            if not same(items, merged):
+                if isinstance(items, list) and not isinstance(live, MutableSequence):
+                    return tuple(merged)
+                self._restore.differs(
+                    path,
+                    f"has other values in the snapshot, and is a read-only {type(live).__name__}",
+                )
+            return live
+
+        def refill(derived: bool) -> None:
+            _attributes.refill_config(live, self._finish_items(merged), derived=derived)
+
+        self._restore.afterwards(path, lambda: refill(False))
+        self._finally_do(path, lambda: refill(True))
         return live
+
+    def _finally_do(self, path: str, action: Callable[[], Any]) -> None:
+        self._restore.check_last(lambda: self._restore.afterwards(path, action))
 
     def _is_taken(self, live: Any, saved: Any) -> bool:
         """One plain container may stand in two places that have since come apart."""
         first = self._refilled_from.setdefault(id(live), saved)
         changeable = isinstance(live, (dict, list, deque, set, bytearray))
-        return changeable and first is not saved and first != saved and not _holds_live_parts(live)
+        changeable = changeable or _classes.is_mutable_record(type(live))
+        return changeable and not same(first, saved) and not _holds_live_parts(live)
+
+    def _finish_items(self, container: Any) -> Any:
+        return rebuild(container, lambda _, item: self._finish_new(item))
 
     def _finish_new(self, item: Any) -> Any:
         """Live containers keep their identity, and finish their own items."""
         if id(item) in self._kept:
             return item
-        if type(item) is tuple:
-            return tuple(map(self._finish_new, item))
-        return self._reading.finished(item)
+        return self._finish_items(item) if is_immutable(item) else self._reading.finished(item)
+
+
+def _fields_for(live: Any, saved: Any) -> dict[str, Any] | None:
+    """The saved record's fields, if the live value is of its class."""
+    kind = type(live)
+    if not _classes.is_record(kind):
+        return None
+    if isinstance(saved, Unknown):
+        name, fields = saved.kind, saved.fields
+    elif _classes.is_record(type(saved)):
+        name, fields = _classes.name_of(type(saved)), _classes.fields_of(saved)
+    else:
+        return None
+    fits = name == _classes.name_of(kind) and _classes.has_room_for(kind, fields or {})
+    return fields if fits else None
 
 
 def _holds_live_parts(live: Any) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _frameworks
+from . import _classes, _frameworks, _standard
 from ._encode import FACTORIES
 from ._errors import DamagedError, Error
 
@@ -44,6 +44,39 @@ class Composite:
     kind: str
     parts: dict[str, Any]
     details: dict[str, Any]
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Scalar:
+    """A 0-d tensor of `extra`, which holds it as a number."""
+
+    number: Any
+    dtype: str
+    device: int
+
+
+class _UnknownKeyError(Exception):
+    pass
+
+
+@dataclass(eq=False, slots=True)
+class Unknown:
+    """A value that this program cannot rebuild. That is an error only once it is asked for."""
+
+    kind: str
+    why: str
+    fields: dict[str, Any] | None = None
+
+    def __hash__(self) -> int:
+        """So that the dict or the set that has it as a key becomes unknown as a whole."""
+        raise _UnknownKeyError(self)
+
+
+class _Fields(dict[str, Any]):
+    """Shows a record whose class is unknown, also as a key."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 def _ordered_dict(node: dict[str, Any]) -> Any:
@@ -72,7 +105,10 @@ _PLAIN: dict[str, Callable[[dict[str, Any]], Any]] = {
     "$ordered": _ordered_dict,
     "$counter": lambda n: Counter(dict(n["$counter"].items())),
     "$defaultdict": lambda n: defaultdict(FACTORIES.get(n["factory"]), n["$defaultdict"].items()),
-    "$composite": lambda n: Composite(n["$composite"], dict(n["parts"].items()), n["details"]),
+    "$composite": lambda n: Composite(
+        n["$composite"], dict(n["parts"].items()), n["details"], dict(n.get("options", {}).items())
+    ),
+    "$python": lambda n: _standard.BUILDERS[_list(n["$python"])[0]](*n["$python"][1:]),
     "$scalar": lambda n: _frameworks.named("numpy").decode_scalar(*_list(n["$scalar"])),
     "$torch": lambda n: _frameworks.named("torch").decode_value(*_list(n["$torch"])),
 }
@@ -94,7 +130,31 @@ def _consecutive(node: dict[str, Any], tensors: Sequence[Stored]) -> dict[Any, A
     }
 
 
-def decode(text: bytes, tensors: Sequence[Stored], what: str) -> Any:
+def _of_a_class(tag: str, node: dict[str, Any], finder: _classes.Finder, lenient: bool) -> Any:
+    fields: Any = None
+    try:
+        if tag == "$enum":
+            name, names = node[tag], [node["name"]] if "name" in node else _list(node["names"])
+            shown: Any = "|".join(names)
+            return _classes.find_member(finder.find(name), node, names)
+        if tag == "$fields":
+            name, fields = node["class"], dict(node[tag].items())
+            shown = _Fields(fields)
+            return _classes.make(finder.find(name), fields)
+        terms = _list(node[tag])
+        name, shown = " ".join(map(str, terms[:2])), terms[1]
+        unknown = [term for term in terms if isinstance(term, Unknown)]
+        if lenient and terms[0] in ("datetime", "time") and isinstance(terms[2], str):
+            return " ".join(terms[1:3])
+        return unknown[0] if unknown else _PLAIN[tag](node)
+    except _classes.NotBuiltError as error:
+        return shown if lenient else Unknown(name, str(error), fields)
+
+
+def decode(text: bytes, tensors: Sequence[Stored], what: str, *, lenient: bool = False) -> Any:
+    """With `lenient`, for what is only shown, plain values stand for those of unknown classes."""
+    finder = _classes.Finder()
+
     def build(node: dict[str, Any]) -> Any:
         tag = next(iter(node), "")
         if not tag.startswith("$"):
@@ -106,9 +166,19 @@ def decode(text: bytes, tensors: Sequence[Stored], what: str) -> Any:
             return stored
         if tag == "$tensors":
             return _consecutive(node, tensors)
+        if tag == "$item":
+            scalar = Scalar(node[tag], node["dtype"], node["device"])
+            return scalar.number if lenient else scalar
+        if isinstance(node[tag], Unknown):
+            return node[tag]
+        if tag in ("$enum", "$fields", "$python"):
+            return _of_a_class(tag, node, finder, lenient)
         if tag not in _PLAIN:
             raise Error(f"{what} was written by a newer stillframe. Upgrade to read it")
-        return _PLAIN[tag](node)
+        try:
+            return _PLAIN[tag](node)
+        except _UnknownKeyError as error:
+            return error.args[0]
 
     try:
         return json.loads(text, object_hook=build)
@@ -132,6 +202,11 @@ def rebuild(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
     if type(value) in (list, tuple, deque):
         items = [convert(index, item) for index, item in enumerate(value)]
         return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+    if isinstance(value, Unknown):
+        raise Error(f"the snapshot holds a {value.kind:.200}, which {value.why}")
+    if _classes.is_record(type(value)):
+        fields = _classes.fields_of(value)
+        return _classes.make(type(value), {key: convert(key, v) for key, v in fields.items()})
     return value
 
 

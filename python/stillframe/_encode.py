@@ -4,9 +4,11 @@ import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Mapping
+from datetime import tzinfo
+from enum import Enum
 from typing import Any
 
-from . import _frameworks
+from . import _classes, _configs, _frameworks, _standard
 from ._errors import unstorable
 from ._json import Rendered, fits_json
 from ._table import STABLE, TRAINED, Layout, overlapping
@@ -47,6 +49,9 @@ class Encoder:
         self._tied: set[int] | None = None
         # A rehearsal only checks, and calls no state_dict() that might have a side effect.
         self.rehearsal = rehearsal
+        self.only_prepares = False  # no snapshot follows, so nothing may wait for the GPU
+        self.allows_unfilled = False  # lazy and meta tensors, which get their values later
+        self.scalars: list[Any] | None = None  # in `extra`: its 0-d tensors, each with its node
         self.parameters: list[Any] = []  # those that a rehearsal came across
 
     def encode_all(self, value: Any, path: str = "") -> Any:
@@ -123,7 +128,8 @@ class Encoder:
     def mapping(self, values: Mapping[Any, Any], path: str, depth: int) -> Any:
         """A JSON object if the keys allow it, or else pairs."""
         prefix = prefix_of(path, depth)
-        if len(values) >= MANY and depth + 1 < MAX_DEPTH and _frameworks.if_in_use("torch"):
+        is_many = len(values) >= MANY and depth + 1 < MAX_DEPTH and self.scalars is None
+        if is_many and _frameworks.if_in_use("torch"):
             node = _frameworks.named("torch_bulk").encode(self, values, prefix)
             if node:
                 return node
@@ -137,15 +143,26 @@ class Encoder:
                 }
         pairs, key_path = [], f"a key of {path or 'the object'}"
         for key, value in values.items():
-            tensors = len(self.names)
             name = self.encode(key, key_path, depth)
-            if len(self.names) > tensors or (type(key) is not int and _frameworks.stateful(key)):
+            if type(key) is not int and not _stays_hashable(key):
                 raise unstorable(path, "one of its keys is a tensor or an object. Use names")
             pairs.append([name, self.encode(value, f"{prefix}{key}", depth)])
         return {"$dict": pairs}
 
 
 _ONLY_TEXT = {str}
+
+
+def _stays_hashable(key: Any) -> bool:
+    """A tensor is hashed by its identity, and an object would come back as its state."""
+    kind = type(key)
+    if kind in _classes.ATOMS:
+        return True
+    if _frameworks.of_array(key) or _frameworks.stateful(key) or _configs.is_config(kind):
+        return False
+    if _classes.is_record(kind):
+        return all(map(_stays_hashable, _classes.fields_of(key).values()))
+    return kind not in (tuple, frozenset) or all(map(_stays_hashable, key))
 
 
 def prefix_of(path: str, depth: int) -> str:
@@ -208,25 +225,50 @@ def _default_dict(encoder: Encoder, value: defaultdict[Any, Any], path: str, dep
 
 def _set(tag: str) -> Handler:
     def encode(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
-        tensors = len(encoder.names)
         items = encoder.items(value, path, depth)
-        if len(encoder.names) > tensors:
-            raise unstorable(path, "it is a set of tensors. Use a list or a dict")
+        if not (set(map(type, value)) <= _classes.ATOMS or all(map(_stays_hashable, value))):
+            raise unstorable(path, "it is a set of tensors or objects. Use a list or a dict")
         return {tag: items}
 
     return encode
 
 
+def _member(encoder: Encoder, value: Enum, path: str, depth: int) -> Any:
+    node = _classes.describe_member(value)
+    if node is None:
+        raise unstorable(path, f"it is no member that {type(value).__name__} lists. Use its value")
+    return {"$enum": _classes.remember(type(value))} | node
+
+
+def _standard_value(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
+    try:
+        terms = _standard.KINDS[type(value)][0](value)
+    except ValueError as error:
+        raise unstorable(path, str(error)) from None
+    prefix_of(path, depth)
+    return {"$python": [type(value).__name__, *(encoder.encode(t, path, depth + 1) for t in terms)]}
+
+
+def _stateless(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
+    kind: type = type(value)
+    if _classes.is_record(kind):
+        fields = encoder.mapping(_classes.fields_of(value), path, depth)
+        return {"$fields": fields, "class": _classes.remember(kind)}
+    cause = "stillframe stores no code. Turn it into tensors, numbers, strings, lists and dicts, or"
+    if _configs.is_config(kind):
+        if not (hidden := _configs.hidden_state(value)):
+            return encoder.encode(_configs.plain(value), path, depth)
+        cause = f"its attribute {hidden} is not among its items. Store them apart, or"
+    remedy = f"{cause} give it state_dict() and load_state_dict()"
+    if isinstance(value, tzinfo):
+        remedy = "stillframe stores no code. Use datetime.timezone or zoneinfo.ZoneInfo"
+    raise unstorable(path, f"it is a {kind.__module__}.{kind.__qualname__}, and {remedy}")
+
+
 def _object(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
     stateful = _frameworks.stateful(value)
     if not stateful:
-        kind = type(value)
-        raise unstorable(
-            path,
-            f"it is a {kind.__module__}.{kind.__qualname__}, and stillframe stores no code. Turn "
-            "it into tensors, numbers, strings, lists and dicts, or give it state_dict() and "
-            "load_state_dict()",
-        )
+        return _stateless(encoder, value, path, depth)
     prefix_of(path, depth)
     if encoder.rehearsal:
         encoder.objects[path] = value
@@ -239,7 +281,7 @@ class _Handlers(dict[type, Handler]):
 
     def __missing__(self, kind: type) -> Handler:
         found = (module.handler_for(kind) for module in _frameworks.in_use())
-        handler: Handler = next(filter(None, found), _object)
+        handler: Handler = next(filter(None, found), _member if issubclass(kind, Enum) else _object)
         self[kind] = handler
         return handler
 
@@ -267,5 +309,6 @@ _handlers = _Handlers(
         OrderedDict: _ordered_dict,
         Counter: lambda e, v, p, d: {"$counter": e.mapping(v, p, d)},
         defaultdict: _default_dict,
+        **dict.fromkeys(_standard.KINDS, _standard_value),
     }
 )

@@ -49,8 +49,11 @@ def of_array(value: Any) -> ModuleType | None:
 def stateful(value: Any) -> Stateful | None:
     if isinstance(value, type):
         return None
-    if all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict")):
-        return Stateful(value.state_dict, value.load_state_dict)
+    try:
+        if all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict")):
+            return Stateful(value.state_dict, value.load_state_dict)
+    except KeyError:  # a config whose attributes are its keys
+        return None
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Stateful(value.getstate, value.setstate)
     for module in in_use():

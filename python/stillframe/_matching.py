@@ -1,11 +1,13 @@
-"""Whether a live tensor and a saved one are alike."""
+"""Whether a live value and a saved one are alike."""
 
+import operator
+import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from . import _frameworks
-from ._decode import Composite, Stored
+from . import _classes, _configs, _frameworks
+from ._decode import Composite, Stored, Unknown
 
 
 def why_not(live: Any, saved: Any) -> str | None:
@@ -21,7 +23,7 @@ def why_not(live: Any, saved: Any) -> str | None:
             return (
                 f"is {describe(ours or live)} here, and another {describe(saved)} in the snapshot"
             )
-        problems = (why_not(ours.parts[n], part) for n, part in saved.parts.items())
+        problems = (why_not(*pair) for pair in _paired_parts(ours, saved))
         return next(filter(None, problems), None)
     if (framework.dtype_name(live), tuple(live.shape)) != (saved.dtype, saved.whole_shape):
         return f"is {describe(live)} here, and {describe(saved)} in the snapshot"
@@ -62,11 +64,27 @@ def _taken_apart(live: Any) -> Composite | None:
 
 
 def _same_recipe(ours: Composite, theirs: Composite) -> bool:
-    return (
-        (ours.kind, ours.parts.keys()) == (theirs.kind, theirs.parts.keys())
-        and not holds_tensors(theirs.details)
-        and ours.details == theirs.details
-    )
+    alike = (ours.kind, ours.parts.keys()) == (theirs.kind, theirs.parts.keys())
+    return alike and same(ours.details, theirs.details, _agree_in_recipe)
+
+
+def _agree_in_recipe(ours: Any, theirs: Any) -> bool:
+    """A rank may have moved to another device."""
+    if isinstance(theirs, (Stored, Composite)):
+        return bool(_frameworks.of_array(ours))
+    return type(ours) is type(theirs) is sys.modules["torch"].device
+
+
+def _paired_parts(ours: Composite, theirs: Composite) -> Iterator[tuple[Any, Any]]:
+    """With the tensors among a subclass's attributes."""
+
+    def within(live: Any, saved: Any) -> Iterator[tuple[Any, Any]]:
+        if isinstance(saved, (Stored, Composite)):
+            yield live, saved
+        for key, item in (entries(saved) or {}).items():
+            yield from within(child(live, key), item)
+
+    return within([ours.parts, ours.details], [theirs.parts, theirs.details])
 
 
 def pairs(live: Any, saved: Any) -> Iterator[tuple[Any, Stored]]:
@@ -74,21 +92,79 @@ def pairs(live: Any, saved: Any) -> Iterator[tuple[Any, Stored]]:
     if not ours:
         yield live, saved
         return
-    for name, part in ours.parts.items():
-        yield from pairs(part, saved.parts[name])
+    for pair in _paired_parts(ours, saved):
+        yield from pairs(*pair)
+
+
+def has_other_indices(live: Any, saved: Any) -> bool:
+    """Whether two sparse tensors are alike but for their parts, which so must be replaced."""
+    if not isinstance(saved, Composite) or not _frameworks.named("torch_composites").is_sparse(
+        live
+    ):
+        return False
+    ours, values = _taken_apart(live), saved.parts.get("values")
+    assert ours
+    here = ours.kind, tuple(live.shape), _frameworks.named("torch").dtype_name(live)
+    there = saved.kind, saved.details.get("shape"), getattr(values, "dtype", None)
+    return here == there and not live.is_meta and bool(why_not(live, saved))
+
+
+# ---- Containers ----
+
+
+def entries(value: Any) -> dict[Any, Any] | None:
+    """The items of any container that has keys or positions, and else None."""
+    kind = type(value)
+    if _configs.is_config(kind):
+        value = _configs.plain(value)
+    elif _classes.is_record(kind):
+        return _classes.fields_of(value)
+    if isinstance(value, dict):
+        return value
+    return dict(enumerate(value)) if type(value) in (list, tuple, deque) else None
+
+
+def contents(value: Any) -> Any:
+    """A record's fields or a config's items, in a new dict or list. None for anything else."""
+    if _configs.is_config(type(value)):
+        return _configs.plain(value)
+    is_record = _classes.is_record(type(value)) and not _frameworks.stateful(value)
+    return _classes.fields_of(value) if is_record else None
+
+
+def with_contents(value: Any, items: Any) -> Any:
+    """What is stored as `value` would be, had it these contents()."""
+    return items if _configs.is_config(type(value)) else _classes.make(type(value), items)
+
+
+def is_immutable(container: Any) -> bool:
+    kind = type(container)
+    return kind is tuple or (_classes.is_record(kind) and not _classes.is_mutable_record(kind))
 
 
 def children(value: Any) -> Any:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, (list, tuple, deque)) else ()
+    return value if type(value) in (list, tuple, deque) else (entries(value) or {}).values()
 
 
 def child(value: Any, key: Any) -> Any:
-    if isinstance(value, dict):
-        return value.get(key)
-    fits = isinstance(value, (list, tuple, deque)) and isinstance(key, int)
-    return value[key] if fits and 0 <= key < len(value) else None
+    if type(value) not in (list, tuple, deque):
+        return (entries(value) or {}).get(key)
+    return value[key] if isinstance(key, int) and 0 <= key < len(value) else None
+
+
+def same(ours: Any, theirs: Any, agree: Callable[[Any, Any], bool] = operator.is_) -> bool:
+    """Equal in type and value, with a config taken for its items. It calls no record's __eq__."""
+    if ours is theirs or agree(ours, theirs):
+        return True
+    ours, theirs = (_configs.plain(v) if _configs.is_config(type(v)) else v for v in (ours, theirs))
+    if type(ours) is not type(theirs) or _frameworks.of_array(ours):
+        return False
+    items, others = entries(ours), entries(theirs)
+    if items is None or others is None:
+        return bool(
+            ours == theirs or (isinstance(ours, float) and ours != ours and theirs != theirs)
+        )
+    return items.keys() == others.keys() and all(same(items[k], others[k], agree) for k in items)
 
 
 def holds_tensors(saved: Any) -> bool:
@@ -100,6 +176,8 @@ def describe(value: Any) -> str:
         return f"{value.dtype}{list(value.whole_shape)}"
     if isinstance(value, Composite):
         return f"{value.kind}{list(value.details.get('shape', ()))}"
+    if isinstance(value, Unknown):
+        return f"a {value.kind:.200} (which {value.why.partition('.')[0]})"
     framework = _frameworks.of_array(value)
     if framework and not framework.is_unfillable(value):
         return f"{framework.dtype_name(value)}{list(value.shape)}"

@@ -55,6 +55,8 @@ def _strides(array: np.ndarray[Any, Any]) -> tuple[int, ...] | None:
 
 
 def _encode_array(encoder: Encoder, array: np.ndarray[Any, Any], path: str, depth: int) -> Any:
+    if encoder.scalars is not None and not array.ndim:
+        return _encode_scalar(encoder, array, path, depth)
     dtype = (_checked_name(array.dtype, path), array.itemsize)
     strides = _strides(array)
     layout = (dtype, array.shape, strides, HOST, 0, None)
@@ -71,7 +73,7 @@ def _encode_array(encoder: Encoder, array: np.ndarray[Any, Any], path: str, dept
     return {"$array": index}
 
 
-def _encode_scalar(encoder: Encoder, value: np.generic, path: str, depth: int) -> Any:
+def _encode_scalar(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
     array = np.asarray(value)
     return {"$scalar": [_checked_name(array.dtype, path), array.tobytes().hex()]}
 

@@ -1,12 +1,13 @@
 """What stillframe knows about PyTorch's tensors, devices and random numbers."""
 
+import re
 from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
 
 from . import _torch_objects
-from ._decode import Stored
+from ._decode import Scalar, Stored
 from ._encode import Encoder, Handler
 from ._errors import Error, unstorable
 from ._native import HOST
@@ -30,6 +31,11 @@ _DTYPES = {
 }
 _DESCRIBED = {dtype: (name, dtype.itemsize) for name, dtype in _DTYPES.items()}
 REAL_DTYPES = {dtype: described for dtype, described in _DESCRIBED.items() if not dtype.is_complex}
+_NUMBERS = {
+    dtype
+    for name, dtype in _DTYPES.items()
+    if re.fullmatch(r"bool|u?int(8|\d\d)|b?float(8_.*|\d\d)|complex(64|128)", name)
+}
 
 _PIECE_BYTES = 2**20
 _LEGACY_STREAM, _PER_THREAD_STREAM = 0, 2
@@ -43,12 +49,14 @@ def memory_of(tensor: torch.Tensor) -> Memory | None:
     """None if the bytes are out of reach, or are not the values."""
     if tensor.is_conj() or tensor.is_neg() or not (tensor.is_cpu or (tensor.is_cuda and NVIDIA)):
         return None
+    if tensor.layout != torch.strided:
+        return None
     return Memory(tensor.data_ptr(), tensor.get_device(), tensor.stride())
 
 
 def is_unfillable(tensor: torch.Tensor) -> bool:
-    """Whether it has no fixed memory to read into."""
-    return torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided
+    """Whether it has no memory to read into."""
+    return torch.nn.parameter.is_lazy(tensor) or tensor.is_mkldnn
 
 
 def has_room_for_a_copy(tensor: torch.Tensor) -> bool:
@@ -116,12 +124,16 @@ def _compacted(tensor: torch.Tensor) -> torch.Tensor:
 def _add_unusual_tensor(
     encoder: Encoder, tensor: torch.Tensor, path: str, flags: int, box: Box | None
 ) -> int:
-    if tensor.is_meta:
+    if tensor.is_meta and not encoder.allows_unfilled:
         raise unstorable(path, "it is on the meta device and has no values. Materialise it first")
     if tensor.dtype not in _DESCRIBED or tensor.is_nested or tensor.layout != torch.strided:
         raise unstorable(path, "it is a quantized, nested or MKL-DNN tensor. Store plain tensors")
     if not encoder.rehearsal and (tensor.is_cpu or tensor.is_cuda) and is_freed(tensor):
         raise unstorable(path, "its memory has been freed. Materialise it, or leave it out")
+    if memory_of(tensor) is None and encoder.rehearsal:
+        return encoder.add(
+            path, (_DESCRIBED[tensor.dtype], tensor.shape, None, HOST, 0, box), 0, tensor
+        )
     if memory_of(tensor) is None:
         tensor = tensor.detach().resolve_conj().resolve_neg()
         tensor, flags = tensor if memory_of(tensor) else tensor.cpu(), flags & ~STABLE
@@ -140,7 +152,16 @@ def _add_unusual_tensor(
     return index
 
 
+def _is_scalar(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return is_plain and not tensor.dim() and tensor.dtype in _NUMBERS
+
+
 def _encode_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int) -> Any:
+    if encoder.scalars is not None and _is_scalar(tensor):
+        node = {"$item": 0, "dtype": dtype_name(tensor), "device": tensor.get_device()}
+        encoder.scalars.append((tensor, node))
+        return node
     kind = type(tensor)
     parameter = kind is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
     flags = encoder.flags_of(tensor, parameter)
@@ -182,6 +203,8 @@ def _node(encoder: Encoder, tensor: torch.Tensor, index: int, parameter: bool) -
 
 def _encode_subclass(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int) -> Any:
     if torch.nn.parameter.is_lazy(tensor):
+        if encoder.allows_unfilled:
+            return None
         raise unstorable(path, "it is not initialised yet. Run a forward pass first")
     if is_composite(tensor):
         return encode_composite(encoder, tensor, path, depth)
@@ -211,6 +234,19 @@ def decode_value(kind: str, value: Any) -> Any:
     if kind == "dtype" and isinstance(vars(torch)[value], torch.dtype):
         return vars(torch)[value]
     return TorchVersion(str(value)) if kind == "version" else torch.device(str(value))
+
+
+def new_scalar(scalar: Scalar) -> torch.Tensor:
+    """On the GPU again if it was there, since a number on the host rounds in other ways."""
+    if not isinstance(scalar.number, (int, float, complex)):
+        raise TypeError("a 0-d tensor holds no number")
+    tensor = torch.tensor(scalar.number, dtype=_DTYPES[scalar.dtype], device="cpu")
+    if scalar.device == HOST or not torch.cuda.is_available():
+        return tensor
+    # All ranks get rank 0's `extra`.
+    is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_there = not is_rank and 0 <= scalar.device < torch.cuda.device_count()
+    return tensor.cuda(scalar.device if is_there else None)
 
 
 def allocate(size_bytes: int, device: int) -> tuple[Any, int]:

@@ -126,12 +126,15 @@ static sf_status visit_entry(struct walk *walk, const char *entry, struct node n
     return status;
 }
 
-/* A key that is not a string, such as an optimizer's number for a parameter, reads as JSON. */
+/* An enum reads as its name. Any other key that is not a string, such as an optimizer's number for
+ * a parameter, reads as JSON. */
 static sf_status visit_keyed(struct walk *walk, const json_t *key, struct node node,
                              const char *rest)
 {
     if (!key)
         return malformed();
+    if (json_object_get(key, "$enum") && json_object_get(key, "name"))
+        key = json_object_get(key, "name");
     if (json_is_string(key))
         return visit_entry(walk, json_string_value(key), node, rest);
     char *text = json_dumps(key, JSON_COMPACT | JSON_ENCODE_ANY);
@@ -191,8 +194,8 @@ static sf_status visit_tagged(struct walk *walk, json_t *json, const char *tag, 
     }
     if (strcmp(tag, "$dict") == 0)
         return visit_pairs(walk, value, rest);
-    if (is_one_of(tag, "$ordered", "$defaultdict", "$counter") || strcmp(tag, "$tuple") == 0 ||
-        strcmp(tag, "$deque") == 0)
+    if (is_one_of(tag, "$ordered", "$defaultdict", "$counter") ||
+        is_one_of(tag, "$tuple", "$deque", "$fields"))
         return visit(walk, (struct node){.json = value}, rest);
     return rest ? SF_OK : add_leaf(walk, walk->name, (struct sf_leaf){.composite = true});
 }

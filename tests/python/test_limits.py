@@ -240,6 +240,31 @@ def test_a_range_cannot_stand_for_a_list(crafted, document):
         stillframe.Checkpointer(crafted.location, {}).restore()
 
 
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"$python": ["Fraction", {"$int": hex(3**50000)}, 7]},
+        {"$python": ["Fraction", "1e999999999"]},
+        {"$python": ["ZoneInfo", "os.path/x"]},
+        {"$enum": "re.RegexFlag", "names": [], "rest": hex(2**2000)},
+        {"$enum": "re.RegexFlag", "names": ENDLESS, "rest": "0"},
+        {"$fields": ENDLESS, "class": "argparse.Namespace"},
+    ],
+    ids=range(6),
+)
+def test_a_value_that_would_take_long_to_build_is_damage(crafted, state):
+    crafted.write(document={"state": state})
+    with refused("malformed"):
+        stillframe.load(crafted.location, step=1)
+
+
+@pytest.mark.parametrize("name", ["subprocess.Popen", "stillframe._decode.Stored", "builtins.dict"])
+def test_a_snapshot_can_name_no_class_but_a_record(crafted, name):
+    crafted.write(document={"state": {"$fields": {}, "class": name}})
+    with refused("another kind of class"):
+        stillframe.load(crafted.location)
+
+
 # ---- Imports ----
 
 

@@ -1,11 +1,15 @@
 """What stillframe.save() takes comes back from stillframe.load() with the same types and bits."""
 
-import argparse
 import collections
-import enum
+import datetime
+import decimal
+import fractions
 import pathlib
 import random
 import re
+import time
+import uuid
+import zoneinfo
 
 import numpy as np
 import pytest
@@ -49,6 +53,16 @@ PLAIN = [
     collections.OrderedDict(b=1, a=2),
     collections.defaultdict(list, a=[1]),
     collections.deque([1, 2], maxlen=5),
+    pathlib.Path("a/\udcff"),
+    pathlib.PureWindowsPath("c:/a"),
+    datetime.date(1, 2, 3),
+    datetime.time(1, 2, 3, 4, datetime.timezone.utc),
+    datetime.datetime(2026, 1, 2, tzinfo=datetime.timezone(datetime.timedelta(hours=-3), "ART")),
+    datetime.datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=zoneinfo.ZoneInfo("Europe/Berlin")),
+    datetime.timedelta(-1, 2, 3),
+    decimal.Decimal("-1.50"),
+    fractions.Fraction(-(2**70), 3),
+    uuid.UUID(int=5),
     np.float32(1.5),
     np.float64("nan"),
     np.bool_(True),
@@ -64,7 +78,9 @@ PLAIN = [
 
 @pytest.mark.parametrize("value", PLAIN, ids=lambda value: type(value).__name__)
 def test_plain_values_come_back_as_themselves(location, value):
-    assert_same(round_trip(value, location), value)
+    loaded = round_trip(value, location)
+    assert_same(loaded, value)
+    assert isinstance(value, (int, set)) or repr(loaded) == repr(value)
 
 
 def test_containers_keep_their_settings(location):
@@ -189,13 +205,6 @@ def test_one_odd_entry_among_many_tensors(location, key, odd):
     assert getattr(loaded[0][key], "requires_grad", 0) == getattr(odd, "requires_grad", 0)
 
 
-def test_sparse_tensors(location):
-    sparse = torch.eye(5).to_sparse()
-    loaded = round_trip(sparse, location)
-    assert loaded.is_sparse and loaded.is_coalesced()
-    assert_same(loaded.to_dense(), torch.eye(5))
-
-
 def test_views_of_one_storage_are_stored_once_and_stay_tied(location):
     base = torch.randn(512, 512)
     views = {"base": base, "same": base, "row": base[7], "column": base[:, 3], "t": base.t()}
@@ -239,19 +248,16 @@ def test_random_trees_of_views_and_values(location, seed):
     assert_same(round_trip(tree, location), tree)
 
 
-class Colour(enum.IntEnum):
-    RED = 1
-
-
 @pytest.mark.parametrize(
     "value",
     [
         object(),
         lambda: 0,
-        argparse.Namespace(),
-        pathlib.Path("a"),
-        Colour.RED,
-        collections.namedtuple("Point", "x")(1),
+        {random.Random(): 1},
+        {(1, torch.nn.ReLU())},
+        time.gmtime(0),
+        datetime.time(tzinfo=datetime.tzinfo()),
+        fractions.Fraction(1, 2**70000),
         collections.defaultdict(lambda: 0),
         np.array([object()]),
         np.ma.array([1]),

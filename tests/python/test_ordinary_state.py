@@ -315,12 +315,10 @@ def test_another_sparse_layout_or_shape_is_a_mismatch(location, live):
 
 
 def test_unsorted_sparse_indices_load_and_those_out_of_bounds_do_not(location):
-    def build(columns):
-        return torch.sparse_csr_tensor(
-            [0, 2, 3], columns, [1, 2, 3], (2, 3), check_invariants=False
-        )
+    def build(starts):
+        return torch.sparse_csr_tensor(starts, [2, 0, 1], [1, 2, 3], (3, 3), check_invariants=False)
 
-    stillframe.save({"good": build([2, 0, 1]), "bad": build([2, 0, 3])}, location)
+    stillframe.save({"good": build([0, 2, 2, 3]), "bad": build([0, 2, 9, 3])}, location)
     assert stillframe.load(location, keys="good")["good"].col_indices().tolist() == [2, 0, 1]
     with pytest.raises(stillframe.Error, match="not satisfied"):
         stillframe.load(location)

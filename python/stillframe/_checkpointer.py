@@ -202,6 +202,7 @@ class Checkpointer:
             if not taken and not self._prepared:
                 self._prepared = True
                 encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
+                encoder.only_prepares = True
                 state = self._describe(encoder)
                 check(lib.sf_prepare(self._handle.get(), state))
             if self._stores_last_step:
@@ -429,7 +430,8 @@ class Checkpointer:
 
     def _describe(self, encoder: Encoder) -> _native.State:
         random = (self._random_state or _random.state()) | self._ranks.random_state()
-        return self._capture.describe(encoder, dict(self._state), random, encode_extra(self.extra))
+        extra = encode_extra(self.extra, only_checks=encoder.only_prepares)
+        return self._capture.describe(encoder, dict(self._state), random, extra)
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:
@@ -439,7 +441,7 @@ class Checkpointer:
             )
         self._check_exactness()
         if extra is not None:
-            encode_extra(extra)
+            encode_extra(extra, only_checks=True)
             self.extra = extra
         while True:
             before = self._taken

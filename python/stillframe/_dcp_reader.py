@@ -26,6 +26,7 @@ from ._dcp_writer import check_checkpoint_id, done, newest_before
 from ._decode import Composite, Stored
 from ._errors import DamagedError, Error, MismatchError, NotFoundError, announce, warn
 from ._matching import describe
+from ._torch_composites import is_sparse, overwrite
 
 
 class _Leaf(NamedTuple):
@@ -231,7 +232,9 @@ def _give_tensor(item: ReadItem, target: torch.Tensor, place: torch.Tensor, plan
 def _give_value(item: ReadItem, value: Any, saved: Any, planner: Any) -> None:
     name = item.dest_index.fqn
     live = getattr(planner, "state_dict", {}).get(name)
-    if isinstance(saved, Composite) and isinstance(live, torch.Tensor):
+    if is_sparse(live) and is_sparse(value):
+        overwrite(live, value.to(live.device))  # type: ignore[union-attr]
+    elif isinstance(saved, Composite) and isinstance(live, torch.Tensor):
         with torch.no_grad():
             live.copy_(value.to(live.device))
     elif type(planner).load_bytes is not DefaultLoadPlanner.load_bytes:

@@ -21,11 +21,12 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter
 from torch.futures import Future
 
-from . import _arguments, _dcp_tree, _frameworks, _native, _suggest
+from . import _arguments, _configs, _dcp_tree, _frameworks, _native, _suggest
 from ._checkpointer import Checkpointer
 from ._encode import Encoder
 from ._errors import DamagedError, Error, UsageError, unstorable, warn
 from ._functions import snapshots
+from ._matching import children, entries
 from ._native import check, lib
 from ._pending import Pending
 from ._reader import Reading
@@ -259,8 +260,10 @@ def _check_leaf(name: str, value: Any) -> None:
     kind = type(value)
     if kind is torch.Tensor or is_dtensor(kind):
         return
-    if isinstance(value, (list, tuple)):
-        for item in value:
+    if _configs.is_config(kind) and any(map(entries, children(value))):
+        raise unstorable(name, f"DCP takes a nested {kind.__name__} for one value. Use a list")
+    if not _frameworks.stateful(value) and entries(value):
+        for item in children(value):
             _check_leaf(name, item)
     elif hasattr(value, "__create_write_items__"):
         raise unstorable(name, f"a {kind.__name__} shards itself in its own way. Use a DTensor")

@@ -161,5 +161,7 @@ def snapshots(location: _arguments.Location) -> list[Snapshot]:
             row[key] = row[key] and _native.text(row[key])
         row["time"] = _time(row.pop("time_ms"))
         row["meta"] = row["meta"] and json.loads(row["meta"])
-        row["extra"] = row["extra"] and decode(row["extra"], [], f"step {row['step']}")
+        row["extra"] = row["extra"] and decode(
+            row["extra"], [], f"step {row['step']}", lenient=True
+        )
     return [Snapshot(row) for row in rows]

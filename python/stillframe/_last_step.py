@@ -15,6 +15,7 @@ from typing import Any
 
 from . import _frameworks
 from ._encode import MAX_DEPTH
+from ._matching import contents, with_contents
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, frozenset}
 _DICTS = {dict, OrderedDict, defaultdict, Counter}
@@ -72,6 +73,8 @@ class _Walk:
             return value
         if self.copies and (read := self._reader_of(value)):
             return self._visit(read(), depth + 1, True)
+        if (items := contents(value)) is not None:
+            return with_contents(value, self._visit_items(items, depth + 1, in_object))
         for attribute in getattr(value, "__dict__", {}).values():
             self._watch(attribute)
         return value

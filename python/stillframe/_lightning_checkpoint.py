@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from . import _arguments, _frameworks, _native
-from ._capture import encode_extra
+from ._capture import check_plain
 from ._checkpointer import Checkpointer
 from ._encode import Encoder
 from ._errors import MismatchError, UsageError, warn
@@ -80,7 +80,7 @@ class LightningCheckpointer(Checkpointer):
         stored = value
         try:
             if not _frameworks.of_array(value):
-                encode_extra(value)
+                check_plain(value)
         except UsageError:
             stored = _arguments.readable(value)
             if not known and self._trainer.is_global_zero:

@@ -7,7 +7,16 @@ from . import _frameworks, _random, _suggest
 from ._containers import Containers
 from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, UsageError, warn
-from ._matching import box_of, child, describe, holds_tensors, memory_of, pairs, why_not
+from ._matching import (
+    box_of,
+    child,
+    describe,
+    has_other_indices,
+    holds_tensors,
+    memory_of,
+    pairs,
+    why_not,
+)
 from ._native import HOST
 from ._reader import Reading, lies_alike
 from ._table import span
@@ -31,7 +40,7 @@ class Restore:
         self._adopted: dict[tuple[int, int], tuple[int, int]] = {}
         self._crowded: set[str] = set()
         self._last_checks: list[Callable[[], None]] = []
-        self.step, self.extra = reading.step, reading.extra
+        self.step, self.extra = reading.step, reading.new(reading.extra)
         self.finished = reading.finished
         self.gradient_orders = (reading.random or {}).get("ddp", {})
 
@@ -113,7 +122,14 @@ class Restore:
     def fill(self, live: Any, saved: Any, path: str) -> Any:
         """The live tensor takes the saved values, or that is a difference."""
         problem = why_not(live, saved)
-        if problem:
+        if problem and has_other_indices(live, saved):
+            self._restored.append(live)
+            loaded, sparse = (
+                self._reading.new(saved, live.device),
+                _frameworks.named("torch_composites"),
+            )
+            self.afterwards(path, lambda: sparse.overwrite(live, self.finished(loaded)))
+        elif problem:
             self.differs(path, problem)
         else:
             self._restored.append(live)

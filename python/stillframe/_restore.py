@@ -8,7 +8,7 @@ from ._containers import Containers
 from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, warn
 from ._frameworks import Stateful
-from ._matching import box_of, child, describe, holds_tensors, memory_of, pairs, why_not
+from ._matching import box_of, child, describe, has_other_indices, holds_tensors, memory_of, pairs, why_not
 from ._native import HOST
 from ._reader import Reading, lies_alike
 from ._skip import Skip
@@ -46,7 +46,7 @@ class Restore:
         self._crowded: set[str] = set()
         self._script = script
         self._waiting: list[tuple[Any, Stateful, str]] = []
-        self.step, self.extra = reading.step, reading.extra
+        self.step, self.extra = reading.step, reading.new(reading.extra)
         self.finished, self.peek, self.beside = reading.finished, reading.peek, reading.beside
         self.resumes, self.has_own_part = resumes, reading.has_own_part
         self.gradient_orders = (reading.random or {}).get("ddp", {})
@@ -160,7 +160,14 @@ class Restore:
     def fill(self, live: Any, saved: Any, path: str) -> Any:
         """The live tensor takes the saved values, or that is a difference."""
         problem = why_not(live, saved)
-        if problem:
+        if problem and has_other_indices(live, saved):
+            self._restored.append(live)
+            loaded, sparse = (
+                self._reading.new(saved, live.device),
+                _frameworks.named("torch_composites"),
+            )
+            self.afterwards(path, lambda: sparse.overwrite(live, self.finished(loaded)))
+        elif problem:
             self.differs(path, problem)
         else:
             self._restored.append(live)

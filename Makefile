@@ -19,6 +19,8 @@ CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
 # How far the static analyzer follows each function's paths: clang's shallow budget, or its deep one.
 TIDY_NODES := $(if $(STILLFRAME_TEST_LONG),225000,75000)
 TIDY := clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES))
+# Apart from the other packages, or Accelerate and transformers would import it in every test.
+DEEPSPEED := deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 # Compiling all of PyTorch and its peers takes minutes, so Python keeps only what it has imported.
@@ -38,6 +40,10 @@ all: .venv/installed
 .venv/installed: .venv/ready $(SOURCES)
 	rm -f .venv/editable
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .
+	touch $@
+
+.venv/deepspeed: .venv/ready
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ $(DEEPSPEED)
 	touch $@
 
 # The package finds its library and its command beside itself, so links lead from there to the build.
@@ -116,7 +122,7 @@ test-fuzz: build/fuzz/built
 fuzz: build/fuzz/built
 	tests/fuzz/run build/fuzz build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS)
 
-test-python: all wheel build/plain/built
+test-python: all .venv/deepspeed wheel build/plain/built
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # In a VM with Soft-RoCE and emulated NVMe drives. Beside the other tests it could miss its timeouts.

@@ -81,7 +81,8 @@ enum sf_tensor_flags {
     SF_TENSOR_STABLE = 1,
     /*
      * A parameter or optimizer state. If it holds a non-finite value, the snapshot is marked as
-     * diverged. If all ranks hold the same bytes under its name, they are stored once.
+     * diverged. If all ranks hold the same bytes under its name, they are stored once; if they do
+     * not, no rank's copy may stand for the others'. This flag is stored.
      */
     SF_TENSOR_TRAINED = 2
 };
@@ -356,6 +357,15 @@ SF_API sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
 SF_API sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank,
                                      const struct sf_target *targets, size_t count);
 
+struct sf_fingerprint {
+    uint64_t content; /* of its layout, and of the stored digests of the chunks that it lies in */
+    uint64_t shard;   /* of a shard's name and box; 0 for a whole or an empty tensor */
+};
+
+/* Sets one for each of that rank's tensors, so that ranks can be compared. It reads no data. */
+SF_API sf_status sf_reader_rank_fingerprints(sf_reader *reader, uint32_t rank,
+                                             struct sf_fingerprint *fingerprints);
+
 /*
  * From now on this thread's reads, sf_restore()'s too, call `watcher` (or with NULL nothing) on
  * this thread: at their start, some 20 times a second, and at their end. Returning false cancels
@@ -427,6 +437,12 @@ SF_API sf_status sf_resume_reader(sf_checkpointer *checkpointer, const struct sf
  * Returns the worst of them; after SF_DAMAGED, all fall back.
  */
 SF_API sf_status sf_reader_vote(sf_reader *reader, sf_status status, const char *message);
+
+/*
+ * A vote of SF_OK, which ranks that have failed meet with theirs. If none has, it replaces each
+ * value by the largest of all ranks'. `count` must be the same on all.
+ */
+SF_API sf_status sf_reader_max(sf_reader *reader, uint64_t *values, size_t count);
 
 /* Continues the run from the snapshot that `reader` loaded, or with NULL from the start. */
 SF_API sf_status sf_resume(sf_checkpointer *checkpointer, const sf_reader *reader);

@@ -15,6 +15,8 @@ from ._encode import Encoder
 from ._errors import NotFoundError, UsageError
 from ._native import lib
 from ._reader import Reader, Reading
+from ._stages import Stages
+from ._unlike import refuse_unlike
 
 # The caller waits anyway, so a little memory that is reused beats an image of the whole state.
 _STAGING_BYTES = 128 * 2**20
@@ -104,25 +106,30 @@ def load(
     tag: str | None = None,
     keys: Iterable[str] | None = None,
     device: Any = None,
-    rank: int = 0,
+    rank: int | None = None,
 ) -> Any:
     """Returns the tree in the newest intact snapshot, or the one named. It only reads.
 
     `keys` reads just those entries. Tensors go to `device`, or else to where they were saved from.
-    Sharded tensors come whole. What differs by rank is `rank`'s.
+    Sharded tensors come whole, and all ranks' names are joined; `rank` gives one rank's alone.
     """
     path = _arguments.location(location)
     wanted = None if keys is None else _arguments.paths("keys", keys)
-    rank = _arguments.whole_number("rank", rank, 0)
+    own = _arguments.optional_number("rank", rank, 0, 0)
     if device is not None and device != "cpu":
         _frameworks.named("torch").ordinal_of(device)
 
     def plan(reading: Reading) -> tuple[Reading, Any]:
+        if rank is None:
+            refuse_unlike(reading, wanted)
+            reading.state = Stages(reading).whole()
+        elif any(stored.global_shape is not None for stored in reading.tensors):
+            Stages(reading).whole()  # so that the shards of an optimizer find each other
         saved = reading.state if wanted is None else _pick(reading.state, wanted, reading)
         return reading, reading.new(saved, device)
 
     with closing(Reader(path, step, tag)) as reader, collector_paused():
-        reading, tree = reader.read_newest_intact(plan, min(rank, 2**32 - 1), 0)
+        reading, tree = reader.read_newest_intact(plan, min(own, 2**32 - 1), 0)
         with reading.interpreting():
             return reading.finished(tree)
 

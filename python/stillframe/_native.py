@@ -220,6 +220,8 @@ for _name, _result, *_arguments in (
     ("sf_resume_reader", c_int, c_void_p, POINTER(Selector), POINTER(c_void_p)),
     ("sf_reader_rank_contents", c_int, c_void_p, c_uint32, POINTER(POINTER(Contents))),
     ("sf_reader_rank_read", c_int, c_void_p, c_uint32, c_void_p, c_size_t),
+    ("sf_reader_rank_fingerprints", c_int, c_void_p, c_uint32, c_void_p),
+    ("sf_reader_max", c_int, c_void_p, c_void_p, c_size_t),
     ("sf_reader_vote", c_int, c_void_p, c_int, c_char_p),
     ("sf_reader_fall_back", c_int, c_void_p),
     ("sf_reader_close", None, c_void_p),

@@ -52,8 +52,8 @@ class Ranks:
         elif self.own == 0:
             warn(
                 f"step {restore.step} was saved by {saved_count} ranks, and this job has "
-                f"{self.count}. Shards are cut anew. Of all else that differs by rank, such as a "
-                "data position, each rank loads one saved rank's, and the rest is left"
+                f"{self.count}. Shards are cut anew. Of buffers, random state and running metrics, "
+                "each rank loads one saved rank's, and the rest is left"
             )
 
     def end_together(self, step: int | None) -> bool:

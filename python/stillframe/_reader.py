@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import json
 import math
 import sys
 from array import array
@@ -11,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from . import _arguments, _errands, _frameworks, _native
 from ._assembly import Assembly
@@ -20,12 +21,34 @@ from ._errors import DamagedError, Error, MismatchError
 from ._native import HOST, check, lib
 from ._progress import Progress
 from ._shards import Shards
-from ._table import Memory, has_gaps, row_major
+from ._table import TRAINED, Memory, has_gaps, row_major
 
 DOCUMENT_START = b'{"stillframe":1,'
 _TARGET_WORDS, _SIZE_WORD, _DEVICE_WORD = 5, 2, 4
 
+_RANK_BITS = 20
+_UNTRAINED = 1 << 18  # SF_STORED_UNTRAINED
+
 T = TypeVar("T")
+
+
+class Part(NamedTuple):
+    """One saved rank's document. Its records give tensors as rows of `tensors`."""
+
+    rank: int
+    tensors: list[Stored]
+    state: Any
+    optimizers: Any
+    built: Any
+    beside: Any
+    random: Any
+
+
+class Facts(NamedTuple):
+    """What the manifest says of a tensor's values."""
+
+    content: int  # the same wherever they are the same
+    trained: bool | None  # None if the snapshot does not say
 
 
 class Reader:
@@ -48,6 +71,7 @@ class Reader:
         # A reader for resuming uses its checkpointer, so the calls of the two take turns.
         self.subject: Hashable = location if checkpointer else object()
         self._in_team = in_team
+        self._seat, self._failed_in_round = 0, False
         opener = lib.sf_resume_reader if checkpointer else lib.sf_reader_open
         try:
             self._choose(opener, checkpointer or location, selector, self.handle)
@@ -73,11 +97,48 @@ class Reader:
         )
         return contents.contents
 
+    def fingerprints(self, rank: int) -> "array[int]":
+        """For each of that rank's tensors, the two words of an sf_fingerprint."""
+        contents, words = ctypes.pointer(_native.Contents()), array("Q")
+
+        def call() -> int:
+            if status := lib.sf_reader_rank_contents(self.handle, rank, contents):
+                return int(status)
+            words.frombytes(bytes(16 * contents.contents.tensor_count))
+            return int(lib.sf_reader_rank_fingerprints(self.handle, rank, words.buffer_info()[0]))
+
+        _errands.run(self.subject, call)
+        return words
+
+    def union(self, names: set[str]) -> set[str]:
+        """All ranks' names. Within together(), which tells it of a rank that has failed before.
+
+        Whoever has the most to add says it, until none has. So ranks that are alike cost nothing.
+        """
+        known: set[str] = set()
+        while True:
+            text = json.dumps(list(names - known)).encode() if names - known else b""
+            bid = len(text) << _RANK_BITS | self._seat
+            (best,) = self._largest(array("Q", [bid]))
+            if not (size := best >> _RANK_BITS):
+                return known
+            words = array("Q", (text if bid == best else b"").ljust(size + -size % 8, b"\0"))
+            known.update(json.loads(self._largest(words).tobytes()[:size]))
+
+    def _largest(self, words: "array[int]") -> "array[int]":
+        status = lib.sf_reader_max(self.handle, *words.buffer_info())
+        self._failed_in_round = status != _native.OK
+        check(status)
+        return words
+
     def together(self, action: Callable[[], T]) -> T:
         """If it fails on any rank, it fails on all, and in the same way."""
         try:
             result = action()
         except Exception as error:
+            if self._failed_in_round:  # That round was the vote.
+                self._failed_in_round = False
+                raise
             message = str(error).encode(errors="replace")
             own = _native.status_for(error)
             status = lib.sf_reader_vote(self.handle, own, message)
@@ -89,7 +150,7 @@ class Reader:
 
     def read_newest_intact(self, plan: Callable[["Reading"], T], rank: int, ranks: int) -> T:
         """Plans and reads, and does both again on the snapshot before if one is damaged."""
-        written = False
+        written, self._seat = False, rank
         while True:
             reading = Reading(self, rank, ranks)
             try:
@@ -142,6 +203,14 @@ def _stored(entry: _native.StoredTensor, rank: int) -> Stored:
     return stored
 
 
+def _is_trained(flags: int) -> bool | None:
+    return bool(flags & TRAINED) if flags & (TRAINED | _UNTRAINED) else None
+
+
+def _identity(stored: Stored) -> tuple[str, int, int]:
+    return stored.name, stored.buffer, stored.offset_bytes
+
+
 class Reading:
     """One snapshot's values, and where its bytes are to go. Nothing is written until the read."""
 
@@ -151,12 +220,19 @@ class Reading:
         self.step: int = info.step
         self.name = f"step {info.step} of {reader.location}"
         self.has_own_part = rank < info.ranks
+        self.rank, self.ranks = rank, ranks
+        self.saved_ranks: int = info.ranks
+        self.union, self.fingerprints = reader.union, reader.fingerprints
+        self.gpu_moves: dict[int, int] = {}  # from saved ordinals to this job's
         self._reader = reader
+        self._parts: dict[int, Part] = {}
+        self._facts: dict[int, dict[Any, Facts]] = {}
         self._rank = rank % info.ranks if ranks else rank
         self._tensors: dict[int, list[Stored]] = {}
         self._shards = Shards(
             self._tensors_of, info.ranks, rank * info.ranks // max(ranks, 1), self.name
         )
+        self.join_shards = self._shards.join
         self._targets: dict[int, array[int]] = defaultdict(lambda: array("q"))
         self._buffer_bytes: dict[int, list[int]] = {}
         self.assembly = Assembly(self._new_stored)
@@ -182,10 +258,23 @@ class Reading:
             return plan(self)
 
     def _decode(self) -> None:
-        contents, tensors = self._reader.contents(self._rank), self._tensors_of(self._rank)
+        self.own = own = self.part(self._rank)
         extra = self._reader.info.extra
         self.extra = decode(extra, [], self.name) if extra else None
-        values = contents.values
+        self.state: Any = own.state
+        self.tensors = own.tensors
+        self.optimizers: Any = own.optimizers
+        self.built: Any = own.built
+        self.beside: Any = own.beside
+        self.random: Any = own.random
+
+    def part(self, rank: int) -> Part:
+        if rank not in self._parts:
+            self._parts[rank] = self._decode_part(rank)
+        return self._parts[rank]
+
+    def _decode_part(self, rank: int) -> Part:
+        values, tensors = self._reader.contents(rank).values, self._tensors_of(rank)
         if values.startswith(DOCUMENT_START):
             document = decode(values, tensors, self.name)
         else:
@@ -194,13 +283,25 @@ class Reading:
             for stored in tensors:
                 stored.framework = framework
             document = {"state": {stored.name: stored for stored in tensors}}
-        self.state: Any = document.get("state")
-        self.tensors = tensors
         with self.interpreting():
-            self.optimizers: Any = without_ranges(document.get("optimizers", []))
-            self.built: Any = document.get("built", {})
-            self.beside: Any = document.get("beside", {})
-            self.random: Any = without_ranges(document.get("random"))
+            return Part(
+                rank,
+                tensors,
+                document.get("state"),
+                without_ranges(document.get("optimizers", [])),
+                document.get("built", {}),
+                document.get("beside", {}),
+                without_ranges(document.get("random")),
+            )
+
+    def facts(self, stored: Stored) -> Facts:
+        if (rank := stored.rank) not in self._facts:
+            entries, contents = self._reader.contents(rank).tensors, self.fingerprints(rank)[::2]
+            self._facts[rank] = {
+                _identity(tensor): Facts(contents[row], _is_trained(entries[row].tensor.flags))
+                for row, tensor in enumerate(self._tensors_of(rank))
+            }
+        return self._facts[rank][_identity(stored)]
 
     @contextmanager
     def interpreting(self) -> Iterator[None]:
@@ -224,7 +325,9 @@ class Reading:
     def _new_stored(self, stored: Stored, device: Any) -> Any:
         framework = _frameworks.named(stored.framework)
         make = self._new_tensor if stored.shape == stored.whole_shape else self._new_whole
-        return make(stored, framework, framework.place(stored, device))
+        moved = self.gpu_moves.get(stored.device)
+        placed = stored if moved is None else replace(stored, device=moved)
+        return make(stored, framework, framework.place(placed, device))
 
     def peek(self, stored: Stored) -> Any:
         """A small tensor's values at once, for a plan that depends on them."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,6 +46,11 @@ class Shards:
         self._tensors_of, self._name = tensors_of, name
         self._order = sorted(range(ranks), key=lambda rank: abs(rank - near))
         self._by_name: dict[int, dict[str, list[Stored]]] = {}
+        self._joined: dict[int, list[Stored]] = {}
+
+    def join(self, pieces: list[Stored]) -> None:
+        """Says which shards make up a tensor whose name, a position, means another elsewhere."""
+        self._joined.update(dict.fromkeys(map(id, pieces), pieces))
 
     def _named(self, rank: int, name: str) -> list[Stored]:
         if rank not in self._by_name:
@@ -58,17 +63,23 @@ class Shards:
     def _counterpart(self, own: Stored, rank: int) -> Stored | None:
         """Two paths can come to one name, and are then told apart by their order."""
         position = [id(stored) for stored in self._named(own.rank, own.name)].index(id(own))
-        theirs = self._named(rank, own.name)[position : position + 1]
+        return next(iter(self._named(rank, own.name)[position:]), None)
+
+    def _pieces(self, own: Stored) -> Iterator[Stored]:
+        yield own
+        if own.global_shape is None:
+            return
         facts = (own.dtype, own.item_bytes, own.global_shape)
-        return next((s for s in theirs if (s.dtype, s.item_bytes, s.global_shape) == facts), None)
+        by_name = (self._counterpart(own, rank) for rank in self._order if rank != own.rank)
+        for piece in self._joined.get(id(own), by_name):
+            if piece and (piece.dtype, piece.item_bytes, piece.global_shape) == facts:
+                yield piece
 
     def covering(self, own: Stored, offset: Sequence[int], shape: Sequence[int]) -> list[Overlap]:
         missing, seen, found = math.prod(shape), set(), []
-        for rank in (own.rank, *self._order) if own.global_shape is not None else (own.rank,):
-            if missing <= 0:
-                break
-            piece = own if rank == own.rank else self._counterpart(own, rank)
-            if not piece or (piece.offset, piece.shape) in seen:
+        pieces = self._pieces(own)
+        while missing > 0 and (piece := next(pieces, None)):
+            if (piece.offset, piece.shape) in seen:
                 continue
             seen.add((piece.offset, piece.shape))
             if overlap := _overlap(piece, offset, shape):

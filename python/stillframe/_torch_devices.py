@@ -1,6 +1,7 @@
 """Which GPU a stored tensor or random state goes to."""
 
 import ctypes
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -48,20 +49,46 @@ def _from_hex(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
 
 
-def raw_random_state() -> list[torch.Tensor]:
-    """The host's, and then each GPU's, of which there is none until CUDA starts."""
-    return [
-        found.get_state() for found in (torch.default_generator, *torch.cuda.default_generators)
-    ]
+def raw_random_state() -> tuple[torch.Tensor, list[torch.Tensor], int | None]:
+    """The host's, each GPU's, and the current GPU. There is none until CUDA starts."""
+    host = torch.default_generator.get_state()
+    if not torch.cuda.is_initialized():
+        return host, [], None
+    # The generators answer faster than the function that asks them.
+    gpus = [generator.get_state() for generator in torch.cuda.default_generators]
+    return host, gpus or torch.cuda.get_rng_state_all(), torch.cuda.current_device()
 
 
-def plain_random_state(raw: list[torch.Tensor]) -> Any:
-    return {"cpu": _to_hex(raw[0]), "cuda": [_to_hex(state) for state in raw[1:]]}
+def plain_random_state(raw: tuple[torch.Tensor, list[torch.Tensor], int | None]) -> Any:
+    host, gpus, current = raw
+    state = {"cpu": _to_hex(host), "cuda": list(map(_to_hex, gpus))}
+    return state if current is None else state | {"device": current}
+
+
+def gpu_moves(state: Any, pairs: Iterable[tuple[int, int]] = ()) -> dict[int, int]:
+    """Where the saved rank's GPUs are now. `pairs` are its tensors' saved and live devices.
+
+    Those count first, since a script may never set the current device, or do so later.
+    """
+    if "device" not in state:
+        return {}
+    moves: dict[int, int] = {}
+    for saved, live in pairs:
+        if HOST not in (saved, live):
+            moves.setdefault(saved, live)
+    if not moves and torch.cuda.is_initialized():
+        return {state["device"]: torch.cuda.current_device()}
+    return moves
 
 
 def set_random_state(state: Any) -> None:
     torch.set_rng_state(_from_hex(state["cpu"]))
-    for device, text in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        # Before CUDA starts, an earlier manual_seed() would be replayed after this.
-        torch.cuda.init()
-        torch.cuda.set_rng_state(_from_hex(text), device)
+    saved = dict(enumerate(state["cuda"]))
+    moves = state["moves"] if "moves" in state else gpu_moves(state)
+    texts = {device: text for device, text in saved.items() if device not in moves}
+    texts |= {moves[device]: text for device, text in saved.items() if device in moves}
+    for device, text in texts.items():
+        if device < torch.cuda.device_count():
+            # Before CUDA starts, an earlier manual_seed() would be replayed after this.
+            torch.cuda.init()
+            torch.cuda.set_rng_state(_from_hex(text), device)

@@ -38,7 +38,7 @@ static void print_report(const struct arguments *arguments, const struct sf_snap
     if (!arguments->key && !*wholes->key)
         puts("it has no entry \"model\"; --key takes another, such as state_dict or app/model");
     if (info->ranks > 1)
-        printf("joined from %" PRIu32 " ranks; what is not sharded is the lowest rank's\n",
+        printf("joined from %" PRIu32 " ranks; buffers that differ are the lowest rank's\n",
                info->ranks);
     if (wholes->unwrapped)
         puts("dropped the prefixes of torch.compile or DDP from names");

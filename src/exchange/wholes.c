@@ -27,8 +27,10 @@ static int list_order(const int64_t *a, const int64_t *b, uint32_t count)
 
 struct gathering {
     struct sf_wholes *wholes;
-    json_t *numbers; /* of the wholes, by name */
-    json_t *seen;    /* the names on the present rank */
+    json_t *numbers;                        /* of the wholes, by name */
+    json_t *seen;                           /* the names on the present rank */
+    const struct sf_stored_tensor *tensors; /* that rank's, and one fingerprint for each */
+    struct sf_fingerprint *fingerprints;
     bool found;
 };
 
@@ -66,6 +68,14 @@ static sf_status find_whole(struct gathering *self, const char *name, struct sf_
     return sf_copy_text(name, &(*whole)->name);
 }
 
+/* Of two copies, the file gets one. That will do for a buffer, but not for what is trained. */
+static void drop_copy(struct sf_whole *whole, const struct sf_shard *kept,
+                      const struct sf_shard *dropped)
+{
+    uint32_t flags = kept->stored->tensor.flags | dropped->stored->tensor.flags;
+    whole->differs |= flags & SF_TENSOR_TRAINED && kept->content != dropped->content;
+}
+
 static sf_status add_shard(struct sf_whole *whole, struct sf_shard shard)
 {
     const struct sf_tensor *tensor = &shard.stored->tensor;
@@ -86,8 +96,10 @@ static sf_status add_shard(struct sf_whole *whole, struct sf_shard shard)
                        "parts with --key, and read each rank's with stillframe.load(rank=N)",
                        whole->shards[0].rank, shard.rank, whole->name);
     if (whole->shard_count > 0 && !tensor->global_shape &&
-        !whole->shards[0].stored->tensor.global_shape)
+        !whole->shards[0].stored->tensor.global_shape) {
+        drop_copy(whole, &whole->shards[0], &shard);
         return SF_OK;
+    }
     if (whole->shard_count == whole->shard_capacity) {
         /* Not sf_grow(), which starts at 16: most tensors have one. */
         size_t capacity = 2 * whole->shard_capacity + 1;
@@ -116,7 +128,8 @@ static sf_status add_leaf(struct gathering *self, const struct sf_leaf *leaf, ui
     SF_TRY(note(self->seen, leaf->name, json_null()));
     struct sf_whole *whole;
     SF_TRY(find_whole(self, leaf->name, &whole));
-    return add_shard(whole, (struct sf_shard){leaf->stored, rank});
+    uint64_t content = self->fingerprints[leaf->stored - self->tensors].content;
+    return add_shard(whole, (struct sf_shard){leaf->stored, rank, content});
 }
 
 static sf_status add_leaves(struct gathering *self, const struct sf_leaves *leaves, uint32_t rank)
@@ -141,10 +154,17 @@ static sf_status add_ranks(struct gathering *self, sf_reader *reader)
         const struct sf_contents *contents;
         struct sf_leaves leaves;
         SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
+        self->tensors = contents->tensors;
+        self->fingerprints = sf_allocate(contents->tensor_count, sizeof *self->fingerprints);
+        if (!self->fingerprints)
+            return sf_fail_memory();
         sf_status status = sf_leaves_list(contents, self->wholes->key, &leaves);
+        if (status == SF_OK)
+            status = sf_reader_rank_fingerprints(reader, rank, self->fingerprints);
         if (status == SF_OK)
             status = add_leaves(self, &leaves, rank);
         sf_leaves_free(&leaves);
+        free(self->fingerprints);
         SF_TRY(status);
     }
     if (self->found)
@@ -216,8 +236,10 @@ static sf_status settle(struct sf_whole *whole)
     size_t distinct = 0;
     uint64_t covered = 0;
     for (size_t i = 0; i < whole->shard_count && covered <= whole->bytes; i++) {
-        if (distinct > 0 && box_order(&whole->shards[distinct - 1], &whole->shards[i]) == 0)
+        if (distinct > 0 && box_order(&whole->shards[distinct - 1], &whole->shards[i]) == 0) {
+            drop_copy(whole, &whole->shards[distinct - 1], &whole->shards[i]);
             continue;
+        }
         uint64_t bytes = 0;
         SF_TRY(measure(whole, whole->shards[i].stored->tensor.shape, &bytes));
         covered += bytes;
@@ -230,6 +252,23 @@ static sf_status settle(struct sf_whole *whole)
                    "the shards of %.200s do not make up the whole tensor. Export other parts with "
                    "--key",
                    whole->name);
+}
+
+static sf_status refuse_what_differs(const struct sf_wholes *wholes)
+{
+    json_t *names = json_object();
+    sf_status status = SF_OK;
+    for (size_t i = 0; status == SF_OK && i < wholes->count; i++)
+        if (wholes->items[i].differs)
+            status = note(names, wholes->items[i].name, json_null());
+    if (status == SF_OK && json_object_size(names) > 0)
+        status = sf_fail(SF_MISMATCH,
+                         "the ranks hold different values as %s, and a file could hold only one "
+                         "rank's. Export other parts with --key, and read each rank's with "
+                         "stillframe.load(rank=N)",
+                         sf_format_names(names).text);
+    json_decref(names);
+    return status;
 }
 
 /* ---- Ties ---- */
@@ -309,6 +348,7 @@ sf_status sf_wholes_gather(sf_reader *reader, const char *key, struct sf_wholes 
     SF_TRY(status);
     for (size_t i = 0; i < wholes->count; i++)
         SF_TRY(settle(&wholes->items[i]));
+    SF_TRY(refuse_what_differs(wholes));
     return find_ties(wholes);
 }
 

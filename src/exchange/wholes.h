@@ -9,6 +9,7 @@
 struct sf_shard {
     const struct sf_stored_tensor *stored;
     uint32_t rank;
+    uint64_t content; /* its fingerprint */
 };
 
 struct sf_whole {
@@ -19,6 +20,7 @@ struct sf_whole {
     uint64_t bytes;
     struct sf_shard *shards; /* none empty; they cover it exactly */
     size_t shard_count, shard_capacity;
+    bool differs;                   /* it is trained, and two ranks' copies are not the same */
     const struct sf_whole *tied_to; /* the first that is the very same tensor, or NULL */
 };
 

@@ -58,7 +58,8 @@ static sf_status copy_tensors(const struct sf_state *state, const struct sf_name
         kept->strides = keep_list(&numbers, strides, given->dimensions);
         kept->global_shape = keep_list(&numbers, given->global_shape, given->dimensions);
         kept->global_offset = keep_list(&numbers, given->global_offset, given->dimensions);
-        kept->flags = sf_names_has(restless, given->name) ? SF_STORED_RESTLESS : 0;
+        kept->flags = (given->flags & SF_TENSOR_TRAINED ? SF_TENSOR_TRAINED : SF_STORED_UNTRAINED) |
+                      (sf_names_has(restless, given->name) ? SF_STORED_RESTLESS : 0);
     }
     return SF_OK;
 }

@@ -3,6 +3,7 @@
 
 #include "snapshot/loading.h"
 #include "store/briefing.h"
+#include "store/fingerprint.h"
 #include "tier/usable.h"
 
 #include <inttypes.h>
@@ -189,6 +190,13 @@ sf_status sf_reader_vote(sf_reader *reader, sf_status status, const char *messag
     return status;
 }
 
+sf_status sf_reader_max(sf_reader *reader, uint64_t *values, size_t count)
+{
+    SF_TRY(sf_reader_vote(reader, SF_OK, NULL));
+    return sf_ranks_are_several(reader->ranks) ? sf_ranks_max_many(reader->ranks, values, count)
+                                               : SF_OK;
+}
+
 sf_status sf_reader_fall_back(sf_reader *reader)
 {
     struct sf_choice *choice = reader->choice;
@@ -286,6 +294,20 @@ sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
     return SF_OK;
 }
 
+/* The part must have been opened. */
+static struct sf_part *part_of(sf_reader *reader, uint32_t rank)
+{
+    return rank == own_rank(reader) ? &reader->choice->part : &reader->others[rank]->part;
+}
+
+sf_status sf_reader_rank_fingerprints(sf_reader *reader, uint32_t rank,
+                                      struct sf_fingerprint *fingerprints)
+{
+    const struct sf_contents *contents;
+    SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
+    return sf_fingerprint_tensors(&part_of(reader, rank)->manifest, fingerprints);
+}
+
 sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_target *targets,
                               size_t count)
 {
@@ -293,7 +315,7 @@ sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_
     SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
     struct sf_volume *volume = reader->choice->catalog.volume;
     bool own = contents == &reader->contents;
-    struct sf_part *part = own ? &reader->choice->part : &reader->others[rank]->part;
+    struct sf_part *part = part_of(reader, rank);
     char what[SF_MESSAGE_BYTES];
     snprintf(what, sizeof what, "step %" PRId64 " of %s", reader->info.step, volume->location);
     sf_status status = own ? SF_OK : sf_part_open_segments(volume, part);

@@ -1,0 +1,36 @@
+"""A rank that was saved on a GPU which this machine lacks."""
+
+from dataclasses import replace
+
+import pytest
+import stillframe
+import torch
+from helpers import assert_same
+from stillframe import _reader, _torch
+
+ELSEWHERE = 40
+
+
+@pytest.mark.parametrize("weights_on", ["cuda", "cpu"])
+def test_random_state_and_new_tensors_follow_the_rank(location, monkeypatch, weights_on):
+    made, plain, stored = torch.randn(9, device="cuda"), _torch.plain_random_state, _reader._stored
+
+    def from_elsewhere(raw):
+        return plain((raw[0], [torch.zeros_like(raw[1][0])] * ELSEWHERE + raw[1][:1], ELSEWHERE))
+
+    def stored_elsewhere(*given):
+        found = stored(*given)
+        return replace(found, device=ELSEWHERE) if found.device == 0 else found
+
+    state = {"w": torch.ones(3, device=weights_on), "made": [made]}
+    with monkeypatch.context() as patch, stillframe.Checkpointer(location, state) as ckpt:
+        patch.setattr(_torch, "plain_random_state", from_elsewhere)
+        ckpt.save(1)
+    expected = torch.randn(9, device="cuda")
+
+    monkeypatch.setattr(_reader, "_stored", stored_elsewhere)
+    state["made"] = []
+    with stillframe.Checkpointer(location, state) as ckpt:
+        ckpt.restore()
+    assert state["made"][0].device == made.device
+    assert_same([state["made"][0], torch.randn(9, device="cuda")], [made, expected])

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from ._unlike import entries
+from ._unlike import STATISTICS, WEIGHTS, entries, last_word
 
 # A larger tensor counts as trained, which also has it stored once if all ranks hold the same.
 _MOST_BYTES = 2**20
-_WEIGHTS, _STATISTICS = ("weight", "bias"), ("running_mean", "running_var")
 
 
 def untrained(tree: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -18,13 +17,13 @@ def untrained(tree: Mapping[str, Any]) -> list[torch.Tensor]:
     leaves = list(_leaves(tree, "", named))
 
     def is_trained(key: str, tensor: torch.Tensor) -> bool:
-        word = key.rpartition(".")[2]
+        word = last_word(key)
         if tensor.requires_grad or tensor.numel() * tensor.itemsize > _MOST_BYTES:
             return True
-        if key in named or word in _WEIGHTS:
+        if key in named or word in WEIGHTS:
             return True
         return (
-            not named and word not in _STATISTICS and tensor.is_floating_point() and tensor.ndim > 0
+            not named and word not in STATISTICS and tensor.is_floating_point() and tensor.ndim > 0
         )
 
     return [tensor for key, tensor in leaves if not is_trained(key, tensor)]

@@ -14,6 +14,8 @@ from ._matching import child, holds_tensors
 from ._reader import Part, Reading
 from ._saved_optimizers import is_optimizer, slots_of
 
+# What state_dict() has detached is no parameter any more, and only its name tells.
+WEIGHTS, STATISTICS = ("weight", "bias"), ("running_mean", "running_var", "num_batches_tracked")
 _NAMES_SHOWN = 20
 _GENERATOR_BYTES = (16, 5056)  # of PyTorch's, on a GPU and on the host
 _TWISTER_WORDS = 625
@@ -55,6 +57,10 @@ def below(path: str, key: Any) -> str:
     return f"{path}/{key}" if path else str(key)
 
 
+def last_word(name: str) -> str:
+    return name.replace("/", ".").rpartition(".")[2]
+
+
 def is_a(live: Any, module: str, name: str) -> bool:
     """For a class that is not to be imported."""
     return isinstance(live, getattr(sys.modules.get(module), name, ()))
@@ -63,7 +69,8 @@ def is_a(live: Any, module: str, name: str) -> bool:
 def is_trained(reading: Reading, saved: Any) -> bool:
     """Whether it is or holds a parameter or an optimizer's state, as far as the snapshot says."""
     if isinstance(saved, Stored):
-        return bool(saved.options.get("requires_grad") or reading.facts(saved).trained)
+        is_marked = saved.options.get("requires_grad") or reading.facts(saved).trained
+        return bool(is_marked) or last_word(saved.name) in WEIGHTS
     if isinstance(saved, Composite) or is_optimizer(saved):
         return True
     return any(is_trained(reading, item) for _, item in entries(saved))
@@ -139,6 +146,7 @@ class Unlike:
 
     def __init__(self, reading: Reading, skips: Callable[[str], bool], positions: bool) -> None:
         self._reading, self._skips, self._positions = reading, skips, positions
+        self._buffers = set(STATISTICS)  # and those of the modules within other objects
 
     def find(self, live: Any, copies: Copies, path: str, everywhere: int) -> Iterator[str]:
         """`everywhere` is how many of the ranks have the object that this is a part of."""
@@ -147,6 +155,9 @@ class Unlike:
             return
         if _frameworks.of_array(live) or _frameworks.stateful(live):
             everywhere = len(copies)
+            for inner in getattr(live, "__dict__", {}).values():
+                if is_a(inner, "torch.nn", "Module"):
+                    self._buffers.update(last_word(name) for name, _ in inner.named_buffers())
         if all(map(is_optimizer, values)):
             yield from [] if self._optimizers_agree(copies, path) else [path]
         elif is_a(live, "torch.nn", "Module"):
@@ -166,12 +177,15 @@ class Unlike:
 
     def _may_drift(self, live: Any, values: list[Any]) -> bool:
         is_generator = _frameworks.stateful(live) and not hasattr(live, "state_dict")
-        is_unknown = all(
-            isinstance(v, Stored) and self._reading.facts(v).trained is None for v in values
+        drifts = is_generator or all(
+            _is_random_state(v) or _is_measurement(v) or self._may_be_buffer(v) for v in values
         )
-        drifts = is_generator or is_unknown
-        drifts = drifts or all(_is_random_state(v) or _is_measurement(v) for v in values)
         return drifts and not any(is_trained(self._reading, value) for value in values)
+
+    def _may_be_buffer(self, saved: Any) -> bool:
+        return isinstance(saved, Stored) and (
+            last_word(saved.name) in self._buffers or self._reading.facts(saved).trained is None
+        )
 
     def _in_module(self, module: Any, copies: Copies, path: str) -> Iterator[str]:
         module = _frameworks.named("torch_objects").unwrapped(module)

@@ -68,12 +68,20 @@ static sf_status find_whole(struct gathering *self, const char *name, struct sf_
     return sf_copy_text(name, &(*whole)->name);
 }
 
+/* What state_dict() has detached is not flagged as trained, and only its name tells. */
+static bool is_named_as_weight(const char *name)
+{
+    const char *dot = strrchr(name, '.'), *word = dot ? dot + 1 : name;
+    return strcmp(word, "weight") == 0 || strcmp(word, "bias") == 0;
+}
+
 /* Of two copies, the file gets one. That will do for a buffer, but not for what is trained. */
 static void drop_copy(struct sf_whole *whole, const struct sf_shard *kept,
                       const struct sf_shard *dropped)
 {
     uint32_t flags = kept->stored->tensor.flags | dropped->stored->tensor.flags;
-    whole->differs |= flags & SF_TENSOR_TRAINED && kept->content != dropped->content;
+    if (flags & SF_TENSOR_TRAINED || is_named_as_weight(whole->name))
+        whole->differs |= kept->content != dropped->content;
 }
 
 static sf_status add_shard(struct sf_whole *whole, struct sf_shard shard)

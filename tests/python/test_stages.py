@@ -242,6 +242,30 @@ def test_what_belongs_to_one_rank_is_named_and_what_drifts_resumes(location, tmp
     stillframe_command("export", location, tmp_path / "out", "--key", "meters")
 
 
+class Holder:
+    def __init__(self, rank, weight=0):
+        self.net = nn.Sequential(nn.BatchNorm1d(2))
+        self.net.register_buffer("usage", torch.full([4], rank))
+        self.net[0].running_mean += rank
+        self.net[0].weight.data += weight
+        self.state_dict, self.load_state_dict = self.net.state_dict, self.net.load_state_dict
+
+
+def test_a_module_within_another_object_is_judged_alike(location, tmp_path):
+    def main(rank):
+        state = {"model": Holder(rank), "expert": Holder(rank, rank)}
+        save(location, state | {"counts": torch.full([4], rank)})
+
+    on_ranks(2, main)
+    state = {"model": Holder(5), "expert": Holder(5), "counts": torch.full([4], 5)}
+    assert "another: expert/0.weight, counts. " in refusal(location, state)
+    assert restore(location, state, skip=["expert", "counts"]) == 2
+    with pytest.raises(stillframe.MismatchError, match=r"as expert/0\.weight, and"):
+        stillframe.load(location)
+    stillframe_command("export", location, tmp_path / "out")
+    stillframe_command("export", location, tmp_path / "out", "--key", "expert", status=1)
+
+
 def test_replicas_of_a_shard_that_differ_are_refused(location, tmp_path):
     def build(shape):
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])

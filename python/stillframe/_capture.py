@@ -46,9 +46,15 @@ def check_state(state: Any) -> Encoder:
                 f"restored in place. Pass it as step(n, extra={{{name!r}: ...}}), and read it back "
                 "from ckpt.extra"
             )
+    check_wrappers(state)
     encoder = Encoder(rehearsal=True)
     encoder.encode_all(dict(state))
     return encoder
+
+
+def check_wrappers(state: Mapping[str, Any]) -> None:
+    if _frameworks.if_in_use("torch"):
+        _frameworks.named("torch_wrappers").refuse_hidden_state(state)
 
 
 def encode_extra(extra: Any) -> bytes | None:
@@ -97,6 +103,10 @@ class Capture:
         if encoder.parameters:
             found = _frameworks.named("torch_finite").non_finite(encoder.parameters)
             self._excused.update({id(parameter): parameter for parameter in found})
+
+    def excuse(self, tensors: list[Any]) -> None:
+        """These, and no others, lose the flag TRAINED."""
+        self._excused = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors})
 
     @property
     def excuses_any(self) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _arguments, _errands, _frameworks, _lifetime, _native, _preemption, _random, _suggest
-from ._capture import Capture, check_state, collector_paused, encode_extra
+from ._capture import Capture, check_state, check_wrappers, collector_paused, encode_extra
 from ._encode import Encoder
 from ._errors import EmptyError, Error, UsageError, announce, note, warn
 from ._handle import Handle
@@ -19,6 +19,7 @@ from ._pace import Pace
 from ._pending import Pending
 from ._ranks import Ranks
 from ._reader import Reader, Reading
+from ._regrouping import fit_to_rank
 from ._restore import Restore
 
 # A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
@@ -36,6 +37,7 @@ class Checkpointer:
 
     # A framework's adapter that knows its last step saves that itself.
     _stores_last_step = True
+    _checks_positions = True  # False for an adapter that does so itself
     _starts_from = "step 0, with the state as the script built it"
 
     @_suggest.keywords
@@ -274,6 +276,7 @@ class Checkpointer:
             warn(f"this run may not resume exactly: {self._inexact.pop(0)}")
 
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
+        fit_to_rank(reading, self._state, skipped, positions=self._checks_positions)
         return Restore(reading, dict(self._state), skipped)
 
     # ---- Closing ----
@@ -438,6 +441,8 @@ class Checkpointer:
                 "Restore another step, or build the state again and make a new Checkpointer"
             )
         self._check_exactness()
+        if not self._prepared:
+            check_wrappers(self._state)  # one may have been made since
         if extra is not None:
             encode_extra(extra)
             self.extra = extra

@@ -22,10 +22,11 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from . import _arguments, _dcp_tree, _native, _reader, _torch
-from ._dcp_writer import check_checkpoint_id, done, newest_before
+from ._dcp_writer import _ranks, check_checkpoint_id, done, newest_before
 from ._decode import Composite, Stored
 from ._errors import DamagedError, Error, MismatchError, NotFoundError, announce, warn
 from ._matching import describe
+from ._unlike import refuse_unlike
 
 
 class _Leaf(NamedTuple):
@@ -178,6 +179,9 @@ class Reader(StorageReader):
                     "this Reader was made. Make a new one"
                 )
             snapshot.index(_rank())
+            if _ranks() != len(snapshot.readings):
+                paths = (snapshot.leaves[item.storage_index.fqn].path for item in items)
+                refuse_unlike(snapshot.readings[0], ["/".join(map(str, path)) for path in paths])
             last_steps = [
                 _plan(item, snapshot.leaves[item.storage_index.fqn], planner) for item in items
             ]

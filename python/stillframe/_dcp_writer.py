@@ -32,6 +32,7 @@ from ._reader import Reading
 from ._restore import Restore
 from ._table import TRAINED
 from ._torch_shards import is_dtensor
+from ._torch_untrained import untrained
 
 _FIXED: dict[str, Any] = {"every": 1, "fresh": False, "preemption": False, "check_finite": False}
 _LOOK_SECONDS = 0.01
@@ -93,8 +94,9 @@ class _Run(Checkpointer):
             raise
 
     def _describe(self, encoder: Encoder) -> _native.State:
-        # DCP does not tell parameters from the rest, so any tensor may be the same on all ranks.
+        # DCP does not tell parameters from the rest, so all count as trained that may be.
         encoder.flags = TRAINED
+        self._capture.excuse(untrained(self._state) if self._ranks.are_several else [])
         return super()._describe(encoder)
 
 

@@ -12,6 +12,7 @@ from ._encode import Encoder
 from ._errors import MismatchError, UsageError, warn
 from ._lightning_internals import Patches, is_a
 from ._reader import Reading
+from ._regrouping import fit_to_rank
 from ._restore import Restore
 from ._torch_modules import module_state
 
@@ -111,6 +112,11 @@ class LightningCheckpointer(Checkpointer):
         if self._may_go_on and trainer.global_step >= max(reading.step, 1):
             reading.state = reading.random = None
             return Restore(reading, {}, skipped)
+        held = {"state_dict": trainer.lightning_module}
+        if trainer.state.fn == "fit":
+            held["optimizer_states"] = trainer.optimizers
+        fit_to_rank(reading, held, positions=False)
+        saved = reading.state
         if trainer.state.fn != "fit":
             saved = {key: saved[key] for key in saved if key not in ("optimizer_states", OURS)}
             reading.random = None

@@ -169,7 +169,7 @@ class Run:
         self._every_steps, _ = _arguments.every(every)
         options: dict[str, Any] = schedule | self._options | {"every": every}
         self._ckpt = trainer.checkpointer = Checkpointer(self._location, self._state, **options)
-        self._ckpt._stores_last_step = False
+        self._ckpt._stores_last_step = self._ckpt._checks_positions = False
         self._stack.callback(self._use_up_fresh)
         self._stack.enter_context(self._ckpt)
         # The program may change its directory before the best model is loaded.

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _arguments, _errands, _frameworks, _lifetime, _native, _preemption, _random, _suggest
-from ._capture import Capture, check_state, collector_paused, encode_extra
+from ._capture import Capture, check_state, check_wrappers, collector_paused, encode_extra
 from ._encode import Encoder
 from ._errors import EmptyError, Error, NotFoundError, UsageError, announce, note, warn
 from ._handle import Handle
@@ -21,6 +21,7 @@ from ._pace import Pace
 from ._pending import Pending
 from ._ranks import Ranks
 from ._reader import Reader, Reading
+from ._regrouping import fit_to_rank
 from ._restore import Restore
 
 # A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
@@ -38,6 +39,7 @@ class Checkpointer:
 
     # A framework's adapter that knows its last step saves that itself.
     _stores_last_step = True
+    _checks_positions = True  # False for an adapter that does so itself
     _starts_from = "step 0, with the state as the script built it"
 
     @_suggest.keywords
@@ -310,12 +312,20 @@ class Checkpointer:
             if origin.keys is None:
                 return self._plan(reading, origin.skip)
             entries = {key: self._state[key] for key in origin.keys}
+            fit_to_rank(reading, entries, origin.skip)
             return Restore(reading, entries, origin.skip, self._script, resumes=False)
 
         # A program that catches the failure must not save the state as it was built.
         self._partly_restored = self._is_from_origin = True
         try:
-            reader = Reader(origin.location, origin.step, origin.tag)
+            reader = Reader(
+                self._location,
+                origin.step,
+                origin.tag,
+                self._handle.get(),
+                in_team=self._ranks.are_several,
+                origin=origin.location,
+            )
         except NotFoundError as error:
             raise NotFoundError(
                 f"the run in {_native.text(self._location)} is new, and has nothing to start from: "
@@ -339,6 +349,7 @@ class Checkpointer:
             warn(f"this run may not resume exactly: {self._inexact.pop(0)}")
 
     def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
+        fit_to_rank(reading, self._state, skipped, positions=self._checks_positions)
         return Restore(reading, dict(self._state), skipped, self._script)
 
     def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
@@ -346,7 +357,7 @@ class Checkpointer:
         if not rehearsal:
             rehearsal = Encoder(rehearsal=True)
             rehearsal.encode_all(dict(state))
-        self._script.look_at_state(rehearsal)
+        self._script.look_at_state(state, rehearsal)
 
     def _tell(self, restore: Restore) -> None:
         for change in restore.news:
@@ -519,8 +530,10 @@ class Checkpointer:
             )
         if self._inexact:
             self._check_exactness()
-        if self._script:
-            self._script.settle()
+        if not self._prepared:
+            check_wrappers(self._state)  # One may have been made since.
+            if self._script:
+                self._script.settle()
         if extra is not None:
             encode_extra(extra, only_checks=True)
             self.extra = extra

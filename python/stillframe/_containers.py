@@ -35,8 +35,9 @@ class Containers:
         if stateful := _frameworks.stateful(live):
             self._restore.plan_object(live, stateful, saved, path)
             if parts := list(_attributes.find(live)):
-                self._finally_do(path, lambda: _attributes.put_back(live, parts))
+                self._restore.finally_do(path, lambda: _attributes.put_back(live, parts))
             return live
+        saved = self._restore.as_script_says(saved, path)
         if self._is_taken(live, saved):
             return self._reading.new(saved)
         if (fields := _fields_for(live, saved)) is not None:
@@ -119,11 +120,8 @@ class Containers:
             _attributes.refill_config(live, self._finish_items(merged), derived=derived)
 
         self._restore.afterwards(path, lambda: refill(False))
-        self._finally_do(path, lambda: refill(True))
+        self._restore.finally_do(path, lambda: refill(True))
         return live
-
-    def _finally_do(self, path: str, action: Callable[[], Any]) -> None:
-        self._restore.check_last(lambda: self._restore.afterwards(path, action))
 
     def _is_taken(self, live: Any, saved: Any) -> bool:
         """One plain container may stand in two places that have since come apart."""

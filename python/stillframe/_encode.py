@@ -40,7 +40,7 @@ class Encoder:
         self.excused: Container[int] = ()  # the ids of parameters that may be non-finite
         self.in_module = False
         self.optimizers: dict[str, Any] = {}  # by path
-        self.modules: dict[str, Any] = {}  # by path: each with its names and tensors, if known
+        self.modules: dict[str, Any] = {}  # by path
         self.objects: dict[str, Any] = {}  # the others with a state that a rehearsal came across
         self.inexact: list[str] = []  # why a resume could not be exact, with the remedy
         self.optimizer_rows: list[range] = []

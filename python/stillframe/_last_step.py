@@ -15,8 +15,8 @@ from typing import Any
 
 from . import _frameworks
 from ._encode import MAX_DEPTH
-from ._outlines import Outlines
 from ._matching import contents, with_contents
+from ._outlines import Outlines
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, frozenset}
 _DICTS = {dict, OrderedDict, defaultdict, Counter}

@@ -8,7 +8,16 @@ from ._containers import Containers
 from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, warn
 from ._frameworks import Stateful
-from ._matching import box_of, child, describe, has_other_indices, holds_tensors, memory_of, pairs, why_not
+from ._matching import (
+    box_of,
+    child,
+    describe,
+    has_other_indices,
+    holds_tensors,
+    memory_of,
+    pairs,
+    why_not,
+)
 from ._native import HOST
 from ._reader import Reading, lies_alike
 from ._skip import Skip
@@ -42,7 +51,7 @@ class Restore:
         self._afterwards: list[tuple[str, Callable[[], Any]]] = []
         self._finally: list[tuple[str, Callable[[], Any]]] = []
         self._claims: list[tuple[int, int, int, tuple[int, ...], str]] = []
-        self._adopted: dict[tuple[int, int], tuple[int, int]] = {}
+        self._adopted: dict[tuple[int, int], tuple[int, int, int]] = {}
         self._crowded: set[str] = set()
         self._script = script
         self._waiting: list[tuple[Any, Stateful, str]] = []
@@ -133,6 +142,11 @@ class Restore:
         found = self._objects.get(path, (None,))[0]
         return live is not None and _frameworks.named("torch_objects").unwrapped(found) is live
 
+    def as_script_says(self, saved: Any, path: str) -> Any:
+        return (
+            self._script.config(self, self._reading.built, saved, path) if self._script else saved
+        )
+
     def saved_at(self, path: str) -> Any:
         return self._objects[path][1] if path in self._objects else self._saved.get(path)
 
@@ -213,7 +227,7 @@ class Restore:
     def is_free(self, live: Any, stored: Stored) -> bool:
         """Whether no other saved tensor is going into this one."""
         memory = memory_of(live)
-        source = (stored.buffer, stored.offset_bytes)
+        source = (stored.rank, stored.buffer, stored.offset_bytes)
         return not memory or self._adopted.get((memory.device, memory.address), source) == source
 
     def _write(self, live: Any, stored: Stored, path: str) -> None:
@@ -229,7 +243,11 @@ class Restore:
                 source = (piece.rank, piece.buffer, piece.offset_bytes - memory.address)
                 self._claims.append((memory.device, memory.address, end, source, path))
         if (memory := framework.memory_of(live)) and stored.span_bytes:
-            self._adopted[memory.device, memory.address] = (stored.buffer, stored.offset_bytes)
+            self._adopted[memory.device, memory.address] = (
+                stored.rank,
+                stored.buffer,
+                stored.offset_bytes,
+            )
 
     def _check_ties(self) -> None:
         """Live tensors that share memory cannot take different values."""

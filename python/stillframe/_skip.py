@@ -5,11 +5,11 @@ from typing import Any
 from . import _suggest
 from ._decode import rebuild
 from ._errors import UsageError
-from ._matching import child, children
+from ._matching import child, entries
 
 
 def _keys(value: Any) -> Any:
-    return value.keys() if isinstance(value, dict) else range(len(children(value)))
+    return (entries(value) or {}).keys()
 
 
 def _has(tree: Any, path: str) -> bool:

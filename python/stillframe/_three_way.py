@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from . import _frameworks
 from ._decode import Stored
+from ._matching import contents, with_contents
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "unset"})()
 Keys = tuple[Any, ...]
@@ -33,6 +34,8 @@ def settings(value: Any, peek: Callable[[Stored], Any] | None = None, depth: int
         return settings(value.tolist(), None, depth + 1) if is_small else ABSENT
     if depth > _MAX_DEPTH or isinstance(value, (str, bytes, bytearray, range)):
         return ABSENT
+    if (held := contents(value)) is not None:
+        value = held
     if isinstance(value, Mapping):
         items = {k: settings(v, peek, depth + 1) for k, v in value.items() if type(k) in _SCALARS}
         kept = {key: item for key, item in items.items() if item is not ABSENT}
@@ -65,6 +68,9 @@ class Change(NamedTuple):
         """Whether training has moved it too."""
         return not (same(self.saved, self.before, _UNMOVED) or same(self.saved, self.now))
 
+    def path(self, above: str) -> str:
+        return "/".join([above, *map(str, self.keys)])
+
 
 def changes(before: Any, now: Any, saved: Any, keys: Keys = ()) -> list[Change]:
     """The smallest parts in which `now` differs from `before`. Training may have added items."""
@@ -84,6 +90,8 @@ def edited(tree: Any, keys: Keys, value: Any) -> Any:
     """A copy of the tree with that value at those keys."""
     if not keys:
         return value
+    if (held := contents(tree)) is not None:
+        return with_contents(tree, edited(held, keys, value))
     copy = tree.copy()
     if len(keys) > 1:
         copy[keys[0]] = edited(tree[keys[0]], keys[1:], value)

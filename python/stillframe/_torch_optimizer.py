@@ -133,7 +133,8 @@ def check_new_options(restore: "Restore", optimizer: Any, edits: list[Any], path
 def plan_optimizer(restore: "Restore", optimizer: Any, saved: dict[Any, Any], path: str) -> None:
     record: list[Any]
     saved_class, record = restore.optimizer_record(path)
-    if names := restore.beside.get(path, {}).get("parameters"):
+    names = restore.beside.get(path, {}).get("parameters")
+    if names and not (record and all(record)):
         record = list(chain.from_iterable(names))
     theirs = named(restore, [s.name if isinstance(s, Stored) else s for s in record])
     earlier = {id(p): s for p, s in zip(theirs, record, strict=True) if isinstance(s, Stored)}

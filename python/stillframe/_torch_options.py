@@ -123,9 +123,9 @@ class Reconciliation:
                 continue
             where = f"{part.path}/param_groups" if part is optimizer else part.path
             found = changes(old[part.path], new[part.path], part.saved)
-            found = [c for c in found if not self._restore.skips(_path_of(where, c))]
+            found = [c for c in found if not self._restore.skips(c.path(where))]
             if conflict := next((c for c in found if self._conflicts(part, c)), None):
-                path = _path_of(where, conflict)
+                path = conflict.path(where)
                 self._refuse(f"training has moved {path} to {conflict.saved!r:.80}", path)
                 return
             self.edits[part.path] = found
@@ -202,10 +202,6 @@ def _in_words(path: str, change: Change) -> str:
     name = next((key for key in reversed(change.keys) if isinstance(key, str)), "groups")
     name = "lr" if name == "initial_lr" else name.lstrip("_")
     return f"{name} of {path} from {change.before!r:.80} to {change.now!r:.80}"
-
-
-def _path_of(where: str, change: Change) -> str:
-    return "/".join([where, *map(str, change.keys)])
 
 
 def set_options(optimizer: Any, edits: list[Change]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ._fingerprint import fingerprint
+from ._matching import contents
 from ._three_way import settings
 
 _MAX_STEPS = 10**7
@@ -78,7 +79,10 @@ def replay(
     optimizer = SimpleNamespace(param_groups=copy.deepcopy(groups), step=None)
     twins = [_twin(inner_scheduler(scheduler), optimizer) for scheduler in schedulers]
     for twin, state in zip(twins, states, strict=True):
+        # A dict could not stand in for a config or a record.
+        own = {key: item for key, item in vars(twin).items() if contents(item) is not None}
         twin.load_state_dict(copy.deepcopy(state))
+        vars(twin).update(own)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for _ in range(count):

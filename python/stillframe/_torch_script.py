@@ -14,6 +14,7 @@ import torch
 
 from . import _frameworks
 from . import _torch_layers as layers
+from ._config_changes import configs_in, with_changes
 from ._encode import Encoder, parameter_ids
 from ._json import Rendered
 from ._matching import children
@@ -75,8 +76,8 @@ class Script:
 
     # ---- Recording ----
 
-    def look_at_state(self, rehearsal: Encoder) -> None:
-        parts = rehearsal.modules | rehearsal.optimizers
+    def look_at_state(self, state: Any, rehearsal: Encoder) -> None:
+        parts = rehearsal.modules | rehearsal.optimizers | dict(configs_in(dict(state)))
         held: dict[str, Any] = {}
         for path, value in rehearsal.objects.items():
             if is_part(value):
@@ -123,7 +124,7 @@ class Script:
             outline = self._outlines.of(part)
             return layers.flags(outline) | {"names": _checksum(layers.order_of(outline))}
         if not isinstance(part, _Optimizer):
-            return scheduler_as_built(part)
+            return scheduler_as_built(part) if is_part(part) else {"config": settings(part)}
         names = self._names(with_paths=path not in self._held)
         members = [[names.get(which) for which in group] for group in parameter_ids(part)]
         return optimizer_as_built(part) | {"members": _checksum(members)}
@@ -154,6 +155,8 @@ class Script:
 
     def _remember(self) -> None:
         for path, part in self._parts.items():
+            if not type(part).__weakrefoffset__:
+                continue
             if id(part) not in _first_seen:
                 weakref.finalize(part, _first_seen.pop, id(part), None).atexit = False
             _first_seen.setdefault(id(part), {}).setdefault(self._location, self._built[path])
@@ -219,6 +222,14 @@ class Script:
         return self._once(path, groups, make)
 
     # ---- Restoring ----
+
+    def config(self, restore: "Restore", built: dict[str, Any], saved: Any, path: str) -> Any:
+        """What stands at this path of the snapshot, once the script has had its say."""
+        if "config" not in self._built.get(path, ()) or "config" not in built.get(path, ()):
+            return saved
+        return with_changes(
+            restore, built[path]["config"], self._built[path]["config"], saved, path
+        )
 
     def plan(self, restore: "Restore", built: dict[str, Any], beside: dict[str, Any]) -> None:
         """Once the models are planned, and before the optimizers and schedulers."""

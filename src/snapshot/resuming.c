@@ -59,6 +59,22 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
                                                    : open_reader(self, selector, reader);
 }
 
+sf_status sf_origin_reader(sf_checkpointer *self, const char *location,
+                           const struct sf_selector *selector, sf_reader **reader)
+{
+    struct sf_volume *volume = NULL;
+    sf_status status = sf_ranks_vote(&self->ranks, SF_RESTORING,
+                                     sf_volume_open(location, SF_VOLUME_EXISTING, &volume));
+    struct sf_reader_options options = {.ranks = &self->ranks,
+                                        .volume = volume,
+                                        .spare_limit = self->spare_limit,
+                                        .allow_non_finite = self->allow_non_finite};
+    if (status == SF_OK)
+        status = sf_reader_open_with(location, selector, options, reader);
+    sf_volume_close(volume);
+    return status;
+}
+
 void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_catalog *catalog,
                    const struct sf_commit *origin)
 {

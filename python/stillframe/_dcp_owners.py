@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ._three_way import same, settings
 from ._torch_layers import bare, parameters_in
 from ._torch_objects import unwrapped
 from ._torch_options import options_of
-from ._torch_schedulers import driven_by
+from ._torch_schedulers import driven_by, steps_of
 from ._torch_script import Script
 
 _KINDS = {torch.nn.Module: "_modules", torch.optim.Optimizer: "state", LRScheduler: "optimizer"}
@@ -23,8 +24,10 @@ _KINDS = {torch.nn.Module: "_modules", torch.optim.Optimizer: "state", LRSchedul
 
 def in_process() -> list[weakref.ref[Any]]:
     """Every one that is no part of another."""
-    kinds = tuple(_KINDS)
-    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    everything = gc.get_objects()
+    types = list(map(type, everything))
+    kinds = {kind for kind in set(types) if issubclass(kind, tuple(_KINDS))}
+    found = list(compress(everything, map(kinds.__contains__, types)))
     found = [f for f in found if any(isinstance(f, k) and n in vars(f) for k, n in _KINDS.items())]
     inner = {id(child) for each in found for child in _children(each)}
     return [weakref.ref(unwrapped(each)) for each in found if id(each) not in inner]
@@ -67,14 +70,16 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 class Owners:
-    def __init__(self, tree: Any, candidates: list[weakref.ref[Any]], beside: Any = None) -> None:
-        """`beside` is the record of a snapshot, which tells optimizers that look alike apart."""
+    def __init__(self, tree: Any, candidates: list[weakref.ref[Any]], reading: Any = None) -> None:
+        """The records in the `reading` of a snapshot tell those that look alike apart."""
         self.parts: dict[str, Any] = {}
         self.places: dict[str, tuple[Path, dict[Any, Any]]] = {}  # but of the models
         self.names: dict[int, str] = {}  # of the parameters, as the record has them
         self.keys: dict[int, str] = {}  # of the same, as the tree has them
         self.unowned: list[tuple[Path, dict[Any, Any]]] = []  # optimizers' states
-        self.outlines, self._beside = Outlines(), beside or {}
+        self.outlines = Outlines()
+        self._built: dict[str, Any] = reading.built if reading else {}
+        self._beside: dict[str, Any] = reading.beside if reading else {}
         live = [part for found in candidates if (part := found()) is not None]
         nodes = list(_dicts(tree))
         self._find_models(nodes, [part for part in live if isinstance(part, torch.nn.Module)])
@@ -82,10 +87,10 @@ class Owners:
         for path, node in nodes:
             if _is_optimizers(node):
                 self._find_optimizers(path, node, optimizers)
-        owned = set(map(id, self.parts.values()))
-        for part in live:
-            if isinstance(part, LRScheduler) and id(driven_by(part)) in owned:
-                self._find_scheduler(nodes, part)
+        for name, owner in list(self.parts.items()):
+            for part in live:
+                if isinstance(part, LRScheduler) and driven_by(part) is owner:
+                    self._find_scheduler(nodes, part, name)
 
     def script(self, location: bytes) -> Script:
         script = Script(location, self.outlines)
@@ -144,11 +149,16 @@ class Owners:
         sizes = [[len(group.get("params", ())) for group in side] for side in (ours, theirs)]
         return sizes[0] == sizes[1] and same(*(settings(options_of(s)) for s in (ours, theirs)))
 
-    def _find_scheduler(self, nodes: list[Any], scheduler: Any) -> None:
-        """Its state_dict() shares its lists."""
-        lists = {key: value for key, value in vars(scheduler).items() if type(value) is list}
+    def _find_scheduler(self, nodes: list[Any], scheduler: Any, optimizer: str) -> None:
+        state, taken = scheduler.state_dict(), {id(node) for _, node in self.places.values()}
+        rates = settings(state.get("_last_lr"))
         for path, node in nodes:
-            if any(node.get(key) is value for key, value in lists.items()):
+            if id(node) in taken or "_last_lr" not in node or not node.keys() <= state.keys():
+                continue
+            is_alike = same(settings(node["_last_lr"]), rates)
+            is_alike &= steps_of(node) == steps_of(state)
+            recorded = self._built.get("/".join(map(str, path)), {}).get("optimizer", optimizer)
+            if is_alike and recorded == optimizer:
                 self.places[self._add(path, scheduler)] = path, node
                 return
 

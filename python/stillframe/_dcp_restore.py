@@ -22,7 +22,7 @@ from ._torch_optimizer import undo_rounding
 
 def plan(tree: Any, reading: Reading, location: bytes, is_first_rank: bool) -> Callable[[], None]:
     """Returns what is left to do once DCP's own items are in the tree."""
-    owners, saved = Owners(tree, in_process(), reading.beside), reading.state
+    owners, saved = Owners(tree, in_process(), reading), reading.state
     layouts, reading.state, reading.random = {}, {}, None
     for name, (path, node) in owners.places.items():
         if isinstance(part := owners.parts[name], torch.optim.Optimizer):

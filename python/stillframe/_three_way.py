@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from . import _frameworks
 from ._decode import Stored
-from ._matching import contents, with_contents
+from ._matching import child, contents, with_contents
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "unset"})()
 Keys = tuple[Any, ...]
@@ -89,14 +89,12 @@ def changes(before: Any, now: Any, saved: Any, keys: Keys = ()) -> list[Change]:
 def edited(tree: Any, keys: Keys, value: Any) -> Any:
     """A copy of the tree with that value at those keys."""
     if not keys:
-        return value
+        return tree.new_tensor(value) if hasattr(tree, "new_tensor") else value
     if (held := contents(tree)) is not None:
         return with_contents(tree, edited(held, keys, value))
     copy = tree.copy()
-    if len(keys) > 1:
-        copy[keys[0]] = edited(tree[keys[0]], keys[1:], value)
-    elif value is ABSENT:
+    if value is ABSENT and len(keys) == 1:
         copy.pop(keys[0], None)
     else:
-        copy[keys[0]] = value
+        copy[keys[0]] = edited(child(tree, keys[0]), keys[1:], value)
     return copy

@@ -10,14 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderShard, skip_first_batches
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader, IterableDataset
 
-from . import _frameworks, _random
+from . import _draws, _frameworks, _random
 from ._accelerate_parts import require
-from ._errors import MismatchError, UsageError, warn
+from ._errors import UsageError, warn
 from ._json import Rendered
-from ._loaders import has_workers, length_of, start_workers
+from ._loader_passes import too_short
+from ._loaders import change_in, has_workers, length_of, start_workers
+from ._torch_loaders import follower_of
 
 _SAMPLED_ITEMS = 1024  # of each tensor in a batch, for its fingerprint
 _MAX_DEPTH = 8
@@ -33,6 +35,7 @@ class Pass:
     first: int | None = None  # the fingerprint of its first batch
     # Before the latest batch was asked for. Accelerate loads one ahead, with those numbers.
     latest_random: Any = None
+    record: Any = None  # what the sampler and the workers have drawn
 
 
 def _fingerprint(batch: Any, found: int = 0, depth: int = 0) -> int:
@@ -75,6 +78,11 @@ class Position:
         self._start: Any = None
         self._start_texts: dict[str, Rendered] = {}
         self._loader = loader
+        self._follower = follower_of(getattr(loader, "base_dataloader", loader))
+        self._shape = self._saved_shape = self._follower.shape if self._follower else {}
+        others = self._follower.others if self._follower else {}
+        # The order has those that are called `generator` already.
+        self._others = {name: g for name, g in others.items() if not name.endswith(".generator")}
         self._kind: Any = getattr(type(loader), "_stillframe_kind", type(loader))
         followed = {"__iter__": lambda _: self._iterate(), "_stillframe_kind": self._kind}
         try:
@@ -93,7 +101,18 @@ class Position:
             "random": self._rendered(self.current.random),
             "latest_random": self._rendered(self.current.latest_random or {}),
         }
-        return {"length": self.length, "order": self._order(), "pass": current}
+        return {
+            "length": self.length,
+            "shape": self._shape,
+            "order": self._order(),
+            "pass": current,
+            "workers": self._follower.at_rest() if self._follower and not current else None,
+        }
+
+    @property
+    def change(self) -> str | None:
+        """How the loader differs from that of the pass which is to be continued."""
+        return change_in(self._shape, self._saved_shape) if self.is_pending else None
 
     def _rendered(self, random: dict[str, Any]) -> dict[str, Rendered]:
         """Most generators stay as they were when the pass began, and their states are long."""
@@ -108,7 +127,9 @@ class Position:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved_length = state["length"]
-        self._saved_order = state["order"]
+        self._saved_order, self._saved_shape = state["order"], state.get("shape")
+        if state.get("workers") and getattr(self._loader, "persistent_workers", False):
+            self._follower.rest(state["workers"])
         self._set_order(self._saved_order)
         self.current = state["pass"] and Pass(**state["pass"])
         self.is_pending = bool(self.current)
@@ -126,6 +147,7 @@ class Position:
     def go_back_to(self, mark: Pass | None) -> None:
         """Has the next iteration continue a pass that was broken off."""
         self.saved_length, self._saved_order = self.length, self._order()
+        self._saved_shape = self._shape
         self.current, self.is_pending = mark, bool(mark)
 
     def end_pass(self) -> None:
@@ -142,6 +164,7 @@ class Position:
                 seeds[path] = seed
         return {
             "generators": generators,
+            "others": _draws.texts(self._others),
             "seeds": seeds,
             "epoch": getattr(self._loader, "iteration", None),
             "workers": has_workers(self._loader),
@@ -152,6 +175,7 @@ class Position:
             start_workers(self._loader)
         if order["epoch"] is not None:
             self._loader.set_epoch(order["epoch"])
+        _draws.write(self._others, order.get("others", {}))
         for path, part in _parts(self._loader):
             generator = _frameworks.stateful(getattr(part, "generator", None))
             if generator and (state := order["generators"].get(path)):
@@ -163,30 +187,31 @@ class Position:
     def _iterate(self) -> Generator[Any, None, None]:
         if self.current and self.is_pending:
             this, self.is_pending = self.current, False
-            source, batches = self._resume(this)
+            batches = self._resume(this)
         else:
             this = self.current = Pass(_random.state(), self._order())
-            source, batches = self._loader, self._kind.__iter__(self._loader)
+            batches = self._kind.__iter__(self._loader)
         try:
-            random = _random.state() if this.batches else this.random
+            random, inner = _random.state() if this.batches else this.random, None
             for batch in batches:
                 if not this.batches:
                     this.first = _fingerprint(batch)
                 this.batches, this.latest_random = this.batches + 1, random
+                if inner := inner or (self._follower and self._follower.current):
+                    given = this.batches if self._can_skip_indices() else None
+                    this.record = inner.record(given=given)
                 yield batch
                 random = _random.state()
             self.finished = this
-            if hasattr(source, "iteration"):
-                self._loader.iteration = source.iteration
         finally:
             if self.current is this:
                 self.current = None
 
-    def _resume(self, this: Pass) -> tuple[Any, Iterator[Any]]:
-        """The loader to read from, and its iterator at the next batch. It draws no numbers."""
-        random, source = _random.state(), self._loader
+    def _resume(self, this: Pass) -> Iterator[Any]:
+        """The loader's iterator at the next batch. It draws no numbers."""
+        random = _random.state()
         try:
-            batches, given = self._restart(source, this), 1
+            batches, given = self._restart(this, 0, 0), 1
             first = _fingerprint(next(batches))
             if this.first not in (None, first):
                 warn(
@@ -196,32 +221,32 @@ class Position:
                 )
             if self._can_skip_indices():
                 del batches
-                getattr(source, "end", lambda: None)()
+                getattr(self._loader, "end", lambda: None)()
                 # Two are still loaded, so that the second draws the numbers that it did before.
                 given = max(this.batches - 2, 0)
-                source = skip_first_batches(source, given)
-                batches = self._restart(source, this)
+                # Workers take turns, and each must get the batches that it would have had.
+                given -= given % max(self._loader.num_workers, 1)
+                batches = self._restart(this, given, this.batches)
             for number in range(given + 1, this.batches + 1):
                 if number == this.batches and number > 1:
                     _random.set_state(this.latest_random)
                 next(batches)
         except StopIteration:
-            raise MismatchError(
-                f"the loader ends before batch {this.batches}, which the snapshot had reached. "
-                "Give it the same data, or use a new location"
-            ) from None
+            raise too_short(this.batches) from None
         if self._saved_order:
             self._set_order(self._saved_order)
         _random.set_state(random)
-        return source, batches
+        return batches
 
-    def _restart(self, source: Any, this: Pass) -> Iterator[Any]:
-        own = source is self._loader
-        if this.order["workers"]:
-            start_workers(source)
+    def _restart(self, this: Pass, skipped: int, given: int) -> Iterator[Any]:
+        if has_workers(self._loader) and not this.order["workers"]:
+            getattr(self._loader, "base_dataloader", self._loader)._iterator = None
         self._set_order(this.order)
         _random.set_state(this.random)
-        batches: Iterator[Any] = self._kind.__iter__(source) if own else iter(source)
+        if self._follower:
+            record: Any = (this.record or {}) | ({} if given else {"now": {}})
+            self._follower.load(record, skip=skipped, given=given)
+        batches: Iterator[Any] = self._kind.__iter__(self._loader)
         return batches
 
     def _can_skip_indices(self) -> bool:

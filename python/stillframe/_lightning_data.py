@@ -1,7 +1,7 @@
 """The position in the training data, which Lightning keeps only in part.
 
 A loader with a state is given that state. Any other is started with the random numbers that
-started its epoch, and read up to the same batch.
+started its pass, and read up to the same batch.
 """
 
 from collections.abc import Callable
@@ -9,11 +9,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from . import _frameworks, _random, _torch_loaders
+from . import _draws, _frameworks, _random, _torch_loaders
 from ._errors import MismatchError, UsageError, warn
 from ._json import Rendered
 from ._lightning_internals import Patches, require
-from ._loaders import has_workers, length_of, start_workers
+from ._loader_passes import generators_of
+from ._loaders import change_in, has_workers, length_of, start_workers
 
 _MANY_BATCHES = 100
 
@@ -22,6 +23,10 @@ class DataPosition:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
         self._start: dict[str, Any] = {}  # how this epoch's iterator came about
+        self._followers: list[Any] = []  # None for a loader of another kind
+        self._shapes: list[dict[str, Any]] = []
+        self._objections: set[str] = set()
+        self.check_exactness: Callable[..., None] = lambda *reasons: None
 
     @property
     def _loaders(self) -> list[Any]:
@@ -39,7 +44,7 @@ class DataPosition:
 
     def _generators(self) -> list[_frameworks.Stateful]:
         loaders = [loader for loader in self._loaders if isinstance(loader, DataLoader)]
-        return [g for loader in loaders for g in _torch_loaders.generators_of(loader).values()]
+        return [g for loader in loaders for g in generators_of(loader).values()]
 
     def _set_generators(self, states: list[Any]) -> None:
         generators = self._generators()
@@ -71,9 +76,13 @@ class DataPosition:
                 "some training loaders have a state and some have none, so their position cannot "
                 "be restored. Make each a StatefulDataLoader, from torchdata.stateful_dataloader"
             )
-        for loader in self._loaders:
-            if _torch_loaders.is_stateful_loader(type(loader)):
-                _torch_loaders.warn_of_forgetful_samplers(loader, "the training loader")
+        self._followers, self._shapes = list(map(_torch_loaders.follower_of, self._loaders)), []
+        for follower in filter(None, self._followers):
+            # Lightning reads a batch ahead if there is no length, and that one is made again.
+            follower.tapes_batches |= not self._stateful and None in map(length_of, self._loaders)
+            reasons = set(follower.objections("the training loader")) - self._objections
+            self._objections |= reasons
+            self.check_exactness(*reasons)
         self._start = {"first": True, "iter": self._draws()}
 
     def start_epoch(self, start: Callable[[], None]) -> None:
@@ -92,13 +101,36 @@ class DataPosition:
             "generators": [generator.get() for generator in self._generators()],
             "reloaded": self._loop._last_train_dl_reload_epoch,
             "validation": list(map(has_workers, validation)),
+            "loaders": self._loader_shapes(),
+            "others": [_draws.texts(f.others) if f else {} for f in self._followers],
         }
+        fetcher = self._loop._data_fetcher
+        if in_epoch:
+            position["cycled"] = list(
+                getattr(self._loop._combined_loader._iterator, "_consumed", ())
+            )
         if in_epoch and self._stateful:
             # Lightning reads one batch ahead in a loader that has no length.
-            position["ahead"] = self._loop._data_fetcher.batches
+            position["ahead"] = fetcher.batches
+        elif in_epoch and self._are_followed():
+            position["passes"] = [
+                this.record()
+                | {"read": this.batches, "ended": this.has_ended}
+                | ({"read": this.batches - 1} if fetcher.batches and not this.has_ended else {})
+                for this in (follower.current for follower in self._followers)
+            ]
         elif in_epoch:
             position["start"] = self._start
+        elif not self._stateful:
+            position["workers"] = [follower and follower.at_rest() for follower in self._followers]
         return position
+
+    def _are_followed(self) -> bool:
+        """A subclass's own __iter__ may give other batches than its DataLoader does."""
+        return all(
+            follower and follower.current and type(loader).__iter__ is DataLoader.__iter__
+            for loader, follower in zip(self._loaders, self._followers, strict=True)
+        )
 
     def _shape(self) -> dict[str, Any]:
         return {
@@ -112,6 +144,17 @@ class DataPosition:
             ],
         }
 
+    def _loader_shapes(self) -> list[dict[str, Any]]:
+        """Once they have iterators, whose state shows whether a stream has one."""
+        self._shapes = self._shapes or list(map(self._shape_of, self._loaders, self._followers))
+        return self._shapes
+
+    def _shape_of(self, loader: Any, follower: Any) -> dict[str, Any]:
+        if not follower or not self._stateful:
+            return follower.shape if follower else {}
+        is_count = not follower.is_stream or follower.counts_batches(loader._iterator.state_dict())
+        return (follower.shape if is_count else {}) | {"number of workers": loader.num_workers}
+
     # ---- Restoring ----
 
     def fits(self, position: dict[str, Any], in_epoch: bool) -> bool:
@@ -120,6 +163,9 @@ class DataPosition:
             for name, number in self._shape().items()
             if position["shape"][name] != number
         ]
+        if not changes and (in_epoch or self._stateful):
+            shapes = zip(self._loader_shapes(), position.get("loaders", ()), strict=False)
+            changes = [f"a loader that {text}" for pair in shapes if (text := change_in(*pair))]
         if changes and self._trainer.is_global_zero:
             outcome = "this epoch starts over" if in_epoch else "the loaders start afresh"
             warn(f"the training data has changed, with {', '.join(changes)}. So {outcome}")
@@ -135,6 +181,10 @@ class DataPosition:
             iterator = iter(loader)
             if length_of(loader) == self._batches_done:
                 next(iterator, None)
+        saved = zip(self._loaders, self._followers, position.get("workers", ()), strict=False)
+        for loader, follower, workers in saved:
+            if workers and follower and has_workers(loader):
+                follower.rest(workers)
         self._set_the_rest(position)
 
     def set_in_epoch(self, position: dict[str, Any], states: list[Any]) -> None:
@@ -143,8 +193,12 @@ class DataPosition:
         require(fetcher, "fetched", "batches")
         if self._stateful:
             self._load(states, position["ahead"])
+        elif "passes" in position:
+            self._read_again(position["passes"])
         else:
             self._replay(position["start"])
+        if position.get("cycled"):
+            self._loop._combined_loader._iterator._consumed = position["cycled"]
         fetcher.fetched = 0  # Lightning adds the batches that are done
         self._set_the_rest(position)
 
@@ -163,13 +217,34 @@ class DataPosition:
         if ahead:
             fetcher.batches += ahead
 
-    def _replay(self, start: dict[str, Any]) -> None:
-        fetcher, count = self._loop._data_fetcher, self._batches_done - start["batch"]
+    def _read_again(self, passes: list[Any]) -> None:
+        """Each in its own pass, since a shorter loader may have begun another."""
+        if len(passes) != len(self._followers) or not all(self._followers):
+            raise MismatchError(
+                f"the snapshot has the positions of {len(passes)} DataLoaders, and the training "
+                "loaders are others. Build them as they were, or use a new location"
+            )
+        self._warn_of_reading(max(record["read"] for record in passes))
+        self._loop._combined_loader.reset()
+        for follower, record in zip(self._followers, passes, strict=True):
+            follower.load(record, read=record["read"])
+        iter(self._loop._data_fetcher)
+        iterators = self._loop._combined_loader._iterator.iterators
+        for iterator, record in zip(iterators, passes, strict=True):
+            if record["ended"]:
+                next(iterator, None)
+
+    def _warn_of_reading(self, count: int) -> None:
         if count >= _MANY_BATCHES and self._trainer.is_global_zero:
             warn(
                 f"reading {count} batches again, to find the position in this epoch. A "
                 "StatefulDataLoader, from torchdata.stateful_dataloader, would go straight there"
             )
+
+    def _replay(self, start: dict[str, Any]) -> None:
+        """The whole epoch, for loaders whose passes are not known."""
+        fetcher, count = self._loop._data_fetcher, self._batches_done - start["batch"]
+        self._warn_of_reading(count)
         lengths = {length for length in map(length_of, self._loaders) if length is not None}
         if len(lengths) > 1 and count >= min(lengths):
             warn(
@@ -190,6 +265,8 @@ class DataPosition:
 
     def _set_the_rest(self, position: dict[str, Any]) -> None:
         self._set_generators(position["generators"])
+        for follower, states in zip(self._followers, position.get("others", ()), strict=False):
+            _draws.write(follower.others if follower else {}, states)
         self._loop._last_train_dl_reload_epoch = position["reloaded"]
         if not position["validation"] or not self._trainer.enable_validation:
             return

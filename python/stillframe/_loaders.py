@@ -1,5 +1,6 @@
 """What following a data position needs to know of any loader, under any framework."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -23,3 +24,21 @@ def start_workers(loader: Any) -> None:
 
 def _keeps_workers(loader: Any) -> bool:
     return bool(getattr(loader, "persistent_workers", False))
+
+
+def samplers_of(loader: Any) -> Iterator[Any]:
+    """From the outermost to the one that it wraps in the end."""
+    sampler, seen = loader._index_sampler, set()
+    while sampler is not None and id(sampler) not in seen:
+        seen.add(id(sampler))
+        yield sampler
+        inner = getattr(sampler, "sampler", None)
+        sampler = getattr(sampler, "batch_sampler", None) if inner is None else inner
+
+
+def change_in(shape: Mapping[str, Any], saved: Mapping[str, Any] | None) -> str | None:
+    """How a loader differs from the snapshot's, as far as the snapshot says."""
+    for name, value in shape.items():
+        if (before := (saved or {}).get(name, value)) != value:
+            return f"has {value} as its {name} here, and {before} in the snapshot"
+    return None

@@ -5,21 +5,24 @@ be made later. Either draws numbers that an undisturbed run does not. See docs/d
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader
 
-from . import _frameworks, _random
+from . import _draws
 from ._encode import Encoder, Handler
-from ._errors import unstorable, warn
+from ._errors import unstorable
+from ._loader_passes import Follower, generators_of, is_held
+from ._loader_stateful import FINISHED, StatefulFollower
+from ._loaders import change_in
 
 if TYPE_CHECKING:
     from ._restore import Restore
 
 _OURS = "stillframe"  # the key, beside the loader's own, for what torchdata leaves out
-_FORGETFUL_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def _is_torchdatas(kind: type, module: str, name: str) -> bool:
@@ -31,23 +34,27 @@ def is_stateful_loader(kind: type) -> bool:
     return _is_torchdatas(kind, "stateful_dataloader", "StatefulDataLoader")
 
 
-def _samplers(loader: Any) -> Iterator[Any]:
-    """From the outermost to the one that it wraps in the end."""
-    sampler, seen = loader._index_sampler, set()
-    while sampler is not None and id(sampler) not in seen:
-        seen.add(id(sampler))
-        yield sampler
-        sampler = getattr(sampler, "sampler", None)
+def follower_of(loader: Any) -> Any:
+    """None for what is no DataLoader, or keeps a state in a way of its own."""
+    if is_stateful_loader(type(loader)):
+        return StatefulFollower.of(loader)
+    is_plain = issubclass(type(loader), DataLoader) and not hasattr(loader, "state_dict")
+    return Follower.of(loader) if is_plain and hasattr(loader, "_dataset_kind") else None
 
 
-def generators_of(loader: Any) -> dict[str, _frameworks.Stateful]:
-    """They shuffle the epochs to come, and torchdata keeps only what shuffled this one."""
-    owners = {"loader": loader} | {f"sampler{n}": s for n, s in enumerate(_samplers(loader))}
-    return {
-        name: generator
-        for name, owner in owners.items()
-        if (generator := _frameworks.stateful(getattr(owner, "generator", None)))
-    }
+def follow(rehearsal: Encoder) -> list[Callable[[Any, bool], list[str]]]:
+    """Follows the state's loaders. Returns what to tell of each step's `extra`: Follower.note()."""
+    followers = {path: follower_of(loader) for path, loader in rehearsal.loaders.items()}
+    for path, owner in rehearsal.objects.items():
+        for part in getattr(owner, "__dict__", {}).values():
+            if isinstance(part, Follower):
+                followers[path] = part
+            elif is_stateful_loader(type(part)):
+                # The object may pass on this loader's state, which is then complete too.
+                follower_of(part)
+    for path, follower in followers.items():
+        rehearsal.inexact += follower.objections(path)
+    return [partial(follower.note, path) for path, follower in followers.items()]
 
 
 # ---- Saving ----
@@ -71,27 +78,21 @@ def _refuse_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
 
 def _encode_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
     if encoder.rehearsal:
-        warn_of_forgetful_samplers(loader, path)
+        encoder.loaders[path] = loader
         return None
     return encoder.encode(state_of(loader), path, depth + 1)
 
 
 def state_of(loader: Any) -> dict[str, Any]:
+    follower = follower_of(loader)
     ours = {
         "workers": loader.num_workers,
+        "shape": follower.shape,
         "generators": {name: generator.get() for name, generator in generators_of(loader).items()},
     }
+    if loader._iterator is None:  # whose state would hold them
+        ours["others"] = _draws.texts(follower.others)
     return {**_position(loader), _OURS: ours}
-
-
-def warn_of_forgetful_samplers(loader: Any, path: str) -> None:
-    for sampler in _samplers(loader):
-        if type(sampler) in _FORGETFUL_SAMPLERS and sampler.generator is None:
-            warn(
-                f"{path} has PyTorch's {type(sampler).__name__}, which forgets its order, so an "
-                "epoch that is resumed will repeat some samples and miss others. Use shuffle=True, "
-                "or give the sampler a generator and seed that before each epoch"
-            )
 
 
 def _position(loader: Any) -> Any:
@@ -113,14 +114,20 @@ def plan_loader(restore: "Restore", loader: Any, saved: dict[Any, Any], path: st
     if not is_stateful_loader(type(loader)):
         restore.afterwards(path, lambda: _load_other(loader, restore.finished(planned)))
         return
-    if ours := saved.get(_OURS):
-        if len(saved) > 1 and ours["workers"] != loader.num_workers:
-            restore.differs(
-                path,
-                f"has {loader.num_workers} workers here, and {ours['workers']} in the snapshot",
-            )
-        if ours["generators"].keys() != generators_of(loader).keys():
-            restore.differs(path, "differs from the snapshot's in shuffle= or generator=")
+    ours, follower = saved.get(_OURS) or {}, follower_of(loader)
+    remedy = f". To start the epoch again, pass skip=[{path!r}]"
+    if ours and len(saved) > 1 and ours["workers"] != loader.num_workers:
+        here = f"has {loader.num_workers} workers here"
+        restore.differs(path, f"{here}, and {ours['workers']} in the snapshot{remedy}")
+    elif ours and ours["generators"].keys() != generators_of(loader).keys():
+        restore.differs(path, f"differs from the snapshot's in shuffle= or generator={remedy}")
+    elif len(saved) > 1 and (change := change_in(follower.shape, ours.get("shape"))):
+        # A subclass may keep torchdata's state under a key of its own.
+        is_count = FINISHED not in saved or follower.counts_batches(saved)
+        if is_count and saved.get(FINISHED):
+            planned = {_OURS: planned[_OURS]}
+        elif is_count:
+            restore.differs(path, change + remedy)
     restore.afterwards(path, lambda: load_position(loader, dict(restore.finished(planned))))
 
 
@@ -131,19 +138,35 @@ def _load_other(loader: Any, position: Any) -> None:
 
 
 def load_position(loader: Any, position: dict[Any, Any]) -> None:
-    generator_states = position.pop(_OURS, {}).get("generators", {})
-    vars(loader).pop("_get_iterator", None)
-    loader.next_iter_state = None
+    ours, follower = position.pop(_OURS, {}), follower_of(loader)
+    if loader._iterator is not None and is_held(loader):
+        _redirect(loader._iterator, loader)
+    loader.next_iter_state, follower.generators = None, {}
     loader.load_state_dict(position)
-    if pending := loader.next_iter_state:
-        _correct_distributed_sampler(loader, pending)
-        if pending.get("_iterator_finished"):
-            _finish_epoch(loader)
-        else:
-            _resume_at_next_iter(loader)
     generators = generators_of(loader)
-    for name, state in generator_states.items():
+    for name, state in ours.get("generators", {}).items():
         generators[name].set(state)
+    _draws.write(follower.others, ours.get("others", {}))
+    # An epoch under way is resumed at the next iter(), since the loop has yet to call set_epoch().
+    if pending := loader.next_iter_state:
+        follower.generators = _draws.texts(generators)
+        _correct_distributed_sampler(loader, pending)
+        if pending.get(FINISHED):
+            _finish_epoch(loader)
+
+
+def _redirect(iterator: Any, loader: Any) -> None:
+    """One that the program made before the Checkpointer would begin the epoch again."""
+    if hasattr(iterator, "stillframe_pass"):
+        return
+
+    def next_batch(self: Any) -> Any:
+        if "resumed" not in vars(self):
+            self.resumed = iter(loader)
+        return next(self.resumed)
+
+    kind = type(iterator)
+    iterator.__class__ = type(kind.__name__, (kind,), {"__next__": next_batch})
 
 
 def _correct_distributed_sampler(loader: Any, position: Any) -> None:
@@ -160,20 +183,5 @@ def _finish_epoch(loader: Any) -> None:
     """Now, or loading the old epoch would undo the set_epoch() that begins the new one."""
     loader._iterator = loader._get_iterator()
     # A sampler that loads lazily would apply the old position to the new epoch, and leave it empty.
-    next(loader._iterator._sampler_iter, None)
-
-
-def _resume_at_next_iter(loader: Any) -> None:
-    """Not now, since the loop has yet to call set_epoch(). That iterator must draw nothing."""
-
-    def get_iterator() -> Any:
-        del loader._get_iterator
-        random = _random.state()
-        generators = [(generator, generator.get()) for generator in generators_of(loader).values()]
-        iterator = loader._get_iterator()
-        _random.set_state(random)
-        for generator, state in generators:
-            generator.set(state)
-        return iterator
-
-    loader._get_iterator = get_iterator
+    with _draws.undone(follower_of(loader).all_generators()):
+        next(loader._iterator._sampler_iter, None)

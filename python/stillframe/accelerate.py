@@ -138,6 +138,12 @@ class Checkpointer(_checkpointer.Checkpointer):
                     f"step {self.global_step}. Keep the data, the batch size and the number of "
                     f"ranks as they were, or start the epoch again with restore(skip=[{name!r}])"
                 )
+            if change := position.change:
+                position.end_pass()
+                raise MismatchError(
+                    f"{name} {change} of step {self.global_step}. Build it as it was, or start "
+                    f"the epoch again with restore(skip=[{name!r}])"
+                )
         self._has_restored = True
         return self.global_step
 

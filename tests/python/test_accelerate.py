@@ -118,14 +118,22 @@ def weighted(rows):
     return DataLoader(rows, 2, sampler=WeightedRandomSampler([1] * 10, 10, generator=generator))
 
 
+def augmenting(rows, shuffle=True, **options):
+    return DataLoader(rows, 2, shuffle, num_workers=2, collate_fn=collate_at_random, **options)
+
+
+def streaming(rows):
+    options = {"persistent_workers": True, "drop_last": True}
+    return augmenting(Stream(rows[:7]), False, **options)
+
+
 CASES = {
     "a scaler that skips a step": {"overflow": 3},
     "a seedable sampler": {"config": {"use_seedable_sampler": True}},
     "a sampler with its own generator": {"loader": weighted},
     "a stream": {"loader": lambda rows: DataLoader(Stream(rows), 2, collate_fn=collate_at_random)},
-    "persistent workers": {
-        "loader": lambda rows: DataLoader(rows, 2, True, num_workers=1, persistent_workers=True)
-    },
+    "persistent workers": {"loader": partial(augmenting, persistent_workers=True)},
+    "workers": {"loader": augmenting},
     "two ranks": {"ranks": 2},
     "two ranks on one stream": {"ranks": 2, "loader": lambda rows: DataLoader(Stream(rows), 2)},
 }
@@ -136,8 +144,26 @@ def test_it_resumes_at_an_epochs_last_batch_and_in_its_middle(location, case):
     Loop(location, **CASES[case]).assert_resumes_from(3, 5)
 
 
-def test_a_save_after_the_inner_loop_resumes_at_the_next_epoch(location):
-    Loop(location, every=100).assert_resumes_from(3, after_epoch=lambda ckpt: ckpt and ckpt.save())
+@pytest.mark.parametrize("options", [{}, {"loader": streaming}])
+def test_a_save_after_the_inner_loop_resumes_at_the_next_epoch(location, options):
+    job = Loop(location, every=100, **options)
+    job.assert_resumes_from(3, after_epoch=lambda ckpt: ckpt and ckpt.save())
+
+
+def test_persistent_workers_on_a_stream_resume_in_a_later_epoch(location):
+    Loop(location, loader=streaming).assert_resumes_from(4, 5)
+
+
+def test_batches_out_of_order_are_refused_in_a_new_run(location):
+    job = Loop(location, loader=partial(augmenting, in_order=False))
+    assert "data has in_order=False" in refusal(job.train)
+
+
+def test_a_stream_with_another_batch_size_is_refused(location):
+    job = Loop(location, loader=lambda rows: DataLoader(Stream(rows), 2))
+    job.kill_after(1)
+    job.loader = lambda rows: DataLoader(Stream(rows), 1)
+    assert "data has 1 as its batch size" in refusal(job.train, stillframe.MismatchError)
 
 
 @pytest.mark.parametrize("then", ["go on", "save", "restore"])

@@ -1,24 +1,30 @@
 """Resumed at any position, a run sees the batches and random numbers of one that never saved."""
 
+import copy
 import os
+import pickle
 import random
 import re
 import runpy
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import stillframe
 import torch
-from helpers import LONG, ROOT
+from helpers import LONG, ROOT, steps_in
+from torch.utils import data
 from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
 
 EPOCHS = 3
 ITEMS = range(7)
+LOADERS = []
 
 
 def draws():
@@ -33,12 +39,89 @@ class Augmented:
         return index + sum(draws())
 
 
-def documented(name):
-    """A class from docs/data.md, so that the advice there is what is tested."""
+def example(text):
+    """From docs/data.md, so that the advice there is what is tested."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
-    scope = {"torch": torch, "random": random, "np": np}
-    exec(next(block for block in blocks if f"class {name}" in block), scope)
+    return next(block for block in blocks if text in block)
+
+
+def documented(name):
+    scope = {"torch": torch}
+    exec(example(f"class {name}"), scope)
     return scope[name]
+
+
+def share():
+    """Of two workers, one is through long before the other."""
+    worker = data.get_worker_info()
+    return list(ITEMS if not worker else range(11) if worker.id else range(20, 22))
+
+
+class Shuffling(IterableDataset):
+    def __iter__(self):
+        items = share()
+        random.shuffle(items)
+        return (items[at] + np.random.rand() for at in torch.randperm(len(items)))
+
+
+class Rewinding(IterableDataset):
+    position = 0
+
+    def order(self):
+        return share()
+
+    def sample(self, item):
+        return item + np.random.rand()
+
+    def __iter__(self):
+        items = self.order()
+        while self.position < len(items):
+            self.position += 1
+            yield self.sample(items[self.position - 1])
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Reshuffling(Rewinding):
+    """Its position is one in an order that it draws each time that it starts."""
+
+    def order(self):
+        return random.sample(share(), len(share()))
+
+
+class Buckets:
+    """It shuffles as it goes, from global generators and from one of its own."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(random.getrandbits(32))
+
+    def __iter__(self):
+        for start in self.rng.permutation([0, 4, 8]).tolist():
+            items = random.sample(range(start, start + 4), 4)
+            yield from (items[:2], items[2:])
+
+
+class Counting(data.SequentialSampler):
+    """A sampler of the user's own, with a state."""
+
+    taken = 0
+
+    def __iter__(self):
+        while self.taken < len(ITEMS):
+            self.taken += 1
+            yield self.taken - 1
+        self.taken = 0
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
 
 
 class Stream(IterableDataset):
@@ -89,8 +172,28 @@ KINDS = {
     },
     "weighted": lambda: {"sampler": Weighted([1.0] * 7, 7, generator=generator())},
     "stream": lambda: {"dataset": Stream()},
-    "augmented": lambda: {"dataset": documented("WithRandomState")(Augmented()), "shuffle": True},
-    "rare snapshots": lambda: {"shuffle": True, "snapshot_every_n_steps": 2},
+    "augmented": lambda: {"dataset": Augmented(), "shuffle": True},
+    "PyTorch's random": lambda: {"sampler": data.RandomSampler(ITEMS), "dataset": Augmented()},
+    "PyTorch's with a generator": lambda: {
+        "sampler": data.RandomSampler(ITEMS, True, 70, torch.default_generator),
+        "batch_size": 24,
+    },
+    "subset": lambda: {"sampler": data.SubsetRandomSampler([1, 3, 5]), "batch_size": None},
+    "in a batch sampler": lambda: {
+        "batch_sampler": data.BatchSampler(WeightedRandomSampler([1.0] * 7, 7), 3, False),
+        "batch_size": 1,
+    },
+    "buckets": lambda: {"batch_sampler": Buckets(), "batch_size": 1, "dataset": range(12)},
+    "own state": lambda: {"sampler": Counting(ITEMS)},
+    "shuffling stream": lambda: {"dataset": Shuffling()},
+    "rewinding stream": lambda: {"dataset": Rewinding()},
+    "unbatched rewinding stream": lambda: {"dataset": Rewinding(), "batch_size": None},
+    "reshuffling stream": lambda: {"dataset": Reshuffling()},
+    "rare snapshots": lambda: {
+        "shuffle": True,
+        "snapshot_every_n_steps": 2,
+        "dataset": Augmented(),
+    },
     "subclass": lambda: {"shuffle": True, "kind": Nested},
 }
 WORKERS = {
@@ -104,7 +207,16 @@ def make_loader(seed, kind="shuffled", **options):
     for seed_with in (torch.manual_seed, random.seed, np.random.seed):
         seed_with(seed)
     options = {"dataset": ITEMS, "batch_size": 3} | KINDS[kind]() | options
-    return options.pop("kind", StatefulDataLoader)(**options)
+    LOADERS.append(options.pop("kind", StatefulDataLoader)(**options))
+    return LOADERS[-1]
+
+
+@pytest.fixture(autouse=True)
+def end_workers():
+    """Left to the garbage collector, each would take five seconds to end."""
+    yield
+    while LOADERS:
+        getattr(LOADERS.pop()._iterator, "_shutdown_workers", lambda: None)()
 
 
 def train(loader, first_epoch=0):
@@ -144,7 +256,8 @@ def resume(location, loader, step=None):
 # Starting workers is slow. The long run has every kind with them, at every position.
 CASES = [(kind, workers) for kind in KINDS for workers in WORKERS if LONG or not WORKERS[workers]]
 if not LONG:
-    CASES += [("own generator", "workers"), ("augmented", "persistent"), ("stream", "persistent")]
+    CASES += [(kind, "workers") for kind in ("buckets", "rewinding stream", "reshuffling stream")]
+    CASES += [(kind, "persistent") for kind in ("PyTorch's random", "stream", "shuffling stream")]
 
 
 @pytest.mark.parametrize(("kind", "workers"), CASES)
@@ -155,17 +268,17 @@ def test_a_run_resumes_exactly_at_every_position(location, kind, workers):
     expected = list(train(make(0)))
     assert save_everywhere(location, make(0)) == expected
     steps = range(len(expected))
-    if WORKERS[workers] and not LONG:
-        steps = random.Random(kind + workers).sample(steps, 5)
+    if not LONG:
+        steps = steps[4:11:2] if WORKERS[workers] else steps[:12]
     for step in steps:
         found = seen(resume(location, make(1 + step), step))
         assert found == seen(expected[step + 1 :]), f"resumed at {step}: {expected[step]}"
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "stateful distributed"])
+@pytest.mark.parametrize("kind", ["stateful distributed", "buckets", "shuffling stream"])
 def test_a_run_that_saves_as_soon_as_it_has_resumed_keeps_its_position(tmp_path, kind):
     expected = save_everywhere(tmp_path / "first", make_loader(0, kind))
-    for step in range(len(expected) - 1):
+    for step in range(len(expected) - 1 if LONG else 8):
         loader = make_loader(1, kind)
         points = resume(tmp_path / "first", loader, step)
         with stillframe.Checkpointer(tmp_path / str(step), {"loader": loader}, keep=None) as ckpt:
@@ -202,32 +315,191 @@ def test_an_epoch_that_was_cut_short_and_cleared_is_not_continued(location):
     assert seen(resume(location, make_loader(1))) == expected
 
 
-def test_workers_without_random_state_keep_the_order_and_are_exact_from_the_next_epoch(location):
-    def make():
-        return make_loader(0, dataset=Augmented(), num_workers=2)
+@pytest.mark.parametrize("kind", ["PyTorch's random", "rewinding stream", "shuffling stream"])
+@pytest.mark.parametrize("workers", WORKERS if LONG else ["no workers"])
+def test_a_run_that_is_resumed_at_every_step_stays_exact(location, kind, workers):
+    expected = seen(train(make_loader(0, kind, **WORKERS[workers])))
+    found = []
+    while len(found) < len(expected):
+        loader = make_loader(len(found), kind, **WORKERS[workers])
+        with stillframe.Checkpointer(location, {"loader": loader}) as ckpt:
+            step = ckpt.restore()
+            points = train(loader, ckpt.extra.get("epoch", 0))
+            epoch, what = next(point for point in points if point[1])
+            found.append(what)
+            ckpt.save(step + 1, {"epoch": epoch})
+    assert found == expected
 
-    expected = seen(save_everywhere(location, make())[4:])
-    found = seen(resume(location, make(), 3))
-    assert found[0][0] != expected[0][0]
-    assert found[1:] == expected[1:]
+
+def test_spawned_workers_go_on_with_their_random_numbers(location):
+    if not LONG:
+        pytest.skip("spawning takes seconds")
+
+    def make(seed):
+        return make_loader(seed, "augmented", num_workers=1, multiprocessing_context="spawn")
+
+    expected = save_everywhere(location, make(0))
+    assert seen(resume(location, make(1), 2)) == seen(expected[3:])
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.mark.parametrize("steps", [True, False])
+@pytest.mark.parametrize("workers", ["no workers", "persistent"])
+def test_a_save_after_break_begins_the_next_epoch_if_it_names_that(tmp_path, workers, steps):
+    def job(name, seed, stop=None):
+        loader, found = make_loader(seed, "PyTorch's random", **WORKERS[workers]), []
+        with stillframe.Checkpointer(tmp_path / name, {"loader": loader}) as ckpt:
+            step = ckpt.restore()
+            for epoch in range(ckpt.extra.get("epoch", 0), EPOCHS):
+                for batch in loader:
+                    found.append(batch.tolist())
+                    step += 1
+                    if steps:
+                        ckpt.step(step, {"epoch": epoch})
+                    if step % 2 == 0 or step == stop:
+                        break
+                ckpt.save(step, {"epoch": epoch + (step % 2 == 0)})
+                if step == stop:
+                    break
+        return found
+
+    assert job("run", 0, 2) + job("run", 1, 3) + job("run", 2) == job("alone", 0)
+
+
+@pytest.mark.parametrize("names_the_next_epoch", [True, False])
+@pytest.mark.parametrize("kind", ["PyTorch's random", "rewinding stream"])
+def test_a_batch_fetched_ahead_comes_back(tmp_path, kind, names_the_next_epoch):
+    code = example("ahead =").replace("ahead}", "ahead}, every=1")
+    if not names_the_next_epoch:
+        code = code.replace("epoch + is_last", "epoch")
+
+    def job(name, seed, stop=None):
+        def train_one_step(batch):
+            if len(found) == stop:
+                raise Stop
+            found.append((batch.tolist(), draws()))
+
+        found, loader = [], make_loader(seed, kind)
+        scope = {"stillframe": stillframe, "location": tmp_path / name, "model": {}}
+        scope |= {"loader": loader, "epochs": 2, "evaluate": draws}
+        with pytest.raises(Stop) if stop else nullcontext():
+            exec(code, scope | {"train_one_step": train_one_step})
+        return found
+
+    restarts = [batch for seed in range(4) for batch in job("run", seed, 1)]
+    assert restarts + job("run", 9) == job("alone", 0)
 
 
 @pytest.mark.parametrize(
     ("options", "text"),
-    [({"num_workers": 2}, "has 2 workers here, and 0 in"), ({"shuffle": False}, "shuffle=")],
+    [
+        ({"num_workers": 2}, "has 2 workers here, and 0 in"),
+        ({"shuffle": False}, "shuffle="),
+        ({"batch_size": 2}, "has 2 as its batch size here, and 3 in"),
+        ({"dataset": range(8)}, "has 8 as its number of samples"),
+        (
+            {"shuffle": False, "sampler": Weighted([1.0] * 7, 7, generator=torch.Generator())},
+            "has Weighted as its sampler",
+        ),
+    ],
 )
 def test_a_loader_that_was_built_differently_is_refused(location, options, text):
     save_everywhere(location, make_loader(0))
-    with pytest.raises(stillframe.MismatchError, match=f"loader .*{text}"):
-        resume(location, make_loader(0, **options))
+    with pytest.raises(stillframe.MismatchError, match=f"loader .*{text}.*skip=..loader"):
+        resume(location, make_loader(0, **options), 3)
 
 
-def test_a_sampler_that_forgets_its_order_gets_a_warning(location, caplog):
-    stillframe.Checkpointer(location, {"data": make_loader(0, "weighted")})
-    assert not caplog.text
-    loader = StatefulDataLoader(ITEMS, sampler=torch.utils.data.RandomSampler(ITEMS))
-    stillframe.Checkpointer(location, {"data": loader})
-    assert "data has PyTorch's RandomSampler, which forgets" in caplog.text
+def test_between_epochs_the_data_may_change(location):
+    save_everywhere(location, make_loader(0))
+    epoch = seen(resume(location, make_loader(0, dataset=range(4), batch_size=2), 5))[:2]
+    assert sorted(epoch[0][0] + epoch[1][0]) == [0, 1, 2, 3]
+
+
+def out_of_order(location, step):
+    loader = make_loader(0, num_workers=1, in_order=bool(not step))
+    with stillframe.Checkpointer(location, {"data": loader}) as ckpt:
+        ckpt.restore()
+        ckpt.step(step + 1)
+
+
+def prefetched(location, step):
+    loader = make_loader(0)
+    with stillframe.Checkpointer(location, {"data": loader}) as ckpt:
+        ckpt.restore()
+        thread = threading.Thread(target=lambda: step and next(iter(loader)))
+        thread.start()
+        thread.join()
+        ckpt.step(step + 1)
+
+
+def begun_early(location, step):
+    loader = make_loader(0, "PyTorch's random")
+    batches = iter(loader)
+    with stillframe.Checkpointer(location, {"data": loader}) as ckpt:
+        ckpt.restore()
+        next(batches if step else iter(loader))
+        ckpt.step(step + 1)
+
+
+@pytest.mark.parametrize(
+    ("job", "text"),
+    [(out_of_order, "in_order=False"), (prefetched, "another thread"), (begun_early, "is older")],
+)
+def test_what_cannot_be_exact_is_refused_in_a_new_run_alone(location, caplog, job, text):
+    with pytest.raises(stillframe.UsageError, match=text):
+        job(location, 1)
+    assert steps_in(location) == []
+    job(location, 0)
+    job(location, 1)
+    assert steps_in(location)[-1] == 2
+    assert (text in caplog.text) == (job is not begun_early)
+
+
+def test_an_iterator_that_is_older_than_the_checkpointer_goes_on_from_the_snapshot(location):
+    expected = save_everywhere(location, make_loader(0, "PyTorch's random"))
+    batches = iter(loader := make_loader(1, "PyTorch's random"))
+    resume(location, loader, 2)
+    assert next(batches).tolist() == expected[3][1][0]
+
+
+def test_a_look_at_a_batch_does_not_hide_persistent_workers(location):
+    def make(seed):
+        loader = make_loader(seed, "augmented", **WORKERS["persistent"])
+        next(iter(loader))
+        return loader
+
+    expected = save_everywhere(location, make(0))
+    assert seen(resume(location, make(1), 9)) == seen(expected[10:])
+
+
+def test_a_loader_in_an_object_that_passes_on_its_state_keeps_its_order(location):
+    class Module:
+        def __init__(self, seed):
+            self.loader = make_loader(seed, "PyTorch's random")
+            self.state_dict, self.load_state_dict = (
+                self.loader.state_dict,
+                self.loader.load_state_dict,
+            )
+
+    with stillframe.Checkpointer(location, {"data": (first := Module(0))}) as ckpt:
+        next(batches := iter(first.loader))
+        ckpt.save(1)
+        expected = [batch.tolist() for batch in batches]
+    with stillframe.Checkpointer(location, {"data": (second := Module(1))}) as ckpt:
+        ckpt.restore()
+        assert [batch.tolist() for batch in second.loader] == expected
+
+
+def test_a_followed_loader_can_be_copied_and_ends_its_workers(location):
+    loader = StatefulDataLoader(ITEMS, 3, num_workers=1)
+    stillframe.Checkpointer(location, {"data": loader}).close()
+    assert len(list(pickle.loads(pickle.dumps(copy.copy(loader))))) == 3
+    (worker,) = iter(loader)._workers
+    del loader
+    assert not worker.is_alive()
 
 
 def test_the_epochs_example_ends_on_the_same_bits_after_a_kill(tmp_path, monkeypatch, capsys):

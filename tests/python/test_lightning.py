@@ -31,7 +31,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -237,6 +237,15 @@ CASES = {
     "a stateful loader": on(partial(shuffled, StatefulDataLoader)),
     "another stateful loader": on(Rolling),
     "two loaders": on(lambda: [shuffled(), shuffled()]),
+    "a shorter loader that cycles": on(lambda: [shuffled(), shuffled(rows=ROWS[:4])]),
+    "one that cycles beside a stream": on(
+        lambda: [DataLoader(Shuffled(), 2), shuffled(rows=Subset(Noisy(), range(4)))]
+    ),
+    "a stateful loader with PyTorch's sampler": on(
+        lambda: StatefulDataLoader(Noisy(), 2, sampler=RandomSampler(ROWS))
+    ),
+    "persistent workers in short epochs": on(partial(shuffled, **LASTING))
+    | {"limit_train_batches": 3},
     "no length": on(lambda: DataLoader(Shuffled(), 2)),
     "a stream": on(lambda: StatefulDataLoader(Endless(), 2))
     | {"max_steps": 5, "val_check_interval": 4},
@@ -258,16 +267,14 @@ CASES = {
         "accumulate_grad_batches": 1,
     },
     "persistent workers": on(
-        partial(shuffled, rows=ROWS, **LASTING), validation=lambda: DataLoader(ROWS, 5, **LASTING)
+        partial(shuffled, **LASTING), validation=lambda: DataLoader(ROWS, 5, **LASTING)
     )
     | {"num_sanity_val_steps": 0},
 }
 if LONG:
     CASES["workers"] = on(partial(shuffled, **WORKER))
-    CASES["stateful workers"] = on(partial(shuffled, StatefulDataLoader, ROWS, **WORKER))
-    CASES["persistent stateful workers"] = on(
-        partial(shuffled, StatefulDataLoader, ROWS, **LASTING)
-    )
+    CASES["stateful workers"] = on(partial(shuffled, StatefulDataLoader, **WORKER))
+    CASES["persistent stateful workers"] = on(partial(shuffled, StatefulDataLoader, **LASTING))
 
 
 @pytest.fixture(autouse=True)
@@ -291,6 +298,22 @@ def test_a_run_resumed_from_any_step_does_what_one_without_stillframe_does(locat
         over = step == steps[-1] and case.endswith(("averaging", "max_steps", "a stream"))
         assert found == ending or over, step
         assert all(event[0] >= step for event in later)
+
+
+def test_batches_out_of_order_are_refused_in_a_new_run_alone(location, caplog):
+    unordered = on(partial(shuffled, **WORKER, in_order=False))
+    with pytest.raises(stillframe.UsageError, match="the training loader has in_order=False"):
+        fit(Checkpoint(location), **unordered)
+    fit(Checkpoint(location), max_epochs=1)
+    fit(Checkpoint(location), max_epochs=2, **unordered)
+    assert "in_order=False" in caplog.text
+
+
+def test_another_kind_of_sampler_starts_the_epoch_over(location, caplog):
+    fit(Checkpoint(location), max_steps=1)
+    _, events = fit(Checkpoint(location), max_steps=2, **on(lambda: DataLoader(Noisy(), 2)))
+    assert "SequentialSampler as its sampler" in caplog.text
+    assert next(event[3] for event in events if event[2] == "batch") == 0
 
 
 def test_a_run_that_ended_in_mid_epoch_goes_on_as_a_longer_one(location):

@@ -168,7 +168,7 @@ CASES = {
     "a stream with no length": {"stream": True, "arguments": {"max_steps": 8}},
     "a stream that ends with a step": {"stream": True, "rows": 12, "arguments": {"max_steps": 8}},
     "batches grouped by length": {"arguments": {"train_sampling_strategy": "group_by_length"}},
-    "persistent workers": {"arguments": WORKERS | EPOCHS, "collator": None},
+    "persistent workers": {"arguments": WORKERS | EPOCHS},
     "a scheduler that follows a metric": {
         "arguments": EPOCHS
         | {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "score"}

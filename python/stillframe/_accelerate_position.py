@@ -19,7 +19,7 @@ from ._errors import UsageError, warn
 from ._json import Rendered
 from ._loader_passes import too_short
 from ._loaders import change_in, has_workers, length_of, start_workers
-from ._torch_loaders import follower_of
+from ._torch_loaders import follower_of, resting_workers, resume_workers
 
 _SAMPLED_ITEMS = 1024  # of each tensor in a batch, for its fingerprint
 _MAX_DEPTH = 8
@@ -106,7 +106,7 @@ class Position:
             "shape": self._shape,
             "order": self._order(),
             "pass": current,
-            "workers": self._follower.at_rest() if self._follower and not current else None,
+            "workers": None if current else resting_workers(self._loader),
         }
 
     @property
@@ -128,8 +128,7 @@ class Position:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved_length = state["length"]
         self._saved_order, self._saved_shape = state["order"], state.get("shape")
-        if state.get("workers") and getattr(self._loader, "persistent_workers", False):
-            self._follower.rest(state["workers"])
+        resume_workers(self._loader, state.get("workers"))
         self._set_order(self._saved_order)
         self.current = state["pass"] and Pass(**state["pass"])
         self.is_pending = bool(self.current)

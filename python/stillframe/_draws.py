@@ -112,9 +112,9 @@ class Tape:
         generators = self.generators if is_first or may_use_globals else self._own
         if not generators:
             return function()
-        before = read(generators)
+        before = found = read(generators)
         if number < self._replayed:
-            moved = {n: as_text(s) for n, s in self._left.items() if before.get(n, s) != s}
+            moved = {n: as_text(s) for n, s in self._left.items() if found.get(n, s) != s}
             if wanted := moved | under(number, self.notes):
                 write(generators, wanted)
                 before = read(generators)
@@ -123,6 +123,8 @@ class Tape:
         finally:
             for name, state in read(generators).items():
                 if state == before[name]:
+                    if before is not found and state != found[name]:  # it was set in vain
+                        write(generators, {name: as_text(found[name])})
                     continue
                 # A generator that nothing else draws from comes to the same state by itself.
                 if number >= self._replayed and (is_first or self._left.get(name) != before[name]):

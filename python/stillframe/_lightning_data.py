@@ -34,6 +34,10 @@ class DataPosition:
         return loaders
 
     @property
+    def _validation(self) -> list[Any]:
+        return getattr(self._loop.epoch_loop.val_loop._combined_loader, "flattened", [])
+
+    @property
     def _stateful(self) -> bool:
         return all(map(_frameworks.stateful, self._loaders))
 
@@ -85,6 +89,12 @@ class DataPosition:
             self.check_exactness(*reasons)
         self._start = {"first": True, "iter": self._draws()}
 
+    def set_up_validation(self, set_up: Callable[[], None]) -> None:
+        """Persistent workers must be followed before they start."""
+        set_up()
+        for loader in self._validation:
+            _torch_loaders.resting_workers(loader)
+
     def start_epoch(self, start: Callable[[], None]) -> None:
         """`start` makes a new iterator, unless the first is still unused."""
         combined = self._loop._combined_loader
@@ -95,12 +105,14 @@ class DataPosition:
         self._start |= {"fetch": self._draws(), "batch": self._batches_done}
 
     def get(self, in_epoch: bool) -> dict[str, Any]:
-        validation = getattr(self._loop.epoch_loop.val_loop._combined_loader, "flattened", [])
         position = {
             "shape": self._shape(),
             "generators": [generator.get() for generator in self._generators()],
             "reloaded": self._loop._last_train_dl_reload_epoch,
-            "validation": list(map(has_workers, validation)),
+            "validation": [
+                _torch_loaders.resting_workers(loader) or has_workers(loader)
+                for loader in self._validation
+            ],
             "loaders": self._loader_shapes(),
             "others": [_draws.texts(f.others) if f else {} for f in self._followers],
         }
@@ -122,7 +134,7 @@ class DataPosition:
         elif in_epoch:
             position["start"] = self._start
         elif not self._stateful:
-            position["workers"] = [follower and follower.at_rest() for follower in self._followers]
+            position["workers"] = list(map(_torch_loaders.resting_workers, self._loaders))
         return position
 
     def _are_followed(self) -> bool:
@@ -181,10 +193,8 @@ class DataPosition:
             iterator = iter(loader)
             if length_of(loader) == self._batches_done:
                 next(iterator, None)
-        saved = zip(self._loaders, self._followers, position.get("workers", ()), strict=False)
-        for loader, follower, workers in saved:
-            if workers and follower and has_workers(loader):
-                follower.rest(workers)
+        for loader, workers in zip(self._loaders, position.get("workers", ()), strict=False):
+            _torch_loaders.resume_workers(loader, workers)
         self._set_the_rest(position)
 
     def set_in_epoch(self, position: dict[str, Any], states: list[Any]) -> None:
@@ -275,7 +285,8 @@ class DataPosition:
         self._trainer.validating = True
         loop.setup_data()
         self._trainer.training = True
-        loaders = loop._combined_loader.flattened
-        for loader, started in zip(loaders, position["validation"], strict=False):
-            if started:
+        for loader, workers in zip(self._validation, position["validation"], strict=False):
+            if isinstance(workers, dict):
+                _torch_loaders.resume_workers(loader, workers)
+            elif workers:
                 start_workers(loader)

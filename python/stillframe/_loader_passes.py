@@ -137,6 +137,8 @@ class _IndexIterator:
                 if next(self._indices, None) is not None:
                     self._stateful.set(state)
                 self._indices = iter(())
+        else:
+            self.catch_up()
 
 
 def too_short(batches: int) -> MismatchError:
@@ -254,7 +256,7 @@ class Follower:
             this.workers.attach(iterator)
         if is_resting and not self._tapes_indices():
             iterator._index_sampler = loader._index_sampler
-        if isinstance(iterator._sampler_iter, _IndexIterator):
+        if saved and isinstance(iterator._sampler_iter, _IndexIterator):
             iterator._sampler_iter.catch_up()
         iterator.__class__ = _followed(iterator.__class__)
         iterator.stillframe_follower, iterator.stillframe_pass = self, this

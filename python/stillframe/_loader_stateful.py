@@ -128,8 +128,7 @@ class StatefulFollower(Follower):
             return super().make(create)
         record = position.get(_PASS, {})
         generators = self.all_generators()
-        _draws.write(generators, record.get("generators", {}) | self.generators)
-        self.generators, self._epoch = {}, record.get("epoch")
+        self._epoch = record.get("epoch")
         with _draws.undone(generators):
             try:
                 if record and self.is_stream and self.counts_batches(position):
@@ -139,6 +138,9 @@ class StatefulFollower(Follower):
             except BaseException:
                 loader.next_iter_state = position
                 raise
+        if record:
+            _draws.write(generators, record.get("generators", {}) | self.generators)
+        self.generators = {}
         this, iterator._finished = iterator.stillframe_pass, position[FINISHED]
         this.has_ended = this.is_spent = position[FINISHED] or record.get("ended", False)
         this.knows_epoch, this.thread = not position[FINISHED], None

@@ -57,6 +57,20 @@ def follow(rehearsal: Encoder) -> list[Callable[[Any, bool], list[str]]]:
     return [partial(follower.note, path) for path, follower in followers.items()]
 
 
+def resting_workers(loader: Any) -> Any:
+    """The random state of persistent workers between passes, or None. Follows them from now on."""
+    base = getattr(loader, "base_dataloader", loader)
+    follower = getattr(base, "persistent_workers", False) and follower_of(base)
+    return follower.at_rest() if follower else None
+
+
+def resume_workers(loader: Any, saved: Any) -> None:
+    """With what resting_workers() gave."""
+    base = getattr(loader, "base_dataloader", loader)
+    if saved and getattr(base, "persistent_workers", False) and (follower := follower_of(base)):
+        follower.rest(saved)
+
+
 # ---- Saving ----
 
 

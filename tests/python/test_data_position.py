@@ -289,6 +289,14 @@ def test_a_run_that_saves_as_soon_as_it_has_resumed_keeps_its_position(tmp_path,
             assert seen(found) == seen(expected[step + 1 :]), (step, again)
 
 
+def test_a_snapshot_without_the_draws_resumes_a_sampler_that_the_loop_seeds(tmp_path):
+    expected = save_everywhere(tmp_path / "run", make_loader(0, "weighted"))
+    loader = make_loader(1, "weighted")
+    points = resume(tmp_path / "run", loader, 2)
+    del loader.next_iter_state["stillframe_pass"]
+    assert seen(points) == seen(expected[3:])
+
+
 def test_steps_that_take_no_snapshot_change_nothing(location):
     expected = list(train(make_loader(0, "distributed")))
     loader = make_loader(0, "distributed")
@@ -331,10 +339,8 @@ def test_a_run_that_is_resumed_at_every_step_stays_exact(location, kind, workers
     assert found == expected
 
 
+@pytest.mark.skipif(not LONG, reason="spawning takes seconds; set STILLFRAME_TEST_LONG=1")
 def test_spawned_workers_go_on_with_their_random_numbers(location):
-    if not LONG:
-        pytest.skip("spawning takes seconds")
-
     def make(seed):
         return make_loader(seed, "augmented", num_workers=1, multiprocessing_context="spawn")
 

@@ -267,7 +267,7 @@ CASES = {
         "accumulate_grad_batches": 1,
     },
     "persistent workers": on(
-        partial(shuffled, **LASTING), validation=lambda: DataLoader(ROWS, 5, **LASTING)
+        partial(shuffled, **LASTING), validation=lambda: DataLoader(Noisy(), 5, **LASTING)
     )
     | {"num_sanity_val_steps": 0},
 }

@@ -86,6 +86,8 @@ class Checkpointer:
         )
         rehearsal = check_state(state)
         self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
+        uses_torch = _frameworks.if_in_use("torch")
+        self._loaders = _frameworks.named("torch_loaders").follow(rehearsal) if uses_torch else []
         self._inexact = rehearsal.inexact
         LastStep.rehearse(state)
 
@@ -437,10 +439,12 @@ class Checkpointer:
                 f"step {n} is not saved: restore() failed and left the state partly filled. "
                 "Restore another step, or build the state again and make a new Checkpointer"
             )
-        self._check_exactness()
         if extra is not None:
             encode_extra(extra)
             self.extra = extra
+        for tell in self._loaders:
+            self._inexact += tell(self.extra, reason == _native.FOR_STEP)
+        self._check_exactness()
         while True:
             before = self._taken
             try:

@@ -40,6 +40,7 @@ class Encoder:
         self.optimizers: dict[str, Any] = {}  # by path
         self.modules: dict[str, Any] = {}  # by path: each with its names and tensors, if known
         self.objects: dict[str, Any] = {}  # the others with a state that a rehearsal came across
+        self.loaders: dict[str, Any] = {}  # the data loaders that a rehearsal came across
         self.inexact: list[str] = []  # why a resume could not be exact, with the remedy
         self.optimizer_rows: list[range] = []
         self.memo: Memo = {}

@@ -48,6 +48,7 @@ class FitLoop:
 
         loop = trainer.fit_loop
         wrap(loop, "_load_combined_loader_states", self._set_up_loaders)
+        wrap(loop.epoch_loop.val_loop, "setup_data", self._data.set_up_validation)
         wrap(loop, "on_run_start", self._start)
         wrap(loop.epoch_loop, "reset", self._reset_epoch)
         wrap(loop.epoch_loop, "on_run_start", self._start_epoch)

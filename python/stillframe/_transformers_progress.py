@@ -13,6 +13,7 @@ from ._encode import Encoder
 from ._errors import unstorable, warn
 from ._json import Rendered, to_json
 from ._loaders import start_workers
+from ._torch_loaders import resting_workers, resume_workers
 
 # Trainer sets these just before on_train_begin, and they are not in its own checkpoints.
 COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
@@ -83,6 +84,10 @@ class Progress:
             # The loss stays a tensor, since reading it would wait for the GPU.
             "counters": {name: getattr(trainer, name, None) for name in (*COUNTERS, LOSS)},
             "evaluation_workers": list(getattr(trainer, "_eval_dataloaders", ())),
+            "evaluation_random": {
+                key: resting_workers(loader)
+                for key, loader in getattr(trainer, "_eval_dataloaders", {}).items()
+            },
             "callbacks": {
                 name: [callback.state() for callback in callbacks]
                 for name, callbacks in self._callbacks().items()
@@ -97,7 +102,9 @@ class Progress:
         names = {name: name for name in datasets} if isinstance(datasets, dict) else {"eval": None}
         for key in saved["evaluation_workers"]:
             if key in names and datasets is not None:
-                start_workers(self._trainer.get_eval_dataloader(names[key]))
+                loader = self._trainer.get_eval_dataloader(names[key])
+                resume_workers(loader, saved.get("evaluation_random", {}).get(key))
+                start_workers(loader)
         for name, callbacks in self._callbacks().items():
             states = saved["callbacks"].get(name, [])
             if len(states) < len(callbacks):

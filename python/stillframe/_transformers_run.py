@@ -18,6 +18,7 @@ from ._errors import MismatchError, NotFoundError, warn
 from ._functions import snapshots
 from ._reader import Reader
 from ._restore import RANDOM, Restore
+from ._torch_loaders import resting_workers
 from ._torch_step import forget_unfinished_step
 from ._transformers_progress import COUNTERS, LOSS, Progress
 
@@ -31,6 +32,7 @@ HOOKS = {
     "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),
     "_run_epoch": ("epoch", "resume_from_checkpoint"),
     "get_resumed_dataloader": ("dataloader", "num_batches"),
+    "get_eval_dataloader": (),
     "_load_rng_state": ("checkpoint",),
     "_maybe_log_save_evaluate": (),
     "_save_checkpoint": (),
@@ -194,6 +196,11 @@ class Run:
                     f"{self._name}, so the data position has lost its meaning. Set it as it was, "
                     "or start the epoch again with ignore_data_skip=True"
                 )
+        if position.change:
+            raise MismatchError(
+                f"the training loader {position.change} of step {self._step}. Build it as it was, "
+                "or start the epoch again with ignore_data_skip=True"
+            )
         return progress.epoch, position.current.batches if position.current else 0
 
     def _has_finished(self, max_steps: int, epochs: int) -> bool:
@@ -252,6 +259,12 @@ class Run:
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
+
+    def get_eval_dataloader(self, *arguments: Any, **named: Any) -> Any:
+        """Persistent workers must be followed before they start."""
+        loader = self._own["get_eval_dataloader"](*arguments, **named)
+        resting_workers(loader)
+        return loader
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if not self._ckpt.resumed:

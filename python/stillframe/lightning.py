@@ -177,6 +177,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 lambda: self in trainer.callbacks,
             )
             checkpointer.additions = self._loop.get
+            self._loop._data.check_exactness = checkpointer._check_exactness
         else:
             self._checkpointer = None
             checkpointer.close()

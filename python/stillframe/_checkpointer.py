@@ -90,6 +90,8 @@ class Checkpointer:
         )
         rehearsal = check_state(state)
         self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
+        uses_torch = _frameworks.if_in_use("torch")
+        self._loaders = _frameworks.named("torch_loaders").follow(rehearsal) if uses_torch else []
         self._inexact = rehearsal.inexact
         LastStep.rehearse(state)
         self._location = _arguments.canonical(path)
@@ -97,7 +99,7 @@ class Checkpointer:
         self._is_from_origin = False  # whether the latest restore() went there
         self._outlines = Outlines()
         self._script: Any = None
-        if _frameworks.if_in_use("torch"):
+        if uses_torch:
             self._script = _frameworks.named("torch_script").Script(self._location, self._outlines)
             self._look(state, rehearsal)
 
@@ -528,8 +530,6 @@ class Checkpointer:
                 f"step {n} is not saved: restore() failed and left the state partly filled. "
                 "Restore another step, or build the state again and make a new Checkpointer"
             )
-        if self._inexact:
-            self._check_exactness()
         if not self._prepared:
             check_wrappers(self._state)  # One may have been made since.
             if self._script:
@@ -537,6 +537,9 @@ class Checkpointer:
         if extra is not None:
             encode_extra(extra, only_checks=True)
             self.extra = extra
+        for tell in self._loaders:
+            self._inexact += tell(self.extra, reason == _native.FOR_STEP)
+        self._check_exactness()
         while True:
             before = self._taken
             try:

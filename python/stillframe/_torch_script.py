@@ -70,6 +70,7 @@ class Script:
         self._held: set[str] = set()  # the paths of those that are no entry of the state
         self._loose: dict[str, Any] = {}
         self._built: dict[str, Any] = {}
+        self._orders: dict[str, list[str]] = {}  # of each model's parameters, as it was built
         self._text: Rendered | None = None
         self._is_settled = False
         self._rendered: dict[Any, tuple[Any, Any]] = {}
@@ -122,7 +123,8 @@ class Script:
         part = self._parts[path]
         if isinstance(part, torch.nn.Module):
             outline = self._outlines.of(part)
-            return layers.flags(outline) | {"names": _checksum(layers.order_of(outline))}
+            order = self._orders[path] = layers.order_of(outline)
+            return layers.flags(outline) | {"names": _checksum(order)}
         if not isinstance(part, _Optimizer):
             return scheduler_as_built(part) if is_part(part) else {"config": settings(part)}
         names = self._names(with_paths=path not in self._held)
@@ -263,8 +265,9 @@ class Script:
             outline = self._outlines.of(self._parts[path])
             owners = layers.flag_owners(outline)
             layers.plan_pruning(restore, path, outline, records)
-            if "order" in records[2] and records[0].get("names") == records[1]["names"]:
-                restore.afterwards(path, partial(layers.set_order, outline, records[2]["order"]))
+            order = records[2].get("order", self._orders.get(path))
+            if order and records[0].get("names") == records[1]["names"]:
+                restore.afterwards(path, partial(layers.set_order, outline, order))
             if restore.resumes and restore.has_own_part:
                 layers.plan_metrics(restore, path, outline, records[2].get("attributes", {}))
         if restore.resumes and records[0]:

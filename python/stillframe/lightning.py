@@ -194,6 +194,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             )
             additions = self._loop.get
             checkpointer.additions = lambda: additions() | {"began_with": beginning.record}
+            self._loop._data.check_exactness = checkpointer._check_exactness
         else:
             self._checkpointer = None
             checkpointer.close()

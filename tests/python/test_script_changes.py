@@ -31,7 +31,11 @@ def run(location, state, work=None, step=1, **restoring):
             ckpt.save(step)
 
 
-def scheduled(kind=partial(schedules.ExponentialLR, gamma=0.5), **options):
+def halving(optim):
+    return schedules.ExponentialLR(optim, 0.5)
+
+
+def scheduled(kind=halving, **options):
     job = Job(**options)
     job.sched = job.state["sched"] = kind(job.optim)
     return job
@@ -177,6 +181,8 @@ def test_the_function_of_a_schedule_is_not_called_unless_it_has_changed(location
     calls = []
 
     def build(settings):
+        calls.clear()
+
         def factor(step):
             calls.append(step)
             return settings.floor + 1 / (1 + step)

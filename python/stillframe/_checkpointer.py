@@ -91,7 +91,7 @@ class Checkpointer:
         rehearsal = check_state(state)
         self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
         uses_torch = _frameworks.if_in_use("torch")
-        self._loaders = _frameworks.named("torch_loaders").follow(rehearsal) if uses_torch else []
+        self._loaders = _frameworks.named("torch_loaders").follow(rehearsal) if uses_torch else {}
         self._inexact = rehearsal.inexact
         LastStep.rehearse(state)
         self._location = _arguments.canonical(path)
@@ -345,6 +345,8 @@ class Checkpointer:
     def _check_exactness(self, *reasons: str) -> None:
         """A new run that could not resume exactly is refused. One that exists must go on."""
         self._inexact += reasons
+        for path, follower in () if self.resumed else self._loaders.items():
+            self._inexact += follower.try_sampler(path)
         if self._inexact and not self.resumed:
             raise UsageError(self._inexact[0])
         while self._inexact:
@@ -537,8 +539,8 @@ class Checkpointer:
         if extra is not None:
             encode_extra(extra, only_checks=True)
             self.extra = extra
-        for tell in self._loaders:
-            self._inexact += tell(self.extra, reason == _native.FOR_STEP)
+        for path, follower in self._loaders.items():
+            self._inexact += follower.note(path, self.extra, reason == _native.FOR_STEP)
         self._check_exactness()
         while True:
             before = self._taken

@@ -85,6 +85,8 @@ class DataPosition:
             # Lightning reads a batch ahead if there is no length, and that one is made again.
             follower.tapes_batches |= not self._stateful and None in map(length_of, self._loaders)
             reasons = set(follower.objections("the training loader")) - self._objections
+            if not self._trainer.global_step and not self._loop.restarting:
+                reasons.update(follower.try_sampler("the training loader"))
             self._objections |= reasons
             self.check_exactness(*reasons)
         self._start = {"first": True, "iter": self._draws()}

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from . import _draws, _frameworks
 from ._errors import MismatchError
+from ._loader_probe import hides_state
 from ._loader_workers import Workers
 from ._loaders import has_workers, length_of, samplers_of
 
@@ -224,6 +225,7 @@ class Follower:
         self.others = {n: g for n, g in own_generators(loader).items() if n not in named}
         self._pending: _Start | None = None
         self._has_objected = False
+        self._is_untried = self.has_custom_sampler and not self.is_stream
 
     # ---- Following ----
 
@@ -325,6 +327,21 @@ class Follower:
         return [
             f"{path} has in_order=False, so a resume would lose or repeat the batches that were "
             "under way. Leave in_order out"
+        ]
+
+    def try_sampler(self, path: str) -> list[str]:
+        """Once, and for a new run alone, since the trial moves a state that is hidden."""
+        is_untried, self._is_untried = self._is_untried, False
+        if not is_untried or self.current or self._loader._iterator is not None:
+            return []
+        samplers = list(samplers_of(self._loader))
+        if not hides_state(samplers, self.all_generators(), self.shape["batch size"] or 1):
+            return []
+        return [
+            f"the sampler of {path} gives another order each time from the same random numbers, so "
+            "a resume would repeat some samples and miss others. Have it shuffle a copy of its "
+            "indices, with the global generators, one that is its attribute, or the epoch that "
+            "set_epoch() gives it"
         ]
 
     def note(self, path: str, extra: Any, is_step: bool) -> list[str]:

@@ -43,6 +43,7 @@ class StatefulFollower(Follower):
         self._forgets_order = bool(kinds) and not (
             keeps_order or self.is_stream or _frameworks.stateful(loader._index_sampler)
         )
+        self._is_untried &= not any(map(_frameworks.stateful, samplers_of(loader)))
 
     def _tapes_indices(self) -> bool:
         return self._forgets_order

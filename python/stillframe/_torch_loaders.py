@@ -5,8 +5,6 @@ be made later. Either draws numbers that an undisturbed run does not. See docs/d
 """
 
 import sys
-from collections.abc import Callable
-from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +40,8 @@ def follower_of(loader: Any) -> Any:
     return Follower.of(loader) if is_plain and hasattr(loader, "_dataset_kind") else None
 
 
-def follow(rehearsal: Encoder) -> list[Callable[[Any, bool], list[str]]]:
-    """Follows the state's loaders. Returns what to tell of each step's `extra`: Follower.note()."""
+def follow(rehearsal: Encoder) -> dict[str, Follower]:
+    """Follows the state's loaders from now on. Returns their followers, by path."""
     followers = {path: follower_of(loader) for path, loader in rehearsal.loaders.items()}
     for path, owner in rehearsal.objects.items():
         for part in getattr(owner, "__dict__", {}).values():
@@ -54,7 +52,7 @@ def follow(rehearsal: Encoder) -> list[Callable[[Any, bool], list[str]]]:
                 follower_of(part)
     for path, follower in followers.items():
         rehearsal.inexact += follower.objections(path)
-    return [partial(follower.note, path) for path, follower in followers.items()]
+    return followers
 
 
 def resting_workers(loader: Any) -> Any:

@@ -450,6 +450,55 @@ def begun_early(location, step):
         ckpt.step(step + 1)
 
 
+class Hiding:
+    """A sampler with a state that nothing shows."""
+
+    def __init__(self, how):
+        self.how, self.passes, self.indices = how, 0, list(ITEMS)
+        self.helpers = [random.Random(0)]
+
+    def __len__(self):
+        return len(ITEMS)
+
+    def __iter__(self):
+        if self.how == "shuffles in place":
+            random.shuffle(self.indices)
+            yield from self.indices
+        else:
+            is_counted = self.how == "counts its passes"
+            rng = random.Random(self.passes) if is_counted else self.helpers[0]
+            yield from rng.sample(ITEMS, len(ITEMS))
+        self.passes += 1
+
+
+class Told(Hiding):
+    def set_epoch(self, epoch):
+        self.passes = epoch
+
+
+@pytest.mark.parametrize("how", ["shuffles in place", "counts its passes", "hides a generator"])
+def test_a_sampler_that_hides_its_state_is_refused_in_a_new_run_alone(location, how):
+    def start(sampler):
+        loader = StatefulDataLoader(ITEMS, 3, sampler=sampler)
+        with stillframe.Checkpointer(location, {"data": loader}) as ckpt:
+            ckpt.save(ckpt.restore() + 1)
+
+    with pytest.raises(stillframe.UsageError, match="sampler of data gives another order"):
+        start(Hiding(how))
+    start(None)
+    start(sampler := Hiding(how))
+    assert steps_in(location) == [1, 2]
+    assert (sampler.indices, sampler.helpers[0].random()) == ([*ITEMS], random.Random(0).random())
+
+
+@pytest.mark.parametrize("make", [lambda: Told("counts its passes"), lambda: iter(ITEMS)])
+def test_trying_a_sampler_leaves_no_trace(location, make):
+    loader, alone = (StatefulDataLoader(ITEMS, None, sampler=make()) for _ in range(2))
+    with stillframe.Checkpointer(location, {"data": loader}) as ckpt:
+        ckpt.restore()
+        assert list(loader) == list(alone) != []
+
+
 @pytest.mark.parametrize(
     ("job", "text"),
     [(out_of_order, "in_order=False"), (prefetched, "another thread"), (begun_early, "is older")],

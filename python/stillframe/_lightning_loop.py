@@ -124,15 +124,23 @@ class FitLoop:
             "gradients": {
                 name: p.grad for name, p in parameters if id(p) in unused and p.grad is not None
             },
-            "first_weights": self._first_weights(),
+            "first_weights": [
+                None if first.data_ptr() == live.data_ptr() else first.detach()
+                for first, live in self._first_weights()
+            ],
             "gradient_order": self._gradient_order and self._gradient_order.get(),
         }
 
-    def _first_weights(self) -> list[Any]:
-        """ModelPruning goes back to them, from a copy that it does not save."""
-        callbacks = (each for each in self._trainer.callbacks if is_a(each, "ModelPruning"))
-        layers = (vars(callback).get("_original_layers") or {} for callback in callbacks)
-        return [layer["data"].state_dict() for found in layers for layer in found.values()]
+    def _first_weights(self) -> list[tuple[Any, Any]]:
+        """ModelPruning goes back to a copy that it does not save. Each with the live weight."""
+        pairs = []
+        for callback in (each for each in self._trainer.callbacks if is_a(each, "ModelPruning")):
+            for layer in (vars(callback).get("_original_layers") or {}).values():
+                for number, name in layer["names"]:
+                    module, _ = callback._parameters_to_prune[number]
+                    live = getattr(module, f"{name}_orig", getattr(module, name))
+                    pairs.append((getattr(layer["data"], name), live))
+        return pairs
 
     # ---- Restoring ----
 
@@ -158,11 +166,10 @@ class FitLoop:
             return
         for name, value in saved["metrics"].items():
             trainer.callback_metrics[name] = self._on_device(value)
-        for ours, theirs in zip(
-            self._first_weights(), saved.get("first_weights", ()), strict=False
-        ):
-            for name in ours.keys() & theirs.keys():
-                ours[name].copy_(theirs[name])
+        firsts = zip(self._first_weights(), saved.get("first_weights", ()), strict=False)
+        for (first, live), values in firsts:
+            # On the CPU, going back leaves the copy and the live weight in the same memory.
+            first.data = live.data if values is None else values.to(first.device)
         if self._gradient_order and saved["data"]["shape"]["ranks"] == trainer.world_size:
             self._gradient_order.play(saved["gradient_order"])
         if any(map(_has_stopped, trainer.early_stopping_callbacks)):

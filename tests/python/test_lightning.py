@@ -395,7 +395,7 @@ def test_a_file_starts_a_run_and_its_snapshots_then_come_first(location, caplog)
     first, events = fit(Checkpoint(location), path=own.best_model_path, max_epochs=2)
     assert events[0][:2] == (3, 1)
     assert fit(Checkpoint(location), path=own.best_model_path, max_epochs=2) == (first, [])
-    assert "To start from that, pass fresh=True" in caplog.text
+    assert "fresh=True" not in caplog.text
     assert fit(Checkpoint(location, fresh=True), max_epochs=1)[1][0] == (0, 0, "epoch start")
 
 

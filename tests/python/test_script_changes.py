@@ -191,9 +191,8 @@ def test_the_function_of_a_schedule_is_not_called_unless_it_has_changed(location
 
     run(location, (job := build(argparse.Namespace(floor=0, name="a"))).state, lambda: train(job))
     job = build(argparse.Namespace(floor=0, name="b"))
-    calls.clear()
     run(location, job.state)
-    assert not calls
+    assert calls == [0]
     run(location, (job := build(argparse.Namespace(floor=1))).state)
     assert lr_of(job) == 0.0125
 

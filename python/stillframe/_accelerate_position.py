@@ -4,6 +4,7 @@ A pass is resumed by starting it again with the random numbers that it started w
 over the batches that it had given.
 """
 
+import re
 import zlib
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from ._torch_loaders import follower_of, resting_workers, resume_workers
 
 _SAMPLED_ITEMS = 1024  # of each tensor in a batch, for its fingerprint
 _MAX_DEPTH = 8
+_IN_ORDER = re.compile(r"(dataset|sampler\d+)\.generator")
 
 
 @dataclass
@@ -82,7 +84,7 @@ class Position:
         self._shape = self._saved_shape = self._follower.shape if self._follower else {}
         others = self._follower.others if self._follower else {}
         # The order has those that are called `generator` already.
-        self._others = {name: g for name, g in others.items() if not name.endswith(".generator")}
+        self._others = {n: g for n, g in others.items() if not _IN_ORDER.fullmatch(n)}
         self._kind: Any = getattr(type(loader), "_stillframe_kind", type(loader))
         followed = {"__iter__": lambda _: self._iterate(), "_stillframe_kind": self._kind}
         try:

@@ -37,8 +37,8 @@ def check_state(state: Any) -> Encoder:
             'dict, such as {"model": model, "optim": optim}'
         )
     encoder = Encoder(rehearsal=True)
-    encoder.encode_all(dict(state))
     check_wrappers(state)
+    encoder.encode_all(dict(state))
     for name, value in state.items():
         _rehearsal.check_entry(name, value)
     _rehearsal.check_parts(state)

@@ -28,6 +28,12 @@ from ._restore import Restore
 _QUICK_SECONDS = 0.1
 
 
+def _rehearsed(state: Mapping[str, Any]) -> Encoder:
+    rehearsal = Encoder(rehearsal=True)
+    rehearsal.encode_all(dict(state))
+    return rehearsal
+
+
 class Checkpointer:
     """Snapshots `state` into `location` as training runs, and restores it in place.
 
@@ -91,7 +97,9 @@ class Checkpointer:
         rehearsal = check_state(state)
         self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
         uses_torch = _frameworks.if_in_use("torch")
-        self._loaders = _frameworks.named("torch_loaders").follow(rehearsal) if uses_torch else {}
+        self._loaders: dict[str, Any] = {}
+        if uses_torch:
+            self._follow_loaders(rehearsal)
         self._inexact = rehearsal.inexact
         LastStep.rehearse(state)
         self._location = _arguments.canonical(path)
@@ -347,7 +355,7 @@ class Checkpointer:
         self._inexact += reasons
         for path, follower in () if self.resumed else self._loaders.items():
             self._inexact += follower.try_sampler(path)
-        if self._inexact and not self.resumed:
+        if self._inexact and not self.resumed and not self._prepared:
             raise UsageError(self._inexact[0])
         while self._inexact:
             warn(f"this run may not resume exactly: {self._inexact.pop(0)}")
@@ -358,10 +366,10 @@ class Checkpointer:
 
     def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
         """Records how the script has built the state."""
-        if not rehearsal:
-            rehearsal = Encoder(rehearsal=True)
-            rehearsal.encode_all(dict(state))
-        self._script.look_at_state(state, rehearsal)
+        self._script.look_at_state(state, rehearsal or _rehearsed(state))
+
+    def _follow_loaders(self, rehearsal: Encoder) -> None:
+        self._loaders = _frameworks.named("torch_loaders").follow(rehearsal)
 
     def _tell(self, restore: Restore) -> None:
         for change in restore.news:
@@ -539,6 +547,10 @@ class Checkpointer:
         if extra is not None:
             encode_extra(extra, only_checks=True)
             self.extra = extra
+        if self._script:
+            self._script.notice(self._state)
+        if not all(follower.is_alive for follower in self._loaders.values()):
+            self._follow_loaders(_rehearsed(self._state))
         for path, follower in self._loaders.items():
             self._inexact += follower.note(path, self.extra, reason == _native.FOR_STEP)
         self._check_exactness()

@@ -11,12 +11,35 @@ from ._three_way import changes, edited, same, settings
 if TYPE_CHECKING:
     from ._restore import Restore
 
+# By these a dict or a record says that it holds settings, and not how far training has come.
+_ENTRIES = ("args", "cfg", "conf", "config", "hparams")
+_CLASSES = ("Args", "Arguments", "Config", "Options", "Settings")
+_SCALER_OPTIONS = ("growth_factor", "backoff_factor", "growth_interval")
+
+
+def is_scaler(value: Any) -> bool:
+    return "_per_optimizer_states" in getattr(value, "__dict__", ()) and value.is_enabled()
+
+
+def settings_of(config: Any) -> Any:
+    if is_scaler(config):
+        return {name: getattr(config, f"_{name}") for name in _SCALER_OPTIONS}
+    return settings(config)
+
+
+def _holds_settings(value: Any, path: str) -> bool:
+    namespace = getattr(sys.modules.get("argparse"), "Namespace", ())
+    if _configs.is_config(type(value)) or isinstance(value, namespace):
+        return True
+    is_named = path.rpartition("/")[2] in _ENTRIES or type(value).__name__.endswith(_CLASSES)
+    return is_named and entries(value) is not None
+
 
 def configs_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if _frameworks.stateful(value):
+        yield from [(path, value)] * is_scaler(value)
         return
-    namespace = getattr(sys.modules.get("argparse"), "Namespace", ())
-    if path and (_configs.is_config(type(value)) or isinstance(value, namespace)):
+    if path and _holds_settings(value, path):
         yield path, value
         return
     for key, item in (entries(value) or {}).items():

@@ -20,6 +20,7 @@ from ._torch_schedulers import driven_by, steps_of
 from ._torch_script import Script
 
 _KINDS = {torch.nn.Module: "_modules", torch.optim.Optimizer: "state", LRScheduler: "optimizer"}
+_noted: set[bytes] = set()  # the locations for which the script's optimizers have been seen
 
 
 def in_process() -> list[weakref.ref[Any]]:
@@ -42,7 +43,10 @@ def _children(part: Any) -> Any:
 def note_as_built(location: bytes) -> None:
     """A run's first start loads nothing, and its first save comes too late for this."""
     script = Script(location, Outlines())
-    script.look({}, {str(at): found() for at, found in enumerate(in_process()) if found()})
+    parts = {str(at): found() for at, found in enumerate(in_process()) if found()}
+    if any(isinstance(part, torch.optim.Optimizer) for part in parts.values()):
+        _noted.add(location)
+    script.look({}, parts)
     script.settle()
 
 
@@ -92,8 +96,8 @@ class Owners:
                 if isinstance(part, LRScheduler) and driven_by(part) is owner:
                     self._find_scheduler(nodes, part, name)
 
-    def script(self, location: bytes) -> Script:
-        script = Script(location, self.outlines)
+    def script(self, location: bytes, *, in_training: bool = False) -> Script:
+        script = Script(location, self.outlines, is_late=in_training and location in _noted)
         script.look({}, self.parts)
         script.settle()
         return script

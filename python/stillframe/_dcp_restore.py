@@ -35,7 +35,9 @@ def plan(tree: Any, reading: Reading, location: bytes, is_first_rank: bool) -> C
     optimizers = {name: layout.optimizer for name, layout in layouts.items()}
     # Weights that are loaded without their optimizer start something else.
     resumes = bool(layouts) or not any("groups" in record for record in reading.built.values())
-    restore = Restore(reading, optimizers, [], owners.script(location), resumes=resumes)
+    restore = Restore(
+        reading, optimizers, [], owners.script(location), resumes=resumes, can_skip=False
+    )
 
     def finish() -> None:
         schedulers = [

@@ -78,7 +78,8 @@ class _Run(Checkpointer):
             if self._handle.pending:
                 with suppress(Error):
                     self._handle.pending.wait()
-            self._state, self._script = tree, self._owners_of(tree).script(self._location)
+            script = self._owners_of(tree).script(self._location, in_training=True)
+            self._state, self._script = tree, script
             try:
                 return self.save(step, tag=tag)
             finally:

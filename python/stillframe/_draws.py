@@ -6,9 +6,10 @@ A generator's state is kept as text, which costs a step nothing to copy and litt
 import json
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from ._frameworks import Stateful
 
 Generators = dict[str, Stateful]
 FIRST_CALLS = 2  # iter() and the first next(), where nearly all shuffling is done
+_DEPTH, _OBJECTS_SEARCHED = 8, 256  # at each depth
+_PLAIN = {type(None), bool, int, float, str, bytes}
 
 
 def global_generators() -> Generators:
@@ -30,14 +33,39 @@ def global_generators() -> Generators:
     return found
 
 
-def generators_in(owner: Any, path: str) -> Generators:
-    """Those among its attributes. An object with a state answers for its own."""
-    attributes = {} if hasattr(type(owner), "state_dict") else getattr(owner, "__dict__", {})
-    return {
-        f"{path}.{name}": generator
-        for name, value in attributes.items()
-        if _is_generator(value) and (generator := _frameworks.stateful(value))
-    }
+def generators_in(owners: Mapping[str, Any]) -> Generators:
+    """Those that they hold, in a wrapped dataset or a transform too, each under its nearest path.
+
+    An owner with a state answers for its own.
+    """
+    found: Generators = {}
+    seen = set(map(id, owners.values()))
+    level = [pair for pair in owners.items() if not hasattr(type(pair[1]), "state_dict")]
+    for _ in range(_DEPTH):
+        held = [(f"{path}.{key}", item) for path, owner in level for key, item in _held_by(owner)]
+        level = []
+        for path, item in held:
+            if type(item) in _PLAIN or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if _is_generator(item) and (generator := _frameworks.stateful(item)):
+                found[path] = generator
+            elif len(level) < _OBJECTS_SEARCHED:
+                level.append((path, item))
+    return found
+
+
+def _held_by(owner: Any) -> Iterable[tuple[Any, Any]]:
+    """A long container holds the data, and code holds what the whole program shares."""
+    if type(owner) in (list, tuple, dict):
+        items = owner.items() if type(owner) is dict else enumerate(owner)
+        is_short = len(owner) <= _OBJECTS_SEARCHED
+        return [pair for pair in items if type(pair[0]) in (str, int)] if is_short else ()
+    if isinstance(owner, (partial, MethodType)):
+        return [(name, getattr(owner, name, None)) for name in ("args", "keywords", "__self__")]
+    if isinstance(owner, (type, ModuleType, FunctionType)):
+        return ()
+    return list(getattr(owner, "__dict__", {}).items())
 
 
 def _is_generator(value: Any) -> bool:

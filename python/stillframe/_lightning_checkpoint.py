@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +10,21 @@ import torch
 from . import _arguments, _frameworks, _native
 from ._capture import check_plain
 from ._checkpointer import Checkpointer
+from ._config_changes import with_changes
 from ._encode import Encoder
 from ._errors import MismatchError, UsageError, warn
 from ._lightning_internals import Patches, is_a
 from ._reader import Reading
 from ._regrouping import fit_to_rank
 from ._restore import Restore
+from ._three_way import same
 from ._torch_layers import under_live_names
 from ._torch_modules import module_state
 from ._torch_script import is_part
 
 OURS = "stillframe"  # the key, beside Lightning's own, for what it leaves out
+_HPARAMS = "hyper_parameters"
+_SCALARS = (bool, int, float, str)
 _IDLE_HOOKS = ("Callback.on_save_checkpoint", "CheckpointHooks.on_save_checkpoint")
 
 
@@ -38,6 +43,7 @@ class LightningCheckpointer(Checkpointer):
         self._hyperparameters: dict[tuple[str, Any], tuple[Any, Any]] = {}
         self._loaded: Callable[[], dict[str, Any] | None] = lambda: None
         self._may_go_on = False
+        self._skip: list[str] = []
         self.began_with: list[Any] | None = None  # the snapshot's record of ckpt_path
         self.additions: Callable[[], Any] = dict
 
@@ -54,7 +60,8 @@ class LightningCheckpointer(Checkpointer):
             for number, part in enumerate(found)
             if is_part(part)
         }
-        self._record.look(parts, {"state_dict": self._trainer.lightning_module})
+        module = self._trainer.lightning_module
+        self._record.look(parts | {_HPARAMS: module.hparams}, {"state_dict": module})
 
     def _trainers_parts(self) -> dict[str, list[Any]]:
         trainer = self._trainer
@@ -68,6 +75,7 @@ class LightningCheckpointer(Checkpointer):
     # ---- Saving ----
 
     def _describe(self, encoder: Encoder) -> _native.State:
+        self._record.notice(self._trainers_parts())
         with Patches() as patches:
             patches.set(self, "_state", self._checkpoint())
             return super()._describe(encoder)
@@ -125,12 +133,14 @@ class LightningCheckpointer(Checkpointer):
 
     # ---- Loading ----
 
-    def load(self, step: int | None, tag: str | None, *, may_go_on: bool) -> dict[str, Any] | None:
+    def load(
+        self, step: int | None, tag: str | None, skip: list[str], *, may_go_on: bool
+    ) -> dict[str, Any] | None:
         """The checkpoint for Lightning to restore. None if the run is empty.
 
         Or with `may_go_on`, if the trainer has already come as far.
         """
-        self._may_go_on = may_go_on
+        self._may_go_on, self._skip = may_go_on, skip
         self.restore(step, tag=tag)
         loaded, self._loaded = self._loaded, lambda: None
         return loaded()
@@ -143,7 +153,7 @@ class LightningCheckpointer(Checkpointer):
         self.began_with = saved.get(OURS, {}).get("began_with")
         if self._may_go_on and trainer.global_step >= max(reading.step, 1):
             reading.state = reading.random = None
-            return Restore(reading, {}, skipped)
+            return Restore(reading, {}, [])
         held = {"state_dict": trainer.lightning_module}
         if trainer.state.fn == "fit":
             held["optimizer_states"] = trainer.optimizers
@@ -164,14 +174,40 @@ class LightningCheckpointer(Checkpointer):
             return self._restore(reading, live, saved)
         self._reading, reading.state = reading, None
         reading.beside = reading.new(reading.beside, "cpu")
-        return Restore(reading, {}, skipped)
+        return Restore(reading, {}, [])
 
     def _restore(self, reading: Reading, live: dict[str, Any], saved: dict[str, Any]) -> Restore:
         reading.state = {key: saved[key] for key in live if key in saved}
         if "lr_schedulers" in reading.state:
             # A callback that has put its own scheduler in place restores that one itself.
             reading.state["lr_schedulers"] = saved["lr_schedulers"][: len(live["lr_schedulers"])]
-        return Restore(reading, live, [], self._record, resumes=self._trainer.state.fn == "fit")
+            reading.beside = reading.beside | {
+                f"lr_schedulers/{number}": {"settings": state}
+                for number, state in enumerate(saved["lr_schedulers"])
+                if number >= len(live["lr_schedulers"])
+            }
+        resumes = self._trainer.state.fn == "fit"
+        skip = [path for path in self._skip if not path.startswith(_HPARAMS)]
+        restore = Restore(reading, live, skip, self._record, resumes=resumes)
+        if resumes:
+            self._plan_hparams(restore, reading.built.get(_HPARAMS), saved.get(_HPARAMS))
+        return restore
+
+    def _plan_hparams(self, restore: Restore, built: Any, saved: Any) -> None:
+        """Those that hooks have changed. One that is an object was stored only as text."""
+        hparams = self._trainer.lightning_module.hparams
+        if not built or not isinstance(saved, dict):
+            return
+        for name, before in built["config"].items():
+            values = before, hparams.get(name), saved.get(name)
+            is_left = _HPARAMS in self._skip or f"{_HPARAMS}/{name}" in self._skip
+            if is_left or not all(type(value) in _SCALARS for value in values):
+                continue
+            if not same(before, saved[name]):
+                sides = [{name: value} for value in values]
+                merged = with_changes(restore, sides[0], sides[1], sides[2], _HPARAMS)
+                restore.afterwards(_HPARAMS, partial(hparams.update, merged))
+        restore.refuse_if_different()
 
     def under_live_names(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Pruning reorders the parameters, so it must wait until the optimizers are made."""

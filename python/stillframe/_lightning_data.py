@@ -13,6 +13,7 @@ from . import _draws, _frameworks, _random, _torch_loaders
 from ._errors import MismatchError, UsageError, warn
 from ._json import Rendered
 from ._lightning_internals import Patches, require
+from ._lightning_making import Making
 from ._loader_passes import generators_of
 from ._loaders import change_in, has_workers, length_of, start_workers
 
@@ -25,6 +26,7 @@ class DataPosition:
         self._start: dict[str, Any] = {}  # how this epoch's iterator came about
         self._followers: list[Any] = []  # None for a loader of another kind
         self._shapes: list[dict[str, Any]] = []
+        self._training, self._validating = Making(trainer), Making(trainer)
         self._objections: set[str] = set()
         self.check_exactness: Callable[..., None] = lambda *reasons: None
 
@@ -72,8 +74,15 @@ class DataPosition:
 
     # ---- Saving ----
 
-    def note_new_loaders(self) -> None:
+    def set_up_training(self, set_up: Callable[[], None], is_resuming: bool) -> None:
+        """A reload that is due waits until the run is back in its place."""
+        loop = self._loop
+        if loop._combined_loader is None or (loop._should_reload_train_dl and not is_resuming):
+            self._training.call(set_up)
+
+    def note_new_loaders(self, is_new_run: bool) -> None:
         """Just before Lightning makes their first iterator."""
+        self._training.note()
         require(self._loop._combined_loader, "_iterator", "reset")
         if not self._stateful and any(map(_frameworks.stateful, self._loaders)):
             raise UsageError(
@@ -85,15 +94,17 @@ class DataPosition:
             # Lightning reads a batch ahead if there is no length, and that one is made again.
             follower.tapes_batches |= not self._stateful and None in map(length_of, self._loaders)
             reasons = set(follower.objections("the training loader")) - self._objections
-            if not self._trainer.global_step and not self._loop.restarting:
+            if is_new_run:
                 reasons.update(follower.try_sampler("the training loader"))
             self._objections |= reasons
             self.check_exactness(*reasons)
         self._start = {"first": True, "iter": self._draws()}
 
-    def set_up_validation(self, set_up: Callable[[], None]) -> None:
+    def set_up_validation(self, set_up: Callable[[], None], is_resuming: bool) -> None:
         """Persistent workers must be followed before they start."""
-        set_up()
+        loop = self._loop.epoch_loop.val_loop
+        if loop._combined_loader is None or (loop._should_reload_val_dl and not is_resuming):
+            self._validating.call(set_up)
         for loader in self._validation:
             _torch_loaders.resting_workers(loader)
 
@@ -111,6 +122,7 @@ class DataPosition:
             "shape": self._shape(),
             "generators": [generator.get() for generator in self._generators()],
             "reloaded": self._loop._last_train_dl_reload_epoch,
+            "made": [self._training.record, self._validating.record],
             "validation": [
                 _torch_loaders.resting_workers(loader) or has_workers(loader)
                 for loader in self._validation
@@ -171,6 +183,9 @@ class DataPosition:
 
     # ---- Restoring ----
 
+    def make_as_before(self, position: dict[str, Any]) -> None:
+        self._training.saved, self._validating.saved = position.get("made", (None, None))
+
     def fits(self, position: dict[str, Any], in_epoch: bool) -> bool:
         changes = [
             f"{position['shape'][name]} {name} then and {number} now"
@@ -203,6 +218,7 @@ class DataPosition:
         """Once the samplers know the epoch."""
         fetcher = self._loop._data_fetcher
         require(fetcher, "fetched", "batches")
+        self._set_others(position)  # Workers begin with copies of them.
         if self._stateful:
             self._load(states, position["ahead"])
         elif "passes" in position:
@@ -275,10 +291,13 @@ class DataPosition:
                     f"{count}. Build it as it was, or use a new location"
                 )
 
-    def _set_the_rest(self, position: dict[str, Any]) -> None:
-        self._set_generators(position["generators"])
+    def _set_others(self, position: dict[str, Any]) -> None:
         for follower, states in zip(self._followers, position.get("others", ()), strict=False):
             _draws.write(follower.others if follower else {}, states)
+
+    def _set_the_rest(self, position: dict[str, Any]) -> None:
+        self._set_generators(position["generators"])
+        self._set_others(position)
         self._loop._last_train_dl_reload_epoch = position["reloaded"]
         if not position["validation"] or not self._trainer.enable_validation:
             return

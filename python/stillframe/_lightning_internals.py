@@ -17,6 +17,8 @@ _NEEDED = (
     "fit_loop._data_fetcher",
     "fit_loop._last_train_dl_reload_epoch",
     "fit_loop._load_combined_loader_states",
+    "fit_loop._should_reload_train_dl",
+    "fit_loop.epoch_progress.current.processed",
     "fit_loop.is_resuming",
     "fit_loop.on_advance_end",
     "fit_loop.on_iteration_done",
@@ -31,6 +33,7 @@ _NEEDED = (
     "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._module_mode.restore",
     "fit_loop.epoch_loop.val_loop._results.reset",
+    "fit_loop.epoch_loop.val_loop._should_reload_val_dl",
     "fit_loop.epoch_loop.val_loop.setup_data",
 )
 _ABSENT = object()

@@ -35,6 +35,8 @@ class FitLoop:
         self._saved: dict[str, Any] | None = None  # until the loop is back in its place
         self._sums: dict[str, Any] = {}  # of the metrics that have yet to be logged again
         self._gradient_order: Any = None
+        self.script: Any = None
+        self._patience = [callback.patience for callback in trainer.early_stopping_callbacks]
         self.in_epoch = self.is_last = False
         # The optimizers that have stepped in this batch, and in the one that ended last
         self._stepping: list[Any] = []
@@ -48,7 +50,10 @@ class FitLoop:
 
         loop = trainer.fit_loop
         wrap(loop, "_load_combined_loader_states", self._set_up_loaders)
-        wrap(loop.epoch_loop.val_loop, "setup_data", self._data.set_up_validation)
+        wrap(loop, "setup_data", lambda m: self._data.set_up_training(m, bool(self._saved)))
+        validation = loop.epoch_loop.val_loop
+        wrap(validation, "setup_data", lambda m: self._data.set_up_validation(m, bool(self._saved)))
+        wrap(loop, "run", self._run)
         wrap(loop, "on_run_start", self._start)
         wrap(loop.epoch_loop, "reset", self._reset_epoch)
         wrap(loop.epoch_loop, "on_run_start", self._start_epoch)
@@ -70,7 +75,7 @@ class FitLoop:
 
     def _set_up_loaders(self, method: Method) -> None:
         method()
-        self._data.note_new_loaders()
+        self._data.note_new_loaders(not self._saved and not self._trainer.global_step)
 
     def note_step(self, optimizer: Any) -> None:
         self._stepping.append(optimizer)
@@ -124,6 +129,7 @@ class FitLoop:
             "gradients": {
                 name: p.grad for name, p in parameters if id(p) in unused and p.grad is not None
             },
+            "patience": self._patience,
             "first_weights": [
                 None if first.data_ptr() == live.data_ptr() else first.detach()
                 for first, live in self._first_weights()
@@ -150,9 +156,21 @@ class FitLoop:
             states = checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
             step = checkpoint["global_step"]
             self._saved = saved | {"random": _random.state(), "loaders": states, "step": step}
+            self._data.make_as_before(saved["data"])
+
+    def _run(self, method: Method) -> None:
+        method()
+        # The run had finished, and the script may go on with another fit().
+        if (saved := self._saved) and not saved["in_epoch"]:
+            saved["fits"] = self._data.fits(saved["data"], False)
+            if saved["fits"]:
+                self._data.set_between_epochs(saved["data"], saved["loaders"])
+            self._go_on(saved)
 
     def _start(self, method: Method) -> None:
+        self.script.before_start_hooks()
         method()
+        self.script.after_start_hooks()
         trainer, saved = self._trainer, self._saved
         if saved and trainer.global_step != saved["step"]:
             raise UsageError(
@@ -172,6 +190,7 @@ class FitLoop:
             first.data = live.data if values is None else values.to(first.device)
         if self._gradient_order and saved["data"]["shape"]["ranks"] == trainer.world_size:
             self._gradient_order.play(saved["gradient_order"])
+        self._keep_new_patience(saved.get("patience", ()))
         if any(map(_has_stopped, trainer.early_stopping_callbacks)):
             trainer.should_stop = True
             if trainer.is_global_zero:
@@ -181,6 +200,15 @@ class FitLoop:
             if saved["fits"]:
                 self._data.set_between_epochs(saved["data"], saved["loaders"])
             self._go_on(saved)
+
+    def _keep_new_patience(self, earlier: list[int]) -> None:
+        """EarlyStopping has loaded the old one with its state."""
+        callbacks = self._trainer.early_stopping_callbacks
+        for callback, before, now in zip(callbacks, earlier, self._patience, strict=False):
+            if before != now:
+                callback.patience = now
+                if self._trainer.is_global_zero:
+                    warn(f"the script has changed patience from {before} to {now}, and that holds")
 
     def _reset_epoch(self, method: Method) -> None:
         if not self._saved:

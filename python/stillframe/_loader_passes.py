@@ -75,11 +75,9 @@ def generators_of(loader: Any) -> dict[str, _frameworks.Stateful]:
 
 
 def own_generators(loader: Any) -> _draws.Generators:
-    """All that the samplers, and a dataset in this process, have as attributes."""
-    found = {} if loader.num_workers else _draws.generators_in(loader.dataset, "dataset")
-    for number, sampler in enumerate(samplers_of(loader)):
-        found |= _draws.generators_in(sampler, f"sampler{number}")
-    return found
+    """All that the dataset, the collator and the samplers hold. Workers begin with copies."""
+    owners = {f"sampler{number}": sampler for number, sampler in enumerate(samplers_of(loader))}
+    return _draws.generators_in({"dataset": loader.dataset, "collate": loader.collate_fn} | owners)
 
 
 class _Indices:
@@ -214,6 +212,7 @@ class Follower:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader: Any = weakref.proxy(loader)
+        self._reference = weakref.ref(loader)
         self.current: Any = None
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.tapes_batches = self.is_stream
@@ -228,6 +227,11 @@ class Follower:
         self._is_untried = self.has_custom_sampler and not self.is_stream
 
     # ---- Following ----
+
+    @property
+    def is_alive(self) -> bool:
+        """The loop may put another loader in its place."""
+        return self._reference() is not None
 
     def begin(self) -> Any:
         start, self._pending = self._pending or _Start(), None

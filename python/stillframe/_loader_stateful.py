@@ -131,6 +131,7 @@ class StatefulFollower(Follower):
         generators = self.all_generators()
         self._epoch = record.get("epoch")
         with _draws.undone(generators):
+            _draws.write(self.others if loader.num_workers else {}, record.get("generators", {}))
             try:
                 if record and self.is_stream and self.counts_batches(position):
                     iterator = self._read_again(create, position, record)

@@ -36,6 +36,7 @@ class _Worker:
         tasks, results = arguments["index_queue"], arguments["data_queue"]
         self._id, self._own_init = arguments["worker_id"], arguments["init_fn"]
         self._own_get, self._own_put = tasks.get, results.put
+        self._collate = arguments["collate_fn"]
         self._own_create = _DatasetKind.create_fetcher
         self._saved = copy.deepcopy(arguments.get("worker_state"))
         self._generators: _draws.Generators = {}
@@ -47,7 +48,7 @@ class _Worker:
         if self._own_init:
             self._own_init(worker)
         self._dataset = getattr(get_worker_info(), "dataset", None)
-        own = _draws.generators_in(self._dataset, "dataset")
+        own = _draws.generators_in({"dataset": self._dataset, "collate": self._collate})
         self._generators = own | _draws.global_generators()
         _draws.write(self._generators, self._start)
         self._sent = _draws.read(self._generators)

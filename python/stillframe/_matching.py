@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import _classes, _configs, _frameworks
@@ -150,6 +150,16 @@ def child(value: Any, key: Any) -> Any:
     if type(value) not in (list, tuple, deque):
         return (entries(value) or {}).get(key)
     return value[key] if isinstance(key, int) and 0 <= key < len(value) else None
+
+
+def at(tree: Any, path: str) -> Any:
+    """None if there is no such item."""
+    if isinstance(tree, Mapping) and path in tree:
+        return tree[path]
+    word, _, rest = path.partition("/")
+    items = tree if isinstance(tree, Mapping) else entries(tree) or {}
+    item = items.get(word, items.get(int(word)) if word.isdecimal() else None)
+    return at(item, rest) if rest else item
 
 
 def same(ours: Any, theirs: Any, agree: Callable[[Any, Any], bool] = operator.is_) -> bool:

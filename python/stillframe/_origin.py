@@ -36,9 +36,11 @@ def origin(
     return Origin(path, step, tag, wanted, _arguments.paths("skip", skip))
 
 
-def of_adapter(start_from: Any, step: int | None, tag: str | None) -> Origin | None:
+def of_adapter(
+    start_from: Any, step: int | None, tag: str | None, skip: list[str]
+) -> Origin | None:
     if start_from is not None:
-        return origin({}, start_from, step, tag)
+        return origin({}, start_from, step, tag, None, skip)
     if step is not None or tag is not None:
         raise UsageError("start_step or start_tag is given alone. Name the run with start_from=")
     return None

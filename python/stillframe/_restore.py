@@ -9,6 +9,7 @@ from ._decode import Composite, Stored, rebuild
 from ._errors import Error, MismatchError, warn
 from ._frameworks import Stateful
 from ._matching import (
+    at,
     box_of,
     child,
     describe,
@@ -39,10 +40,11 @@ class Restore:
         script: Any = None,
         *,
         resumes: bool = True,
+        can_skip: bool = True,
     ) -> None:
         """Unless it `resumes`, it takes only the named entries' values, for a run that is new."""
         self._reading = reading
-        self._skip = Skip(skip)
+        self._skip, self._can_skip = Skip(skip), can_skip
         self._skipped: list[Any] = []
         self._restored: list[Any] = []  # the live tensors and objects
         self._objects: dict[str, tuple[Any, Any]] = {}  # by path: each one, and its saved state
@@ -77,20 +79,20 @@ class Restore:
                 self.differs(
                     name, f"is {describe(live)} here, and {describe(saved[name])} in the snapshot"
                 )
-        if script:
-            script.plan(self, reading.built, reading.beside)
-        for live, stateful, path in self._waiting:
-            self._plan_object(live, stateful, self.saved_at(path), path)
-        self._unused = [
+        self.unused = [
             str(name)
             for name, value in saved.items()
             if value is not None and state.get(name) is None and not self.skips(str(name))
         ]
+        if script:
+            script.plan(self, reading.built, reading.beside)
+        for live, stateful, path in self._waiting:
+            self._plan_object(live, stateful, self.saved_at(path), path)
         # A new rank that took another's random state would draw the same numbers as that one.
         self._restore_random = not self.skips(RANDOM) and reading.has_own_part and resumes
         self._check_ties()
         self._skip.check(saved, reading.name)
-        self._refuse_if_different()
+        self.refuse_if_different()
 
     def apply(self) -> None:
         # First, because an object may load gradients.
@@ -106,9 +108,9 @@ class Restore:
                 ) from error
         self._afterwards.clear()
         self._finally.clear()
-        if self._unused and self.resumes:
+        if self.unused and self.resumes:
             warn(
-                f"{self._reading.name} also holds {', '.join(self._unused)}, which the state lacks "
+                f"{self._reading.name} also holds {', '.join(self.unused)}, which the state lacks "
                 "or has as None"
             )
         # Last, because loading may draw random numbers.
@@ -133,9 +135,19 @@ class Restore:
     def say(self, change: str) -> None:
         self.news.append(f"in resuming {self._reading.name}, {change}")
 
-    def conflicts(self, how: str, path: str | None) -> None:
-        keep = f", or take the script's value once with skip=[{path!r}]" if path else ""
-        self._conflicts.append(f"{how}. Build it as before, and change it as training runs{keep}")
+    def conflicts(
+        self,
+        how: str,
+        path: str | None,
+        remedy: str = "Build it as before, and change it as training runs",
+    ) -> None:
+        keep = f", or take the script's side once with skip=[{path!r}]"
+        keep = keep if path and self._can_skip else ""
+        self._conflicts.append(f"{how}. {remedy}{keep}")
+
+    def restores(self, path: str) -> bool:
+        """Whether an object of the state is being restored from that path."""
+        return path in self._objects
 
     def covers(self, path: str, live: Any) -> bool:
         """Whether that object is being restored from that path."""
@@ -148,7 +160,7 @@ class Restore:
         )
 
     def saved_at(self, path: str) -> Any:
-        return self._objects[path][1] if path in self._objects else self._saved.get(path)
+        return self._objects[path][1] if path in self._objects else at(self._saved, path)
 
     def optimizer_record(self, path: str) -> tuple[str | None, list[Stored | None]]:
         """The saved optimizer's class, and its parameters where the snapshot holds them."""
@@ -266,6 +278,7 @@ class Restore:
         torch = _frameworks.if_in_use("torch") and _frameworks.named("torch_restore")
         if self._skip.reaches_into(path) and not (torch and torch.skips_by_name(live)):
             saved = self.spliced(stateful.get(), saved, path)
+        saved = self.as_script_says(saved, path)
         self._objects[path] = live, saved
         # They depend on the models, and on each other.
         if hasattr(live, "param_groups") or (self._script and self._script.is_scheduler(path)):
@@ -289,11 +302,11 @@ class Restore:
         planned = self.anew(stateful.get() if holds_tensors(saved) else None, saved, path)
         self.afterwards(path, lambda: stateful.set(self.finished(planned)))
 
-    def _refuse_if_different(self) -> None:
+    def refuse_if_different(self) -> None:
         if self._conflicts and not self._differences:
             raise MismatchError(
-                f"cannot resume {self._reading.name}: {self._conflicts[0]}, or start over with "
-                "fresh=True"
+                f"cannot resume {self._reading.name}: {self._conflicts[0]}, or start over "
+                + ("with fresh=True" if self._can_skip else "in a new location")
             )
         if not self._differences:
             return
@@ -303,5 +316,7 @@ class Restore:
         raise MismatchError(
             f"the state does not match {self._reading.name}, so nothing was read from it:\n  "
             + "\n  ".join(lines)
-            + "\nBuild it as it was, leave parts out with skip=[...], or use a new location"
+            + "\nBuild it as it was, "
+            + "leave parts out with skip=[...], " * self._can_skip
+            + "or use a new location"
         )

@@ -1,14 +1,17 @@
 """What training may change in a model, and state_dict() leaves out.
 
-That is which layers are frozen, which are pruned, and the running state of metrics.
+That is which layers are frozen, which are pruned, and the rates of dropout and of running means.
 """
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ._config_changes import with_changes
+from ._torch_metrics import running_state
 from ._torch_outline import Outline
 
 if TYPE_CHECKING:
@@ -60,8 +63,9 @@ def parameters_in(outline: Outline) -> dict[str, Any]:
 
 
 def summary(outline: Outline) -> Any:
-    """Equal for as long as flags() is, and much quicker."""
+    """Equal for as long as flags() and rates() are, and much quicker."""
     tracking = [norm.track_running_stats for norm in outline.norms.values()]
+    tracking += [own[name] for _, own, name in outline.rates if type(own[name]) is float]
     order = list(map(id, outline.parameters))
     return outline, order, outline.trained, outline.modes, tracking, list(pruned_in(outline))
 
@@ -84,15 +88,23 @@ def order_of(outline: Outline) -> list[str]:
     return list(parameters_in(outline))
 
 
-def running_state(metric: Any) -> dict[str, Any]:
-    own = vars(metric)
-    return {name: own[name] for name in (*metric._defaults, "_update_count") if name in own}
+def rates(outline: Outline) -> dict[str, Any]:
+    return {
+        _dotted(prefix, name): own[name]
+        for prefix, own, name in outline.rates
+        if type(own[name]) in (int, float, type(None))
+    }
+
+
+def metrics_in(outline: Outline) -> dict[str, Any]:
+    """By the prefix of their states' names."""
+    return {_dotted(name, "x")[:-1]: metric for name, metric in outline.metrics.items()}
 
 
 def attributes(outline: Outline) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for prefix, metric in outline.metrics.items():
-        found |= {_dotted(prefix, name): value for name, value in running_state(metric).items()}
+    for prefix, metric in metrics_in(outline).items():
+        found |= {prefix + name: value for name, value in running_state(metric).items()}
     for name, (module, own) in pruned_in(outline).items():
         # The next pruning goes by the product that the last forward pass left.
         found |= {name + end: getattr(module, own + end).detach() for end in ("", *_PRUNED)}
@@ -147,6 +159,28 @@ def plan_flags(
     return switched
 
 
+def set_flags(outline: Outline, lists: dict[str, Any]) -> None:
+    for field, owners in flag_owners(outline).items():
+        off = set(lists.get(field, ()))
+        for name, owner in owners.items() if field in lists else ():
+            if getattr(owner, _FLAGS[field]) == (name in off):
+                setattr(owner, _FLAGS[field], name not in off)
+
+
+def undo_repeated(outline: Outline, restored: Any, first: dict[str, Any]) -> dict[str, Any]:
+    """Takes back what hooks have done since `restored`, if it is what they left at `first`.
+
+    Returns `first`, with what they now do otherwise.
+    """
+    now, kept, first = flags(outline), {}, dict(first)
+    for field in _FLAGS.keys() & now.keys() & restored.keys() & first.keys():
+        was, found, usual = (set(side[field]) for side in (restored, now, first))
+        edited = (was ^ found) & (usual ^ found)
+        kept[field], first[field] = was ^ edited, sorted(usual ^ edited)
+    set_flags(outline, kept)
+    return first
+
+
 def set_order(outline: Outline, names: list[str]) -> None:
     places = {name: place for place, name in enumerate(names)}
     by_id = {id(p): places.get(name, -1) for name, p in parameters_in(outline).items()}
@@ -170,24 +204,16 @@ def flag_owners(outline: Outline) -> dict[str, dict[str, Any]]:
     return owners
 
 
-def plan_metrics(restore: "Restore", path: str, outline: Outline, saved: dict[str, Any]) -> None:
-    for prefix, metric in outline.metrics.items():
-        for name, live in running_state(metric).items():
-            key = _dotted(prefix, name)
-            if key in saved and not restore.leaves(f"{path}/{key}"):
-                on_host = isinstance(live, list) and metric.compute_on_cpu
-                value = restore.adopt(None, saved[key], "cpu" if on_host else metric.device)
-                restore.afterwards(path, _metric_setter(restore, metric, name, value))
-
-
-def _metric_setter(restore: "Restore", metric: Any, name: str, value: Any) -> Callable[[], None]:
-    def set_state() -> None:
-        found = restore.finished(value)
-        # A collection shares one state among its metrics, and a new one updates each of them.
-        vars(metric)[name] = found.clone() if isinstance(found, torch.Tensor) else found
-        metric._computed = None
-
-    return set_state
+def plan_rates(restore: "Restore", path: str, outline: Outline, records: list[Any]) -> None:
+    before, now, moved = (record.get("rates", {}) for record in records)
+    saved = before | moved
+    for prefix, own, name in outline.rates:
+        key = _dotted(prefix, name)
+        if key in before and key in now and not restore.leaves(f"{path}/{key}"):
+            sides = [{key: side[key]} for side in (before, now, saved)]
+            value = with_changes(restore, sides[0], sides[1], sides[2], path)[key]
+            if own[name] != value:
+                restore.afterwards(path, partial(own.__setitem__, name, value))
 
 
 def plan_pruning(restore: "Restore", path: str, outline: Outline, records: list[Any]) -> None:

@@ -61,7 +61,7 @@ class Reconciliation:
         self._live = [part for part in schedulers if part.now]
         # A Checkpointer that was made in mid-run saw what training had made, and not the script.
         self._is_comparable = all(
-            part.before["steps"] == part.now["steps"]
+            part.before["steps"] == part.now["steps"] and "replaced" not in part.before
             for part in (optimizer, *schedulers)
             if part.before and part.now and not self._is_another(part)
         )
@@ -179,7 +179,9 @@ class Reconciliation:
     def _report(self) -> None:
         edits = self.edits.get(self._optimizer.path, [])
         rate = next((change for change in edits if change.keys[1:] == ("lr",)), None)
-        effect = f". So lr is {rate.now!r}, and not {rate.saved!r}" if rate and self._live else ""
+        effect = (
+            f". So lr is {rate.now!r}, and not {rate.saved!r}" if rate and self._schedulers else ""
+        )
         if any(self.edits.values()):
             self._restore.say(f"the script has changed {self._listed()}, and that holds{effect}")
 
@@ -188,11 +190,20 @@ class Reconciliation:
         return ", ".join(self._made[:6]) + more
 
 
+def scheduled_options(optimizer: Part, schedulers: list[Part]) -> list[Change]:
+    """For an optimizer that starts anew, under schedulers that go on from the snapshot."""
+    groups = optimizer.now["groups"]
+    objects, states = [s.live for s in schedulers], [s.now["state"] for s in schedulers]
+    replayed = replay(objects, states, groups, [steps_of(s.saved) for s in schedulers])
+    return changes(groups, replayed[1], groups) if replayed else []
+
+
 def _is_set_by_user(change: Change) -> bool:
     """Not what a scheduler copies from its optimizer, or keeps for itself."""
     names = [key for key in change.keys if isinstance(key, str)]
     private = names and names[-1].startswith("_") and names[-1] not in _PRIVATE_SETTINGS
-    return not private and names[-1:] != ["base_lrs"]
+    is_copy = names[-1:] == ["initial_lr"] and ABSENT in (change.before, change.now)
+    return not private and not is_copy and names[-1:] != ["base_lrs"]
 
 
 _PRIVATE_SETTINGS = ("_milestones", "_anneal_func_type", "_schedulers")

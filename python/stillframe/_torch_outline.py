@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ._torch_buffers import Buffers
+from ._torch_metrics import is_tracker
 
 _requires_grad, _training = attrgetter("requires_grad"), itemgetter("training")
 
@@ -19,8 +20,17 @@ class Outline:
         self.named = dict(model.named_modules())
         self.modules = list(self.named.values())
         metric = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-        self.metrics = {name: m for name, m in self.named.items() if isinstance(m, metric)}
+        self.metrics = {
+            name: m for name, m in self.named.items() if isinstance(m, metric) or is_tracker(m)
+        }
         self.norms = {n: m for n, m in self.named.items() if "track_running_stats" in vars(m)}
+        # Each setting that loops put on a schedule: its module's name and attributes, and its own.
+        self.rates = [
+            (prefix, vars(module), name)
+            for prefix, module in self.named.items()
+            for name in ("p", "momentum")
+            if name in vars(module) and type(module).__module__.startswith("torch.nn.")
+        ]
         self.buffers = Buffers(self.modules)
         self.pre_hooks = [module._forward_pre_hooks for module in self.modules]
         self.parameters: list[Any] = []

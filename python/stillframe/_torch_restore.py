@@ -43,6 +43,7 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
     if record := restore.beside.get(path):
         saved = under_live_names(saved, live, record.get("pruned", ()))
     planned: dict[Any, Any] = {}
+    grown: list[str] = []
     # A safetensors file has a tied tensor under only one of its names.
     filled = {id(live[name]) for name in live.keys() & saved.keys()}
     for name in live | saved:
@@ -52,6 +53,11 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
         if name not in saved:
             if not (isinstance(live[name], torch.Tensor) and id(live[name]) in filled):
                 restore.differs(where, "is not in the snapshot")
+        elif _has_grown(module, name, live.get(name), saved[name]):
+            planned[name] = restore.adopt(
+                None, saved[name], getattr(live.get(name), "device", None)
+            )
+            grown.append(name)
         elif name not in live:
             restore.differs(where, "is only in the snapshot")
         elif str(name).endswith("_extra_state"):
@@ -69,6 +75,8 @@ def _plan_module(restore: "Restore", module: Any, saved: dict[Any, Any], path: s
     def load() -> None:
         state = OrderedDict(restore.finished(planned))
         state._metadata = getattr(live, "_metadata", None)  # type: ignore[attr-defined]
+        for name in grown:
+            setattr(_owner(module, name), name.rpartition(".")[2], state[name])
         # bitsandbytes saves a 4-bit weight's scales under keys that it cannot load. They have been
         # filled in place, but for these, which are copies.
         packed = [name for name in state if ".quant_state.bitsandbytes__" in str(name)]
@@ -90,6 +98,17 @@ def _takes_any_shape(live: Any) -> bool:
         or torch.nn.parameter.is_lazy(live)
         or (live.numel() == 0 and not isinstance(live, torch.nn.Parameter))
     )
+
+
+def _has_grown(module: Any, name: Any, live: Any, saved: Any) -> bool:
+    """Whether it is a buffer that begins as None or empty, and that training has filled."""
+    if not isinstance(saved, Stored) or not (live is None or _takes_any_shape(live)):
+        return False
+    owner, own = _owner(module, name), str(name).rpartition(".")[2]
+    if owner is None or own not in owner._buffers or torch.nn.parameter.is_lazy(live):
+        return False
+    # A norm of PyTorch's has None for the statistics that the script has turned off.
+    return type(owner)._load_from_state_dict is torch.nn.Module._load_from_state_dict
 
 
 def _owner(module: Any, name: Any) -> Any:

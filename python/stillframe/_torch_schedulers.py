@@ -24,10 +24,11 @@ def inner_scheduler(value: Any) -> Any:
 def driven_by(scheduler: Any) -> Any:
     """The optimizer whose options it sets. None if this is no scheduler."""
     found = inner_scheduler(scheduler)
-    if not isinstance(found, LRScheduler) and "sched" not in type(found).__module__.lower():
-        name = type(found).__name__
-        if "sched" not in name.lower() and not name.endswith("LR"):
-            return None
+    kind = type(found)
+    # One that is written by hand has a step(), but cannot stand in for its optimizer.
+    only_steps = hasattr(kind, "step") and not hasattr(kind, "zero_grad")
+    if not only_steps and "sched" not in f"{kind.__module__}.{kind.__name__}".lower():
+        return None
     optimizer = None
     for _ in range(_MAX_WRAPPERS):
         found = getattr(found, "__dict__", {}).get("optimizer")

@@ -1,44 +1,35 @@
-"""Records how the script built its models, optimizers and schedulers, and compares at a restore.
-
-What it builds as before comes from the snapshot. What it builds differently, the user has changed.
-"""
+"""Records how the script built its models, optimizers and schedulers, for each snapshot."""
 
 import weakref
 import zlib
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from . import _frameworks
+from . import _torch_additions as additions
 from . import _torch_layers as layers
-from ._config_changes import configs_in, with_changes
+from ._config_changes import configs_in, settings_of, with_changes
 from ._encode import Encoder, parameter_ids
 from ._json import Rendered
-from ._matching import children
+from ._matching import at, children
 from ._outlines import Outlines
-from ._three_way import ABSENT, Change, edited, settings
-from ._torch_groups import plan_held_groups
+from ._three_way import ABSENT, settings
+from ._torch_comparison import ROOT, Comparison
 from ._torch_objects import unwrapped
-from ._torch_optimizer import check_new_options
 from ._torch_options import (
-    Part,
-    Reconciliation,
     optimizer_as_built,
     options_of,
-    saved_settings,
     scheduler_as_built,
-    set_options,
 )
-from ._torch_schedulers import driven_by
+from ._torch_schedulers import code_of, driven_by, inner_scheduler
 
 if TYPE_CHECKING:
     from ._restore import Restore
 
 _Optimizer = torch.optim.Optimizer
-_LOOSE = ""  # the path under which parameters that are in no module are recorded together
 _HELD_DEPTH, _HELD_ITEMS = 2, 256
 
 # By id and location: the record of an object that has been trained or restored since. A second
@@ -50,6 +41,10 @@ def is_part(value: Any) -> bool:
     if isinstance(value, (torch.nn.Module, _Optimizer)):
         return True
     return bool(driven_by(value) and _frameworks.stateful(value))
+
+
+def _is_library(scheduler: Any) -> bool:
+    return isinstance(inner_scheduler(scheduler), torch.optim.lr_scheduler.LRScheduler)
 
 
 def _held_by(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -64,13 +59,19 @@ def _held_by(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]
 
 
 class Script:
-    def __init__(self, location: bytes, outlines: Outlines) -> None:
-        self._location, self._outlines = location, outlines
-        self._parts: dict[str, Any] = {}
-        self._held: set[str] = set()  # the paths of those that are no entry of the state
-        self._loose: dict[str, Any] = {}
-        self._built: dict[str, Any] = {}
-        self._orders: dict[str, list[str]] = {}  # of each model's parameters, as it was built
+    def __init__(self, location: bytes, outlines: Outlines, *, is_late: bool = False) -> None:
+        """If it `is_late`, an optimizer or scheduler that is seen first now is training's."""
+        self._location, self.outlines, self._is_late = location, outlines, is_late
+        self.state: Any = None
+        # By model, its flags: before the latest hooks, and as the run's first start left them.
+        self._unhooked: dict[str, Any] = {}
+        self._hooked: dict[str, Any] = {}
+        self._schedulers: dict[str, Any] = {}  # by path, the one that was last seen there
+        self.parts: dict[str, Any] = {}
+        self.held: set[str] = set()  # the paths of those that are no entry of the state
+        self.loose: dict[str, Any] = {}
+        self.built: dict[str, Any] = {}
+        self.orders: dict[str, list[str]] = {}  # of each model's parameters, as it was built
         self._text: Rendered | None = None
         self._is_settled = False
         self._rendered: dict[Any, tuple[Any, Any]] = {}
@@ -80,69 +81,125 @@ class Script:
     def look_at_state(self, state: Any, rehearsal: Encoder) -> None:
         parts = rehearsal.modules | rehearsal.optimizers | dict(configs_in(dict(state)))
         held: dict[str, Any] = {}
+        optimizers = {id(unwrapped(optimizer)) for optimizer in rehearsal.optimizers.values()}
         for path, value in rehearsal.objects.items():
-            if is_part(value):
+            # One that drives an optimizer which is not in the state may be its wrapper.
+            if is_part(value) and (_is_library(value) or id(driven_by(value)) in optimizers):
                 parts[path] = value
             elif not type(value).__module__.startswith("stillframe"):
                 held |= _held_by(value, path)
         if not self._is_settled:
             rows = zip(rehearsal.names, rehearsal.arrays, strict=False)
-            self._loose = {name: p for name, p in rows if isinstance(p, torch.nn.Parameter)}
+            self.loose = {name: p for name, p in rows if isinstance(p, torch.nn.Parameter)}
         self.look(parts, held)
+        self.state = state
+        record = self.built.setdefault(ROOT, {})
+        record.setdefault("entries", additions.names_in(state))
+        self.notice(state)
+
+    def notice(self, state: Any) -> None:
+        """At each step: what training has put into the state."""
+        for path, known in self._schedulers.items():
+            found = at(state, path)
+            if found is not known and driven_by(found):
+                self._schedulers[path] = found
+                self._amend(path, replaced=code_of(found))
+            record, functions = self.built[path], additions.functions_of(known)
+            built = record["functions"]
+            is_known = len(functions) == built + len(record.get("added_functions", ()))
+            if not is_known and "replaced" not in record:
+                self._amend(path, added_functions=additions.sources_of(functions, built))
+        if state is self.state:
+            record = self.built[ROOT]
+            added = record.get("added", {})
+            for name in additions.names_in(state):
+                if name not in record["entries"] and name not in added:
+                    added = added | {name: additions.holds_objects(state[name])}
+                    self._amend(ROOT, added=added)
+
+    def before_start_hooks(self) -> None:
+        """A framework runs them again on a resume, and they may freeze what training unfroze."""
+        outlines = {path: self.outlines.of(module) for path, module in self._modules().items()}
+        self._unhooked = {path: layers.flags(outline) for path, outline in outlines.items()}
+
+    def after_start_hooks(self) -> None:
+        for path, restored in self._unhooked.items():
+            outline, first = self.outlines.of(self.parts[path]), self._hooked.get(path)
+            found = (
+                layers.undo_repeated(outline, restored, first) if first else layers.flags(outline)
+            )
+            self._amend(path, hooked=found)
+
+    def undo_hooks(self) -> None:
+        """For those whose effect is in the snapshot already, whatever it is."""
+        for path, flags in self._unhooked.items():
+            layers.set_flags(self.outlines.of(self.parts[path]), flags)
+
+    def _amend(self, path: str, **fields: Any) -> None:
+        self.built[path], self._text = self.built[path] | fields, None
 
     def look(self, parts: dict[str, Any], held: dict[str, Any] | None = None) -> None:
         """Until training begins, a later look replaces an earlier one. After that it only adds."""
         if not self._is_settled:
-            self._parts, self._held, self._built = {}, set(), {}
-            if self._loose:
-                self._built[_LOOSE] = self._loose_flags()
+            self.parts, self.held, self.built, self._schedulers = {}, set(), {}, {}
+            if self.loose:
+                self.built[ROOT] = self._loose_flags()
         parts = {path: unwrapped(part) for path, part in parts.items()}
-        known = {id(part) for part in (*parts.values(), *self._parts.values())}
+        known = {id(part) for part in (*parts.values(), *self.parts.values())}
         for path, part in (held or {}).items():
-            if id(part := unwrapped(part)) not in known and path not in self._parts:
+            if id(part := unwrapped(part)) not in known and path not in self.parts:
                 known.add(id(part))
                 parts[path] = part
-                self._held.add(path)
-        added = {path: part for path, part in parts.items() if path not in self._parts}
-        self._parts |= added
+                self.held.add(path)
+        added = {path: part for path, part in parts.items() if path not in self.parts}
+        self.parts |= added
         for path, part in added.items():
             record = _first_seen.get(id(part), {}).get(self._location) or self._as_built(path)
             if optimizer := driven_by(part):
+                self._schedulers[path] = part
                 record = record | {"optimizer": self._path_of(optimizer)}
-            self._built[path] = record
+            self.built[path] = record
         self._text, self._rendered = None, {}
         if self._is_settled:
             self._remember()
 
     def _path_of(self, optimizer: Any) -> str | None:
         groups = optimizer.param_groups
-        alike = (p for p, part in self._parts.items() if getattr(part, "param_groups", 0) is groups)
+        alike = (p for p, part in self.parts.items() if getattr(part, "param_groups", 0) is groups)
         return next(alike, None)
 
     def _as_built(self, path: str) -> dict[str, Any]:
-        part = self._parts[path]
+        part = self.parts[path]
         if isinstance(part, torch.nn.Module):
-            outline = self._outlines.of(part)
-            order = self._orders[path] = layers.order_of(outline)
-            return layers.flags(outline) | {"names": _checksum(order)}
+            outline = self.outlines.of(part)
+            order = self.orders[path] = layers.order_of(outline)
+            return layers.flags(outline) | {
+                "names": _checksum(order),
+                "rates": layers.rates(outline),
+            }
+        if not is_part(part):
+            return {"config": settings_of(part)}
         if not isinstance(part, _Optimizer):
-            return scheduler_as_built(part) if is_part(part) else {"config": settings(part)}
-        names = self._names(with_paths=path not in self._held)
+            record = scheduler_as_built(part) | {"functions": len(additions.functions_of(part))}
+            return record | ({"replaced": record["code"]} if self._is_late else {})
+        if self._is_late:
+            return {}
+        names = self._names(with_paths=path not in self.held)
         members = [[names.get(which) for which in group] for group in parameter_ids(part)]
         return optimizer_as_built(part) | {"members": _checksum(members)}
 
     def _loose_flags(self) -> dict[str, Any]:
-        return {"frozen": [name for name, p in self._loose.items() if not p.requires_grad]}
+        return {"frozen": [name for name, p in self.loose.items() if not p.requires_grad]}
 
     def _modules(self) -> dict[str, Any]:
-        return {path: p for path, p in self._parts.items() if isinstance(p, torch.nn.Module)}
+        return {path: p for path, p in self.parts.items() if isinstance(p, torch.nn.Module)}
 
     def parameters(self) -> dict[str, Any]:
         """By their paths."""
-        return self._loose | {
+        return self.loose | {
             f"{path}/{name}": parameter
             for path, module in self._modules().items()
-            for name, parameter in layers.parameters_in(self._outlines.of(module)).items()
+            for name, parameter in layers.parameters_in(self.outlines.of(module)).items()
         }
 
     def _names(self, *, with_paths: bool) -> dict[int, str]:
@@ -156,38 +213,38 @@ class Script:
             self._remember()
 
     def _remember(self) -> None:
-        for path, part in self._parts.items():
+        for path, part in self.parts.items():
             if not type(part).__weakrefoffset__:
                 continue
             if id(part) not in _first_seen:
                 weakref.finalize(part, _first_seen.pop, id(part), None).atexit = False
-            _first_seen.setdefault(id(part), {}).setdefault(self._location, self._built[path])
+            _first_seen.setdefault(id(part), {}).setdefault(self._location, self.built[path])
 
     def is_scheduler(self, path: str) -> bool:
-        return "optimizer" in self._built.get(path, ())
+        return "optimizer" in self.built.get(path, ())
 
     # ---- Saving ----
 
     def describe(self, encoder: Encoder) -> dict[str, Any]:
         """After the walk: what the document holds beside the state."""
-        if not self._built:
+        if not self.built:
             return {}
-        self._text = self._text or _rendered(self._built)
+        self._text = self._text or _rendered(self.built)
         beside = {}
         modules = self._modules() | encoder.modules
         for path, module in modules.items():
             beside[path] = self._describe_module(encoder, path, module)
-        if self._loose:
-            beside[_LOOSE] = self._loose_flags()
+        if self.loose:
+            beside[ROOT] = self._loose_flags()
         is_walked = len(modules) == len(encoder.modules)
-        for path, part in self._parts.items():
+        for path, part in self.parts.items():
             if isinstance(part, _Optimizer):
                 if not (is_walked and path in encoder.optimizers):
                     beside[path] = {"parameters": self._members(path, part)}
-                if path in self._held or type(part).state_dict is not _Optimizer.state_dict:
+                if path in self.held or type(part).state_dict is not _Optimizer.state_dict:
                     groups = [_comparable(group) for group in options_of(part.param_groups)]
                     beside.setdefault(path, {})["settings"] = groups
-            elif path in self._held and path not in modules:
+            elif path in self.held and path not in modules:
                 beside[path] = {"settings": _comparable(part.state_dict())}
         flags, encoder.flags = encoder.flags, 0
         node = encoder.encode(beside, "", 0)
@@ -201,12 +258,16 @@ class Script:
         return known[1]
 
     def _describe_module(self, encoder: Encoder, path: str, module: Any) -> Any:
-        outline = self._outlines.of(module)
+        outline = self.outlines.of(module)
 
         def make() -> dict[str, Rendered]:
-            fields, order = layers.flags(outline), layers.order_of(outline)
-            if _checksum(order) != self._built.get(path, {}).get("names"):
+            fields: dict[str, Any] = layers.flags(outline)
+            order = layers.order_of(outline)
+            if _checksum(order) != self.built.get(path, {}).get("names"):
                 fields["order"] = order
+            built = self.built.get(path, {}).get("rates", {})
+            moved = {k: v for k, v in layers.rates(outline).items() if built.get(k, v) != v}
+            fields |= {"rates": moved} if moved else {}
             return {field: _rendered(names) for field, names in fields.items()}
 
         found = self._once(path, layers.summary(outline), make)
@@ -227,77 +288,15 @@ class Script:
 
     def config(self, restore: "Restore", built: dict[str, Any], saved: Any, path: str) -> Any:
         """What stands at this path of the snapshot, once the script has had its say."""
-        if "config" not in self._built.get(path, ()) or "config" not in built.get(path, ()):
+        if "config" not in self.built.get(path, ()) or "config" not in built.get(path, ()):
             return saved
-        return with_changes(
-            restore, built[path]["config"], self._built[path]["config"], saved, path
-        )
+        return with_changes(restore, built[path]["config"], self.built[path]["config"], saved, path)
 
     def plan(self, restore: "Restore", built: dict[str, Any], beside: dict[str, Any]) -> None:
         """Once the models are planned, and before the optimizers and schedulers."""
-        restore.parameters |= self.parameters()
-        optimizers = [p for p, part in self._parts.items() if isinstance(part, _Optimizer)]
-        # A record that was made in mid-run has the layers as training left them.
-        is_late = any(
-            built.get(path, {}).get("steps") and not self._built[path]["steps"]
-            for path in optimizers
-        )
-        for path, now in self._built.items():
-            if path in beside and "frozen" in now and not restore.leaves(path):
-                before = now if is_late and path in built else built.get(path, {})
-                self._plan_layers(restore, path, [before, now, beside[path]])
-        for path in optimizers:
-            if "groups" not in built.get(path, ()) or not restore.resumes:
-                continue
-            if path not in self._held and not restore.covers(path, self._parts[path]):
-                continue
-            if not is_late and built[path]["members"] == self._built[path]["members"]:
-                restore.as_before.add(path)
-            if not restore.covers(path, self._parts[path]) and not restore.leaves(path):
-                plan_held_groups(restore, self._parts[path], beside.get(path, {}), path)
-            self._plan_options(restore, path, built)
-
-    def _plan_layers(self, restore: "Restore", path: str, records: list[Any]) -> None:
-        owners = {"frozen": self._loose}
-        if path != _LOOSE:
-            if path not in self._held and not restore.covers(path, self._parts[path]):
-                return
-            outline = self._outlines.of(self._parts[path])
-            owners = layers.flag_owners(outline)
-            layers.plan_pruning(restore, path, outline, records)
-            order = records[2].get("order", self._orders.get(path))
-            if order and records[0].get("names") == records[1]["names"]:
-                restore.afterwards(path, partial(layers.set_order, outline, order))
-            if restore.resumes and restore.has_own_part:
-                layers.plan_metrics(restore, path, outline, records[2].get("attributes", {}))
-        if restore.resumes and records[0]:
-            restore.switched |= layers.plan_flags(restore, path, owners, records)
-
-    def _plan_options(self, restore: "Restore", path: str, built: dict[str, Any]) -> None:
-        def part(path: str) -> Part:
-            live = self._parts.get(path)
-            is_restored = path in self._held or restore.covers(path, live)
-            is_restored &= not restore.leaves(path)
-            saved = saved_settings(restore, path) if is_restored else None
-            return Part(path, live, built.get(path), self._built.get(path), saved)
-
-        records = built | self._built
-        schedulers = [part(p) for p, record in records.items() if record.get("optimizer") == path]
-        # One that is left out of the state may drive the optimizer all the same.
-        is_driven = any("initial_lr" in group for group in self._built[path]["groups"])
-        schedulers = [s for s in schedulers if s.now or not is_driven]
-        if any(s.now and not s.before and s.saved is not None for s in schedulers):
-            schedulers = [s._replace(before=s.before or s.now) for s in schedulers]
-        for changed, edits in Reconciliation(restore, part(path), schedulers).edits.items():
-            if not edits:
-                continue
-            restore.edits[changed] = edits
-            if changed == path:
-                if not restore.leaves(f"{path}/state"):
-                    check_new_options(restore, self._parts[path], edits, path)
-                restore.finally_do(path, partial(set_options, self._parts[path], edits))
-            elif changed in self._held:
-                restore.finally_do(changed, partial(_edit_scheduler, self._parts[changed], edits))
+        Comparison(self, restore, built, beside).plan()
+        if restore.resumes:
+            self._hooked = {path: record.get("hooked") for path, record in built.items()}
 
 
 def _checksum(names: list[Any]) -> int:
@@ -318,10 +317,3 @@ def _comparable(values: Any) -> Any:
     if type(values) is list and any(isinstance(item, torch.Tensor) for item in values):
         return [None if item is ABSENT else item for item in map(_comparable, values)]
     return settings(values)
-
-
-def _edit_scheduler(scheduler: Any, edits: list[Change]) -> None:
-    state = scheduler.state_dict()
-    for change in edits:
-        state = edited(state, change.keys, change.now)
-    scheduler.load_state_dict(state)

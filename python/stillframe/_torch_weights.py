@@ -17,7 +17,7 @@ import torch
 from . import _torch_loaders
 from ._outlines import Outlines
 from ._torch_buffers import same_bits
-from ._torch_layers import running_state
+from ._torch_metrics import running_state
 from ._torch_objects import unwrapped
 
 _TENSORS_SAMPLED = 8

@@ -36,6 +36,10 @@ def _plain(value: Any, path: str) -> Any:
         raise unstorable(path, f"it is not plain data ({error}). Use numbers and text") from None
 
 
+def _bare(metric: list[Any]) -> tuple[str, Any]:
+    return str(metric[0]).removeprefix("eval_"), metric[1]
+
+
 class _History:
     """Encodes only the new entries, or each snapshot of a long run would cost more."""
 
@@ -64,6 +68,8 @@ class Progress:
     def __init__(self, trainer: Any, shape: dict[str, Any], beginning: Beginning) -> None:
         self.epoch = 0  # the one that a resumed run enters
         self.best: int | None = None  # the step that has the tag
+        self.has_other_metric = False  # than the snapshot chose its best by
+        self._metric = [trainer.args.metric_for_best_model, trainer.args.greater_is_better]
         self.earlier_seconds = 0.0
         self.shape = self.saved_shape = shape  # all that gives a count of batches its meaning
         self.saved_beginning: list[Any] | None = None
@@ -79,6 +85,7 @@ class Progress:
         return {
             "epoch": self.epoch,
             "best": self.best,
+            "metric": self._metric,
             "seconds": self.earlier_seconds + time.time() - self._started,
             "shape": self.shape,
             "began_with": self._beginning.record,
@@ -99,6 +106,7 @@ class Progress:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.epoch, self.best, self.saved_shape = saved["epoch"], saved["best"], saved["shape"]
+        self.has_other_metric = _bare(saved.get("metric", self._metric)) != _bare(self._metric)
         self.saved_beginning = saved.get("began_with")
         self.earlier_seconds, self._counters = saved["seconds"], saved["counters"]
         vars(self._trainer.state).update(saved["state"], log_history=saved["log_history"])

@@ -75,10 +75,12 @@ class Run:
         gone: Any,
         beginning: Beginning,
         origin: Origin | None,
+        skip: list[str],
     ) -> None:
         """`options` are shared with later runs. `gone` is a checkpoint that is named in vain."""
         self._trainer, self._location, self._options = trainer, location, options
         self._stack, self._gone, self._beginning, self._origin = stack, gone, beginning, origin
+        self._skip = skip
         self._own: dict[str, Callable[..., Any]] = {name: getattr(trainer, name) for name in HOOKS}
         self._loader = self._prepared = self._random = None
         self._in_epoch = False
@@ -125,7 +127,8 @@ class Run:
         self._open(self._prepared[1], steps_per_epoch)
         if checkpoint:
             self._ckpt._starts_from = f"Trainer's checkpoint {checkpoint}"
-        self._ckpt.restore()
+        self._ckpt.restore(skip=self._skip)
+        self._ckpt._script.before_start_hooks()
         forget_unfinished_step([self._state["optim"], trainer.accelerator.scaler])
         self._step = self._offered = trainer.state.global_step
         if not self._ckpt.resumed:
@@ -235,6 +238,12 @@ class Run:
 
     def _check_best(self) -> None:
         best, state = self._progress.best, self._trainer.state
+        if state.best_metric is not None and self._progress.has_other_metric:
+            self._warn(
+                "the metric for the best model has changed, so the evaluations to come decide"
+            )
+            self._progress.best = state.best_metric = state.best_global_step = None
+            return
         if best is None or (best, _BEST) in ((row.step, row.tag) for row in snapshots(self._path)):
             return
         self._warn(
@@ -254,6 +263,8 @@ class Run:
             raise _bypassed("_init_training_state")
         require("transformers", self._trainer, (*COUNTERS, LOSS))
         self._progress.begin()
+        self._ckpt._script.after_start_hooks()
+        self._ckpt._script.before_start_hooks()
         if self._ckpt.resumed:
             self._set(self._trainer.args, "eval_on_start", False)
             _random.set_state(self._random)
@@ -262,7 +273,8 @@ class Run:
 
     def _run_epoch(self, *, epoch: int, resume_from_checkpoint: str | None, **others: Any) -> Any:
         if self._ckpt.resumed and self._position.is_pending:
-            # This epoch's on_epoch_begin had drawn its numbers before the snapshot.
+            # This epoch's on_epoch_begin had had its effect before the snapshot.
+            self._ckpt._script.undo_hooks()
             _random.set_state(self._random)
             # Trainer starts in mid-epoch only if it has been given some checkpoint.
             resume_from_checkpoint = self._name

@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from . import _arguments, _native, _origin, _suggest
 from ._beginning import Beginning
 from ._checkpointer import Checkpointer
 from ._errors import Error, NotFoundError, UsageError, warn
-from ._lightning_checkpoint import LightningCheckpointer
+from ._lightning_checkpoint import OURS, LightningCheckpointer
 from ._lightning_internals import Patches, check_version, is_a, require
 from ._lightning_loop import FitLoop
 from ._torch_step import forget_unfinished_step
@@ -56,15 +56,17 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         start_from: _arguments.Location | None = None,
         start_step: int | None = None,
         start_tag: str | None = None,
+        skip: Iterable[str] = (),
         **options: Any,
     ) -> None:
         self._name = _native.text(_arguments.location(location))
         if mode not in ("min", "max"):
             raise UsageError(f'mode is {mode!r}. Give "min" or "max"')
         known = set(inspect.signature(Checkpointer).parameters) - {"state", "distributed"}
-        known |= {"monitor", "mode", "start_from", "start_step", "start_tag"}
+        known |= {"monitor", "mode", "start_from", "start_step", "start_tag", "skip"}
         _suggest.check_keywords("Checkpoint", options, sorted(known))
-        self._origin = _origin.of_adapter(start_from, start_step, start_tag)
+        self._skip = _arguments.paths("skip", skip)
+        self._origin = _origin.of_adapter(start_from, start_step, start_tag, self._skip)
         self.monitor, self.mode = monitor, mode
         self.best_model_score: float | None = None
         self._location, self._options = location, options
@@ -76,6 +78,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._validated = self._ever_validated = False
         self._resumes = False  # whether Lightning is restoring a fit from this run
         self._fitted: int | None = None  # the module's id, if the latest fit() came to its end
+        self._limits: list[list[int]] = []  # max_epochs and max_steps, of each fit() that has ended
 
     def stats(self) -> dict[str, Any]:
         """Checkpointer.stats(), of the latest fit()."""
@@ -94,7 +97,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close(None)
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run or _is_tuning(trainer):
             return
         check_version(trainer)
         _check_strategy(trainer.strategy)
@@ -153,8 +156,9 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close(None)
-        if stage == "fit":
+        if stage == "fit" and not _is_tuning(trainer):
             self._fitted = id(pl_module)
+            self._limits.append(_limits_of(trainer))
 
     # ---- Loading and saving ----
 
@@ -179,7 +183,16 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 raise UsageError("start_from and ckpt_path each name a start. Leave one out")
             checkpointer._origin = self._origin
         beginning = Beginning(None if named else path, bool(path and not named))
-        checkpoint = checkpointer.load(step, tag, may_go_on=may_go_on)
+        checkpoint = checkpointer.load(
+            step, tag, self._skip if fitting else [], may_go_on=may_go_on
+        )
+        if (
+            fitting
+            and checkpoint is not None
+            and not named
+            and self._has_ended(trainer, checkpoint)
+        ):
+            return self._pass_over(trainer, checkpoint)
         began = None if checkpointer._is_from_origin else checkpointer.began_with
         if checkpoint is not None:
             self._restore_through(checkpointer, trainer)
@@ -193,7 +206,14 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 lambda: self in trainer.callbacks,
             )
             additions = self._loop.get
-            checkpointer.additions = lambda: additions() | {"began_with": beginning.record}
+            checkpointer.additions = lambda: (
+                additions()
+                | {
+                    "began_with": beginning.record,
+                    "earlier_fits": self._limits,
+                }
+            )
+            self._loop.script = checkpointer._script
             self._loop._data.check_exactness = checkpointer._check_exactness
         else:
             self._checkpointer = None
@@ -216,6 +236,25 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         if self._loop:
             self._resumes = not checkpointer._is_from_origin
             self._loop.resume_from(checkpoint)
+        return name, checkpoint
+
+    def _has_ended(self, trainer: Any, checkpoint: dict[str, Any]) -> bool:
+        """Whether this fit() had ended, and the snapshot is of a later one in the script."""
+        earlier = checkpoint.get(OURS, {}).get("earlier_fits", [])
+        return bool(earlier[len(self._limits) :][:1] == [_limits_of(trainer)])
+
+    def _pass_over(self, trainer: Any, checkpoint: dict[str, Any]) -> tuple[str, Any]:
+        """The model gets the newest weights, as after any run that has finished."""
+        assert self._checkpointer
+        checkpoint = self._checkpointer.under_live_names(checkpoint)
+        self._checkpointer.close()
+        self._checkpointer = None
+        for name in ("restore_training_state", "restore_callbacks"):
+            self._patches.set(trainer._checkpoint_connector, name, lambda: None)
+        self._patches.set(trainer.fit_loop, "run", lambda: None)
+        name = f"step {checkpoint['global_step']} of {self._name}"
+        if trainer.is_global_zero:
+            warn(f"this fit() had ended, so it only loads the weights of a later one, from {name}")
         return name, checkpoint
 
     def _restore_through(self, checkpointer: LightningCheckpointer, trainer: Any) -> None:
@@ -284,6 +323,15 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 self._stats = checkpointer.stats()
                 if self._stats["committed"]:
                     self._options = self._options | {"fresh": False}
+
+
+def _limits_of(trainer: Any) -> list[int]:
+    return [trainer.max_epochs, trainer.max_steps]
+
+
+def _is_tuning(trainer: Any) -> bool:
+    """Tuner calls fit() only for a search, which must find at each start what it found before."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
 
 
 def _followed_by(action: Callable[[], None]) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,6 +35,7 @@ def attach(
     start_from: _arguments.Location | None = None,
     start_step: int | None = None,
     start_tag: str | None = None,
+    skip: Iterable[str] = (),
     **options: Any,
 ) -> None:
     """Has trainer.train() resume from `location`, and snapshot there in place of checkpoints.
@@ -47,9 +49,16 @@ def attach(
             "attach(trainer, location)"
         )
     _arguments.location(location)
-    known = [*inspect.signature(Checkpointer).parameters, "start_from", "start_step", "start_tag"]
+    known = [
+        *inspect.signature(Checkpointer).parameters,
+        "start_from",
+        "start_step",
+        "start_tag",
+        "skip",
+    ]
     _suggest.check_keywords("attach", options, known[2:])
-    origin = _origin.of_adapter(start_from, start_step, start_tag)
+    skipped = _arguments.paths("skip", skip)
+    origin = _origin.of_adapter(start_from, start_step, start_tag, skipped)
     _check_hooks(trainer)
     _check_arguments(trainer)
     own_train = getattr(trainer.train, "__stillframe_own__", trainer.train)
@@ -78,7 +87,7 @@ def attach(
         if resume_from_checkpoint and not os.path.isdir(resume_from_checkpoint):
             gone, resume_from_checkpoint = resume_from_checkpoint, None
         with ExitStack() as stack:
-            Run(trainer, location, options, stack, gone, beginning, origin)
+            Run(trainer, location, options, stack, gone, beginning, origin, skipped)
             if arguments:
                 return own_train(resume_from_checkpoint, trial, *arguments, **named)
             return own_train(resume_from_checkpoint=resume_from_checkpoint, **named)

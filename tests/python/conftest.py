@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -13,6 +14,14 @@ torch.set_num_threads(1)
 def location(tmp_path):
     yield tmp_path / "run"
     _lifetime._close_all()
+
+
+@pytest.fixture
+def small_heap():
+    """Trainer collects garbage at each start, and DCP's adapter searches the heap."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -51,9 +51,13 @@ class Net(nn.Module):
 
 
 class Script:
-    """`built(model)` runs at each start, and `during[n](script)` before step n."""
+    """`built(model)` runs at each start, and `during[n](script)` before step n.
 
-    def __init__(self, optimizer=adam, scheduler=None, built=None, during=None):
+    `during["start"]` and `during["epoch"]` are the hooks of a framework that has them.
+    """
+
+    def __init__(self, optimizer=adam, scheduler=None, built=None, during=None, device="cpu"):
+        self.device = device
         self._recipe = optimizer, scheduler, built
         self._during = during or {}
 
@@ -63,22 +67,25 @@ class Script:
         self.model = Net()
         if built:
             built(self.model)
-        self.optim = optimizer(self.model)
+        self.optim = optimizer(self.model.to(self.device))
         self.sched = scheduler and scheduler(self.optim)
         self.options, self._crash_after = {}, crash_after
         self.state = {"model": self.model, "optim": self.optim}
         self.state |= {"sched": self.sched} if self.sched else {}
 
+    def do(self, when):
+        self._during.get(when, lambda _: None)(self)
+
     def before(self, step):
         if step - 1 == self._crash_after:
             raise Crash
-        self._during.get(step, lambda _: None)(self)
+        self.do(step)
         groups = self.optim.param_groups
         self.options[step] = copy_of([{k: g[k] for k in g if k != "params"} for g in groups])
 
     def train(self, step, backward=torch.Tensor.backward):
         self.before(step)
-        backward(self.model(ROWS[2 * step - 2 : 2 * step])["loss"])
+        backward(self.model(ROWS[2 * step - 2 : 2 * step].to(self.device))["loss"])
         self.optim.step()
         self.optim.zero_grad()
         if self.sched:
@@ -94,6 +101,7 @@ class Script:
                 name: dict(sorted(copy_of(self.optim.state.get(p, {})).items()))
                 for name, p in parameters.items()
             },
+            "momentum": getattr(self.model.norm, "momentum", None),
             "lr": [float(group["lr"]) for group in self.optim.param_groups],
             "metric": None if metric is None else metric.compute(),
         }
@@ -110,7 +118,7 @@ def plain(location, script, **start):
 
 
 def accelerate(location, script, **start):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=script.device == "cpu")
     accelerator.prepare(*script.state.values())
     with stillframe.accelerate.Checkpointer(location, accelerator, every=1) as ckpt:
         ckpt.start_from(start["start_from"], start["start_step"]) if start else ckpt.restore()
@@ -137,6 +145,12 @@ class _Idle:
 
 def make_trainer(location, script):
     class Before(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            script.do("start")
+
+        def on_epoch_begin(self, *_, **__):
+            script.do("epoch")
+
         def on_step_begin(self, args, state, control, **_):
             script.before(state.global_step + 1)
 
@@ -145,7 +159,7 @@ def make_trainer(location, script):
         max_steps=STEPS,
         per_device_train_batch_size=2,
         save_steps=1,
-        use_cpu=True,
+        use_cpu=script.device == "cpu",
         report_to=[],
         disable_tqdm=True,
         logging_strategy="no",
@@ -171,6 +185,9 @@ def lightning(location, script, callbacks=(), ckpt_path=None, **options):
             super().__init__()
             self.net = script.model
 
+        def on_train_start(self):
+            script.do("start")
+
         def on_train_batch_start(self, *_):
             script.before(self.global_step + 1)
 
@@ -183,7 +200,7 @@ def lightning(location, script, callbacks=(), ckpt_path=None, **options):
 
     L.Trainer(
         max_epochs=STEPS // 2,
-        accelerator="cpu",
+        accelerator=script.device,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,

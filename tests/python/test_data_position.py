@@ -39,6 +39,22 @@ class Augmented:
         return index + sum(draws())
 
 
+class Jitter:
+    def __init__(self):
+        self.rng = np.random.default_rng(random.getrandbits(32))
+
+    def __call__(self, values):
+        return np.array(values) + self.rng.random()
+
+
+class Transformed(Augmented):
+    def __init__(self):
+        self.transforms = [Jitter()]
+
+    def __getitem__(self, index):
+        return self.transforms[0](index)
+
+
 def example(text):
     """From docs/data.md, so that the advice there is what is tested."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
@@ -173,6 +189,10 @@ KINDS = {
     "weighted": lambda: {"sampler": Weighted([1.0] * 7, 7, generator=generator())},
     "stream": lambda: {"dataset": Stream()},
     "augmented": lambda: {"dataset": Augmented(), "shuffle": True},
+    "wrapped": lambda: {
+        "dataset": data.Subset(data.ConcatDataset([Transformed(), Transformed()]), range(4, 11)),
+        "collate_fn": Jitter(),
+    },
     "PyTorch's random": lambda: {"sampler": data.RandomSampler(ITEMS), "dataset": Augmented()},
     "PyTorch's with a generator": lambda: {
         "sampler": data.RandomSampler(ITEMS, True, 70, torch.default_generator),
@@ -256,7 +276,7 @@ def resume(location, loader, step=None):
 # Starting workers is slow. The long run has every kind with them, at every position.
 CASES = [(kind, workers) for kind in KINDS for workers in WORKERS if LONG or not WORKERS[workers]]
 if not LONG:
-    CASES += [(kind, "workers") for kind in ("buckets", "rewinding stream", "reshuffling stream")]
+    CASES += [(kind, "workers") for kind in ("wrapped", "rewinding stream", "reshuffling stream")]
     CASES += [(kind, "persistent") for kind in ("PyTorch's random", "stream", "shuffling stream")]
 
 
@@ -455,7 +475,8 @@ class Hiding:
 
     def __init__(self, how):
         self.how, self.passes, self.indices = how, 0, list(ITEMS)
-        self.helpers = [random.Random(0)]
+        rng = random.Random(0)
+        self.hidden = lambda: rng
 
     def __len__(self):
         return len(ITEMS)
@@ -466,7 +487,7 @@ class Hiding:
             yield from self.indices
         else:
             is_counted = self.how == "counts its passes"
-            rng = random.Random(self.passes) if is_counted else self.helpers[0]
+            rng = random.Random(self.passes) if is_counted else self.hidden()
             yield from rng.sample(ITEMS, len(ITEMS))
         self.passes += 1
 
@@ -488,7 +509,7 @@ def test_a_sampler_that_hides_its_state_is_refused_in_a_new_run_alone(location, 
     start(None)
     start(sampler := Hiding(how))
     assert steps_in(location) == [1, 2]
-    assert (sampler.indices, sampler.helpers[0].random()) == ([*ITEMS], random.Random(0).random())
+    assert (sampler.indices, sampler.hidden().random()) == ([*ITEMS], random.Random(0).random())
 
 
 @pytest.mark.parametrize("make", [lambda: Told("counts its passes"), lambda: iter(ITEMS)])
@@ -546,6 +567,15 @@ def test_a_loader_in_an_object_that_passes_on_its_state_keeps_its_order(location
     with stillframe.Checkpointer(location, {"data": (second := Module(1))}) as ckpt:
         ckpt.restore()
         assert [batch.tolist() for batch in second.loader] == expected
+
+
+def test_the_loop_may_put_another_loader_in_the_state(location):
+    state = {"loader": StatefulDataLoader(ITEMS, 3)}
+    with stillframe.Checkpointer(location, state) as ckpt:
+        state["loader"] = StatefulDataLoader(ITEMS, 3)
+        next(batches := iter(state["loader"]))
+        ckpt.step(1, {"epoch": 0})
+    assert seen(resume(location, StatefulDataLoader(ITEMS, 3)))[0][0] == next(batches).tolist()
 
 
 def test_a_followed_loader_can_be_copied_and_ends_its_workers(location):

@@ -237,6 +237,9 @@ def test_a_read_only_config_is_left_alone_or_refused(location):
     save(location, {"s": [same]})
     restore(location, {"s": (live := [same])})
     assert live[0] is same
+    restore(location, {"s": (live := [other])})
+    assert live[0] is other and other.a.b == 2
+    stillframe.save({"s": [same]}, location, 2)  # which has no record of the script
     with pytest.raises(stillframe.MismatchError, match=r"s/0/a .* read-only"):
         restore(location, {"s": [other]})
 

@@ -189,6 +189,7 @@ def test_the_sdist_has_the_sources_and_nothing_built(tmp_path):
         names = {name.partition("/")[2] for name in archive.getnames()}
     folders = [ROOT / name for name in ("cmake", "include", "src", "python")]
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    files = [path for path in files if not path.is_symlink()]  # as `make editable` leaves them
     assert {str(path.relative_to(ROOT)) for path in files if path.suffix != ".pyc"} <= names
     assert {"CMakeLists.txt", "pyproject.toml", "README.md"} <= names
     assert not {name.partition("/")[0] for name in names} & {"build", "dist", ".venv"}

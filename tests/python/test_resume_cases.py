@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler as schedules
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
 every_stack = pytest.mark.parametrize("stack", STACKS)
 and_a_wrapper = pytest.mark.parametrize("stack", [*STACKS, "wrapped"])
 
@@ -32,6 +32,16 @@ def trainable(model):
 
 def add_body(script):
     script.optim.add_param_group({"params": script.model.body.parameters(), "eps": 1e-6})
+
+
+def add_scheduled_body(script):
+    script.optim.add_param_group({"params": script.model.body.parameters(), "initial_lr": 0.1})
+    script.sched.base_lrs.append(0.1)
+    script.sched.lr_lambdas.append(script.sched.lr_lambdas[0])
+
+
+def linear(optim, steps=10):
+    return schedules.LambdaLR(optim, lambda step: 1 - step / steps)
 
 
 def halve_lr(script):
@@ -84,6 +94,12 @@ MID_RUN = {
     "a norm that stops tracking": {
         "during": {2: lambda s: setattr(s.model.norm, "track_running_stats", False)}
     },
+    "a norm's momentum": {"during": {2: lambda s: setattr(s.model.norm, "momentum", 0.5)}},
+    "a scheduled group added": {
+        "optimizer": head_only,
+        "scheduler": linear,
+        "during": {2: add_scheduled_body},
+    },
     "a group added": {"optimizer": head_only, "during": {2: add_body}},
     "a group enlarged": {
         "optimizer": head_only,
@@ -93,6 +109,7 @@ MID_RUN = {
     "own strides and dtype": {"optimizer": Rotating},
     "a mean": {"built": with_metric(torchmetrics.MeanMetric)},
     "a metric of lists": {"built": with_metric(torchmetrics.CatMetric)},
+    "a running mean": {"built": with_metric(partial(torchmetrics.RunningMean, 4))},
     "pruned twice": {"during": {2: prune_body, 4: prune_body}},
     "pruned for good": {
         "during": {2: prune_body, 3: lambda s: prune.remove(s.model.body, "weight")}
@@ -121,10 +138,6 @@ def test_what_training_changed_comes_back_at_every_restart(tmp_path, caplog, sta
     assert min(resumed.options) == 5
     assert_same(resumed.outcome(), expected)
     assert "the script has changed" not in caplog.text
-
-
-def linear(optim, steps=10):
-    return schedules.LambdaLR(optim, lambda step: 1 - step / steps)
 
 
 def one_cycle(optim, peak=0.1):
@@ -276,6 +289,74 @@ def test_moments_never_go_to_another_parameter(tmp_path, stack):
         return
     with pytest.raises(REFUSALS, match=r"has another parameter here than .*body.weight"):
         start(stack, tmp_path / "run", Script(swapped))
+
+
+@pytest.mark.parametrize(
+    ("stack", "hook"), [("trainer", "start"), ("trainer", "epoch"), ("lightning", "start")]
+)
+def test_a_hook_that_runs_again_does_not_freeze_what_training_unfroze(tmp_path, stack, hook):
+    during = {hook: lambda s: freeze_body(s.model), 3: lambda s: s.model.requires_grad_(True)}
+    for crash_after in (1, 3, 4, None):
+        resumed = start(stack, tmp_path / "run", Script(during=during), crash_after)
+    expected = start(stack, tmp_path / "whole", Script(during=during))
+    assert_same(resumed.outcome(), expected.outcome())
+
+
+@pytest.mark.parametrize("stack", ["trainer", "lightning"])
+def test_a_hook_that_the_script_has_gained_holds(tmp_path, stack):
+    start(stack, tmp_path / "run", Script(), crash_after=2)
+    for crash_after in (4, None):
+        script = Script(during={"start": lambda s: freeze_body(s.model)})
+        state = start(stack, tmp_path / "run", script, crash_after).outcome()["state"]
+    assert (state["body.weight"]["step"], state["head.weight"]["step"]) == (2, STEPS)
+
+
+@pytest.mark.parametrize("stack", ["plain", "trainer", "accelerate", "lightning"])
+def test_a_schedule_that_the_script_has_dropped_leaves_the_scripts_lr(tmp_path, stack):
+    start(stack, tmp_path / "run", Script(scheduler=warm_then_decay), crash_after=3)
+    if stack == "trainer":  # It has a stand-in, whose state is another.
+        resumed = start(stack, tmp_path / "run", Script(), skip=["sched"])
+    else:
+        resumed = start(stack, tmp_path / "run", Script())
+    assert resumed.outcome()["lr"] == [0.01]
+
+
+@pytest.mark.parametrize(
+    ("stack", "path"), [("trainer", "optim"), ("lightning", "optimizer_states/0")]
+)
+def test_the_adapters_take_the_skip_that_a_refusal_advises(tmp_path, stack, path):
+    before, now, _ = REFUSED["lr that was also set by hand"]
+    start(stack, tmp_path / "run", Script(**before), crash_after=3)
+    with pytest.raises(stillframe.MismatchError, match=f"skip=..{path}/param_groups/0/lr"):
+        start(stack, tmp_path / "run", Script(**now))
+    resumed = start(stack, tmp_path / "run", Script(**now), skip=[f"{path}/param_groups/0/lr"])
+    assert (min(resumed.options), resumed.outcome()["lr"]) == (4, [0.5])
+
+
+@pytest.mark.parametrize("stack", ["plain", "dcp", "dcp by name"])
+def test_a_scheduler_that_training_replaced_is_never_resumed_as_the_first(tmp_path, stack):
+    def replace(script):
+        script.sched = script.state["sched"] = schedules.ExponentialLR(script.optim, 0.5)
+
+    first = {"scheduler": partial(schedules.StepLR, step_size=1, gamma=0.9), "during": {3: replace}}
+    start(stack, tmp_path / "run", Script(**first), crash_after=4)
+    with pytest.raises(REFUSALS, match=r"replaced in mid-run.*Put that ExponentialLR|Missing key"):
+        start(stack, tmp_path / "run", Script(**first))
+    remedy = Script(scheduler=partial(schedules.ExponentialLR, gamma=0.5))
+    expected = start(stack, tmp_path / "whole", Script(**first)).outcome()
+    assert_same(start(stack, tmp_path / "run", remedy).outcome(), expected)
+
+
+@pytest.mark.parametrize("stack", ["plain", "dcp"])
+def test_an_optimizer_that_training_replaced_is_no_change_of_the_script(tmp_path, caplog, stack):
+    def replace(script):
+        script.optim = script.state["optim"] = adam(script.model, lr=0.5)
+
+    expected = start(stack, tmp_path / "whole", Script(during={2: replace})).outcome()
+    for crash_after in (3, 4, None):
+        resumed = start(stack, tmp_path / "run", Script(during={2: replace}), crash_after)
+    assert_same(resumed.outcome(), expected)
+    assert "the script has changed" not in caplog.text
 
 
 @pytest.mark.parametrize("stack", ["plain", "trainer", "accelerate", "lightning"])

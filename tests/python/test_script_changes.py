@@ -1,6 +1,7 @@
 """What the script says at a restart, in the cases that only some of the stacks can express."""
 
 import argparse
+import dataclasses
 import random
 from functools import partial
 
@@ -20,7 +21,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler as schedules
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
 
 
 def run(location, state, work=None, step=1, **restoring):
@@ -197,7 +198,15 @@ def test_the_function_of_a_schedule_is_not_called_unless_it_has_changed(location
     assert lr_of(job) == 0.0125
 
 
-@pytest.mark.parametrize("kind", [lambda **given: OmegaConf.create(given), argparse.Namespace])
+@dataclasses.dataclass
+class RunConfig:
+    lr: float
+    phase: int
+
+
+@pytest.mark.parametrize(
+    "kind", [lambda **given: OmegaConf.create(given), argparse.Namespace, RunConfig]
+)
 def test_a_config_in_the_state_keeps_an_override(location, caplog, kind):
     run(location, {"cfg": (cfg := kind(lr=1, phase=0))}, lambda: setattr(cfg, "phase", 2))
     run(location, {"cfg": (cfg := kind(lr=5, phase=0))})
@@ -205,6 +214,94 @@ def test_a_config_in_the_state_keeps_an_override(location, caplog, kind):
     assert "changed cfg/lr from 1 to 5" in caplog.text
     with pytest.raises(stillframe.MismatchError, match="cfg/phase from 0 to 1, and training has"):
         run(location, {"cfg": kind(lr=1, phase=1)})
+
+
+def test_a_dict_follows_the_script_only_if_it_is_named_as_a_config(location):
+    run(location, {"config": {"lr": 1}, "progress": {"began": 1}}, lambda: None)
+    run(location, state := {"config": {"lr": 2}, "progress": {"began": 2}})
+    assert state == {"config": {"lr": 2}, "progress": {"began": 1}}
+
+
+def test_a_scaler_keeps_its_scale_and_takes_new_options(location):
+    run(location, {"scaler": torch.amp.GradScaler("cpu", 4.0)}, lambda: None)
+    run(location, {"scaler": (scaler := torch.amp.GradScaler("cpu", growth_interval=7))})
+    assert (scaler.get_scale(), scaler.get_growth_interval()) == (4.0, 7)
+
+
+def test_a_scheduler_that_is_written_by_hand_takes_a_new_setting(location):
+    class Warm:
+        def __init__(self, optimizer, peak):
+            self.optimizer, self.peak, self.count = optimizer, peak, 0
+
+        def step(self):
+            self.count += 1
+
+        def state_dict(self):
+            return {"peak": self.peak, "count": self.count}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    run(location, (job := scheduled(partial(Warm, peak=1))).state, lambda: train(job))
+    run(location, (job := scheduled(partial(Warm, peak=2))).state)
+    assert job.sched.state_dict() == {"peak": 2, "count": 3}
+
+
+def test_a_rate_of_dropout_is_merged_like_an_option(location):
+    def build(p):
+        return {"model": nn.Sequential(nn.Dropout(p), nn.Dropout(0.5))}
+
+    run(location, state := build(0.1), lambda: setattr(state["model"][1], "p", 0.25))
+    run(location, state := build(0.2))
+    assert [layer.p for layer in state["model"]] == [0.2, 0.25]
+    (state := build(0.1))["model"][1].p = 0.75
+    with pytest.raises(stillframe.MismatchError, match=r"model/1\.p from 0.5 to 0.75, and train"):
+        run(location, state)
+
+
+# ---- What training has added ----
+
+
+def test_an_entry_that_training_added_comes_back_or_is_refused(location):
+    def add():
+        state.update(best={"loss": torch.ones(2)}, ema=nn.Linear(1, 1))
+
+    run(location, state := Job().state | {"best": None}, add)
+    with pytest.raises(stillframe.MismatchError, match=r"added ema .* Put it in the state before"):
+        run(location, Job().state)
+    run(location, {"model": Job().model})
+    run(location, found := Job().state | {"ema": nn.Linear(1, 1)})
+    assert_same(copy_of([found["best"], found["ema"]]), copy_of([state["best"], state["ema"]]))
+
+
+@pytest.mark.parametrize("placeholder", [None, torch.zeros(0)])
+def test_a_buffer_that_training_has_filled_comes_back(location, placeholder):
+    def build():
+        (model := nn.Module()).register_buffer("queue", placeholder)
+        return model
+
+    run(location, {"model": (old := build())}, lambda: setattr(old, "queue", torch.rand(3)))
+    run(location, {"model": (new := build())})
+    assert_same(new.queue, old.queue)
+
+
+def test_the_wrappers_of_metrics_keep_their_history(location):
+    def build():
+        wrappers, mean = torchmetrics.wrappers, torchmetrics.MeanMetric
+        tracker = wrappers.MetricTracker(mean(), maximize=True)
+        return {"tracker": tracker, "range": wrappers.MinMaxMetric(mean())}
+
+    def update(metrics, *values):
+        for value in values:
+            metrics["tracker"].increment()
+            for metric in metrics.values():
+                metric.update(value)
+                metric.compute()
+        return metrics["tracker"].compute_all(), metrics["range"].compute()
+
+    run(location, old := build(), lambda: update(old, 9.0, 1.0))
+    run(location, new := build())
+    assert_same(update(new, 2.0), update(old, 2.0))
 
 
 # ---- skip ----
@@ -218,7 +315,7 @@ def paths_in(tree, above=""):
 
 def test_skip_takes_every_path_that_load_takes_and_leaves_just_that(location):
     def build(seed, steps):
-        train(job := scheduled(seed=seed), steps)
+        train(job := scheduled(stacks.constant, seed=seed, lr=seed + 1.0), steps)
         return job.state | {"counts": {"seen": {"a": steps, steps: 0}}}
 
     stillframe.save(build(0, 3) | {"gone": {"x": 1}}, location, 1)
@@ -238,6 +335,12 @@ def at(tree, path):
     for word in path.split("/"):
         tree = tree[int(word) if word.isdecimal() else word]
     return tree
+
+
+def test_an_optimizer_that_is_skipped_joins_the_schedule_where_that_is(location):
+    run(location, (job := scheduled()).state, lambda: train(job))
+    run(location, (job := scheduled(optimizer=torch.optim.SGD, lr=0.5)).state, skip=["optim"])
+    assert (lr_of(job), job.sched.last_epoch) == (0.5 / 8, 3)
 
 
 def test_skipping_an_optimizers_state_starts_its_moments_anew(location):
@@ -351,40 +454,3 @@ def test_lightning_refuses_another_file_than_the_run_began_with(location, tmp_pa
     assert (
         min(start("lightning", location, Script(), ckpt_path=tmp_path / "step=2.ckpt").options) == 4
     )
-
-
-class Unfreezing(L.pytorch.callbacks.BaseFinetuning):
-    def freeze_before_training(self, module):
-        self.freeze([module.net.body, module.net.norm], train_bn=False)
-
-    def finetune_function(self, module, epoch, optimizer):
-        if epoch == 1:
-            self.unfreeze_and_add_param_group([module.net.body, module.net.norm], optimizer)
-
-
-CALLBACKS = {
-    "finetuning": Unfreezing,
-    "pruning": lambda: L.pytorch.callbacks.ModelPruning("l1_unstructured", amount=0.2),
-    "averaging": lambda: L.pytorch.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=1),
-}
-
-
-@pytest.mark.parametrize("name", CALLBACKS)
-def test_lightnings_callbacks_that_change_the_model_resume_exactly(tmp_path, name):
-    def fit(where, crash_after=None, seed=0):
-        def built(model):
-            model.norm = nn.LayerNorm(4) if name == "averaging" else model.norm
-            torch.manual_seed(seed)
-            model.body.reset_parameters()
-
-        def head(model):
-            return torch.optim.AdamW(model.head.parameters())
-
-        optimizer = head if name == "finetuning" else adam
-        script = Script(optimizer, partial(schedules.StepLR, step_size=9), built)
-        start("lightning", tmp_path / where, script, crash_after, callbacks=[CALLBACKS[name]()])
-        return script
-
-    expected = fit("whole").outcome()
-    fit("run", 3)
-    assert_same(fit("run", seed=1).outcome(), expected)

@@ -320,12 +320,14 @@ def test_lightning_refuses_an_expert_on_other_ranks(location):
     on_ranks(2, main)
     module = nn.Linear(2, 2)
     module.hparams = {}
-    trainer = SimpleNamespace(lightning_module=module, state=SimpleNamespace(fn="validate"))
+    trainer = SimpleNamespace(
+        lightning_module=module, strategy=None, state=SimpleNamespace(fn="validate")
+    )
     with (
         LightningCheckpointer(location, trainer) as ckpt,
         pytest.raises(stillframe.MismatchError, match=r"another: state_dict/weight\. "),
     ):
-        ckpt.load(None, None, may_go_on=False)
+        ckpt.load(None, None, [], may_go_on=False)
 
 
 def test_dcp_refuses_an_expert_and_loads_buffers_and_random_state(location):

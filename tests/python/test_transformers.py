@@ -208,6 +208,14 @@ def test_a_best_step_that_is_gone_is_given_up_with_a_warning(location, caplog):
     assert "step 2 of" in said and "was the best" in said
 
 
+def test_the_best_by_another_metric_is_chosen_anew(location, caplog):
+    Tuning(location, BEST).kill_after(4)
+    job = Tuning(location, BEST | {"metric_for_best_model": "loss", "greater_is_better": True})
+    (_, found), said = forked(lambda: (job.train(), caplog.text))
+    assert found["state"][3] > 4
+    assert "the metric for the best model has changed" in said
+
+
 def test_a_finished_run_trains_no_more_until_it_is_given_more_steps(location):
     job = Tuning(location, {"lr_scheduler_type": "constant", "save_steps": 100, "max_steps": 4})
     _, first = job.run()

@@ -117,6 +117,7 @@ class Checkpointer:
         self._pace = Pace()
         self._said_start = False
         self._random_state: Any = None  # to store in place of the present one
+        self._captured: Any = None  # by this step's snapshot, which spares reading it again
         self._failures = _lifetime.Failures()
         self._prepared = False
         self._partly_restored = False
@@ -229,6 +230,7 @@ class Checkpointer:
         with self._pace, self._turn(), self._outlines.unchanging():
             if self._preemption:
                 _preemption.watch(self._handle.request_stop, self._pace, self._rescue)
+            self._captured = None
             taken = self._snapshot(n, _native.FOR_STEP, extra, None)
             if not taken and not self._prepared:
                 self._prepared = True
@@ -237,7 +239,7 @@ class Checkpointer:
                 state = self._describe(encoder)
                 check(lib.sf_prepare(self._handle.get(), state))
             if self._stores_last_step:
-                self._note(n, self._state)
+                self._note(n, self._state, self._captured)
             self._failures = _lifetime.Failures()
             if number := lib.sf_stop_signal(self._handle.get()):
                 self._stop(n, number)
@@ -405,9 +407,9 @@ class Checkpointer:
                 raise
             self._release()
 
-    def _note(self, n: int, entries: Mapping[str, Any]) -> None:
+    def _note(self, n: int, entries: Mapping[str, Any], random: Any = None) -> None:
         if n != self._last_step.step:
-            self._last_step.note(n, entries, self.extra, _random.capture())
+            self._last_step.note(n, entries, self.extra, random or _random.capture())
 
     def _store_last_step(self, reason: int) -> str | None:
         """After wait(). Returns why the step stays unstored, if this rank is to say so."""
@@ -529,7 +531,8 @@ class Checkpointer:
         return due.value
 
     def _describe(self, encoder: Encoder) -> _native.State:
-        random = (self._random_state or _random.state()) | self._ranks.random_state()
+        self._captured = _random.capture()
+        random = (self._random_state or self._captured()) | self._ranks.random_state()
         records = [self._script.describe] if self._script else []
         extra = encode_extra(self.extra, only_checks=encoder.only_prepares)
         return self._capture.describe(encoder, dict(self._state), random, extra, *records)

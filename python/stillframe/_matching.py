@@ -154,7 +154,7 @@ def child(value: Any, key: Any) -> Any:
 
 def at(tree: Any, path: str) -> Any:
     """None if there is no such item."""
-    if isinstance(tree, Mapping) and path in tree:
+    if isinstance(tree, (dict, Mapping)) and path in tree:
         return tree[path]
     word, _, rest = path.partition("/")
     items = tree if isinstance(tree, Mapping) else entries(tree) or {}

@@ -1,6 +1,7 @@
 """SIGTERM, SIGUSR1 and Ctrl-C ask every checkpointer that is stepping for a last snapshot."""
 
 import _thread
+import importlib
 import os
 import signal
 import threading
@@ -130,6 +131,10 @@ def is_watching() -> bool:
     return bool(_watchers)
 
 
+# signal.getsignal() adds a search of an enum, which raises and catches an error for each handler.
+_raw_handler = importlib.import_module("_signal").getsignal
+
+
 def watch(watcher: Watcher, pace: Pace, rescue: Callable[[], None]) -> None:
     """At each step, since the program may have set a handler of its own meanwhile."""
     if watcher not in _watchers:
@@ -139,10 +144,12 @@ def watch(watcher: Watcher, pace: Pace, rescue: Callable[[], None]) -> None:
         if _signal:
             watcher(_signal)
     for number in SIGNALS:
+        if type(_raw_handler(number)) is _Handler:
+            continue
         previous = signal.getsignal(number)
         # None is a handler that C code set, which could not be called from here.
         may_wrap = callable(previous) if number == signal.SIGINT else previous is not None
-        if may_wrap and not isinstance(previous, _Handler) and _may_set_handlers():
+        if may_wrap and _may_set_handlers():
             signal.signal(number, _Handler(previous))
 
 

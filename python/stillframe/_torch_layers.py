@@ -62,12 +62,11 @@ def parameters_in(outline: Outline) -> dict[str, Any]:
     return found
 
 
-def summary(outline: Outline) -> Any:
+def summary(outline: Outline, pruned: dict[str, Any]) -> Any:
     """Equal for as long as flags() and rates() are, and much quicker."""
     tracking = [norm.track_running_stats for norm in outline.norms.values()]
-    tracking += [own[name] for _, own, name in outline.rates if type(own[name]) is float]
-    order = list(map(id, outline.parameters))
-    return outline, order, outline.trained, outline.modes, tracking, list(pruned_in(outline))
+    rates = list(map(dict.get, *outline.rate_places))
+    return outline, outline.changes, outline.trained, outline.modes, tracking, rates, list(pruned)
 
 
 def flags(outline: Outline) -> dict[str, list[str]]:
@@ -101,11 +100,11 @@ def metrics_in(outline: Outline) -> dict[str, Any]:
     return {_dotted(name, "x")[:-1]: metric for name, metric in outline.metrics.items()}
 
 
-def attributes(outline: Outline) -> dict[str, Any]:
+def attributes(outline: Outline, pruned: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for prefix, metric in metrics_in(outline).items():
         found |= {prefix + name: value for name, value in running_state(metric).items()}
-    for name, (module, own) in pruned_in(outline).items():
+    for name, (module, own) in pruned.items():
         # The next pruning goes by the product that the last forward pass left.
         found |= {name + end: getattr(module, own + end).detach() for end in ("", *_PRUNED)}
     return found

@@ -67,8 +67,11 @@ def outline(module: Any) -> tuple[list[Any], list[Any]] | None:
 
 
 def _trace(module: Any, words: list[Any], tensors: list[Any], versions: _Versions) -> bool:
-    version, own = versions.of(module), module.__dict__
-    if version is None or "_version" in own:
+    # As versions.of(), whose call would cost a fifth of the walk.
+    version, own = versions[type(module)], module.__dict__
+    if version is None or own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]:
+        return False
+    if "_version" in own or "state_dict" in own or "_save_to_state_dict" in own:
         return False
     words.append(version)
     if parameters := own["_parameters"]:

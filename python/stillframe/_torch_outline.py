@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ from ._torch_buffers import Buffers
 from ._torch_metrics import is_tracker
 
 _requires_grad, _training = attrgetter("requires_grad"), itemgetter("training")
+_END = object()
+
+
+def _are_still(groups: list[Any], items: list[Any]) -> bool:
+    return all(map(is_, chain(chain.from_iterable(groups), [_END]), items))
 
 
 class Outline:
@@ -31,24 +36,27 @@ class Outline:
             for name in ("p", "momentum")
             if name in vars(module) and type(module).__module__.startswith("torch.nn.")
         ]
+        self.rate_places = [own for _, own, _ in self.rates], [name for _, _, name in self.rates]
         self.buffers = Buffers(self.modules)
         self.pre_hooks = [module._forward_pre_hooks for module in self.modules]
         self.parameters: list[Any] = []
+        self.changes = 0  # to that list
         self.trained: list[bool] = []
         self.modes: list[bool] | None = None  # when the model was last seen in training mode
         self._attributes = [vars(m) for m in self.modules if "training" in vars(m)]
         self._children = [m._modules.values() for m in self.modules if m._modules]
         self._parameters = [m._parameters.values() for m in self.modules if m._parameters]
-        self._shape = self._shape_now()
-
-    def _shape_now(self) -> list[int]:
-        return list(map(id, chain.from_iterable(self._children)))
+        self._shape = [*chain.from_iterable(self._children), _END]
+        self._slots: list[Any] = [object()]  # the parameters, with those that are None
 
     def is_current(self) -> bool:
-        return self._shape == self._shape_now()
+        return _are_still(self._children, self._shape)
 
     def look(self) -> None:
-        self.parameters = [p for p in chain.from_iterable(self._parameters) if p is not None]
+        if not _are_still(self._parameters, self._slots):
+            self._slots = [*chain.from_iterable(self._parameters), _END]
+            self.parameters = [p for p in self._slots[:-1] if p is not None]
+            self.changes += 1
         self.trained = list(map(_requires_grad, self.parameters))
         # An evaluation puts all in eval mode, which says nothing of the layers that are frozen.
         if self.modules[0].training:

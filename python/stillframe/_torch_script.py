@@ -112,9 +112,9 @@ class Script:
         if state is self.state:
             record = self.built[ROOT]
             added = record.get("added", {})
-            for name in additions.names_in(state):
-                if name not in record["entries"] and name not in added:
-                    added = added | {name: additions.holds_objects(state[name])}
+            for name, value in state.items():
+                if name not in record["entries"] and value is not None and name not in added:
+                    added = added | {name: additions.holds_objects(value)}
                     self._amend(ROOT, added=added)
 
     def before_start_hooks(self) -> None:
@@ -270,8 +270,9 @@ class Script:
             fields |= {"rates": moved} if moved else {}
             return {field: _rendered(names) for field, names in fields.items()}
 
-        found = self._once(path, layers.summary(outline), make)
-        attributes = layers.attributes(outline)
+        pruned = layers.pruned_in(outline)
+        found = self._once(path, layers.summary(outline, pruned), make)
+        attributes = layers.attributes(outline, pruned)
         return found | {"attributes": attributes} if attributes else found
 
     def _members(self, path: str, optimizer: Any) -> Any:

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import chain, compress, count
+from itertools import chain, compress, count, islice
 from operator import attrgetter, ne
 from typing import Any
 
@@ -37,10 +37,9 @@ def weights_of(value: Any, outlines: Outlines) -> list[Any] | None:
         return parameters
     if not isinstance(value, torch.optim.Optimizer):
         return None
-    states = list(value.state.values())
-    watched = states[:: len(states) // (_STATES_WATCHED + 1) + 1]
+    watched = islice(value.state.values(), 0, None, len(value.state) // (_STATES_WATCHED + 1) + 1)
     found = chain.from_iterable(state.values() for state in watched if isinstance(state, dict))
-    return [item for item in found if isinstance(item, torch.Tensor)]
+    return [item for item in found if type(item) in _PLAIN or isinstance(item, torch.Tensor)]
 
 
 def outline_of(value: Any, outlines: Outlines) -> Any:
@@ -123,8 +122,8 @@ class Witness:
     def __init__(self, tensors: list[Any], known: list[bool] | None = None) -> None:
         """`known` is each one's requires_grad, if the caller has read that."""
         self._marks = _marks(tensors)
-        flags = map(_requires_grad, tensors) if known is None else known
-        trained = list(compress(count(), flags))
+        flags = list(map(_requires_grad, tensors)) if known is None else known
+        trained = range(len(flags)) if all(flags) else list(compress(count(), flags))
         among = trained or range(len(tensors))
         # An optimizer's state has no gradient. It moves with the parameters, so a few samples do.
         most = _TENSORS_SAMPLED if trained and tensors[0].is_cpu else _FEWEST_SAMPLED

@@ -29,7 +29,7 @@ def settings(value: Any, peek: Callable[[Stored], Any] | None = None, depth: int
     if isinstance(value, Stored):
         is_small = peek and value.span_bytes and math.prod(value.shape) <= _MAX_ITEMS
         return peek(value).tolist() if peek and is_small else ABSENT
-    if _frameworks.of_array(value) or (hasattr(value, "dtype") and hasattr(value, "tolist")):
+    if _frameworks.of_array(value) or all(hasattr(type(value), n) for n in ("dtype", "tolist")):
         is_small = math.prod(value.shape) <= _MAX_ITEMS and not getattr(value, "is_meta", False)
         return settings(value.tolist(), None, depth + 1) if is_small else ABSENT
     if depth > _MAX_DEPTH or isinstance(value, (str, bytes, bytearray, range)):
@@ -89,7 +89,7 @@ def changes(before: Any, now: Any, saved: Any, keys: Keys = ()) -> list[Change]:
 def edited(tree: Any, keys: Keys, value: Any) -> Any:
     """A copy of the tree with that value at those keys."""
     if not keys:
-        return tree.new_tensor(value) if hasattr(tree, "new_tensor") else value
+        return tree.new_tensor(value) if hasattr(type(tree), "new_tensor") else value
     if (held := contents(tree)) is not None:
         return with_contents(tree, edited(held, keys, value))
     copy = tree.copy()

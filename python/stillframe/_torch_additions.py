@@ -21,7 +21,9 @@ def names_in(state: Mapping[str, Any]) -> list[str]:
 
 
 def holds_objects(value: Any) -> bool:
-    if getattr(value, "requires_grad", False) or _frameworks.stateful(value):
+    if _frameworks.of_array(value):
+        return bool(getattr(value, "requires_grad", False))
+    if _frameworks.stateful(value):
         return True
     return any(map(holds_objects, children(value)))
 

@@ -1,19 +1,20 @@
 """A config in the state is the script's word too, so an override outlasts the restore."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _configs, _frameworks
-from ._matching import entries
+from . import _frameworks
+from ._matching import contents, entries
 from ._three_way import changes, edited, same, settings
 
 if TYPE_CHECKING:
     from ._restore import Restore
 
-# By these a dict or a record says that it holds settings, and not how far training has come.
+# By these a mapping or a record says that it holds settings, and not how far training has come.
 _ENTRIES = ("args", "cfg", "conf", "config", "hparams")
-_CLASSES = ("Args", "Arguments", "Config", "Options", "Settings")
+_CLASSES = ("Args", "Arguments", "Config", "ConfigDict", "CfgNode", "Options", "Settings")
+_NO_SETTING = object()
 _SCALER_OPTIONS = ("growth_factor", "backoff_factor", "growth_interval")
 
 
@@ -24,12 +25,22 @@ def is_scaler(value: Any) -> bool:
 def settings_of(config: Any) -> Any:
     if is_scaler(config):
         return {name: getattr(config, f"_{name}") for name in _SCALER_OPTIONS}
-    return settings(config)
+    return settings(_without_arrays(config))
+
+
+def _without_arrays(value: Any) -> Any:
+    """They always come from the snapshot."""
+    if (items := entries(value)) is None:
+        return _NO_SETTING if _frameworks.of_array(value) else value
+    kept = {key: _without_arrays(item) for key, item in items.items()}
+    if isinstance(value, Sequence) and contents(value) is None:
+        return (tuple if isinstance(value, tuple) else list)(kept.values())
+    return list(kept.values()) if isinstance(contents(value), list) else kept
 
 
 def _holds_settings(value: Any, path: str) -> bool:
     namespace = getattr(sys.modules.get("argparse"), "Namespace", ())
-    if _configs.is_config(type(value)) or isinstance(value, namespace):
+    if type(value).__module__.startswith("omegaconf") or isinstance(value, namespace):
         return True
     is_named = path.rpartition("/")[2] in _ENTRIES or type(value).__name__.endswith(_CLASSES)
     return is_named and entries(value) is not None

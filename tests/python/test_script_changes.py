@@ -217,9 +217,13 @@ def test_a_config_in_the_state_keeps_an_override(location, caplog, kind):
 
 
 def test_a_dict_follows_the_script_only_if_it_is_named_as_a_config(location):
-    run(location, {"config": {"lr": 1}, "progress": {"began": 1}}, lambda: None)
-    run(location, state := {"config": {"lr": 2}, "progress": {"began": 2}})
-    assert state == {"config": {"lr": 2}, "progress": {"began": 1}}
+    run(
+        location,
+        {"config": {"lr": 1, "w": [torch.ones(1)]}, "progress": {"began": 1}},
+        lambda: None,
+    )
+    run(location, state := {"config": {"lr": 2, "w": [torch.zeros(1)]}, "progress": {"began": 2}})
+    assert state == {"config": {"lr": 2, "w": [1]}, "progress": {"began": 1}}
 
 
 def test_a_scaler_keeps_its_scale_and_takes_new_options(location):

@@ -226,7 +226,7 @@ def test_a_live_config_keeps_its_class_its_flags_and_its_interpolations(location
     saved, live, other = build(), build(), Attributes(a=0, w=(tensor := torch.zeros(1)))
     saved.width, saved.sizes, saved.best = 4, [7], {"loss": 1.0}
     OmegaConf.set_struct(live, True)
-    save(location, {"cfg": saved, "other": Attributes(a=1, w=torch.ones(1))})
+    stillframe.save({"cfg": saved, "other": Attributes(a=1, w=torch.ones(1))}, location, 1)
     restore(location, {"cfg": live, "other": other})
     assert OmegaConf.to_container(live) == OmegaConf.to_container(saved)
     assert OmegaConf.is_struct(live) and other.a == 1 and other.w is tensor and tensor == 1

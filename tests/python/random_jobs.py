@@ -202,6 +202,8 @@ class Job:
 
 
 def options(group):
+    """PyTorch's own loading gives every optimizer this default, even one that has no use for it."""
+    group = {"differentiable": False} | group
     return {key: group[key] for key in sorted(group) if key != "params"}
 
 

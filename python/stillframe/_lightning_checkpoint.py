@@ -44,6 +44,7 @@ class LightningCheckpointer(Checkpointer):
         self._loaded: Callable[[], dict[str, Any] | None] = lambda: None
         self._may_go_on = False
         self._skip: list[str] = []
+        self._loaded_weights: list[tuple[Any, Any]] = []  # each live one, and a copy
         self.began_with: list[Any] | None = None  # the snapshot's record of ckpt_path
         self.additions: Callable[[], Any] = dict
 
@@ -62,6 +63,16 @@ class LightningCheckpointer(Checkpointer):
         }
         module = self._trainer.lightning_module
         self._record.look(parts | {_HPARAMS: module.hparams}, {"state_dict": module})
+
+    def after_setup(self) -> None:
+        """on_fit_start() comes next, and may initialise weights that have just been loaded."""
+        self.look()
+        module = self._trainer.lightning_module
+        hooks = (owner.on_fit_start for owner in (module, *self._trainer.callbacks))
+        is_resuming = self._reading and self._trainer.state.fn == "fit"
+        if is_resuming and not all(_is_lightnings(hook) for hook in hooks):
+            tensors = (value for value in module_state(module).values() if torch.is_tensor(value))
+            self._loaded_weights = [(live, live.detach().to("cpu", copy=True)) for live in tensors]
 
     def _trainers_parts(self) -> dict[str, list[Any]]:
         trainer = self._trainer
@@ -222,12 +233,20 @@ class LightningCheckpointer(Checkpointer):
     def restore_the_rest(self, checkpoint: dict[str, Any]) -> None:
         """The optimizers and schedulers, and what the model's state_dict() leaves out."""
         reading, self._reading = self._reading, None
+        while self._loaded_weights:
+            live, loaded = self._loaded_weights.pop()
+            if live.shape == loaded.shape:
+                live.detach().copy_(loaded)
         if reading:
             reading.random, reading.beside = None, reading.finished(reading.beside)
             with reading.interpreting():
                 restore = self._restore(reading, self._trainers_parts(), checkpoint)
             restore.apply()
             self._tell(restore)
+
+
+def _is_lightnings(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning."))
 
 
 def _same(found: Any, expected: Any) -> bool:

@@ -77,8 +77,16 @@ class DataPosition:
     def set_up_training(self, set_up: Callable[[], None], is_resuming: bool) -> None:
         """A reload that is due waits until the run is back in its place."""
         loop = self._loop
+        if self._training.saved:
+            loop._combined_loader = None
         if loop._combined_loader is None or (loop._should_reload_train_dl and not is_resuming):
             self._training.call(set_up)
+        elif not self._followers:  # A setup() has had them made, before they could be followed.
+            self.note_new_loaders(not is_resuming)
+            random = _random.state()
+            loop._combined_loader.reset()
+            iter(loop._data_fetcher)
+            _random.set_state(random)
 
     def note_new_loaders(self, is_new_run: bool) -> None:
         """Just before Lightning makes their first iterator."""

@@ -66,6 +66,7 @@ class Script:
         # By model, its flags: before the latest hooks, and as the run's first start left them.
         self._unhooked: dict[str, Any] = {}
         self._hooked: dict[str, Any] = {}
+        self._options: list[tuple[Any, Any]] = []  # each group, and its copy from before the hooks
         self._schedulers: dict[str, Any] = {}  # by path, the one that was last seen there
         self.parts: dict[str, Any] = {}
         self.held: set[str] = set()  # the paths of those that are no entry of the state
@@ -121,6 +122,10 @@ class Script:
         """A framework runs them again on a resume, and they may freeze what training unfroze."""
         outlines = {path: self.outlines.of(module) for path, module in self._modules().items()}
         self._unhooked = {path: layers.flags(outline) for path, outline in outlines.items()}
+        groups = (
+            g for p in self.parts.values() if isinstance(p, _Optimizer) for g in p.param_groups
+        )
+        self._options = [(group, dict(group)) for group in groups]
 
     def after_start_hooks(self) -> None:
         for path, restored in self._unhooked.items():
@@ -132,6 +137,8 @@ class Script:
 
     def undo_hooks(self) -> None:
         """For those whose effect is in the snapshot already, whatever it is."""
+        for group, options in self._options:
+            group.update(options)
         for path, flags in self._unhooked.items():
             layers.set_flags(self.outlines.of(self.parts[path]), flags)
 

@@ -17,7 +17,8 @@ from . import _arguments, _native, _origin, _suggest
 from ._beginning import Beginning
 from ._checkpointer import Checkpointer
 from ._errors import Error, NotFoundError, UsageError, warn
-from ._lightning_checkpoint import OURS, LightningCheckpointer
+from ._lightning_checkpoint import LightningCheckpointer
+from ._lightning_fits import EarlierFit, ending_of
 from ._lightning_internals import Patches, check_version, is_a, require
 from ._lightning_loop import FitLoop
 from ._torch_step import forget_unfinished_step
@@ -78,7 +79,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._validated = self._ever_validated = False
         self._resumes = False  # whether Lightning is restoring a fit from this run
         self._fitted: int | None = None  # the module's id, if the latest fit() came to its end
-        self._limits: list[list[int]] = []  # max_epochs and max_steps, of each fit() that has ended
+        self._fits: list[dict[str, Any]] = []  # how each fit() that has ended did so
 
     def stats(self) -> dict[str, Any]:
         """Checkpointer.stats(), of the latest fit()."""
@@ -158,7 +159,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._close(None)
         if stage == "fit" and not _is_tuning(trainer):
             self._fitted = id(pl_module)
-            self._limits.append(_limits_of(trainer))
+            self._fits.append(ending_of(trainer))
 
     # ---- Loading and saving ----
 
@@ -186,13 +187,12 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         checkpoint = checkpointer.load(
             step, tag, self._skip if fitting else [], may_go_on=may_go_on
         )
-        if (
-            fitting
-            and checkpoint is not None
-            and not named
-            and self._has_ended(trainer, checkpoint)
-        ):
-            return self._pass_over(trainer, checkpoint)
+        if fitting and checkpoint is not None and not named:
+            earlier = EarlierFit(trainer, checkpoint, len(self._fits))
+            if earlier.has_ended:
+                checkpoint, self._checkpointer = checkpointer.under_live_names(checkpoint), None
+                checkpointer.close()
+                return earlier.pass_over(checkpoint, self._name, self._patches)
         began = None if checkpointer._is_from_origin else checkpointer.began_with
         if checkpoint is not None:
             self._restore_through(checkpointer, trainer)
@@ -210,7 +210,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 additions()
                 | {
                     "began_with": beginning.record,
-                    "earlier_fits": self._limits,
+                    "earlier_fits": self._fits,
                 }
             )
             self._loop.script = checkpointer._script
@@ -218,7 +218,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         else:
             self._checkpointer = None
             checkpointer.close()
-        self._patches.wrap(trainer.strategy, "setup", _followed_by(checkpointer.look))
+        self._patches.wrap(trainer.strategy, "setup", _followed_by(checkpointer.after_setup))
         if checkpoint is None:
             beginning.check(began, "ckpt_path", self._name)
             if named and (path != "last" or not fitting):
@@ -236,25 +236,6 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         if self._loop:
             self._resumes = not checkpointer._is_from_origin
             self._loop.resume_from(checkpoint)
-        return name, checkpoint
-
-    def _has_ended(self, trainer: Any, checkpoint: dict[str, Any]) -> bool:
-        """Whether this fit() had ended, and the snapshot is of a later one in the script."""
-        earlier = checkpoint.get(OURS, {}).get("earlier_fits", [])
-        return bool(earlier[len(self._limits) :][:1] == [_limits_of(trainer)])
-
-    def _pass_over(self, trainer: Any, checkpoint: dict[str, Any]) -> tuple[str, Any]:
-        """The model gets the newest weights, as after any run that has finished."""
-        assert self._checkpointer
-        checkpoint = self._checkpointer.under_live_names(checkpoint)
-        self._checkpointer.close()
-        self._checkpointer = None
-        for name in ("restore_training_state", "restore_callbacks"):
-            self._patches.set(trainer._checkpoint_connector, name, lambda: None)
-        self._patches.set(trainer.fit_loop, "run", lambda: None)
-        name = f"step {checkpoint['global_step']} of {self._name}"
-        if trainer.is_global_zero:
-            warn(f"this fit() had ended, so it only loads the weights of a later one, from {name}")
         return name, checkpoint
 
     def _restore_through(self, checkpointer: LightningCheckpointer, trainer: Any) -> None:
@@ -323,10 +304,6 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 self._stats = checkpointer.stats()
                 if self._stats["committed"]:
                     self._options = self._options | {"fresh": False}
-
-
-def _limits_of(trainer: Any) -> list[int]:
-    return [trainer.max_epochs, trainer.max_steps]
 
 
 def _is_tuning(trainer: Any) -> bool:

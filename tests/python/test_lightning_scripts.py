@@ -60,6 +60,20 @@ class Annealing(Model):
         self.hparams.scale /= 2
 
 
+class Early(Model):
+    def setup(self, stage):
+        self.rows = random_split(ROWS, [6, 6])[0]
+        assert self.trainer.estimated_stepping_batches
+
+    def train_dataloader(self):
+        return DataLoader(self.rows, 2, shuffle=True)
+
+
+class Initialising(Model):
+    def on_fit_start(self):
+        self.head.bias.data.zero_()
+
+
 def fit_once(trainer, model):
     trainer.fit(model)
 
@@ -68,7 +82,7 @@ def fit_twice(trainer, model):
     model.body.requires_grad_(False)
     trainer.fit_loop.max_epochs = 2
     trainer.fit(model)
-    model.body.requires_grad_(True)
+    model.body = nn.Sequential(model.body.requires_grad_(True), nn.Linear(4, 4))
     trainer.fit_loop.max_epochs = 4
     trainer.fit(model)
 
@@ -107,7 +121,8 @@ SCRIPTS = {
     "data that grows": (Growing, fit_once, 1),
     "data that grows now and then": (Growing, fit_once, 2),
     "a hyperparameter that moves": (Annealing, fit_once, 0),
-    "two fits": (Model, fit_twice, 0),
+    "weights that a hook sets": (Initialising, fit_once, 0),
+    "two fits, with loaders that setup() makes": (Early, fit_twice, 0),
     "a search for the lr": (Model, tune_and_fit, 0),
 }
 
@@ -124,9 +139,18 @@ def test_an_unchanged_script_resumes_exactly(tmp_path, caplog, case):
     assert "has changed" not in caplog.text
 
 
-def test_a_longer_fit_goes_on_from_a_second_one(location):
-    job(location, Model, fit_twice, crash_at=8)
-    assert job(location, Model, fit_once)[2] == 12
+def test_a_script_with_other_limits_goes_on_from_the_newest_snapshot(location):
+    def fit_for(*limits):
+        def script(trainer, model):
+            for trainer.fit_loop.max_epochs in limits:
+                trainer.fit(model)
+
+        return job(location, Model, script)
+
+    fit_for(1, 3)
+    weights, _, step = fit_for(4)
+    assert step == 12
+    assert_same(fit_for(2)[0], weights)
 
 
 def test_early_stopping_takes_the_scripts_new_patience(location):

@@ -302,6 +302,14 @@ def test_a_hook_that_runs_again_does_not_freeze_what_training_unfroze(tmp_path, 
     assert_same(resumed.outcome(), expected.outcome())
 
 
+def test_trainers_hook_for_an_epoch_changes_an_option_once(tmp_path):
+    for crash_after in (1, 3, None):
+        resumed = start(
+            "trainer", tmp_path / "run", Script(during={"epoch": halve_lr}), crash_after
+        )
+    assert resumed.outcome()["lr"] == [0.005]
+
+
 @pytest.mark.parametrize("stack", ["trainer", "lightning"])
 def test_a_hook_that_the_script_has_gained_holds(tmp_path, stack):
     start(stack, tmp_path / "run", Script(), crash_after=2)

@@ -689,6 +689,17 @@ TEST(leftovers_on_a_server_that_lacks_a_drive_do_not_keep_a_job_from_saving)
     assert_int_equal(each_file_of(3, ".part", NULL), 0);
 }
 
+TEST(a_server_that_goes_during_a_removal_counts_as_one_that_was_absent)
+{
+    start_ring();
+    struct sf_volume *volume = open_mirror(2);
+    OK(sf_record_write(volume, "leftover", "text", 4));
+    stop_member_server(1);
+    /* Those who clear leftovers go on after SF_IO, and would wait out SF_UNREACHABLE. */
+    FAILS(volume->ops->remove(volume, "leftover", true), SF_IO, "while a member is absent");
+    sf_volume_close(volume);
+}
+
 TEST(a_rank_that_only_writes_takes_back_a_member_that_has_returned)
 {
     name_directories("012");
@@ -731,6 +742,7 @@ int main(void)
         MIRRORED(jobs_that_race_make_one_mirror_and_never_both_win_a_marker),
         MIRRORED(one_listing_serves_to_remove_all_leftovers_and_spares_what_was_sealed_since),
         MIRRORED(leftovers_on_a_server_that_lacks_a_drive_do_not_keep_a_job_from_saving),
+        MIRRORED(a_server_that_goes_during_a_removal_counts_as_one_that_was_absent),
         MIRRORED(a_rank_that_only_writes_takes_back_a_member_that_has_returned),
         MIRRORED(a_slow_member_gets_few_of_the_reads),
         MIRRORED(losing_any_server_during_a_write_or_a_read_loses_nothing),

@@ -60,6 +60,9 @@ sf_status sf_copies_remove(struct sf_volume *whole, const char *name, bool seale
             sf_member_blame(&mirror->group->members[member], status);
         if (status == SF_OK || status == SF_NOT_FOUND || (!sealed && sf_may_go_round(status)))
             continue;
+        /* A member that has gone just now must not fail a job that could do without it. */
+        if (status == SF_UNREACHABLE)
+            SF_TRY(sf_group_require(mirror->group, SF_TO_DELETE, NULL));
         sf_error_prefix("on %s", mirror->group->members[member].given);
         if (status == SF_IO)
             sf_error_append(". To give that member up, leave it out and use --replace");

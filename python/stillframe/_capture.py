@@ -36,13 +36,18 @@ def check_state(state: Any) -> Encoder:
             f"the state is a {type(state).__name__} that does not map names to things. Pass a "
             'dict, such as {"model": model, "optim": optim}'
         )
-    encoder = Encoder(rehearsal=True)
     check_wrappers(state)
-    encoder.encode_all(dict(state))
+    encoder = rehearsed(state)
     for name, value in state.items():
         _rehearsal.check_entry(name, value)
     _rehearsal.check_parts(state)
     return encoder
+
+
+def rehearsed(state: Mapping[str, Any]) -> Encoder:
+    rehearsal = Encoder(rehearsal=True)
+    rehearsal.encode_all(dict(state))
+    return rehearsal
 
 
 def check_wrappers(state: Mapping[str, Any]) -> None:

@@ -9,7 +9,14 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _arguments, _errands, _frameworks, _lifetime, _native, _preemption, _random, _suggest
-from ._capture import Capture, check_state, check_wrappers, collector_paused, encode_extra
+from ._capture import (
+    Capture,
+    check_state,
+    check_wrappers,
+    collector_paused,
+    encode_extra,
+    rehearsed,
+)
 from ._encode import Encoder
 from ._errors import EmptyError, Error, NotFoundError, UsageError, announce, note, warn
 from ._handle import Handle
@@ -26,12 +33,6 @@ from ._restore import Restore
 
 # A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
 _QUICK_SECONDS = 0.1
-
-
-def _rehearsed(state: Mapping[str, Any]) -> Encoder:
-    rehearsal = Encoder(rehearsal=True)
-    rehearsal.encode_all(dict(state))
-    return rehearsal
 
 
 class Checkpointer:
@@ -368,7 +369,7 @@ class Checkpointer:
 
     def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
         """Records how the script has built the state."""
-        self._script.look_at_state(state, rehearsal or _rehearsed(state))
+        self._script.look_at_state(state, rehearsal or rehearsed(state))
 
     def _follow_loaders(self, rehearsal: Encoder) -> None:
         self._loaders = _frameworks.named("torch_loaders").follow(rehearsal)
@@ -553,7 +554,7 @@ class Checkpointer:
         if self._script:
             self._script.notice(self._state)
         if not all(follower.is_alive for follower in self._loaders.values()):
-            self._follow_loaders(_rehearsed(self._state))
+            self._follow_loaders(rehearsed(self._state))
         for path, follower in self._loaders.items():
             self._inexact += follower.note(path, self.extra, reason == _native.FOR_STEP)
         self._check_exactness()

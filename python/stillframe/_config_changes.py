@@ -71,3 +71,10 @@ def with_changes(restore: "Restore", before: Any, now: Any, saved: Any, path: st
             restore.say(f"{made}, and that holds")
             saved = edited(saved, change.keys, change.now)
     return saved
+
+
+def merged_value(
+    restore: "Restore", path: str, name: str, before: Any, now: Any, saved: Any
+) -> Any:
+    """The same for one setting under `path`."""
+    return with_changes(restore, {name: before}, {name: now}, {name: saved}, path)[name]

@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 
-from . import _frameworks
+from . import _classes, _frameworks
 from ._frameworks import Stateful
 
 Generators = dict[str, Stateful]
 FIRST_CALLS = 2  # iter() and the first next(), where nearly all shuffling is done
 _DEPTH, _OBJECTS_SEARCHED = 8, 256  # at each depth
-_PLAIN = {type(None), bool, int, float, str, bytes}
 
 
 def global_generators() -> Generators:
@@ -45,7 +44,7 @@ def generators_in(owners: Mapping[str, Any]) -> Generators:
         held = [(f"{path}.{key}", item) for path, owner in level for key, item in _held_by(owner)]
         level = []
         for path, item in held:
-            if type(item) in _PLAIN or id(item) in seen:
+            if type(item) in _classes.ATOMS or id(item) in seen:
                 continue
             seen.add(id(item))
             if _is_generator(item) and (generator := _frameworks.stateful(item)):

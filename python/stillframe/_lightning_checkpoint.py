@@ -10,7 +10,7 @@ import torch
 from . import _arguments, _frameworks, _native
 from ._capture import check_plain
 from ._checkpointer import Checkpointer
-from ._config_changes import with_changes
+from ._config_changes import merged_value
 from ._encode import Encoder
 from ._errors import MismatchError, UsageError, warn
 from ._lightning_internals import Patches, is_a
@@ -215,9 +215,8 @@ class LightningCheckpointer(Checkpointer):
             if is_left or not all(type(value) in _SCALARS for value in values):
                 continue
             if not same(before, saved[name]):
-                sides = [{name: value} for value in values]
-                merged = with_changes(restore, sides[0], sides[1], sides[2], _HPARAMS)
-                restore.afterwards(_HPARAMS, partial(hparams.update, merged))
+                merged = merged_value(restore, _HPARAMS, name, *values)
+                restore.afterwards(_HPARAMS, partial(hparams.update, {name: merged}))
         restore.refuse_if_different()
 
     def under_live_names(self, checkpoint: dict[str, Any]) -> dict[str, Any]:

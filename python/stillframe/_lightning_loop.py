@@ -162,10 +162,7 @@ class FitLoop:
         method()
         # The run had finished, and the script may go on with another fit().
         if (saved := self._saved) and not saved["in_epoch"]:
-            saved["fits"] = self._data.fits(saved["data"], False)
-            if saved["fits"]:
-                self._data.set_between_epochs(saved["data"], saved["loaders"])
-            self._go_on(saved)
+            self._place(saved)
 
     def _start(self, method: Method) -> None:
         self.script.before_start_hooks()
@@ -195,6 +192,10 @@ class FitLoop:
             trainer.should_stop = True
             if trainer.is_global_zero:
                 warn("this run has stopped early. To train on, leave EarlyStopping out")
+        self._place(saved)
+
+    def _place(self, saved: dict[str, Any]) -> None:
+        """Within an epoch, the rest waits for that epoch's start."""
         saved["fits"] = self._data.fits(saved["data"], saved["in_epoch"])
         if not saved["in_epoch"]:
             if saved["fits"]:

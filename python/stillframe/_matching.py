@@ -177,6 +177,11 @@ def same(ours: Any, theirs: Any, agree: Callable[[Any, Any], bool] = operator.is
     return items.keys() == others.keys() and all(same(items[k], others[k], agree) for k in items)
 
 
+def without_wrappers(name: Any) -> str:
+    """A module's entry, less what torch.compile and DDP add to its name."""
+    return ".".join(word for word in str(name).split(".") if word not in ("_orig_mod", "module"))
+
+
 def holds_tensors(saved: Any) -> bool:
     return isinstance(saved, (Stored, Composite)) or any(map(holds_tensors, children(saved)))
 

@@ -9,9 +9,10 @@ from typing import Any
 from . import _frameworks
 from ._decode import Stored
 from ._errors import MismatchError
-from ._matching import box_of, child, children, memory_of
+from ._matching import box_of, child, children, memory_of, without_wrappers
 from ._reader import Part, Reading
 from ._saved_optimizers import Slot, assemble, is_optimizer, options_of, record_of
+from ._skip import Skip
 from ._stages import Stages, with_items
 from ._unlike import (
     Copies,
@@ -24,8 +25,6 @@ from ._unlike import (
     is_trained,
     listing,
 )
-
-_WRAPPER_NAMES = ("_orig_mod", "module")
 
 
 def fit_to_rank(
@@ -59,8 +58,7 @@ def _follow_gpus(reading: Reading, live: "_Live", random: dict[str, Any]) -> Non
 
 def _entry(path: str, name: Any) -> str:
     """The path of a module's entry, which neither a wrapper nor pruning changes."""
-    bare = ".".join(word for word in str(name).split(".") if word not in _WRAPPER_NAMES)
-    return f"{path}/{bare.removesuffix('_orig').removesuffix('_mask')}"
+    return f"{path}/{without_wrappers(name).removesuffix('_orig').removesuffix('_mask')}"
 
 
 class _Live:
@@ -68,7 +66,7 @@ class _Live:
 
     def __init__(self, state: dict[str, Any], skip: Iterable[str]) -> None:
         self.state = state
-        self._skipped = tuple(f"{name}{end}" for name in skip for end in "./")
+        self.skips = Skip(list(skip)).covers
         self.things: dict[str, Any] = {}
         self.modules: set[str] = set()
         self.containers: set[str] = set()
@@ -94,9 +92,6 @@ class _Live:
         for name, item in _frameworks.named("torch_modules").module_state(module).items():
             self.things[_entry(path, name)] = item
             self.paths_of.setdefault(id(parameters.get(name, item)), []).append(_entry(path, name))
-
-    def skips(self, path: str) -> bool:
-        return f"{path}.".startswith(self._skipped)
 
     def path_below(self, path: str, key: Any) -> str:
         return _entry(path, key) if path in self.modules else below(path, key)
@@ -271,7 +266,7 @@ class _Regrouping:
         for slot in slots:
             rows.append(len(reading.tensors) if slot.parameter else None)
             reading.tensors += [slot.parameter] if slot.parameter else []
-        if record := record_of(part, path):
+        if record := record_of(part.optimizers, path):
             reading.optimizers.append(record | {"parameters": rows})
 
     def _path_of(self, stored_name: str) -> str:

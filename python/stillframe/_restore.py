@@ -21,6 +21,7 @@ from ._matching import (
 )
 from ._native import HOST
 from ._reader import Reading, lies_alike
+from ._saved_optimizers import record_of
 from ._skip import Skip
 from ._table import span
 from ._three_way import Change, edited
@@ -164,12 +165,12 @@ class Restore:
 
     def optimizer_record(self, path: str) -> tuple[str | None, list[Stored | None]]:
         """The saved optimizer's class, and its parameters where the snapshot holds them."""
-        key = path.encode(errors="surrogatepass").hex()
-        for record in self._reading.optimizers:
-            if record["path"] == key:
-                rows, tensors = record["parameters"], self._reading.tensors
-                return record["class"], [None if row is None else tensors[row] for row in rows]
-        return None, []
+        record, tensors = record_of(self._reading.optimizers, path), self._reading.tensors
+        if not record:
+            return None, []
+        return record["class"], [
+            None if row is None else tensors[row] for row in record["parameters"]
+        ]
 
     def skips(self, path: str, live: Any = None) -> bool:
         if is_skipped := self._skip.take(path):

@@ -29,9 +29,9 @@ def is_optimizer(saved: Any) -> bool:
     )
 
 
-def record_of(part: Part, path: str) -> dict[str, Any]:
+def record_of(records: list[dict[str, Any]], path: str) -> dict[str, Any]:
     key = path.encode(errors="surrogatepass").hex()
-    return next((record for record in part.optimizers if record["path"] == key), {})
+    return next((record for record in records if record["path"] == key), {})
 
 
 def options_of(group: dict[Any, Any]) -> dict[Any, Any]:
@@ -39,7 +39,7 @@ def options_of(group: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def slots_of(part: Part, saved: dict[Any, Any], path: str) -> Iterator[Slot]:
-    rows = iter(record_of(part, path).get("parameters", ()))
+    rows = iter(record_of(part.optimizers, path).get("parameters", ()))
     for index, group in enumerate(saved["param_groups"]):
         options, labels = options_of(group), iter(group.get("param_names", ()))
         for number in group["params"]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._config_changes import with_changes
+from ._config_changes import merged_value
 from ._torch_metrics import running_state
 from ._torch_outline import Outline
 
@@ -150,7 +150,7 @@ def plan_flags(
                 obeyed += [name] * (is_off != (name in now))
                 is_off = name in now
             if getattr(owner, attribute) == is_off:
-                restore.afterwards(path, _setter(owner, attribute, not is_off))
+                restore.afterwards(path, partial(setattr, owner, attribute, not is_off))
         if obeyed:
             more = f" and {len(obeyed) - _NAMES_SHOWN} more" * (len(obeyed) > _NAMES_SHOWN)
             names = ", ".join(obeyed[:_NAMES_SHOWN]) + more + f" in {path}" * bool(path)
@@ -188,10 +188,6 @@ def set_order(outline: Outline, names: list[str]) -> None:
             own[name] = own.pop(name)
 
 
-def _setter(owner: Any, name: str, value: Any) -> Callable[[], None]:
-    return lambda: setattr(owner, name, value)
-
-
 def flag_owners(outline: Outline) -> dict[str, dict[str, Any]]:
     owners = {
         "frozen": parameters_in(outline),
@@ -209,8 +205,7 @@ def plan_rates(restore: "Restore", path: str, outline: Outline, records: list[An
     for prefix, own, name in outline.rates:
         key = _dotted(prefix, name)
         if key in before and key in now and not restore.leaves(f"{path}/{key}"):
-            sides = [{key: side[key]} for side in (before, now, saved)]
-            value = with_changes(restore, sides[0], sides[1], sides[2], path)[key]
+            value = merged_value(restore, path, key, before[key], now[key], saved[key])
             if own[name] != value:
                 restore.afterwards(path, partial(own.__setitem__, name, value))
 

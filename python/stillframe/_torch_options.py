@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from . import _saved_optimizers
 from ._three_way import ABSENT, Change, changes, same, settings
 from ._torch_schedulers import classes_in, code_of, replay, steps_of
 
 if TYPE_CHECKING:
     from ._restore import Restore
-
-MEMBERS = ("params", "param_names")  # the keys of a group that are no options
 
 
 class Part(NamedTuple):
@@ -24,7 +23,7 @@ class Part(NamedTuple):
 
 
 def options_of(groups: Any) -> list[dict[str, Any]]:
-    return [{key: value for key, value in group.items() if key not in MEMBERS} for group in groups]
+    return list(map(_saved_optimizers.options_of, groups))
 
 
 def saved_settings(restore: "Restore", path: str) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._decode import Stored
+from ._matching import without_wrappers
 from ._torch_layers import under_live_names
 from ._torch_loaders import plan_loader
 from ._torch_modules import module_state
@@ -18,14 +19,9 @@ from ._torch_optimizer import plan_optimizer
 if TYPE_CHECKING:
     from ._restore import Restore
 
-_WRAPPER_NAMES = ("_orig_mod", "module")
-
 
 def _bare_names(names: list[Any]) -> dict[str, Any]:
-    return {
-        ".".join(part for part in str(name).split(".") if part not in _WRAPPER_NAMES): name
-        for name in names
-    }
+    return {without_wrappers(name): name for name in names}
 
 
 def _renamed(saved: dict[Any, Any], live: dict[Any, Any]) -> dict[Any, Any]:

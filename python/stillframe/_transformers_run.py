@@ -242,14 +242,15 @@ class Run:
             self._warn(
                 "the metric for the best model has changed, so the evaluations to come decide"
             )
-            self._progress.best = state.best_metric = state.best_global_step = None
+        elif best is None or (best, _BEST) in (
+            (row.step, row.tag) for row in snapshots(self._path)
+        ):
             return
-        if best is None or (best, _BEST) in ((row.step, row.tag) for row in snapshots(self._path)):
-            return
-        self._warn(
-            f'step {best} of {self._name} was the best, and has lost the tag "{_BEST}" or is gone. '
-            "The best model is chosen from the evaluations to come"
-        )
+        else:
+            self._warn(
+                f'step {best} of {self._name} was the best, and has lost the tag "{_BEST}" or is '
+                "gone. The best model is chosen from the evaluations to come"
+            )
         self._progress.best = state.best_metric = state.best_global_step = None
 
     def _prepare_for_training(self, *_: Any) -> Any:

@@ -27,9 +27,9 @@ endif()
 
 include(cmake/kernels.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS
-     src/base/*.c src/device/*.c src/link/*.c src/block/*.c src/volume/*.c src/volume/*/*.c
-     src/store/*.c src/tier/*.c src/snapshot/*.c)
+set(folders base device net block volume volume/* store shm ranks plan capture restore save save/* checkpointer)
+list(TRANSFORM folders REPLACE "(.+)" "src/\\1/*.c")
+file(GLOB sources CONFIGURE_DEPENDS ${folders})
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   set_source_files_properties(src/base/digest_avx2.c src/base/planes_avx2.c
                               PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
@@ -50,17 +50,17 @@ file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(server OBJECT ${server_sources})
 target_link_libraries(server PUBLIC core)
 
-file(GLOB run_sources CONFIGURE_DEPENDS src/run/*.c)
-add_library(supervisor OBJECT ${run_sources})
+file(GLOB supervisor_sources CONFIGURE_DEPENDS src/supervisor/*.c)
+add_library(supervisor OBJECT ${supervisor_sources})
 target_link_libraries(supervisor PUBLIC core)
 
-file(GLOB exchange_sources CONFIGURE_DEPENDS src/exchange/*.c)
-add_library(exchange OBJECT ${exchange_sources})
-target_link_libraries(exchange PUBLIC core)
+file(GLOB safetensors_sources CONFIGURE_DEPENDS src/safetensors/*.c)
+add_library(safetensors OBJECT ${safetensors_sources})
+target_link_libraries(safetensors PUBLIC core)
 
 if(RDMA_FOUND)
   set(modules stillframe-rdma)
-  add_library(stillframe-rdma MODULE src/link/rdma/verbs.c)
+  add_library(stillframe-rdma MODULE src/net/rdma/verbs.c)
   target_include_directories(stillframe-rdma PRIVATE include src)
   target_link_libraries(stillframe-rdma PRIVATE PkgConfig::RDMA Threads::Threads)
 endif()
@@ -69,7 +69,7 @@ include(cmake/spdk.cmake)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(cli ${cli_sources})
 set_target_properties(cli PROPERTIES OUTPUT_NAME stillframe)
-target_link_libraries(cli PRIVATE exchange supervisor server core)
+target_link_libraries(cli PRIVATE safetensors supervisor server core)
 
 if(SKBUILD)
   install(TARGETS stillframe cli ${modules} DESTINATION stillframe)

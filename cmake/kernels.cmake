@@ -10,6 +10,6 @@ add_custom_command(
           -I${PROJECT_SOURCE_DIR}/src ${xxhash_includes} -S ${kernels} -o kernels.ptx
   COMMAND ${CMAKE_COMMAND} -DINPUT=kernels.ptx -DOUTPUT=kernels_ptx.c -DSYMBOL=sf_kernels_ptx
           -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
-  DEPENDS ${kernels} ${PROJECT_SOURCE_DIR}/src/device/job.h ${PROJECT_SOURCE_DIR}/src/base/digest.h
+  DEPENDS ${kernels} ${PROJECT_SOURCE_DIR}/src/device/kernel_task.h ${PROJECT_SOURCE_DIR}/src/base/digest.h
           ${PROJECT_SOURCE_DIR}/src/base/finite.h
   COMMAND_EXPAND_LISTS VERBATIM)

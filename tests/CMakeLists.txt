@@ -19,9 +19,9 @@ add_executable(saver rdma/saver.c)
 target_link_libraries(saver PRIVATE support server core)
 target_link_options(saver PRIVATE ${wrapped})
 
-set(threaded test_encryption test_keyless test_room_and_stamps test_beginning
+set(threaded test_encryption test_keyless test_room_and_stamps test_first_step
              test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
-             test_protocol test_turns test_mirror test_raw test_disk test_writers test_watchdog)
+             test_protocol test_fair_queue test_mirror test_raw test_disk test_writers test_watchdog)
 # `make check` leaves these campaigns out.
 set(slow test_histories test_mirror test_incremental test_io_faults test_kills test_remote test_capture test_damage
          test_shorten)
@@ -32,11 +32,11 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE support server core)
   target_link_options(${name} PRIVATE ${wrapped})
   add_dependencies(${name} loopback-nic)
-  if(source MATCHES "/run/[^/]*$")
+  if(source MATCHES "/supervisor/[^/]*$")
     target_link_libraries(${name} PRIVATE supervisor)
   endif()
-  if(source MATCHES "/exchange/[^/]*$")
-    target_link_libraries(${name} PRIVATE exchange)
+  if(source MATCHES "/safetensors/[^/]*$")
+    target_link_libraries(${name} PRIVATE safetensors)
   endif()
   if(name STREQUAL test_cuda)
     target_link_options(${name} PRIVATE LINKER:--wrap=sf_cuda_driver_load)

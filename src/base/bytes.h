@@ -1,6 +1,5 @@
 /* Little-endian encoding. A failure sticks, so a caller checks once, at the end. */
-#ifndef SF_BASE_BYTES_H
-#define SF_BASE_BYTES_H
+#pragma once
 
 #include "base/digest.h"
 
@@ -34,5 +33,3 @@ const char *sf_get_text(struct sf_decoder *in, size_t max_length);
 size_t sf_get_count(struct sf_decoder *in, size_t min_item_bytes, size_t max);
 
 bool sf_all_zero(const uint8_t *data, size_t size);
-
-#endif

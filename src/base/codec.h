@@ -19,8 +19,7 @@
  *               (count + 1) / 2 bytes. These hold a nibble for each byte of the plane, the low one
  *               first: 15 stands for the next stray, and any other for (base + nibble) % 256
  */
-#ifndef SF_BASE_CODEC_H
-#define SF_BASE_CODEC_H
+#pragma once
 
 #include "base/error.h"
 
@@ -54,5 +53,3 @@ size_t sf_codec_size(const uint8_t *packed, size_t packed_bytes);
  */
 bool sf_codec_unpack(struct sf_codec *codec, const uint8_t *packed, size_t packed_bytes,
                      uint8_t *out, size_t size);
-
-#endif

@@ -2,8 +2,7 @@
  * A descriptor that forked children do not keep. A data-loader worker that did would hold a pruned
  * segment's space, or keep a dead job's connection open.
  */
-#ifndef SF_BASE_DESCRIPTOR_H
-#define SF_BASE_DESCRIPTOR_H
+#pragma once
 
 struct sf_descriptor {
     int fd;
@@ -13,5 +12,3 @@ struct sf_descriptor {
 /* The descriptor must stay where it is until it is closed. */
 void sf_descriptor_adopt(struct sf_descriptor *descriptor, int fd);
 void sf_descriptor_close(struct sf_descriptor *descriptor);
-
-#endif

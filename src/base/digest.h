@@ -1,6 +1,5 @@
 /* XXH3-128 with the default secret: the one checksum of the stored format. */
-#ifndef SF_BASE_DIGEST_H
-#define SF_BASE_DIGEST_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -17,5 +16,3 @@ static inline bool sf_digest_equal(struct sf_digest a, struct sf_digest b)
 {
     return a.low == b.low && a.high == b.high;
 }
-
-#endif

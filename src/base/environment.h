@@ -1,6 +1,5 @@
 /* The STILLFRAME_ variables. */
-#ifndef SF_BASE_ENVIRONMENT_H
-#define SF_BASE_ENVIRONMENT_H
+#pragma once
 
 #include "base/error.h"
 
@@ -31,5 +30,3 @@ sf_status sf_seconds_from_environment(const char *name, uint64_t least, uint64_t
 
 /* Once in a process. Names that are near none of ours pass: Kubernetes sets many, for a service. */
 void sf_warn_of_mistyped_variables(void);
-
-#endif

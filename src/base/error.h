@@ -1,6 +1,5 @@
 /* Failures: a status, and a message in thread-local storage that gains context at each level. */
-#ifndef SF_BASE_ERROR_H
-#define SF_BASE_ERROR_H
+#pragma once
 
 #include "stillframe.h"
 
@@ -43,5 +42,3 @@ void sf_error_keep(struct sf_error *error, sf_status status);
 
 /* Makes the kept failure, if any, this thread's. */
 sf_status sf_error_raise(const struct sf_error *error);
-
-#endif

@@ -2,8 +2,7 @@
  * Finding infinities and NaNs in any float format, on the host and in the GPU kernel alike. A
  * *mask* has, for each item in a 64-bit word, the bits that are all set in such a value.
  */
-#ifndef SF_BASE_FINITE_H
-#define SF_BASE_FINITE_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -17,5 +16,3 @@ uint32_t sf_count_non_finite(const uint8_t *data, size_t size, uint64_t mask);
 #define SF_LOWEST_BITS(mask) ((mask) & ~((mask) << 1))
 #define SF_SIGN_BITS(mask) ((mask) + SF_LOWEST_BITS(mask))
 #define SF_CARRIES(word, mask) (((word) & (mask)) + SF_LOWEST_BITS(mask))
-
-#endif

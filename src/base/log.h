@@ -1,6 +1,5 @@
 /* Warnings. They queue for a binding to collect, so that no library thread ever calls into one. */
-#ifndef SF_BASE_LOG_H
-#define SF_BASE_LOG_H
+#pragma once
 
 #include "base/error.h"
 
@@ -17,5 +16,3 @@ void sf_note(const char *format, ...) SF_PRINTF(1);
         if (!atomic_flag_test_and_set(&warned_))                                                   \
             sf_warn(__VA_ARGS__);                                                                  \
     } while (0)
-
-#endif

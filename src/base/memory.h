@@ -1,6 +1,5 @@
 /* Host memory for bulk data, and how much of it may be taken. */
-#ifndef SF_BASE_MEMORY_H
-#define SF_BASE_MEMORY_H
+#pragma once
 
 #include "base/util.h"
 
@@ -40,5 +39,3 @@ uint64_t sf_oom_kills(void);
 uint64_t sf_memory_available_under(const char *root);
 uint64_t sf_memory_share_under(const char *root, struct sf_neighbours neighbours);
 uint64_t sf_oom_kills_under(const char *root);
-
-#endif

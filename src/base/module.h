@@ -1,6 +1,5 @@
 /* Loadable modules, which keep a library that a machine may lack out of everything else. */
-#ifndef SF_BASE_MODULE_H
-#define SF_BASE_MODULE_H
+#pragma once
 
 #include "base/error.h"
 
@@ -23,5 +22,3 @@ sf_status sf_module_load(struct sf_module *module);
 
 /* Whether a parent loaded it before forking. Its threads and devices are then the parent's. */
 bool sf_module_is_inherited(const struct sf_module *module);
-
-#endif

@@ -1,6 +1,5 @@
 /* The codec's inner loops: items to planes and planes to nibbles, as codec.h draws them. */
-#ifndef SF_BASE_PLANES_H
-#define SF_BASE_PLANES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -26,5 +25,3 @@ struct sf_planes_ops {
 extern const struct sf_planes_ops sf_planes_portable, sf_planes_avx2;
 
 const struct sf_planes_ops *sf_planes_fastest(void);
-
-#endif

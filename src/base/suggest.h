@@ -1,6 +1,5 @@
 /* "Did you mean": the nearest of the names that exist, to one that does not. */
-#ifndef SF_BASE_SUGGEST_H
-#define SF_BASE_SUGGEST_H
+#pragma once
 
 #include <stddef.h>
 
@@ -22,5 +21,3 @@ struct sf_hint {
 
 /* " (did you mean PREFIX+NEAREST?)", or "" if none is near. */
 struct sf_hint sf_suggestion_hint(const struct sf_suggestion *suggestion, const char *prefix);
-
-#endif

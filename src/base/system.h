@@ -1,6 +1,5 @@
 /* Clocks, threads and randomness. */
-#ifndef SF_BASE_SYSTEM_H
-#define SF_BASE_SYSTEM_H
+#pragma once
 
 #include "base/error.h"
 
@@ -84,5 +83,3 @@ static inline bool sf_await_within(struct sf_monitor *monitor, int timeout_ms, d
     sf_await(monitor);
     return true;
 }
-
-#endif

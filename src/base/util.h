@@ -1,6 +1,5 @@
 /* Arithmetic, allocation and formatting that every layer needs. */
-#ifndef SF_BASE_UTIL_H
-#define SF_BASE_UTIL_H
+#pragma once
 
 #include "base/error.h"
 
@@ -70,5 +69,3 @@ bool sf_is_plain_name(const char *text);
 
 /* Digits alone, from `least` to `most`. */
 bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *value);
-
-#endif

@@ -1,6 +1,5 @@
 /* The seam under a raw volume: a whole drive, as numbered bytes. */
-#ifndef SF_BLOCK_DISK_H
-#define SF_BLOCK_DISK_H
+#pragma once
 
 #include "block/io.h"
 
@@ -38,5 +37,3 @@ sf_status sf_disk_open_kernel(const char *path, struct sf_disk **disk);
 
 /* What follows the scheme: a controller's PCI address, or an absolute path for an aio bdev. */
 sf_status sf_disk_open_spdk(const char *address, struct sf_disk **disk);
-
-#endif

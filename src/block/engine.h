@@ -1,6 +1,5 @@
 /* An engine runs file I/O in the background. */
-#ifndef SF_BLOCK_ENGINE_H
-#define SF_BLOCK_ENGINE_H
+#pragma once
 
 #include "block/file.h"
 
@@ -21,5 +20,3 @@ void sf_engine_submit(struct sf_engine *engine, struct sf_file *file, struct sf_
 
 /* Such as "io_uring, direct". */
 const char *sf_engine_describe(const struct sf_engine *engine, bool direct);
-
-#endif

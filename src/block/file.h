@@ -1,6 +1,5 @@
 /* An open file or device, and the I/O on it that every engine shares. */
-#ifndef SF_BLOCK_FILE_H
-#define SF_BLOCK_FILE_H
+#pragma once
 
 #include "base/descriptor.h"
 #include "block/io.h"
@@ -34,5 +33,3 @@ static inline struct sf_file *sf_file_of(const struct sf_io *io)
 {
     return io->target;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* One read or write, as every layer from a volume down to a drive takes it. */
-#ifndef SF_BLOCK_IO_H
-#define SF_BLOCK_IO_H
+#pragma once
 
 #include "base/digest.h"
 #include "base/system.h"
@@ -76,5 +75,3 @@ void sf_io_join(struct sf_io_parts *parts);
 
 /* Zeroed and aligned for I/O; free() it. */
 uint8_t *sf_allocate_for_io(size_t size);
-
-#endif

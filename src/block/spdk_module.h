@@ -2,8 +2,7 @@
  * The seam to SPDK. It is a loadable module, so that a machine without SPDK runs all the rest.
  * Every operation may be called from any thread.
  */
-#ifndef SF_BLOCK_SPDK_MODULE_H
-#define SF_BLOCK_SPDK_MODULE_H
+#pragma once
 
 #include "base/error.h"
 
@@ -56,5 +55,3 @@ struct sf_spdk_ops {
 /* The module's one symbol. NULL if it is of another version. */
 typedef void (*sf_spdk_warner)(const char *format, ...) SF_PRINTF(1);
 SF_API const struct sf_spdk_ops *sf_spdk_module(int version, sf_spdk_warner warn);
-
-#endif

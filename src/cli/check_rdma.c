@@ -1,6 +1,6 @@
 #include "cli/checks.h"
-#include "link/nic.h"
-#include "link/sysfs.h"
+#include "net/nic.h"
+#include "net/sysfs.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,5 @@
 /* What `stillframe doctor` looks at. Each check gives one or more verdicts. */
-#ifndef SF_CLI_CHECKS_H
-#define SF_CLI_CHECKS_H
+#pragma once
 
 #include "cli/cli.h"
 
@@ -20,5 +19,3 @@ void find(struct findings *findings, const char *check, enum verdict verdict, co
 struct sf_device *check_gpu(struct findings *findings);
 void check_rdma(struct findings *findings);
 void check_store(struct findings *findings, const char *location, struct sf_device *gpu);
-
-#endif

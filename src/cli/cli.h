@@ -1,11 +1,10 @@
 /* What the commands share: their options, their output and their exit statuses. */
-#ifndef SF_CLI_CLI_H
-#define SF_CLI_CLI_H
+#pragma once
 
-#include "run/supervisor.h"
+#include "restore/selection.h"
 #include "server/server.h"
-#include "store/checkup.h"
-#include "store/choice.h"
+#include "store/run_audit.h"
+#include "supervisor/supervisor.h"
 
 #include <jansson.h>
 
@@ -152,5 +151,3 @@ struct progress_bar {
 struct sf_progress progress_start(struct progress_bar *bar, const char *verb, uint64_t total);
 struct sf_audit progress_of_audit(struct progress_bar *bar);
 void progress_clear(struct progress_bar *bar);
-
-#endif

@@ -1,6 +1,6 @@
-#include "exchange/export.h"
+#include "safetensors/export.h"
 #include "cli/cli.h"
-#include "exchange/names.h"
+#include "safetensors/names.h"
 
 #include <inttypes.h>
 

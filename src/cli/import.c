@@ -1,6 +1,6 @@
-#include "exchange/import.h"
+#include "safetensors/import.h"
 #include "cli/cli.h"
-#include "exchange/leaves.h"
+#include "safetensors/leaves.h"
 
 #include <inttypes.h>
 #include <signal.h>

@@ -1,6 +1,6 @@
 #include "base/log.h"
 #include "cli/cli.h"
-#include "link/key.h"
+#include "net/key.h"
 #include "server/privacy.h"
 
 #include <sys/stat.h>

@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "link/wire.h"
+#include "net/wire.h"
 #include "store/name.h"
 
 #include <signal.h>

@@ -1,6 +1,5 @@
 /* Clients that all write one segment each, at once, and then all read it back. */
-#ifndef SF_CLI_LOAD_H
-#define SF_CLI_LOAD_H
+#pragma once
 
 #include "volume/mirror/mirror.h"
 #include "volume/remote/remote.h"
@@ -25,5 +24,3 @@ static inline bool is_one_server(const char *location)
 
 /* SF_UNSUPPORTED if there is no such route. */
 sf_status run_load(struct load *load);
-
-#endif

@@ -1,6 +1,5 @@
 /* The table of options, from which come parsing, --help, the man page and completion. */
-#ifndef SF_CLI_OPTIONS_H
-#define SF_CLI_OPTIONS_H
+#pragma once
 
 #include "cli/cli.h"
 
@@ -21,5 +20,3 @@ const struct known_option *next_option(const struct command *command,
 
 #define EACH_OPTION(option, command)                                                               \
     for (const struct known_option *(option) = NULL; ((option) = next_option(command, option));)
-
-#endif

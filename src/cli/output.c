@@ -1,5 +1,5 @@
 #include "cli/cli.h"
-#include "exchange/names.h"
+#include "safetensors/names.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* `stillframe run`: its options, and the words for what the supervisor does. */
 #include "base/system.h"
 #include "cli/cli.h"
-#include "run/signals.h"
-#include "run/supervisor.h"
+#include "supervisor/signals.h"
+#include "supervisor/supervisor.h"
 
 #include <errno.h>
 #include <inttypes.h>

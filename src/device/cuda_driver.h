@@ -1,6 +1,5 @@
 /* The part of the CUDA driver API that stillframe uses, loaded at run time. */
-#ifndef SF_DEVICE_CUDA_DRIVER_H
-#define SF_DEVICE_CUDA_DRIVER_H
+#pragma once
 
 #include "base/error.h"
 
@@ -80,5 +79,3 @@ bool sf_cuda_driver_is_present(void);
 
 /* kernels.cu as PTX text, made by the build. */
 extern const char sf_kernels_ptx[];
-
-#endif

@@ -1,9 +1,8 @@
 /* The seam between stillframe and an accelerator. Every operation may be called from any thread. */
-#ifndef SF_DEVICE_DEVICE_H
-#define SF_DEVICE_DEVICE_H
+#pragma once
 
 #include "base/error.h"
-#include "device/job.h"
+#include "device/kernel_task.h"
 
 struct sf_device {
     const struct sf_device_ops *ops;
@@ -110,5 +109,3 @@ static inline void *sf_stream_of(const struct sf_streams *streams, int ordinal)
 {
     return streams && (size_t)ordinal < streams->count ? streams->handles[ordinal] : NULL;
 }
-
-#endif

@@ -43,7 +43,7 @@ static inline __attribute__((always_inline)) void *copy_bytes(void *to, const vo
 #undef memcpy
 #pragma clang force_cuda_host_device end
 
-#include "device/job.h"
+#include "device/kernel_task.h"
 
 enum {
     WARP = 32,

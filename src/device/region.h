@@ -1,6 +1,5 @@
 /* Memory for bulk data, on the host or a GPU. A NIC or SPDK registers it once, on first use. */
-#ifndef SF_DEVICE_REGION_H
-#define SF_DEVICE_REGION_H
+#pragma once
 
 #include "device/device.h"
 
@@ -57,5 +56,3 @@ void sf_region_close(struct sf_region *region);
 
 /* Frees the retired memory of each GPU that falls idle in time. Returns the bytes that are left. */
 uint64_t sf_regions_reclaim(double seconds);
-
-#endif

@@ -1,6 +1,6 @@
 #include "base/log.h"
-#include "link/owner.h"
-#include "link/tls.h"
+#include "net/owner.h"
+#include "net/tls.h"
 #include "server/state.h"
 
 #define COMPLAINT_SECONDS 0.1

@@ -1,5 +1,5 @@
 /* The metrics, in Prometheus's text format. */
-#include "link/sysfs.h"
+#include "net/sysfs.h"
 #include "server/state.h"
 
 #include <inttypes.h>

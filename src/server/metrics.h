@@ -1,6 +1,5 @@
 /* What a server counts. */
-#ifndef SF_SERVER_METRICS_H
-#define SF_SERVER_METRICS_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -30,5 +29,3 @@ struct sf_metrics {
 };
 
 void sf_metrics_time(struct sf_metrics *metrics, enum sf_timed timed, double started_at);
-
-#endif

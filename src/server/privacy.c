@@ -1,9 +1,9 @@
 #include "server/privacy.h"
 
 #include "base/log.h"
-#include "volume/directory.h"
+#include "volume/directory/directory.h"
+#include "volume/directory/path.h"
 #include "volume/mirror/label.h"
-#include "volume/path.h"
 #include "volume/raw/drive.h"
 
 #include <dirent.h>

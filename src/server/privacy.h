@@ -1,6 +1,5 @@
 /* Keeps what a server stores, and its keys, from the machine's other users. */
-#ifndef SF_SERVER_PRIVACY_H
-#define SF_SERVER_PRIVACY_H
+#pragma once
 
 #include "server/tenants.h"
 
@@ -12,5 +11,3 @@ sf_status sf_make_private(int fd, const char *name, bool *changed);
  * mode if it holds anything else, as /tmp or a home does. It warns of what it cannot change.
  */
 void sf_make_drive_private(const char *location, const struct sf_tenants *tenants);
-
-#endif

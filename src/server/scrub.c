@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "store/checkup.h"
+#include "store/run_audit.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -2,8 +2,7 @@
  * A thread that reads all that the drives hold, at a bounded rate, and replaces bad copies. When a
  * drive goes or comes, it first makes the copies that are missing, which needs far less reading.
  */
-#ifndef SF_SERVER_SCRUB_H
-#define SF_SERVER_SCRUB_H
+#pragma once
 
 #include "server/metrics.h"
 #include "server/server.h"
@@ -15,5 +14,3 @@ sf_status sf_scrub_start(struct sf_volume *store, const struct sf_server_options
 
 /* `scrub` may be NULL. */
 void sf_scrub_stop(struct sf_scrub *scrub);
-
-#endif

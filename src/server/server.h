@@ -1,8 +1,7 @@
 /* A server of the runs on one or more drives. */
-#ifndef SF_SERVER_SERVER_H
-#define SF_SERVER_SERVER_H
+#pragma once
 
-#include "link/wire.h"
+#include "net/wire.h"
 #include "volume/mirror/mirror.h"
 
 struct sf_server_options {
@@ -48,5 +47,3 @@ bool sf_server_drain(struct sf_server *server);
 
 /* Ends every connection. What is unsealed stays, for its client to finish with the next server. */
 void sf_server_stop(struct sf_server *server);
-
-#endif

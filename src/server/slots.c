@@ -1,7 +1,7 @@
 #include "server/slots.h"
 
 #include "base/system.h"
-#include "link/wire.h"
+#include "net/wire.h"
 
 #include <string.h>
 

@@ -2,8 +2,7 @@
  * The server's memory for payload. No bytes move without a slot, so the pool bounds memory and sets
  * the clients' pace. A free slot goes to the waiting tenant that holds the fewest.
  */
-#ifndef SF_SERVER_SLOTS_H
-#define SF_SERVER_SLOTS_H
+#pragma once
 
 #include "device/region.h"
 #include "server/tenants.h"
@@ -36,5 +35,3 @@ bool sf_slots_are_crowded(struct sf_slots *slots, const struct sf_tenant *tenant
 
 /* No queue pair that was told of the slot may still be at work. */
 void sf_slots_give(struct sf_slots *slots, struct sf_server_slot *slot);
-
-#endif

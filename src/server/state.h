@@ -13,17 +13,16 @@
  *   privacy.c     the modes of what is stored
  *   metrics.c, http.c
  */
-#ifndef SF_SERVER_STATE_H
-#define SF_SERVER_STATE_H
+#pragma once
 
 #include "base/system.h"
-#include "link/cipher.h"
-#include "link/nic.h"
+#include "net/cipher.h"
+#include "net/nic.h"
+#include "server/fair_queue.h"
 #include "server/metrics.h"
 #include "server/scrub.h"
 #include "server/server.h"
 #include "server/slots.h"
-#include "server/turns.h"
 #include "server/writers.h"
 
 #include "volume/volume.h"
@@ -204,5 +203,3 @@ sf_status sf_rdma_start(struct sf_server *server);
 void sf_rdma_stop(struct sf_server *server);
 sf_status sf_rdma_attach(struct sf_connection *connection, bool encrypted);
 void sf_rdma_detach(struct sf_connection *connection);
-
-#endif

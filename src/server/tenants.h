@@ -1,11 +1,10 @@
 /* Who may use a server, and how much of its drive. Run RUN of tenant T is the folder T/RUN. */
-#ifndef SF_SERVER_TENANTS_H
-#define SF_SERVER_TENANTS_H
+#pragma once
 
 #include "base/suggest.h"
 #include "base/system.h"
-#include "link/key.h"
-#include "link/run_name.h"
+#include "net/key.h"
+#include "net/run_name.h"
 #include "volume/volume.h"
 
 #include <stdatomic.h>
@@ -71,5 +70,3 @@ sf_status sf_tenant_each_run(const struct sf_tenant *tenant, struct sf_volume *s
 /* Of this tenant's runs alone. */
 struct sf_hint sf_tenant_suggest_run(const struct sf_tenant *tenant, struct sf_volume *store,
                                      const char *run);
-
-#endif

@@ -2,8 +2,7 @@
  * Which runs are writing. Unsealed segments queue by when they last moved, so keeping the count
  * costs the same however many there are. All of this needs the server's monitor.
  */
-#ifndef SF_SERVER_WRITERS_H
-#define SF_SERVER_WRITERS_H
+#pragma once
 
 #include "base/error.h"
 
@@ -40,5 +39,3 @@ void sf_writing_note(struct sf_writers *writers, struct sf_writing *writing,
 void sf_writing_stop(struct sf_writers *writers, struct sf_writing *writing);
 
 uint32_t sf_writers_besides(struct sf_writers *writers, const struct sf_writer *asker, double now);
-
-#endif

@@ -1,6 +1,5 @@
 /* One job's turn at writing a run. It ends, for good, when a later attempt appears. */
-#ifndef SF_STORE_ATTEMPT_H
-#define SF_STORE_ATTEMPT_H
+#pragma once
 
 #include "store/manifest.h"
 #include "store/receipt.h"
@@ -77,5 +76,3 @@ sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id);
 sf_status sf_mark_committed(struct sf_catalog *catalog, uint32_t attempt);
 
 void sf_attempt_free(struct sf_attempt *attempt);
-
-#endif

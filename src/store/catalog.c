@@ -307,3 +307,11 @@ sf_status sf_list(const char *location,
     sf_catalog_close(&catalog);
     return status;
 }
+
+bool sf_is_selected(const struct sf_catalog *catalog, const struct sf_listed *listed,
+                    const struct sf_selector *selector)
+{
+    return (selector->step < 0 || selector->step == listed->id.step) &&
+           (!selector->tag || (sf_catalog_holds_tag(catalog, listed) &&
+                               strcmp(listed->commit->tag, selector->tag) == 0));
+}

@@ -1,6 +1,5 @@
 /* What a location holds, from its listing and its commits alone. */
-#ifndef SF_STORE_CATALOG_H
-#define SF_STORE_CATALOG_H
+#pragma once
 
 #include "store/commit.h"
 
@@ -83,4 +82,6 @@ bool sf_catalog_holds_tag(const struct sf_catalog *catalog, const struct sf_list
 struct sf_snapshot_info sf_catalog_info(const struct sf_catalog *catalog,
                                         const struct sf_listed *listed, struct sf_name_text *name);
 
-#endif
+/* Whether a loaded snapshot is one that `step` and `tag` ask for. */
+bool sf_is_selected(const struct sf_catalog *catalog, const struct sf_listed *listed,
+                    const struct sf_selector *selector);

@@ -1,6 +1,5 @@
 /* A commit: the JSON record that makes a snapshot exist. It is written after all that it names. */
-#ifndef SF_STORE_COMMIT_H
-#define SF_STORE_COMMIT_H
+#pragma once
 
 #include "base/digest.h"
 #include "store/name.h"
@@ -77,5 +76,3 @@ bool sf_gap_holds(struct sf_gap gap, struct sf_id id);
 /* These refuse, before any work is done, what could not be written. NULL passes. */
 sf_status sf_check_tag(const char *tag);
 sf_status sf_check_note(const char *what, const char *json);
-
-#endif

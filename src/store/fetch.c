@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "store/landing.h"
+#include "store/gpudirect_load.h"
 
 #define EXTENT_BYTES (8 * SF_MIB)
 #define MAX_GAP_BYTES (256 * SF_KIB)

@@ -1,6 +1,5 @@
 /* Reading chunks at the drive's speed: several threads each read, check and pass on an extent. */
-#ifndef SF_STORE_FETCH_H
-#define SF_STORE_FETCH_H
+#pragma once
 
 #include "store/unpacker.h"
 
@@ -64,5 +63,3 @@ struct sf_fetch {
 };
 
 sf_status sf_fetch_run(struct sf_fetch *fetch);
-
-#endif

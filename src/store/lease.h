@@ -4,8 +4,7 @@
  * The job that holds a run leaves a holder's file there, and renews the time of its attempt's
  * marker as a heartbeat. The lease only decides who goes first: attempt numbers do the fencing.
  */
-#ifndef SF_STORE_LEASE_H
-#define SF_STORE_LEASE_H
+#pragma once
 
 #include "base/descriptor.h"
 #include "base/system.h"
@@ -44,5 +43,3 @@ sf_status sf_lease_take(struct sf_lease *lease, struct sf_volume *volume, struct
 
 /* Does nothing unless it is held. It leaves this thread's message as it was. */
 void sf_lease_release(struct sf_lease *lease);
-
-#endif

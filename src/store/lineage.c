@@ -5,8 +5,6 @@
  */
 #include "store/lineage.h"
 
-#include "store/choice.h"
-
 #include <inttypes.h>
 #include <string.h>
 

@@ -1,6 +1,5 @@
 /* Whether two locations hold one history, so that snapshots may be copied from one to the other. */
-#ifndef SF_STORE_LINEAGE_H
-#define SF_STORE_LINEAGE_H
+#pragma once
 
 #include "store/catalog.h"
 
@@ -13,5 +12,3 @@ sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_ca
 
 /* The last attempt that a job began at this very location, or 0. A copy begins none. */
 uint32_t sf_own_attempt(const struct sf_catalog *catalog);
-
-#endif

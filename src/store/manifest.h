@@ -12,8 +12,7 @@
  *       and with SF_STORED_SHARD: i64 global_shape[], i64 global_offset[]
  *   text values
  */
-#ifndef SF_STORE_MANIFEST_H
-#define SF_STORE_MANIFEST_H
+#pragma once
 
 #include "store/name.h"
 #include "volume/index.h"
@@ -76,5 +75,3 @@ sf_status sf_manifest_allocate_chunks(struct sf_manifest *manifest);
 sf_status sf_manifest_number_chunks(struct sf_manifest *manifest);
 
 void sf_manifest_free(struct sf_manifest *manifest);
-
-#endif

@@ -9,8 +9,7 @@
  *   holder-ATTEMPT-NONCE-MACHINE   empty: that attempt's job has not closed
  *   committed-ATTEMPT    empty: the run has had a snapshot, so having none is damage
  */
-#ifndef SF_STORE_NAME_H
-#define SF_STORE_NAME_H
+#pragma once
 
 #include "volume/volume.h"
 
@@ -53,5 +52,3 @@ bool sf_name_is(const char *text, enum sf_kind kind);
 /* Oldest first. Steps never fall within an attempt, so this is by attempt and then by step. */
 int sf_id_order(struct sf_id a, struct sf_id b);
 int sf_name_order(const void *a, const void *b);
-
-#endif

@@ -1,6 +1,5 @@
 /* Which buffer of one manifest is which of another: they go by their first tensors' names. */
-#ifndef SF_STORE_PAIRING_H
-#define SF_STORE_PAIRING_H
+#pragma once
 
 #include "store/manifest.h"
 
@@ -25,5 +24,3 @@ sf_status sf_buffer_keys_of(const struct sf_manifest *manifest, struct sf_buffer
  */
 sf_status sf_pair_chunks(const struct sf_buffer_keys *ours, const struct sf_buffer_keys *theirs,
                          uint32_t **partners);
-
-#endif

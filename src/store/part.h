@@ -1,6 +1,5 @@
 /* One rank's part of a stored snapshot, held open so that pruning cannot take it away. */
-#ifndef SF_STORE_PART_H
-#define SF_STORE_PART_H
+#pragma once
 
 #include "store/commit.h"
 #include "store/fetch.h"
@@ -35,5 +34,3 @@ sf_status sf_part_check_indexes(const struct sf_part *part);
 
 /* The whole of one of the manifest's chunks, with nowhere to go yet. */
 struct sf_piece sf_part_piece(const struct sf_part *part, size_t chunk);
-
-#endif

@@ -1,11 +1,8 @@
 /* Chunks that another rank stores. Only its manifest can say where, since it alone knew. */
-#ifndef SF_STORE_PEERS_H
-#define SF_STORE_PEERS_H
+#pragma once
 
 #include "store/manifest.h"
 
 /* Reads the manifests that this one points to, and leaves it naming data alone, each segment once.
  */
 sf_status sf_resolve_peers(struct sf_volume *volume, struct sf_manifest *manifest);
-
-#endif

@@ -1,6 +1,5 @@
 /* Which of a run's snapshots stay. */
-#ifndef SF_STORE_POLICY_H
-#define SF_STORE_POLICY_H
+#pragma once
 
 #include "store/catalog.h"
 
@@ -29,5 +28,3 @@ struct sf_policy {
  */
 sf_status sf_policy_choose(const struct sf_catalog *catalog, const struct sf_policy *policy,
                            bool *stays, const struct sf_commit **newest);
-
-#endif

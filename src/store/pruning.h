@@ -1,6 +1,5 @@
 /* A job's own pruning: before its first write, after each commit, and when space runs short. */
-#ifndef SF_STORE_PRUNING_H
-#define SF_STORE_PRUNING_H
+#pragma once
 
 #include "store/attempt.h"
 
@@ -17,5 +16,3 @@ void sf_prune_to_fit(struct sf_attempt *attempt);
 
 /* After a write has found no space, on any rank: removes all of that. Returns whether any went. */
 bool sf_prune_for_space(struct sf_attempt *attempt);
-
-#endif

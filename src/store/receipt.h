@@ -2,8 +2,7 @@
  * A receipt: how one rank's part of a snapshot went. Rank 0's comes last, and is the verdict on the
  * whole. Only the job that writes them reads them.
  */
-#ifndef SF_STORE_RECEIPT_H
-#define SF_STORE_RECEIPT_H
+#pragma once
 
 #include "store/commit.h"
 
@@ -34,5 +33,3 @@ sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t r
                            const struct sf_receipt *receipt);
 sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
                           struct sf_receipt *receipt);
-
-#endif

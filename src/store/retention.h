@@ -1,7 +1,6 @@
 /* Finding the files that a run no longer needs, and removing them in an order that is safe to
  * interrupt. */
-#ifndef SF_STORE_RETENTION_H
-#define SF_STORE_RETENTION_H
+#pragma once
 
 #include "store/policy.h"
 
@@ -20,5 +19,3 @@ sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_po
  * and is taken off the list. Stops at the first failure, since what follows may still be needed.
  */
 sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removals *removals);
-
-#endif

@@ -2,8 +2,7 @@
  * What snapshots hold, by name: the entries at the top of the state, and each tensor of floats.
  * Other tensors and values, such as a loader's, come and go as a job runs.
  */
-#ifndef SF_STORE_STATE_KEYS_H
-#define SF_STORE_STATE_KEYS_H
+#pragma once
 
 #include "store/commit.h"
 
@@ -16,5 +15,3 @@ struct sf_state_keys {
 /* Adds those of rank 0's part. One that is damaged or gone has none. */
 sf_status sf_state_keys_add(struct sf_state_keys *keys, struct sf_volume *volume,
                             const struct sf_commit *commit);
-
-#endif

@@ -1,6 +1,5 @@
 /* The geometry of a tensor, whether it comes from a caller or from a disk. */
-#ifndef SF_STORE_TENSOR_H
-#define SF_STORE_TENSOR_H
+#pragma once
 
 #include "base/util.h"
 
@@ -21,5 +20,3 @@ struct sf_tensor_text {
     char text[256];
 };
 struct sf_tensor_text sf_tensor_format(const struct sf_tensor *tensor);
-
-#endif

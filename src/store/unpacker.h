@@ -1,6 +1,5 @@
 /* One reading thread's room for the chunks that it unpacks. */
-#ifndef SF_STORE_UNPACKER_H
-#define SF_STORE_UNPACKER_H
+#pragma once
 
 #include "base/codec.h"
 #include "volume/index.h"
@@ -21,5 +20,3 @@ sf_status sf_unpack(struct sf_unpacker *unpacker, const struct sf_segment *segme
                     const struct sf_chunk *chunk, size_t size, const uint8_t **data);
 
 void sf_unpacker_close(struct sf_unpacker *unpacker);
-
-#endif

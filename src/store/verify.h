@@ -1,6 +1,5 @@
 /* Reading a snapshot to its last byte, and copying it while doing so. */
-#ifndef SF_STORE_VERIFY_H
-#define SF_STORE_VERIFY_H
+#pragma once
 
 #include "store/catalog.h"
 #include "store/fetch.h"
@@ -21,5 +20,3 @@ enum sf_copy_outcome { SF_COPY_MADE, SF_COPY_PRESENT, SF_COPY_REPLACED };
  */
 sf_status sf_copy(struct sf_catalog *from, struct sf_listed *listed, struct sf_catalog *to,
                   struct sf_progress progress, enum sf_copy_outcome *outcome);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checking every stored copy of a segment, and making up for those that are bad or missing. */
-#ifndef SF_VOLUME_AUDIT_H
-#define SF_VOLUME_AUDIT_H
+#pragma once
 
 #include "volume/index.h"
 
@@ -40,5 +39,3 @@ static inline sf_status sf_audit_advance(const struct sf_audit *audit, uint64_t 
 {
     return audit->advance ? audit->advance(audit->context, bytes) : SF_OK;
 }
-
-#endif

@@ -9,8 +9,7 @@
  *            digest from data_bytes up to the trailer, digest of the trailer up to here and
  *            the segment's name
  */
-#ifndef SF_VOLUME_INDEX_H
-#define SF_VOLUME_INDEX_H
+#pragma once
 
 #include "base/bytes.h"
 #include "base/util.h"
@@ -80,5 +79,3 @@ struct sf_chunk sf_get_chunk(struct sf_decoder *in);
 
 #define sf_fail_newer(name)                                                                        \
     sf_fail(SF_UNSUPPORTED, "%s was written by a newer stillframe. Upgrade to read it", name)
-
-#endif

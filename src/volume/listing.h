@@ -1,6 +1,5 @@
 /* A volume's names, held in memory. Zeroed, it is empty. */
-#ifndef SF_VOLUME_LISTING_H
-#define SF_VOLUME_LISTING_H
+#pragma once
 
 #include "volume/volume.h"
 
@@ -31,5 +30,3 @@ const struct sf_listed_name *sf_listing_find(const struct sf_listing *listing, c
 sf_status sf_listing_visit(const struct sf_listing *listing, sf_segment_visitor visit,
                            void *context);
 void sf_listing_free(struct sf_listing *listing);
-
-#endif

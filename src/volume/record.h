@@ -1,6 +1,5 @@
 /* A record is a segment that is written and read whole: a manifest, a commit or a marker. */
-#ifndef SF_VOLUME_RECORD_H
-#define SF_VOLUME_RECORD_H
+#pragma once
 
 #include "volume/index.h"
 
@@ -18,5 +17,3 @@ sf_status sf_record_read(struct sf_volume *volume, const char *name, size_t max_
                          uint8_t **data, size_t *size);
 sf_status sf_record_read_from(struct sf_segment *segment, size_t max_size, uint8_t **data,
                               size_t *size);
-
-#endif

@@ -2,12 +2,12 @@
 
 #include "base/environment.h"
 #include "base/system.h"
-#include "volume/directory.h"
+#include "volume/directory/directory.h"
+#include "volume/directory/misnamed.h"
+#include "volume/directory/typed.h"
 #include "volume/mirror/mirror.h"
-#include "volume/misnamed.h"
 #include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
-#include "volume/typed.h"
 #include "volume/watchdog/watchdog.h"
 
 #include <inttypes.h>

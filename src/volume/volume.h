@@ -1,6 +1,5 @@
 /* The seam between the store and storage: a volume holds named, immutable segments. */
-#ifndef SF_VOLUME_VOLUME_H
-#define SF_VOLUME_VOLUME_H
+#pragma once
 
 #include "block/io.h"
 
@@ -205,5 +204,3 @@ sf_status sf_segment_check_shortening(const struct sf_segment *segment, bool uns
 /* Both take NULL, and leave this thread's message as it was. A volume with no leave() closes. */
 void sf_segment_close(struct sf_segment *segment);
 void sf_segment_leave(struct sf_segment *segment);
-
-#endif

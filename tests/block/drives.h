@@ -1,6 +1,5 @@
 /* Drives for the tests of the disk seam and of SPDK. Each test skips where its drive is absent. */
-#ifndef SF_TESTS_BLOCK_DRIVES_H
-#define SF_TESTS_BLOCK_DRIVES_H
+#pragma once
 
 #include "block/disk.h"
 #include "support/fixture.h"
@@ -64,5 +63,3 @@ static inline uint8_t *find_spdk_heap(size_t *size)
     *size = strtoull(end + 1, NULL, 16) - start;
     return (uint8_t *)start; /* NOLINT(performance-no-int-to-ptr) */
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What each fuzz_*.c defines, and what it may use. Nothing that it reads comes from a disk. */
-#ifndef SF_TESTS_FUZZ_H
-#define SF_TESTS_FUZZ_H
+#pragma once
 
 #include "base/bytes.h"
 #include "base/util.h"
@@ -44,5 +43,3 @@ static inline struct sf_decoder view_of(const struct sf_encoder *out)
 
 /* Makes a memfd hold just those bytes. Pass -1 for a new one. */
 int fill_memfd(int fd, struct sf_decoder in);
-
-#endif

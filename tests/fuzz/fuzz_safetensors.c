@@ -2,8 +2,8 @@
  * The parts are an index, and the headers of its shards `a` and `b`. A header is followed by a
  * zero byte and its tensors, and gets its length here. With no index, the rest is one bare file.
  */
-#include "exchange/input.h"
 #include "fuzz/fuzz.h"
+#include "safetensors/input.h"
 #include "store/tensor.h"
 #include "support/wrap.h"
 

@@ -4,7 +4,7 @@
  */
 #include "fuzz/memory_volume.h"
 #include "fuzz/peer.h"
-#include "link/tls.h"
+#include "net/tls.h"
 #include "server/state.h"
 
 enum { STREAM = '(', HANG_UP = ')', READ_ONLY = 'r', RANGE_BYTES = 20, PAGE = SF_IO_ALIGN };

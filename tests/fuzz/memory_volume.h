@@ -1,6 +1,5 @@
 /* The one volume that the targets have. It aborts on a call that no volume's contract allows. */
-#ifndef SF_TESTS_MEMORY_VOLUME_H
-#define SF_TESTS_MEMORY_VOLUME_H
+#pragma once
 
 #include "fuzz/fuzz.h"
 #include "volume/volume.h"
@@ -20,5 +19,3 @@ bool put_record(const char *name, struct sf_decoder bytes);
 
 /* Appends a record's bytes, and removes it. */
 void take_record(const char *name, struct sf_encoder *out);
-
-#endif

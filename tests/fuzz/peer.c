@@ -1,7 +1,7 @@
 #include "fuzz/peer.h"
 
-#include "link/owner.h"
-#include "link/tls.h"
+#include "net/owner.h"
+#include "net/tls.h"
 #include "support/wrap.h"
 
 #include <stdarg.h>

@@ -1,13 +1,12 @@
 /*
- * Stands in for link/channel.c and link/tls.c, which the targets are built without: every channel
+ * Stands in for net/channel.c and net/tls.c, which the targets are built without: every channel
  * reads the input, and nothing can reach a socket. The input holds frames. A transfer's payload is
  * all PAYLOAD_BYTE, and takes up none of it.
  */
-#ifndef SF_TESTS_PEER_H
-#define SF_TESTS_PEER_H
+#pragma once
 
 #include "fuzz/fuzz.h"
-#include "link/wire.h"
+#include "net/wire.h"
 
 enum { PAYLOAD_BYTE = 0x5a, FRAME_HEADER_BYTES = 8 };
 
@@ -26,5 +25,3 @@ void seal_digests(uint8_t *at, size_t room, uint32_t size);
 /* Appends a frame. In `fields`, t takes text; and 4, 8 and k an int, for a u32, a u64 or a token.
  */
 void put_fields(struct sf_encoder *seed, enum sf_frame_type type, const char *fields, ...);
-
-#endif

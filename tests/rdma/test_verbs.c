@@ -1,5 +1,5 @@
 /* The real module on Soft-RoCE, from rxe0 to rxe1. */
-#include "link/sysfs.h"
+#include "net/sysfs.h"
 #include "support/contract.h"
 #include "support/fake_gpu.h"
 #include "support/served.h"

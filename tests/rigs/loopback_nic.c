@@ -4,7 +4,7 @@
  */
 #include "loopback_nic.h"
 
-#include "link/nic_module.h"
+#include "net/nic_module.h"
 
 #include <dlfcn.h>
 #include <errno.h>

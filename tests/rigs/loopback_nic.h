@@ -1,6 +1,5 @@
 /* A stand-in RDMA module for one machine: NIC loop0 has 127.0.0.1, and loop1 has ::1. */
-#ifndef SF_TESTS_LOOPBACK_NIC_H
-#define SF_TESTS_LOOPBACK_NIC_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -17,5 +16,3 @@ struct loopback_nic {
     /* Or NULL. It sees the bytes of each transfer, as someone on the wire would. */
     void (*_Atomic tap)(bool write, const uint8_t *data, size_t size);
 };
-
-#endif

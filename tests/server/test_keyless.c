@@ -1,5 +1,5 @@
 /* A server with no keys, and sockets that belong to another user. These need root. */
-#include "link/tls.h"
+#include "net/tls.h"
 #include "support/served.h"
 #include "volume/record.h"
 #include "volume/remote/client.h"

@@ -1,5 +1,5 @@
 /* Clients that break the rules, each followed by an honest one that must still be served. */
-#include "link/tls.h"
+#include "net/tls.h"
 #include "support/served.h"
 #include "volume/record.h"
 

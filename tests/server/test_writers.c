@@ -1,4 +1,4 @@
-#include "link/tls.h"
+#include "net/tls.h"
 #include "support/contract.h"
 #include "support/members.h"
 #include "support/served.h"

@@ -1,4 +1,4 @@
-#include "snapshot/plan.h"
+#include "plan/plan.h"
 #include "store/catalog.h"
 #include "support/fixture.h"
 #include "volume/record.h"

@@ -1,5 +1,5 @@
+#include "restore/selection.h"
 #include "store/attempt.h"
-#include "store/choice.h"
 #include "store/pruning.h"
 #include "support/fixture.h"
 

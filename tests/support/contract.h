@@ -1,6 +1,5 @@
 /* What every volume must do. */
-#ifndef SF_TESTS_CONTRACT_H
-#define SF_TESTS_CONTRACT_H
+#pragma once
 
 #include "volume/audit.h"
 
@@ -23,5 +22,3 @@ struct sf_verdict check_shortened(struct sf_volume *volume, uint64_t data_bytes)
 
 /* Requires all to succeed. */
 void transfer_all_at_once(struct sf_segment *segment, struct sf_io *ios, size_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* A stand-in for a GPU, for faults and races: host memory, and one stream that runs on a thread. */
-#ifndef SF_TESTS_FAKE_GPU_H
-#define SF_TESTS_FAKE_GPU_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdint.h>
@@ -22,5 +21,3 @@ void fake_gpu_stop(void);
 void fake_gpu_queue(void (*run)(void *context, int64_t value), void *context, int64_t value,
                     unsigned delay_us);
 void fake_gpu_synchronize(void);
-
-#endif

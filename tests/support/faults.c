@@ -1,7 +1,7 @@
 #include "support/faults.h"
 
 #include "base/util.h"
-#include "snapshot/packer.h"
+#include "save/packer.h"
 #include "support/simulator.h"
 #include "support/wrap.h"
 

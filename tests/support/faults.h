@@ -1,6 +1,5 @@
 /* Faults in the real system calls, and a watch on the order in which things become durable. */
-#ifndef SF_TESTS_FAULTS_H
-#define SF_TESTS_FAULTS_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -30,5 +29,3 @@ extern struct faults {
 
 void faults_reset(void);
 void faults_arm(long call, enum fault_kind kind, int error_number);
-
-#endif

@@ -1,6 +1,6 @@
 #include "support/fixture.h"
 
-#include "snapshot/checkpointer.h"
+#include "checkpointer/checkpointer.h"
 #include "support/faults.h"
 
 #include <dirent.h>

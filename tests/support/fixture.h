@@ -1,6 +1,5 @@
 /* A scratch directory for each test, and a state whose bytes say which step it is at. */
-#ifndef SF_TESTS_FIXTURE_H
-#define SF_TESTS_FIXTURE_H
+#pragma once
 
 #include "base/util.h"
 
@@ -91,5 +90,3 @@ void make_blank_file(const char *path, uint64_t bytes);
 void write_text(const char *path, const char *text);
 /* Writes a file below `location`, and makes the directories on the way. */
 void put_file(const char *name, const char *text);
-
-#endif

@@ -1,9 +1,8 @@
 /* Mirrors for tests: of directories, raw drives and servers in this process. */
-#ifndef SF_TESTS_MEMBERS_H
-#define SF_TESTS_MEMBERS_H
+#pragma once
 
 #include "server/server.h"
-#include "store/checkup.h"
+#include "store/run_audit.h"
 #include "support/fixture.h"
 
 enum { MEMBERS = 6 };
@@ -35,5 +34,3 @@ sf_checkpointer *open_with_copies(uint64_t copies, uint64_t keep);
 
 /* Audits all of `location`, mending if `options.repairing`, and returns the worst. */
 struct sf_verdict check_up(struct sf_mirror_options options);
-
-#endif

@@ -1,6 +1,6 @@
 #include "support/ports.h"
 
-#include "link/address.h"
+#include "net/address.h"
 #include "support/fixture.h"
 
 #include <unistd.h>

@@ -1,6 +1,5 @@
 /* Ports that stay a test's own while its server is down. */
-#ifndef SF_TESTS_PORTS_H
-#define SF_TESTS_PORTS_H
+#pragma once
 
 #include "base/util.h"
 
@@ -10,5 +9,3 @@
  */
 struct sf_short_text hold_port(const char *host_and_zero);
 void release_ports(void);
-
-#endif

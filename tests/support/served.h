@@ -1,6 +1,5 @@
 /* A server in the test's own process, so that the sanitizers watch both sides. */
-#ifndef SF_TESTS_SERVED_H
-#define SF_TESTS_SERVED_H
+#pragma once
 
 #include "rigs/loopback_nic.h"
 #include "server/state.h"
@@ -34,5 +33,3 @@ void stop_server(void);
 
 size_t slots_in_use(void);
 uint64_t bytes_taken(void);
-
-#endif

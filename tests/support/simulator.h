@@ -3,8 +3,7 @@
  * root are what a running program sees; beside them this tracks what has been flushed. All of it,
  * and the library's own randomness, follows from the seed.
  */
-#ifndef SF_TESTS_SIMULATOR_H
-#define SF_TESTS_SIMULATOR_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -74,5 +73,3 @@ void simulator_cut(int fd, off_t size);
 void simulator_renamed(int directory, const char *from, const char *to);
 void simulator_unlinked(int directory, const char *name);
 void simulator_flushed(int fd);
-
-#endif

@@ -1,6 +1,5 @@
 /* Defines what the linker calls in place of `name`; tests/CMakeLists.txt lists the names. */
-#ifndef SF_TESTS_WRAP_H
-#define SF_TESTS_WRAP_H
+#pragma once
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses) */
 #define WRAP(result, name, ...)                                                                    \
@@ -8,5 +7,3 @@
     result __wrap_##name(__VA_ARGS__);                                                             \
     result __wrap_##name(__VA_ARGS__)
 /* NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses) */
-
-#endif

@@ -2,8 +2,8 @@
  * Seeded histories of saves, prunes, repairs, crashes and lost members, on simulated storage.
  * STILLFRAME_SEED=N replays one, and tells its story.
  */
-#include "store/checkup.h"
 #include "store/retention.h"
+#include "store/run_audit.h"
 #include "support/fixture.h"
 #include "support/simulator.h"
 #include "volume/mirror/mirror.h"

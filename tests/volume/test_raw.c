@@ -1,7 +1,7 @@
 #include "support/contract.h"
 #include "support/faults.h"
 #include "support/fixture.h"
-#include "volume/mounts.h"
+#include "volume/directory/mounts.h"
 #include "volume/raw/drive.h"
 #include "volume/raw/raw.h"
 #include "volume/record.h"

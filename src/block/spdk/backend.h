@@ -1,6 +1,5 @@
 /* What makes a bdev. Both operations run on SPDK's main thread. */
-#ifndef SF_BLOCK_SPDK_BACKEND_H
-#define SF_BLOCK_SPDK_BACKEND_H
+#pragma once
 
 #include "base/error.h"
 
@@ -13,5 +12,3 @@ struct sf_backend {
 };
 
 extern const struct sf_backend sf_aio_backend, sf_nvme_backend;
-
-#endif

@@ -1,6 +1,5 @@
 /* SPDK's and DPDK's logs. Errors join our messages or become warnings; the rest is dropped. */
-#ifndef SF_BLOCK_SPDK_COMPLAINTS_H
-#define SF_BLOCK_SPDK_COMPLAINTS_H
+#pragma once
 
 #include "block/spdk_module.h"
 
@@ -13,5 +12,3 @@ void sf_spdk_collect_complaints(bool collect);
 void sf_spdk_explain(int result, const char *what);
 
 #define sf_spdk_fail(result, what) (sf_spdk_explain(result, what), (sf_status)SF_IO)
-
-#endif

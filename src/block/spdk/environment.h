@@ -1,6 +1,5 @@
 /* SPDK as a guest in someone else's process: started once, and never stopped. */
-#ifndef SF_BLOCK_SPDK_ENVIRONMENT_H
-#define SF_BLOCK_SPDK_ENVIRONMENT_H
+#pragma once
 
 #include "block/spdk/loop.h"
 
@@ -12,5 +11,3 @@ enum { SF_SPDK_MAX_DRIVES = 32, SF_SPDK_HEAP_MIB = 128 };
 
 /* Runs `function` on SPDK's main thread, where drives come and go. Starts SPDK first if need be. */
 sf_status sf_spdk_manage(sf_status (*function)(void *context), void *context);
-
-#endif

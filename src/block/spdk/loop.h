@@ -1,6 +1,5 @@
 /* A thread that hosts an SPDK thread. It polls while there is work, and otherwise sleeps. */
-#ifndef SF_BLOCK_SPDK_LOOP_H
-#define SF_BLOCK_SPDK_LOOP_H
+#pragma once
 
 #include "base/system.h"
 #include "block/spdk_module.h"
@@ -37,5 +36,3 @@ void sf_outcome_set(void *outcome, int result);
 
 /* Polls until the result is known. */
 int sf_outcome_await(const struct sf_outcome *outcome);
-
-#endif

@@ -1,6 +1,5 @@
 /* Other people's memory, made reachable for controllers. The contract is in block/spdk_module.h. */
-#ifndef SF_BLOCK_SPDK_MEMORY_H
-#define SF_BLOCK_SPDK_MEMORY_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -8,5 +7,3 @@
 int sf_spdk_enrol(uint8_t *data, size_t size);
 int sf_spdk_check_mapping(const uint8_t *data);
 void sf_spdk_withdraw(uint8_t *data, size_t size);
-
-#endif

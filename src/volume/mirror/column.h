@@ -1,6 +1,5 @@
 /* A column's index. Its chunks are the writes as they came, digested while they are in memory. */
-#ifndef SF_VOLUME_MIRROR_COLUMN_H
-#define SF_VOLUME_MIRROR_COLUMN_H
+#pragma once
 
 #include "volume/index.h"
 
@@ -23,5 +22,3 @@ sf_status sf_column_shorten(struct sf_column *column, uint64_t data_bytes, uint6
 
 /* Reads back whatever it has no digest of, as after a restart. */
 sf_status sf_column_seal(struct sf_column *column);
-
-#endif

@@ -17,8 +17,7 @@
  *
  * A set of members is a mask of their positions in the location.
  */
-#ifndef SF_VOLUME_MIRROR_GROUP_H
-#define SF_VOLUME_MIRROR_GROUP_H
+#pragma once
 
 #include "base/system.h"
 #include "volume/audit.h"
@@ -291,5 +290,3 @@ sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf
 
 uint64_t sf_mirror_room_bytes(struct sf_volume *volume);
 sf_status sf_mirror_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
-
-#endif

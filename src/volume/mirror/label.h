@@ -4,8 +4,7 @@
  *   u64 version, u64 set, u64 generation, u64 this member's id, u64 stripe_bytes, u32 copies,
  *   u32 assured, u64 count, and for each member u64 id, u32 place, text location
  */
-#ifndef SF_VOLUME_MIRROR_LABEL_H
-#define SF_VOLUME_MIRROR_LABEL_H
+#pragma once
 
 #include "base/util.h"
 #include "volume/mirror/mirror.h"
@@ -57,5 +56,3 @@ static inline bool sf_stripe_size_is_valid(uint64_t bytes)
 /* For a name that someone who was killed may have left unsealed. */
 sf_status sf_create_past_leftover(struct sf_volume *volume, const char *name, uint64_t size,
                                   struct sf_segment **segment);
-
-#endif

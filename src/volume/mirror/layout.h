@@ -7,8 +7,7 @@
  * The record is sealed last and removed first, so NAME is sealed for as long as it is. A server has
  * + for _, which no client can name, so that it can stripe a client's columns.
  */
-#ifndef SF_VOLUME_MIRROR_LAYOUT_H
-#define SF_VOLUME_MIRROR_LAYOUT_H
+#pragma once
 
 #include "volume/mirror/group.h"
 
@@ -41,5 +40,3 @@ sf_status sf_layout_create(struct sf_mirror *mirror, const char *name, struct sf
 sf_status sf_layout_write(struct sf_segment *record, const struct sf_layout *layout);
 sf_status sf_layout_read(struct sf_segment *record, struct sf_layout *layout);
 sf_status sf_layout_find(struct sf_mirror *mirror, const char *name, struct sf_layout *layout);
-
-#endif

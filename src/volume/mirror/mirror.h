@@ -1,6 +1,5 @@
 /* A volume over others, its members, that stripes segments across them and keeps copies of each. */
-#ifndef SF_VOLUME_MIRROR_MIRROR_H
-#define SF_VOLUME_MIRROR_MIRROR_H
+#pragma once
 
 #include "volume/volume.h"
 
@@ -54,5 +53,3 @@ struct sf_census sf_mirror_census(struct sf_volume *volume);
 
 /* For when every segment has been found to have its copies, with no change since `census`. */
 sf_status sf_mirror_settle(struct sf_volume *volume, const struct sf_census *census);
-
-#endif

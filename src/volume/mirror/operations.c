@@ -1,6 +1,6 @@
 #include "base/log.h"
+#include "volume/directory/path.h"
 #include "volume/mirror/group.h"
-#include "volume/path.h"
 #include "volume/remote/remote.h"
 
 #include <stdio.h>

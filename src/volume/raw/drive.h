@@ -8,8 +8,7 @@
  *   table.c       changes the table on the disk, in an order that a power cut cannot hurt
  *   operations.c  the volume's functions
  */
-#ifndef SF_VOLUME_RAW_DRIVE_H
-#define SF_VOLUME_RAW_DRIVE_H
+#pragma once
 
 #include "block/disk.h"
 #include "volume/raw/layout.h"
@@ -128,5 +127,3 @@ void sf_raw_discard(struct sf_raw_drive *drive, struct sf_raw_entry *entry);
 /* Without the locks: writes a record to one table, or with NULL erases the slot there. */
 sf_status sf_raw_write_slot(struct sf_raw_drive *drive, size_t table, uint64_t slot,
                             const struct sf_raw_record *record);
-
-#endif

@@ -1,6 +1,6 @@
 #include "base/bytes.h"
 #include "base/system.h"
-#include "volume/path.h"
+#include "volume/directory/path.h"
 #include "volume/raw/drive.h"
 #include "volume/raw/raw.h"
 

@@ -13,8 +13,7 @@
  *
  * Both are filled up with zeros, and end with the digest of the page up to there.
  */
-#ifndef SF_VOLUME_RAW_LAYOUT_H
-#define SF_VOLUME_RAW_LAYOUT_H
+#pragma once
 
 #include "volume/volume.h"
 
@@ -63,5 +62,3 @@ void sf_raw_put_record(const struct sf_raw_header *header, const struct sf_raw_r
 /* `record` brings the slot, and room for SF_RAW_MAX_RUNS. Its texts point into the page. */
 bool sf_raw_get_record(const struct sf_raw_header *header, const uint8_t *page,
                        struct sf_raw_record *record);
-
-#endif

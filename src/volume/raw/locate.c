@@ -1,4 +1,4 @@
-#include "volume/path.h"
+#include "volume/directory/path.h"
 #include "volume/raw/drive.h"
 #include "volume/raw/raw.h"
 

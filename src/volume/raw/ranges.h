@@ -1,6 +1,5 @@
 /* A set of numbers, as the fewest ranges that hold them. Zeroed, it is empty. */
-#ifndef SF_VOLUME_RAW_RANGES_H
-#define SF_VOLUME_RAW_RANGES_H
+#pragma once
 
 #include "base/util.h"
 
@@ -19,5 +18,3 @@ bool sf_ranges_hold(const struct sf_ranges *set, struct sf_range range);
 
 /* The set must hold the range. Taking either end of one of its ranges never fails. */
 sf_status sf_ranges_take(struct sf_ranges *set, struct sf_range range);
-
-#endif

@@ -1,6 +1,5 @@
 /* A volume on a drive with no file system: DEVICE[/FOLDER], or spdk://ADDRESS[/FOLDER]. */
-#ifndef SF_VOLUME_RAW_RAW_H
-#define SF_VOLUME_RAW_RAW_H
+#pragma once
 
 #include "base/util.h"
 #include "volume/raw/layout.h"
@@ -16,5 +15,3 @@ sf_status sf_raw_open(const char *location, enum sf_volume_mode mode, struct sf_
 /* Refuses a disk that holds anything. With `trial` it does all but write. */
 sf_status sf_raw_format(const char *location, uint64_t least_extent_bytes, bool trial,
                         struct sf_raw_header *header);
-
-#endif

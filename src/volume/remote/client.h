@@ -9,12 +9,11 @@
  *   route.c       which way the bytes go, and why
  *   lookout.c     brief questions that must not wait: how busy the server is, and stamps
  */
-#ifndef SF_VOLUME_REMOTE_CLIENT_H
-#define SF_VOLUME_REMOTE_CLIENT_H
+#pragma once
 
 #include "base/system.h"
-#include "link/cipher.h"
-#include "link/routes.h"
+#include "net/cipher.h"
+#include "net/routes.h"
 #include "volume/remote/settings.h"
 
 /* Small enough for the usual `ulimit -l` of 8 MiB. */
@@ -184,5 +183,3 @@ void sf_route_note_gpudirect(struct sf_remote *remote, const char *failure);
 
 bool sf_route_reaches(struct sf_volume *volume, struct sf_region *region);
 void sf_route_describe(struct sf_volume *volume, struct sf_stats *stats);
-
-#endif

@@ -1,6 +1,5 @@
 /* A volume on a server: sf://HOST[:PORT]/RUN. */
-#ifndef SF_VOLUME_REMOTE_REMOTE_H
-#define SF_VOLUME_REMOTE_REMOTE_H
+#pragma once
 
 #include "volume/volume.h"
 
@@ -14,5 +13,3 @@ bool sf_is_remote(const char *location);
 /* Tries once. Operations on the volume keep trying through an outage, for STILLFRAME_TIMEOUT. */
 sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
                          enum sf_transport transport, struct sf_volume **volume);
-
-#endif

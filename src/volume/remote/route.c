@@ -1,5 +1,5 @@
 #include "base/log.h"
-#include "link/sysfs.h"
+#include "net/sysfs.h"
 #include "volume/remote/client.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "base/log.h"
-#include "link/owner.h"
-#include "link/tls.h"
+#include "net/owner.h"
+#include "net/tls.h"
 #include "volume/remote/client.h"
 
 /* That a server gets even if a mirror could do without it. */

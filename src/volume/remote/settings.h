@@ -1,9 +1,8 @@
 /* What a client is told by its location and its environment. */
-#ifndef SF_VOLUME_REMOTE_SETTINGS_H
-#define SF_VOLUME_REMOTE_SETTINGS_H
+#pragma once
 
-#include "link/key.h"
-#include "link/wire.h"
+#include "net/key.h"
+#include "net/wire.h"
 #include "volume/remote/remote.h"
 
 struct sf_remote_settings {
@@ -20,5 +19,3 @@ struct sf_remote_settings {
 
 sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,
                                   struct sf_remote_settings *settings);
-
-#endif

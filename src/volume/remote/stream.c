@@ -1,4 +1,4 @@
-#include "link/tls.h"
+#include "net/tls.h"
 #include "volume/remote/client.h"
 
 /* Short, so that a fabric that does not connect delays the fall back to TCP little. */

@@ -8,8 +8,7 @@
  *   calls.c       the workers, and the thread that gives up
  *   operations.c  the volume's functions, as such calls
  */
-#ifndef SF_VOLUME_WATCHDOG_CALLS_H
-#define SF_VOLUME_WATCHDOG_CALLS_H
+#pragma once
 
 #include "volume/volume.h"
 
@@ -66,5 +65,3 @@ void sf_call_submit(struct sf_calls *calls, struct sf_mount_call *call);
 /* Ends a transfer. Unless it was given up, `deliver` first hands over its bytes. */
 void sf_call_end(struct sf_mount_call *call, sf_status status,
                  void (*deliver)(struct sf_mount_call *call));
-
-#endif

@@ -1,6 +1,5 @@
 /* A volume around another whose calls may hang in the kernel for ever, as on a dead NFS mount. */
-#ifndef SF_VOLUME_WATCHDOG_WATCHDOG_H
-#define SF_VOLUME_WATCHDOG_WATCHDOG_H
+#pragma once
 
 #include "volume/volume.h"
 
@@ -14,5 +13,3 @@ typedef sf_status (*sf_volume_opener)(const char *path, enum sf_volume_mode mode
  */
 sf_status sf_watchdog_open(const char *path, enum sf_volume_mode mode, sf_volume_opener open,
                            struct sf_volume **volume);
-
-#endif

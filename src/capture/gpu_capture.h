@@ -1,0 +1,75 @@
+/* One GPU's share of a capture: its digests, its drain thread and its fence. */
+#pragma once
+
+#include "capture/pipeline.h"
+#include "device/spare.h"
+#include "device/task_list.h"
+
+struct sf_lane {
+    struct sf_flow *flow;
+    struct sf_device *device;
+    struct sf_spare spare;
+    pthread_t thread;
+
+    /* One job for each chunk, the stable ones last. They stay for the next snapshot to reuse. */
+    struct sf_job_list list;
+    size_t job_count, unstable_jobs, first_chunk;
+    void *digested; /* a mark */
+    bool ahead;
+    void *ahead_stream;
+
+    struct sf_job_list checks; /* the drain thread's */
+
+    struct sf_plan *plan;
+    struct sf_block *blocks;
+    size_t block_count, unstable_blocks;
+
+    /* Under the flow's lock. */
+    size_t taken, drained;
+    bool busy, sifted;
+    bool held; /* until the call has used the spare, so that it waits for no block in flight */
+    uint64_t spare_peak_bytes;
+    /* Of the latest snapshot: a spare that would have held all, and the wait for want of it. */
+    uint64_t wanted_bytes;
+    double waited_seconds;
+};
+
+enum sf_protection {
+    SF_PROTECT_UNSTABLE,   /* at a step: what the forward pass may change */
+    SF_PROTECT_STABLE,     /* at the fence: the rest, for free while the GPU has other work */
+    SF_PROTECT_BY_WAITING, /* the same, with no kernel that could touch freed memory */
+    SF_PROTECT_ALL         /* at a save: everything, at once, against every stream */
+};
+
+/* These are for the training thread, without the flow's lock. */
+sf_status sf_lane_open(struct sf_flow *flow, int ordinal, uint64_t spare_limit,
+                       struct sf_lane **lane);
+
+/* Queues a kernel on some of the lane's jobs, and sets `mark` after it. */
+sf_status sf_lane_launch(struct sf_lane *lane, void *stream, enum sf_kernel kernel,
+                         size_t first_job, size_t end_job, void **mark);
+
+/* Digests the previous snapshot's stable chunks. sf_lane_digest() uses that if they still match. */
+sf_status sf_lane_digest_ahead(struct sf_lane *lane, void *stream);
+void sf_lane_forget_ahead(struct sf_lane *lane);
+
+/* Queues the digests of this device's blocks. sf_lane_start() then hands them to the thread. */
+sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *stream);
+
+/*
+ * After this, work queued on `stream` may change the tensors concerned. Returns the seconds that it
+ * took once the GPU had run out of work: waiting before then costs training nothing.
+ */
+double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void *stream);
+
+/* Needs the flow to be stopping. */
+void sf_lane_close(struct sf_lane *lane);
+
+/* The caller holds the lock. */
+void sf_lane_start(struct sf_lane *lane);
+
+/* The drain thread. */
+void *sf_lane_run(void *context);
+
+/* For that thread, without the lock: readies all the blocks of one spare area for a NIC. */
+sf_status sf_lane_make_direct(struct sf_lane *lane, size_t first, size_t end, bool *torn);

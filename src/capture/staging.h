@@ -1,0 +1,74 @@
+/*
+ * Staging memory: equal slots, made in the background until they hold the state or meet the limit.
+ * In a room of the memory tier they are numbered, and images hold on to them. Every function needs
+ * the monitor's lock.
+ */
+#pragma once
+
+#include "base/memory.h"
+#include "base/system.h"
+#include "device/region.h"
+
+struct sf_slot {
+    struct sf_region buffer;
+    struct sf_slot *next;
+
+    /* In a room. */
+    uint64_t place;     /* in its file */
+    const void *holder; /* or NULL */
+    bool made;          /* or being made. One that an earlier process filled is not, while held */
+};
+
+/* Where in a file the slots lie, one after another. */
+struct sf_room {
+    int fd;
+    uint64_t start;
+    size_t images; /* that the slots should be enough for; 0 if there is no room */
+};
+
+struct sf_staging {
+    struct sf_monitor *monitor;
+    uint64_t limit_bytes; /* or SF_AUTO */
+    struct sf_neighbours neighbours;
+    size_t slot_bytes;
+    struct sf_device *pin_for;
+    struct sf_slot *free;
+    size_t count, being_made, wanted;
+
+    struct sf_room room;
+    struct sf_slot **numbered;
+    size_t numbered_count, numbered_capacity;
+    size_t needed;            /* by the images that there are, and the one under way */
+    struct sf_error shortage; /* that kept it from making more than those */
+};
+
+/* Needs all slots to be free, or held. Outside a room, it drops those that no longer fit. */
+sf_status sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted,
+                         struct sf_device *pin_for);
+
+/* Drops all slots, held or not, and makes the next ones in `room`. */
+void sf_staging_move(struct sf_staging *staging, struct sf_room room, size_t slot_bytes);
+
+/* Holds a slot that an earlier process filled. Only between a move and the first aim. */
+sf_status sf_staging_inherit(struct sf_staging *staging, size_t number, const void *holder);
+
+/* Frees the slots that `holder` has. */
+void sf_staging_release(struct sf_staging *staging, const void *holder);
+
+/*
+ * Fails with SF_NO_MEMORY, and the figures, if so little host memory is left that the program may
+ * soon need what the slots hold. It releases the lock meanwhile.
+ */
+sf_status sf_staging_check_pressure(struct sf_staging *staging);
+
+static inline bool sf_staging_wants_more(const struct sf_staging *staging)
+{
+    return staging->count + staging->being_made < staging->wanted;
+}
+
+/* Makes one slot, or lowers the aim, with the lock released. Fails only if too few can be had. */
+sf_status sf_staging_grow(struct sf_staging *staging);
+
+/* Needs a free slot. */
+struct sf_slot *sf_staging_take(struct sf_staging *staging);
+void sf_staging_give(struct sf_staging *staging, struct sf_slot *slot);

@@ -1,0 +1,285 @@
+/* A checkpointer's life: opening, waiting and closing. */
+#include "checkpointer/checkpointer.h"
+
+#include "base/log.h"
+#include "ranks/neighbours.h"
+#include "store/commit.h"
+#include "volume/mirror/mirror.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static bool appends(const struct sf_options *options)
+{
+    return options->start == SF_START_APPEND || options->start == SF_START_EXTEND;
+}
+
+static sf_status read_options(const struct sf_options *given, struct sf_options *options)
+{
+    *options = (struct sf_options)SF_OPTIONS_DEFAULT;
+    if (given && given->size != sizeof *options &&
+        given->size != offsetof(struct sf_options, every_seconds))
+        return sf_fail(SF_INVALID,
+                       "the options have the wrong size. Start from SF_OPTIONS_DEFAULT, "
+                       "and run with the library that you built against, or a later one");
+    if (given)
+        memcpy(options, given, given->size);
+    if (options->every == 0)
+        return sf_fail(SF_INVALID, "every is 0. Give a number of steps, or SF_AUTO");
+    if (!(options->every_seconds >= 0) || (options->every_seconds > 0 && options->every != SF_AUTO))
+        return sf_fail(SF_INVALID, "every_seconds is %g. Give 0, or a time with every as SF_AUTO",
+                       options->every_seconds);
+    if (!(options->overhead >= 0 && options->overhead < 1))
+        return sf_fail(SF_INVALID, "overhead is %g. Give a share below 1, such as 0.01 for 1%%",
+                       options->overhead);
+    if ((unsigned)options->compress > SF_COMPRESS_AUTO)
+        return sf_fail(SF_INVALID, "compress is not valid. Give one of enum sf_compress");
+    if (options->copies == 0)
+        return sf_fail(SF_INVALID, "copies is 0. Give 1 or more");
+    if (options->timeout_seconds == 0)
+        return sf_fail(SF_INVALID, "timeout_seconds is 0. Give 1 or more");
+    if (options->team && appends(options))
+        return sf_fail(SF_INVALID,
+                       "SF_START_APPEND and SF_START_EXTEND are for one process. Give no team");
+    if ((unsigned)options->start > SF_START_EXTEND)
+        return sf_fail(SF_INVALID, "start is not valid. Give one of enum sf_start");
+    return sf_check_note("meta", options->meta);
+}
+
+/* Rank 0 goes first, since making a location is not for several at once. */
+static sf_status open_volume(struct sf_checkpointer *self, const char *location, uint64_t copies)
+{
+    struct sf_mirror_options options = {.mode = SF_VOLUME_CREATE, .copies = copies};
+    struct sf_round round = {SF_CALL_OPEN, 0};
+    bool leads = self->ranks.team.rank == 0;
+    SF_TRY(sf_ranks_vote(&self->ranks, round,
+                         leads ? sf_volume_open_with(location, &options, &self->volume) : SF_OK));
+    uint64_t found[SF_ROUND_VALUES] = {leads ? sf_mirror_census(self->volume).generation : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, round, found));
+    options.generation = found[0];
+    return sf_ranks_vote(&self->ranks, round,
+                         leads ? SF_OK : sf_volume_open_with(location, &options, &self->volume));
+}
+
+static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf_options *options)
+{
+    struct sf_schedule *schedule = &self->schedule;
+    uint64_t memory_every =
+        sf_keeper_is_on(&self->keeper) ? self->keeper.board.header->memory_every : 0;
+    uint64_t facts[] = {options->every, options->keep_every, options->start};
+    uint64_t alike = sf_digest_of(facts, sizeof facts).low;
+    uint64_t values[SF_ROUND_VALUES] = {alike, ~alike, ~memory_every};
+    SF_TRY(sf_ranks_max(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0}, values));
+    if (values[0] != ~values[1])
+        return sf_fail(SF_INVALID,
+                       "the ranks differ in every, keep_every or fresh. Give all the same");
+    schedule->every = options->every;
+    schedule->keep_every = options->keep_every;
+    schedule->memory_every = ~values[2];
+    schedule->every_seconds = options->every_seconds;
+    schedule->overhead = options->overhead;
+    schedule->spreads =
+        self->ranks.team.rank == 0 && options->every == SF_AUTO && options->every_seconds == 0;
+    schedule->daily_bytes_given = options->daily_bytes > 0;
+    /* Writing its own capacity once a day is what a drive is commonly rated for. */
+    schedule->daily_bytes = schedule->daily_bytes_given
+                                ? options->daily_bytes
+                                : self->volume->ops->capacity_bytes(self->volume);
+    return SF_OK;
+}
+
+static sf_status open_capture(struct sf_checkpointer *self, const struct sf_options *options)
+{
+    struct sf_keeper *keeper = &self->keeper;
+    struct sf_neighbours neighbours;
+    SF_TRY(sf_find_neighbours(&self->ranks, keeper->seat ? keeper->board.header->token : 0,
+                              &neighbours));
+    /* An append is a single save that is waited for, so a spare would gain it nothing. */
+    bool single = appends(options) && options->spare_bytes == SF_AUTO;
+    self->staging_limit = sf_keeper_staging_limit(keeper, options->staging_bytes);
+    SF_TRY(sf_capture_open(self->volume, self->staging_limit, single ? 0 : options->spare_bytes,
+                           &self->capture));
+    keeper->capture = self->capture;
+    sf_keeper_set_budget(keeper, neighbours);
+    return single ? SF_OK : sf_capture_claim_gpu(self->capture);
+}
+
+static sf_status start(struct sf_checkpointer *self, const char *location,
+                       const struct sf_options *options)
+{
+    struct sf_writer *writer = &self->writer;
+    SF_TRY(open_volume(self, location, options->copies));
+    SF_TRY(agree_on_schedule(self, options));
+    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
+                         open_capture(self, options)));
+    SF_TRY(sf_copy_text(options->meta, &writer->meta));
+    self->spare_limit = options->spare_bytes;
+    SF_TRY(sf_copy_text(appends(options) ? location : NULL, &self->appends_to));
+    self->start = options->start;
+    self->chose_origin = options->start == SF_START_FRESH;
+    if (self->ranks.team.rank == 0)
+        self->end_cause =
+            "sf_close() is not given the state. End with sf_finish(), which stores it";
+    self->may_write = options->start != SF_START_RESUME;
+    self->allow_non_finite = options->allow_non_finite;
+    writer->outage.limit_seconds = (double)options->outage_seconds;
+    writer->volume = self->volume;
+    writer->capture = self->capture;
+    writer->keeper = &self->keeper;
+    writer->compression.mode = options->compress;
+    writer->attempt = (struct sf_attempt){.catalog.volume = self->volume,
+                                          .follow_newest = appends(options),
+                                          .keep = options->keep,
+                                          .keep_every = options->keep_every,
+                                          .rank = self->ranks.team.rank};
+    writer->joint = (struct sf_joint){.attempt = &writer->attempt,
+                                      .ranks = self->ranks.team.ranks,
+                                      .timeout_seconds = (double)options->timeout_seconds};
+    self->keeper.attempt = &writer->attempt;
+    self->keeper.restless = &writer->restless;
+    self->keeper.meta = writer->meta;
+    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
+                         appends(options) ? SF_OK : sf_look_at_run(self)));
+    SF_TRY(sf_writer_start(writer));
+    /* If the store cannot be listed now, the save will say so. */
+    struct sf_catalog *catalog = &writer->attempt.catalog;
+    const struct sf_commit *newest = NULL;
+    if (appends(options) && sf_catalog_refresh(catalog) == SF_OK)
+        (void)sf_catalog_newest(catalog, &newest);
+    sf_start_from(self, 0, catalog, newest);
+    return SF_OK;
+}
+
+static void free_checkpointer(struct sf_checkpointer *self)
+{
+    sf_capture_close(self->capture);
+    /* A run that ends on a step may be unwinding from a crash, and then restores faster from
+     * memory. */
+    sf_keeper_close(&self->keeper, self->decision.reason == SF_FOR_SAVE ? self->writer.durable
+                                                                        : (struct sf_id){0});
+    sf_lease_release(&self->lease);
+    sf_attempt_free(&self->writer.attempt);
+    sf_volume_close(self->volume);
+    sf_order_free(self->spent);
+    sf_replicas_free(&self->replicas);
+    free(self->writer.meta);
+    free(self->appends_to);
+    free(self);
+}
+
+sf_status sf_open(const char *location, const struct sf_options *given, sf_checkpointer **opened)
+{
+    struct sf_options options;
+    struct sf_ranks ranks;
+    SF_TRY(read_options(given, &options));
+    SF_TRY(sf_ranks_init(&ranks, options.team));
+    struct sf_checkpointer *self = sf_allocate(1, sizeof *self);
+    if (!self)
+        return sf_fail_memory();
+    self->ranks = ranks;
+    /* Appending is a single save, not a job to watch or to resume. */
+    sf_keeper_open(&self->keeper, appends(&options) ? NULL : location, &ranks.team, &options);
+    sf_status status = start(self, location, &options);
+    if (status == SF_OK)
+        *opened = self;
+    else
+        free_checkpointer(self);
+    return status;
+}
+
+static sf_status check_none_dropped(struct sf_checkpointer *self)
+{
+    sf_lock(&self->writer.monitor);
+    int64_t step = self->writer.dropped_step;
+    sf_status cause = self->writer.dropped_for;
+    sf_unlock(&self->writer.monitor);
+    if (step < 0)
+        return SF_OK;
+    return sf_fail(cause == SF_MISMATCH ? SF_TORN : cause,
+                   "step %" PRId64
+                   " is not in %s: %s, and no later step retook it. End the run with save()%s",
+                   step, self->volume->location,
+                   cause == SF_TORN       ? "a tensor changed while it was being copied"
+                   : cause == SF_MISMATCH ? "the ranks' tensors came apart"
+                   : cause == SF_NO_SPACE ? "there was no space for it"
+                   : cause == SF_LOST     ? "the store lost a part of it"
+                                          : "the store was away",
+                   cause == SF_TORN ? ", or call fence() before the change" : "");
+}
+
+/* A diverged snapshot leaves its steps at risk, but they are stored. */
+static int64_t stored_step(struct sf_checkpointer *self)
+{
+    sf_lock(&self->writer.monitor);
+    int64_t safe = self->writer.safe_step, durable = self->writer.stats.durable_step;
+    sf_unlock(&self->writer.monitor);
+    return durable > safe ? durable : safe;
+}
+
+int64_t sf_unstored_step(sf_checkpointer *self)
+{
+    return self->schedule.last_step > stored_step(self) ? self->schedule.last_step : -1;
+}
+
+void sf_explain_end(sf_checkpointer *self, const char *cause)
+{
+    self->end_cause = cause;
+}
+
+/* `stillframe run` writes the newest image to the store, unless a restart goes on from it. */
+static void tell_what_is_lost(struct sf_checkpointer *self)
+{
+    struct sf_stats stats;
+    sf_keeper_add_stats(&self->keeper, &stats);
+    int64_t last = self->schedule.last_step, safe = stored_step(self);
+    safe = self->first_step > safe ? self->first_step : safe;
+    safe = stats.kept_step > safe && sf_keeper_is_on(&self->keeper) ? stats.kept_step : safe;
+    if (self->end_cause && last > safe)
+        sf_warn("the work after step %" PRId64 ", up to step %" PRId64 ", is not stored in %s: %s",
+                safe, last, self->volume->location, self->end_cause);
+}
+
+sf_status sf_close(sf_checkpointer *self)
+{
+    if (!self)
+        return SF_OK;
+    sf_status status = sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER);
+    if (status == SF_OK)
+        status = check_none_dropped(self);
+    if (status == SF_OK)
+        tell_what_is_lost(self);
+    sf_writer_stop(&self->writer);
+    free_checkpointer(self);
+    return status;
+}
+
+sf_status sf_wait(sf_checkpointer *self, enum sf_until until, int timeout_ms)
+{
+    int stop_signal = self->stop_signal;
+    if (!sf_keeper_wait(&self->keeper, timeout_ms))
+        return SF_PENDING;
+    struct sf_seat *seat = self->keeper.seat;
+    if (seat)
+        seat->waiting++;
+    sf_status status = sf_writer_wait(&self->writer, until, timeout_ms);
+    if (seat)
+        seat->waiting--;
+    /* Even if that failed, the scheduler wants the job gone. */
+    if (status != SF_PENDING && stop_signal && seat)
+        seat->stopped_by = stop_signal;
+    return status;
+}
+
+void sf_get_stats(sf_checkpointer *self, struct sf_stats *out)
+{
+    sf_lock(&self->writer.monitor);
+    struct sf_stats stats = self->writer.stats;
+    stats.at_risk_steps = (uint64_t)(self->writer.latest_step - self->writer.safe_step);
+    stats.at_risk_seconds = stats.at_risk_steps > 0 ? sf_now_seconds() - self->writer.safe_at : 0;
+    sf_unlock(&self->writer.monitor);
+    sf_capture_add_stats(self->capture, &stats);
+    sf_keeper_add_stats(&self->keeper, &stats);
+    sf_volume_describe_route(self->volume, &stats);
+    stats.size = sf_min(out->size, sizeof stats);
+    memcpy(out, &stats, stats.size);
+}

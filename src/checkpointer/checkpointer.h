@@ -1,0 +1,87 @@
+/* What the files behind sf_checkpointer share. */
+#pragma once
+
+#include "checkpointer/schedule.h"
+#include "plan/replicas.h"
+#include "save/writer.h"
+#include "store/lease.h"
+
+/* What a call is to do. All ranks come to the same. */
+struct sf_decision {
+    bool made;
+    int64_t step;
+    enum sf_reason asked, reason; /* a step acts as a save when the job is to stop */
+    bool durable, in_memory;
+    bool compare;    /* the ranks find out again which tensors they share */
+    bool may_begin;  /* the store is not known to be away, so the job may take the run now */
+    bool rolls_back; /* it is to be durable before training goes on */
+    int stop_signal;
+    const char *cause; /* as a listing gives it */
+};
+
+static inline bool sf_decision_takes(const struct sf_decision *decision)
+{
+    return decision->durable || decision->in_memory;
+}
+
+struct sf_checkpointer {
+    struct sf_volume *volume;
+    struct sf_capture *capture;
+    struct sf_writer writer;
+    struct sf_keeper keeper;
+    struct sf_schedule schedule;
+    struct sf_ranks ranks;
+    struct sf_replicas replicas;
+    struct sf_lease lease;
+    char *appends_to; /* the location as it was given, for a single save; or NULL */
+    uint64_t staging_limit, spare_limit;
+    enum sf_start start;
+    bool may_write, allow_non_finite;
+    bool partly_restored;
+    bool chose_origin;     /* it starts over, or from a snapshot that was named */
+    bool prepared;         /* a state has been planned, for a snapshot or ahead of one */
+    const char *end_cause; /* why the latest step is not stored at the close; NULL to say nothing */
+    int64_t first_step;    /* that this process started from */
+
+    /* Of the latest snapshot. Its attempt is 0 until the job has taken the run. */
+    struct sf_id id;
+    bool replicas_known;
+
+    _Atomic(struct sf_order *) spent; /* or NULL */
+    struct sf_decision decision;
+    bool mood_is_stale; /* the round under way does not know that the store is busy */
+    bool due;           /* sf_due() has asked for that decision's snapshot */
+    double due_at;
+    double step_at, held_seconds; /* the latest step's call, and the time spent here since */
+    bool step_is_busy;            /* a durable snapshot has been under way since then */
+
+    atomic_int stop_asked;
+    atomic_int stop_signal; /* once its snapshot is taken */
+};
+
+/* Starts the job's record at `step`, with the store's snapshots that lead up to `origin`, or none.
+ */
+void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_catalog *catalog,
+                   const struct sf_commit *origin);
+
+/* Needs the writer's lock. Shows the schedule in the stats. */
+void sf_show_schedule(struct sf_checkpointer *self);
+
+/* Fills in `decision`. For a step, the ranks all take part. */
+sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason);
+
+/* Whether the decision can be done without while the store is away. */
+bool sf_decision_may_skip(const struct sf_checkpointer *self);
+
+/* Turns the decision into a save that the caller waits for. All ranks call it, or none. */
+void sf_decide_on_rollback(struct sf_checkpointer *self);
+
+/* Notes what the run is like now, as the job reads it or starts over. */
+sf_status sf_look_at_run(struct sf_checkpointer *self);
+
+/* Takes the run for all ranks. SF_PENDING, on all, means that another job's lease has yet to end.
+ */
+sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round);
+
+/* Fails if the location is too small for a run's first snapshot. */
+sf_status sf_check_room(struct sf_checkpointer *self, uint64_t state_bytes);

@@ -1,0 +1,159 @@
+/*
+ * What to do at a step. Each rank gives its mood, and the largest of each part holds for all. A
+ * round takes time, so ranks act on the one that they started at the step before.
+ */
+#include "checkpointer/checkpointer.h"
+
+enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP };
+
+/* As a RETAKE, it asks for a durable snapshot to take the place of the images. */
+enum { FOR_WANT_OF_MEMORY = 2 };
+
+/* Long enough for the answer to be there when a snapshot comes due, and no longer. */
+#define LOOK_AHEAD_SECONDS 0.5
+
+void sf_show_schedule(struct sf_checkpointer *self)
+{
+    struct sf_writer *writer = &self->writer;
+    self->schedule.store = writer->news;
+    struct sf_interval interval = sf_schedule_interval(&self->schedule);
+    writer->stats.interval_seconds = interval.seconds;
+    writer->stats.interval_reason = interval.reason;
+}
+
+static void time_step(struct sf_checkpointer *self, int64_t step)
+{
+    struct sf_writer *writer = &self->writer;
+    struct sf_schedule *schedule = &self->schedule;
+    double now = sf_now_seconds();
+    if (self->step_at > 0)
+        sf_slowdown_note_step(&schedule->slowdown, now - self->step_at - self->held_seconds,
+                              self->step_is_busy);
+    self->step_at = now;
+    self->held_seconds = 0;
+    sf_lock(&writer->monitor);
+    self->step_is_busy = writer->order || writer->pruning;
+    writer->latest_step = step;
+    sf_show_schedule(self);
+    double look_at = schedule->taken_at + writer->stats.interval_seconds - LOOK_AHEAD_SECONDS;
+    if (schedule->spreads && !self->step_is_busy && now + schedule->slowdown.mean >= look_at)
+        sf_writer_ask_for_look(
+            writer, sf_later(look_at, now + schedule->slowdown.mean - LOOK_AHEAD_SECONDS));
+    sf_unlock(&writer->monitor);
+}
+
+static void read_mood(struct sf_checkpointer *self, uint64_t *mood)
+{
+    struct sf_writer *writer = &self->writer;
+    double now = sf_now_seconds();
+    sf_lock(&writer->monitor);
+    mood[BUSY] = writer->order || writer->offline;
+    mood[RETAKE] = writer->dropped_step >= 0;
+    self->schedule.store = writer->news;
+    mood[COMPARE] = !self->replicas_known || (mood[RETAKE] && writer->dropped_for == SF_MISMATCH);
+    sf_unlock(&writer->monitor);
+    mood[RETAKE] |= self->keeper.retreat == SF_WANTS_DURABLE ? FOR_WANT_OF_MEMORY : 0;
+    mood[EARLY] = sf_schedule_is_early(&self->schedule, now);
+    mood[MEMORY_EARLY] =
+        sf_schedule_is_early_for_memory(&self->schedule, now) || !sf_keeper_wait(&self->keeper, 0);
+    mood[NO_MEMORY] = !sf_keeper_is_on(&self->keeper) || self->keeper.retreat == SF_AWAITS_DURABLE;
+    mood[STOP] = self->stop_signal ? 0 : (uint64_t)self->stop_asked;
+}
+
+static void act_on(struct sf_checkpointer *self, const uint64_t *mood)
+{
+    struct sf_decision *decision = &self->decision;
+    const struct sf_schedule *schedule = &self->schedule;
+    bool busy = mood[BUSY] || self->mood_is_stale;
+    decision->may_begin = !busy;
+    decision->stop_signal = (int)mood[STOP];
+    decision->reason = mood[STOP] ? SF_FOR_SAVE : SF_FOR_STEP;
+    decision->durable = mood[STOP] || (mood[RETAKE] && !busy) ||
+                        sf_schedule_due(schedule, decision->step, busy || mood[EARLY]);
+    decision->in_memory = !mood[NO_MEMORY] && !(busy && self->id.attempt == 0) &&
+                          sf_schedule_due_in_memory(schedule, decision->step, mood[MEMORY_EARLY]);
+    decision->compare = mood[STOP] || mood[COMPARE];
+    decision->cause = mood[STOP]                                    ? "preemption"
+                      : !decision->durable                          ? "memory"
+                      : sf_schedule_keeps(schedule, decision->step) ? "keep_every"
+                      : mood[RETAKE] == FOR_WANT_OF_MEMORY          ? "memory"
+                      : mood[RETAKE]                                ? "retake"
+                                                                    : "schedule";
+}
+
+static sf_status decide_together(struct sf_checkpointer *self)
+{
+    const struct sf_decision *decision = &self->decision;
+    struct sf_round round = {SF_CALL_STEP, decision->step};
+    uint64_t mood[SF_ROUND_VALUES];
+    bool found;
+    SF_TRY(sf_ranks_collect(&self->ranks, mood, &found));
+    if (!found) {
+        read_mood(self, mood);
+        SF_TRY(sf_ranks_max(&self->ranks, round, mood));
+    }
+    act_on(self, mood);
+    self->mood_is_stale = false;
+
+    /* As it will be once this step's snapshot is taken. */
+    bool taking = sf_decision_takes(decision);
+    read_mood(self, mood);
+    mood[BUSY] |= decision->durable;
+    mood[MEMORY_EARLY] |= taking;
+    mood[COMPARE] &= !(taking && decision->compare);
+    mood[STOP] = decision->stop_signal ? 0 : mood[STOP];
+    return sf_ranks_start(&self->ranks, round, mood);
+}
+
+bool sf_decision_may_skip(const struct sf_checkpointer *self)
+{
+    const struct sf_decision *decision = &self->decision;
+    return !decision->durable ||
+           (decision->reason == SF_FOR_STEP && self->schedule.every == SF_AUTO &&
+            !sf_schedule_keeps(&self->schedule, decision->step));
+}
+
+/* A save cannot be retaken, so it trusts nothing that was found earlier. */
+static void decide_on_save(struct sf_checkpointer *self)
+{
+    bool several = sf_ranks_are_several(&self->ranks);
+    self->decision.reason = SF_FOR_SAVE;
+    self->decision.durable = true;
+    self->decision.compare = self->mood_is_stale = several;
+}
+
+void sf_decide_on_rollback(struct sf_checkpointer *self)
+{
+    if (!self->decision.durable)
+        self->decision.cause = "rollback";
+    self->decision.rolls_back = true;
+    decide_on_save(self);
+}
+
+sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason)
+{
+    struct sf_decision *decision = &self->decision;
+    bool several = sf_ranks_are_several(&self->ranks);
+    *decision = (struct sf_decision){.step = step,
+                                     .asked = reason,
+                                     .reason = reason,
+                                     .cause = reason >= SF_FOR_END ? "end" : "save"};
+    if (step != self->schedule.last_step)
+        time_step(self, step);
+    if (reason != SF_FOR_STEP) {
+        decide_on_save(self);
+    } else if (step != self->schedule.last_step && several) {
+        SF_TRY(decide_together(self));
+    } else if (step != self->schedule.last_step) {
+        uint64_t mood[SF_ROUND_VALUES];
+        read_mood(self, mood);
+        act_on(self, mood);
+    }
+    decision->compare &= several;
+    decision->made = true;
+    /* Whatever fails on one rank from here on, they all go on counting alike. */
+    if (several)
+        self->schedule.last_step = step;
+    self->id.sequence += sf_decision_takes(decision);
+    return SF_OK;
+}

@@ -1,0 +1,168 @@
+/* A job's first step: it takes the run, and learns at once whether the location can be written. */
+#include "checkpointer/checkpointer.h"
+#include "store/pruning.h"
+
+#include <inttypes.h>
+
+#define LOOK_SECONDS 0.1
+#define PATIENCE_SECONDS 60.0
+
+sf_status sf_look_at_run(struct sf_checkpointer *self)
+{
+    struct sf_attempt *attempt = &self->writer.attempt;
+    if (attempt->rank > 0)
+        return SF_OK;
+    SF_TRY(sf_attempt_look(attempt));
+    sf_lease_watch(&self->lease, &attempt->catalog);
+    return SF_OK;
+}
+
+/* A job that has ended of its own accord has results, which this one would leave behind unseen. */
+static sf_status check_not_overtaken(const struct sf_attempt *attempt)
+{
+    const struct sf_catalog *catalog = &attempt->catalog;
+    if (!attempt->watchful || catalog->highest_attempt > attempt->seen || sf_lease_holder(catalog))
+        return SF_OK;
+    struct sf_id newest = sf_catalog_last(catalog);
+    if (sf_id_order(newest, attempt->newest_seen) <= 0 ||
+        sf_id_order(newest, attempt->origin.id) <= 0)
+        return SF_OK;
+    return sf_fail(SF_EXISTS,
+                   "another job has stored step %" PRId64 " there, and ended, since this one read "
+                   "the run. Start this job again, or call restore(), to go on from that",
+                   newest.step);
+}
+
+static sf_status check_not_rewinding(const struct sf_catalog *catalog, int64_t step)
+{
+    struct sf_id newest = sf_catalog_last(catalog);
+    if (newest.step <= step)
+        return SF_OK;
+    return sf_fail(SF_INVALID,
+                   "that run has reached step %" PRId64 ", and would resume from this in its "
+                   "place. Name another location, or give the step that this belongs to",
+                   newest.step);
+}
+
+/* Before the marker is written, or a crash just then would look like another job's takeover. */
+static void claim(struct sf_checkpointer *self, uint32_t attempt)
+{
+    if (self->keeper.seat)
+        self->keeper.seat->claimed = attempt;
+    else if (self->appends_to)
+        sf_board_note_claim(self->appends_to, attempt);
+}
+
+/* `claimed` is the latest attempt of an earlier start of this job, or 0. */
+static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
+{
+    struct sf_attempt *attempt = &self->writer.attempt;
+    struct sf_catalog *catalog = &attempt->catalog;
+    /* Any other call would hold training up for as long as it keeps trying. */
+    if (sf_decision_may_skip(self) && self->volume->ops->answers &&
+        !self->volume->ops->answers(self->volume))
+        return SF_UNREACHABLE;
+    SF_TRY(sf_catalog_refresh(catalog));
+    if (self->start == SF_START_EXTEND)
+        SF_TRY(check_not_rewinding(catalog, self->decision.step));
+    /* A job that was replaced while it was down is superseded, as if it had never stopped. */
+    if (claimed > 0)
+        attempt->seen = (uint32_t)sf_min(attempt->seen, claimed);
+    if (!attempt->watchful || catalog->highest_attempt <= attempt->seen) {
+        SF_TRY(sf_lease_await(&self->lease, catalog));
+        SF_TRY(check_not_overtaken(attempt));
+        claim(self, catalog->highest_attempt + 1);
+    }
+    SF_TRY(sf_attempt_begin(attempt, self->decision.step));
+    SF_TRY(sf_lease_take(&self->lease, self->volume, attempt->last));
+    sf_prune_leftovers(attempt);
+    return SF_OK;
+}
+
+/* A network file system may take a moment to show another machine's file. */
+static sf_status find_attempt(struct sf_checkpointer *self, struct sf_id id)
+{
+    struct sf_volume *volume = self->volume;
+    double deadline =
+        sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->writer.joint.timeout_seconds / 2);
+    for (;; sf_sleep(LOOK_SECONDS)) {
+        sf_status status = sf_volume_look_for(volume, sf_name_of(SF_KIND_ATTEMPT, id).text);
+        if (status != SF_NOT_FOUND)
+            return status;
+        if (sf_now_seconds() > deadline)
+            return sf_fail(
+                SF_INVALID,
+                "%s does not show what rank 0 wrote. Give all ranks one shared location, "
+                "or pass distributed=False for a run of each rank's own",
+                volume->location);
+    }
+}
+
+/* Another machine may have the location mounted read-only, or use another key. */
+static sf_status join_run(struct sf_checkpointer *self, struct sf_id id)
+{
+    struct sf_segment *trial = NULL;
+    SF_TRY(find_attempt(self, id));
+    sf_status status =
+        self->decision.durable
+            ? SF_OK
+            : self->volume->ops->create(self->volume, sf_name_for_trial().text, 0, &trial);
+    sf_segment_close(trial);
+    return status;
+}
+
+/* Whether a start from now on would resume from something that this job has chosen to leave. */
+static bool leaves_work_behind(const struct sf_checkpointer *self)
+{
+    const struct sf_attempt *attempt = &self->writer.attempt;
+    const struct sf_seat *seat = self->keeper.seat;
+    bool stored = attempt->rank == 0 &&
+                  sf_id_order(sf_catalog_last(&attempt->catalog), attempt->origin.id) > 0;
+    return self->chose_origin && (stored || (seat && seat->slot_bytes > 0));
+}
+
+sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
+{
+    struct sf_attempt *attempt = &self->writer.attempt;
+    struct sf_seat *seat = self->keeper.seat;
+    bool leader = attempt->rank == 0;
+    uint64_t claimed[SF_ROUND_VALUES] = {seat && self->keeper.restarted ? seat->claimed : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, round, claimed));
+    SF_TRY(
+        sf_ranks_vote(&self->ranks, round, leader ? take_run(self, (uint32_t)claimed[0]) : SF_OK));
+
+    uint64_t facts[SF_ROUND_VALUES] = {leader ? attempt->last.attempt : 0,
+                                       leader ? attempt->last.nonce : 0, leader ? attempt->run : 0,
+                                       leaves_work_behind(self)};
+    SF_TRY(sf_ranks_max(&self->ranks, round, facts));
+    attempt->last = (struct sf_id){.attempt = (uint32_t)facts[0], .nonce = (uint32_t)facts[1]};
+    attempt->run = facts[2];
+    if (seat)
+        seat->claimed = attempt->last.attempt;
+    SF_TRY(sf_ranks_vote(&self->ranks, round, leader ? SF_OK : join_run(self, attempt->last)));
+
+    if (facts[3] && self->decision.asked == SF_FOR_STEP)
+        sf_decide_on_rollback(self);
+    self->id = attempt->last;
+    self->id.sequence = sf_decision_takes(&self->decision);
+    if (seat) {
+        seat->attempt = self->id.attempt;
+        if (self->start == SF_START_FRESH)
+            seat->fresh_attempt = self->id.attempt;
+    }
+    return SF_OK;
+}
+
+sf_status sf_check_room(struct sf_checkpointer *self, uint64_t state_bytes)
+{
+    /* A later snapshot may share most of its data, or have older ones give way. */
+    uint64_t room =
+        self->writer.attempt.origin.resumed ? UINT64_MAX : sf_volume_room_bytes(self->volume);
+    if (room >= state_bytes)
+        return SF_OK;
+    return sf_fail(SF_NO_SPACE,
+                   "cannot save to %s: no space left (a snapshot needs %s, %s free). Free some "
+                   "space, or name another location",
+                   self->volume->location, sf_format_bytes(state_bytes).text,
+                   sf_format_bytes(room).text);
+}

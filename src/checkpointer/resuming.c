@@ -1,0 +1,216 @@
+/* Continuing a run from one of its snapshots. */
+#include "base/log.h"
+#include "checkpointer/checkpointer.h"
+#include "restore/match.h"
+#include "restore/reader.h"
+#include "store/tensor.h"
+
+#include <inttypes.h>
+
+static sf_status catch_up(struct sf_checkpointer *self)
+{
+    SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
+    return sf_look_at_run(self);
+}
+
+static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selector *selector,
+                             sf_reader **reader)
+{
+    struct sf_keeper *keeper = &self->keeper;
+    return sf_reader_open_with(
+        self->volume->location, selector,
+        (struct sf_reader_options){.ranks = &self->ranks,
+                                   .volume = self->volume,
+                                   .board = keeper->seat ? &keeper->board : NULL,
+                                   .seat = keeper->seat_number,
+                                   .spare_limit = self->spare_limit,
+                                   .allow_non_finite = self->allow_non_finite},
+        reader);
+}
+
+/* A job that `stillframe run` restarts has started over once, and now goes on from its own. */
+static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
+{
+    const struct sf_keeper *keeper = &self->keeper;
+    uint64_t since[SF_ROUND_VALUES] = {keeper->restarted ? keeper->seat->fresh_attempt : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, SF_RESTORING, since));
+    sf_reader *reader = NULL;
+    if (since[0] > 0)
+        SF_TRY(open_reader(self, NULL, &reader));
+    if (reader && reader->info.attempt >= since[0]) {
+        *opened = reader;
+        return SF_OK;
+    }
+    sf_reader_close(reader);
+    return sf_fail(SF_EMPTY, "the run starts over");
+}
+
+sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *selector,
+                           sf_reader **reader)
+{
+    SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, catch_up(self)));
+    bool named = sf_names_one(selector);
+    const struct sf_seat *seat = self->keeper.seat;
+    if (named && self->keeper.restarted && seat->attempt > 0 && seat->resumed_step < 0)
+        sf_warn(
+            "this job was restarted, and its first restore() names a step or a tag. To keep its "
+            "progress, name none");
+    return self->start == SF_START_FRESH && !named ? start_over(self, reader)
+                                                   : open_reader(self, selector, reader);
+}
+
+sf_status sf_origin_reader(sf_checkpointer *self, const char *location,
+                           const struct sf_selector *selector, sf_reader **reader)
+{
+    struct sf_volume *volume = NULL;
+    sf_status status = sf_ranks_vote(&self->ranks, SF_RESTORING,
+                                     sf_volume_open(location, SF_VOLUME_EXISTING, &volume));
+    struct sf_reader_options options = {.ranks = &self->ranks,
+                                        .volume = volume,
+                                        .spare_limit = self->spare_limit,
+                                        .allow_non_finite = self->allow_non_finite};
+    if (status == SF_OK)
+        status = sf_reader_open_with(location, selector, options, reader);
+    sf_volume_close(volume);
+    return status;
+}
+
+void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_catalog *catalog,
+                   const struct sf_commit *origin)
+{
+    struct sf_writer *writer = &self->writer;
+    sf_heritage_inherit(&writer->heritage, catalog, origin, writer->attempt.rank);
+    self->first_step = self->schedule.last_step = step;
+    self->step_at = 0;
+    sf_lock(&writer->monitor);
+    writer->safe_step = writer->latest_step = step;
+    writer->safe_at = self->schedule.taken_at = sf_now_seconds();
+    sf_show_schedule(self);
+    sf_unlock(&writer->monitor);
+}
+
+/* An image is no safer for having been resumed from, so the clocks go on from the store's newest.
+ */
+static void go_on_from_stored(struct sf_checkpointer *self, const sf_reader *reader)
+{
+    struct sf_writer *writer = &self->writer;
+    const struct sf_listed *stored = reader->stored.listed;
+    if (stored && sf_commit_abandons(reader->in_memory.listed->commit, stored->id))
+        stored = NULL;
+    double since = self->keeper.seat->started_at, now = sf_now_seconds();
+    if (stored)
+        since = sf_later(since,
+                         now - ((double)sf_wall_time_ms() - (double)stored->commit->time_ms) / 1e3);
+    sf_lock(&writer->monitor);
+    writer->safe_step = stored ? stored->id.step : 0;
+    writer->safe_at = self->schedule.taken_at = sf_earlier(since, now);
+    sf_unlock(&writer->monitor);
+}
+
+sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
+{
+    struct sf_writer *writer = &self->writer;
+    const struct sf_choice *choice = reader ? reader->choice : NULL;
+    bool from_memory = choice && choice == &reader->in_memory;
+    SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
+    SF_TRY(sf_origin_set(&writer->attempt.origin, choice ? choice->listed->commit : NULL));
+    if (choice) {
+        SF_TRY(sf_names_add_restless(&writer->restless, &choice->part.manifest));
+        self->start = SF_START_RESUME;
+    }
+    self->chose_origin = choice ? sf_names_one(&(struct sf_selector){choice->step, choice->tag})
+                                : self->start == SF_START_FRESH;
+    self->id = writer->attempt.last = (struct sf_id){0};
+    self->keeper.own = self->id;
+    writer->attempt.follow_newest = false;
+    sf_lock(&writer->monitor);
+    writer->dropped_step = writer->stats.durable_step = -1;
+    writer->stats.resumed_from_memory = from_memory;
+    sf_unlock(&writer->monitor);
+    sf_start_from(self, choice ? choice->listed->id.step : 0,
+                  choice ? &reader->stored.catalog : NULL, choice ? choice->listed->commit : NULL);
+    if (from_memory)
+        go_on_from_stored(self, reader);
+    self->may_write = true;
+    self->partly_restored &= !choice;
+    self->due = self->decision.made = false;
+    struct sf_seat *seat = self->keeper.seat;
+    if (seat) {
+        seat->from_memory = from_memory;
+        if (!from_memory && seat->attempt == 0)
+            seat->started_at = sf_now_seconds();
+        seat->resumed_step = seat->step = self->first_step;
+    }
+    return SF_OK;
+}
+
+static sf_status match(const struct sf_checkpointer *self, const sf_reader *reader,
+                       const struct sf_state *state, struct sf_target *targets)
+{
+    if (!targets)
+        return sf_fail_memory();
+    if (reader->info.ranks == self->ranks.team.ranks)
+        return sf_match(state, sf_reader_contents(reader), targets);
+    return sf_fail(SF_MISMATCH,
+                   "the snapshot has %u ranks, and this job %u. Read the shards that each needs "
+                   "with sf_reader_rank_read()",
+                   reader->info.ranks, self->ranks.team.ranks);
+}
+
+/* A read waits without limit only for the default streams. */
+static sf_status await_streams(const struct sf_state *state)
+{
+    for (size_t i = 0; i < state->streams.count && i < SF_MAX_DEVICES; i++) {
+        struct sf_device *device;
+        if (!state->streams.handles[i])
+            continue;
+        SF_TRY(sf_device_get((int)i, &device));
+        SF_TRY(device->ops->await_stream(device, state->streams.handles[i]));
+    }
+    return SF_OK;
+}
+
+static sf_status read_newest_intact(struct sf_checkpointer *self, sf_reader *reader,
+                                    const struct sf_state *state, struct sf_target *targets)
+{
+    for (bool fell_back = false;; fell_back = true) {
+        sf_status status = match(self, reader, state, targets);
+        status = sf_reader_vote(reader, status, sf_error_message());
+        if (status == SF_MISMATCH && fell_back) {
+            sf_error_prefix("a damaged snapshot has partly filled the state, and the one before "
+                            "cannot stand in");
+            return SF_DAMAGED;
+        }
+        SF_TRY(status);
+        self->partly_restored = true;
+        status = await_streams(state);
+        if (status == SF_OK)
+            status = sf_reader_read(reader, targets, state->tensor_count);
+        status = sf_reader_vote(reader, status, sf_error_message());
+        if (status != SF_DAMAGED)
+            return status;
+        SF_TRY(sf_reader_fall_back(reader));
+    }
+}
+
+sf_status sf_restore(sf_checkpointer *self, const struct sf_state *state,
+                     const struct sf_selector *selector, int64_t *step)
+{
+    SF_TRY(sf_check_state(state));
+    sf_reader *reader = NULL;
+    sf_status status = sf_resume_reader(self, selector, &reader);
+    if (status == SF_OK) {
+        struct sf_target *targets = sf_allocate(state->tensor_count, sizeof *targets);
+        status = read_newest_intact(self, reader, state, targets);
+        free(targets);
+    }
+    if (status == SF_OK || (status == SF_EMPTY && !reader))
+        status = sf_resume(self, reader);
+    if (status == SF_OK)
+        *step = self->schedule.last_step;
+    if (status == SF_OK && self->ranks.team.rank == 0)
+        sf_note("starting from step %" PRId64 " of %s, %s", *step, self->volume->location,
+                reader ? "which is restored" : "with the state as the program built it");
+    sf_reader_close(reader);
+    return status;
+}

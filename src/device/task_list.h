@@ -1,0 +1,15 @@
+/* Jobs that a device's kernels can reach. Freeing them would wait for it, so they are pooled. */
+#pragma once
+
+#include "device/device.h"
+
+struct sf_job_list {
+    struct sf_job *jobs;
+    size_t capacity;
+};
+
+/* The jobs that it held are lost if it grows. */
+sf_status sf_job_list_reserve(struct sf_job_list *list, struct sf_device *device, size_t count);
+
+/* No kernel may still be using the jobs. */
+void sf_job_list_free(struct sf_job_list *list, struct sf_device *device);

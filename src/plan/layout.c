@@ -1,0 +1,161 @@
+/*
+ * Where a plan's chunks lie. The shared buffers form one stream, which is cut into a slice for each
+ * sharer, so every rank can tell who stores any chunk.
+ */
+#include "plan/plan.h"
+
+#include <string.h>
+
+static uint32_t add_segment(struct sf_manifest *manifest, enum sf_kind kind, uint32_t rank)
+{
+    manifest->segments[manifest->segment_count] = (struct sf_name){.kind = kind, .rank = rank};
+    return (uint32_t)manifest->segment_count++;
+}
+
+static void deal_shared(struct sf_plan *plan, uint32_t rank)
+{
+    struct sf_manifest *manifest = &plan->manifest;
+    uint64_t total = 0;
+    for (size_t i = 0; i < manifest->buffer_count; i++)
+        total += plan->buffers[i].shared ? plan->buffers[i].size : 0;
+    if (total == 0)
+        return;
+    uint64_t slice_bytes = sf_divide_up(total, plan->sharers.count), at = 0;
+    uint32_t owner = UINT32_MAX, segment = 0;
+    for (size_t tensor = 0; tensor < manifest->tensor_count; tensor++) {
+        const struct sf_buffer *buffer = sf_buffer_led_by(plan, tensor);
+        if (!buffer || !buffer->shared)
+            continue;
+        size_t first = manifest->first_chunk[buffer - plan->buffers];
+        for (size_t i = first; i < first + sf_buffer_chunks(buffer); i++) {
+            if (owner != plan->sharers.first + at / slice_bytes) {
+                owner = plan->sharers.first + (uint32_t)(at / slice_bytes);
+                segment = owner == rank ? 0 : add_segment(manifest, SF_KIND_MANIFEST, owner);
+            }
+            manifest->chunk_segments[i] = segment;
+            at += manifest->chunks[i].stored_bytes;
+        }
+    }
+}
+
+/* The last block, if the chunk is of its kind and comes straight after it. */
+static struct sf_block *open_block(const struct sf_plan *plan, const struct sf_buffer *buffer,
+                                   size_t number)
+{
+    struct sf_block *block = plan->block_count > 0 ? &plan->blocks[plan->block_count - 1] : NULL;
+    return block && block->device == buffer->device && block->stable == buffer->stable &&
+                   block->first_chunk + block->chunk_count == number
+               ? block
+               : NULL;
+}
+
+static sf_status add_block(struct sf_plan *plan, size_t *capacity, size_t number,
+                           struct sf_block **block)
+{
+    const struct sf_buffer *buffer = &plan->buffers[plan->sources[number].buffer];
+    SF_TRY(sf_grow(&plan->blocks, plan->block_count, capacity, sizeof **block));
+    *block = &plan->blocks[plan->block_count++];
+    **block = (struct sf_block){.device = buffer->device,
+                                .stable = buffer->stable,
+                                .first_chunk = number,
+                                .offset = plan->manifest.chunks[number].offset};
+    return SF_OK;
+}
+
+/* A GPU digests all its chunks in one go, so only the host's need a block for it. */
+static sf_status pack_foreign(struct sf_plan *plan, size_t *capacity,
+                              const struct sf_buffer *buffer, size_t number)
+{
+    if (buffer->device != SF_HOST)
+        return SF_OK;
+    struct sf_block *block = open_block(plan, buffer, number);
+    if (!block || block->size > 0 || block->chunk_count * SF_CHUNK_BYTES >= plan->slot_bytes)
+        SF_TRY(add_block(plan, capacity, number, &block));
+    block->chunk_count++;
+    return SF_OK;
+}
+
+static sf_status pack_own(struct sf_plan *plan, size_t *capacity, const struct sf_buffer *buffer,
+                          size_t number)
+{
+    struct sf_chunk *chunk = &plan->manifest.chunks[number];
+    uint32_t size = chunk->stored_bytes;
+    struct sf_block *block = open_block(plan, buffer, number);
+    chunk->offset = sf_align_up(plan->data_bytes, sf_chunk_alignment(size));
+    if (!block || block->size == 0 || chunk->offset + size - block->offset > plan->slot_bytes) {
+        chunk->offset = sf_align_up(chunk->offset, SF_IO_ALIGN);
+        SF_TRY(add_block(plan, capacity, number, &block));
+        plan->slot_count++;
+    }
+    plan->data_bytes = chunk->offset + size;
+    plan->own_bytes += size;
+    block->chunk_count++;
+    block->size = sf_align_up(chunk->offset + size - block->offset, SF_IO_ALIGN);
+    return SF_OK;
+}
+
+sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank)
+{
+    struct sf_manifest *manifest = &plan->manifest;
+    manifest->segments = sf_allocate(1 + (size_t)plan->sharers.count, sizeof *manifest->segments);
+    if (!manifest->segments)
+        return sf_fail_memory();
+    add_segment(manifest, SF_KIND_DATA, rank);
+    deal_shared(plan, rank);
+    size_t capacity = 0;
+    for (size_t i = 0; i < manifest->chunk_count; i++)
+        SF_TRY((manifest->chunk_segments[i] == 0 ? pack_own : pack_foreign)(
+            plan, &capacity, &plan->buffers[plan->sources[i].buffer], i));
+    plan->data_bytes = sf_align_up(plan->data_bytes, SF_IO_ALIGN);
+    return SF_OK;
+}
+
+bool sf_plan_stages_block(const struct sf_plan *plan, const struct sf_block *block)
+{
+    for (size_t i = 0; block->size > 0 && i < block->chunk_count; i++)
+        if (sf_plan_stages(plan, block->first_chunk + i))
+            return true;
+    return false;
+}
+
+uint64_t sf_plan_segment_bytes(const struct sf_plan *plan)
+{
+    struct sf_index index = {.data_bytes = plan->data_bytes};
+    for (size_t i = 0; i < plan->manifest.chunk_count; i++)
+        index.count += plan->manifest.chunk_segments[i] == 0;
+    return sf_index_segment_bytes(&index);
+}
+
+sf_status sf_plan_index(const struct sf_plan *plan, struct sf_index *index)
+{
+    const struct sf_manifest *manifest = &plan->manifest;
+    *index = (struct sf_index){.chunks = sf_allocate(manifest->chunk_count, sizeof *index->chunks),
+                               .data_bytes = plan->data_bytes};
+    if (!index->chunks)
+        return sf_fail_memory();
+    for (size_t i = 0; i < manifest->chunk_count; i++)
+        if (manifest->chunk_segments[i] == 0)
+            index->chunks[index->count++] = manifest->chunks[i];
+    return SF_OK;
+}
+
+struct sf_digest sf_plan_digest_shared(const struct sf_plan *plan)
+{
+    const struct sf_manifest *manifest = &plan->manifest;
+    struct sf_digest sum = {0};
+    for (size_t i = 0; i < manifest->chunk_count; i++) {
+        uint32_t buffer = plan->sources[i].buffer;
+        if (!plan->buffers[buffer].shared)
+            continue;
+        const struct sf_chunk *chunk = &manifest->chunks[i];
+        const char *name = sf_buffer_name(plan, &plan->buffers[buffer]);
+        uint64_t facts[] = {chunk->digest.low, chunk->digest.high,
+                            sf_digest_of(name, strlen(name)).low, i - manifest->first_chunk[buffer],
+                            manifest->segments[manifest->chunk_segments[i]].rank -
+                                plan->sharers.first};
+        struct sf_digest digest = sf_digest_of(facts, sizeof facts);
+        sum.low += digest.low;
+        sum.high += digest.high;
+    }
+    return sum;
+}

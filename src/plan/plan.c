@@ -1,0 +1,228 @@
+#include "plan/plan.h"
+
+#include "base/finite.h"
+#include "store/tensor.h"
+
+#include <string.h>
+
+/* A block wastes up to a chunk of its slot: about 3% at the largest size. */
+#define MIN_SLOT_BYTES (2 * SF_MIB)
+#define MAX_SLOT_BYTES (32 * SF_MIB)
+/* A buffer that is too small is cheaper to repeat than to compare and to look up. */
+enum { MIN_SLOTS_WANTED = 8, MIN_SHARED_BYTES = 1024 };
+
+static const char *keep_text(uint8_t **room, const char *text)
+{
+    size_t size = strlen(text) + 1;
+    const char *kept = memcpy(*room, text, size);
+    *room += size;
+    return kept;
+}
+
+static const int64_t *keep_list(int64_t **room, const int64_t *list, uint32_t length)
+{
+    int64_t *kept = *room;
+    for (uint32_t i = 0; list && i < length; i++)
+        *(*room)++ = list[i];
+    return list ? kept : NULL;
+}
+
+static sf_status copy_tensors(const struct sf_state *state, const struct sf_names *restless,
+                              struct sf_manifest *manifest)
+{
+    size_t text_bytes = 1;
+    size_t dimensions = 0;
+    for (size_t i = 0; i < state->tensor_count; i++) {
+        text_bytes += strlen(state->tensors[i].name) + strlen(state->tensors[i].dtype) + 2;
+        dimensions += state->tensors[i].dimensions;
+    }
+    uint8_t *text = manifest->text = malloc(text_bytes);
+    int64_t *numbers = manifest->numbers =
+        sf_allocate(SF_LISTS_PER_TENSOR * dimensions, sizeof *numbers);
+    manifest->tensors = sf_allocate(state->tensor_count, sizeof *manifest->tensors);
+    if (!text || !numbers || !manifest->tensors)
+        return sf_fail_memory();
+
+    manifest->tensor_count = state->tensor_count;
+    for (size_t i = 0; i < state->tensor_count; i++) {
+        const struct sf_tensor *given = &state->tensors[i];
+        struct sf_tensor *kept = &manifest->tensors[i].tensor;
+        int64_t strides[SF_MAX_DIMENSIONS];
+        sf_tensor_strides(given, strides);
+        sf_tensor_span(given, &manifest->tensors[i].span_bytes);
+        *kept = *given;
+        kept->data = NULL;
+        kept->name = keep_text(&text, given->name);
+        kept->dtype = keep_text(&text, given->dtype);
+        kept->shape = keep_list(&numbers, given->shape, given->dimensions);
+        kept->strides = keep_list(&numbers, strides, given->dimensions);
+        kept->global_shape = keep_list(&numbers, given->global_shape, given->dimensions);
+        kept->global_offset = keep_list(&numbers, given->global_offset, given->dimensions);
+        kept->flags = (given->flags & SF_TENSOR_TRAINED ? SF_TENSOR_TRAINED : SF_STORED_UNTRAINED) |
+                      (sf_names_has(restless, given->name) ? SF_STORED_RESTLESS : 0);
+    }
+    return SF_OK;
+}
+
+static int address_order(const void *a, const void *b)
+{
+    const struct sf_buffer *x = a;
+    const struct sf_buffer *y = b;
+    return x->device != y->device ? SF_COMPARE(x->device, y->device)
+                                  : SF_COMPARE((uintptr_t)x->start, (uintptr_t)y->start);
+}
+
+static int storage_order(const void *a, const void *b)
+{
+    const struct sf_buffer *x = a;
+    const struct sf_buffer *y = b;
+    return x->device != y->device   ? SF_COMPARE(x->device, y->device)
+           : x->stable != y->stable ? SF_COMPARE(x->stable, y->stable)
+           : x->shared != y->shared ? SF_COMPARE(y->shared, x->shared)
+                                    : SF_COMPARE(x->first_tensor, y->first_tensor);
+}
+
+/* Takes a range for each tensor, leaves one for each buffer, and points the tensors at them. */
+static size_t merge_ranges(struct sf_buffer *ranges, struct sf_manifest *manifest)
+{
+    sf_sort(ranges, manifest->tensor_count, sizeof *ranges, address_order);
+    uint32_t count = 0;
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        struct sf_buffer next = ranges[i];
+        struct sf_buffer *last = &ranges[count > 0 ? count - 1 : 0];
+        uint64_t offset = (uintptr_t)next.start - (uintptr_t)last->start;
+        if (count > 0 && next.device == last->device && offset < last->size) {
+            last->size = sf_max(last->size, offset + next.size);
+            last->stable &= next.stable;
+            last->shareable &= next.shareable;
+            if (last->mask != next.mask ||
+                offset % manifest->tensors[next.first_tensor].tensor.item_bytes != 0)
+                last->mask = 0;
+            last->first_tensor = (uint32_t)sf_min(last->first_tensor, next.first_tensor);
+        } else {
+            offset = 0;
+            next.number = count;
+            ranges[count++] = next;
+        }
+        manifest->tensors[next.first_tensor].buffer = count - 1;
+        manifest->tensors[next.first_tensor].offset_bytes = offset;
+    }
+    return count;
+}
+
+static bool is_shard(const struct sf_tensor *tensor)
+{
+    return tensor->global_shape &&
+           memcmp(tensor->global_shape, tensor->shape, tensor->dimensions * sizeof(int64_t)) != 0;
+}
+
+static struct sf_buffer range_of(const struct sf_tensor *given,
+                                 const struct sf_stored_tensor *stored, bool watch)
+{
+    bool trained = given->flags & SF_TENSOR_TRAINED;
+    return (struct sf_buffer){
+        .start = stored->span_bytes > 0 ? given->data : NULL,
+        .size = stored->span_bytes,
+        .mask = trained && watch ? sf_non_finite_mask(given->dtype) : 0,
+        .device = stored->span_bytes > 0 ? given->device : SF_HOST,
+        .stable = stored->span_bytes > 0 && given->device != SF_HOST &&
+                  given->flags & SF_TENSOR_STABLE && !(stored->tensor.flags & SF_STORED_RESTLESS),
+        .shareable = trained && stored->span_bytes >= MIN_SHARED_BYTES && !is_shard(given),
+    };
+}
+
+static sf_status make_buffers(const struct sf_state *state, const struct sf_planning *planning,
+                              struct sf_plan *plan)
+{
+    struct sf_manifest *manifest = &plan->manifest;
+    struct sf_buffer *ranges = plan->buffers = sf_allocate(state->tensor_count, sizeof *ranges);
+    plan->placements = sf_allocate(state->tensor_count, sizeof *plan->placements);
+    if (!ranges || !plan->placements)
+        return sf_fail_memory();
+    for (uint32_t i = 0; i < state->tensor_count; i++) {
+        ranges[i] =
+            range_of(&state->tensors[i], &manifest->tensors[i], !planning->allow_non_finite);
+        ranges[i].first_tensor = i;
+        plan->placements[i] =
+            (struct sf_placement){state->tensors[i].data, state->tensors[i].flags};
+    }
+    size_t count = manifest->buffer_count = merge_ranges(ranges, manifest);
+    for (size_t i = 0; i < count; i++)
+        ranges[i].shared = planning->sharers.count > 1 && ranges[i].shareable &&
+                           sf_names_has(planning->replicated, sf_buffer_name(plan, &ranges[i]));
+    sf_sort(ranges, count, sizeof *ranges, storage_order);
+
+    manifest->buffer_bytes = sf_allocate(count, sizeof *manifest->buffer_bytes);
+    size_t *place = sf_allocate(count, sizeof *place);
+    bool allocated = manifest->buffer_bytes && place;
+    for (size_t i = 0; allocated && i < count; i++) {
+        place[ranges[i].number] = i;
+        manifest->buffer_bytes[i] = ranges[i].size;
+        plan->state_bytes += ranges[i].size;
+    }
+    for (size_t i = 0; allocated && i < manifest->tensor_count; i++)
+        manifest->tensors[i].buffer = place[manifest->tensors[i].buffer];
+    free(place);
+    return allocated ? SF_OK : sf_fail_memory();
+}
+
+static size_t choose_slot_bytes(const struct sf_plan *plan, uint64_t limit_bytes)
+{
+    uint64_t staged_bytes = 0;
+    for (size_t i = 0; i < plan->manifest.buffer_count; i++)
+        staged_bytes += plan->buffers[i].size / (plan->buffers[i].shared ? plan->sharers.count : 1);
+    size_t size = MIN_SLOT_BYTES;
+    while (size < MAX_SLOT_BYTES &&
+           2 * size * MIN_SLOTS_WANTED <= sf_min(staged_bytes, limit_bytes))
+        size *= 2;
+    return size;
+}
+
+static sf_status make_chunks(struct sf_plan *plan)
+{
+    struct sf_manifest *manifest = &plan->manifest;
+    SF_TRY(sf_manifest_number_chunks(manifest));
+    if (manifest->chunk_count > SF_MAX_CHUNKS)
+        return sf_fail(SF_INVALID,
+                       "the state passes the limit of 32 TiB. Check the tensors' shapes");
+    SF_TRY(sf_manifest_allocate_chunks(manifest));
+    plan->sources = sf_allocate(manifest->chunk_count, sizeof *plan->sources);
+    if (!plan->sources)
+        return sf_fail_memory();
+    size_t number = 0;
+    for (uint32_t i = 0; i < manifest->buffer_count; i++) {
+        const struct sf_buffer *buffer = &plan->buffers[i];
+        for (uint64_t at = 0; at < buffer->size; at += SF_CHUNK_BYTES, number++) {
+            plan->sources[number] = (struct sf_source){.data = buffer->start + at, .buffer = i};
+            manifest->chunks[number].stored_bytes =
+                (uint32_t)sf_min(SF_CHUNK_BYTES, buffer->size - at);
+        }
+    }
+    return SF_OK;
+}
+
+sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
+                        struct sf_plan *plan)
+{
+    *plan = (struct sf_plan){.sharers = planning->sharers, .edition = planning->edition};
+    SF_TRY(sf_check_state(state));
+    SF_TRY(sf_copy_text(state->values ? state->values : "", &plan->values));
+    plan->manifest.values = plan->values;
+    SF_TRY(copy_tensors(state, planning->restless, &plan->manifest));
+    SF_TRY(make_buffers(state, planning, plan));
+    SF_TRY(make_chunks(plan));
+    plan->slot_bytes = planning->slot_bytes ? planning->slot_bytes
+                                            : choose_slot_bytes(plan, planning->staging_limit);
+    return sf_plan_lay_out(plan, planning->rank);
+}
+
+void sf_plan_free(struct sf_plan *plan)
+{
+    sf_manifest_free(&plan->manifest);
+    free(plan->values);
+    free(plan->placements);
+    free(plan->buffers);
+    free(plan->sources);
+    free(plan->blocks);
+    *plan = (struct sf_plan){0};
+}

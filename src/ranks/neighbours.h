@@ -1,0 +1,23 @@
+/* Which ranks share this one's memory. They are asked, since each launcher has its own variables.
+ */
+#pragma once
+
+#include "base/memory.h"
+#include "ranks/team.h"
+
+/* Where a rank runs. Ranks with the same `board` can read each other's images. */
+struct sf_whereabouts {
+    uint64_t machine, cgroup, board;
+};
+
+struct sf_neighbourhood {
+    struct sf_neighbours neighbours;
+    uint32_t node_ranks; /* the most for which every aligned run of ranks has one board */
+};
+
+struct sf_neighbourhood sf_neighbourhood_of(const struct sf_whereabouts *all, uint32_t ranks,
+                                            uint32_t own);
+
+/* All ranks together. It also sets the team's node_ranks, unless the caller has given one. */
+sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t board,
+                             struct sf_neighbours *neighbours);

@@ -1,0 +1,54 @@
+/* How ranks agree: in rounds that each find the largest of their values. One process needs none. */
+#pragma once
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+enum { SF_ROUND_VALUES = 8 };
+
+/* A round names its call, so that ranks that have come out of step are told so. */
+enum sf_call { SF_CALL_OPEN, SF_CALL_RESTORE, SF_CALL_STEP, SF_CALL_SAVE };
+
+struct sf_round {
+    enum sf_call call;
+    int64_t step;
+};
+
+#define SF_RESTORING ((struct sf_round){SF_CALL_RESTORE, 0})
+
+struct sf_ranks {
+    struct sf_team team;
+    bool under_way, answered; /* the round that was started and not waited for */
+    struct sf_round started;
+    uint64_t answer[SF_ROUND_VALUES];
+    struct sf_error broken; /* after which no round can be trusted */
+};
+
+sf_status sf_ranks_init(struct sf_ranks *ranks, const struct sf_team *team);
+
+static inline bool sf_ranks_are_several(const struct sf_ranks *ranks)
+{
+    return ranks && ranks->team.ranks > 1;
+}
+
+/* Replaces each value by the largest of all ranks'. `ranks` may be NULL. */
+sf_status sf_ranks_max(struct sf_ranks *ranks, struct sf_round round,
+                       uint64_t values[SF_ROUND_VALUES]);
+
+/* The same for any count, straight after a round that showed it to be the same on all. */
+sf_status sf_ranks_max_many(struct sf_ranks *ranks, uint64_t *values, size_t count);
+
+/* A round in two halves. Others may come between them. `found` is false if none was started. */
+sf_status sf_ranks_start(struct sf_ranks *ranks, struct sf_round round,
+                         const uint64_t values[SF_ROUND_VALUES]);
+sf_status sf_ranks_collect(struct sf_ranks *ranks, uint64_t values[SF_ROUND_VALUES], bool *found);
+
+/*
+ * Takes this thread's outcome, and gives the worst of all ranks', with its message. From the best:
+ * SF_OK, SF_EMPTY, SF_DAMAGED, any other.
+ */
+sf_status sf_ranks_vote(struct sf_ranks *ranks, struct sf_round round, sf_status status);
+
+/* Gives every rank the bytes of rank 0. The others' start empty. */
+sf_status sf_ranks_broadcast(struct sf_ranks *ranks, struct sf_round round,
+                             struct sf_encoder *bytes);

@@ -1,0 +1,54 @@
+#include "restore/nearest.h"
+
+#include "base/suggest.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { TAGS_SHOWN = 8 };
+
+static void suggest_steps(const struct sf_catalog *catalog, int64_t wanted)
+{
+    int64_t below = -1, above = -1;
+    for (size_t i = 0; i < catalog->snapshot_count; i++) {
+        int64_t step = catalog->snapshots[i].id.step;
+        if (step == wanted)
+            return;
+        if (step < wanted && step > below)
+            below = step;
+        if (step > wanted && (above < 0 || step < above))
+            above = step;
+    }
+    if (below >= 0 && above >= 0)
+        sf_error_append(" (did you mean %" PRId64 " or %" PRId64 "?)", below, above);
+    else if (below >= 0 || above >= 0)
+        sf_error_append(" (did you mean %" PRId64 "?)", below >= 0 ? below : above);
+}
+
+static void suggest_tags(const struct sf_catalog *catalog, const char *wanted)
+{
+    struct sf_suggestion suggestion = {.typed = wanted};
+    const struct sf_listed *holders[TAGS_SHOWN];
+    size_t count = 0;
+    for (size_t i = catalog->snapshot_count; i-- > 0;) {
+        const struct sf_listed *listed = &catalog->snapshots[i];
+        if (!sf_catalog_holds_tag(catalog, listed))
+            continue;
+        sf_suggestion_offer(&suggestion, listed->commit->tag);
+        if (count < TAGS_SHOWN)
+            holders[count++] = listed;
+    }
+    if (strcmp(suggestion.nearest, wanted) != 0)
+        sf_error_append("%s", sf_suggestion_hint(&suggestion, "").text);
+    for (size_t i = 0; i < count; i++)
+        sf_error_append("%s\"%s\" on step %" PRId64, i == 0 ? ". It has " : ", ",
+                        holders[i]->commit->tag, holders[i]->id.step);
+}
+
+void sf_suggest_snapshot(const struct sf_catalog *catalog, const struct sf_selector *selector)
+{
+    if (selector->tag)
+        suggest_tags(catalog, selector->tag);
+    else if (selector->step >= 0)
+        suggest_steps(catalog, selector->step);
+}

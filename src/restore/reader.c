@@ -1,0 +1,333 @@
+/* Choosing what to read, from the store and the memory tier, with all ranks of one mind. */
+#include "restore/reader.h"
+
+#include "restore/broadcast.h"
+#include "restore/loading.h"
+#include "shm/usable.h"
+#include "store/fingerprint.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static struct sf_contents contents_of(const sf_reader *reader, const struct sf_manifest *manifest)
+{
+    return (struct sf_contents){
+        .info = &reader->info,
+        .values = manifest->values,
+        .tensors = manifest->tensors,
+        .tensor_count = manifest->tensor_count,
+        .buffer_bytes = manifest->buffer_bytes,
+        .buffer_count = manifest->buffer_count,
+    };
+}
+
+static void present(struct sf_reader *reader)
+{
+    const struct sf_choice *choice = reader->choice;
+    reader->info = sf_catalog_info(&choice->catalog, choice->listed, &reader->name);
+    if (choice == &reader->in_memory)
+        reader->info.ranks = reader->ranks->team.ranks;
+    reader->contents = contents_of(reader, &choice->part.manifest);
+}
+
+static void close_others(struct sf_reader *reader)
+{
+    for (size_t i = 0; reader->others && i < reader->info.ranks; i++) {
+        if (reader->others[i])
+            sf_part_close(&reader->others[i]->part);
+        free(reader->others[i]);
+    }
+    free(reader->others);
+    reader->others = NULL;
+}
+
+/* Snapshots of both tiers are numbered alike. 0 stands for none. */
+static uint64_t age_of(const struct sf_choice *choice)
+{
+    const struct sf_listed *listed = choice->listed;
+    return listed ? (uint64_t)listed->id.attempt << 32 | listed->id.sequence : 0;
+}
+
+/* That one tier has nothing left is no failure yet. */
+static sf_status note_end(struct sf_reader *reader, const struct sf_choice *choice,
+                          sf_status status)
+{
+    if (status != SF_EMPTY && status != SF_DAMAGED)
+        return status;
+    if (choice == &reader->stored)
+        sf_error_keep(&reader->unstored, status);
+    return SF_OK;
+}
+
+static sf_status go_back_to(struct sf_reader *reader, uint64_t age)
+{
+    struct sf_error elsewhere = {0};
+    sf_error_keep(&elsewhere, sf_fail(SF_DAMAGED, "another rank cannot open its part"));
+    while (age_of(&reader->stored) > age)
+        SF_TRY(note_end(reader, &reader->stored, sf_choice_fall_back(&reader->stored, &elsewhere)));
+    /* It is in the nature of a crash that some ranks have an image which others lack. */
+    while (age_of(&reader->in_memory) > age)
+        SF_TRY(note_end(reader, &reader->in_memory, sf_choice_fall_back(&reader->in_memory, NULL)));
+    return SF_OK;
+}
+
+/* Each rank offers its newest, and all go back to the oldest offer, until the offers are equal. */
+static sf_status agree(struct sf_reader *reader, sf_status status)
+{
+    reader->choice = NULL;
+    reader->damage.status = SF_OK;
+    for (;;) {
+        SF_TRY(sf_ranks_vote(reader->ranks, SF_RESTORING, status));
+        struct sf_choice *newer =
+            reader->in_memory.listed && age_of(&reader->in_memory) >= age_of(&reader->stored)
+                ? &reader->in_memory
+                : &reader->stored;
+        uint64_t ages[SF_ROUND_VALUES] = {age_of(newer), ~age_of(newer), !newer->listed};
+        SF_TRY(sf_ranks_max(reader->ranks, SF_RESTORING, ages));
+        if (ages[0] != ~ages[1]) {
+            status = go_back_to(reader, ~ages[1]);
+        } else if (ages[2] || !newer->listed) {
+            status = sf_ranks_vote(reader->ranks, SF_RESTORING, sf_error_raise(&reader->unstored));
+            return sf_never_ok(status);
+        } else {
+            reader->choice = newer;
+            present(reader);
+            return SF_OK;
+        }
+    }
+}
+
+static sf_status choose_alone(struct sf_reader *reader, const struct sf_selector *selector)
+{
+    SF_TRY(sf_catalog_refresh(&reader->stored.catalog));
+    return note_end(reader, &reader->stored, sf_choice_make(&reader->stored, selector));
+}
+
+static sf_status lead(struct sf_reader *reader, const char *location,
+                      const struct sf_selector *selector, struct sf_encoder *briefing)
+{
+    SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &reader->stored.catalog.volume));
+    SF_TRY(choose_alone(reader, selector));
+    return sf_ranks_are_several(reader->ranks) ? sf_briefing_put(briefing, &reader->stored) : SF_OK;
+}
+
+/* If rank 0 has found nothing at all, a look costs little, and shows a location that differs. */
+static sf_status follow(struct sf_reader *reader, struct sf_volume *volume,
+                        const struct sf_selector *selector, const struct sf_encoder *briefing)
+{
+    struct sf_decoder in = {.at = briefing->data, .left = briefing->size};
+    reader->stored.catalog.volume = sf_volume_share(volume);
+    return in.left == 0 ? choose_alone(reader, selector)
+                        : note_end(reader, &reader->stored,
+                                   sf_briefing_follow(in, &reader->stored, selector));
+}
+
+static sf_status choose_stored(struct sf_reader *reader, const char *location,
+                               const struct sf_selector *selector, struct sf_volume *volume)
+{
+    struct sf_encoder briefing = {0};
+    bool leads = reader->stored.rank == 0;
+    sf_status status = sf_ranks_vote(reader->ranks, SF_RESTORING,
+                                     leads ? lead(reader, location, selector, &briefing) : SF_OK);
+    if (status == SF_OK && sf_ranks_are_several(reader->ranks))
+        status = sf_ranks_broadcast(reader->ranks, SF_RESTORING, &briefing);
+    if (status == SF_OK && !leads)
+        status = follow(reader, volume, selector, &briefing);
+    free(briefing.data);
+    return status;
+}
+
+static sf_status choose(struct sf_reader *reader, const char *location,
+                        const struct sf_selector *selector, const struct sf_reader_options *options)
+{
+    struct sf_choice *stored = &reader->stored, *in_memory = &reader->in_memory;
+    stored->rank = options->ranks ? options->ranks->team.rank : 0;
+    stored->unwatched = stored->rank > 0;
+    stored->healthy = !options->allow_non_finite;
+    SF_TRY(choose_stored(reader, location, selector, options->volume));
+    if (!options->ranks || !options->board || sf_names_one(selector))
+        return SF_OK;
+    SF_TRY(sf_list_usable(options->board, options->seat, options->ranks->team.ranks,
+                          &stored->catalog, &in_memory->catalog));
+    in_memory->unwatched = true;
+    return note_end(reader, in_memory, sf_choice_make(in_memory, NULL));
+}
+
+sf_status sf_reader_open_with(const char *location, const struct sf_selector *selector,
+                              struct sf_reader_options options, sf_reader **opened)
+{
+    struct sf_reader *reader = sf_allocate(1, sizeof *reader);
+    if (!reader)
+        return sf_fail_memory();
+    reader->ranks = options.ranks;
+    reader->spare_limit = options.spare_limit;
+    sf_status status = agree(reader, choose(reader, location, selector, &options));
+    if (status == SF_OK)
+        *opened = reader;
+    else
+        sf_reader_close(reader);
+    return status;
+}
+
+sf_status sf_reader_open(const char *location, const struct sf_selector *selector,
+                         sf_reader **opened)
+{
+    return sf_reader_open_with(location, selector,
+                               (struct sf_reader_options){.spare_limit = SF_AUTO}, opened);
+}
+
+const struct sf_contents *sf_reader_contents(const sf_reader *reader)
+{
+    return &reader->contents;
+}
+
+sf_status sf_reader_vote(sf_reader *reader, sf_status status, const char *message)
+{
+    if (status != SF_OK && message != sf_error_message())
+        sf_error_set("%s", message ? message : "the restore failed");
+    status = sf_ranks_vote(reader->ranks, SF_RESTORING, status);
+    sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
+    return status;
+}
+
+sf_status sf_reader_max(sf_reader *reader, uint64_t *values, size_t count)
+{
+    SF_TRY(sf_reader_vote(reader, SF_OK, NULL));
+    return sf_ranks_are_several(reader->ranks) ? sf_ranks_max_many(reader->ranks, values, count)
+                                               : SF_OK;
+}
+
+sf_status sf_reader_fall_back(sf_reader *reader)
+{
+    struct sf_choice *choice = reader->choice;
+    if (reader->damage.status != SF_DAMAGED || !choice)
+        return sf_fail(SF_INVALID, "no damage was found. Fall back only after SF_DAMAGED");
+    close_others(reader);
+    sf_status status =
+        agree(reader, note_end(reader, choice, sf_choice_fall_back(choice, &reader->damage)));
+    /* The tensors may be partly filled, so this must never read as a run that starts afresh. */
+    if (status == SF_EMPTY)
+        return sf_fail(SF_DAMAGED,
+                       "the snapshots in the memory of `stillframe run` are damaged, and "
+                       "%s has none. Test the host's memory, and start the job again",
+                       reader->stored.catalog.volume->location);
+    return status;
+}
+
+void sf_reader_close(sf_reader *reader)
+{
+    if (!reader)
+        return;
+    close_others(reader);
+    sf_choice_close(&reader->stored);
+    sf_choice_close(&reader->in_memory);
+    free(reader);
+}
+
+/* ---- The parts ---- */
+
+static uint32_t own_rank(const sf_reader *reader)
+{
+    return reader->stored.rank % reader->info.ranks;
+}
+
+static sf_status blame(sf_reader *reader, sf_status status)
+{
+    if (status == SF_OK)
+        return SF_OK;
+    /* A part that is not held open may have been pruned since; what comes after it will serve. */
+    status = status == SF_NOT_FOUND ? SF_DAMAGED : status;
+    sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
+    sf_error_prefix("cannot load step %" PRId64 " of %s", reader->info.step,
+                    reader->choice->catalog.volume->location);
+    return status;
+}
+
+static sf_status open_other(sf_reader *reader, uint32_t rank)
+{
+    const struct sf_choice *choice = reader->choice;
+    if (choice == &reader->in_memory)
+        return sf_fail(SF_DAMAGED,
+                       "a rank can read only its own part there, and needs rank %" PRIu32 "'s",
+                       rank);
+    if (!reader->others &&
+        !(reader->others = sf_allocate(reader->info.ranks, sizeof(struct sf_other_part *))))
+        return sf_fail_memory();
+    if (reader->others[rank])
+        return SF_OK;
+    struct sf_other_part *other = sf_allocate(1, sizeof *other);
+    if (!other)
+        return sf_fail_memory();
+    sf_status status =
+        sf_part_read_manifest(choice->catalog.volume, choice->listed->commit, rank, &other->part);
+    /* Opening them once bounds what the caller allocates by what the files really hold. */
+    if (status == SF_OK)
+        status = sf_part_open_segments(choice->catalog.volume, &other->part);
+    sf_part_close_segments(&other->part);
+    if (status != SF_OK) {
+        sf_part_close(&other->part);
+        free(other);
+        return status;
+    }
+    other->contents = contents_of(reader, &other->part.manifest);
+    reader->others[rank] = other;
+    return SF_OK;
+}
+
+sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
+                                  const struct sf_contents **contents)
+{
+    if (!reader->choice)
+        return sf_fail(SF_INVALID, "the reader has no snapshot left. Close it");
+    if (rank >= reader->info.ranks)
+        return sf_fail(SF_NOT_FOUND,
+                       "step %" PRId64 " of %s has no rank %" PRIu32
+                       ". Its ranks are 0 to %" PRIu32,
+                       reader->info.step, reader->stored.catalog.volume->location, rank,
+                       reader->info.ranks - 1);
+    if (rank == own_rank(reader)) {
+        *contents = &reader->contents;
+        return SF_OK;
+    }
+    SF_TRY(blame(reader, open_other(reader, rank)));
+    *contents = &reader->others[rank]->contents;
+    return SF_OK;
+}
+
+/* The part must have been opened. */
+static struct sf_part *part_of(sf_reader *reader, uint32_t rank)
+{
+    return rank == own_rank(reader) ? &reader->choice->part : &reader->others[rank]->part;
+}
+
+sf_status sf_reader_rank_fingerprints(sf_reader *reader, uint32_t rank,
+                                      struct sf_fingerprint *fingerprints)
+{
+    const struct sf_contents *contents;
+    SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
+    return sf_fingerprint_tensors(&part_of(reader, rank)->manifest, fingerprints);
+}
+
+sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_target *targets,
+                              size_t count)
+{
+    const struct sf_contents *contents;
+    SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
+    struct sf_volume *volume = reader->choice->catalog.volume;
+    bool own = contents == &reader->contents;
+    struct sf_part *part = part_of(reader, rank);
+    char what[SF_MESSAGE_BYTES];
+    snprintf(what, sizeof what, "step %" PRId64 " of %s", reader->info.step, volume->location);
+    sf_status status = own ? SF_OK : sf_part_open_segments(volume, part);
+    if (status == SF_OK)
+        status = sf_load_part(part, targets, count, reader->spare_limit, what);
+    status = blame(reader, status);
+    if (!own)
+        sf_part_close_segments(part);
+    return status;
+}
+
+sf_status sf_reader_read(sf_reader *reader, const struct sf_target *targets, size_t count)
+{
+    return sf_reader_rank_read(reader, own_rank(reader), targets, count);
+}

@@ -1,0 +1,43 @@
+/* Choosing the snapshot to read: the newest that fits and opens, and then the ones before it. */
+#pragma once
+
+#include "store/catalog.h"
+#include "store/part.h"
+
+struct sf_choice {
+    struct sf_catalog catalog;
+    int64_t step;   /* or -1 */
+    char *tag;      /* or NULL */
+    uint32_t rank;  /* whose part to open, modulo the snapshot's ranks */
+    bool healthy;   /* unless one is named, pass over snapshots that have diverged */
+    bool unwatched; /* say nothing of lost commits: another rank will, or they were left out */
+    struct sf_listed *listed; /* NULL once nothing is left */
+    struct sf_part part;
+    struct sf_error first_damage;
+    const struct sf_commit *newest;
+};
+
+static inline bool sf_names_one(const struct sf_selector *selector)
+{
+    return selector && (selector->step >= 0 || selector->tag);
+}
+
+/* Close the choice after a failure too. */
+sf_status sf_choice_open(struct sf_choice *choice, const char *location,
+                         const struct sf_selector *selector);
+
+/* The second half of that, once the catalog is open, and the three fields above are set. */
+sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *selector);
+
+/* The same among the `end` oldest snapshots, if the later ones are known not to serve. */
+sf_status sf_choice_make_below(struct sf_choice *choice, const struct sf_selector *selector,
+                               size_t end);
+
+/* Gives up the chosen snapshot, for the reason in `damage` or with NULL quietly, and chooses the
+ * one before. */
+sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage);
+
+void sf_choice_close(struct sf_choice *choice);
+
+/* Says that nothing fits `selector`, and what there is. */
+sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_selector *selector);

@@ -1,0 +1,20 @@
+/*
+ * Turns at the processor, for payload that comes over TCP. If all slots filled side by side they
+ * would all be full at once, and the drive and the processor would each idle while the other
+ * worked. So the oldest transfers go first. One that waits for its client holds no turn.
+ */
+#pragma once
+
+#include "net/channel.h"
+
+#include <pthread.h>
+
+struct sf_turns {
+    pthread_mutex_t lock;
+    size_t count, taken;
+    struct sf_turn *first; /* of those that wait, the oldest */
+};
+
+/* As sf_channel_receive(). After `patience_seconds` in line it goes out of turn. */
+sf_status sf_receive_in_turn(struct sf_turns *turns, double patience_seconds,
+                             struct sf_channel *channel, void *data, size_t size);

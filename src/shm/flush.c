@@ -1,0 +1,228 @@
+#include "shm/flush.h"
+
+#include "base/log.h"
+#include "shm/usable.h"
+#include "store/group_commit.h"
+#include "store/pruning.h"
+#include "store/verify.h"
+#include "volume/mirror/mirror.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+/* Machines cannot ask each other, and the newest image of one may be a step ahead of another's. */
+enum { CANDIDATES = 2 };
+
+struct flush {
+    struct sf_board *board;
+    enum sf_flush which;
+    struct sf_attempt attempt; /* its catalog is the store's */
+    struct sf_catalog usable[SF_SEATS];
+    uint32_t ranks[SF_SEATS];
+    size_t seat_count;
+    double timeout_seconds;
+};
+
+static const struct sf_commit *commit_of(const struct sf_catalog *usable, struct sf_id id)
+{
+    for (size_t i = 0; i < usable->snapshot_count; i++)
+        if (sf_id_order(usable->snapshots[i].id, id) == 0)
+            return usable->snapshots[i].commit;
+    return NULL;
+}
+
+static sf_status list_seats(struct flush *self, const struct sf_seat *first)
+{
+    const struct sf_seat *seats = self->board->header->seats;
+    for (size_t i = 0; i < SF_SEATS; i++) {
+        if (!sf_seats_share_run(&seats[i], first) || seats[i].slot_bytes == 0)
+            continue;
+        self->attempt.last.attempt = (uint32_t)sf_max(self->attempt.last.attempt, seats[i].attempt);
+        self->ranks[self->seat_count] = seats[i].rank;
+        SF_TRY(sf_list_usable(self->board, i, 0, &self->attempt.catalog,
+                              &self->usable[self->seat_count++]));
+    }
+    return SF_OK;
+}
+
+static const struct sf_image *image_of(const struct flush *self, struct sf_id id)
+{
+    return sf_view_find((struct sf_view *)self->usable[0].volume, id, self->ranks[0]);
+}
+
+/* Newest first: those that every seat has, and that come after the store's newest. */
+static size_t find_candidates(const struct flush *self, const struct sf_commit *newest,
+                              struct sf_id *candidates)
+{
+    size_t count = 0;
+    for (size_t i = self->usable[0].snapshot_count; i-- > 0 && count < CANDIDATES;) {
+        struct sf_id id = self->usable[0].snapshots[i].id;
+        struct sf_name name = {.kind = SF_KIND_COMMIT, .id = id};
+        bool wanted = (!newest || sf_id_order(id, newest->id) > 0) &&
+                      !sf_catalog_has(&self->attempt.catalog, &name, true) &&
+                      (self->which == SF_FLUSH_NEWEST || image_of(self, id)->owed);
+        for (size_t seat = 1; wanted && seat < self->seat_count; seat++)
+            wanted = commit_of(&self->usable[seat], id);
+        if (wanted)
+            candidates[count++] = id;
+    }
+    return count;
+}
+
+/* The job may have been writing this very snapshot when it ended, and have packed it otherwise. */
+static bool has_whole_part(const struct sf_catalog *store, struct sf_id id, uint32_t rank)
+{
+    struct sf_receipt receipt;
+    struct sf_name manifest = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = id};
+    bool whole = rank > 0 && sf_catalog_has(store, &manifest, true) &&
+                 sf_receipt_read(store->volume, id, rank, &receipt) == SF_OK &&
+                 receipt.status == SF_OK;
+    for (size_t i = 0; whole && i < receipt.segment_count; i++)
+        whole = sf_catalog_has(store, &receipt.segments[i], true);
+    return whole &&
+           (receipt.base.attempt == 0 ||
+            sf_catalog_has(store, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = receipt.base},
+                           true));
+}
+
+static sf_status remove_listed(const struct sf_catalog *store, struct sf_name name)
+{
+    for (int sealed = 0; sealed < 2; sealed++)
+        if (sf_catalog_has(store, &name, sealed))
+            SF_TRY(store->volume->ops->remove(store->volume, sf_name_format(&name).text, sealed));
+    return SF_OK;
+}
+
+static sf_status write_part(struct sf_catalog *store, const struct sf_catalog *usable,
+                            struct sf_id id, uint32_t rank)
+{
+    struct sf_name manifest = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = id};
+    struct sf_receipt receipt;
+    if (has_whole_part(store, id, rank))
+        return SF_OK;
+    if (rank > 0)
+        SF_TRY(remove_listed(store, sf_receipt_name(id, rank)));
+    if (sf_catalog_has(store, &manifest, true)) {
+        SF_TRY(remove_listed(store, manifest));
+        SF_TRY(sf_catalog_refresh(store));
+    }
+    SF_TRY(sf_copy_parts(usable->volume, commit_of(usable, id), store));
+    if (rank == 0)
+        return SF_OK;
+    SF_TRY(sf_receipt_read(usable->volume, id, rank, &receipt));
+    return sf_receipt_write(store->volume, id, rank, &receipt);
+}
+
+static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
+{
+    struct sf_volume *store = self->attempt.catalog.volume;
+    struct sf_joint joint = {.attempt = &self->attempt,
+                             .ranks = image_of(self, id)->ranks,
+                             .timeout_seconds = self->timeout_seconds};
+    struct sf_receipt receipt;
+    SF_TRY(sf_receipt_read(self->usable[leader].volume, id, 0, &receipt));
+    if (sf_catalog_has(&self->attempt.catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id},
+                       false))
+        SF_TRY(store->ops->remove(store, sf_name_of(SF_KIND_COMMIT, id).text, false));
+    return sf_joint_commit(&joint, *commit_of(&self->usable[leader], id), &receipt);
+}
+
+/* An image's commit has the job's retention, which holds for the flush as for the job. */
+static sf_status make_room(struct flush *self, const struct sf_commit *image)
+{
+    self->attempt.confirmed = sf_catalog_last(&self->attempt.catalog);
+    self->attempt.keep = image->keep;
+    self->attempt.keep_every = image->keep_every;
+    SF_TRY(sf_origin_set(&self->attempt.origin, image));
+    sf_prune_to_fit(&self->attempt);
+    return sf_catalog_refresh(&self->attempt.catalog);
+}
+
+static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
+{
+    struct sf_id candidates[CANDIDATES];
+    const struct sf_commit *newest;
+    SF_TRY(sf_catalog_newest_healthy(&self->attempt.catalog, &newest));
+    size_t count = find_candidates(self, newest, candidates);
+    if (count == 0)
+        return SF_OK;
+    flushed->step = candidates[0].step;
+    SF_TRY(sf_attempt_check_standing(&self->attempt));
+    if (image_of(self, candidates[0])->ranks == self->seat_count)
+        count = 1;
+    size_t leader = 0;
+    while (leader < self->seat_count && self->ranks[leader] != 0)
+        leader++;
+    flushed->whole = leader < self->seat_count;
+    if (flushed->whole)
+        SF_TRY(make_room(self, commit_of(&self->usable[leader], candidates[0])));
+    for (size_t i = 0; i < count; i++)
+        for (size_t seat = 0; seat < self->seat_count; seat++)
+            SF_TRY(write_part(&self->attempt.catalog, &self->usable[seat], candidates[i],
+                              self->ranks[seat]));
+
+    sf_status status = flushed->whole ? SF_RANKS : SF_OK;
+    for (size_t i = 0; status == SF_RANKS && i < count; i++) {
+        flushed->step = candidates[i].step;
+        status = commit(self, leader, candidates[i]);
+    }
+    if (flushed->whole && status == SF_OK)
+        sf_prune_after_commit(&self->attempt);
+    return status;
+}
+
+/* Known without the store, which a restart should not wait for in vain. */
+static bool may_owe(const struct sf_board *board, const struct sf_seat *first)
+{
+    bool owes = false;
+    for (size_t i = 0; i < SF_SEATS; i++)
+        owes |=
+            sf_seats_share_run(&board->header->seats[i], first) && board->header->seats[i].writing;
+    return owes;
+}
+
+static sf_status flush_run(struct flush *self, const struct sf_seat *seat,
+                           struct sf_flushed *flushed)
+{
+    if (*seat->directory && chdir(seat->directory) != 0)
+        return sf_fail_errno(errno, "cannot enter %s", seat->directory);
+    SF_TRY(sf_catalog_open_with(&self->attempt.catalog, seat->location,
+                                &(struct sf_mirror_options){.copies = seat->copies}));
+    SF_TRY(list_seats(self, seat));
+    return write_newest(self, flushed);
+}
+
+static bool is_first_of_run(const struct sf_seat *seats, size_t number)
+{
+    for (size_t i = 0; i < number; i++)
+        if (seats[i].slot_bytes > 0 && sf_seats_share_run(&seats[i], &seats[number]))
+            return false;
+    return seats[number].used && seats[number].slot_bytes > 0;
+}
+
+void sf_board_flush(struct sf_board *board, enum sf_flush which, double timeout_seconds,
+                    void (*report)(void *context, const struct sf_flushed *flushed), void *context)
+{
+    struct sf_seat *seats = board->header->seats;
+    int here = open(".", O_PATH | O_CLOEXEC);
+    for (size_t i = 0; i < SF_SEATS; i++) {
+        if (!is_first_of_run(seats, i) || (which == SF_FLUSH_OWED && !may_owe(board, &seats[i])))
+            continue;
+        seats[i].location[PATH_MAX - 1] = seats[i].directory[PATH_MAX - 1] = '\0';
+        struct flush self = {.board = board, .which = which, .timeout_seconds = timeout_seconds};
+        struct sf_flushed flushed = {.location = seats[i].location, .step = -1};
+        flushed.status = flush_run(&self, &seats[i], &flushed);
+        if (flushed.status != SF_OK || flushed.step >= 0)
+            report(context, &flushed);
+        for (size_t seat = 0; seat < self.seat_count; seat++)
+            sf_catalog_close(&self.usable[seat]);
+        sf_catalog_close(&self.attempt.catalog);
+        sf_attempt_free(&self.attempt);
+    }
+    /* The job is started again from here. */
+    if (here >= 0 && fchdir(here) != 0)
+        sf_warn("cannot return to the directory that the job was started in");
+    if (here >= 0)
+        close(here);
+}

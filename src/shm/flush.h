@@ -1,0 +1,20 @@
+/* Making the memory tier's snapshots durable, while no process of their job is left. */
+#pragma once
+
+#include "shm/shm.h"
+
+struct sf_flushed {
+    const char *location;
+    sf_status status; /* a failure is this thread's */
+    int64_t step;
+    bool whole; /* or else only this machine's ranks are written, and rank 0's will commit */
+};
+
+enum sf_flush {
+    SF_FLUSH_OWED, /* what the job was writing when it ended */
+    SF_FLUSH_NEWEST
+};
+
+/* Reports on each run that has such a snapshot in memory, newer than those in its store. */
+void sf_board_flush(struct sf_board *board, enum sf_flush which, double timeout_seconds,
+                    void (*report)(void *context, const struct sf_flushed *flushed), void *context);

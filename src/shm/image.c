@@ -1,0 +1,175 @@
+#include "shm/image.h"
+
+#include "base/bytes.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+enum { STRETCH_BYTES = 28, MAX_TABLE_BYTES = 1 << 28 };
+
+struct header {
+    uint64_t table_at, table_bytes;
+    struct sf_digest digest;
+};
+
+struct sf_image sf_image_at(const struct sf_board *board, size_t seat, size_t number)
+{
+    return (struct sf_image){.fd = board->file.fd,
+                             .seat = seat,
+                             .start = sf_room_offset(seat) + number * SF_DESCRIPTION_BYTES,
+                             .used_bytes = SF_IO_ALIGN};
+}
+
+void sf_image_free(struct sf_image *image)
+{
+    free(image->stretches);
+    *image = (struct sf_image){
+        .fd = image->fd, .seat = image->seat, .start = image->start, .used_bytes = SF_IO_ALIGN};
+}
+
+static sf_status move_bytes(const struct sf_image *image, bool write, void *data, size_t size,
+                            uint64_t place)
+{
+    for (size_t done = 0; done < size;) {
+        uint8_t *at = (uint8_t *)data + done;
+        ssize_t moved = write ? pwrite(image->fd, at, size - done, (off_t)(place + done))
+                              : pread(image->fd, at, size - done, (off_t)(place + done));
+        if (moved <= 0)
+            return sf_fail_errno(moved < 0 ? errno : EIO,
+                                 "cannot %s the memory of `stillframe run`",
+                                 write ? "write to" : "read");
+        done += (size_t)moved;
+    }
+    return SF_OK;
+}
+
+sf_status sf_image_revoke(struct sf_image *image)
+{
+    sf_image_free(image);
+    return move_bytes(image, true, &(struct header){0}, sizeof(struct header), image->start);
+}
+
+sf_status sf_image_add(struct sf_image *image, struct sf_stretch stretch)
+{
+    SF_TRY(
+        sf_grow(&image->stretches, image->stretch_count, &image->stretch_capacity, sizeof stretch));
+    image->stretches[image->stretch_count++] = stretch;
+    return SF_OK;
+}
+
+static sf_status append(struct sf_image *image, void *data, size_t size, uint64_t *place)
+{
+    if (size > SF_DESCRIPTION_BYTES - image->used_bytes)
+        return sf_fail(SF_NO_MEMORY, "the snapshot's description is too large. Use fewer tensors");
+    *place = image->start + image->used_bytes;
+    image->used_bytes += size;
+    return move_bytes(image, true, data, size, *place);
+}
+
+sf_status sf_image_write(struct sf_image *image, enum sf_kind kind, const struct sf_io *io)
+{
+    struct sf_stretch stretch = {kind, io->offset, io->size, 0};
+    SF_TRY(append(image, io->data, io->size, &stretch.place));
+    return sf_image_add(image, stretch);
+}
+
+static int stretch_order(const void *a, const void *b)
+{
+    const struct sf_stretch *x = a;
+    const struct sf_stretch *y = b;
+    return x->kind != y->kind ? SF_COMPARE(x->kind, y->kind) : SF_COMPARE(x->offset, y->offset);
+}
+
+sf_status sf_image_publish(struct sf_image *image)
+{
+    sf_sort(image->stretches, image->stretch_count, sizeof *image->stretches, stretch_order);
+    struct sf_encoder out = {0};
+    sf_put_text(&out, sf_name_of(SF_KIND_COMMIT, image->id).text);
+    sf_put_u32(&out, image->rank);
+    sf_put_u32(&out, image->ranks);
+    sf_put_u32(&out, image->owed);
+    for (size_t i = 0; i < SF_IMAGE_FILES; i++)
+        sf_put_u64(&out, image->file_bytes[i]);
+    sf_put_u64(&out, image->stretch_count);
+    for (size_t i = 0; i < image->stretch_count; i++) {
+        sf_put_u32(&out, image->stretches[i].kind);
+        sf_put_u64(&out, image->stretches[i].offset);
+        sf_put_u64(&out, image->stretches[i].size);
+        sf_put_u64(&out, image->stretches[i].place);
+    }
+    struct header header = {.table_bytes = out.size};
+    sf_status status =
+        out.failed ? sf_fail_memory() : append(image, out.data, out.size, &header.table_at);
+    if (status == SF_OK) {
+        header.digest = sf_digest_of(out.data, out.size);
+        status = move_bytes(image, true, &header, sizeof header, image->start);
+    }
+    free(out.data);
+    return status;
+}
+
+static sf_status decode(struct sf_image *image, struct sf_decoder in)
+{
+    struct sf_name name;
+    in.failed |= !sf_name_parse(sf_get_text(&in, SF_SEGMENT_NAME_BYTES - 1), &name);
+    image->id = name.id;
+    image->rank = sf_get_u32(&in);
+    image->ranks = sf_get_u32(&in);
+    image->owed = sf_get_u32(&in);
+    for (size_t i = 0; i < SF_IMAGE_FILES; i++)
+        image->file_bytes[i] = sf_get_u64(&in);
+    uint64_t room = sf_room_offset(image->seat);
+    for (size_t left = sf_get_count(&in, STRETCH_BYTES, SIZE_MAX); left > 0; left--) {
+        struct sf_stretch stretch = {.kind = (enum sf_kind)sf_get_u32(&in)};
+        stretch.offset = sf_get_u64(&in);
+        stretch.size = sf_get_u64(&in);
+        stretch.place = sf_get_u64(&in);
+        in.failed |= (stretch.offset | stretch.size | (stretch.place - room)) >= SF_ROOM_BYTES;
+        SF_TRY(sf_image_add(image, stretch));
+    }
+    return in.failed || image->rank >= image->ranks ? SF_NOT_FOUND : SF_OK;
+}
+
+sf_status sf_image_load(struct sf_image *image)
+{
+    struct header header;
+    SF_TRY(move_bytes(image, false, &header, sizeof header, image->start));
+    if (header.table_bytes == 0 || header.table_bytes > MAX_TABLE_BYTES ||
+        header.table_at - image->start >= SF_DESCRIPTION_BYTES)
+        return SF_NOT_FOUND;
+    uint8_t *table = malloc(header.table_bytes);
+    sf_status status = table ? move_bytes(image, false, table, header.table_bytes, header.table_at)
+                             : sf_fail_memory();
+    if (status == SF_OK)
+        status = sf_digest_equal(header.digest, sf_digest_of(table, header.table_bytes))
+                     ? decode(image, (struct sf_decoder){.at = table, .left = header.table_bytes})
+                     : SF_NOT_FOUND;
+    free(table);
+    if (status != SF_OK)
+        sf_image_free(image);
+    return status;
+}
+
+static int byte_order(const void *key, const void *item)
+{
+    const struct sf_stretch *byte = key;
+    const struct sf_stretch *stretch = item;
+    bool within = byte->kind == stretch->kind && byte->offset - stretch->offset < stretch->size;
+    return within ? 0 : stretch_order(byte, stretch);
+}
+
+sf_status sf_image_read(const struct sf_image *image, enum sf_kind kind, const struct sf_io *io)
+{
+    for (size_t done = 0; done < io->size;) {
+        struct sf_stretch byte = {.kind = kind, .offset = io->offset + done};
+        const struct sf_stretch *stretch =
+            sf_find(&byte, image->stretches, image->stretch_count, sizeof byte, byte_order);
+        if (!stretch || stretch->size == 0)
+            return sf_fail(SF_DAMAGED, "a part of its image is missing");
+        uint64_t skip = byte.offset - stretch->offset;
+        size_t size = sf_min(io->size - done, stretch->size - skip);
+        SF_TRY(move_bytes(image, false, io->data + done, size, stretch->place + skip));
+        done += size;
+    }
+    return SF_OK;
+}

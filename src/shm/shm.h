@@ -1,0 +1,101 @@
+/*
+ * The board: one sparse memfd that `stillframe run` holds and its job opens through /proc. Each
+ * checkpointer takes a seat, where it shows its progress, and has that seat's room for its images.
+ *
+ *   | header, seats | ... | room 0 | room 1 | ...
+ *   0                     ^ SF_ROOM_BYTES
+ */
+#pragma once
+
+#include "base/descriptor.h"
+#include "base/util.h"
+
+#include <limits.h>
+#include <stdatomic.h>
+
+#define SF_BOARD_VARIABLE "STILLFRAME_RUN"
+#define SF_ROOM_BYTES ((uint64_t)1 << 44)
+enum { SF_SEATS = 256 };
+
+/* The first OOM kill ends the images. From this one on, staging memory is small too. */
+enum { SF_OOM_KILLS_TO_STARVE = 2 };
+#define SF_STARVED_STAGING_BYTES (16 * SF_MIB)
+
+/* The job writes these. A job that has gone wrong may have written anything. */
+struct sf_seat {
+    _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
+    _Atomic int32_t stopped_by;   /* the signal for which a snapshot was made durable, or 0 */
+    _Atomic uint64_t beats;       /* counts the calls that gave a later step */
+    _Atomic int64_t step;         /* the latest that was counted or restored, or -1 */
+    _Atomic int64_t resumed_step; /* -1 until a restore has ended; 0 if there was nothing */
+    _Atomic int32_t waiting;      /* calls that are waiting for the store */
+    _Atomic bool from_memory;     /* of that restore */
+    _Atomic bool writing;         /* an image is meant for the store, and not yet there */
+    _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
+    _Atomic bool used;            /* what follows is set */
+    uint32_t rank, copies;
+    uint32_t attempt;        /* the latest that this seat's jobs took */
+    uint32_t claimed;        /* the same, or one that they were about to take */
+    uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
+    uint64_t taken_at_start; /* the header's `starts` when a job last took it */
+    double started_at;       /* when they last started from the store, or from nothing */
+    uint64_t slot_bytes;     /* 0 while its room is empty */
+    uint64_t room_bytes;     /* about how much memory that holds */
+    char location[PATH_MAX], directory[PATH_MAX];
+};
+
+struct sf_board_header {
+    uint64_t token;
+    uint64_t starts;       /* of the job, so far */
+    uint64_t memory_every; /* steps between memory snapshots; SF_AUTO; or 0 for none */
+    uint64_t oom_kills;    /* that have made the job take less memory */
+    struct sf_seat seats[SF_SEATS];
+};
+
+struct sf_board {
+    struct sf_descriptor file;
+    struct sf_board_header *header; /* NULL if there is no board */
+};
+
+/* ---- For the supervisor ---- */
+
+/* Also sets SF_BOARD_VARIABLE in this process's environment. */
+sf_status sf_board_create(struct sf_board *board, uint64_t memory_every);
+
+/* Before each start of the job. The images stay. */
+void sf_board_clear_progress(struct sf_board *board);
+
+/* Whether a living process has the seat. One with a pid that is not held was never closed. */
+bool sf_board_is_held(const struct sf_board *board, size_t seat);
+
+/* ---- For the job ---- */
+
+/* Leaves `header` NULL if the job has no supervisor. */
+sf_status sf_board_open(struct sf_board *board);
+
+/*
+ * Takes the seat that this rank of this location had before, or else another. `restarted` says that
+ * an earlier start of the job had it last.
+ */
+sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *seat,
+                       bool *restarted);
+
+/* For a single save, which takes no seat: tells the seats of its run that the attempt is the job's.
+ */
+void sf_board_note_claim(const char *location, uint32_t attempt);
+
+/* Frees the rooms that the job has moved on from: its closed runs', and this run's former ranks'.
+ */
+void sf_board_clear_absent(struct sf_board *board, size_t seat);
+
+/* Gives a room's memory back to the system. */
+void sf_board_free_room(const struct sf_board *board, size_t seat);
+
+void sf_board_close(struct sf_board *board);
+
+static inline uint64_t sf_room_offset(size_t seat)
+{
+    return (seat + 1) * SF_ROOM_BYTES;
+}
+
+bool sf_seats_share_run(const struct sf_seat *a, const struct sf_seat *b);

@@ -1,0 +1,12 @@
+/* Which of a seat's images can continue the run that a store holds. */
+#pragma once
+
+#include "shm/view.h"
+#include "store/catalog.h"
+
+/*
+ * Lists them, loaded, in a catalog whose volume is a view. `ranks` is the size that their job must
+ * have had, or 0 for any. Close the catalog after a failure too.
+ */
+sf_status sf_list_usable(const struct sf_board *board, size_t seat, uint32_t ranks,
+                         const struct sf_catalog *store, struct sf_catalog *usable);

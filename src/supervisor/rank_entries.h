@@ -1,0 +1,31 @@
+/* What the board's seats say about the job. The job wrote them, so no id in them is trusted. */
+#pragma once
+
+#include "shm/shm.h"
+
+#include <sys/types.h>
+
+struct sf_rank {
+    pid_t pid; /* 0 for none */
+    uint32_t number;
+};
+
+struct sf_seats_view {
+    uint64_t beats;      /* of all seats */
+    bool training;       /* a checkpointer that has stepped is open and alive */
+    bool waiting;        /* one waits for its store, which has time limits of its own */
+    bool superseded;     /* one has found that a later job has its run */
+    int stopped_by;      /* the signal for which one has saved, or 0 */
+    struct sf_rank dead; /* one that died without closing */
+};
+
+struct sf_seats_view sf_seats_look(const struct sf_board *board);
+
+/* A rank whose process is in that state of struct sf_process. */
+struct sf_rank sf_seats_find_in_state(const struct sf_board *board, char state);
+
+/*
+ * Signals each living process that has stepped and is not yet in `told`, which has an entry for
+ * each seat. Returns whether there is any such process, told before or now.
+ */
+bool sf_seats_signal(const struct sf_board *board, int signal, pid_t *told);

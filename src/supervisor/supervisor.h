@@ -1,0 +1,66 @@
+/* Runs a command until it succeeds, is told to stop, or is not worth another try. */
+#pragma once
+
+#include "shm/flush.h"
+#include "supervisor/hang.h"
+#include "supervisor/rank_entries.h"
+#include "supervisor/restart_policy.h"
+
+/* How a try ended. */
+struct sf_ending {
+    int exit_status;    /* 128 + `signal` if that is set */
+    int signal;         /* that killed the command, or 0 */
+    bool ended_here;    /* the supervisor killed the command */
+    bool out_of_memory; /* the kernel killed a process of its cgroup for that */
+    enum sf_hang hang;
+    double hung_seconds;
+    struct sf_rank rank; /* that died or froze */
+    int64_t step;        /* the latest that it counted, or -1 */
+};
+
+enum sf_run_event_kind {
+    SF_RUN_CANNOT_START,
+    SF_RUN_FAILED,
+    SF_RUN_RESTARTING,
+    SF_RUN_RESUMED,
+    SF_RUN_OUT_OF_RESTARTS,
+    SF_RUN_NO_PROGRESS,
+    SF_RUN_SUPERSEDED,
+    SF_RUN_NOTHING_DURABLE,
+    SF_RUN_STOPPING,
+    SF_RUN_STOPPED,
+    SF_RUN_FLUSHED,
+    SF_RUN_SHORT_OF_MEMORY,
+};
+
+struct sf_run_event {
+    enum sf_run_event_kind kind;
+    uint64_t restarts;
+    int error;                        /* CANNOT_START */
+    struct sf_ending ending;          /* FAILED */
+    double delay_seconds;             /* RESTARTING */
+    struct sf_resumption resumption;  /* RESUMED */
+    unsigned vain_tries;              /* NO_PROGRESS */
+    int64_t step;                     /* NO_PROGRESS: the best; STOPPED: the latest; or -1 */
+    int signal;                       /* STOPPING, STOPPED */
+    bool saved;                       /* STOPPED */
+    bool starved;                     /* SHORT_OF_MEMORY: staging is cut too */
+    const struct sf_flushed *flushed; /* FLUSHED */
+};
+
+struct sf_run_options {
+    char *const *command;
+    uint64_t max_restarts, memory_every;
+    uint64_t hang_seconds; /* SF_AUTO, a fixed limit, or 0 for none */
+    uint64_t grace_seconds;
+    void (*report)(const struct sf_run_options *options, const struct sf_run_event *event);
+};
+
+#define SF_RUN_OPTIONS_DEFAULT                                                                     \
+    {                                                                                              \
+        .max_restarts = UINT64_MAX, .memory_every = SF_AUTO, .hang_seconds = SF_AUTO,              \
+        .grace_seconds = 10                                                                        \
+    }
+
+/* Takes over this process's signals and children. A failure is the supervisor's own. */
+sf_status sf_supervise(const struct sf_run_options *options, int *exit_status);

@@ -1,0 +1,12 @@
+/* A volume in a directory: segment NAME is the file NAME.sf, or NAME.sf.part until it is sealed. */
+#pragma once
+
+#include "volume/volume.h"
+
+sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume);
+
+bool sf_segment_of_file(const char *file, bool sealed, char name[SF_SEGMENT_NAME_BYTES]);
+
+/* The volume's survey(), of the directory that is open as `drive`. */
+sf_status sf_directory_survey(int drive, const char *location, const char *tenant,
+                              sf_stored_visitor visit, void *context);

@@ -87,8 +87,9 @@ static sf_status make_registration(const struct sf_region *region, struct sf_att
     struct registration *self = malloc(sizeof *self);
     if (!self)
         return sf_fail_memory();
-    *self = (struct registration){
-        .base = wanted, .size = region->size, .refusal = spdk->enrol(region->data, region->size)};
+    *self = (struct registration){.base = wanted,
+                                  .size = region->size,
+                                  .refusal = spdk->register_memory(region->data, region->size)};
     *made = &self->base;
     return SF_OK;
 }

@@ -107,7 +107,7 @@ struct sf_io *sf_io_next_part(struct sf_io_parts *parts, size_t skip, size_t siz
                            .owner = parts,
                            .region = whole->region,
                            .write = whole->write,
-                           .careful = whole->careful};
+                           .verified = whole->verified};
     return part;
 }
 

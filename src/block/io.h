@@ -24,7 +24,7 @@ struct sf_io {
     const struct sf_digest *digests;
     bool write;
     /* For a read: where there are several copies, take the time to find an intact one. */
-    bool careful;
+    bool verified;
 
     /* For whoever does it, from submit() until done(). */
     bool retried_buffered;

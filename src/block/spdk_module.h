@@ -43,7 +43,7 @@ struct sf_spdk_ops {
     void (*close)(struct sf_spdk_drive *drive);
 
     /* Registers memory, once a drive has been opened. Returns 0 or an errno. */
-    int (*enrol)(uint8_t *data, size_t size);
+    int (*register_memory)(uint8_t *data, size_t size);
     /*
      * Returns 0 if the open controllers really reach what was enrolled, or else an errno. The
      * answer can change whenever a controller is opened.

@@ -15,7 +15,7 @@ void sf_capture_close(struct sf_capture *capture);
  * If the process uses one GPU, takes its spare and loads the kernels there, before training takes
  * the memory or starts a collective. Other GPUs follow when a plan first has tensors on them.
  */
-sf_status sf_capture_claim_gpu(struct sf_capture *capture);
+sf_status sf_capture_open_gpu(struct sf_capture *capture);
 
 /* Opens the plan's devices and starts making its staging memory. */
 sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *plan);
@@ -28,14 +28,14 @@ void sf_capture_forget_ahead(struct sf_capture *capture);
 sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
                            const struct sf_streams *streams);
 
-/* As sf_lane_protect(), for all devices and the host. */
+/* As sf_gpu_capture_protect(), for all devices and the host. */
 double sf_capture_protect(struct sf_capture *capture, enum sf_protection protection,
                           const struct sf_streams *streams);
 
 /* ---- For the consumer, on any thread ---- */
 
 /* After this, the plan's sources say which are unchanged. */
-void sf_capture_await_sifting(struct sf_capture *capture);
+void sf_capture_await_diff(struct sf_capture *capture);
 
 /* The next block to write, or NULL once all are released. Failed, torn or unstaged ones never come
  * out. */

@@ -26,18 +26,18 @@ static size_t run_from(const struct sf_plan *plan, const struct sf_block *block,
     return sf_max(next, first + 1);
 }
 
-static sf_status queue_block(struct sf_lane *lane, const struct sf_block *block)
+static sf_status queue_block(struct sf_gpu_capture *gpu, const struct sf_block *block)
 {
-    const struct sf_plan *plan = lane->plan;
+    const struct sf_plan *plan = gpu->plan;
     uint8_t *slot = block->slot->buffer.data;
     if (block->spare_area)
-        SF_TRY(lane->device->ops->await_mark(lane->device, block->spare_area->filled));
+        SF_TRY(gpu->device->ops->await_event(gpu->device, block->spare_area->filled));
     size_t end = block->first_chunk + block->chunk_count;
     for (size_t first = block->first_chunk, next, size; first < end; first = next) {
         size_t at = sf_offset_in(plan, block, first);
         next = run_from(plan, block, first, &size);
         if (size > 0)
-            SF_TRY(copy_out(lane->device, slot + at,
+            SF_TRY(copy_out(gpu->device, slot + at,
                             block->spare_area ? block->spare + at : plan->sources[first].data,
                             size));
     }
@@ -45,122 +45,122 @@ static sf_status queue_block(struct sf_lane *lane, const struct sf_block *block)
 }
 
 /* This and what follows are entered and left with the lock. */
-static void pass_on(struct sf_lane *lane, struct sf_block **copied)
+static void pass_on(struct sf_gpu_capture *gpu, struct sf_block **copied)
 {
     if (!*copied)
         return;
-    lane->drained++;
-    sf_queue_push(&lane->flow->staged, *copied);
-    sf_notify(&lane->flow->monitor);
+    gpu->drained++;
+    sf_queue_push(&gpu->pipeline->staged, *copied);
+    sf_notify(&gpu->pipeline->monitor);
     *copied = NULL;
 }
 
-static struct sf_block *copy_block(struct sf_lane *lane, struct sf_block *copied)
+static struct sf_block *copy_block(struct sf_gpu_capture *gpu, struct sf_block *copied)
 {
-    struct sf_flow *flow = lane->flow;
-    struct sf_block *block = &lane->blocks[lane->taken++];
-    sf_flow_start_block(flow, block);
-    sf_unlock(&flow->monitor);
-    sf_status status = block->slot ? queue_block(lane, block) : SF_OK;
-    sf_lock(&flow->monitor);
-    sf_error_keep(&flow->error, status);
+    struct sf_pipeline *pipeline = gpu->pipeline;
+    struct sf_block *block = &gpu->blocks[gpu->taken++];
+    sf_pipeline_start_block(pipeline, block);
+    sf_unlock(&pipeline->monitor);
+    sf_status status = block->slot ? queue_block(gpu, block) : SF_OK;
+    sf_lock(&pipeline->monitor);
+    sf_error_keep(&pipeline->error, status);
     /* Waking the workers is slow, so it is done while the next block is on the link. */
-    pass_on(lane, &copied);
-    sf_unlock(&flow->monitor);
-    status = lane->device->ops->await_copies(lane->device);
-    sf_lock(&flow->monitor);
-    sf_error_keep(&flow->error, status);
+    pass_on(gpu, &copied);
+    sf_unlock(&pipeline->monitor);
+    status = gpu->device->ops->await_copies(gpu->device);
+    sf_lock(&pipeline->monitor);
+    sf_error_keep(&pipeline->error, status);
     return block;
 }
 
 /* Hands the next spare area's blocks straight to the writer, if its NIC can read them there. */
-static void offer_spare(struct sf_lane *lane)
+static void try_gpudirect(struct sf_gpu_capture *gpu)
 {
-    struct sf_flow *flow = lane->flow;
-    struct sf_spare_area *area = lane->blocks[lane->taken].spare_area;
-    size_t first = lane->taken, end = first;
-    while (end < lane->block_count && lane->blocks[end].spare_area == area)
+    struct sf_pipeline *pipeline = gpu->pipeline;
+    struct sf_spare_area *area = gpu->blocks[gpu->taken].spare_area;
+    size_t first = gpu->taken, end = first;
+    while (end < gpu->block_count && gpu->blocks[end].spare_area == area)
         end++;
-    bool wanted = flow->error.status == SF_OK, torn = false;
-    sf_unlock(&flow->monitor);
-    bool direct = wanted && sf_flow_reaches(flow, lane->plan, area->region);
-    sf_status status = direct ? sf_lane_make_direct(lane, first, end, &torn) : SF_OK;
-    sf_lock(&flow->monitor);
-    sf_error_keep(&flow->error, status);
-    flow->torn |= torn;
-    if (!direct || status != SF_OK)
+    bool wanted = pipeline->error.status == SF_OK, torn = false;
+    sf_unlock(&pipeline->monitor);
+    bool gpudirect = wanted && sf_pipeline_reaches(pipeline, gpu->plan, area->region);
+    sf_status status = gpudirect ? sf_gpudirect_prepare(gpu, first, end, &torn) : SF_OK;
+    sf_lock(&pipeline->monitor);
+    sf_error_keep(&pipeline->error, status);
+    pipeline->torn |= torn;
+    if (!gpudirect || status != SF_OK)
         return;
     for (size_t i = first; i < end; i++)
-        sf_queue_push(&flow->ready, &lane->blocks[i]);
-    flow->direct_out += end - first;
-    lane->taken = lane->drained = end;
-    sf_notify(&flow->monitor);
+        sf_queue_push(&pipeline->ready, &gpu->blocks[i]);
+    pipeline->gpudirect_out += end - first;
+    gpu->taken = gpu->drained = end;
+    sf_notify(&pipeline->monitor);
 }
 
-static void drain_blocks(struct sf_lane *lane)
+static void drain_blocks(struct sf_gpu_capture *gpu)
 {
-    struct sf_flow *flow = lane->flow;
+    struct sf_pipeline *pipeline = gpu->pipeline;
     struct sf_block *copied = NULL;
-    const struct sf_spare_area *offered = NULL;
-    while (lane->taken < lane->block_count) {
-        const struct sf_spare_area *area = lane->blocks[lane->taken].spare_area;
-        if (area && area != offered) {
+    const struct sf_spare_area *candidate = NULL;
+    while (gpu->taken < gpu->block_count) {
+        const struct sf_spare_area *area = gpu->blocks[gpu->taken].spare_area;
+        if (area && area != candidate) {
             /* A fence may be waiting for the block before, and the spare is slow to fill. */
-            pass_on(lane, &copied);
-            offered = area;
-            offer_spare(lane);
-        } else if (lane->held || !sf_flow_can_start_block(flow, &lane->blocks[lane->taken]) ||
-                   flow->host_taken < flow->host_blocks) {
+            pass_on(gpu, &copied);
+            candidate = area;
+            try_gpudirect(gpu);
+        } else if (gpu->held || !sf_pipeline_can_start_block(pipeline, &gpu->blocks[gpu->taken]) ||
+                   pipeline->host_taken < pipeline->host_blocks) {
             /* The host's blocks get slots first, because the call is waiting for them. */
-            pass_on(lane, &copied);
-            sf_await(&flow->monitor);
+            pass_on(gpu, &copied);
+            sf_await(&pipeline->monitor);
         } else {
-            copied = copy_block(lane, copied);
+            copied = copy_block(gpu, copied);
         }
     }
-    pass_on(lane, &copied);
+    pass_on(gpu, &copied);
 }
 
-static void drain(struct sf_lane *lane)
+static void drain(struct sf_gpu_capture *gpu)
 {
-    struct sf_flow *flow = lane->flow;
-    struct sf_device *device = lane->device;
-    sf_unlock(&flow->monitor);
-    sf_status status = device->ops->await_mark(device, lane->digested);
-    for (size_t i = 0; status == SF_OK && i < lane->job_count; i++) {
-        lane->plan->manifest.chunks[lane->first_chunk + i].digest = lane->list.jobs[i].digest;
-        lane->plan->sources[lane->first_chunk + i].non_finite = lane->list.jobs[i].non_finite;
-        sf_plan_sift(lane->plan, lane->first_chunk + i);
+    struct sf_pipeline *pipeline = gpu->pipeline;
+    struct sf_device *device = gpu->device;
+    sf_unlock(&pipeline->monitor);
+    sf_status status = device->ops->await_event(device, gpu->digested);
+    for (size_t i = 0; status == SF_OK && i < gpu->task_count; i++) {
+        gpu->plan->manifest.chunks[gpu->first_chunk + i].digest = gpu->list.tasks[i].digest;
+        gpu->plan->sources[gpu->first_chunk + i].non_finite = gpu->list.tasks[i].non_finite;
+        sf_plan_diff(gpu->plan, gpu->first_chunk + i);
     }
-    sf_lock(&flow->monitor);
-    sf_error_keep(&flow->error, status);
-    lane->sifted = true;
-    if (lane->plan->offered_count > 0)
-        sf_notify(&flow->monitor);
-    drain_blocks(lane);
+    sf_lock(&pipeline->monitor);
+    sf_error_keep(&pipeline->error, status);
+    gpu->diffed = true;
+    if (gpu->plan->candidate_count > 0)
+        sf_notify(&pipeline->monitor);
+    drain_blocks(gpu);
 
-    while (flow->direct_out > 0)
-        sf_await(&flow->monitor);
-    sf_unlock(&flow->monitor);
+    while (pipeline->gpudirect_out > 0)
+        sf_await(&pipeline->monitor);
+    sf_unlock(&pipeline->monitor);
     /* After a failure, nothing else has waited for the kernels that still use the jobs. */
     for (int moment = 0; moment < SF_MOMENTS; moment++)
-        if (lane->spare.areas[moment].filled)
-            (void)device->ops->await_mark(device, lane->spare.areas[moment].filled);
-    sf_lock(&flow->monitor);
-    lane->busy = false;
-    sf_notify(&flow->monitor);
+        if (gpu->spare.areas[moment].filled)
+            (void)device->ops->await_event(device, gpu->spare.areas[moment].filled);
+    sf_lock(&pipeline->monitor);
+    gpu->busy = false;
+    sf_notify(&pipeline->monitor);
 }
 
-void *sf_lane_run(void *context)
+void *sf_drain_run(void *context)
 {
-    struct sf_lane *lane = context;
-    sf_lock(&lane->flow->monitor);
-    while (!lane->flow->stopping) {
-        if (lane->busy)
-            drain(lane);
+    struct sf_gpu_capture *gpu = context;
+    sf_lock(&gpu->pipeline->monitor);
+    while (!gpu->pipeline->stopping) {
+        if (gpu->busy)
+            drain(gpu);
         else
-            sf_await(&lane->flow->monitor);
+            sf_await(&gpu->pipeline->monitor);
     }
-    sf_unlock(&lane->flow->monitor);
+    sf_unlock(&gpu->pipeline->monitor);
     return NULL;
 }

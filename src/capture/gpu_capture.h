@@ -5,20 +5,20 @@
 #include "device/spare.h"
 #include "device/task_list.h"
 
-struct sf_lane {
-    struct sf_flow *flow;
+struct sf_gpu_capture {
+    struct sf_pipeline *pipeline;
     struct sf_device *device;
     struct sf_spare spare;
     pthread_t thread;
 
     /* One job for each chunk, the stable ones last. They stay for the next snapshot to reuse. */
-    struct sf_job_list list;
-    size_t job_count, unstable_jobs, first_chunk;
+    struct sf_task_list list;
+    size_t task_count, unstable_tasks, first_chunk;
     void *digested; /* a mark */
     bool ahead;
     void *ahead_stream;
 
-    struct sf_job_list checks; /* the drain thread's */
+    struct sf_task_list checks; /* the drain thread's */
 
     struct sf_plan *plan;
     struct sf_block *blocks;
@@ -26,7 +26,7 @@ struct sf_lane {
 
     /* Under the flow's lock. */
     size_t taken, drained;
-    bool busy, sifted;
+    bool busy, diffed;
     bool held; /* until the call has used the spare, so that it waits for no block in flight */
     uint64_t spare_peak_bytes;
     /* Of the latest snapshot: a spare that would have held all, and the wait for want of it. */
@@ -42,34 +42,37 @@ enum sf_protection {
 };
 
 /* These are for the training thread, without the flow's lock. */
-sf_status sf_lane_open(struct sf_flow *flow, int ordinal, uint64_t spare_limit,
-                       struct sf_lane **lane);
+sf_status sf_gpu_capture_open(struct sf_pipeline *pipeline, int ordinal, uint64_t spare_limit,
+                              struct sf_gpu_capture **gpu);
 
-/* Queues a kernel on some of the lane's jobs, and sets `mark` after it. */
-sf_status sf_lane_launch(struct sf_lane *lane, void *stream, enum sf_kernel kernel,
-                         size_t first_job, size_t end_job, void **mark);
+/* Queues a kernel on some of the lane's jobs, and sets `event` after it. */
+sf_status sf_gpu_capture_launch(struct sf_gpu_capture *gpu, void *stream, enum sf_kernel kernel,
+                                size_t first_task, size_t end_task, void **event);
 
-/* Digests the previous snapshot's stable chunks. sf_lane_digest() uses that if they still match. */
-sf_status sf_lane_digest_ahead(struct sf_lane *lane, void *stream);
-void sf_lane_forget_ahead(struct sf_lane *lane);
+/* Digests the previous snapshot's stable chunks. sf_gpu_capture_digest() uses that if they still
+ * match. */
+sf_status sf_gpu_capture_digest_ahead(struct sf_gpu_capture *gpu, void *stream);
+void sf_gpu_capture_forget_ahead(struct sf_gpu_capture *gpu);
 
-/* Queues the digests of this device's blocks. sf_lane_start() then hands them to the thread. */
-sf_status sf_lane_digest(struct sf_lane *lane, struct sf_plan *plan, void *stream);
+/* Queues the digests of this device's blocks. sf_gpu_capture_start() then hands them to the thread.
+ */
+sf_status sf_gpu_capture_digest(struct sf_gpu_capture *gpu, struct sf_plan *plan, void *stream);
 
 /*
  * After this, work queued on `stream` may change the tensors concerned. Returns the seconds that it
  * took once the GPU had run out of work: waiting before then costs training nothing.
  */
-double sf_lane_protect(struct sf_lane *lane, enum sf_protection protection, void *stream);
+double sf_gpu_capture_protect(struct sf_gpu_capture *gpu, enum sf_protection protection,
+                              void *stream);
 
 /* Needs the flow to be stopping. */
-void sf_lane_close(struct sf_lane *lane);
+void sf_gpu_capture_close(struct sf_gpu_capture *gpu);
 
 /* The caller holds the lock. */
-void sf_lane_start(struct sf_lane *lane);
+void sf_gpu_capture_start(struct sf_gpu_capture *gpu);
 
 /* The drain thread. */
-void *sf_lane_run(void *context);
+void *sf_drain_run(void *context);
 
 /* For that thread, without the lock: readies all the blocks of one spare area for a NIC. */
-sf_status sf_lane_make_direct(struct sf_lane *lane, size_t first, size_t end, bool *torn);
+sf_status sf_gpudirect_prepare(struct sf_gpu_capture *gpu, size_t first, size_t end, bool *torn);

@@ -4,72 +4,73 @@
 #include <string.h>
 
 /* The first jobs stay zero, and are what padding is copied from. */
-enum { ZERO_JOBS = SF_IO_ALIGN / sizeof(struct sf_job) + 1 };
+enum { ZERO_TASKS = SF_IO_ALIGN / sizeof(struct sf_kernel_task) + 1 };
 
 struct run {
-    struct sf_lane *lane;
+    struct sf_gpu_capture *gpu;
     struct sf_block *first, *end;
-    struct sf_job *jobs;
+    struct sf_kernel_task *tasks;
 };
 
-static sf_status run_kernel(const struct run *run, enum sf_kernel kernel, const struct sf_job *end)
+static sf_status run_kernel(const struct run *run, enum sf_kernel kernel,
+                            const struct sf_kernel_task *end)
 {
-    return sf_device_run(run->lane->device, kernel, run->jobs, (size_t)(end - run->jobs));
+    return sf_device_run(run->gpu->device, kernel, run->tasks, (size_t)(end - run->tasks));
 }
 
 static sf_status zero_padding(const struct run *run)
 {
-    const struct sf_plan *plan = run->lane->plan;
-    struct sf_job *job = run->jobs;
+    const struct sf_plan *plan = run->gpu->plan;
+    struct sf_kernel_task *task = run->tasks;
     for (const struct sf_block *block = run->first; block < run->end; block++) {
         size_t end = block->first_chunk + block->chunk_count;
         for (size_t i = block->first_chunk; i < end; i++) {
             size_t from = sf_offset_in(plan, block, i) + plan->manifest.chunks[i].stored_bytes;
             size_t to = i + 1 < end ? sf_offset_in(plan, block, i + 1) : block->size;
             if (to > from)
-                *job++ = (struct sf_job){.source = (const uint8_t *)run->lane->checks.jobs,
-                                         .copy_to = block->spare + from,
-                                         .size = (uint32_t)(to - from)};
+                *task++ = (struct sf_kernel_task){.source = (const uint8_t *)run->gpu->checks.tasks,
+                                                  .copy_to = block->spare + from,
+                                                  .size = (uint32_t)(to - from)};
         }
     }
-    return run_kernel(run, SF_KERNEL_COPY, job);
+    return run_kernel(run, SF_KERNEL_COPY, task);
 }
 
 /* Each chunk, to compare with the call's digest; then each MiB, for the server to check. */
 static sf_status digest_blocks(const struct run *run)
 {
-    const struct sf_plan *plan = run->lane->plan;
-    struct sf_job *job = run->jobs;
+    const struct sf_plan *plan = run->gpu->plan;
+    struct sf_kernel_task *task = run->tasks;
     for (const struct sf_block *block = run->first; block < run->end; block++) {
         for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
-            *job++ = (struct sf_job){.source = block->spare + sf_offset_in(plan, block, i),
-                                     .size = plan->manifest.chunks[i].stored_bytes};
+            *task++ = (struct sf_kernel_task){.source = block->spare + sf_offset_in(plan, block, i),
+                                              .size = plan->manifest.chunks[i].stored_bytes};
         for (size_t at = 0; at < block->size; at += SF_MIB)
-            *job++ = (struct sf_job){.source = block->spare + at,
-                                     .size = (uint32_t)sf_min(SF_MIB, block->size - at)};
+            *task++ = (struct sf_kernel_task){.source = block->spare + at,
+                                              .size = (uint32_t)sf_min(SF_MIB, block->size - at)};
     }
-    return run_kernel(run, SF_KERNEL_DIGEST, job);
+    return run_kernel(run, SF_KERNEL_DIGEST, task);
 }
 
 static bool collect(const struct run *run, struct sf_digest *digests)
 {
-    struct sf_plan *plan = run->lane->plan;
-    const struct sf_job *job = run->jobs;
+    struct sf_plan *plan = run->gpu->plan;
+    const struct sf_kernel_task *task = run->tasks;
     bool torn = false;
     for (struct sf_block *block = run->first; block < run->end; block++) {
         for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
-            if (!sf_digest_equal((job++)->digest, plan->manifest.chunks[i].digest))
+            if (!sf_digest_equal((task++)->digest, plan->manifest.chunks[i].digest))
                 torn = plan->sources[i].torn = true;
-        block->direct_digests = digests;
+        block->gpudirect_digests = digests;
         for (size_t at = 0; at < block->size; at += SF_MIB)
-            *digests++ = (job++)->digest;
+            *digests++ = (task++)->digest;
     }
     return torn;
 }
 
-sf_status sf_lane_make_direct(struct sf_lane *lane, size_t first, size_t end, bool *torn)
+sf_status sf_gpudirect_prepare(struct sf_gpu_capture *gpu, size_t first, size_t end, bool *torn)
 {
-    struct run run = {lane, &lane->blocks[first], &lane->blocks[end], NULL};
+    struct run run = {gpu, &gpu->blocks[first], &gpu->blocks[end], NULL};
     struct sf_spare_area *area = run.first->spare_area;
     size_t chunks = 0, spans = 0;
     for (const struct sf_block *block = run.first; block < run.end; block++) {
@@ -79,11 +80,11 @@ sf_status sf_lane_make_direct(struct sf_lane *lane, size_t first, size_t end, bo
     free(area->digests);
     if (!(area->digests = sf_allocate(spans, sizeof *area->digests)))
         return sf_fail_memory();
-    SF_TRY(sf_job_list_reserve(&lane->checks, lane->device, ZERO_JOBS + chunks + spans));
-    memset(lane->checks.jobs, 0, ZERO_JOBS * sizeof *lane->checks.jobs);
-    run.jobs = lane->checks.jobs + ZERO_JOBS;
+    SF_TRY(sf_task_list_reserve(&gpu->checks, gpu->device, ZERO_TASKS + chunks + spans));
+    memset(gpu->checks.tasks, 0, ZERO_TASKS * sizeof *gpu->checks.tasks);
+    run.tasks = gpu->checks.tasks + ZERO_TASKS;
 
-    SF_TRY(lane->device->ops->await_mark(lane->device, area->filled));
+    SF_TRY(gpu->device->ops->await_event(gpu->device, area->filled));
     SF_TRY(zero_padding(&run));
     SF_TRY(digest_blocks(&run));
     *torn = collect(&run, area->digests);

@@ -18,15 +18,15 @@ struct sf_block_queue {
     size_t count;
 };
 
-struct sf_flow {
+struct sf_pipeline {
     struct sf_monitor monitor;
     struct sf_staging staging;
     struct sf_volume *volume;
     struct sf_plan *plan; /* NULL between snapshots */
     size_t host_blocks, host_taken, host_copied, finished;
-    size_t sift_taken, sifted; /* of the host's blocks */
+    size_t diff_taken, diffed; /* of the host's blocks */
     size_t completing;         /* blocks that workers have */
-    size_t direct_out;         /* blocks that a NIC may be reading from a spare */
+    size_t gpudirect_out;      /* blocks that a NIC may be reading from a spare */
     struct sf_block_queue staged, ready;
     struct sf_error error;
     bool torn, stopping;
@@ -51,34 +51,36 @@ static inline struct sf_block *sf_queue_pop(struct sf_block_queue *queue)
     return block;
 }
 
-static inline bool sf_flow_can_start_block(const struct sf_flow *flow, const struct sf_block *block)
+static inline bool sf_pipeline_can_start_block(const struct sf_pipeline *pipeline,
+                                               const struct sf_block *block)
 {
-    return flow->staging.free || flow->error.status != SF_OK ||
-           !sf_plan_stages_block(flow->plan, block);
+    return pipeline->staging.free || pipeline->error.status != SF_OK ||
+           !sf_plan_stages_block(pipeline->plan, block);
 }
 
 /* Gives the block a slot, unless it needs none or the snapshot has failed. */
-static inline void sf_flow_start_block(struct sf_flow *flow, struct sf_block *block)
+static inline void sf_pipeline_start_block(struct sf_pipeline *pipeline, struct sf_block *block)
 {
-    block->slot = flow->error.status == SF_OK && sf_plan_stages_block(flow->plan, block)
-                      ? sf_staging_take(&flow->staging)
+    block->slot = pipeline->error.status == SF_OK && sf_plan_stages_block(pipeline->plan, block)
+                      ? sf_staging_take(&pipeline->staging)
                       : NULL;
 }
 
 /* The training thread's wait. It counts as a stall if it is for want of a slot. */
-static inline void sf_flow_hold_training(struct sf_flow *flow, bool all_started, double seconds)
+static inline void sf_pipeline_hold_training(struct sf_pipeline *pipeline, bool all_started,
+                                             double seconds)
 {
-    bool starved = !all_started && !flow->staging.free;
+    bool starved = !all_started && !pipeline->staging.free;
     double start = sf_now_seconds();
-    sf_await_until(&flow->monitor, start + seconds);
+    sf_await_until(&pipeline->monitor, start + seconds);
     if (starved)
-        flow->stalled_seconds += sf_now_seconds() - start;
+        pipeline->stalled_seconds += sf_now_seconds() - start;
 }
 
 /* An image in the memory tier needs every byte to pass through the host, and so does repacking. */
-static inline bool sf_flow_reaches(const struct sf_flow *flow, const struct sf_plan *plan,
-                                   struct sf_region *region)
+static inline bool sf_pipeline_reaches(const struct sf_pipeline *pipeline,
+                                       const struct sf_plan *plan, struct sf_region *region)
 {
-    return flow->staging.room.images == 0 && !plan->repacked &&
-           sf_volume_reaches(flow->volume, region);
+    return pipeline->staging.arena.images == 0 && !plan->repacked &&
+           sf_volume_reaches(pipeline->volume, region);
 }

@@ -43,13 +43,13 @@ static sf_status number_slots(struct sf_staging *staging, size_t count)
         struct sf_slot *slot = sf_allocate(1, sizeof *slot);
         if (!slot)
             return sf_fail_memory();
-        slot->place = staging->room.start + staging->numbered_count * staging->slot_bytes;
+        slot->place = staging->arena.start + staging->numbered_count * staging->slot_bytes;
         staging->numbered[staging->numbered_count++] = slot;
     }
     return SF_OK;
 }
 
-static sf_status aim_in_room(struct sf_staging *staging, size_t wanted, struct sf_device *pin_for)
+static sf_status aim_in_arena(struct sf_staging *staging, size_t wanted, struct sf_device *pin_for)
 {
     size_t held = 0, inherited = 0;
     for (size_t i = 0; i < staging->numbered_count; i++) {
@@ -57,7 +57,7 @@ static sf_status aim_in_room(struct sf_staging *staging, size_t wanted, struct s
         held += slot->holder != NULL;
         inherited += slot->holder && !slot->made;
     }
-    SF_TRY(number_slots(staging, sf_max(staging->room.images * wanted, held + wanted)));
+    SF_TRY(number_slots(staging, sf_max(staging->arena.images * wanted, held + wanted)));
     staging->wanted = staging->numbered_count - inherited;
     staging->needed = held - inherited + wanted;
     if (pin_for)
@@ -68,8 +68,8 @@ static sf_status aim_in_room(struct sf_staging *staging, size_t wanted, struct s
 sf_status sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted,
                          struct sf_device *pin_for)
 {
-    if (staging->room.images > 0)
-        return aim_in_room(staging, wanted, pin_for);
+    if (staging->arena.images > 0)
+        return aim_in_arena(staging, wanted, pin_for);
     wanted = sf_min(wanted, sf_max(1, staging->limit_bytes / slot_bytes));
     bool reusable = slot_bytes == staging->slot_bytes && (!pin_for || staging->pin_for);
     drop_down_to(staging, reusable ? wanted : 0);
@@ -87,7 +87,7 @@ static void let_go(struct sf_staging *staging, struct sf_slot *slot)
         sf_staging_give(staging, slot);
 }
 
-void sf_staging_move(struct sf_staging *staging, struct sf_room room, size_t slot_bytes)
+void sf_staging_move(struct sf_staging *staging, struct sf_arena arena, size_t slot_bytes)
 {
     for (size_t i = 0; i < staging->numbered_count; i++)
         if (staging->numbered[i]->holder)
@@ -98,7 +98,7 @@ void sf_staging_move(struct sf_staging *staging, struct sf_room room, size_t slo
     free(staging->numbered);
     staging->numbered = NULL;
     staging->numbered_count = staging->numbered_capacity = 0;
-    staging->room = room;
+    staging->arena = arena;
     staging->slot_bytes = slot_bytes;
 }
 
@@ -127,7 +127,8 @@ static sf_status check_available(struct sf_neighbours neighbours, uint64_t wante
 }
 
 /* Staging never holds more than is left for everything else. One slot is always allowed. */
-static sf_status check_room(struct sf_neighbours neighbours, uint64_t held_bytes, size_t slot_bytes)
+static sf_status check_growth(struct sf_neighbours neighbours, uint64_t held_bytes,
+                              size_t slot_bytes)
 {
     return held_bytes == 0 ? SF_OK : check_available(neighbours, held_bytes + 2 * slot_bytes);
 }
@@ -146,7 +147,7 @@ sf_status sf_staging_check_pressure(struct sf_staging *staging)
 }
 
 /* An image needs all its slots at once. So only those of images to come can be done without. */
-static sf_status grow_in_room(struct sf_staging *staging)
+static sf_status grow_in_arena(struct sf_staging *staging)
 {
     struct sf_slot **next = staging->numbered;
     while ((*next)->made || (*next)->holder)
@@ -159,10 +160,10 @@ static sf_status grow_in_room(struct sf_staging *staging)
     sf_unlock(staging->monitor);
     /* The budget was drawn up at the start, so this only catches what has changed since. */
     sf_status status = needed ? SF_OK
-                              : check_room(staging->neighbours, before * staging->slot_bytes / 2,
-                                           staging->slot_bytes);
+                              : check_growth(staging->neighbours, before * staging->slot_bytes / 2,
+                                             staging->slot_bytes);
     if (status == SF_OK)
-        status = sf_region_open_file(&slot->buffer, staging->slot_bytes, staging->room.fd,
+        status = sf_region_open_file(&slot->buffer, staging->slot_bytes, staging->arena.fd,
                                      slot->place, pin_for);
     sf_lock(staging->monitor);
     staging->being_made--;
@@ -179,8 +180,8 @@ static sf_status grow_in_room(struct sf_staging *staging)
 
 sf_status sf_staging_grow(struct sf_staging *staging)
 {
-    if (staging->room.images > 0)
-        return grow_in_room(staging);
+    if (staging->arena.images > 0)
+        return grow_in_arena(staging);
     size_t slot_bytes = staging->slot_bytes;
     uint64_t held_bytes = (staging->count + staging->being_made++) * slot_bytes;
     struct sf_device *pin_for = staging->pin_for;
@@ -189,7 +190,7 @@ sf_status sf_staging_grow(struct sf_staging *staging)
     struct sf_slot *slot = sf_allocate(1, sizeof *slot);
     sf_status status = slot ? SF_OK : sf_fail_memory();
     if (status == SF_OK && staging->limit_bytes == SF_AUTO)
-        status = check_room(staging->neighbours, held_bytes, slot_bytes);
+        status = check_growth(staging->neighbours, held_bytes, slot_bytes);
     if (status == SF_OK)
         status = sf_region_open_host(&slot->buffer, slot_bytes, pin_for);
 

@@ -20,7 +20,7 @@ struct sf_slot {
 };
 
 /* Where in a file the slots lie, one after another. */
-struct sf_room {
+struct sf_arena {
     int fd;
     uint64_t start;
     size_t images; /* that the slots should be enough for; 0 if there is no room */
@@ -35,7 +35,7 @@ struct sf_staging {
     struct sf_slot *free;
     size_t count, being_made, wanted;
 
-    struct sf_room room;
+    struct sf_arena arena;
     struct sf_slot **numbered;
     size_t numbered_count, numbered_capacity;
     size_t needed;            /* by the images that there are, and the one under way */
@@ -46,8 +46,8 @@ struct sf_staging {
 sf_status sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted,
                          struct sf_device *pin_for);
 
-/* Drops all slots, held or not, and makes the next ones in `room`. */
-void sf_staging_move(struct sf_staging *staging, struct sf_room room, size_t slot_bytes);
+/* Drops all slots, held or not, and makes the next ones in `arena`. */
+void sf_staging_move(struct sf_staging *staging, struct sf_arena arena, size_t slot_bytes);
 
 /* Holds a slot that an earlier process filled. Only between a move and the first aim. */
 sf_status sf_staging_inherit(struct sf_staging *staging, size_t number, const void *holder);

@@ -64,8 +64,9 @@ static sf_status open_volume(struct sf_checkpointer *self, const char *location,
 static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf_options *options)
 {
     struct sf_schedule *schedule = &self->schedule;
-    uint64_t memory_every =
-        sf_keeper_is_on(&self->keeper) ? self->keeper.board.header->memory_every : 0;
+    uint64_t memory_every = sf_memory_writer_is_on(&self->memory_writer)
+                                ? self->memory_writer.shm.header->memory_every
+                                : 0;
     uint64_t facts[] = {options->every, options->keep_every, options->start};
     uint64_t alike = sf_digest_of(facts, sizeof facts).low;
     uint64_t values[SF_ROUND_VALUES] = {alike, ~alike, ~memory_every};
@@ -90,18 +91,18 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
 
 static sf_status open_capture(struct sf_checkpointer *self, const struct sf_options *options)
 {
-    struct sf_keeper *keeper = &self->keeper;
+    struct sf_memory_writer *memory_writer = &self->memory_writer;
     struct sf_neighbours neighbours;
-    SF_TRY(sf_find_neighbours(&self->ranks, keeper->seat ? keeper->board.header->token : 0,
-                              &neighbours));
+    SF_TRY(sf_find_neighbours(
+        &self->ranks, memory_writer->entry ? memory_writer->shm.header->token : 0, &neighbours));
     /* An append is a single save that is waited for, so a spare would gain it nothing. */
     bool single = appends(options) && options->spare_bytes == SF_AUTO;
-    self->staging_limit = sf_keeper_staging_limit(keeper, options->staging_bytes);
+    self->staging_limit = sf_memory_writer_staging_limit(memory_writer, options->staging_bytes);
     SF_TRY(sf_capture_open(self->volume, self->staging_limit, single ? 0 : options->spare_bytes,
                            &self->capture));
-    keeper->capture = self->capture;
-    sf_keeper_set_budget(keeper, neighbours);
-    return single ? SF_OK : sf_capture_claim_gpu(self->capture);
+    memory_writer->capture = self->capture;
+    sf_memory_writer_set_budget(memory_writer, neighbours);
+    return single ? SF_OK : sf_capture_open_gpu(self->capture);
 }
 
 static sf_status start(struct sf_checkpointer *self, const char *location,
@@ -125,19 +126,19 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     writer->outage.limit_seconds = (double)options->outage_seconds;
     writer->volume = self->volume;
     writer->capture = self->capture;
-    writer->keeper = &self->keeper;
+    writer->memory_writer = &self->memory_writer;
     writer->compression.mode = options->compress;
     writer->attempt = (struct sf_attempt){.catalog.volume = self->volume,
                                           .follow_newest = appends(options),
                                           .keep = options->keep,
                                           .keep_every = options->keep_every,
                                           .rank = self->ranks.team.rank};
-    writer->joint = (struct sf_joint){.attempt = &writer->attempt,
-                                      .ranks = self->ranks.team.ranks,
-                                      .timeout_seconds = (double)options->timeout_seconds};
-    self->keeper.attempt = &writer->attempt;
-    self->keeper.restless = &writer->restless;
-    self->keeper.meta = writer->meta;
+    writer->group = (struct sf_group_commit){.attempt = &writer->attempt,
+                                             .ranks = self->ranks.team.ranks,
+                                             .timeout_seconds = (double)options->timeout_seconds};
+    self->memory_writer.attempt = &writer->attempt;
+    self->memory_writer.unstable = &writer->unstable;
+    self->memory_writer.meta = writer->meta;
     SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
                          appends(options) ? SF_OK : sf_look_at_run(self)));
     SF_TRY(sf_writer_start(writer));
@@ -155,12 +156,13 @@ static void free_checkpointer(struct sf_checkpointer *self)
     sf_capture_close(self->capture);
     /* A run that ends on a step may be unwinding from a crash, and then restores faster from
      * memory. */
-    sf_keeper_close(&self->keeper, self->decision.reason == SF_FOR_SAVE ? self->writer.durable
-                                                                        : (struct sf_id){0});
+    sf_memory_writer_close(&self->memory_writer, self->decision.reason == SF_FOR_SAVE
+                                                     ? self->writer.durable
+                                                     : (struct sf_id){0});
     sf_lease_release(&self->lease);
     sf_attempt_free(&self->writer.attempt);
     sf_volume_close(self->volume);
-    sf_order_free(self->spent);
+    sf_save_request_free(self->spent);
     sf_replicas_free(&self->replicas);
     free(self->writer.meta);
     free(self->appends_to);
@@ -178,7 +180,8 @@ sf_status sf_open(const char *location, const struct sf_options *given, sf_check
         return sf_fail_memory();
     self->ranks = ranks;
     /* Appending is a single save, not a job to watch or to resume. */
-    sf_keeper_open(&self->keeper, appends(&options) ? NULL : location, &ranks.team, &options);
+    sf_memory_writer_open(&self->memory_writer, appends(&options) ? NULL : location, &ranks.team,
+                          &options);
     sf_status status = start(self, location, &options);
     if (status == SF_OK)
         *opened = self;
@@ -230,10 +233,11 @@ void sf_explain_end(sf_checkpointer *self, const char *cause)
 static void tell_what_is_lost(struct sf_checkpointer *self)
 {
     struct sf_stats stats;
-    sf_keeper_add_stats(&self->keeper, &stats);
+    sf_memory_writer_add_stats(&self->memory_writer, &stats);
     int64_t last = self->schedule.last_step, safe = stored_step(self);
     safe = self->first_step > safe ? self->first_step : safe;
-    safe = stats.kept_step > safe && sf_keeper_is_on(&self->keeper) ? stats.kept_step : safe;
+    safe = stats.kept_step > safe && sf_memory_writer_is_on(&self->memory_writer) ? stats.kept_step
+                                                                                  : safe;
     if (self->end_cause && last > safe)
         sf_warn("the work after step %" PRId64 ", up to step %" PRId64 ", is not stored in %s: %s",
                 safe, last, self->volume->location, self->end_cause);
@@ -256,17 +260,17 @@ sf_status sf_close(sf_checkpointer *self)
 sf_status sf_wait(sf_checkpointer *self, enum sf_until until, int timeout_ms)
 {
     int stop_signal = self->stop_signal;
-    if (!sf_keeper_wait(&self->keeper, timeout_ms))
+    if (!sf_memory_writer_wait(&self->memory_writer, timeout_ms))
         return SF_PENDING;
-    struct sf_seat *seat = self->keeper.seat;
-    if (seat)
-        seat->waiting++;
+    struct sf_rank_entry *entry = self->memory_writer.entry;
+    if (entry)
+        entry->waiting++;
     sf_status status = sf_writer_wait(&self->writer, until, timeout_ms);
-    if (seat)
-        seat->waiting--;
+    if (entry)
+        entry->waiting--;
     /* Even if that failed, the scheduler wants the job gone. */
-    if (status != SF_PENDING && stop_signal && seat)
-        seat->stopped_by = stop_signal;
+    if (status != SF_PENDING && stop_signal && entry)
+        entry->stopped_by = stop_signal;
     return status;
 }
 
@@ -278,7 +282,7 @@ void sf_get_stats(sf_checkpointer *self, struct sf_stats *out)
     stats.at_risk_seconds = stats.at_risk_steps > 0 ? sf_now_seconds() - self->writer.safe_at : 0;
     sf_unlock(&self->writer.monitor);
     sf_capture_add_stats(self->capture, &stats);
-    sf_keeper_add_stats(&self->keeper, &stats);
+    sf_memory_writer_add_stats(&self->memory_writer, &stats);
     sf_volume_describe_route(self->volume, &stats);
     stats.size = sf_min(out->size, sizeof stats);
     memcpy(out, &stats, stats.size);

@@ -28,7 +28,7 @@ struct sf_checkpointer {
     struct sf_volume *volume;
     struct sf_capture *capture;
     struct sf_writer writer;
-    struct sf_keeper keeper;
+    struct sf_memory_writer memory_writer;
     struct sf_schedule schedule;
     struct sf_ranks ranks;
     struct sf_replicas replicas;
@@ -47,10 +47,10 @@ struct sf_checkpointer {
     struct sf_id id;
     bool replicas_known;
 
-    _Atomic(struct sf_order *) spent; /* or NULL */
+    _Atomic(struct sf_save_request *) spent; /* or NULL */
     struct sf_decision decision;
-    bool mood_is_stale; /* the round under way does not know that the store is busy */
-    bool due;           /* sf_due() has asked for that decision's snapshot */
+    bool status_is_stale; /* the round under way does not know that the store is busy */
+    bool due;             /* sf_due() has asked for that decision's snapshot */
     double due_at;
     double step_at, held_seconds; /* the latest step's call, and the time spent here since */
     bool step_is_busy;            /* a durable snapshot has been under way since then */

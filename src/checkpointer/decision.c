@@ -15,7 +15,7 @@ enum { FOR_WANT_OF_MEMORY = 2 };
 void sf_show_schedule(struct sf_checkpointer *self)
 {
     struct sf_writer *writer = &self->writer;
-    self->schedule.store = writer->news;
+    self->schedule.store = writer->load;
     struct sf_interval interval = sf_schedule_interval(&self->schedule);
     writer->stats.interval_seconds = interval.seconds;
     writer->stats.interval_reason = interval.reason;
@@ -32,52 +32,56 @@ static void time_step(struct sf_checkpointer *self, int64_t step)
     self->step_at = now;
     self->held_seconds = 0;
     sf_lock(&writer->monitor);
-    self->step_is_busy = writer->order || writer->pruning;
+    self->step_is_busy = writer->request || writer->pruning;
     writer->latest_step = step;
     sf_show_schedule(self);
     double look_at = schedule->taken_at + writer->stats.interval_seconds - LOOK_AHEAD_SECONDS;
     if (schedule->spreads && !self->step_is_busy && now + schedule->slowdown.mean >= look_at)
-        sf_writer_ask_for_look(
+        sf_writer_probe_load_at(
             writer, sf_later(look_at, now + schedule->slowdown.mean - LOOK_AHEAD_SECONDS));
     sf_unlock(&writer->monitor);
 }
 
-static void read_mood(struct sf_checkpointer *self, uint64_t *mood)
+static void read_rank_status(struct sf_checkpointer *self, uint64_t *rank_status)
 {
     struct sf_writer *writer = &self->writer;
     double now = sf_now_seconds();
     sf_lock(&writer->monitor);
-    mood[BUSY] = writer->order || writer->offline;
-    mood[RETAKE] = writer->dropped_step >= 0;
-    self->schedule.store = writer->news;
-    mood[COMPARE] = !self->replicas_known || (mood[RETAKE] && writer->dropped_for == SF_MISMATCH);
+    rank_status[BUSY] = writer->request || writer->offline;
+    rank_status[RETAKE] = writer->dropped_step >= 0;
+    self->schedule.store = writer->load;
+    rank_status[COMPARE] =
+        !self->replicas_known || (rank_status[RETAKE] && writer->dropped_for == SF_MISMATCH);
     sf_unlock(&writer->monitor);
-    mood[RETAKE] |= self->keeper.retreat == SF_WANTS_DURABLE ? FOR_WANT_OF_MEMORY : 0;
-    mood[EARLY] = sf_schedule_is_early(&self->schedule, now);
-    mood[MEMORY_EARLY] =
-        sf_schedule_is_early_for_memory(&self->schedule, now) || !sf_keeper_wait(&self->keeper, 0);
-    mood[NO_MEMORY] = !sf_keeper_is_on(&self->keeper) || self->keeper.retreat == SF_AWAITS_DURABLE;
-    mood[STOP] = self->stop_signal ? 0 : (uint64_t)self->stop_asked;
+    rank_status[RETAKE] |=
+        self->memory_writer.pressure == SF_WANTS_DURABLE ? FOR_WANT_OF_MEMORY : 0;
+    rank_status[EARLY] = sf_schedule_is_early(&self->schedule, now);
+    rank_status[MEMORY_EARLY] = sf_schedule_is_early_for_memory(&self->schedule, now) ||
+                                !sf_memory_writer_wait(&self->memory_writer, 0);
+    rank_status[NO_MEMORY] = !sf_memory_writer_is_on(&self->memory_writer) ||
+                             self->memory_writer.pressure == SF_AWAITS_DURABLE;
+    rank_status[STOP] = self->stop_signal ? 0 : (uint64_t)self->stop_asked;
 }
 
-static void act_on(struct sf_checkpointer *self, const uint64_t *mood)
+static void act_on(struct sf_checkpointer *self, const uint64_t *rank_status)
 {
     struct sf_decision *decision = &self->decision;
     const struct sf_schedule *schedule = &self->schedule;
-    bool busy = mood[BUSY] || self->mood_is_stale;
+    bool busy = rank_status[BUSY] || self->status_is_stale;
     decision->may_begin = !busy;
-    decision->stop_signal = (int)mood[STOP];
-    decision->reason = mood[STOP] ? SF_FOR_SAVE : SF_FOR_STEP;
-    decision->durable = mood[STOP] || (mood[RETAKE] && !busy) ||
-                        sf_schedule_due(schedule, decision->step, busy || mood[EARLY]);
-    decision->in_memory = !mood[NO_MEMORY] && !(busy && self->id.attempt == 0) &&
-                          sf_schedule_due_in_memory(schedule, decision->step, mood[MEMORY_EARLY]);
-    decision->compare = mood[STOP] || mood[COMPARE];
-    decision->cause = mood[STOP]                                    ? "preemption"
+    decision->stop_signal = (int)rank_status[STOP];
+    decision->reason = rank_status[STOP] ? SF_FOR_SAVE : SF_FOR_STEP;
+    decision->durable = rank_status[STOP] || (rank_status[RETAKE] && !busy) ||
+                        sf_schedule_due(schedule, decision->step, busy || rank_status[EARLY]);
+    decision->in_memory =
+        !rank_status[NO_MEMORY] && !(busy && self->id.attempt == 0) &&
+        sf_schedule_due_in_memory(schedule, decision->step, rank_status[MEMORY_EARLY]);
+    decision->compare = rank_status[STOP] || rank_status[COMPARE];
+    decision->cause = rank_status[STOP]                             ? "preemption"
                       : !decision->durable                          ? "memory"
                       : sf_schedule_keeps(schedule, decision->step) ? "keep_every"
-                      : mood[RETAKE] == FOR_WANT_OF_MEMORY          ? "memory"
-                      : mood[RETAKE]                                ? "retake"
+                      : rank_status[RETAKE] == FOR_WANT_OF_MEMORY   ? "memory"
+                      : rank_status[RETAKE]                         ? "retake"
                                                                     : "schedule";
 }
 
@@ -85,24 +89,24 @@ static sf_status decide_together(struct sf_checkpointer *self)
 {
     const struct sf_decision *decision = &self->decision;
     struct sf_round round = {SF_CALL_STEP, decision->step};
-    uint64_t mood[SF_ROUND_VALUES];
+    uint64_t rank_status[SF_ROUND_VALUES];
     bool found;
-    SF_TRY(sf_ranks_collect(&self->ranks, mood, &found));
+    SF_TRY(sf_ranks_collect(&self->ranks, rank_status, &found));
     if (!found) {
-        read_mood(self, mood);
-        SF_TRY(sf_ranks_max(&self->ranks, round, mood));
+        read_rank_status(self, rank_status);
+        SF_TRY(sf_ranks_max(&self->ranks, round, rank_status));
     }
-    act_on(self, mood);
-    self->mood_is_stale = false;
+    act_on(self, rank_status);
+    self->status_is_stale = false;
 
     /* As it will be once this step's snapshot is taken. */
     bool taking = sf_decision_takes(decision);
-    read_mood(self, mood);
-    mood[BUSY] |= decision->durable;
-    mood[MEMORY_EARLY] |= taking;
-    mood[COMPARE] &= !(taking && decision->compare);
-    mood[STOP] = decision->stop_signal ? 0 : mood[STOP];
-    return sf_ranks_start(&self->ranks, round, mood);
+    read_rank_status(self, rank_status);
+    rank_status[BUSY] |= decision->durable;
+    rank_status[MEMORY_EARLY] |= taking;
+    rank_status[COMPARE] &= !(taking && decision->compare);
+    rank_status[STOP] = decision->stop_signal ? 0 : rank_status[STOP];
+    return sf_ranks_start(&self->ranks, round, rank_status);
 }
 
 bool sf_decision_may_skip(const struct sf_checkpointer *self)
@@ -119,7 +123,7 @@ static void decide_on_save(struct sf_checkpointer *self)
     bool several = sf_ranks_are_several(&self->ranks);
     self->decision.reason = SF_FOR_SAVE;
     self->decision.durable = true;
-    self->decision.compare = self->mood_is_stale = several;
+    self->decision.compare = self->status_is_stale = several;
 }
 
 void sf_decide_on_rollback(struct sf_checkpointer *self)
@@ -145,9 +149,9 @@ sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason r
     } else if (step != self->schedule.last_step && several) {
         SF_TRY(decide_together(self));
     } else if (step != self->schedule.last_step) {
-        uint64_t mood[SF_ROUND_VALUES];
-        read_mood(self, mood);
-        act_on(self, mood);
+        uint64_t rank_status[SF_ROUND_VALUES];
+        read_rank_status(self, rank_status);
+        act_on(self, rank_status);
     }
     decision->compare &= several;
     decision->made = true;

@@ -47,10 +47,10 @@ static sf_status check_not_rewinding(const struct sf_catalog *catalog, int64_t s
 /* Before the marker is written, or a crash just then would look like another job's takeover. */
 static void claim(struct sf_checkpointer *self, uint32_t attempt)
 {
-    if (self->keeper.seat)
-        self->keeper.seat->claimed = attempt;
+    if (self->memory_writer.entry)
+        self->memory_writer.entry->claimed = attempt;
     else if (self->appends_to)
-        sf_board_note_claim(self->appends_to, attempt);
+        sf_shm_note_claim(self->appends_to, attempt);
 }
 
 /* `claimed` is the latest attempt of an earlier start of this job, or 0. */
@@ -84,7 +84,7 @@ static sf_status find_attempt(struct sf_checkpointer *self, struct sf_id id)
 {
     struct sf_volume *volume = self->volume;
     double deadline =
-        sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->writer.joint.timeout_seconds / 2);
+        sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->writer.group.timeout_seconds / 2);
     for (;; sf_sleep(LOOK_SECONDS)) {
         sf_status status = sf_volume_look_for(volume, sf_name_of(SF_KIND_ATTEMPT, id).text);
         if (status != SF_NOT_FOUND)
@@ -115,18 +115,19 @@ static sf_status join_run(struct sf_checkpointer *self, struct sf_id id)
 static bool leaves_work_behind(const struct sf_checkpointer *self)
 {
     const struct sf_attempt *attempt = &self->writer.attempt;
-    const struct sf_seat *seat = self->keeper.seat;
+    const struct sf_rank_entry *entry = self->memory_writer.entry;
     bool stored = attempt->rank == 0 &&
                   sf_id_order(sf_catalog_last(&attempt->catalog), attempt->origin.id) > 0;
-    return self->chose_origin && (stored || (seat && seat->slot_bytes > 0));
+    return self->chose_origin && (stored || (entry && entry->slot_bytes > 0));
 }
 
 sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
 {
     struct sf_attempt *attempt = &self->writer.attempt;
-    struct sf_seat *seat = self->keeper.seat;
+    struct sf_rank_entry *entry = self->memory_writer.entry;
     bool leader = attempt->rank == 0;
-    uint64_t claimed[SF_ROUND_VALUES] = {seat && self->keeper.restarted ? seat->claimed : 0};
+    uint64_t claimed[SF_ROUND_VALUES] = {entry && self->memory_writer.restarted ? entry->claimed
+                                                                                : 0};
     SF_TRY(sf_ranks_max(&self->ranks, round, claimed));
     SF_TRY(
         sf_ranks_vote(&self->ranks, round, leader ? take_run(self, (uint32_t)claimed[0]) : SF_OK));
@@ -137,18 +138,18 @@ sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
     SF_TRY(sf_ranks_max(&self->ranks, round, facts));
     attempt->last = (struct sf_id){.attempt = (uint32_t)facts[0], .nonce = (uint32_t)facts[1]};
     attempt->run = facts[2];
-    if (seat)
-        seat->claimed = attempt->last.attempt;
+    if (entry)
+        entry->claimed = attempt->last.attempt;
     SF_TRY(sf_ranks_vote(&self->ranks, round, leader ? SF_OK : join_run(self, attempt->last)));
 
     if (facts[3] && self->decision.asked == SF_FOR_STEP)
         sf_decide_on_rollback(self);
     self->id = attempt->last;
     self->id.sequence = sf_decision_takes(&self->decision);
-    if (seat) {
-        seat->attempt = self->id.attempt;
+    if (entry) {
+        entry->attempt = self->id.attempt;
         if (self->start == SF_START_FRESH)
-            seat->fresh_attempt = self->id.attempt;
+            entry->fresh_attempt = self->id.attempt;
     }
     return SF_OK;
 }

@@ -16,13 +16,13 @@ static sf_status catch_up(struct sf_checkpointer *self)
 static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selector *selector,
                              sf_reader **reader)
 {
-    struct sf_keeper *keeper = &self->keeper;
+    struct sf_memory_writer *memory_writer = &self->memory_writer;
     return sf_reader_open_with(
         self->volume->location, selector,
         (struct sf_reader_options){.ranks = &self->ranks,
                                    .volume = self->volume,
-                                   .board = keeper->seat ? &keeper->board : NULL,
-                                   .seat = keeper->seat_number,
+                                   .shm = memory_writer->entry ? &memory_writer->shm : NULL,
+                                   .entry = memory_writer->entry_number,
                                    .spare_limit = self->spare_limit,
                                    .allow_non_finite = self->allow_non_finite},
         reader);
@@ -31,8 +31,9 @@ static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selec
 /* A job that `stillframe run` restarts has started over once, and now goes on from its own. */
 static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
 {
-    const struct sf_keeper *keeper = &self->keeper;
-    uint64_t since[SF_ROUND_VALUES] = {keeper->restarted ? keeper->seat->fresh_attempt : 0};
+    const struct sf_memory_writer *memory_writer = &self->memory_writer;
+    uint64_t since[SF_ROUND_VALUES] = {
+        memory_writer->restarted ? memory_writer->entry->fresh_attempt : 0};
     SF_TRY(sf_ranks_max(&self->ranks, SF_RESTORING, since));
     sf_reader *reader = NULL;
     if (since[0] > 0)
@@ -50,8 +51,8 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
 {
     SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, catch_up(self)));
     bool named = sf_names_one(selector);
-    const struct sf_seat *seat = self->keeper.seat;
-    if (named && self->keeper.restarted && seat->attempt > 0 && seat->resumed_step < 0)
+    const struct sf_rank_entry *entry = self->memory_writer.entry;
+    if (named && self->memory_writer.restarted && entry->attempt > 0 && entry->resumed_step < 0)
         sf_warn(
             "this job was restarted, and its first restore() names a step or a tag. To keep its "
             "progress, name none");
@@ -79,7 +80,7 @@ void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_c
                    const struct sf_commit *origin)
 {
     struct sf_writer *writer = &self->writer;
-    sf_heritage_inherit(&writer->heritage, catalog, origin, writer->attempt.rank);
+    sf_history_load(&writer->history, catalog, origin, writer->attempt.rank);
     self->first_step = self->schedule.last_step = step;
     self->step_at = 0;
     sf_lock(&writer->monitor);
@@ -97,7 +98,7 @@ static void go_on_from_stored(struct sf_checkpointer *self, const sf_reader *rea
     const struct sf_listed *stored = reader->stored.listed;
     if (stored && sf_commit_abandons(reader->in_memory.listed->commit, stored->id))
         stored = NULL;
-    double since = self->keeper.seat->started_at, now = sf_now_seconds();
+    double since = self->memory_writer.entry->started_at, now = sf_now_seconds();
     if (stored)
         since = sf_later(since,
                          now - ((double)sf_wall_time_ms() - (double)stored->commit->time_ms) / 1e3);
@@ -110,36 +111,38 @@ static void go_on_from_stored(struct sf_checkpointer *self, const sf_reader *rea
 sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
 {
     struct sf_writer *writer = &self->writer;
-    const struct sf_choice *choice = reader ? reader->choice : NULL;
-    bool from_memory = choice && choice == &reader->in_memory;
+    const struct sf_selection *selection = reader ? reader->selection : NULL;
+    bool from_memory = selection && selection == &reader->in_memory;
     SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
-    SF_TRY(sf_origin_set(&writer->attempt.origin, choice ? choice->listed->commit : NULL));
-    if (choice) {
-        SF_TRY(sf_names_add_restless(&writer->restless, &choice->part.manifest));
+    SF_TRY(sf_origin_set(&writer->attempt.origin, selection ? selection->listed->commit : NULL));
+    if (selection) {
+        SF_TRY(sf_tensor_set_add_unstable(&writer->unstable, &selection->part.manifest));
         self->start = SF_START_RESUME;
     }
-    self->chose_origin = choice ? sf_names_one(&(struct sf_selector){choice->step, choice->tag})
-                                : self->start == SF_START_FRESH;
+    self->chose_origin = selection
+                             ? sf_names_one(&(struct sf_selector){selection->step, selection->tag})
+                             : self->start == SF_START_FRESH;
     self->id = writer->attempt.last = (struct sf_id){0};
-    self->keeper.own = self->id;
+    self->memory_writer.own = self->id;
     writer->attempt.follow_newest = false;
     sf_lock(&writer->monitor);
     writer->dropped_step = writer->stats.durable_step = -1;
     writer->stats.resumed_from_memory = from_memory;
     sf_unlock(&writer->monitor);
-    sf_start_from(self, choice ? choice->listed->id.step : 0,
-                  choice ? &reader->stored.catalog : NULL, choice ? choice->listed->commit : NULL);
+    sf_start_from(self, selection ? selection->listed->id.step : 0,
+                  selection ? &reader->stored.catalog : NULL,
+                  selection ? selection->listed->commit : NULL);
     if (from_memory)
         go_on_from_stored(self, reader);
     self->may_write = true;
-    self->partly_restored &= !choice;
+    self->partly_restored &= !selection;
     self->due = self->decision.made = false;
-    struct sf_seat *seat = self->keeper.seat;
-    if (seat) {
-        seat->from_memory = from_memory;
-        if (!from_memory && seat->attempt == 0)
-            seat->started_at = sf_now_seconds();
-        seat->resumed_step = seat->step = self->first_step;
+    struct sf_rank_entry *entry = self->memory_writer.entry;
+    if (entry) {
+        entry->from_memory = from_memory;
+        if (!from_memory && entry->attempt == 0)
+            entry->started_at = sf_now_seconds();
+        entry->resumed_step = entry->step = self->first_step;
     }
     return SF_OK;
 }

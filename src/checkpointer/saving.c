@@ -57,11 +57,11 @@ static struct sf_round round_of(const struct sf_decision *decision)
     return round_for(decision->asked, decision->step);
 }
 
-static void show_progress(struct sf_seat *seat, int64_t step)
+static void show_progress(struct sf_rank_entry *entry, int64_t step)
 {
-    if (seat && step > seat->step) {
-        seat->step = step;
-        seat->beats++;
+    if (entry && step > entry->step) {
+        entry->step = step;
+        entry->beats++;
     }
 }
 
@@ -73,7 +73,7 @@ static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
     sf_status status = SF_OK;
     if (decision->durable)
         status = sf_wait(self, SF_UNTIL_DURABLE, timeout_ms);
-    else if (decision->in_memory && !sf_keeper_wait(&self->keeper, timeout_ms))
+    else if (decision->in_memory && !sf_memory_writer_wait(&self->memory_writer, timeout_ms))
         status = SF_PENDING;
     else if ((status = sf_writer_wait(&self->writer, SF_UNTIL_DURABLE, 0)) == SF_PENDING)
         status = SF_OK;
@@ -86,28 +86,28 @@ static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
 static sf_status begin_if_first(struct sf_checkpointer *self, int timeout_ms)
 {
     struct sf_decision *decision = &self->decision;
-    struct sf_seat *seat = self->keeper.seat;
+    struct sf_rank_entry *entry = self->memory_writer.entry;
     if (self->id.attempt > 0 || !(decision->may_begin || sf_decision_takes(decision)))
         return SF_OK;
     double since = sf_now_seconds();
     sf_status status;
-    if (seat)
-        seat->waiting++;
+    if (entry)
+        entry->waiting++;
     do
         status = sf_begin(self, round_of(decision));
     while (status == SF_PENDING && timeout_ms == SF_FOREVER);
-    if (seat)
-        seat->waiting--;
+    if (entry)
+        entry->waiting--;
     /* Neither the wait nor the first writes say anything of what a step costs. */
     self->held_seconds += sf_now_seconds() - since;
     if (status == SF_UNREACHABLE && sf_decision_may_skip(self) &&
-        sf_writer_do_without(&self->writer, decision->step, decision->durable, since)) {
+        sf_writer_drop_for_outage(&self->writer, decision->step, decision->durable, since)) {
         decision->durable = decision->in_memory = decision->may_begin = false;
-        self->mood_is_stale = sf_ranks_are_several(&self->ranks);
+        self->status_is_stale = sf_ranks_are_several(&self->ranks);
         return SF_OK;
     }
-    if (seat)
-        seat->superseded |= status == SF_SUPERSEDED;
+    if (entry)
+        entry->superseded |= status == SF_SUPERSEDED;
     if (status != SF_OK)
         sf_error_prefix("cannot save step %" PRId64 " to %s", decision->step,
                         self->volume->location);
@@ -117,7 +117,7 @@ static sf_status begin_if_first(struct sf_checkpointer *self, int timeout_ms)
 static bool is_writing(struct sf_checkpointer *self)
 {
     sf_lock(&self->writer.monitor);
-    bool writing = self->writer.order;
+    bool writing = self->writer.request;
     sf_unlock(&self->writer.monitor);
     return writing;
 }
@@ -129,14 +129,14 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
     *due = self->due = false;
     sf_capture_forget_ahead(self->capture);
     sf_regions_reclaim(0);
-    sf_keeper_relieve(&self->keeper, is_writing(self));
+    sf_memory_writer_relieve(&self->memory_writer, is_writing(self));
     if (step < self->schedule.last_step)
         return sf_fail(SF_INVALID,
                        "step %" PRId64 " comes before step %" PRId64 ", which the run has reached. "
                        "Count finished optimizer steps across epochs, from what restore() returns",
                        step, self->schedule.last_step);
     SF_TRY(check_may_write(self, round_for(reason, step)));
-    show_progress(self->keeper.seat, step);
+    show_progress(self->memory_writer.entry, step);
     if (!decision->made || decision->step != step || decision->asked != reason)
         SF_TRY(sf_decide(self, step, reason));
     sf_status status = await_turn(self, timeout_ms);
@@ -179,31 +179,32 @@ static sf_status build_plan(struct sf_checkpointer *self, const struct sf_state 
                             bool durable, struct sf_plan *plan)
 {
     const struct sf_team *team = &self->ranks.team;
-    struct sf_sharers sharers = {0, team->ranks};
+    struct sf_replica_group replica_group = {0, team->ranks};
     if (!durable)
-        sharers = (struct sf_sharers){team->rank - team->rank % team->node_ranks, team->node_ranks};
-    sharers.count = (uint32_t)sf_min(sharers.count, SF_MAX_PEERS);
-    struct sf_planning planning = {.restless = &self->writer.restless,
+        replica_group =
+            (struct sf_replica_group){team->rank - team->rank % team->node_ranks, team->node_ranks};
+    replica_group.count = (uint32_t)sf_min(replica_group.count, SF_MAX_PEERS);
+    struct sf_planning planning = {.unstable = &self->writer.unstable,
                                    .replicated = &self->replicas.same,
                                    .edition =
-                                       self->writer.restless.count + self->replicas.comparisons,
+                                       self->writer.unstable.count + self->replicas.comparisons,
                                    .staging_limit = self->staging_limit,
-                                   .slot_bytes = sf_keeper_slot_bytes(&self->keeper),
+                                   .slot_bytes = sf_memory_writer_slot_bytes(&self->memory_writer),
                                    .rank = team->rank,
-                                   .sharers = sharers,
+                                   .replica_group = replica_group,
                                    .allow_non_finite = self->allow_non_finite};
-    struct sf_order *spent = atomic_exchange(&self->spent, NULL);
+    struct sf_save_request *spent = atomic_exchange(&self->spent, NULL);
     bool fits = spent && sf_plan_fits(&spent->plan, state, &planning);
     if (fits) {
         *plan = spent->plan;
         spent->plan = (struct sf_plan){0};
     }
-    sf_order_free(spent);
+    sf_save_request_free(spent);
     return fits ? sf_plan_renew(plan, state) : sf_plan_build(state, &planning, plan);
 }
 
-static sf_status plan_order(struct sf_checkpointer *self, const struct sf_state *state,
-                            struct sf_plan *plan)
+static sf_status plan_request(struct sf_checkpointer *self, const struct sf_state *state,
+                              struct sf_plan *plan)
 {
     const struct sf_decision *decision = &self->decision;
     sf_status status = build_plan(self, state, decision->durable, plan);
@@ -219,58 +220,60 @@ static sf_status plan_order(struct sf_checkpointer *self, const struct sf_state 
     return status;
 }
 
-static sf_status fill_order(struct sf_checkpointer *self, const struct sf_state *state,
-                            const char *tag, struct sf_order *order)
+static sf_status fill_request(struct sf_checkpointer *self, const struct sf_state *state,
+                              const char *tag, struct sf_save_request *request)
 {
     const struct sf_decision *decision = &self->decision;
-    order->id = self->id;
-    order->id.step = decision->step;
-    order->called_at = self->due_at;
-    order->spent = &self->spent;
-    order->durable = decision->durable;
-    order->reason = decision->cause;
-    order->may_retake = decision->reason == SF_FOR_STEP;
-    order->prunes = decision->asked != SF_FOR_LEAVING;
-    order->may_skip = sf_decision_may_skip(self);
-    SF_TRY(plan_order(self, state, &order->plan));
+    request->id = self->id;
+    request->id.step = decision->step;
+    request->called_at = self->due_at;
+    request->spent = &self->spent;
+    request->durable = decision->durable;
+    request->reason = decision->cause;
+    request->may_retake = decision->reason == SF_FOR_STEP;
+    request->prunes = decision->asked != SF_FOR_LEAVING;
+    request->may_skip = sf_decision_may_skip(self);
+    SF_TRY(plan_request(self, state, &request->plan));
     SF_TRY(sf_check_tag(tag));
-    SF_TRY(sf_copy_text(tag, &order->tag));
-    return sf_copy_text(state->extra, &order->extra);
+    SF_TRY(sf_copy_text(tag, &request->tag));
+    return sf_copy_text(state->extra, &request->extra);
 }
 
 /* The writer is idle, since the order is a durable one. */
-static sf_status choose_what_to_write(struct sf_checkpointer *self, struct sf_order *order)
+static sf_status choose_what_to_write(struct sf_checkpointer *self, struct sf_save_request *request)
 {
     struct sf_writer *writer = &self->writer;
-    struct sf_plan *plan = &order->plan;
-    struct sf_terms terms = {.step = order->id.step,
-                             .tag = sf_tag_digest(order->tag),
-                             .keep = order->prunes ? writer->attempt.keep : 0,
-                             .keep_every = writer->attempt.keep_every,
-                             .most_segments = self->ranks.team.ranks <= FEW_RANKS
-                                                  ? SF_MAX_INHERITED
-                                                  : SEGMENTS_WITH_MANY_RANKS};
-    SF_TRY(sf_heritage_offer(&writer->heritage, plan, &terms, &order->claim));
-    order->compress = sf_compression_is_due(&writer->compression);
+    struct sf_plan *plan = &request->plan;
+    struct sf_reuse_terms terms = {.step = request->id.step,
+                                   .tag = sf_tag_digest(request->tag),
+                                   .keep = request->prunes ? writer->attempt.keep : 0,
+                                   .keep_every = writer->attempt.keep_every,
+                                   .most_segments = self->ranks.team.ranks <= FEW_RANKS
+                                                        ? SF_MAX_REUSED_SEGMENTS
+                                                        : SEGMENTS_WITH_MANY_RANKS};
+    SF_TRY(sf_history_plan_reuse(&writer->history, plan, &terms, &request->reuse));
+    request->compress = sf_compression_is_due(&writer->compression);
     /* A save cannot be retaken, so it must be able to write what the store turns out to lack. */
-    plan->stage_all = order->kept || order->claim.needs_proof || !order->may_retake;
-    plan->repacked = order->compress || plan->offered_count > 0 || sf_plan_wants_settled_part(plan);
+    plan->stage_all = request->kept || request->reuse.needs_read_back || !request->may_retake;
+    plan->repacked =
+        request->compress || plan->candidate_count > 0 || sf_plan_wants_settled_part(plan);
     return SF_OK;
 }
 
 /* Takes over the order. One for memory alone is passed over if no image is free. */
-static sf_status start_order(struct sf_checkpointer *self, const struct sf_state *state,
-                             const char *tag, struct sf_order *order)
+static sf_status start_request(struct sf_checkpointer *self, const struct sf_state *state,
+                               const char *tag, struct sf_save_request *request)
 {
-    sf_status status = fill_order(self, state, tag, order);
-    bool durable = order->durable;
-    bool kept = status == SF_OK && sf_keeper_admit(&self->keeper, order, is_writing(self));
+    sf_status status = fill_request(self, state, tag, request);
+    bool durable = request->durable;
+    bool kept =
+        status == SF_OK && sf_memory_writer_admit(&self->memory_writer, request, is_writing(self));
     if (status == SF_OK && durable)
-        status = choose_what_to_write(self, order);
+        status = choose_what_to_write(self, request);
     if (status == SF_OK && (kept || durable))
-        status = sf_capture_start(self->capture, &order->plan, &state->streams);
+        status = sf_capture_start(self->capture, &request->plan, &state->streams);
     if (status != SF_OK || !(kept || durable)) {
-        sf_order_free(order);
+        sf_save_request_free(request);
         return status;
     }
     sf_schedule_note(&self->schedule, self->due_at, durable);
@@ -279,12 +282,12 @@ static sf_status start_order(struct sf_checkpointer *self, const struct sf_state
     if (self->decision.asked != SF_FOR_STEP)
         self->step_at = 0;
     sf_lock(&self->writer.monitor);
-    self->writer.stats.state_bytes = order->plan.state_bytes;
+    self->writer.stats.state_bytes = request->plan.state_bytes;
     sf_unlock(&self->writer.monitor);
     if (kept)
-        sf_keeper_submit(&self->keeper, order);
+        sf_memory_writer_submit(&self->memory_writer, request);
     if (durable)
-        sf_writer_submit(&self->writer, order);
+        sf_writer_submit(&self->writer, request);
     sf_capture_protect(self->capture,
                        self->decision.reason == SF_FOR_SAVE ? SF_PROTECT_ALL : SF_PROTECT_UNSTABLE,
                        &state->streams);
@@ -298,8 +301,8 @@ sf_status sf_take(sf_checkpointer *self, const struct sf_state *state, const cha
     struct sf_decision *decision = &self->decision;
     self->due = decision->made = false;
     self->prepared = true;
-    struct sf_order *order = sf_allocate(1, sizeof *order);
-    sf_status status = order ? start_order(self, state, tag, order) : sf_fail_memory();
+    struct sf_save_request *request = sf_allocate(1, sizeof *request);
+    sf_status status = request ? start_request(self, state, tag, request) : sf_fail_memory();
     if (status != SF_OK) {
         sf_error_prefix("cannot save step %" PRId64 " to %s", decision->step,
                         self->volume->location);
@@ -323,7 +326,7 @@ sf_status sf_prepare(sf_checkpointer *self, const struct sf_state *state)
         status = sf_check_room(self, plan.state_bytes);
     /* How much a rank stages is not known until the ranks have compared their tensors. */
     if (status == SF_OK && !sf_ranks_are_several(&self->ranks)) {
-        sf_keeper_settle(&self->keeper, &plan, false);
+        sf_memory_writer_fit(&self->memory_writer, &plan, false);
         status = sf_capture_prepare(self->capture, &plan);
     }
     sf_plan_free(&plan);

@@ -23,7 +23,7 @@ static void lengthen(struct sf_interval *interval, double seconds, const char *r
 
 struct sf_interval sf_schedule_interval(const struct sf_schedule *schedule)
 {
-    const struct sf_store_news *store = &schedule->store;
+    const struct sf_store_load *store = &schedule->store;
     if (schedule->every != SF_AUTO || schedule->every_seconds > 0)
         return (struct sf_interval){schedule->every_seconds, "every", schedule->every_seconds};
     double slowdown = sf_earlier(sf_slowdown_seconds(&schedule->slowdown), store->seconds);

@@ -4,7 +4,7 @@
 #include "checkpointer/slowdown.h"
 
 /* What the writer has found out about the store. */
-struct sf_store_news {
+struct sf_store_load {
     uint64_t bytes; /* that the latest snapshot wrote, on all ranks */
     double seconds; /* from its call to its commit */
     uint32_t other_writers;
@@ -22,7 +22,7 @@ struct sf_schedule {
     bool spreads; /* on one rank only, or the slowest of many would always set the time */
 
     int64_t last_step; /* the latest that was counted, saved or not */
-    struct sf_store_news store;
+    struct sf_store_load store;
     struct sf_slowdown slowdown;
 
     /* Of the latest durable snapshot; before the first, `taken_at` is the job's start. */

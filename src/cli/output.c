@@ -106,7 +106,7 @@ bool report_outcome(json_t *report, const struct sf_catalog *catalog,
         json_t *json = snapshot_json(catalog, listed);
         json_object_set_new(json, "outcome", json_string(usable ? outcome : "failed"));
         json_object_set_new(json, "finding", json_text(finding));
-        json_object_set_new(json, "copies_made", json_integer(verdict.mended));
+        json_object_set_new(json, "copies_made", json_integer(verdict.repaired));
         json_array_append_new(report, json);
     } else {
         printf("step %" PRId64 ": ", listed->id.step);

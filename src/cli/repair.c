@@ -10,17 +10,17 @@ static void warn_of_stray(void *unused, const char *name, const struct sf_verdic
 }
 
 static sf_status report_all(const struct arguments *arguments, struct sf_catalog *catalog,
-                            struct sf_checkup *checkup, bool *damaged)
+                            struct sf_run_audit *run_audit, bool *damaged)
 {
     json_t *report = arguments->given & OPTION_JSON ? json_array() : NULL;
     sf_status status = SF_OK;
     for (size_t i = 0; status == SF_OK && i < catalog->snapshot_count; i++) {
         struct sf_listed *listed = &catalog->snapshots[i];
         struct sf_verdict verdict;
-        if ((status = sf_checkup_snapshot(checkup, catalog, listed, &verdict)) == SF_OK)
+        if ((status = sf_run_audit_snapshot(run_audit, catalog, listed, &verdict)) == SF_OK)
             *damaged |= report_outcome(report, catalog, listed, sf_verdict_word(&verdict), verdict);
     }
-    sf_checkup_each_stray(checkup, warn_of_stray, NULL);
+    sf_run_audit_each_stray(run_audit, warn_of_stray, NULL);
     return finish_report(report, status);
 }
 
@@ -30,16 +30,16 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     if (catalog->snapshot_count > 0)
         SF_TRY(measure_selection(catalog, &arguments->selector, &bytes));
     struct progress_bar bar;
-    struct sf_checkup checkup;
+    struct sf_run_audit run_audit;
     progress_start(&bar, "repairing", bytes * sf_mirror_census(catalog->volume).copies);
-    sf_status status = sf_checkup_begin(&checkup, catalog->volume, progress_of_audit(&bar));
+    sf_status status = sf_run_audit_begin(&run_audit, catalog->volume, progress_of_audit(&bar));
     if (status == SF_OK)
-        status = sf_checkup_repair(&checkup);
+        status = sf_run_audit_repair(&run_audit);
     progress_clear(&bar);
-    *damaged = checkup.counts[SF_SHORT] > 0;
+    *damaged = run_audit.counts[SF_SHORT] > 0;
     if (status == SF_OK)
-        status = report_all(arguments, catalog, &checkup, damaged);
-    sf_checkup_end(&checkup);
+        status = report_all(arguments, catalog, &run_audit, damaged);
+    sf_run_audit_end(&run_audit);
     return status == SF_OK ? sf_catalog_check_for_losses(catalog) : status;
 }
 

@@ -24,15 +24,15 @@ sf_status measure_selection(const struct sf_catalog *catalog, const struct sf_se
 
 struct scan {
     struct sf_catalog *from;
-    struct sf_checkup *checkup; /* or NULL, where one reading sees the only copy */
+    struct sf_run_audit *run_audit; /* or NULL, where one reading sees the only copy */
     struct progress_bar bar;
     struct sf_progress progress;
 };
 
 static sf_status scan_one(struct scan *scan, struct sf_listed *listed, struct sf_verdict *verdict)
 {
-    SF_TRY(scan->checkup ? sf_checkup_snapshot(scan->checkup, scan->from, listed, verdict)
-                         : sf_verify(scan->from, listed, scan->progress));
+    SF_TRY(scan->run_audit ? sf_run_audit_snapshot(scan->run_audit, scan->from, listed, verdict)
+                           : sf_verify(scan->from, listed, scan->progress));
     if (listed->blemished)
         sf_verdict_add(verdict, SF_SHORT, 0, "a file is damaged where it does not use it");
     return SF_OK;
@@ -44,14 +44,15 @@ sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *c
     uint64_t bytes;
     SF_TRY(measure_selection(catalog, &arguments->selector, &bytes));
     SF_TRY(sf_catalog_check_for_losses(catalog));
-    struct sf_checkup checkup = {0};
-    struct scan scan = {.from = catalog, .checkup = catalog->volume->redundant ? &checkup : NULL};
+    struct sf_run_audit run_audit = {0};
+    struct scan scan = {.from = catalog,
+                        .run_audit = catalog->volume->redundant ? &run_audit : NULL};
     scan.progress =
         progress_start(&scan.bar, "verifying", bytes * sf_mirror_census(catalog->volume).copies);
     json_t *report = arguments->given & OPTION_JSON ? json_array() : NULL;
-    sf_status status =
-        scan.checkup ? sf_checkup_begin(&checkup, catalog->volume, progress_of_audit(&scan.bar))
-                     : SF_OK;
+    sf_status status = scan.run_audit ? sf_run_audit_begin(&run_audit, catalog->volume,
+                                                           progress_of_audit(&scan.bar))
+                                      : SF_OK;
     for (size_t i = 0; i < catalog->snapshot_count && status == SF_OK; i++) {
         struct sf_listed *listed = &catalog->snapshots[i];
         if (!sf_is_selected(catalog, listed, &arguments->selector))
@@ -62,6 +63,6 @@ sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *c
         if (status == SF_OK)
             *damaged |= report_outcome(report, catalog, listed, sf_verdict_word(&verdict), verdict);
     }
-    sf_checkup_end(&checkup);
+    sf_run_audit_end(&run_audit);
     return finish_report(report, status);
 }

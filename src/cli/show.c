@@ -23,14 +23,14 @@ static json_t *tensor_json(const struct sf_stored_tensor *stored)
                      "buffer", (json_int_t)stored->buffer);
 }
 
-static sf_status show_json(const struct sf_choice *choice)
+static sf_status show_json(const struct sf_selection *selection)
 {
-    const struct sf_manifest *manifest = &choice->part.manifest;
-    json_t *json = snapshot_json(&choice->catalog, choice->listed);
+    const struct sf_manifest *manifest = &selection->part.manifest;
+    json_t *json = snapshot_json(&selection->catalog, selection->listed);
     json_t *tensors = json_array();
     for (size_t i = 0; i < manifest->tensor_count; i++)
         json_array_append_new(tensors, tensor_json(&manifest->tensors[i]));
-    json_object_set_new(json, "resumed_from", json_text(choice->listed->commit->resumed_from));
+    json_object_set_new(json, "resumed_from", json_text(selection->listed->commit->resumed_from));
     json_object_set_new(json, "tensors", tensors);
     return print_json(json);
 }
@@ -44,10 +44,10 @@ static void print_field(const char *label, const char *text)
     putchar('\n');
 }
 
-static void show_text(const struct sf_choice *choice)
+static void show_text(const struct sf_selection *selection)
 {
     struct sf_name_text name;
-    struct sf_snapshot_info info = sf_catalog_info(&choice->catalog, choice->listed, &name);
+    struct sf_snapshot_info info = sf_catalog_info(&selection->catalog, selection->listed, &name);
     printf("%-14s%" PRId64 "\n%-14s%" PRIu64 "\n", "step", info.step, "attempt", info.attempt);
     print_field("time", format_time(info.time_ms).text);
     print_field("size", sf_format_bytes(info.bytes).text);
@@ -56,19 +56,19 @@ static void show_text(const struct sf_choice *choice)
                                                   [SF_SECOND_COPY] = "  second copy",
                                                   [SF_REWRITTEN] = "  rewritten",
                                                   [SF_UNCHANGED] = "unchanged"};
-    const uint64_t *bytes = choice->listed->commit->bytes_by_cause;
+    const uint64_t *bytes = selection->listed->commit->bytes_by_cause;
     for (size_t i = 0; i < SF_CAUSES; i++)
         print_field(causes[i], bytes[i] > 0 ? sf_format_bytes(bytes[i]).text : NULL);
     print_field("taken for", info.reason);
     if (info.ranks > 1)
         printf("%-14s%" PRIu32 "; the tensors below are rank 0's\n", "ranks", info.ranks);
-    print_field("diverged", choice->listed->commit->diverged);
+    print_field("diverged", selection->listed->commit->diverged);
     print_field("tag", info.tag);
-    print_field("resumed from", choice->listed->commit->resumed_from);
+    print_field("resumed from", selection->listed->commit->resumed_from);
     print_field("meta", info.meta);
     print_field("extra", info.extra);
 
-    const struct sf_manifest *manifest = &choice->part.manifest;
+    const struct sf_manifest *manifest = &selection->part.manifest;
     printf("%-14s%zu\n", "tensors", manifest->tensor_count);
     for (size_t i = 0; i < manifest->tensor_count; i++) {
         const struct sf_stored_tensor *stored = &manifest->tensors[i];
@@ -83,14 +83,15 @@ static void show_text(const struct sf_choice *choice)
 
 static sf_status run(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged)
 {
-    struct sf_choice choice;
-    sf_status status = sf_choice_open(&choice, catalog->volume->location, &arguments->selector);
+    struct sf_selection selection;
+    sf_status status =
+        sf_selection_open(&selection, catalog->volume->location, &arguments->selector);
     if (status == SF_OK && arguments->given & OPTION_JSON)
-        status = show_json(&choice);
+        status = show_json(&selection);
     else if (status == SF_OK)
-        show_text(&choice);
-    *damaged = choice.first_damage.status != SF_OK;
-    sf_choice_close(&choice);
+        show_text(&selection);
+    *damaged = selection.first_damage.status != SF_OK;
+    sf_selection_close(&selection);
     return status;
 }
 

@@ -82,12 +82,13 @@ static void release(struct sf_device *device, uint8_t *memory)
     RAW_CALL(device, cuMemFree, memory);
 }
 
-static sf_status allocate_jobs(struct sf_device *device, size_t count, struct sf_job **jobs)
+static sf_status allocate_tasks(struct sf_device *device, size_t count,
+                                struct sf_kernel_task **tasks)
 {
     void *memory = NULL;
-    SF_TRY(CALL(device, cuMemHostAlloc, &memory, count * sizeof **jobs,
+    SF_TRY(CALL(device, cuMemHostAlloc, &memory, count * sizeof **tasks,
                 CUDA_HOST_PORTABLE | CUDA_HOST_DEVICE_MAPPED));
-    *jobs = memory;
+    *tasks = memory;
     return SF_OK;
 }
 
@@ -141,7 +142,7 @@ static sf_status load_kernels(struct sf_device *device)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static const char *const names[] = {
-        [SF_KERNEL_DIGEST] = "sf_digest_jobs", [SF_KERNEL_COPY] = "sf_copy_jobs"};
+        [SF_KERNEL_DIGEST] = "sf_digest_tasks", [SF_KERNEL_COPY] = "sf_copy_tasks"};
     struct cuda_device *self = cuda(device);
     void *module = NULL;
     pthread_mutex_lock(&lock);
@@ -161,7 +162,7 @@ static sf_status load_kernels(struct sf_device *device)
 }
 
 static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel kernel,
-                        struct sf_job *jobs, size_t count)
+                        struct sf_kernel_task *tasks, size_t count)
 {
     if (count == 0)
         return SF_OK;
@@ -170,28 +171,28 @@ static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel k
     bool digest = kernel == SF_KERNEL_DIGEST;
     unsigned blocks = (unsigned)(digest ? sf_divide_up(count, SF_DIGEST_THREADS / 32) : count);
     unsigned threads = digest ? SF_DIGEST_THREADS : SF_COPY_THREADS;
-    uint32_t job_count = (uint32_t)count;
-    void *arguments[] = {&jobs, &job_count};
+    uint32_t task_count = (uint32_t)count;
+    void *arguments[] = {&tasks, &task_count};
     return CALL(device, cuLaunchKernel, cuda(device)->kernels[kernel], blocks, 1, 1, threads, 1, 1,
                 0, stream, arguments, NULL);
 }
 
-static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
+static sf_status record_event(struct sf_device *device, void *stream, void **event)
 {
-    if (!*mark)
-        SF_TRY(CALL(device, cuEventCreate, mark,
+    if (!*event)
+        SF_TRY(CALL(device, cuEventCreate, event,
                     CUDA_EVENT_BLOCKING_SYNC | CUDA_EVENT_DISABLE_TIMING));
-    return CALL(device, cuEventRecord, *mark, stream);
+    return CALL(device, cuEventRecord, *event, stream);
 }
 
-static sf_status await_mark(struct sf_device *device, void *mark)
+static sf_status await_event(struct sf_device *device, void *event)
 {
-    return CALL(device, cuEventSynchronize, mark);
+    return CALL(device, cuEventSynchronize, event);
 }
 
-static void release_mark(struct sf_device *device, void *mark)
+static void release_event(struct sf_device *device, void *event)
 {
-    RAW_CALL(device, cuEventDestroy, mark);
+    RAW_CALL(device, cuEventDestroy, event);
 }
 
 static sf_status copy(struct sf_device *device, enum sf_direction direction, uint8_t *to,
@@ -239,15 +240,15 @@ static const struct sf_device_ops cuda_ops = {
     .free_bytes = free_bytes,
     .allocate = allocate,
     .release = release,
-    .allocate_jobs = allocate_jobs,
+    .allocate_tasks = allocate_tasks,
     .pin = pin,
     .unpin = unpin,
     .load_kernels = load_kernels,
     .stream_state = stream_state,
     .launch = launch,
-    .set_mark = set_mark,
-    .await_mark = await_mark,
-    .release_mark = release_mark,
+    .record_event = record_event,
+    .await_event = await_event,
+    .release_event = release_event,
     .copy = copy,
     .await_copies = await_copies,
     .await_stream = await_stream,

@@ -35,8 +35,9 @@ struct sf_device_ops {
     sf_status (*allocate)(struct sf_device *device, size_t size, uint8_t **memory);
     void (*release)(struct sf_device *device, uint8_t *memory);
 
-    /* Host memory that kernels can read and write. It is never freed: job_list.c reuses it. */
-    sf_status (*allocate_jobs)(struct sf_device *device, size_t count, struct sf_job **jobs);
+    /* Host memory that kernels can read and write. It is never freed: task_list.c reuses it. */
+    sf_status (*allocate_tasks)(struct sf_device *device, size_t count,
+                                struct sf_kernel_task **tasks);
 
     /* Lets every device copy to and from this host memory at full speed. */
     sf_status (*pin)(struct sf_device *device, uint8_t *memory, size_t size);
@@ -45,15 +46,16 @@ struct sf_device_ops {
     /* The first call may wait for all the device's work. If none was made, launch() makes it. */
     sf_status (*load_kernels)(struct sf_device *device);
 
-    /* Work on one of the user's streams. `jobs` stay in use until a later mark is reached. */
+    /* Work on one of the user's streams. `tasks` stay in use until a later mark is reached. */
     enum sf_stream_state (*stream_state)(struct sf_device *device, void *stream);
     sf_status (*launch)(struct sf_device *device, void *stream, enum sf_kernel kernel,
-                        struct sf_job *jobs, size_t count);
+                        struct sf_kernel_task *tasks, size_t count);
 
-    /* A mark is reached when the work queued before it is done. set_mark() makes one if NULL. */
-    sf_status (*set_mark)(struct sf_device *device, void *stream, void **mark);
-    sf_status (*await_mark)(struct sf_device *device, void *mark);
-    void (*release_mark)(struct sf_device *device, void *mark);
+    /* A mark is reached when the work queued before it is done. record_event() makes one if NULL.
+     */
+    sf_status (*record_event)(struct sf_device *device, void *stream, void **event);
+    sf_status (*await_event)(struct sf_device *device, void *event);
+    void (*release_event)(struct sf_device *device, void *event);
 
     /*
      * Queues a copy on own_stream. Fails with SF_INVALID, and harms nothing, if
@@ -92,9 +94,9 @@ static inline sf_status sf_check_not_recording(struct sf_device *device, void *s
 
 /* These two work on own_stream, and wait. */
 static inline sf_status sf_device_run(struct sf_device *device, enum sf_kernel kernel,
-                                      struct sf_job *jobs, size_t count)
+                                      struct sf_kernel_task *tasks, size_t count)
 {
-    SF_TRY(device->ops->launch(device, device->own_stream, kernel, jobs, count));
+    SF_TRY(device->ops->launch(device, device->own_stream, kernel, tasks, count));
     return device->ops->await_copies(device);
 }
 

@@ -6,7 +6,7 @@
 
 enum { SF_DIGEST_THREADS = 128, SF_COPY_THREADS = 512 };
 
-struct sf_job {
+struct sf_kernel_task {
     const uint8_t *source;
     uint8_t *copy_to; /* a copy passes over a job that has none */
     uint64_t mask;    /* as in base/finite.h; 0 to count nothing */

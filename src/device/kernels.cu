@@ -186,17 +186,17 @@ static __device__ inline uint32_t count_non_finite(const uint8_t *input, uint32_
 }
 
 /* One warp for each job. */
-extern "C" __global__ void sf_digest_jobs(sf_job *jobs, uint32_t count)
+extern "C" __global__ void sf_digest_tasks(sf_kernel_task *tasks, uint32_t count)
 {
     const unsigned lane = __nvvm_read_ptx_sreg_tid_x() % WARP;
     const uint32_t index = __nvvm_read_ptx_sreg_ctaid_x() * (SF_DIGEST_THREADS / WARP) +
                            __nvvm_read_ptx_sreg_tid_x() / WARP;
     if (index >= count)
         return;
-    const uint8_t *input = jobs[index].source;
-    const uint32_t size = jobs[index].size;
+    const uint8_t *input = tasks[index].source;
+    const uint32_t size = tasks[index].size;
 
-    const uint64_t mask = jobs[index].mask;
+    const uint64_t mask = tasks[index].mask;
     uint64_t carries = 0;
 
     XXH128_hash_t hash;
@@ -220,8 +220,8 @@ extern "C" __global__ void sf_digest_jobs(sf_job *jobs, uint32_t count)
     const uint32_t from = any || size == 0 ? 0 : (size - 1) / BLOCK_BYTES * BLOCK_BYTES;
     const uint32_t non_finite = mask ? count_non_finite(input, from, size, mask, lane) : 0;
     if (lane == 0) {
-        jobs[index].digest = {hash.low64, hash.high64};
-        jobs[index].non_finite = non_finite;
+        tasks[index].digest = {hash.low64, hash.high64};
+        tasks[index].non_finite = non_finite;
     }
 }
 
@@ -239,17 +239,17 @@ static __device__ inline void copy(uint8_t *__restrict to, const uint8_t *__rest
 }
 
 /* One thread block for each job. */
-extern "C" __global__ void sf_copy_jobs(sf_job *jobs, uint32_t)
+extern "C" __global__ void sf_copy_tasks(sf_kernel_task *tasks, uint32_t)
 {
-    const sf_job *job = &jobs[__nvvm_read_ptx_sreg_ctaid_x()];
-    if (!job->copy_to)
+    const sf_kernel_task *task = &tasks[__nvvm_read_ptx_sreg_ctaid_x()];
+    if (!task->copy_to)
         return;
     const uintptr_t addresses =
-        reinterpret_cast<uintptr_t>(job->source) | reinterpret_cast<uintptr_t>(job->copy_to);
+        reinterpret_cast<uintptr_t>(task->source) | reinterpret_cast<uintptr_t>(task->copy_to);
     if (addresses % 16 == 0)
-        copy<pair>(job->copy_to, job->source, job->size);
+        copy<pair>(task->copy_to, task->source, task->size);
     else if (addresses % 4 == 0)
-        copy<uint32_t>(job->copy_to, job->source, job->size);
+        copy<uint32_t>(task->copy_to, task->source, task->size);
     else
-        copy<uint8_t>(job->copy_to, job->source, job->size);
+        copy<uint8_t>(task->copy_to, task->source, task->size);
 }

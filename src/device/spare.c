@@ -47,6 +47,6 @@ void sf_spare_close(struct sf_spare *spare)
     for (int moment = 0; moment < SF_MOMENTS; moment++) {
         free(spare->areas[moment].digests);
         if (spare->areas[moment].filled)
-            spare->device->ops->release_mark(spare->device, spare->areas[moment].filled);
+            spare->device->ops->release_event(spare->device, spare->areas[moment].filled);
     }
 }

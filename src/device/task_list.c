@@ -24,7 +24,7 @@ __attribute__((constructor)) static void survive_forks(void)
     pthread_atfork(NULL, NULL, in_child);
 }
 
-static struct sf_job *take(const struct sf_device *device, size_t capacity)
+static struct sf_kernel_task *take(const struct sf_device *device, size_t capacity)
 {
     pthread_mutex_lock(&lock);
     struct pooled **link = &pool;
@@ -34,31 +34,31 @@ static struct sf_job *take(const struct sf_device *device, size_t capacity)
     if (found)
         *link = found->next;
     pthread_mutex_unlock(&lock);
-    return (struct sf_job *)found;
+    return (struct sf_kernel_task *)found;
 }
 
-sf_status sf_job_list_reserve(struct sf_job_list *list, struct sf_device *device, size_t count)
+sf_status sf_task_list_reserve(struct sf_task_list *list, struct sf_device *device, size_t count)
 {
-    if (list->jobs && count <= list->capacity)
+    if (list->tasks && count <= list->capacity)
         return SF_OK;
-    sf_job_list_free(list, device);
+    sf_task_list_free(list, device);
     size_t capacity = LEAST_CAPACITY;
     while (capacity < count)
         capacity *= 2;
-    if (!(list->jobs = take(device, capacity)))
-        SF_TRY(device->ops->allocate_jobs(device, capacity, &list->jobs));
+    if (!(list->tasks = take(device, capacity)))
+        SF_TRY(device->ops->allocate_tasks(device, capacity, &list->tasks));
     list->capacity = capacity;
     return SF_OK;
 }
 
-void sf_job_list_free(struct sf_job_list *list, struct sf_device *device)
+void sf_task_list_free(struct sf_task_list *list, struct sf_device *device)
 {
-    struct pooled *pooled = (struct pooled *)list->jobs;
+    struct pooled *pooled = (struct pooled *)list->tasks;
     if (pooled) {
         pthread_mutex_lock(&lock);
         *pooled = (struct pooled){pool, device, list->capacity};
         pool = pooled;
         pthread_mutex_unlock(&lock);
     }
-    *list = (struct sf_job_list){0};
+    *list = (struct sf_task_list){0};
 }

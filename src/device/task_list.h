@@ -3,13 +3,13 @@
 
 #include "device/device.h"
 
-struct sf_job_list {
-    struct sf_job *jobs;
+struct sf_task_list {
+    struct sf_kernel_task *tasks;
     size_t capacity;
 };
 
 /* The jobs that it held are lost if it grows. */
-sf_status sf_job_list_reserve(struct sf_job_list *list, struct sf_device *device, size_t count);
+sf_status sf_task_list_reserve(struct sf_task_list *list, struct sf_device *device, size_t count);
 
 /* No kernel may still be using the jobs. */
-void sf_job_list_free(struct sf_job_list *list, struct sf_device *device);
+void sf_task_list_free(struct sf_task_list *list, struct sf_device *device);

@@ -94,11 +94,11 @@ static void release(struct sf_attachment *attachment)
     free(registration);
 }
 
-static sf_status enrol_host(struct registration *self)
+static sf_status register_host(struct registration *self)
 {
     self->window.way = "host memory";
-    if (module->enrol(self->base.owner, self->base.data, self->window.size, -1,
-                      &self->window.memory) == SF_OK)
+    if (module->register_memory(self->base.owner, self->base.data, self->window.size, -1,
+                                &self->window.memory) == SF_OK)
         return SF_OK;
     struct rlimit limit;
     if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
@@ -107,14 +107,14 @@ static sf_status enrol_host(struct registration *self)
     return SF_UNSUPPORTED;
 }
 
-static sf_status enrol_device(struct registration *self, struct sf_device *device)
+static sf_status register_device(struct registration *self, struct sf_device *device)
 {
     int fd;
     self->window.way = "dma-buf";
     sf_status status = device->ops->export_memory(device, self->base.data, self->window.size, &fd);
     if (status == SF_OK) {
-        status = module->enrol(self->base.owner, self->base.data, self->window.size, fd,
-                               &self->window.memory);
+        status = module->register_memory(self->base.owner, self->base.data, self->window.size, fd,
+                                         &self->window.memory);
         close(fd);
     }
     if (status == SF_OK)
@@ -123,8 +123,8 @@ static sf_status enrol_device(struct registration *self, struct sf_device *devic
     sf_error_keep(&first, status);
     /* With that kernel module loaded, the NIC takes a GPU address as it would any other. */
     self->window.way = "nvidia-peermem";
-    if (module->enrol(self->base.owner, self->base.data, self->window.size, -1,
-                      &self->window.memory) == SF_OK)
+    if (module->register_memory(self->base.owner, self->base.data, self->window.size, -1,
+                                &self->window.memory) == SF_OK)
         return SF_OK;
     return sf_fail(SF_UNSUPPORTED, "dma-buf: %s; nvidia-peermem: %s", first.message,
                    sf_error_message());
@@ -145,7 +145,8 @@ static sf_status make_registration(const struct sf_region *region, struct sf_att
     if (!self)
         return sf_fail_memory();
     *self = (struct registration){.base = wanted, .window.size = sf_min(piece_bytes(domain), left)};
-    sf_status status = region->on_device ? enrol_device(self, region->device) : enrol_host(self);
+    sf_status status =
+        region->on_device ? register_device(self, region->device) : register_host(self);
     /* A client has a way round, and does not ask twice. A server has none. */
     if (status != SF_OK && (domain->owner || !(self->refusal = strdup(sf_error_message())))) {
         free(self);

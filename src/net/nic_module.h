@@ -57,8 +57,8 @@ struct sf_nic_ops {
     void (*close)(struct sf_queue_pair *pair);
 
     /* `dma_buf` starts at `data`, or is -1. */
-    sf_status (*enrol)(const struct sf_nic_domain *domain, uint8_t *data, size_t size, int dma_buf,
-                       struct sf_nic_memory *memory);
+    sf_status (*register_memory)(const struct sf_nic_domain *domain, uint8_t *data, size_t size,
+                                 int dma_buf, struct sf_nic_memory *memory);
     void (*withdraw)(void *handle);
 };
 

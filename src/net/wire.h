@@ -66,7 +66,7 @@ struct sf_frame {
 struct sf_transfer {
     uint64_t offset;
     uint32_t size;
-    bool careful; /* as sf_io's */
+    bool verified; /* as sf_io's */
     struct sf_digest digests[SF_MAX_SPANS];
 };
 

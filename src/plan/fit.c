@@ -10,9 +10,9 @@ static bool same_list(const int64_t *a, const int64_t *b, uint32_t length)
 }
 
 static bool same_tensor(const struct sf_tensor *given, const struct sf_tensor *kept,
-                        const struct sf_placement *placement)
+                        const struct sf_given_tensor *before)
 {
-    if (given->data != placement->data || given->flags != placement->flags ||
+    if (given->data != before->data || given->flags != before->flags ||
         given->device != kept->device || given->item_bytes != kept->item_bytes ||
         given->dimensions != kept->dimensions || !given->name || !given->dtype ||
         !given->global_shape != !kept->global_shape ||
@@ -32,11 +32,10 @@ bool sf_plan_fits(const struct sf_plan *plan, const struct sf_state *state,
     bool fits = state && state->tensors && state->tensor_count == plan->manifest.tensor_count &&
                 planning->edition == plan->edition &&
                 (planning->slot_bytes == 0 || planning->slot_bytes == plan->slot_bytes) &&
-                planning->sharers.first == plan->sharers.first &&
-                planning->sharers.count == plan->sharers.count;
+                planning->replica_group.first == plan->replica_group.first &&
+                planning->replica_group.count == plan->replica_group.count;
     for (size_t i = 0; fits && i < state->tensor_count; i++)
-        fits = same_tensor(&state->tensors[i], &plan->manifest.tensors[i].tensor,
-                           &plan->placements[i]);
+        fits = same_tensor(&state->tensors[i], &plan->manifest.tensors[i].tensor, &plan->given[i]);
     return fits;
 }
 
@@ -49,13 +48,13 @@ sf_status sf_plan_renew(struct sf_plan *plan, const struct sf_state *state)
     for (struct sf_source *at = plan->sources; at < plan->sources + plan->manifest.chunk_count;
          at++)
         *at = (struct sf_source){.data = at->data, .buffer = at->buffer};
-    plan->offered_count = 0;
+    plan->candidate_count = 0;
     plan->stage_all = plan->repacked = false;
     for (size_t i = 0; i < plan->block_count; i++) {
         struct sf_block *block = &plan->blocks[i];
         block->slot = NULL;
         block->spare_area = NULL;
-        block->direct_digests = NULL;
+        block->gpudirect_digests = NULL;
     }
     return SF_OK;
 }

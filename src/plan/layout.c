@@ -12,24 +12,24 @@ static uint32_t add_segment(struct sf_manifest *manifest, enum sf_kind kind, uin
     return (uint32_t)manifest->segment_count++;
 }
 
-static void deal_shared(struct sf_plan *plan, uint32_t rank)
+static void deal_replicated(struct sf_plan *plan, uint32_t rank)
 {
     struct sf_manifest *manifest = &plan->manifest;
     uint64_t total = 0;
     for (size_t i = 0; i < manifest->buffer_count; i++)
-        total += plan->buffers[i].shared ? plan->buffers[i].size : 0;
+        total += plan->buffers[i].replicated ? plan->buffers[i].size : 0;
     if (total == 0)
         return;
-    uint64_t slice_bytes = sf_divide_up(total, plan->sharers.count), at = 0;
+    uint64_t slice_bytes = sf_divide_up(total, plan->replica_group.count), at = 0;
     uint32_t owner = UINT32_MAX, segment = 0;
     for (size_t tensor = 0; tensor < manifest->tensor_count; tensor++) {
         const struct sf_buffer *buffer = sf_buffer_led_by(plan, tensor);
-        if (!buffer || !buffer->shared)
+        if (!buffer || !buffer->replicated)
             continue;
         size_t first = manifest->first_chunk[buffer - plan->buffers];
         for (size_t i = first; i < first + sf_buffer_chunks(buffer); i++) {
-            if (owner != plan->sharers.first + at / slice_bytes) {
-                owner = plan->sharers.first + (uint32_t)(at / slice_bytes);
+            if (owner != plan->replica_group.first + at / slice_bytes) {
+                owner = plan->replica_group.first + (uint32_t)(at / slice_bytes);
                 segment = owner == rank ? 0 : add_segment(manifest, SF_KIND_MANIFEST, owner);
             }
             manifest->chunk_segments[i] = segment;
@@ -97,11 +97,12 @@ static sf_status pack_own(struct sf_plan *plan, size_t *capacity, const struct s
 sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank)
 {
     struct sf_manifest *manifest = &plan->manifest;
-    manifest->segments = sf_allocate(1 + (size_t)plan->sharers.count, sizeof *manifest->segments);
+    manifest->segments =
+        sf_allocate(1 + (size_t)plan->replica_group.count, sizeof *manifest->segments);
     if (!manifest->segments)
         return sf_fail_memory();
     add_segment(manifest, SF_KIND_DATA, rank);
-    deal_shared(plan, rank);
+    deal_replicated(plan, rank);
     size_t capacity = 0;
     for (size_t i = 0; i < manifest->chunk_count; i++)
         SF_TRY((manifest->chunk_segments[i] == 0 ? pack_own : pack_foreign)(
@@ -139,20 +140,20 @@ sf_status sf_plan_index(const struct sf_plan *plan, struct sf_index *index)
     return SF_OK;
 }
 
-struct sf_digest sf_plan_digest_shared(const struct sf_plan *plan)
+struct sf_digest sf_plan_digest_replicated(const struct sf_plan *plan)
 {
     const struct sf_manifest *manifest = &plan->manifest;
     struct sf_digest sum = {0};
     for (size_t i = 0; i < manifest->chunk_count; i++) {
         uint32_t buffer = plan->sources[i].buffer;
-        if (!plan->buffers[buffer].shared)
+        if (!plan->buffers[buffer].replicated)
             continue;
         const struct sf_chunk *chunk = &manifest->chunks[i];
         const char *name = sf_buffer_name(plan, &plan->buffers[buffer]);
         uint64_t facts[] = {chunk->digest.low, chunk->digest.high,
                             sf_digest_of(name, strlen(name)).low, i - manifest->first_chunk[buffer],
                             manifest->segments[manifest->chunk_segments[i]].rank -
-                                plan->sharers.first};
+                                plan->replica_group.first};
         struct sf_digest digest = sf_digest_of(facts, sizeof facts);
         sum.low += digest.low;
         sum.high += digest.high;

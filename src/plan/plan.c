@@ -9,7 +9,7 @@
 #define MIN_SLOT_BYTES (2 * SF_MIB)
 #define MAX_SLOT_BYTES (32 * SF_MIB)
 /* A buffer that is too small is cheaper to repeat than to compare and to look up. */
-enum { MIN_SLOTS_WANTED = 8, MIN_SHARED_BYTES = 1024 };
+enum { MIN_SLOTS_WANTED = 8, MIN_REPLICATED_BYTES = 1024 };
 
 static const char *keep_text(uint8_t **room, const char *text)
 {
@@ -27,7 +27,7 @@ static const int64_t *keep_list(int64_t **room, const int64_t *list, uint32_t le
     return list ? kept : NULL;
 }
 
-static sf_status copy_tensors(const struct sf_state *state, const struct sf_names *restless,
+static sf_status copy_tensors(const struct sf_state *state, const struct sf_tensor_set *unstable,
                               struct sf_manifest *manifest)
 {
     size_t text_bytes = 1;
@@ -59,7 +59,7 @@ static sf_status copy_tensors(const struct sf_state *state, const struct sf_name
         kept->global_shape = keep_list(&numbers, given->global_shape, given->dimensions);
         kept->global_offset = keep_list(&numbers, given->global_offset, given->dimensions);
         kept->flags = (given->flags & SF_TENSOR_TRAINED ? SF_TENSOR_TRAINED : SF_STORED_UNTRAINED) |
-                      (sf_names_has(restless, given->name) ? SF_STORED_RESTLESS : 0);
+                      (sf_tensor_set_has(unstable, given->name) ? SF_STORED_UNSTABLE : 0);
     }
     return SF_OK;
 }
@@ -76,10 +76,10 @@ static int storage_order(const void *a, const void *b)
 {
     const struct sf_buffer *x = a;
     const struct sf_buffer *y = b;
-    return x->device != y->device   ? SF_COMPARE(x->device, y->device)
-           : x->stable != y->stable ? SF_COMPARE(x->stable, y->stable)
-           : x->shared != y->shared ? SF_COMPARE(y->shared, x->shared)
-                                    : SF_COMPARE(x->first_tensor, y->first_tensor);
+    return x->device != y->device           ? SF_COMPARE(x->device, y->device)
+           : x->stable != y->stable         ? SF_COMPARE(x->stable, y->stable)
+           : x->replicated != y->replicated ? SF_COMPARE(y->replicated, x->replicated)
+                                            : SF_COMPARE(x->first_tensor, y->first_tensor);
 }
 
 /* Takes a range for each tensor, leaves one for each buffer, and points the tensors at them. */
@@ -94,7 +94,7 @@ static size_t merge_ranges(struct sf_buffer *ranges, struct sf_manifest *manifes
         if (count > 0 && next.device == last->device && offset < last->size) {
             last->size = sf_max(last->size, offset + next.size);
             last->stable &= next.stable;
-            last->shareable &= next.shareable;
+            last->replicable &= next.replicable;
             if (last->mask != next.mask ||
                 offset % manifest->tensors[next.first_tensor].tensor.item_bytes != 0)
                 last->mask = 0;
@@ -126,8 +126,8 @@ static struct sf_buffer range_of(const struct sf_tensor *given,
         .mask = trained && watch ? sf_non_finite_mask(given->dtype) : 0,
         .device = stored->span_bytes > 0 ? given->device : SF_HOST,
         .stable = stored->span_bytes > 0 && given->device != SF_HOST &&
-                  given->flags & SF_TENSOR_STABLE && !(stored->tensor.flags & SF_STORED_RESTLESS),
-        .shareable = trained && stored->span_bytes >= MIN_SHARED_BYTES && !is_shard(given),
+                  given->flags & SF_TENSOR_STABLE && !(stored->tensor.flags & SF_STORED_UNSTABLE),
+        .replicable = trained && stored->span_bytes >= MIN_REPLICATED_BYTES && !is_shard(given),
     };
 }
 
@@ -136,20 +136,20 @@ static sf_status make_buffers(const struct sf_state *state, const struct sf_plan
 {
     struct sf_manifest *manifest = &plan->manifest;
     struct sf_buffer *ranges = plan->buffers = sf_allocate(state->tensor_count, sizeof *ranges);
-    plan->placements = sf_allocate(state->tensor_count, sizeof *plan->placements);
-    if (!ranges || !plan->placements)
+    plan->given = sf_allocate(state->tensor_count, sizeof *plan->given);
+    if (!ranges || !plan->given)
         return sf_fail_memory();
     for (uint32_t i = 0; i < state->tensor_count; i++) {
         ranges[i] =
             range_of(&state->tensors[i], &manifest->tensors[i], !planning->allow_non_finite);
         ranges[i].first_tensor = i;
-        plan->placements[i] =
-            (struct sf_placement){state->tensors[i].data, state->tensors[i].flags};
+        plan->given[i] = (struct sf_given_tensor){state->tensors[i].data, state->tensors[i].flags};
     }
     size_t count = manifest->buffer_count = merge_ranges(ranges, manifest);
     for (size_t i = 0; i < count; i++)
-        ranges[i].shared = planning->sharers.count > 1 && ranges[i].shareable &&
-                           sf_names_has(planning->replicated, sf_buffer_name(plan, &ranges[i]));
+        ranges[i].replicated =
+            planning->replica_group.count > 1 && ranges[i].replicable &&
+            sf_tensor_set_has(planning->replicated, sf_buffer_name(plan, &ranges[i]));
     sf_sort(ranges, count, sizeof *ranges, storage_order);
 
     manifest->buffer_bytes = sf_allocate(count, sizeof *manifest->buffer_bytes);
@@ -170,7 +170,8 @@ static size_t choose_slot_bytes(const struct sf_plan *plan, uint64_t limit_bytes
 {
     uint64_t staged_bytes = 0;
     for (size_t i = 0; i < plan->manifest.buffer_count; i++)
-        staged_bytes += plan->buffers[i].size / (plan->buffers[i].shared ? plan->sharers.count : 1);
+        staged_bytes +=
+            plan->buffers[i].size / (plan->buffers[i].replicated ? plan->replica_group.count : 1);
     size_t size = MIN_SLOT_BYTES;
     while (size < MAX_SLOT_BYTES &&
            2 * size * MIN_SLOTS_WANTED <= sf_min(staged_bytes, limit_bytes))
@@ -204,11 +205,12 @@ static sf_status make_chunks(struct sf_plan *plan)
 sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
                         struct sf_plan *plan)
 {
-    *plan = (struct sf_plan){.sharers = planning->sharers, .edition = planning->edition};
+    *plan =
+        (struct sf_plan){.replica_group = planning->replica_group, .edition = planning->edition};
     SF_TRY(sf_check_state(state));
     SF_TRY(sf_copy_text(state->values ? state->values : "", &plan->values));
     plan->manifest.values = plan->values;
-    SF_TRY(copy_tensors(state, planning->restless, &plan->manifest));
+    SF_TRY(copy_tensors(state, planning->unstable, &plan->manifest));
     SF_TRY(make_buffers(state, planning, plan));
     SF_TRY(make_chunks(plan));
     plan->slot_bytes = planning->slot_bytes ? planning->slot_bytes
@@ -220,7 +222,7 @@ void sf_plan_free(struct sf_plan *plan)
 {
     sf_manifest_free(&plan->manifest);
     free(plan->values);
-    free(plan->placements);
+    free(plan->given);
     free(plan->buffers);
     free(plan->sources);
     free(plan->blocks);

@@ -17,7 +17,8 @@ struct sf_block {
     struct sf_slot *slot;
     struct sf_spare_area *spare_area; /* or NULL: the block is read from its tensors */
     uint8_t *spare;
-    const struct sf_digest *direct_digests; /* if it has no slot, since the NIC reads the spare */
+    const struct sf_digest
+        *gpudirect_digests; /* if it has no slot, since the NIC reads the spare */
     struct sf_block *next;
     struct sf_io io;
 };
@@ -28,13 +29,13 @@ struct sf_buffer {
     uint64_t mask; /* as in base/finite.h; 0 unless it is watched */
     int device;
     bool stable;
-    bool shareable; /* trained, whole, and large enough to be worth it */
-    bool shared;    /* the same on all ranks, so each stores a slice of all such */
+    bool replicable; /* trained, whole, and large enough to be worth it */
+    bool replicated; /* the same on all ranks, so each stores a slice of all such */
     uint32_t first_tensor, number;
 };
 
 /* What the manifest does not keep of a tensor as it was given. */
-struct sf_placement {
+struct sf_given_tensor {
     const void *data;
     uint32_t flags;
 };
@@ -45,25 +46,25 @@ struct sf_source {
     bool torn;
 
     /* What earlier snapshots say of it. */
-    bool settled; /* the last two had it alike */
-    bool offered; /* the store has it already, if its digest is still this */
-    struct sf_digest offered_digest;
+    bool settled;   /* the last two had it alike */
+    bool candidate; /* the store has it already, if its digest is still this */
+    struct sf_digest candidate_digest;
 
     bool unchanged; /* the capture has found that it is */
 };
 
 /* The ranks that store the shared buffers between them. This one need not be among them. */
-struct sf_sharers {
+struct sf_replica_group {
     uint32_t first, count;
 };
 
 struct sf_planning {
-    const struct sf_names *restless, *replicated; /* or NULL */
-    uint64_t edition;                             /* changes whenever those two do */
+    const struct sf_tensor_set *unstable, *replicated; /* or NULL */
+    uint64_t edition;                                  /* changes whenever those two do */
     uint64_t staging_limit;
     size_t slot_bytes; /* or 0 to choose */
     uint32_t rank;
-    struct sf_sharers sharers;
+    struct sf_replica_group replica_group;
     bool allow_non_finite;
 };
 
@@ -72,15 +73,15 @@ struct sf_plan {
      * are the manifests of the ranks that store the rest. */
     struct sf_manifest manifest;
     char *values;
-    struct sf_placement *placements; /* of each tensor */
+    struct sf_given_tensor *given; /* of each tensor */
     uint64_t edition;
     struct sf_buffer *buffers; /* the host's, then each device's with the stable ones last */
     struct sf_source *sources; /* of each chunk */
     struct sf_block *blocks;   /* in that order too */
     size_t block_count, slot_count, slot_bytes;
-    struct sf_sharers sharers;
+    struct sf_replica_group replica_group;
     uint64_t state_bytes, own_bytes, data_bytes;
-    size_t offered_count;
+    size_t candidate_count;
     bool stage_all; /* unchanged chunks too */
     bool repacked;  /* the blocks are not written as they are */
 };
@@ -104,7 +105,7 @@ sf_status sf_plan_index(const struct sf_plan *plan, struct sf_index *index);
 uint64_t sf_plan_segment_bytes(const struct sf_plan *plan);
 
 /* The same on two ranks only if their shared chunks have the same bytes and owners. */
-struct sf_digest sf_plan_digest_shared(const struct sf_plan *plan);
+struct sf_digest sf_plan_digest_replicated(const struct sf_plan *plan);
 
 static inline const char *sf_buffer_name(const struct sf_plan *plan, const struct sf_buffer *buffer)
 {
@@ -133,13 +134,13 @@ static inline bool sf_plan_stages(const struct sf_plan *plan, size_t chunk)
 bool sf_plan_stages_block(const struct sf_plan *plan, const struct sf_block *block);
 
 /* Once the chunk's digest is known. */
-static inline void sf_plan_sift(struct sf_plan *plan, size_t chunk)
+static inline void sf_plan_diff(struct sf_plan *plan, size_t chunk)
 {
     struct sf_source *source = &plan->sources[chunk];
     /* With none offered, the writer reads these without waiting. */
-    if (source->offered)
+    if (source->candidate)
         source->unchanged =
-            sf_digest_equal(source->offered_digest, plan->manifest.chunks[chunk].digest);
+            sf_digest_equal(source->candidate_digest, plan->manifest.chunks[chunk].digest);
 }
 
 /* What a chunk's offset is a multiple of. The GPU copies large ones faster so. */

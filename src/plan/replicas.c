@@ -13,7 +13,7 @@ static uint64_t mix(uint64_t sum, uint64_t first, uint64_t second)
 static const struct sf_buffer *candidate(const struct sf_plan *plan, size_t tensor)
 {
     const struct sf_buffer *buffer = sf_buffer_led_by(plan, tensor);
-    return buffer && buffer->shareable ? buffer : NULL;
+    return buffer && buffer->replicable ? buffer : NULL;
 }
 
 uint64_t sf_replicas_signature(const struct sf_plan *plan)
@@ -31,7 +31,7 @@ uint64_t sf_replicas_signature(const struct sf_plan *plan)
 static bool is_compared_on(const struct sf_plan *plan, size_t chunk, int device)
 {
     const struct sf_buffer *buffer = &plan->buffers[plan->sources[chunk].buffer];
-    return buffer->shareable && buffer->device == device;
+    return buffer->replicable && buffer->device == device;
 }
 
 static sf_status digest_on_gpu(const struct sf_plan *plan, int ordinal, void *stream,
@@ -39,27 +39,27 @@ static sf_status digest_on_gpu(const struct sf_plan *plan, int ordinal, void *st
 {
     const struct sf_manifest *manifest = &plan->manifest;
     struct sf_device *device;
-    struct sf_job_list list = {0};
+    struct sf_task_list list = {0};
     SF_TRY(sf_device_get(ordinal, &device));
     SF_TRY(sf_check_not_recording(device, stream));
-    SF_TRY(sf_job_list_reserve(&list, device, manifest->chunk_count));
+    SF_TRY(sf_task_list_reserve(&list, device, manifest->chunk_count));
     size_t count = 0;
     for (size_t i = 0; i < manifest->chunk_count; i++)
         if (is_compared_on(plan, i, ordinal))
-            list.jobs[count++] = (struct sf_job){.source = plan->sources[i].data,
-                                                 .size = manifest->chunks[i].stored_bytes};
-    sf_status status = device->ops->launch(device, stream, SF_KERNEL_DIGEST, list.jobs, count);
+            list.tasks[count++] = (struct sf_kernel_task){.source = plan->sources[i].data,
+                                                          .size = manifest->chunks[i].stored_bytes};
+    sf_status status = device->ops->launch(device, stream, SF_KERNEL_DIGEST, list.tasks, count);
     if (status == SF_OK)
         status = device->ops->await_stream(device, stream);
-    const struct sf_job *job = list.jobs;
+    const struct sf_kernel_task *task = list.tasks;
     for (size_t i = 0; status == SF_OK && i < manifest->chunk_count; i++) {
         if (!is_compared_on(plan, i, ordinal))
             continue;
         uint64_t *sum = &sums[plan->sources[i].buffer];
-        *sum = mix(*sum, job->digest.low, job->digest.high);
-        job++;
+        *sum = mix(*sum, task->digest.low, task->digest.high);
+        task++;
     }
-    sf_job_list_free(&list, device);
+    sf_task_list_free(&list, device);
     return status;
 }
 
@@ -77,7 +77,7 @@ static sf_status digest_buffers(const struct sf_plan *plan, const struct sf_stre
     int done = SF_HOST;
     for (size_t i = 0; i < plan->manifest.buffer_count; i++) {
         const struct sf_buffer *buffer = &plan->buffers[i];
-        if (buffer->shareable && buffer->device > done) {
+        if (buffer->replicable && buffer->device > done) {
             done = buffer->device;
             SF_TRY(digest_on_gpu(plan, done, sf_stream_of(streams, done), sums));
         }
@@ -101,12 +101,12 @@ static sf_status sort_out(struct sf_replicas *replicas, struct sf_ranks *ranks,
         if (!candidate(plan, i))
             continue;
         const char *name = plan->manifest.tensors[i].tensor.name;
-        bool same = bounds[0] == ~bounds[1] && !sf_names_has(&replicas->differed, name);
-        SF_TRY(sf_names_add(same ? &replicas->same : &replicas->differed, name));
+        bool same = bounds[0] == ~bounds[1] && !sf_tensor_set_has(&replicas->differed, name);
+        SF_TRY(sf_tensor_set_add(same ? &replicas->same : &replicas->differed, name));
         bounds += 2;
     }
-    sf_names_sort(&replicas->same);
-    sf_names_sort(&replicas->differed);
+    sf_tensor_set_sort(&replicas->same);
+    sf_tensor_set_sort(&replicas->differed);
     return SF_OK;
 }
 
@@ -122,7 +122,7 @@ sf_status sf_replicas_compare(struct sf_replicas *replicas, struct sf_ranks *ran
     uint64_t signatures[SF_ROUND_VALUES] = {0};
     if (status == SF_OK) {
         replicas->comparisons++;
-        sf_names_free(&replicas->same);
+        sf_tensor_set_free(&replicas->same);
         replicas->signature = signatures[0] = sf_replicas_signature(plan);
         signatures[1] = ~signatures[0];
         status = sf_ranks_max(ranks, round, signatures);
@@ -136,6 +136,6 @@ sf_status sf_replicas_compare(struct sf_replicas *replicas, struct sf_ranks *ran
 
 void sf_replicas_free(struct sf_replicas *replicas)
 {
-    sf_names_free(&replicas->same);
-    sf_names_free(&replicas->differed);
+    sf_tensor_set_free(&replicas->same);
+    sf_tensor_set_free(&replicas->differed);
 }

@@ -8,8 +8,8 @@
 #include "ranks/team.h"
 
 struct sf_replicas {
-    struct sf_names same;
-    struct sf_names differed; /* at any time, so that a chance likeness is not relied on */
+    struct sf_tensor_set same;
+    struct sf_tensor_set differed; /* at any time, so that a chance likeness is not relied on */
     uint64_t comparisons;
     uint64_t signature; /* of what was compared */
 };

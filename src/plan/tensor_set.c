@@ -12,7 +12,7 @@ static int hash_order(const void *a, const void *b)
     return SF_COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
 }
 
-bool sf_names_has(const struct sf_names *names, const char *name)
+bool sf_tensor_set_has(const struct sf_tensor_set *names, const char *name)
 {
     if (!names || names->count == 0)
         return false;
@@ -20,9 +20,9 @@ bool sf_names_has(const struct sf_names *names, const char *name)
     return sf_find(&wanted, names->hashes, names->count, sizeof wanted, hash_order);
 }
 
-sf_status sf_names_add(struct sf_names *names, const char *name)
+sf_status sf_tensor_set_add(struct sf_tensor_set *names, const char *name)
 {
-    if (sf_names_has(names, name))
+    if (sf_tensor_set_has(names, name))
         return SF_OK;
     size_t total = names->count + names->added;
     SF_TRY(sf_grow(&names->hashes, total, &names->capacity, sizeof *names->hashes));
@@ -31,24 +31,25 @@ sf_status sf_names_add(struct sf_names *names, const char *name)
     return SF_OK;
 }
 
-void sf_names_sort(struct sf_names *names)
+void sf_tensor_set_sort(struct sf_tensor_set *names)
 {
     names->count += names->added;
     names->added = 0;
     sf_sort(names->hashes, names->count, sizeof *names->hashes, hash_order);
 }
 
-sf_status sf_names_add_restless(struct sf_names *names, const struct sf_manifest *manifest)
+sf_status sf_tensor_set_add_unstable(struct sf_tensor_set *names,
+                                     const struct sf_manifest *manifest)
 {
     for (size_t i = 0; i < manifest->tensor_count; i++)
-        if (manifest->tensors[i].tensor.flags & SF_STORED_RESTLESS)
-            SF_TRY(sf_names_add(names, manifest->tensors[i].tensor.name));
-    sf_names_sort(names);
+        if (manifest->tensors[i].tensor.flags & SF_STORED_UNSTABLE)
+            SF_TRY(sf_tensor_set_add(names, manifest->tensors[i].tensor.name));
+    sf_tensor_set_sort(names);
     return SF_OK;
 }
 
-void sf_names_free(struct sf_names *names)
+void sf_tensor_set_free(struct sf_tensor_set *names)
 {
     free(names->hashes);
-    *names = (struct sf_names){0};
+    *names = (struct sf_tensor_set){0};
 }

@@ -3,18 +3,19 @@
 
 #include "store/manifest.h"
 
-struct sf_names {
+struct sf_tensor_set {
     uint64_t *hashes;
     size_t count, added, capacity;
 };
 
-bool sf_names_has(const struct sf_names *names, const char *name);
+bool sf_tensor_set_has(const struct sf_tensor_set *names, const char *name);
 
-/* Lookups see what was added only after sf_names_sort(). */
-sf_status sf_names_add(struct sf_names *names, const char *name);
-void sf_names_sort(struct sf_names *names);
+/* Lookups see what was added only after sf_tensor_set_sort(). */
+sf_status sf_tensor_set_add(struct sf_tensor_set *names, const char *name);
+void sf_tensor_set_sort(struct sf_tensor_set *names);
 
-/* Adds the tensors that are marked SF_STORED_RESTLESS. */
-sf_status sf_names_add_restless(struct sf_names *names, const struct sf_manifest *manifest);
+/* Adds the tensors that are marked SF_STORED_UNSTABLE. */
+sf_status sf_tensor_set_add_unstable(struct sf_tensor_set *names,
+                                     const struct sf_manifest *manifest);
 
-void sf_names_free(struct sf_names *names);
+void sf_tensor_set_free(struct sf_tensor_set *names);

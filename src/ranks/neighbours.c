@@ -10,7 +10,7 @@ static uint32_t common_divisor(uint32_t a, uint32_t b)
     return a;
 }
 
-struct sf_neighbourhood sf_neighbourhood_of(const struct sf_whereabouts *all, uint32_t ranks,
+struct sf_neighbourhood sf_neighbourhood_of(const struct sf_rank_place *all, uint32_t ranks,
                                             uint32_t own)
 {
     struct sf_neighbourhood found = {.node_ranks = ranks};
@@ -18,25 +18,24 @@ struct sf_neighbourhood sf_neighbourhood_of(const struct sf_whereabouts *all, ui
         bool here = all[rank].machine == all[own].machine;
         found.neighbours.on_machine += here;
         found.neighbours.in_cgroup += here && all[rank].cgroup == all[own].cgroup;
-        if (rank > 0 && all[rank].board != all[rank - 1].board)
+        if (rank > 0 && all[rank].shm != all[rank - 1].shm)
             found.node_ranks = common_divisor(found.node_ranks, rank);
     }
     return found;
 }
 
-sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t board,
-                             struct sf_neighbours *neighbours)
+sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t shm, struct sf_neighbours *neighbours)
 {
     struct sf_team *team = &ranks->team;
     *neighbours = SF_ALONE;
     if (!sf_ranks_are_several(ranks))
         return SF_OK;
     /* Each rank fills its own entry and leaves the others zero, so the maximum gathers them. */
-    struct sf_whereabouts *all = sf_allocate(team->ranks, sizeof *all);
+    struct sf_rank_place *all = sf_allocate(team->ranks, sizeof *all);
     sf_status status =
         sf_ranks_vote(ranks, (struct sf_round){SF_CALL_OPEN, 0}, all ? SF_OK : sf_fail_memory());
     if (status == SF_OK && all) {
-        all[team->rank] = (struct sf_whereabouts){sf_machine_id(), sf_cgroup_id(), board};
+        all[team->rank] = (struct sf_rank_place){sf_machine_id(), sf_cgroup_id(), shm};
         status =
             sf_ranks_max_many(ranks, (uint64_t *)all, team->ranks * sizeof *all / sizeof(uint64_t));
     }

@@ -5,9 +5,9 @@
 #include "base/memory.h"
 #include "ranks/team.h"
 
-/* Where a rank runs. Ranks with the same `board` can read each other's images. */
-struct sf_whereabouts {
-    uint64_t machine, cgroup, board;
+/* Where a rank runs. Ranks with the same `shm` can read each other's images. */
+struct sf_rank_place {
+    uint64_t machine, cgroup, shm;
 };
 
 struct sf_neighbourhood {
@@ -15,9 +15,9 @@ struct sf_neighbourhood {
     uint32_t node_ranks; /* the most for which every aligned run of ranks has one board */
 };
 
-struct sf_neighbourhood sf_neighbourhood_of(const struct sf_whereabouts *all, uint32_t ranks,
+struct sf_neighbourhood sf_neighbourhood_of(const struct sf_rank_place *all, uint32_t ranks,
                                             uint32_t own);
 
 /* All ranks together. It also sets the team's node_ranks, unless the caller has given one. */
-sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t board,
+sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t shm,
                              struct sf_neighbours *neighbours);

@@ -4,27 +4,28 @@
 enum { NEWEST_COMMITS = 4, SNAPSHOT_BYTES = 28 };
 
 /* A job shares data with the snapshot that it resumes from, and with the one before. */
-static sf_status load_previous(const struct sf_choice *choice, const struct sf_listed **previous)
+static sf_status load_previous(const struct sf_selection *selection,
+                               const struct sf_listed **previous)
 {
     *previous = NULL;
-    for (struct sf_listed *at = choice->listed; at && at > choice->catalog.snapshots;) {
-        if (sf_commit_abandons(choice->listed->commit, (--at)->id))
+    for (struct sf_listed *at = selection->listed; at && at > selection->catalog.snapshots;) {
+        if (sf_commit_abandons(selection->listed->commit, (--at)->id))
             continue;
         *previous = at;
-        return sf_catalog_load(&choice->catalog, at);
+        return sf_catalog_load(&selection->catalog, at);
     }
     return SF_OK;
 }
 
 /* Then a digest is all that each needs. */
-static bool has_manifests_in_order(const struct sf_commit *commit)
+static bool has_manifests_in_request(const struct sf_commit *commit)
 {
-    bool in_order = true;
-    for (uint32_t rank = 0; in_order && rank < commit->manifest_count; rank++) {
+    bool in_request = true;
+    for (uint32_t rank = 0; in_request && rank < commit->manifest_count; rank++) {
         struct sf_name name = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = commit->id};
-        in_order = sf_name_order(&name, &commit->manifests[rank].name) == 0;
+        in_request = sf_name_order(&name, &commit->manifests[rank].name) == 0;
     }
-    return in_order;
+    return in_request;
 }
 
 static void put_commit(struct sf_encoder *out, const struct sf_catalog *catalog,
@@ -45,15 +46,15 @@ static void put_commit(struct sf_encoder *out, const struct sf_catalog *catalog,
         sf_put_digest(out, listed->commit->manifests[i].digest);
 }
 
-sf_status sf_briefing_put(struct sf_encoder *out, const struct sf_choice *choice)
+sf_status sf_selection_encode(struct sf_encoder *out, const struct sf_selection *selection)
 {
-    const struct sf_catalog *catalog = &choice->catalog;
+    const struct sf_catalog *catalog = &selection->catalog;
     const struct sf_listed *previous;
     if (catalog->highest_attempt == 0)
         return SF_OK;
-    SF_TRY(load_previous(choice, &previous));
+    SF_TRY(load_previous(selection, &previous));
     sf_put_u32(out, catalog->highest_attempt);
-    sf_put_u64(out, choice->listed ? (size_t)(choice->listed - catalog->snapshots) + 1 : 0);
+    sf_put_u64(out, selection->listed ? (size_t)(selection->listed - catalog->snapshots) + 1 : 0);
     sf_put_u64(out, catalog->snapshot_count);
     for (size_t i = catalog->snapshot_count, readable = 0; i-- > 0;) {
         const struct sf_listed *at = &catalog->snapshots[i];
@@ -65,8 +66,8 @@ sf_status sf_briefing_put(struct sf_encoder *out, const struct sf_choice *choice
         if (at->status != SF_OK)
             sf_put_text(out, at->problem);
         bool told = at->commit &&
-                    (readable++ < NEWEST_COMMITS || at == choice->listed || at == previous) &&
-                    has_manifests_in_order(at->commit);
+                    (readable++ < NEWEST_COMMITS || at == selection->listed || at == previous) &&
+                    has_manifests_in_request(at->commit);
         sf_put_u32(out, told);
         if (told)
             put_commit(out, catalog, at);
@@ -102,10 +103,10 @@ static sf_status get_snapshot(struct sf_decoder *in, struct sf_listed *listed)
     return sf_get_u32(in) ? get_commit(in, listed) : SF_OK;
 }
 
-sf_status sf_briefing_follow(struct sf_decoder in, struct sf_choice *choice,
-                             const struct sf_selector *selector)
+sf_status sf_selection_decode(struct sf_decoder in, struct sf_selection *selection,
+                              const struct sf_selector *selector)
 {
-    struct sf_catalog *catalog = &choice->catalog;
+    struct sf_catalog *catalog = &selection->catalog;
     catalog->secondhand = true;
     catalog->highest_attempt = sf_get_u32(&in);
     uint64_t end = sf_get_u64(&in);
@@ -118,5 +119,5 @@ sf_status sf_briefing_follow(struct sf_decoder in, struct sf_choice *choice,
     if (in.failed || end > count)
         return sf_fail(SF_RANKS, "what rank 0 says of the store makes no sense. Run one version of "
                                  "stillframe on all ranks");
-    return end == 0 ? SF_OK : sf_choice_make_below(choice, selector, end);
+    return end == 0 ? SF_OK : sf_selection_make_below(selection, selector, end);
 }

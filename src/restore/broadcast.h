@@ -8,8 +8,8 @@
 #include "restore/selection.h"
 
 /* Once the choice is made. It puts nothing if no job has written there. */
-sf_status sf_briefing_put(struct sf_encoder *out, const struct sf_choice *choice);
+sf_status sf_selection_encode(struct sf_encoder *out, const struct sf_selection *selection);
 
 /* In place of listing the catalog and making the choice. Opens this rank's part. */
-sf_status sf_briefing_follow(struct sf_decoder in, struct sf_choice *choice,
-                             const struct sf_selector *selector);
+sf_status sf_selection_decode(struct sf_decoder in, struct sf_selection *selection,
+                              const struct sf_selector *selector);

@@ -128,17 +128,17 @@ static sf_status deliver(void *context, const struct sf_extent *extent)
 }
 
 static sf_status check_arrival(const struct sf_fetch *fetch, struct sf_device *device,
-                               struct sf_job *jobs)
+                               struct sf_kernel_task *tasks)
 {
     size_t count = 0;
     for (size_t i = 0; i < fetch->piece_count; i++)
         if (fetch->pieces[i].device == device)
-            jobs[count++] =
-                (struct sf_job){.source = fetch->pieces[i].to, .size = fetch->pieces[i].size_bytes};
-    SF_TRY(sf_device_run(device, SF_KERNEL_DIGEST, jobs, count));
+            tasks[count++] = (struct sf_kernel_task){.source = fetch->pieces[i].to,
+                                                     .size = fetch->pieces[i].size_bytes};
+    SF_TRY(sf_device_run(device, SF_KERNEL_DIGEST, tasks, count));
     for (size_t i = 0; i < fetch->piece_count; i++)
         if (fetch->pieces[i].device == device &&
-            !sf_digest_equal((jobs++)->digest, fetch->pieces[i].expected))
+            !sf_digest_equal((tasks++)->digest, fetch->pieces[i].expected))
             return sf_fail(
                 SF_DEVICE,
                 "bytes that were read intact differ on GPU %d. Stop whatever else writes "
@@ -155,12 +155,12 @@ static sf_status read_targets(struct reading *reading, const struct sf_part *par
     SF_TRY(sf_fetch_watched(&reading->fetch));
     for (size_t i = 0; i < SF_MAX_DEVICES; i++) {
         struct sf_device *device = reading->devices[i];
-        struct sf_job_list list = {0};
+        struct sf_task_list list = {0};
         if (!device)
             continue;
-        SF_TRY(sf_job_list_reserve(&list, device, reading->fetch.piece_count));
-        sf_status status = check_arrival(&reading->fetch, device, list.jobs);
-        sf_job_list_free(&list, device);
+        SF_TRY(sf_task_list_reserve(&list, device, reading->fetch.piece_count));
+        sf_status status = check_arrival(&reading->fetch, device, list.tasks);
+        sf_task_list_free(&list, device);
         SF_TRY(status);
     }
     return SF_OK;

@@ -23,11 +23,11 @@ static struct sf_contents contents_of(const sf_reader *reader, const struct sf_m
 
 static void present(struct sf_reader *reader)
 {
-    const struct sf_choice *choice = reader->choice;
-    reader->info = sf_catalog_info(&choice->catalog, choice->listed, &reader->name);
-    if (choice == &reader->in_memory)
+    const struct sf_selection *selection = reader->selection;
+    reader->info = sf_catalog_info(&selection->catalog, selection->listed, &reader->name);
+    if (selection == &reader->in_memory)
         reader->info.ranks = reader->ranks->team.ranks;
-    reader->contents = contents_of(reader, &choice->part.manifest);
+    reader->contents = contents_of(reader, &selection->part.manifest);
 }
 
 static void close_others(struct sf_reader *reader)
@@ -42,19 +42,19 @@ static void close_others(struct sf_reader *reader)
 }
 
 /* Snapshots of both tiers are numbered alike. 0 stands for none. */
-static uint64_t age_of(const struct sf_choice *choice)
+static uint64_t age_of(const struct sf_selection *selection)
 {
-    const struct sf_listed *listed = choice->listed;
+    const struct sf_listed *listed = selection->listed;
     return listed ? (uint64_t)listed->id.attempt << 32 | listed->id.sequence : 0;
 }
 
 /* That one tier has nothing left is no failure yet. */
-static sf_status note_end(struct sf_reader *reader, const struct sf_choice *choice,
+static sf_status note_end(struct sf_reader *reader, const struct sf_selection *selection,
                           sf_status status)
 {
     if (status != SF_EMPTY && status != SF_DAMAGED)
         return status;
-    if (choice == &reader->stored)
+    if (selection == &reader->stored)
         sf_error_keep(&reader->unstored, status);
     return SF_OK;
 }
@@ -64,21 +64,23 @@ static sf_status go_back_to(struct sf_reader *reader, uint64_t age)
     struct sf_error elsewhere = {0};
     sf_error_keep(&elsewhere, sf_fail(SF_DAMAGED, "another rank cannot open its part"));
     while (age_of(&reader->stored) > age)
-        SF_TRY(note_end(reader, &reader->stored, sf_choice_fall_back(&reader->stored, &elsewhere)));
+        SF_TRY(
+            note_end(reader, &reader->stored, sf_selection_fall_back(&reader->stored, &elsewhere)));
     /* It is in the nature of a crash that some ranks have an image which others lack. */
     while (age_of(&reader->in_memory) > age)
-        SF_TRY(note_end(reader, &reader->in_memory, sf_choice_fall_back(&reader->in_memory, NULL)));
+        SF_TRY(
+            note_end(reader, &reader->in_memory, sf_selection_fall_back(&reader->in_memory, NULL)));
     return SF_OK;
 }
 
 /* Each rank offers its newest, and all go back to the oldest offer, until the offers are equal. */
 static sf_status agree(struct sf_reader *reader, sf_status status)
 {
-    reader->choice = NULL;
+    reader->selection = NULL;
     reader->damage.status = SF_OK;
     for (;;) {
         SF_TRY(sf_ranks_vote(reader->ranks, SF_RESTORING, status));
-        struct sf_choice *newer =
+        struct sf_selection *newer =
             reader->in_memory.listed && age_of(&reader->in_memory) >= age_of(&reader->stored)
                 ? &reader->in_memory
                 : &reader->stored;
@@ -90,7 +92,7 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
             status = sf_ranks_vote(reader->ranks, SF_RESTORING, sf_error_raise(&reader->unstored));
             return sf_never_ok(status);
         } else {
-            reader->choice = newer;
+            reader->selection = newer;
             present(reader);
             return SF_OK;
         }
@@ -100,57 +102,58 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
 static sf_status choose_alone(struct sf_reader *reader, const struct sf_selector *selector)
 {
     SF_TRY(sf_catalog_refresh(&reader->stored.catalog));
-    return note_end(reader, &reader->stored, sf_choice_make(&reader->stored, selector));
+    return note_end(reader, &reader->stored, sf_selection_make(&reader->stored, selector));
 }
 
 static sf_status lead(struct sf_reader *reader, const char *location,
-                      const struct sf_selector *selector, struct sf_encoder *briefing)
+                      const struct sf_selector *selector, struct sf_encoder *broadcast)
 {
     SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &reader->stored.catalog.volume));
     SF_TRY(choose_alone(reader, selector));
-    return sf_ranks_are_several(reader->ranks) ? sf_briefing_put(briefing, &reader->stored) : SF_OK;
+    return sf_ranks_are_several(reader->ranks) ? sf_selection_encode(broadcast, &reader->stored)
+                                               : SF_OK;
 }
 
 /* If rank 0 has found nothing at all, a look costs little, and shows a location that differs. */
 static sf_status follow(struct sf_reader *reader, struct sf_volume *volume,
-                        const struct sf_selector *selector, const struct sf_encoder *briefing)
+                        const struct sf_selector *selector, const struct sf_encoder *broadcast)
 {
-    struct sf_decoder in = {.at = briefing->data, .left = briefing->size};
+    struct sf_decoder in = {.at = broadcast->data, .left = broadcast->size};
     reader->stored.catalog.volume = sf_volume_share(volume);
     return in.left == 0 ? choose_alone(reader, selector)
                         : note_end(reader, &reader->stored,
-                                   sf_briefing_follow(in, &reader->stored, selector));
+                                   sf_selection_decode(in, &reader->stored, selector));
 }
 
 static sf_status choose_stored(struct sf_reader *reader, const char *location,
                                const struct sf_selector *selector, struct sf_volume *volume)
 {
-    struct sf_encoder briefing = {0};
+    struct sf_encoder broadcast = {0};
     bool leads = reader->stored.rank == 0;
     sf_status status = sf_ranks_vote(reader->ranks, SF_RESTORING,
-                                     leads ? lead(reader, location, selector, &briefing) : SF_OK);
+                                     leads ? lead(reader, location, selector, &broadcast) : SF_OK);
     if (status == SF_OK && sf_ranks_are_several(reader->ranks))
-        status = sf_ranks_broadcast(reader->ranks, SF_RESTORING, &briefing);
+        status = sf_ranks_broadcast(reader->ranks, SF_RESTORING, &broadcast);
     if (status == SF_OK && !leads)
-        status = follow(reader, volume, selector, &briefing);
-    free(briefing.data);
+        status = follow(reader, volume, selector, &broadcast);
+    free(broadcast.data);
     return status;
 }
 
 static sf_status choose(struct sf_reader *reader, const char *location,
                         const struct sf_selector *selector, const struct sf_reader_options *options)
 {
-    struct sf_choice *stored = &reader->stored, *in_memory = &reader->in_memory;
+    struct sf_selection *stored = &reader->stored, *in_memory = &reader->in_memory;
     stored->rank = options->ranks ? options->ranks->team.rank : 0;
     stored->unwatched = stored->rank > 0;
     stored->healthy = !options->allow_non_finite;
     SF_TRY(choose_stored(reader, location, selector, options->volume));
-    if (!options->ranks || !options->board || sf_names_one(selector))
+    if (!options->ranks || !options->shm || sf_names_one(selector))
         return SF_OK;
-    SF_TRY(sf_list_usable(options->board, options->seat, options->ranks->team.ranks,
+    SF_TRY(sf_list_usable(options->shm, options->entry, options->ranks->team.ranks,
                           &stored->catalog, &in_memory->catalog));
     in_memory->unwatched = true;
-    return note_end(reader, in_memory, sf_choice_make(in_memory, NULL));
+    return note_end(reader, in_memory, sf_selection_make(in_memory, NULL));
 }
 
 sf_status sf_reader_open_with(const char *location, const struct sf_selector *selector,
@@ -199,12 +202,12 @@ sf_status sf_reader_max(sf_reader *reader, uint64_t *values, size_t count)
 
 sf_status sf_reader_fall_back(sf_reader *reader)
 {
-    struct sf_choice *choice = reader->choice;
-    if (reader->damage.status != SF_DAMAGED || !choice)
+    struct sf_selection *selection = reader->selection;
+    if (reader->damage.status != SF_DAMAGED || !selection)
         return sf_fail(SF_INVALID, "no damage was found. Fall back only after SF_DAMAGED");
     close_others(reader);
-    sf_status status =
-        agree(reader, note_end(reader, choice, sf_choice_fall_back(choice, &reader->damage)));
+    sf_status status = agree(
+        reader, note_end(reader, selection, sf_selection_fall_back(selection, &reader->damage)));
     /* The tensors may be partly filled, so this must never read as a run that starts afresh. */
     if (status == SF_EMPTY)
         return sf_fail(SF_DAMAGED,
@@ -219,8 +222,8 @@ void sf_reader_close(sf_reader *reader)
     if (!reader)
         return;
     close_others(reader);
-    sf_choice_close(&reader->stored);
-    sf_choice_close(&reader->in_memory);
+    sf_selection_close(&reader->stored);
+    sf_selection_close(&reader->in_memory);
     free(reader);
 }
 
@@ -239,14 +242,14 @@ static sf_status blame(sf_reader *reader, sf_status status)
     status = status == SF_NOT_FOUND ? SF_DAMAGED : status;
     sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
     sf_error_prefix("cannot load step %" PRId64 " of %s", reader->info.step,
-                    reader->choice->catalog.volume->location);
+                    reader->selection->catalog.volume->location);
     return status;
 }
 
 static sf_status open_other(sf_reader *reader, uint32_t rank)
 {
-    const struct sf_choice *choice = reader->choice;
-    if (choice == &reader->in_memory)
+    const struct sf_selection *selection = reader->selection;
+    if (selection == &reader->in_memory)
         return sf_fail(SF_DAMAGED,
                        "a rank can read only its own part there, and needs rank %" PRIu32 "'s",
                        rank);
@@ -258,11 +261,11 @@ static sf_status open_other(sf_reader *reader, uint32_t rank)
     struct sf_other_part *other = sf_allocate(1, sizeof *other);
     if (!other)
         return sf_fail_memory();
-    sf_status status =
-        sf_part_read_manifest(choice->catalog.volume, choice->listed->commit, rank, &other->part);
+    sf_status status = sf_part_read_manifest(selection->catalog.volume, selection->listed->commit,
+                                             rank, &other->part);
     /* Opening them once bounds what the caller allocates by what the files really hold. */
     if (status == SF_OK)
-        status = sf_part_open_segments(choice->catalog.volume, &other->part);
+        status = sf_part_open_segments(selection->catalog.volume, &other->part);
     sf_part_close_segments(&other->part);
     if (status != SF_OK) {
         sf_part_close(&other->part);
@@ -277,7 +280,7 @@ static sf_status open_other(sf_reader *reader, uint32_t rank)
 sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
                                   const struct sf_contents **contents)
 {
-    if (!reader->choice)
+    if (!reader->selection)
         return sf_fail(SF_INVALID, "the reader has no snapshot left. Close it");
     if (rank >= reader->info.ranks)
         return sf_fail(SF_NOT_FOUND,
@@ -297,7 +300,7 @@ sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
 /* The part must have been opened. */
 static struct sf_part *part_of(sf_reader *reader, uint32_t rank)
 {
-    return rank == own_rank(reader) ? &reader->choice->part : &reader->others[rank]->part;
+    return rank == own_rank(reader) ? &reader->selection->part : &reader->others[rank]->part;
 }
 
 sf_status sf_reader_rank_fingerprints(sf_reader *reader, uint32_t rank,
@@ -313,7 +316,7 @@ sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_
 {
     const struct sf_contents *contents;
     SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
-    struct sf_volume *volume = reader->choice->catalog.volume;
+    struct sf_volume *volume = reader->selection->catalog.volume;
     bool own = contents == &reader->contents;
     struct sf_part *part = part_of(reader, rank);
     char what[SF_MESSAGE_BYTES];

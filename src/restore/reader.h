@@ -11,11 +11,11 @@ struct sf_other_part {
 };
 
 struct sf_reader {
-    struct sf_choice stored, in_memory;
-    struct sf_choice *choice; /* the one with the newer snapshot; NULL once none is left */
-    struct sf_error unstored; /* why the store has none left */
-    struct sf_error damage;   /* of the chosen snapshot */
-    struct sf_ranks *ranks;   /* or NULL */
+    struct sf_selection stored, in_memory;
+    struct sf_selection *selection; /* the one with the newer snapshot; NULL once none is left */
+    struct sf_error unstored;       /* why the store has none left */
+    struct sf_error damage;         /* of the chosen snapshot */
+    struct sf_ranks *ranks;         /* or NULL */
     uint64_t spare_limit;
     struct sf_name_text name;
     struct sf_snapshot_info info;
@@ -24,10 +24,10 @@ struct sf_reader {
 };
 
 struct sf_reader_options {
-    struct sf_ranks *ranks;       /* or NULL */
-    struct sf_volume *volume;     /* with `ranks`: the location, as this rank has it open */
-    const struct sf_board *board; /* or NULL */
-    size_t seat;
+    struct sf_ranks *ranks;   /* or NULL */
+    struct sf_volume *volume; /* with `ranks`: the location, as this rank has it open */
+    const struct sf_shm *shm; /* or NULL */
+    size_t entry;
     uint64_t spare_limit;
     bool allow_non_finite;
 };

@@ -28,87 +28,88 @@ sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_s
     return sf_names_one(selector) ? SF_NOT_FOUND : SF_EMPTY;
 }
 
-static void pass_over(struct sf_choice *choice, const struct sf_listed *listed, const char *problem)
+static void pass_over(struct sf_selection *selection, const struct sf_listed *listed,
+                      const char *problem)
 {
     sf_warn("passing over step %" PRId64 " of %s, which is damaged: %s", listed->id.step,
-            choice->catalog.volume->location, problem);
-    sf_error_keep(&choice->first_damage,
+            selection->catalog.volume->location, problem);
+    sf_error_keep(&selection->first_damage,
                   sf_fail(SF_DAMAGED, "step %" PRId64 " is damaged: %s", listed->id.step, problem));
 }
 
-static sf_status open_part(struct sf_choice *choice, const struct sf_listed *listed)
+static sf_status open_part(struct sf_selection *selection, const struct sf_listed *listed)
 {
-    return sf_part_open(choice->catalog.volume, listed->commit,
-                        choice->rank % listed->commit->manifest_count, &choice->part);
+    return sf_part_open(selection->catalog.volume, listed->commit,
+                        selection->rank % listed->commit->manifest_count, &selection->part);
 }
 
-static bool is_by_name(const struct sf_choice *choice)
+static bool is_by_name(const struct sf_selection *selection)
 {
-    return sf_names_one(&(struct sf_selector){choice->step, choice->tag});
+    return sf_names_one(&(struct sf_selector){selection->step, selection->tag});
 }
 
-static bool is_candidate(const struct sf_choice *choice, const struct sf_listed *listed)
+static bool is_candidate(const struct sf_selection *selection, const struct sf_listed *listed)
 {
-    struct sf_selector selector = {choice->step, listed->commit ? choice->tag : NULL};
+    struct sf_selector selector = {selection->step, listed->commit ? selection->tag : NULL};
     /* Unless asked for by name, a snapshot that the run left behind is no fallback. */
-    bool abandoned =
-        !is_by_name(choice) && choice->newest && sf_commit_abandons(choice->newest, listed->id);
-    return !abandoned && sf_is_selected(&choice->catalog, listed, &selector);
+    bool abandoned = !is_by_name(selection) && selection->newest &&
+                     sf_commit_abandons(selection->newest, listed->id);
+    return !abandoned && sf_is_selected(&selection->catalog, listed, &selector);
 }
 
-static bool skips_as_diverged(struct sf_choice *choice, const struct sf_listed *listed)
+static bool skips_as_diverged(struct sf_selection *selection, const struct sf_listed *listed)
 {
     const char *cause = listed->commit ? listed->commit->diverged : NULL;
-    if (!cause || !choice->healthy)
+    if (!cause || !selection->healthy)
         return false;
-    if (is_by_name(choice)) {
+    if (is_by_name(selection)) {
         sf_warn("step %" PRId64 " of %s has diverged: %s", listed->id.step,
-                choice->catalog.volume->location, cause);
+                selection->catalog.volume->location, cause);
         return false;
     }
     sf_warn("passing over step %" PRId64 " of %s, which has diverged: %s. It loads by its step",
-            listed->id.step, choice->catalog.volume->location, cause);
-    sf_error_keep(&choice->first_damage,
+            listed->id.step, selection->catalog.volume->location, cause);
+    sf_error_keep(&selection->first_damage,
                   sf_fail(SF_DAMAGED,
                           "step %" PRId64 " has diverged, and loads only by its step: %s",
                           listed->id.step, cause));
     return true;
 }
 
-static sf_status nothing_left(const struct sf_choice *choice)
+static sf_status nothing_left(const struct sf_selection *selection)
 {
-    if (sf_error_raise(&choice->first_damage) == SF_OK)
-        return sf_fail_unselected(&choice->catalog,
-                                  &(struct sf_selector){choice->step, choice->tag});
-    sf_error_prefix("cannot load from %s", choice->catalog.volume->location);
+    if (sf_error_raise(&selection->first_damage) == SF_OK)
+        return sf_fail_unselected(&selection->catalog,
+                                  &(struct sf_selector){selection->step, selection->tag});
+    sf_error_prefix("cannot load from %s", selection->catalog.volume->location);
     sf_error_append(". No other snapshot can stand in. Run `stillframe verify`, then name an "
                     "intact step, copy one back, or start over with fresh=True");
     return SF_DAMAGED;
 }
 
 /* Looks below `end`. SF_PENDING means that a running job pruned the candidate just now. */
-static sf_status search(struct sf_choice *choice, size_t end)
+static sf_status search(struct sf_selection *selection, size_t end)
 {
-    struct sf_catalog *catalog = &choice->catalog;
-    SF_TRY(sf_catalog_newest(catalog, &choice->newest));
+    struct sf_catalog *catalog = &selection->catalog;
+    SF_TRY(sf_catalog_newest(catalog, &selection->newest));
     while (end-- > 0) {
         struct sf_listed *listed = &catalog->snapshots[end];
         SF_TRY(sf_catalog_load(catalog, listed));
-        if (!is_candidate(choice, listed) || skips_as_diverged(choice, listed))
+        if (!is_candidate(selection, listed) || skips_as_diverged(selection, listed))
             continue;
-        sf_part_close(&choice->part);
+        sf_part_close(&selection->part);
         if (listed->status == SF_OK)
-            SF_TRY(sf_catalog_blame(catalog, listed, open_part(choice, listed)));
+            SF_TRY(sf_catalog_blame(catalog, listed, open_part(selection, listed)));
         switch (listed->status) {
         case SF_OK:
-            if (choice->tag && sf_commit_abandons(choice->newest, listed->id))
+            if (selection->tag && sf_commit_abandons(selection->newest, listed->id))
                 sf_warn("the tag \"%s\" of %s is on step %" PRId64
                         ", which the run has since left behind",
-                        choice->tag, catalog->volume->location, listed->id.step);
-            choice->listed = listed;
+                        selection->tag, catalog->volume->location, listed->id.step);
+            selection->listed = listed;
             return SF_OK;
         case SF_DAMAGED:
-            pass_over(choice, listed, listed->problem);
+            pass_over(selection, listed, listed->problem);
             break;
         case SF_NOT_FOUND:
             return sf_fail(SF_PENDING,
@@ -120,56 +121,56 @@ static sf_status search(struct sf_choice *choice, size_t end)
                            listed->id.step, catalog->volume->location, listed->problem);
         }
     }
-    return nothing_left(choice);
+    return nothing_left(selection);
 }
 
-static sf_status choose(struct sf_choice *choice, size_t end)
+static sf_status choose(struct sf_selection *selection, size_t end)
 {
-    choice->listed = NULL;
-    sf_status status = search(choice, end);
+    selection->listed = NULL;
+    sf_status status = search(selection, end);
     for (int round = 0; status == SF_PENDING && round < MAX_RELISTS; round++) {
-        SF_TRY(sf_catalog_refresh(&choice->catalog));
-        status = search(choice, choice->catalog.snapshot_count);
+        SF_TRY(sf_catalog_refresh(&selection->catalog));
+        status = search(selection, selection->catalog.snapshot_count);
     }
     return status == SF_PENDING ? SF_IO : status;
 }
 
-sf_status sf_choice_open(struct sf_choice *choice, const char *location,
-                         const struct sf_selector *selector)
+sf_status sf_selection_open(struct sf_selection *selection, const char *location,
+                            const struct sf_selector *selector)
 {
-    *choice = (struct sf_choice){0};
-    SF_TRY(sf_catalog_open(&choice->catalog, location, SF_VOLUME_EXISTING));
-    return sf_choice_make(choice, selector);
+    *selection = (struct sf_selection){0};
+    SF_TRY(sf_catalog_open(&selection->catalog, location, SF_VOLUME_EXISTING));
+    return sf_selection_make(selection, selector);
 }
 
-sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *selector)
+sf_status sf_selection_make(struct sf_selection *selection, const struct sf_selector *selector)
 {
-    return sf_choice_make_below(choice, selector, choice->catalog.snapshot_count);
+    return sf_selection_make_below(selection, selector, selection->catalog.snapshot_count);
 }
 
-sf_status sf_choice_make_below(struct sf_choice *choice, const struct sf_selector *selector,
-                               size_t end)
+sf_status sf_selection_make_below(struct sf_selection *selection,
+                                  const struct sf_selector *selector, size_t end)
 {
-    choice->step = selector ? selector->step : -1;
+    selection->step = selector ? selector->step : -1;
     if (selector && selector->tag) {
         SF_TRY(sf_check_tag(selector->tag));
-        SF_TRY(sf_copy_text(selector->tag, &choice->tag));
+        SF_TRY(sf_copy_text(selector->tag, &selection->tag));
     }
-    if (!choice->unwatched)
-        SF_TRY(sf_catalog_check_for_losses(&choice->catalog));
-    return choose(choice, end);
+    if (!selection->unwatched)
+        SF_TRY(sf_catalog_check_for_losses(&selection->catalog));
+    return choose(selection, end);
 }
 
-sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage)
+sf_status sf_selection_fall_back(struct sf_selection *selection, const struct sf_error *damage)
 {
     if (damage)
-        pass_over(choice, choice->listed, damage->message);
-    return choose(choice, (size_t)(choice->listed - choice->catalog.snapshots));
+        pass_over(selection, selection->listed, damage->message);
+    return choose(selection, (size_t)(selection->listed - selection->catalog.snapshots));
 }
 
-void sf_choice_close(struct sf_choice *choice)
+void sf_selection_close(struct sf_selection *selection)
 {
-    sf_part_close(&choice->part);
-    sf_catalog_close(&choice->catalog);
-    free(choice->tag);
+    sf_part_close(&selection->part);
+    sf_catalog_close(&selection->catalog);
+    free(selection->tag);
 }

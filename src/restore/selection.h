@@ -4,7 +4,7 @@
 #include "store/catalog.h"
 #include "store/part.h"
 
-struct sf_choice {
+struct sf_selection {
     struct sf_catalog catalog;
     int64_t step;   /* or -1 */
     char *tag;      /* or NULL */
@@ -23,21 +23,21 @@ static inline bool sf_names_one(const struct sf_selector *selector)
 }
 
 /* Close the choice after a failure too. */
-sf_status sf_choice_open(struct sf_choice *choice, const char *location,
-                         const struct sf_selector *selector);
+sf_status sf_selection_open(struct sf_selection *selection, const char *location,
+                            const struct sf_selector *selector);
 
 /* The second half of that, once the catalog is open, and the three fields above are set. */
-sf_status sf_choice_make(struct sf_choice *choice, const struct sf_selector *selector);
+sf_status sf_selection_make(struct sf_selection *selection, const struct sf_selector *selector);
 
 /* The same among the `end` oldest snapshots, if the later ones are known not to serve. */
-sf_status sf_choice_make_below(struct sf_choice *choice, const struct sf_selector *selector,
-                               size_t end);
+sf_status sf_selection_make_below(struct sf_selection *selection,
+                                  const struct sf_selector *selector, size_t end);
 
 /* Gives up the chosen snapshot, for the reason in `damage` or with NULL quietly, and chooses the
  * one before. */
-sf_status sf_choice_fall_back(struct sf_choice *choice, const struct sf_error *damage);
+sf_status sf_selection_fall_back(struct sf_selection *selection, const struct sf_error *damage);
 
-void sf_choice_close(struct sf_choice *choice);
+void sf_selection_close(struct sf_selection *selection);
 
 /* Says that nothing fits `selector`, and what there is. */
 sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_selector *selector);

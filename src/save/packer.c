@@ -15,7 +15,7 @@ struct part {
 };
 
 struct sf_packer {
-    struct sf_stowage *stowage;
+    struct sf_placement *placement;
     struct sf_capture *capture;
     bool compress, two_parts;
     size_t thread_count;
@@ -41,12 +41,12 @@ struct batch {
 
 static enum sf_part_kind part_for(const struct sf_packer *self, const struct sf_block *block)
 {
-    const struct sf_plan *plan = self->stowage->plan;
+    const struct sf_plan *plan = self->placement->plan;
     uint64_t bytes[SF_PARTS] = {0};
     for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
         if (!plan->sources[i].unchanged)
-            bytes[plan->sources[i].settled && !plan->sources[i].offered ? SF_PART_SETTLED
-                                                                        : SF_PART_CHANGING] +=
+            bytes[plan->sources[i].settled && !plan->sources[i].candidate ? SF_PART_SETTLED
+                                                                          : SF_PART_CHANGING] +=
                 plan->manifest.chunks[i].stored_bytes;
     return self->two_parts && bytes[SF_PART_SETTLED] > bytes[SF_PART_CHANGING] ? SF_PART_SETTLED
                                                                                : SF_PART_CHANGING;
@@ -54,7 +54,7 @@ static enum sf_part_kind part_for(const struct sf_packer *self, const struct sf_
 
 static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
 {
-    const struct sf_plan *plan = self->stowage->plan;
+    const struct sf_plan *plan = self->placement->plan;
     struct sf_index most = {0};
     size_t blocks = 0;
     for (const struct sf_block *at = plan->blocks; at < plan->blocks + plan->block_count; at++) {
@@ -76,19 +76,19 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     self->thread_count += blocks;
     if (!(self->parts[part].remainder = sf_allocate_for_io(SF_WRITE_GRAIN)))
         return sf_fail_memory();
-    struct sf_name name = sf_stowage_part_name(self->stowage, part);
-    return sf_stowage_create(self->stowage, &name, sf_index_segment_bytes(&most),
-                             &self->parts[part].segment);
+    struct sf_name name = sf_placement_part_name(self->placement, part);
+    return sf_placement_create(self->placement, &name, sf_index_segment_bytes(&most),
+                               &self->parts[part].segment);
 }
 
-sf_status sf_packer_open(struct sf_stowage *stowage, bool compress, struct sf_packer **opened)
+sf_status sf_packer_open(struct sf_placement *placement, bool compress, struct sf_packer **opened)
 {
     struct sf_packer *self = *opened = sf_allocate(1, sizeof *self);
     if (!self)
         return sf_fail_memory();
-    *self = (struct sf_packer){.stowage = stowage,
+    *self = (struct sf_packer){.placement = placement,
                                .compress = compress,
-                               .two_parts = sf_plan_wants_settled_part(stowage->plan)};
+                               .two_parts = sf_plan_wants_settled_part(placement->plan)};
     sf_monitor_init(&self->monitor);
     for (enum sf_part_kind part = 0; part < SF_PARTS; part++)
         SF_TRY(create_part(self, part));
@@ -137,7 +137,7 @@ static sf_status write_batch(struct sf_packer *self, struct batch *batch)
     part->data_bytes += batch->used;
     sf_unlock(&self->monitor);
     for (size_t i = 0; i < batch->count; i++)
-        self->stowage->manifest.chunks[batch->chunks[i]].offset += offset;
+        self->placement->manifest.chunks[batch->chunks[i]].offset += offset;
     batch->used = batch->count = 0;
     return io.size > 0 ? sf_segment_transfer(part->segment, io) : SF_OK;
 }
@@ -145,7 +145,7 @@ static sf_status write_batch(struct sf_packer *self, struct batch *batch)
 static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t number,
                            const uint8_t *data)
 {
-    const struct sf_plan *plan = self->stowage->plan;
+    const struct sf_plan *plan = self->placement->plan;
     struct sf_chunk chunk = plan->manifest.chunks[number];
     size_t size = chunk.stored_bytes;
     if (sf_align_up(batch->used, sf_chunk_alignment(size)) + size > BATCH_BYTES)
@@ -170,15 +170,15 @@ static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t n
     chunk.codec = packed > 0 ? SF_CODEC_FLOAT : SF_CODEC_NONE;
     chunk.stored_bytes = (uint32_t)(packed > 0 ? packed : size);
     batch->used += chunk.stored_bytes;
-    self->stowage->manifest.chunks[number] = chunk;
-    self->stowage->manifest.chunk_segments[number] = batch->part;
+    self->placement->manifest.chunks[number] = chunk;
+    self->placement->manifest.chunk_segments[number] = batch->part;
     return SF_OK;
 }
 
 static sf_status add_block(struct sf_packer *self, struct batch *batch,
                            const struct sf_block *block)
 {
-    const struct sf_plan *plan = self->stowage->plan;
+    const struct sf_plan *plan = self->placement->plan;
     enum sf_part_kind part = part_for(self, block);
     for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++) {
         if (plan->sources[i].unchanged)
@@ -195,7 +195,7 @@ static struct sf_block *next_block(struct sf_packer *self)
 {
     if (self->capture)
         return sf_capture_next(self->capture);
-    const struct sf_plan *plan = self->stowage->plan;
+    const struct sf_plan *plan = self->placement->plan;
     struct sf_block *block = NULL;
     sf_lock(&self->monitor);
     while (!block && self->error.status == SF_OK && self->next_block < plan->block_count) {
@@ -249,28 +249,28 @@ sf_status sf_packer_run(struct sf_packer *self, struct sf_capture *capture)
 
 static sf_status seal_part(struct sf_packer *self, enum sf_part_kind part, struct sf_index index)
 {
-    struct sf_stowage *stowage = self->stowage;
+    struct sf_placement *placement = self->placement;
     struct sf_segment *segment = self->parts[part].segment;
-    for (size_t i = 0; i < stowage->manifest.chunk_count; i++)
-        if (stowage->plan->manifest.chunk_segments[i] == 0 &&
-            !stowage->plan->sources[i].unchanged && stowage->manifest.chunk_segments[i] == part)
-            index.chunks[index.count++] = stowage->manifest.chunks[i];
+    for (size_t i = 0; i < placement->manifest.chunk_count; i++)
+        if (placement->plan->manifest.chunk_segments[i] == 0 &&
+            !placement->plan->sources[i].unchanged && placement->manifest.chunk_segments[i] == part)
+            index.chunks[index.count++] = placement->manifest.chunks[i];
     sf_sort(index.chunks, index.count, sizeof *index.chunks, sf_chunk_order);
     index.data_bytes = self->parts[part].data_bytes;
     size_t left = index.data_bytes % SF_WRITE_GRAIN;
     if (left > 0)
         SF_TRY(
             sf_segment_write(segment, index.data_bytes - left, self->parts[part].remainder, left));
-    stowage->part_bytes[part] = sf_index_segment_bytes(&index);
-    if (stowage->part_bytes[part] < segment->size)
-        SF_TRY(segment->volume->ops->shorten(segment, stowage->part_bytes[part]));
+    placement->part_bytes[part] = sf_index_segment_bytes(&index);
+    if (placement->part_bytes[part] < segment->size)
+        SF_TRY(segment->volume->ops->shorten(segment, placement->part_bytes[part]));
     return sf_index_seal(segment, &index);
 }
 
 sf_status sf_packer_seal(struct sf_packer *self)
 {
     struct sf_index index = {
-        .chunks = sf_allocate(self->stowage->manifest.chunk_count, sizeof *index.chunks)};
+        .chunks = sf_allocate(self->placement->manifest.chunk_count, sizeof *index.chunks)};
     sf_status status = index.chunks ? SF_OK : sf_fail_memory();
     for (enum sf_part_kind part = 0; status == SF_OK && part < SF_PARTS; part++)
         if (self->parts[part].segment)

@@ -11,7 +11,7 @@ enum { SF_WRITE_GRAIN = 64 * SF_IO_ALIGN };
 struct sf_packer;
 
 /* Creates the parts, with room for the worst case. The plan must be sifted. */
-sf_status sf_packer_open(struct sf_stowage *stowage, bool compress, struct sf_packer **packer);
+sf_status sf_packer_open(struct sf_placement *placement, bool compress, struct sf_packer **packer);
 
 /*
  * Takes every block from `capture`, which also gets any failure; or with NULL, from the slots that

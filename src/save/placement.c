@@ -10,11 +10,11 @@
 
 #define DAY_MS 86400000
 
-sf_status sf_stowage_open(struct sf_stowage *self)
+sf_status sf_placement_open(struct sf_placement *self)
 {
     const struct sf_manifest *planned = &self->plan->manifest;
     self->ancestor =
-        (struct sf_ancestor){.id = planned->segments[0].id, .proven_at = sf_now_seconds()};
+        (struct sf_ancestor){.id = planned->segments[0].id, .verified_at = sf_now_seconds()};
     self->manifest = *planned;
     self->manifest.segment_count = 0;
     self->manifest.segments =
@@ -23,15 +23,15 @@ sf_status sf_stowage_open(struct sf_stowage *self)
     return self->manifest.segments ? SF_OK : sf_fail_memory();
 }
 
-void sf_stowage_close(struct sf_stowage *self)
+void sf_placement_close(struct sf_placement *self)
 {
     free(self->manifest.segments);
     free(self->manifest.chunks);
     free(self->manifest.chunk_segments);
 }
 
-sf_status sf_stowage_create(struct sf_stowage *self, const struct sf_name *name, uint64_t size,
-                            struct sf_segment **segment)
+sf_status sf_placement_create(struct sf_placement *self, const struct sf_name *name, uint64_t size,
+                              struct sf_segment **segment)
 {
     struct sf_volume *volume = self->volume;
     sf_status status = volume->ops->create(volume, sf_name_format(name).text, size, segment);
@@ -46,26 +46,26 @@ bool sf_plan_wants_settled_part(const struct sf_plan *plan)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < plan->manifest.chunk_count; i++)
-        if (plan->sources[i].settled && !plan->sources[i].offered)
+        if (plan->sources[i].settled && !plan->sources[i].candidate)
             bytes += plan->manifest.chunks[i].stored_bytes;
-    return bytes >= SF_CHUNK_BYTES && bytes > plan->own_bytes / SF_WORTH_SHARING;
+    return bytes >= SF_CHUNK_BYTES && bytes > plan->own_bytes / SF_WORTH_REUSING;
 }
 
-static const struct sf_heirloom *heirloom_of(const struct sf_stowage *self, size_t chunk)
+static const struct sf_known_chunk *known_chunk_of(const struct sf_placement *self, size_t chunk)
 {
-    return &self->heritage->heirlooms[self->claim->heirlooms[chunk]];
+    return &self->history->known_chunks[self->reuse->known_chunks[chunk]];
 }
 
 /* The bytes that the snapshot shares with each of an ancestor's segments. False if it lacks any. */
-static bool count_shared(const struct sf_stowage *self, enum sf_age age, uint64_t *bytes)
+static bool count_reused(const struct sf_placement *self, enum sf_age age, uint64_t *bytes)
 {
     for (size_t i = 0; i < self->manifest.chunk_count; i++) {
         if (!self->plan->sources[i].unchanged)
             continue;
-        const struct sf_heirloom *heirloom = heirloom_of(self, i);
-        if (heirloom->segments[age] == SF_NO_SEGMENT)
+        const struct sf_known_chunk *known = known_chunk_of(self, i);
+        if (known->segments[age] == SF_NO_SEGMENT)
             return false;
-        bytes[heirloom->segments[age]] += heirloom->chunks[age].stored_bytes;
+        bytes[known->segments[age]] += known->chunks[age].stored_bytes;
     }
     return true;
 }
@@ -74,7 +74,7 @@ static bool count_shared(const struct sf_stowage *self, enum sf_age age, uint64_
 static sf_status audit_segment(struct sf_volume *volume, const struct sf_name *name, bool shallow)
 {
     struct sf_region buffer;
-    struct sf_audit audit = {.mend = volume->redundant, .shallow = shallow, .buffer = &buffer};
+    struct sf_audit audit = {.repair = volume->redundant, .shallow = shallow, .buffer = &buffer};
     SF_TRY(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
     sf_status status = sf_audit_segment(volume, sf_name_format(name).text, &audit);
     sf_region_close(&buffer);
@@ -125,18 +125,18 @@ static sf_status check_commit(struct sf_volume *volume, const struct sf_ancestor
 }
 
 /* Fails only if the store is away. */
-static sf_status prove_segment(const struct sf_stowage *self, const struct sf_ancestor *ancestor,
-                               size_t number, uint64_t *shared)
+static sf_status verify_segment(const struct sf_placement *self, const struct sf_ancestor *ancestor,
+                                size_t number, uint64_t *reused)
 {
-    if (sf_is_mostly_dead(*shared, ancestor->segment_bytes[number]) ||
+    if (sf_is_mostly_dead(*reused, ancestor->segment_bytes[number]) ||
         !renew(self->volume, &ancestor->segments[number])) {
-        *shared = 0;
+        *reused = 0;
         return SF_OK;
     }
     sf_status status = check_commit(self->volume, ancestor);
     bool pruned = status == SF_NOT_FOUND;
     if (status == SF_OK)
-        status = check_segment(self->volume, ancestor, number, self->claim->needs_proof);
+        status = check_segment(self->volume, ancestor, number, self->reuse->needs_read_back);
     if (status == SF_OK || status == SF_UNREACHABLE)
         return status;
     if (!pruned)
@@ -144,70 +144,69 @@ static sf_status prove_segment(const struct sf_stowage *self, const struct sf_an
                 ": %s. Run `stillframe verify`",
                 self->ancestor.id.step, self->volume->location, ancestor->id.step,
                 sf_error_message());
-    *shared = 0;
+    *reused = 0;
     return SF_OK;
 }
 
-sf_status sf_stowage_prove(struct sf_stowage *self)
+sf_status sf_placement_verify_reused(struct sf_placement *self)
 {
-    enum sf_age age = self->claim->age;
-    const struct sf_ancestor *ancestor = &self->heritage->ancestors[age];
-    uint64_t shared[SF_MAX_RANK_SEGMENTS] = {0};
-    count_shared(self, age, shared);
+    enum sf_age age = self->reuse->age;
+    const struct sf_ancestor *ancestor = &self->history->ancestors[age];
+    uint64_t reused[SF_MAX_RANK_SEGMENTS] = {0};
+    count_reused(self, age, reused);
     for (size_t i = 0; i < ancestor->segment_count; i++)
-        SF_TRY(prove_segment(self, ancestor, i, &shared[i]));
+        SF_TRY(verify_segment(self, ancestor, i, &reused[i]));
     for (size_t i = 0; i < self->manifest.chunk_count; i++) {
         struct sf_source *source = &self->plan->sources[i];
-        source->unchanged = source->unchanged && shared[heirloom_of(self, i)->segments[age]] > 0;
+        source->unchanged = source->unchanged && reused[known_chunk_of(self, i)->segments[age]] > 0;
     }
     return SF_OK;
 }
 
-static sf_status check_ancestor(const struct sf_stowage *self, enum sf_age age,
-                                const uint64_t *shared)
+static sf_status check_ancestor(const struct sf_placement *self, enum sf_age age,
+                                const uint64_t *reused)
 {
-    const struct sf_ancestor *ancestor = &self->heritage->ancestors[age];
+    const struct sf_ancestor *ancestor = &self->history->ancestors[age];
     SF_TRY(check_commit(self->volume, ancestor));
     for (size_t i = 0; i < ancestor->segment_count; i++)
-        if (shared[i] > 0) {
+        if (reused[i] > 0) {
             SF_TRY(check_segment(self->volume, ancestor, i, false));
             renew(self->volume, &ancestor->segments[i]);
         }
     return SF_OK;
 }
 
-static sf_status choose_ancestor(struct sf_stowage *self, enum sf_age *age, uint64_t *shared)
+static sf_status choose_ancestor(struct sf_placement *self, enum sf_age *age, uint64_t *reused)
 {
-    *age = self->claim->age;
-    count_shared(self, *age, shared);
-    if (sf_all_zero((const uint8_t *)shared, SF_MAX_RANK_SEGMENTS * sizeof *shared))
+    *age = self->reuse->age;
+    count_reused(self, *age, reused);
+    if (sf_all_zero((const uint8_t *)reused, SF_MAX_RANK_SEGMENTS * sizeof *reused))
         return SF_OK;
-    sf_status status = check_ancestor(self, *age, shared);
+    sf_status status = check_ancestor(self, *age, reused);
     if (status == SF_DAMAGED)
         sf_warn("step %" PRId64 " of %s is damaged: %s. Run `stillframe verify`",
-                self->heritage->ancestors[*age].id.step, self->volume->location,
-                sf_error_message());
+                self->history->ancestors[*age].id.step, self->volume->location, sf_error_message());
     /* `stillframe prune` may have left only the newest, which has the same bytes. */
     bool gone = status == SF_NOT_FOUND || status == SF_DAMAGED;
-    if (gone && *age == SF_OLDER && self->heritage->ancestors[SF_NEWEST].proven_at > 0) {
+    if (gone && *age == SF_OLDER && self->history->ancestors[SF_NEWEST].verified_at > 0) {
         *age = SF_NEWEST;
-        memset(shared, 0, SF_MAX_RANK_SEGMENTS * sizeof *shared);
-        if (count_shared(self, *age, shared))
-            status = check_ancestor(self, *age, shared);
+        memset(reused, 0, SF_MAX_RANK_SEGMENTS * sizeof *reused);
+        if (count_reused(self, *age, reused))
+            status = check_ancestor(self, *age, reused);
     }
-    const struct sf_ancestor *ancestor = &self->heritage->ancestors[*age];
+    const struct sf_ancestor *ancestor = &self->history->ancestors[*age];
     if (status == SF_NOT_FOUND || status == SF_DAMAGED)
         return sf_fail(SF_LOST,
                        "step %" PRId64 ", whose unchanged data it shares, is gone or damaged. "
                        "The next snapshot writes it all",
                        ancestor->id.step);
     self->base = ancestor->id;
-    if (*age != self->claim->age || !self->claim->needs_proof)
-        self->ancestor.proven_at = ancestor->proven_at;
+    if (*age != self->reuse->age || !self->reuse->needs_read_back)
+        self->ancestor.verified_at = ancestor->verified_at;
     return status;
 }
 
-static uint32_t add_segment(struct sf_stowage *self, struct sf_name name, uint64_t bytes)
+static uint32_t add_segment(struct sf_placement *self, struct sf_name name, uint64_t bytes)
 {
     struct sf_ancestor *ancestor = &self->ancestor;
     ancestor->segments[ancestor->segment_count] = name;
@@ -217,14 +216,14 @@ static uint32_t add_segment(struct sf_stowage *self, struct sf_name name, uint64
     return (uint32_t)self->manifest.segment_count++;
 }
 
-static void add_peers(struct sf_stowage *self)
+static void add_peers(struct sf_placement *self)
 {
     const struct sf_manifest *planned = &self->plan->manifest;
     for (size_t i = 1; i < planned->segment_count; i++)
         self->manifest.segments[self->manifest.segment_count++] = planned->segments[i];
 }
 
-void sf_stowage_follow_plan(struct sf_stowage *self)
+void sf_placement_follow_plan(struct sf_placement *self)
 {
     const struct sf_manifest *planned = &self->plan->manifest;
     add_segment(self, planned->segments[0], sf_plan_segment_bytes(self->plan));
@@ -235,27 +234,27 @@ void sf_stowage_follow_plan(struct sf_stowage *self)
     }
 }
 
-sf_status sf_stowage_finish(struct sf_stowage *self)
+sf_status sf_placement_finish(struct sf_placement *self)
 {
     const struct sf_manifest *planned = &self->plan->manifest;
     struct sf_manifest *manifest = &self->manifest;
-    uint64_t shared[SF_MAX_RANK_SEGMENTS] = {0};
+    uint64_t reused[SF_MAX_RANK_SEGMENTS] = {0};
     uint32_t of_part[SF_PARTS] = {0}, of_older[SF_MAX_RANK_SEGMENTS] = {0};
     enum sf_age age;
-    SF_TRY(choose_ancestor(self, &age, shared));
-    const struct sf_ancestor *ancestor = &self->heritage->ancestors[age];
+    SF_TRY(choose_ancestor(self, &age, reused));
+    const struct sf_ancestor *ancestor = &self->history->ancestors[age];
     size_t count = 0;
     for (size_t i = 0; i < ancestor->segment_count; i++)
-        count += shared[i] > 0;
-    if (count > SF_MAX_INHERITED)
+        count += reused[i] > 0;
+    if (count > SF_MAX_REUSED_SEGMENTS)
         return sf_fail(SF_LOST, "the snapshots whose data it shares were just removed. Save again");
 
     for (enum sf_part_kind part = 0; part < SF_PARTS; part++)
         if (self->part_bytes[part] > 0)
             of_part[part] =
-                add_segment(self, sf_stowage_part_name(self, part), self->part_bytes[part]);
+                add_segment(self, sf_placement_part_name(self, part), self->part_bytes[part]);
     for (size_t i = 0; i < ancestor->segment_count; i++)
-        if (shared[i] > 0)
+        if (reused[i] > 0)
             of_older[i] = add_segment(self, ancestor->segments[i], ancestor->segment_bytes[i]);
     uint32_t before_peers = (uint32_t)manifest->segment_count - 1;
     add_peers(self);
@@ -265,8 +264,8 @@ sf_status sf_stowage_finish(struct sf_stowage *self)
             manifest->chunks[i] = planned->chunks[i];
             manifest->chunk_segments[i] = before_peers + planned->chunk_segments[i];
         } else if (self->plan->sources[i].unchanged) {
-            manifest->chunks[i] = heirloom_of(self, i)->chunks[age];
-            manifest->chunk_segments[i] = of_older[heirloom_of(self, i)->segments[age]];
+            manifest->chunks[i] = known_chunk_of(self, i)->chunks[age];
+            manifest->chunk_segments[i] = of_older[known_chunk_of(self, i)->segments[age]];
         } else {
             manifest->chunk_segments[i] = of_part[manifest->chunk_segments[i]];
         }

@@ -7,36 +7,36 @@
 
 enum { TORN_NAMES_SHOWN = 3 };
 
-void sf_order_free(struct sf_order *order)
+void sf_save_request_free(struct sf_save_request *request)
 {
-    if (!order)
+    if (!request)
         return;
-    sf_plan_free(&order->plan);
-    free(order->claim.heirlooms);
-    free(order->tag);
-    free(order->extra);
-    free(order);
+    sf_plan_free(&request->plan);
+    free(request->reuse.known_chunks);
+    free(request->tag);
+    free(request->extra);
+    free(request);
 }
 
-void sf_order_retire(struct sf_order *order)
+void sf_save_request_retire(struct sf_save_request *request)
 {
-    sf_order_free(atomic_exchange(order->spent, order));
+    sf_save_request_free(atomic_exchange(request->spent, request));
 }
 
-void sf_order_name_segments(struct sf_order *order)
+void sf_save_request_name_segments(struct sf_save_request *request)
 {
-    struct sf_manifest *manifest = &order->plan.manifest;
+    struct sf_manifest *manifest = &request->plan.manifest;
     for (size_t i = 0; i < manifest->segment_count; i++)
-        manifest->segments[i].id = order->id;
+        manifest->segments[i].id = request->id;
 }
 
-struct sf_commit sf_order_commit(const struct sf_order *order, char *meta)
+struct sf_commit sf_save_request_commit(const struct sf_save_request *request, char *meta)
 {
-    return (struct sf_commit){.id = order->id,
-                              .reason = (char *)order->reason,
-                              .tag = order->tag,
+    return (struct sf_commit){.id = request->id,
+                              .reason = (char *)request->reason,
+                              .tag = request->tag,
                               .meta = meta,
-                              .extra = order->extra};
+                              .extra = request->extra};
 }
 
 /* Flags and names the tensors that were torn. Returns whether copying them at the call can help. */
@@ -56,7 +56,7 @@ static bool blame_tensors(struct sf_plan *plan)
         struct sf_stored_tensor *stored = &manifest->tensors[i];
         if (stored->span_bytes == 0 || !plan->sources[manifest->first_chunk[stored->buffer]].torn)
             continue;
-        stored->tensor.flags |= SF_STORED_RESTLESS;
+        stored->tensor.flags |= SF_STORED_UNSTABLE;
         if (count++ < TORN_NAMES_SHOWN)
             sf_error_append("%s%.250s", count > 1 ? ", " : "", stored->tensor.name);
     }
@@ -65,42 +65,44 @@ static bool blame_tensors(struct sf_plan *plan)
     return curable;
 }
 
-sf_status sf_order_judge(struct sf_order *order, sf_status status, struct sf_names *restless)
+sf_status sf_save_request_judge(struct sf_save_request *request, sf_status status,
+                                struct sf_tensor_set *unstable)
 {
     if (status != SF_TORN)
         return status;
-    order->may_retake &= blame_tensors(&order->plan);
-    if (!order->may_retake) {
+    request->may_retake &= blame_tensors(&request->plan);
+    if (!request->may_retake) {
         sf_error_append(
             " changed during the call. Wait for other streams and threads before it; if "
             "there are none, test the GPU and the host's memory");
         return SF_TORN;
     }
     sf_error_append(" changed before the optimizer step");
-    SF_TRY(sf_names_add_restless(restless, &order->plan.manifest));
+    SF_TRY(sf_tensor_set_add_unstable(unstable, &request->plan.manifest));
     return SF_TORN;
 }
 
-void sf_order_warn_torn(const struct sf_order *order)
+void sf_save_request_warn_torn(const struct sf_save_request *request)
 {
     sf_warn("dropped the snapshot of step %" PRId64 ": %s. It is retaken at the next step, and "
             "from now on that is copied at the call. Or call fence() before the change",
-            order->id.step, sf_error_message());
+            request->id.step, sf_error_message());
 }
 
-sf_status sf_order_seal(const struct sf_order *order, struct sf_segment *segment)
+sf_status sf_save_request_seal(const struct sf_save_request *request, struct sf_segment *segment)
 {
     struct sf_index index;
-    SF_TRY(sf_plan_index(&order->plan, &index));
+    SF_TRY(sf_plan_index(&request->plan, &index));
     sf_status status = sf_index_seal(segment, &index);
     free(index.chunks);
     return status;
 }
 
-struct sf_receipt sf_order_receipt(const struct sf_order *order)
+struct sf_receipt sf_save_request_receipt(const struct sf_save_request *request)
 {
-    const struct sf_plan *plan = &order->plan;
-    struct sf_receipt receipt = {.shared = sf_plan_digest_shared(plan), .bytes = plan->own_bytes};
+    const struct sf_plan *plan = &request->plan;
+    struct sf_receipt receipt = {.replicated = sf_plan_digest_replicated(plan),
+                                 .bytes = plan->own_bytes};
     uint64_t count = 0;
     const struct sf_buffer *first = NULL;
     for (size_t i = 0; i < plan->manifest.chunk_count; i++) {

@@ -5,15 +5,16 @@
 static void submit(struct sf_segment *segment, struct sf_block *block,
                    void (*done)(struct sf_io *io, sf_status status), void *owner)
 {
-    bool direct = block->direct_digests;
-    block->io = (struct sf_io){.write = true,
-                               .data = direct ? block->spare : block->slot->buffer.data,
-                               .region = direct ? block->spare_area->region : &block->slot->buffer,
-                               .digests = block->direct_digests,
-                               .offset = block->offset,
-                               .size = block->size,
-                               .done = done,
-                               .owner = owner};
+    bool gpudirect = block->gpudirect_digests;
+    block->io =
+        (struct sf_io){.write = true,
+                       .data = gpudirect ? block->spare : block->slot->buffer.data,
+                       .region = gpudirect ? block->spare_area->region : &block->slot->buffer,
+                       .digests = block->gpudirect_digests,
+                       .offset = block->offset,
+                       .size = block->size,
+                       .done = done,
+                       .owner = owner};
     segment->volume->ops->submit(segment, &block->io);
 }
 
@@ -35,60 +36,62 @@ static sf_status write_from_image(struct sf_plan *plan, struct sf_segment *segme
 }
 
 /* After a failure no block comes out, but each must still be seen through. */
-static sf_status finish_capture(struct sf_order *order, struct sf_capture *capture,
-                                struct sf_names *restless, sf_status status)
+static sf_status finish_capture(struct sf_save_request *request, struct sf_capture *capture,
+                                struct sf_tensor_set *unstable, sf_status status)
 {
     if (!capture)
         return status;
     sf_capture_report(capture, status);
     (void)sf_capture_next(capture);
-    return sf_order_judge(order, sf_capture_finish(capture), restless);
+    return sf_save_request_judge(request, sf_capture_finish(capture), unstable);
 }
 
 /* Each block is written as soon as it is staged, and its slot is then free again. */
-static sf_status write_as_planned(struct sf_order *order, struct sf_stowage *stowage,
-                                  struct sf_capture *capture, struct sf_names *restless)
+static sf_status write_as_planned(struct sf_save_request *request, struct sf_placement *placement,
+                                  struct sf_capture *capture, struct sf_tensor_set *unstable)
 {
     struct sf_segment *segment = NULL;
-    sf_status status = sf_stowage_create(stowage, order->plan.manifest.segments,
-                                         sf_plan_segment_bytes(&order->plan), &segment);
+    sf_status status = sf_placement_create(placement, request->plan.manifest.segments,
+                                           sf_plan_segment_bytes(&request->plan), &segment);
     if (status == SF_OK && !capture)
-        status = write_from_image(&order->plan, segment);
+        status = write_from_image(&request->plan, segment);
     for (struct sf_block *block; status == SF_OK && capture && (block = sf_capture_next(capture));)
         submit(segment, block, release_block, capture);
-    status = finish_capture(order, capture, restless, status);
+    status = finish_capture(request, capture, unstable, status);
     if (status == SF_OK)
-        status = sf_order_seal(order, segment);
+        status = sf_save_request_seal(request, segment);
     sf_segment_close(segment);
     if (status == SF_OK)
-        sf_stowage_follow_plan(stowage);
+        sf_placement_follow_plan(placement);
     return status;
 }
 
-static sf_status write_repacked(struct sf_order *order, struct sf_stowage *stowage,
-                                struct sf_capture *capture, struct sf_names *restless)
+static sf_status write_repacked(struct sf_save_request *request, struct sf_placement *placement,
+                                struct sf_capture *capture, struct sf_tensor_set *unstable)
 {
     struct sf_packer *packer = NULL;
-    if (capture && order->plan.offered_count > 0)
-        sf_capture_await_sifting(capture);
-    sf_status status =
-        order->plan.stage_all && order->plan.offered_count > 0 ? sf_stowage_prove(stowage) : SF_OK;
+    if (capture && request->plan.candidate_count > 0)
+        sf_capture_await_diff(capture);
+    sf_status status = request->plan.stage_all && request->plan.candidate_count > 0
+                           ? sf_placement_verify_reused(placement)
+                           : SF_OK;
     if (status == SF_OK)
-        status = sf_packer_open(stowage, order->compress, &packer);
+        status = sf_packer_open(placement, request->compress, &packer);
     if (status == SF_OK)
         status = sf_packer_run(packer, capture);
-    status = finish_capture(order, capture, restless, status);
+    status = finish_capture(request, capture, unstable, status);
     if (status == SF_OK)
         status = sf_packer_seal(packer);
     sf_packer_close(packer);
-    return status == SF_OK ? sf_stowage_finish(stowage) : status;
+    return status == SF_OK ? sf_placement_finish(placement) : status;
 }
 
-sf_status sf_store_data(struct sf_order *order, struct sf_stowage *stowage,
-                        struct sf_capture *capture, struct sf_names *restless, sf_status status)
+sf_status sf_write_data(struct sf_save_request *request, struct sf_placement *placement,
+                        struct sf_capture *capture, struct sf_tensor_set *unstable,
+                        sf_status status)
 {
     if (status != SF_OK)
-        return finish_capture(order, capture, restless, status);
-    return (order->plan.repacked ? write_repacked : write_as_planned)(order, stowage, capture,
-                                                                      restless);
+        return finish_capture(request, capture, unstable, status);
+    return (request->plan.repacked ? write_repacked : write_as_planned)(request, placement, capture,
+                                                                        unstable);
 }

@@ -10,5 +10,6 @@
  * if `status`, the outcome so far, is a failure. After SF_OK the data is sealed, and the stowage,
  * which must be open, describes it.
  */
-sf_status sf_store_data(struct sf_order *order, struct sf_stowage *stowage,
-                        struct sf_capture *capture, struct sf_names *restless, sf_status status);
+sf_status sf_write_data(struct sf_save_request *request, struct sf_placement *placement,
+                        struct sf_capture *capture, struct sf_tensor_set *unstable,
+                        sf_status status);

@@ -9,89 +9,90 @@
 #define PROBE_SECONDS 1.0
 #define LOOK_SECONDS 0.25
 
-static sf_status start_snapshot(struct sf_writer *writer, struct sf_order *order)
+static sf_status start_snapshot(struct sf_writer *writer, struct sf_save_request *request)
 {
-    sf_joint_pay(&writer->joint);
-    SF_TRY(sf_attempt_start(&writer->attempt, order->id));
-    if (writer->attempt.rank == 0 && order->prunes)
+    sf_group_commit_retry_receipt(&writer->group);
+    SF_TRY(sf_attempt_start(&writer->attempt, request->id));
+    if (writer->attempt.rank == 0 && request->prunes)
         sf_prune_to_fit(&writer->attempt);
     return SF_OK;
 }
 
-static sf_status write_data(struct sf_writer *writer, struct sf_order *order,
-                            struct sf_stowage *stowage)
+static sf_status write_data(struct sf_writer *writer, struct sf_save_request *request,
+                            struct sf_placement *placement)
 {
     struct sf_error error = {0};
-    if (order->kept)
-        sf_error_keep(&error, sf_keeper_await(writer->keeper, order));
+    if (request->kept)
+        sf_error_keep(&error, sf_memory_writer_await(writer->memory_writer, request));
     /* After a failure too, so that what other ranks write of it is cleared away later. */
-    sf_error_keep(&error, start_snapshot(writer, order));
-    sf_order_name_segments(order);
-    sf_error_keep(&error, sf_stowage_open(stowage));
-    return sf_store_data(order, stowage, order->kept ? NULL : writer->capture, &writer->restless,
-                         sf_error_raise(&error));
+    sf_error_keep(&error, start_snapshot(writer, request));
+    sf_save_request_name_segments(request);
+    sf_error_keep(&error, sf_placement_open(placement));
+    return sf_write_data(request, placement, request->kept ? NULL : writer->capture,
+                         &writer->unstable, sf_error_raise(&error));
 }
 
-static sf_status describe(const struct sf_writer *writer, const struct sf_order *order,
-                          const struct sf_stowage *stowage, struct sf_receipt *receipt,
-                          struct sf_heritage *next)
+static sf_status describe(const struct sf_writer *writer, const struct sf_save_request *request,
+                          const struct sf_placement *placement, struct sf_receipt *receipt,
+                          struct sf_chunk_history *next)
 {
-    *receipt = sf_order_receipt(order);
-    receipt->stored_bytes = stowage->written_bytes;
-    receipt->base = stowage->base;
-    next->ancestors[SF_NEWEST] = stowage->ancestor;
-    next->ancestors[SF_NEWEST].tag = sf_tag_digest(order->tag);
-    return sf_heritage_after(&writer->heritage, &stowage->manifest, &order->claim, next,
-                             receipt->bytes_by_cause);
+    *receipt = sf_save_request_receipt(request);
+    receipt->stored_bytes = placement->written_bytes;
+    receipt->base = placement->base;
+    next->ancestors[SF_NEWEST] = placement->ancestor;
+    next->ancestors[SF_NEWEST].tag = sf_tag_digest(request->tag);
+    return sf_history_advance(&writer->history, &placement->manifest, &request->reuse, next,
+                              receipt->bytes_by_cause);
 }
 
-static sf_status commit(struct sf_writer *writer, const struct sf_order *order,
+static sf_status commit(struct sf_writer *writer, const struct sf_save_request *request,
                         const struct sf_manifest *manifest, struct sf_receipt *receipt,
                         sf_status status)
 {
     struct sf_attempt *attempt = &writer->attempt;
-    struct sf_commit commit = sf_order_commit(order, writer->meta);
-    if (writer->joint.ranks == 1)
+    struct sf_commit commit = sf_save_request_commit(request, writer->meta);
+    if (writer->group.ranks == 1)
         return status == SF_OK ? sf_attempt_commit(attempt, manifest, commit, receipt) : status;
     if (status == SF_OK)
-        status =
-            sf_manifest_write(attempt->catalog.volume, manifest, order->id, attempt->rank, receipt);
+        status = sf_manifest_write(attempt->catalog.volume, manifest, request->id, attempt->rank,
+                                   receipt);
     sf_receipt_fail(receipt, status);
     struct sf_name_text origin;
     sf_attempt_describe(attempt, &commit, &origin);
-    return sf_joint_conclude(&writer->joint, commit, receipt);
+    return sf_group_commit_conclude(&writer->group, commit, receipt);
 }
 
-static sf_status store(struct sf_writer *writer, struct sf_order *order, struct sf_receipt *receipt)
+static sf_status store(struct sf_writer *writer, struct sf_save_request *request,
+                       struct sf_receipt *receipt)
 {
-    struct sf_stowage stowage = {.plan = &order->plan,
-                                 .heritage = &writer->heritage,
-                                 .claim = &order->claim,
-                                 .attempt = order->prunes ? &writer->attempt : NULL,
-                                 .volume = writer->volume};
-    struct sf_heritage next = {0};
+    struct sf_placement placement = {.plan = &request->plan,
+                                     .history = &writer->history,
+                                     .reuse = &request->reuse,
+                                     .attempt = request->prunes ? &writer->attempt : NULL,
+                                     .volume = writer->volume};
+    struct sf_chunk_history next = {0};
     *receipt = (struct sf_receipt){0};
     double since = sf_now_seconds();
-    sf_status status = write_data(writer, order, &stowage);
+    sf_status status = write_data(writer, request, &placement);
     if (status == SF_OK)
-        status = describe(writer, order, &stowage, receipt, &next);
-    if (status == SF_OK && !(order->claim.needs_proof && order->plan.offered_count > 0))
-        sf_compression_note(&writer->compression, order->compress,
+        status = describe(writer, request, &placement, receipt, &next);
+    if (status == SF_OK && !(request->reuse.needs_read_back && request->plan.candidate_count > 0))
+        sf_compression_note(&writer->compression, request->compress,
                             receipt->bytes - receipt->bytes_by_cause[SF_UNCHANGED],
                             sf_now_seconds() - since);
-    status = commit(writer, order, &stowage.manifest, receipt, status);
-    sf_stowage_close(&stowage);
+    status = commit(writer, request, &placement.manifest, receipt, status);
+    sf_placement_close(&placement);
     if (status == SF_OK) {
-        sf_heritage_free(&writer->heritage);
-        writer->heritage = next;
+        sf_history_free(&writer->history);
+        writer->history = next;
         return SF_OK;
     }
-    sf_heritage_free(&next);
+    sf_history_free(&next);
     if (status == SF_LOST)
-        sf_heritage_free(&writer->heritage);
+        sf_history_free(&writer->history);
     /* Whatever went wrong may have harmed more than this one. */
     for (enum sf_age age = 0; age < SF_AGES && status != SF_TORN && status != SF_MISMATCH; age++)
-        writer->heritage.ancestors[age].proven_at = 0;
+        writer->history.ancestors[age].verified_at = 0;
     return status;
 }
 
@@ -104,9 +105,10 @@ static int64_t last_intact_step(const struct sf_writer *writer, sf_status failur
     return can_tell && sf_attempt_sees(attempt, id) ? id.step : -1;
 }
 
-static sf_status explain(struct sf_writer *writer, const struct sf_order *order, sf_status status)
+static sf_status explain(struct sf_writer *writer, const struct sf_save_request *request,
+                         sf_status status)
 {
-    struct sf_id id = order->id;
+    struct sf_id id = request->id;
     struct sf_error cause = {0};
     sf_error_keep(&cause, status);
     /* What stays on a server that is away goes before the next snapshot. */
@@ -116,7 +118,8 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
     }
     int64_t intact = last_intact_step(writer, status);
     sf_error_raise(&cause);
-    sf_error_prefix("cannot save step %" PRId64 " to %s", order->id.step, writer->volume->location);
+    sf_error_prefix("cannot save step %" PRId64 " to %s", request->id.step,
+                    writer->volume->location);
     if (intact >= 0 && status != SF_SUPERSEDED && status != SF_LOST)
         sf_error_append(". Step %" PRId64 " is intact", intact);
     if (status == SF_NO_SPACE)
@@ -133,56 +136,57 @@ static sf_status explain(struct sf_writer *writer, const struct sf_order *order,
 static bool older_ones_give_way(struct sf_writer *writer)
 {
     bool removed = sf_prune_for_space(&writer->attempt);
-    return writer->joint.ranks > 1 ? writer->attempt.keep == SF_AUTO : removed;
+    return writer->group.ranks > 1 ? writer->attempt.keep == SF_AUTO : removed;
 }
 
 /* Warns if so. */
-static bool may_drop(struct sf_writer *writer, const struct sf_order *order, sf_status status)
+static bool may_drop(struct sf_writer *writer, const struct sf_save_request *request,
+                     sf_status status)
 {
-    writer->retaken_for_space = status == SF_NO_SPACE && order->prunes &&
+    writer->retaken_for_space = status == SF_NO_SPACE && request->prunes &&
                                 older_ones_give_way(writer) && !writer->retaken_for_space;
-    if (!order->may_retake)
+    if (!request->may_retake)
         return false;
     if (writer->retaken_for_space) {
         sf_warn("dropped the snapshot of step %" PRId64 " for %s: %s. Older snapshots have made "
                 "way, and it is retaken at the next step",
-                order->id.step, writer->volume->location, sf_error_message());
+                request->id.step, writer->volume->location, sf_error_message());
         return true;
     }
     if (status == SF_TORN)
-        sf_order_warn_torn(order);
+        sf_save_request_warn_torn(request);
     if (status == SF_MISMATCH)
         sf_warn("dropped the snapshot of step %" PRId64 ": %s. It is retaken, and from now on each "
                 "rank stores its own",
-                order->id.step, sf_error_message());
-    if (status == SF_LOST || (status == SF_UNREACHABLE && order->may_skip))
-        return sf_outage_allows_drop(&writer->outage, writer->volume, order->id.step,
-                                     order->called_at);
+                request->id.step, sf_error_message());
+    if (status == SF_LOST || (status == SF_UNREACHABLE && request->may_skip))
+        return sf_outage_allows_drop(&writer->outage, writer->volume, request->id.step,
+                                     request->called_at);
     return status == SF_TORN || status == SF_MISMATCH;
 }
 
 /* Returns whether it was committed. */
-static bool carry_out(struct sf_writer *writer, struct sf_order *order)
+static bool carry_out(struct sf_writer *writer, struct sf_save_request *request)
 {
     struct sf_receipt receipt;
-    sf_status outcome = store(writer, order, &receipt);
-    sf_status status = outcome == SF_OK || may_drop(writer, order, outcome)
+    sf_status outcome = store(writer, request, &receipt);
+    sf_status status = outcome == SF_OK || may_drop(writer, request, outcome)
                            ? SF_OK
-                           : explain(writer, order, outcome);
+                           : explain(writer, request, outcome);
     if (outcome == SF_OK && *receipt.text)
         sf_warn("step %" PRId64 " has diverged: %s. It is stored, and restore() will pass over it. "
                 "If that is by design, pass check_finite=False",
-                order->id.step, receipt.text);
+                request->id.step, receipt.text);
     bool committed = outcome == SF_OK, dropped = status == SF_OK && !committed;
 
-    struct sf_seat *seat = writer->keeper->seat;
-    if (seat) {
-        seat->writing = status != SF_OK;
-        seat->superseded |= status == SF_SUPERSEDED;
+    struct sf_rank_entry *entry = writer->memory_writer->entry;
+    if (entry) {
+        entry->writing = status != SF_OK;
+        entry->superseded |= status == SF_SUPERSEDED;
     }
     sf_lock(&writer->monitor);
     sf_error_keep(&writer->unreported, status);
-    writer->dropped_step = dropped ? order->id.step : -1;
+    writer->dropped_step = dropped ? request->id.step : -1;
     writer->dropped_for = outcome;
     writer->offline = dropped && outcome == SF_UNREACHABLE;
     writer->stats.dropped += dropped;
@@ -191,23 +195,23 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
         writer->outage.since = 0;
         writer->retaken_for_space = false;
         if (!*receipt.text)
-            writer->durable = order->id;
-        writer->committed = order->id;
+            writer->durable = request->id;
+        writer->committed = request->id;
         writer->stats.committed++;
-        writer->stats.durable_step = order->id.step;
+        writer->stats.durable_step = request->id.step;
         writer->stats.written_bytes += receipt.stored_bytes;
-        writer->stats.durable_seconds = sf_now_seconds() - order->called_at;
+        writer->stats.durable_seconds = sf_now_seconds() - request->called_at;
         writer->stats.unchanged_bytes += receipt.bytes_by_cause[SF_UNCHANGED];
-        writer->stats.compressed = order->compress;
-        writer->news = (struct sf_store_news){
-            .bytes = writer->joint.ranks > 1 ? writer->joint.stored_bytes : receipt.stored_bytes,
+        writer->stats.compressed = request->compress;
+        writer->load = (struct sf_store_load){
+            .bytes = writer->group.ranks > 1 ? writer->group.stored_bytes : receipt.stored_bytes,
             .seconds = writer->stats.durable_seconds};
         if (!*receipt.text) {
-            writer->safe_step = order->id.step;
-            writer->safe_at = order->called_at;
+            writer->safe_step = request->id.step;
+            writer->safe_at = request->called_at;
         }
     }
-    writer->order = NULL;
+    writer->request = NULL;
     writer->pruning = true;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
@@ -215,7 +219,7 @@ static bool carry_out(struct sf_writer *writer, struct sf_order *order)
 }
 
 /* Jobs that wait for the same one each linger for a while of their own, so that one goes first. */
-static void look_at_server(struct sf_writer *writer)
+static void probe_load(struct sf_writer *writer)
 {
     struct sf_volume *volume = writer->volume;
     writer->look_at = 0;
@@ -224,28 +228,28 @@ static void look_at_server(struct sf_writer *writer)
     double now = sf_now_seconds();
     sf_lock(&writer->monitor);
     writer->looked_at = now;
-    writer->news.other_writers = others;
+    writer->load.other_writers = others;
     if (others > 0)
-        writer->news.crowded_until = now + LOOK_SECONDS * (2 + 4 * sf_random_share());
+        writer->load.crowded_until = now + LOOK_SECONDS * (2 + 4 * sf_random_share());
 }
 
 /* This and that are entered and left with the lock. */
-static void await_order(struct sf_writer *writer)
+static void await_request(struct sf_writer *writer)
 {
     bool offline = writer->offline;
-    if (!offline && !writer->joint.owes) {
+    if (!offline && !writer->group.receipt_pending) {
         if (writer->look_at == 0)
             sf_await(&writer->monitor);
-        else if (!sf_await_until(&writer->monitor, writer->look_at) && !writer->order &&
+        else if (!sf_await_until(&writer->monitor, writer->look_at) && !writer->request &&
                  !writer->stopping)
-            look_at_server(writer);
+            probe_load(writer);
     } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + PROBE_SECONDS)) {
         sf_unlock(&writer->monitor);
-        sf_joint_pay(&writer->joint);
+        sf_group_commit_retry_receipt(&writer->group);
         sf_status status = offline ? sf_outage_probe(&writer->outage, writer->volume) : SF_OK;
         sf_lock(&writer->monitor);
         writer->offline = status == SF_PENDING;
-        if (status != SF_PENDING && !writer->order)
+        if (status != SF_PENDING && !writer->request)
             sf_error_keep(&writer->unreported, status);
     }
 }
@@ -254,16 +258,16 @@ static void *run(void *context)
 {
     struct sf_writer *writer = context;
     sf_lock(&writer->monitor);
-    while (writer->order || !writer->stopping) {
-        struct sf_order *order = writer->order;
-        if (!order) {
-            await_order(writer);
+    while (writer->request || !writer->stopping) {
+        struct sf_save_request *request = writer->request;
+        if (!request) {
+            await_request(writer);
             continue;
         }
         sf_unlock(&writer->monitor);
-        if (carry_out(writer, order) && writer->attempt.rank == 0 && order->prunes)
+        if (carry_out(writer, request) && writer->attempt.rank == 0 && request->prunes)
             sf_prune_after_commit(&writer->attempt);
-        sf_order_retire(order);
+        sf_save_request_retire(request);
         sf_lock(&writer->monitor);
         writer->pruning = false;
         sf_notify(&writer->monitor);
@@ -290,19 +294,19 @@ void sf_writer_stop(struct sf_writer *writer)
     sf_unlock(&writer->monitor);
     pthread_join(writer->thread, NULL);
     sf_monitor_destroy(&writer->monitor);
-    sf_names_free(&writer->restless);
-    sf_heritage_free(&writer->heritage);
+    sf_tensor_set_free(&writer->unstable);
+    sf_history_free(&writer->history);
 }
 
-void sf_writer_submit(struct sf_writer *writer, struct sf_order *order)
+void sf_writer_submit(struct sf_writer *writer, struct sf_save_request *request)
 {
     sf_lock(&writer->monitor);
-    writer->order = order;
+    writer->request = request;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
 }
 
-void sf_writer_ask_for_look(struct sf_writer *writer, double at)
+void sf_writer_probe_load_at(struct sf_writer *writer, double at)
 {
     if (writer->look_at > 0 || !writer->volume->ops->other_writers)
         return;
@@ -310,7 +314,8 @@ void sf_writer_ask_for_look(struct sf_writer *writer, double at)
     sf_notify(&writer->monitor);
 }
 
-bool sf_writer_do_without(struct sf_writer *writer, int64_t step, bool durable, double called_at)
+bool sf_writer_drop_for_outage(struct sf_writer *writer, int64_t step, bool durable,
+                               double called_at)
 {
     if (!sf_outage_allows_drop(&writer->outage, writer->volume, step, called_at))
         return false;
@@ -326,7 +331,7 @@ bool sf_writer_do_without(struct sf_writer *writer, int64_t step, bool durable, 
 
 static bool reached(const struct sf_writer *writer, enum sf_until until)
 {
-    return !writer->order && !(until == SF_UNTIL_PRUNED && writer->pruning);
+    return !writer->request && !(until == SF_UNTIL_PRUNED && writer->pruning);
 }
 
 sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms)

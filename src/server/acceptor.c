@@ -172,7 +172,7 @@ static bool make_rounds(struct sf_server *server)
     return any;
 }
 
-void *sf_doorman_run(void *context)
+void *sf_acceptor_run(void *context)
 {
     struct sf_server *server = context;
     while (!server->stopping) {

@@ -138,11 +138,11 @@ static void serve_requests(struct sf_connection *connection, bool control)
     }
 }
 
-static sf_status identify(struct sf_connection *connection, const struct sf_pass **pass)
+static sf_status identify(struct sf_connection *connection, const struct sf_credential **credential)
 {
     struct sf_channel *channel = &connection->channel;
     uint8_t first;
-    *pass = NULL;
+    *credential = NULL;
     channel->deadline = sf_now_seconds() + channel->silence_seconds;
     if (sf_channel_receive_raw(channel, &first, 1, MSG_PEEK) == 0) {
         /* A load balancer's probe connects and hangs up. */
@@ -157,7 +157,7 @@ static sf_status identify(struct sf_connection *connection, const struct sf_pass
     if (status != SF_OK)
         return sf_complain(connection, status == SF_DENIED ? SF_TROUBLE_KEY : SF_TROUBLE_CONNECTION,
                            status);
-    *pass = (const struct sf_pass *)key;
+    *credential = (const struct sf_credential *)key;
     return SF_OK;
 }
 
@@ -165,9 +165,9 @@ static sf_status identify(struct sf_connection *connection, const struct sf_pass
 static __attribute__((noinline)) bool open_connection(struct sf_connection *connection,
                                                       bool *control)
 {
-    const struct sf_pass *pass;
+    const struct sf_credential *credential;
     struct sf_frame first;
-    if (identify(connection, &pass) != SF_OK || !receive_request(connection, &first))
+    if (identify(connection, &credential) != SF_OK || !receive_request(connection, &first))
         return false;
     sf_status status = sf_check_user(connection);
     if (status != SF_OK) {
@@ -177,9 +177,9 @@ static __attribute__((noinline)) bool open_connection(struct sf_connection *conn
     *control = first.type == SF_FRAME_HELLO;
     struct sf_encoder out = sf_frame_begin(SF_FRAME_OK);
     status =
-        *control && pass ? sf_session_begin(connection, pass, &first, &out)
+        *control && credential ? sf_session_begin(connection, credential, &first, &out)
         : first.type == SF_FRAME_JOIN
-            ? sf_session_join(connection, pass, &first)
+            ? sf_session_join(connection, credential, &first)
             : sf_complain(connection, SF_TROUBLE_PROTOCOL,
                           sf_fail(SF_DENIED, "a connection starts with HELLO under TLS, or JOIN"));
     return sf_reply(connection, status, &out) == SF_OK && status == SF_OK;

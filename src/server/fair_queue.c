@@ -2,84 +2,84 @@
 
 #include "base/system.h"
 
-struct sf_turn {
-    struct sf_turns *turns;
+struct sf_queued_transfer {
+    struct sf_fair_queue *queue;
     double began_at, patience_seconds;
-    struct sf_turn *next;
+    struct sf_queued_transfer *next;
     bool held; /* set under both locks */
     struct sf_monitor monitor;
 };
 
 /* Needs the lock. */
-static void admit(struct sf_turn *turn)
+static void admit(struct sf_queued_transfer *transfer)
 {
-    struct sf_turn **link = &turn->turns->first;
-    while (*link != turn)
+    struct sf_queued_transfer **link = &transfer->queue->first;
+    while (*link != transfer)
         link = &(*link)->next;
-    *link = turn->next;
-    turn->turns->taken++;
-    sf_lock(&turn->monitor);
-    turn->held = true;
-    sf_notify(&turn->monitor);
-    sf_unlock(&turn->monitor);
+    *link = transfer->next;
+    transfer->queue->taken++;
+    sf_lock(&transfer->monitor);
+    transfer->held = true;
+    sf_notify(&transfer->monitor);
+    sf_unlock(&transfer->monitor);
 }
 
-static void take(struct sf_turn *turn)
+static void take(struct sf_queued_transfer *transfer)
 {
-    struct sf_turns *turns = turn->turns;
-    pthread_mutex_lock(&turns->lock);
-    struct sf_turn **link = &turns->first;
-    while (*link && (*link)->began_at <= turn->began_at)
+    struct sf_fair_queue *queue = transfer->queue;
+    pthread_mutex_lock(&queue->lock);
+    struct sf_queued_transfer **link = &queue->first;
+    while (*link && (*link)->began_at <= transfer->began_at)
         link = &(*link)->next;
-    turn->held = false;
-    turn->next = *link;
-    *link = turn;
-    if (turns->taken < turns->count)
-        admit(turn);
-    pthread_mutex_unlock(&turns->lock);
+    transfer->held = false;
+    transfer->next = *link;
+    *link = transfer;
+    if (queue->taken < queue->count)
+        admit(transfer);
+    pthread_mutex_unlock(&queue->lock);
 
-    double deadline = sf_now_seconds() + turn->patience_seconds;
-    sf_lock(&turn->monitor);
-    while (!turn->held && sf_await_until(&turn->monitor, deadline))
+    double deadline = sf_now_seconds() + transfer->patience_seconds;
+    sf_lock(&transfer->monitor);
+    while (!transfer->held && sf_await_until(&transfer->monitor, deadline))
         continue;
-    sf_unlock(&turn->monitor);
+    sf_unlock(&transfer->monitor);
 
-    pthread_mutex_lock(&turns->lock);
-    if (!turn->held)
-        admit(turn);
-    pthread_mutex_unlock(&turns->lock);
+    pthread_mutex_lock(&queue->lock);
+    if (!transfer->held)
+        admit(transfer);
+    pthread_mutex_unlock(&queue->lock);
 }
 
-static void give(struct sf_turns *turns)
+static void give(struct sf_fair_queue *queue)
 {
-    pthread_mutex_lock(&turns->lock);
-    if (--turns->taken < turns->count && turns->first)
-        admit(turns->first);
-    pthread_mutex_unlock(&turns->lock);
+    pthread_mutex_lock(&queue->lock);
+    if (--queue->taken < queue->count && queue->first)
+        admit(queue->first);
+    pthread_mutex_unlock(&queue->lock);
 }
 
 static void on_wait(void *context, bool waiting)
 {
-    struct sf_turn *turn = context;
+    struct sf_queued_transfer *transfer = context;
     if (waiting)
-        give(turn->turns);
+        give(transfer->queue);
     else
-        take(turn);
+        take(transfer);
 }
 
-sf_status sf_receive_in_turn(struct sf_turns *turns, double patience_seconds,
-                             struct sf_channel *channel, void *data, size_t size)
+sf_status sf_fair_queue_receive(struct sf_fair_queue *queue, double patience_seconds,
+                                struct sf_channel *channel, void *data, size_t size)
 {
-    struct sf_turn turn = {
-        .turns = turns, .began_at = sf_now_seconds(), .patience_seconds = patience_seconds};
-    sf_monitor_init(&turn.monitor);
-    take(&turn);
+    struct sf_queued_transfer transfer = {
+        .queue = queue, .began_at = sf_now_seconds(), .patience_seconds = patience_seconds};
+    sf_monitor_init(&transfer.monitor);
+    take(&transfer);
     channel->on_wait = on_wait;
-    channel->waiter = &turn;
+    channel->waiter = &transfer;
     sf_status status = sf_channel_receive(channel, data, size);
     channel->on_wait = NULL;
     channel->waiter = NULL;
-    give(turns);
-    sf_monitor_destroy(&turn.monitor);
+    give(queue);
+    sf_monitor_destroy(&transfer.monitor);
     return status;
 }

@@ -9,12 +9,12 @@
 
 #include <pthread.h>
 
-struct sf_turns {
+struct sf_fair_queue {
     pthread_mutex_t lock;
     size_t count, taken;
-    struct sf_turn *first; /* of those that wait, the oldest */
+    struct sf_queued_transfer *first; /* of those that wait, the oldest */
 };
 
 /* As sf_channel_receive(). After `patience_seconds` in line it goes out of turn. */
-sf_status sf_receive_in_turn(struct sf_turns *turns, double patience_seconds,
-                             struct sf_channel *channel, void *data, size_t size);
+sf_status sf_fair_queue_receive(struct sf_fair_queue *queue, double patience_seconds,
+                                struct sf_channel *channel, void *data, size_t size);

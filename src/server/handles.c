@@ -20,8 +20,8 @@ sf_status sf_handle_add(struct sf_connection *connection, struct sf_segment *seg
         !handle ? sf_fail_memory()
         : session->handle_count == SF_MAX_HANDLES
             ? sf_fail(SF_INVALID, "the client has %d segments open. Close some", SF_MAX_HANDLES)
-            : sf_descriptors_take(server, session->pass->tenant, server->descriptors_of_handle,
-                                  true);
+            : sf_descriptors_take(server, session->credential->tenant,
+                                  server->descriptors_of_handle, true);
     if (status == SF_OK) {
         *number = ++session->handles_made;
         *handle = (struct sf_handle){.number = *number,
@@ -84,7 +84,7 @@ void sf_handle_remove(struct sf_connection *connection, struct sf_handle *handle
     *link = handle->next;
     session->handle_count--;
     sf_writing_stop(&connection->server->writers, &handle->writing);
-    sf_descriptors_give(connection->server, session->pass->tenant,
+    sf_descriptors_give(connection->server, session->credential->tenant,
                         connection->server->descriptors_of_handle);
     sf_unlock(&connection->server->monitor);
     free(handle);
@@ -121,7 +121,7 @@ sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, 
         return status;
 
     status = sf_segment_transfer(handle->segment, (struct sf_io){.write = write,
-                                                                 .careful = transfer->careful,
+                                                                 .verified = transfer->verified,
                                                                  .data = slot->region.data,
                                                                  .region = &slot->region,
                                                                  .offset = transfer->offset,

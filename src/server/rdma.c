@@ -99,7 +99,7 @@ sf_status sf_rdma_attach(struct sf_connection *connection, bool encrypted)
         sf_rdma_detach(connection);
     /* Each key has its own protection domain, so a read-only one cannot reach a writer's slots. */
     if (connection->pair &&
-        server->nic->accept(connection->pair, connection->session->pass) != SF_OK) {
+        server->nic->accept(connection->pair, connection->session->credential) != SF_OK) {
         (void)sf_complain(connection, SF_TROUBLE_RDMA, SF_UNSUPPORTED);
         sf_rdma_detach(connection);
     }

@@ -15,13 +15,13 @@ static const char *get_name(struct sf_frame *request)
 
 static sf_status check_may_write(struct sf_connection *connection)
 {
-    const struct sf_pass *pass = connection->session->pass;
-    if (!pass->read_only)
+    const struct sf_credential *credential = connection->session->credential;
+    if (!credential->read_only)
         return SF_OK;
     return sf_complain(connection, SF_TROUBLE_READ_ONLY,
                        sf_fail(SF_DENIED,
                                "this key of tenant %s may only read. Use one that may write",
-                               pass->tenant->name));
+                               credential->tenant->name));
 }
 
 static void set_saving(struct sf_connection *connection, bool saving)
@@ -57,9 +57,9 @@ static sf_status create(struct sf_connection *connection, struct sf_frame *reque
     struct sf_segment *segment;
     uint64_t stored_bytes = sf_align_up(sf_max(size, 1), connection->server->store->grain_bytes) *
                             sf_mirror_census(session->volume).copies;
-    SF_TRY(sf_tenant_reserve(session->pass->tenant, connection->server->store, stored_bytes));
+    SF_TRY(sf_tenant_reserve(session->credential->tenant, connection->server->store, stored_bytes));
     sf_status status = session->volume->ops->create(session->volume, name, size, &segment);
-    sf_tenant_settle(session->pass->tenant, stored_bytes);
+    sf_tenant_settle(session->credential->tenant, stored_bytes);
     return status == SF_OK ? hand_over(connection, segment, true, out) : status;
 }
 
@@ -214,19 +214,19 @@ static sf_status audit_segment(struct sf_connection *connection, struct sf_frame
     const char *name = get_name(request);
     struct auditing auditing = {.connection = connection};
     struct sf_audit audit = {.advance = count_audited, .context = &auditing};
-    audit.mend = sf_get_u32(&request->in);
+    audit.repair = sf_get_u32(&request->in);
     audit.shallow = sf_get_u32(&request->in);
     SF_TRY(sf_check_request(connection, request));
-    if (audit.mend)
+    if (audit.repair)
         SF_TRY(check_may_write(connection));
     struct sf_server_slot *slot;
-    SF_TRY(sf_slots_take(&connection->server->slots, connection->session->pass, false,
+    SF_TRY(sf_slots_take(&connection->server->slots, connection->session->credential, false,
                          &connection->broken, &slot));
     audit.buffer = &slot->region;
     sf_status status = sf_audit_segment(connection->session->volume, name, &audit);
     sf_slots_give(&connection->server->slots, slot);
     sf_put_u32(out, audit.verdict.health);
-    sf_put_u32(out, audit.verdict.mended);
+    sf_put_u32(out, audit.verdict.repaired);
     sf_put_u64(out, auditing.bytes);
     sf_put_text(out, audit.verdict.finding);
     return status;
@@ -250,7 +250,7 @@ static sf_status measure_room(struct sf_connection *connection, struct sf_encode
     struct sf_volume *volume = connection->session->volume;
     uint64_t on_drives = sf_volume_room_bytes(volume);
     uint64_t in_quota =
-        sf_tenant_room_bytes(connection->session->pass->tenant, connection->server->store,
+        sf_tenant_room_bytes(connection->session->credential->tenant, connection->server->store,
                              sf_mirror_census(volume).copies);
     sf_put_u64(out, sf_min(on_drives, in_quota));
     return SF_OK;

@@ -55,7 +55,7 @@ static sf_status keep_pace(void *context, uint64_t bytes)
 
 static void report(const char *what, const char *folder, const struct sf_verdict *verdict)
 {
-    if (verdict->health != SF_WHOLE || verdict->mended > 0)
+    if (verdict->health != SF_WHOLE || verdict->repaired > 0)
         (verdict->health == SF_WHOLE ? sf_note : sf_warn)(
             "scrub: %s of %s is %s: %s", what, folder, sf_verdict_word(verdict), verdict->finding);
 }
@@ -66,20 +66,20 @@ static void report_stray(void *folder, const char *name, const struct sf_verdict
 }
 
 /* A run that is one member of a client's mirror has no catalog; its files' names give the steps. */
-static sf_status report_run(struct sf_checkup *checkup, const char *folder)
+static sf_status report_run(struct sf_run_audit *run_audit, const char *folder)
 {
-    struct sf_catalog catalog = {.volume = checkup->volume};
+    struct sf_catalog catalog = {.volume = run_audit->volume};
     sf_status status = sf_catalog_refresh(&catalog);
     for (size_t i = 0; status == SF_OK && i < catalog.snapshot_count; i++) {
         struct sf_verdict verdict;
         struct sf_short_text what;
         snprintf(what.text, sizeof what.text, "step %" PRId64, catalog.snapshots[i].id.step);
-        status = sf_checkup_snapshot(checkup, &catalog, &catalog.snapshots[i], &verdict);
+        status = sf_run_audit_snapshot(run_audit, &catalog, &catalog.snapshots[i], &verdict);
         if (status == SF_OK && catalog.snapshots[i].status != SF_NOT_FOUND)
             report(what.text, folder, &verdict);
     }
     sf_catalog_free(&catalog);
-    sf_checkup_each_stray(checkup, report_stray, (void *)folder);
+    sf_run_audit_each_stray(run_audit, report_stray, (void *)folder);
     return status == SF_INVALID ? SF_OK : status;
 }
 
@@ -87,19 +87,19 @@ static sf_status scrub_run(struct sf_scrub *self, struct pass *pass, const char 
 {
     struct sf_volume *volume;
     SF_TRY(self->store->ops->open_folder(self->store, folder, SF_VOLUME_EXISTING, &volume));
-    struct sf_checkup checkup;
-    sf_status status = sf_checkup_begin(
-        &checkup, volume,
+    struct sf_run_audit run_audit;
+    sf_status status = sf_run_audit_begin(
+        &run_audit, volume,
         (struct sf_audit){
-            .mend = true, .shallow = pass->shallow, .advance = keep_pace, .context = self});
+            .repair = true, .shallow = pass->shallow, .advance = keep_pace, .context = self});
     if (status == SF_OK)
-        status = sf_checkup_all(&checkup);
+        status = sf_run_audit_all(&run_audit);
     if (status == SF_OK)
-        status = report_run(&checkup, folder);
-    self->metrics->copies_made += checkup.mended;
+        status = report_run(&run_audit, folder);
+    self->metrics->copies_made += run_audit.repaired;
     for (size_t i = 0; status == SF_OK && i < SF_COUNT(pass->counts); i++)
-        pass->counts[i] += checkup.counts[i];
-    sf_checkup_end(&checkup);
+        pass->counts[i] += run_audit.counts[i];
+    sf_run_audit_end(&run_audit);
     sf_volume_close(volume);
     return status;
 }

@@ -12,7 +12,7 @@
 #define QUIET_SECONDS 0.5
 /* A drain keeps all other clients waiting, so it waits little for one that has stopped. */
 #define STALLED_SECONDS 5.0
-enum { TURNS_PER_CPU = 2, MIN_SLOTS = 2, MAX_STRANGERS = 512, OWN_DESCRIPTORS = 128 };
+enum { RECEIVERS_PER_CPU = 2, MIN_SLOTS = 2, MAX_STRANGERS = 512, OWN_DESCRIPTORS = 128 };
 
 static sf_status resolve(const char *text, union sf_address *address)
 {
@@ -59,8 +59,8 @@ static sf_status open_pool(struct sf_server *server)
     size_t buffers = server->facts.rdma_count > 0 && !server->options.plain_data ? 2 : 1;
     size_t count = sf_max(server->options.pool_bytes / SF_SLOT_BYTES / buffers, MIN_SLOTS);
     server->facts.registered_bytes = count * SF_SLOT_BYTES;
-    server->turns = (struct sf_turns){.lock = PTHREAD_MUTEX_INITIALIZER,
-                                      .count = TURNS_PER_CPU * sf_cpu_count()};
+    server->fair_queue = (struct sf_fair_queue){.lock = PTHREAD_MUTEX_INITIALIZER,
+                                                .count = RECEIVERS_PER_CPU * sf_cpu_count()};
     return sf_slots_open(&server->slots, count, sf_tenant_share(&server->tenants, count));
 }
 
@@ -145,8 +145,8 @@ static sf_status start(struct sf_server *server)
     SF_TRY(sf_listen(&server->facts.address, &server->listen_fd));
     if (server->options.metrics)
         SF_TRY(sf_listen(&server->facts.metrics, &server->metrics_fd));
-    SF_TRY(sf_thread_start(&server->doorman, "sf-door", sf_doorman_run, server));
-    server->doorman_started = true;
+    SF_TRY(sf_thread_start(&server->acceptor, "sf-door", sf_acceptor_run, server));
+    server->acceptor_started = true;
     return sf_scrub_start(server->store, &server->options, &server->metrics, &server->scrub);
 }
 
@@ -193,8 +193,8 @@ bool sf_server_drain(struct sf_server *server)
 void sf_server_stop(struct sf_server *server)
 {
     server->stopping = true;
-    if (server->doorman_started)
-        pthread_join(server->doorman, NULL);
+    if (server->acceptor_started)
+        pthread_join(server->acceptor, NULL);
     sf_scrub_stop(server->scrub);
     sf_rdma_stop(server);
     const int descriptors[] = {server->listen_fd, server->metrics_fd};

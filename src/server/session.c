@@ -30,7 +30,7 @@ static bool add_session(struct sf_server *server, struct sf_session *session)
     return added && *added == session;
 }
 
-static void seat(struct sf_connection *connection, struct sf_session *session)
+static void add_connection(struct sf_connection *connection, struct sf_session *session)
 {
     connection->session = session;
     LIST_INSERT_HEAD(&session->connections, connection, in_session);
@@ -45,13 +45,13 @@ static void break_connections(struct sf_session *session)
 }
 
 /* Or what the client asked before the break could happen after what it asks now. */
-static sf_status end_replaced(struct sf_connection *connection, const struct sf_pass *pass,
-                              const struct sf_token *id)
+static sf_status end_replaced(struct sf_connection *connection,
+                              const struct sf_credential *credential, const struct sf_token *id)
 {
     struct sf_server *server = connection->server;
     sf_lock(&server->monitor);
-    for (struct sf_session *old;
-         !connection->broken && (old = find_session(server, id)) && old->pass == pass;) {
+    for (struct sf_session *old; !connection->broken && (old = find_session(server, id)) &&
+                                 old->credential == credential;) {
         break_connections(old);
         sf_await_until(&server->monitor, sf_now_seconds() + 1);
     }
@@ -62,7 +62,7 @@ static sf_status end_replaced(struct sf_connection *connection, const struct sf_
 static sf_status open_run(struct sf_connection *connection, const char *run, bool create)
 {
     struct sf_session *session = connection->session;
-    struct sf_tenant *tenant = session->pass->tenant;
+    struct sf_tenant *tenant = session->credential->tenant;
     struct sf_volume *store = connection->server->store;
     char directory[SF_MAX_RUN_BYTES + 1], path[SF_FOLDER_BYTES];
     SF_TRY(sf_check_run(run, directory));
@@ -72,7 +72,7 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     sf_status status = sf_writers_join(&server->writers, path, &session->writer);
     sf_unlock(&server->monitor);
     SF_TRY(status);
-    bool may_create = create && !session->pass->read_only;
+    bool may_create = create && !session->credential->read_only;
     /* A writer looks first too, or a run on a failing drive would be made anew on the others. */
     status = store->ops->open_folder(store, path, SF_VOLUME_EXISTING, &session->volume);
     if (status == SF_NOT_FOUND && !may_create)
@@ -94,7 +94,8 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     return status;
 }
 
-static sf_status enrol(struct sf_connection *connection, const struct sf_pass *pass)
+static sf_status open_session(struct sf_connection *connection,
+                              const struct sf_credential *credential)
 {
     struct sf_server *server = connection->server;
     struct sf_session *session = sf_allocate(1, sizeof *session);
@@ -102,17 +103,18 @@ static sf_status enrol(struct sf_connection *connection, const struct sf_pass *p
         session ? sf_random_secret(session->id.bytes, sizeof session->id) : sf_fail_memory();
     sf_lock(&server->monitor);
     if (status == SF_OK)
-        status = sf_descriptors_take(server, pass->tenant, descriptors_of_session(server), true);
+        status =
+            sf_descriptors_take(server, credential->tenant, descriptors_of_session(server), true);
     if (status == SF_OK && !add_session(server, session)) {
-        sf_descriptors_give(server, pass->tenant, descriptors_of_session(server));
+        sf_descriptors_give(server, credential->tenant, descriptors_of_session(server));
         status = sf_fail_memory();
     }
     if (status == SF_OK) {
-        session->pass = pass;
+        session->credential = credential;
         session->beat_seconds = connection->beat_seconds;
         session->active_at = sf_now_seconds();
         server->session_count++;
-        seat(connection, session);
+        add_connection(connection, session);
     } else {
         free(session);
     }
@@ -141,7 +143,7 @@ static void put_welcome(const struct sf_connection *connection, struct sf_encode
     sf_put_u32(out, session->volume->redundant);
 }
 
-sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pass *pass,
+sf_status sf_session_begin(struct sf_connection *connection, const struct sf_credential *credential,
                            struct sf_frame *hello, struct sf_encoder *out)
 {
     uint32_t oldest = sf_get_u32(&hello->in);
@@ -161,8 +163,8 @@ sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pas
 
     connection->beat_seconds = beat_seconds > MIN_BEAT_SECONDS ? beat_seconds : MIN_BEAT_SECONDS;
     sf_work_begin(connection);
-    SF_TRY(enrol(connection, pass));
-    SF_TRY(end_replaced(connection, pass, &replaced));
+    SF_TRY(open_session(connection, credential));
+    SF_TRY(end_replaced(connection, credential, &replaced));
     SF_TRY(open_run(connection, run, create));
     put_welcome(connection, out);
     return SF_OK;
@@ -188,7 +190,7 @@ void sf_session_end(struct sf_connection *connection)
     tdelete(session, &server->sessions, id_order);
     server->session_count--;
     sf_writers_leave(&server->writers, session->writer);
-    sf_descriptors_give(server, session->pass->tenant, descriptors_of_session(server));
+    sf_descriptors_give(server, session->credential->tenant, descriptors_of_session(server));
     connection->session = NULL;
     sf_notify(&server->monitor);
     sf_unlock(&server->monitor);
@@ -219,7 +221,7 @@ static bool use_token(struct sf_session *session, const struct sf_token *token)
     return false;
 }
 
-sf_status sf_session_join(struct sf_connection *connection, const struct sf_pass *pass,
+sf_status sf_session_join(struct sf_connection *connection, const struct sf_credential *credential,
                           struct sf_frame *join)
 {
     struct sf_server *server = connection->server;
@@ -229,16 +231,16 @@ sf_status sf_session_join(struct sf_connection *connection, const struct sf_pass
     sf_lock(&server->monitor);
     struct sf_session *session = find_session(server, &id);
     bool valid = session && !session->ending && use_token(session, &token) &&
-                 (pass ? pass == session->pass : server->options.plain_data);
+                 (credential ? credential == session->credential : server->options.plain_data);
     /* Twice the client's most, since the server may not have seen its broken streams end. */
-    sf_status status =
-        !valid ? sf_fail(SF_DENIED, "the token is unknown, used or another's")
-        : session->stream_count == SF_COUNT(session->tokens)
-            ? sf_fail(SF_UNREACHABLE, "the session has too many streams")
-            : sf_descriptors_take(server, session->pass->tenant, 1, session->stream_count == 0);
+    sf_status status = !valid ? sf_fail(SF_DENIED, "the token is unknown, used or another's")
+                       : session->stream_count == SF_COUNT(session->tokens)
+                           ? sf_fail(SF_UNREACHABLE, "the session has too many streams")
+                           : sf_descriptors_take(server, session->credential->tenant, 1,
+                                                 session->stream_count == 0);
     if (status == SF_OK) {
         session->stream_count++;
-        seat(connection, session);
+        add_connection(connection, session);
         connection->beat_seconds = session->beat_seconds;
     }
     sf_unlock(&server->monitor);
@@ -249,7 +251,7 @@ void sf_session_leave(struct sf_connection *connection)
 {
     struct sf_server *server = connection->server;
     sf_lock(&server->monitor);
-    sf_descriptors_give(server, connection->session->pass->tenant, 1);
+    sf_descriptors_give(server, connection->session->credential->tenant, 1);
     if (--connection->session->stream_count == 0)
         sf_notify(&server->monitor);
     LIST_REMOVE(connection, in_session);

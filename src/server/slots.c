@@ -8,7 +8,7 @@
 #define LOOK_UP_SECONDS 0.5
 
 struct sf_slot_waiter {
-    const struct sf_pass *pass;
+    const struct sf_credential *credential;
     bool small;
     struct sf_slot_waiter *next;
     struct sf_server_slot *slot;
@@ -36,15 +36,15 @@ void sf_slots_close(struct sf_slots *slots)
 
 /* Its own, which is registered already; else a new one; else another's. */
 static struct sf_server_slot *free_slot_for(const struct sf_slots *slots,
-                                            const struct sf_pass *pass)
+                                            const struct sf_credential *credential)
 {
     struct sf_server_slot *best = NULL;
     for (struct sf_server_slot *slot = slots->all; slot < slots->all + slots->count; slot++) {
         if (slot->taken)
             continue;
-        if (slot->pass == pass)
+        if (slot->credential == credential)
             return slot;
-        if (!best || (best->pass && !slot->pass))
+        if (!best || (best->credential && !slot->credential))
             best = slot;
     }
     return best;
@@ -55,7 +55,7 @@ static struct sf_slot_waiter **most_deserving(struct sf_slots *slots)
     struct sf_slot_waiter **best = NULL;
     size_t least = 2 * slots->share;
     for (struct sf_slot_waiter **link = &slots->first; *link; link = &(*link)->next) {
-        size_t rank = 2 * (*link)->pass->tenant->slots + !(*link)->small;
+        size_t rank = 2 * (*link)->credential->tenant->slots + !(*link)->small;
         if (rank < least) {
             best = link;
             least = rank;
@@ -69,13 +69,13 @@ static void hand_out(struct sf_slots *slots)
     for (struct sf_slot_waiter **link;
          slots->taken < slots->count && (link = most_deserving(slots));) {
         struct sf_slot_waiter *waiter = *link;
-        struct sf_server_slot *slot = free_slot_for(slots, waiter->pass);
+        struct sf_server_slot *slot = free_slot_for(slots, waiter->credential);
         *link = waiter->next;
         slot->taken = true;
         slots->taken++;
         slots->waiting--;
-        waiter->pass->tenant->waiting--;
-        waiter->pass->tenant->slots++;
+        waiter->credential->tenant->waiting--;
+        waiter->credential->tenant->slots++;
         sf_lock(&waiter->monitor);
         waiter->slot = slot;
         sf_notify(&waiter->monitor);
@@ -97,7 +97,7 @@ static struct sf_server_slot *wait_in_line(struct sf_slots *slots, struct sf_slo
     pthread_mutex_lock(&slots->lock);
     *link_to(slots, NULL) = waiter;
     slots->waiting++;
-    waiter->pass->tenant->waiting++;
+    waiter->credential->tenant->waiting++;
     hand_out(slots);
     pthread_mutex_unlock(&slots->lock);
 
@@ -110,28 +110,28 @@ static struct sf_server_slot *wait_in_line(struct sf_slots *slots, struct sf_slo
     if (!waiter->slot) {
         *link_to(slots, waiter) = waiter->next;
         slots->waiting--;
-        waiter->pass->tenant->waiting--;
+        waiter->credential->tenant->waiting--;
     }
     pthread_mutex_unlock(&slots->lock);
     return waiter->slot;
 }
 
-sf_status sf_slots_take(struct sf_slots *slots, const struct sf_pass *pass, bool small,
+sf_status sf_slots_take(struct sf_slots *slots, const struct sf_credential *credential, bool small,
                         const atomic_bool *abandoned, struct sf_server_slot **taken)
 {
-    struct sf_slot_waiter waiter = {.pass = pass, .small = small};
+    struct sf_slot_waiter waiter = {.credential = credential, .small = small};
     sf_monitor_init(&waiter.monitor);
     struct sf_server_slot *slot = wait_in_line(slots, &waiter, abandoned);
     sf_monitor_destroy(&waiter.monitor);
     if (!slot)
         return sf_fail(SF_UNREACHABLE, "the connection was closed");
 
-    if (slot->region.data && slot->pass != pass) {
+    if (slot->region.data && slot->credential != credential) {
         sf_region_detach(&slot->region);
         sf_region_detach(&slot->ciphertext);
         memset(slot->region.data, 0, slot->region.size);
     }
-    slot->pass = pass;
+    slot->credential = credential;
     sf_status status =
         slot->region.data ? SF_OK : sf_region_open_host(&slot->region, SF_SLOT_BYTES, NULL);
     if (status == SF_OK)
@@ -145,7 +145,7 @@ void sf_slots_give(struct sf_slots *slots, struct sf_server_slot *slot)
 {
     pthread_mutex_lock(&slots->lock);
     slot->taken = false;
-    slot->pass->tenant->slots--;
+    slot->credential->tenant->slots--;
     slots->taken--;
     hand_out(slots);
     pthread_mutex_unlock(&slots->lock);

@@ -11,7 +11,8 @@ struct sf_server_slot {
     struct sf_region region; /* made on first use */
     /* For encrypted RDMA. Whoever can forge packets can reach all that a NIC is given. */
     struct sf_region ciphertext;
-    const struct sf_pass *pass; /* whose bytes it has, and whose queue pairs can reach it */
+    const struct sf_credential
+        *credential; /* whose bytes it has, and whose queue pairs can reach it */
     bool taken;
 };
 
@@ -27,7 +28,7 @@ void sf_slots_close(struct sf_slots *slots);
 
 /* A tenant's `small` transfers, which are its commits, go ahead of its others. Fails once
  * `abandoned`. */
-sf_status sf_slots_take(struct sf_slots *slots, const struct sf_pass *pass, bool small,
+sf_status sf_slots_take(struct sf_slots *slots, const struct sf_credential *credential, bool small,
                         const atomic_bool *abandoned, struct sf_server_slot **slot);
 
 /* Whether any of this tenant's transfers is waiting. */

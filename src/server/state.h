@@ -44,9 +44,9 @@ struct sf_handle {
 /* Under the server's monitor. */
 struct sf_session {
     struct sf_token id; /* first, so that sessions sort as ids do */
-    const struct sf_pass *pass;
+    const struct sf_credential *credential;
     struct sf_volume *volume;
-    struct sf_writer *writer;                   /* its run */
+    struct sf_writing_run *writer;              /* its run */
     double beat_seconds;                        /* between the WAITs that its client needs */
     struct sf_token tokens[2 * SF_MAX_STREAMS]; /* zeroed when used */
     size_t tokens_made, stream_count;
@@ -95,7 +95,7 @@ struct sf_server {
     double timeout_seconds;
     struct sf_tenants tenants;
     struct sf_slots slots;
-    struct sf_turns turns;
+    struct sf_fair_queue fair_queue;
     struct sf_metrics metrics;
     struct sf_volume *store; /* its drives */
     uint64_t hardware;       /* stands for its host */
@@ -103,8 +103,8 @@ struct sf_server {
     int listen_fd, metrics_fd;
     const struct sf_nic_ops *nic; /* or NULL */
     struct sf_rdma_listener listeners[SF_MAX_NICS];
-    pthread_t doorman;
-    bool doorman_started;
+    pthread_t acceptor;
+    bool acceptor_started;
     size_t max_strangers, max_descriptors, descriptors_of_handle;
     atomic_bool draining, stopping;
 
@@ -125,7 +125,7 @@ static inline sf_status sf_check_not_draining(const struct sf_server *server)
 /* ---- doorman.c ---- */
 
 /* Returns once the server is stopping and every connection has ended. */
-void *sf_doorman_run(void *server);
+void *sf_acceptor_run(void *server);
 
 /* These need the monitor. */
 void sf_connection_break(struct sf_connection *connection);
@@ -158,13 +158,13 @@ sf_status sf_refuse_type(struct sf_connection *connection, const struct sf_frame
 /* ---- session.c. A connection that has a session, even after a failure, must end or leave it ----
  */
 
-sf_status sf_session_begin(struct sf_connection *connection, const struct sf_pass *pass,
+sf_status sf_session_begin(struct sf_connection *connection, const struct sf_credential *credential,
                            struct sf_frame *hello, struct sf_encoder *out);
 void sf_session_end(struct sf_connection *connection);
 sf_status sf_session_make_token(struct sf_connection *connection, struct sf_token *token);
 
-/* `pass` is NULL on a connection without TLS. */
-sf_status sf_session_join(struct sf_connection *connection, const struct sf_pass *pass,
+/* `credential` is NULL on a connection without TLS. */
+sf_status sf_session_join(struct sf_connection *connection, const struct sf_credential *credential,
                           struct sf_frame *join);
 void sf_session_leave(struct sf_connection *connection);
 

@@ -45,11 +45,11 @@ static sf_status refuse_word(const char *word)
 }
 
 /* Moves `at` past the word, and past the unit in "quota=500 GB". */
-static sf_status read_word(char **words, size_t count, size_t *at, struct sf_pass *pass)
+static sf_status read_word(char **words, size_t count, size_t *at, struct sf_credential *credential)
 {
     const char *word = words[(*at)++];
     if (strcmp(word, READ_ONLY_WORD) == 0) {
-        pass->read_only = true;
+        credential->read_only = true;
         return SF_OK;
     }
     if (strncmp(word, QUOTA_WORD, strlen(QUOTA_WORD)) != 0)
@@ -65,32 +65,33 @@ static sf_status read_word(char **words, size_t count, size_t *at, struct sf_pas
         bytes = 0;
     if (bytes == 0)
         return refuse_word(word);
-    if (pass->tenant->quota_bytes != 0 && pass->tenant->quota_bytes != bytes)
+    if (credential->tenant->quota_bytes != 0 && credential->tenant->quota_bytes != bytes)
         return sf_fail(SF_INVALID, "tenant %s has another quota above. Give one",
-                       pass->tenant->name);
-    pass->tenant->quota_bytes = bytes;
+                       credential->tenant->name);
+    credential->tenant->quota_bytes = bytes;
     return SF_OK;
 }
 
-static sf_status add_pass(struct sf_tenants *tenants, struct sf_pass pass, char **words,
-                          size_t count)
+static sf_status add_credential(struct sf_tenants *tenants, struct sf_credential credential,
+                                char **words, size_t count)
 {
-    if (sf_tenants_find(tenants, pass.key.identity, strlen(pass.key.identity)))
+    if (sf_tenants_find(tenants, credential.key.identity, strlen(credential.key.identity)))
         return sf_fail(SF_INVALID, "this key of tenant %s stands above too. Give it once",
-                       pass.key.tenant);
-    SF_TRY(tenant_named(tenants, pass.key.tenant, &pass.tenant));
+                       credential.key.tenant);
+    SF_TRY(tenant_named(tenants, credential.key.tenant, &credential.tenant));
     for (size_t at = 0; at < count;)
-        SF_TRY(read_word(words, count, &at, &pass));
-    SF_TRY(sf_grow(&tenants->passes, tenants->pass_count, &tenants->pass_capacity, sizeof pass));
-    tenants->passes[tenants->pass_count++] = pass;
+        SF_TRY(read_word(words, count, &at, &credential));
+    SF_TRY(sf_grow(&tenants->credentials, tenants->credential_count, &tenants->credential_capacity,
+                   sizeof credential));
+    tenants->credentials[tenants->credential_count++] = credential;
     return SF_OK;
 }
 
 static sf_status add_line(void *tenants, char **words, size_t count)
 {
-    struct sf_pass pass = {0};
-    SF_TRY(sf_key_make(words[0], words[1], &pass.key));
-    return add_pass(tenants, pass, words + 2, count - 2);
+    struct sf_credential credential = {0};
+    SF_TRY(sf_key_make(words[0], words[1], &credential.key));
+    return add_credential(tenants, credential, words + 2, count - 2);
 }
 
 /* `keygen | tee` leaves a file that all may read. */
@@ -111,9 +112,9 @@ static void hide_keys(const char *typed)
 sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path)
 {
     if (!keys_path) {
-        struct sf_pass pass = {0};
-        SF_TRY(sf_key_make_keyless(&pass.key));
-        return add_pass(tenants, pass, NULL, 0);
+        struct sf_credential credential = {0};
+        SF_TRY(sf_key_make_keyless(&credential.key));
+        return add_credential(tenants, credential, NULL, 0);
     }
     SF_TRY(sf_key_file_read(keys_path, add_line, tenants));
     if (tenants->count == 0)
@@ -131,14 +132,14 @@ void sf_tenants_free(struct sf_tenants *tenants)
         sf_monitor_destroy(&tenant->space);
         free(tenant);
     }
-    free(tenants->passes);
+    free(tenants->credentials);
 }
 
 const struct sf_key *sf_tenants_find(void *context, const char *identity, size_t length)
 {
     const struct sf_tenants *tenants = context;
-    for (size_t i = 0; i < tenants->pass_count; i++) {
-        const struct sf_key *key = &tenants->passes[i].key;
+    for (size_t i = 0; i < tenants->credential_count; i++) {
+        const struct sf_key *key = &tenants->credentials[i].key;
         if (strlen(key->identity) == length && memcmp(key->identity, identity, length) == 0)
             return key;
     }

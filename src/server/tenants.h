@@ -24,7 +24,7 @@ struct sf_tenant {
 };
 
 /* One line of the keys file. A tenant may have several. */
-struct sf_pass {
+struct sf_credential {
     struct sf_key key;
     struct sf_tenant *tenant;
     bool read_only;
@@ -33,8 +33,8 @@ struct sf_pass {
 struct sf_tenants {
     struct sf_tenant *first;
     size_t count;
-    struct sf_pass *passes;
-    size_t pass_count, pass_capacity;
+    struct sf_credential *credentials;
+    size_t credential_count, credential_capacity;
 };
 
 /* With no `keys_path` there is one tenant, the server's own user. Free them after a failure too. */

@@ -13,14 +13,14 @@ sf_status sf_transfer_begin(struct sf_connection *connection, struct sf_frame *r
     transfer->size = sf_get_u32(&request->in);
     if (request->type != SF_FRAME_READ)
         sf_get_digests(&request->in, transfer);
-    transfer->careful =
+    transfer->verified =
         request->type == SF_FRAME_READ && request->in.left > 0 && sf_get_u32(&request->in);
     SF_TRY(sf_check_request(connection, request));
     SF_TRY(
         sf_handle_transfer(connection, *number, request->type == SF_FRAME_WRITE, transfer, NULL));
     double started_at = sf_now_seconds();
-    SF_TRY(sf_slots_take(&server->slots, connection->session->pass, transfer->size < SMALL_BYTES,
-                         &connection->broken, slot));
+    SF_TRY(sf_slots_take(&server->slots, connection->session->credential,
+                         transfer->size < SMALL_BYTES, &connection->broken, slot));
     sf_metrics_time(&server->metrics, SF_TIMED_SLOT_WAIT, started_at);
     return SF_OK;
 }
@@ -64,8 +64,8 @@ static sf_status put_grant(struct sf_connection *connection, const struct exchan
     }
     sf_put_u64(out, exchange->by_rdma ? (uintptr_t)region->data : 0);
     sf_put_u32(out, window.memory.remote_key);
-    sf_put_u32(out,
-               sf_slots_are_crowded(&connection->server->slots, connection->session->pass->tenant));
+    sf_put_u32(out, sf_slots_are_crowded(&connection->server->slots,
+                                         connection->session->credential->tenant));
     if (!exchange->write)
         sf_put_digests(out, &exchange->transfer);
     if (!exchange->write && exchange->encrypted)
@@ -79,10 +79,10 @@ static sf_status move_payload(struct sf_connection *connection, struct exchange 
     struct sf_channel *channel = &connection->channel;
     uint8_t *data = exchange->slot->region.data;
     if (!exchange->by_rdma)
-        return exchange->write
-                   ? sf_receive_in_turn(&connection->server->turns, connection->beat_seconds,
-                                        channel, data, exchange->transfer.size)
-                   : sf_channel_send(channel, data, exchange->transfer.size);
+        return exchange->write ? sf_fair_queue_receive(&connection->server->fair_queue,
+                                                       connection->beat_seconds, channel, data,
+                                                       exchange->transfer.size)
+                               : sf_channel_send(channel, data, exchange->transfer.size);
     double deadline = sf_now_seconds() + TIMEOUTS_FOR_A_TRANSFER * channel->silence_seconds;
     do
         SF_TRY(sf_frame_receive(channel, scratch));
@@ -147,7 +147,7 @@ static sf_status transfer(struct sf_connection *connection, struct sf_frame *req
         sf_slots_give(&server->slots, exchange.slot);
     }
     if (status == SF_OK) {
-        connection->session->pass->tenant->moved_bytes[exchange.write][exchange.by_rdma] +=
+        connection->session->credential->tenant->moved_bytes[exchange.write][exchange.by_rdma] +=
             exchange.transfer.size;
         sf_metrics_time(&server->metrics, exchange.write ? SF_TIMED_WRITE : SF_TIMED_READ,
                         started_at);

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-struct sf_writer {
+struct sf_writing_run {
     char folder[SF_FOLDER_BYTES]; /* first, so that these sort as names do */
     size_t sessions, recent_segments;
 };
@@ -23,13 +23,14 @@ void sf_writers_init(struct sf_writers *writers)
     TAILQ_INIT(&writers->recent);
 }
 
-sf_status sf_writers_join(struct sf_writers *writers, const char *folder, struct sf_writer **writer)
+sf_status sf_writers_join(struct sf_writers *writers, const char *folder,
+                          struct sf_writing_run **writer)
 {
-    struct sf_writer *fresh = sf_allocate(1, sizeof *fresh);
+    struct sf_writing_run *fresh = sf_allocate(1, sizeof *fresh);
     if (!fresh)
         return sf_fail_memory();
     snprintf(fresh->folder, sizeof fresh->folder, "%s", folder);
-    struct sf_writer **found = tsearch(fresh, &writers->runs, folder_order);
+    struct sf_writing_run **found = tsearch(fresh, &writers->runs, folder_order);
     if (!found || *found != fresh)
         free(fresh);
     if (!found)
@@ -39,7 +40,7 @@ sf_status sf_writers_join(struct sf_writers *writers, const char *folder, struct
     return SF_OK;
 }
 
-void sf_writers_leave(struct sf_writers *writers, struct sf_writer *writer)
+void sf_writers_leave(struct sf_writers *writers, struct sf_writing_run *writer)
 {
     if (!writer || --writer->sessions > 0)
         return;
@@ -48,7 +49,7 @@ void sf_writers_leave(struct sf_writers *writers, struct sf_writer *writer)
 }
 
 void sf_writing_note(struct sf_writers *writers, struct sf_writing *writing,
-                     struct sf_writer *writer, double now)
+                     struct sf_writing_run *writer, double now)
 {
     sf_writing_stop(writers, writing);
     writing->writer = writer;
@@ -66,7 +67,8 @@ void sf_writing_stop(struct sf_writers *writers, struct sf_writing *writing)
     writing->writer = NULL;
 }
 
-uint32_t sf_writers_besides(struct sf_writers *writers, const struct sf_writer *asker, double now)
+uint32_t sf_writers_besides(struct sf_writers *writers, const struct sf_writing_run *asker,
+                            double now)
 {
     for (struct sf_writing *oldest;
          (oldest = TAILQ_FIRST(&writers->recent)) && now - oldest->moved_at > SF_WRITING_SECONDS;)

@@ -15,12 +15,12 @@
 enum { CANDIDATES = 2 };
 
 struct flush {
-    struct sf_board *board;
+    struct sf_shm *shm;
     enum sf_flush which;
     struct sf_attempt attempt; /* its catalog is the store's */
-    struct sf_catalog usable[SF_SEATS];
-    uint32_t ranks[SF_SEATS];
-    size_t seat_count;
+    struct sf_catalog usable[SF_RANK_ENTRIES];
+    uint32_t ranks[SF_RANK_ENTRIES];
+    size_t entry_count;
     double timeout_seconds;
 };
 
@@ -32,16 +32,17 @@ static const struct sf_commit *commit_of(const struct sf_catalog *usable, struct
     return NULL;
 }
 
-static sf_status list_seats(struct flush *self, const struct sf_seat *first)
+static sf_status list_entries(struct flush *self, const struct sf_rank_entry *first)
 {
-    const struct sf_seat *seats = self->board->header->seats;
-    for (size_t i = 0; i < SF_SEATS; i++) {
-        if (!sf_seats_share_run(&seats[i], first) || seats[i].slot_bytes == 0)
+    const struct sf_rank_entry *entries = self->shm->header->entries;
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
+        if (!sf_entries_share_run(&entries[i], first) || entries[i].slot_bytes == 0)
             continue;
-        self->attempt.last.attempt = (uint32_t)sf_max(self->attempt.last.attempt, seats[i].attempt);
-        self->ranks[self->seat_count] = seats[i].rank;
-        SF_TRY(sf_list_usable(self->board, i, 0, &self->attempt.catalog,
-                              &self->usable[self->seat_count++]));
+        self->attempt.last.attempt =
+            (uint32_t)sf_max(self->attempt.last.attempt, entries[i].attempt);
+        self->ranks[self->entry_count] = entries[i].rank;
+        SF_TRY(sf_list_usable(self->shm, i, 0, &self->attempt.catalog,
+                              &self->usable[self->entry_count++]));
     }
     return SF_OK;
 }
@@ -62,8 +63,8 @@ static size_t find_candidates(const struct flush *self, const struct sf_commit *
         bool wanted = (!newest || sf_id_order(id, newest->id) > 0) &&
                       !sf_catalog_has(&self->attempt.catalog, &name, true) &&
                       (self->which == SF_FLUSH_NEWEST || image_of(self, id)->owed);
-        for (size_t seat = 1; wanted && seat < self->seat_count; seat++)
-            wanted = commit_of(&self->usable[seat], id);
+        for (size_t entry = 1; wanted && entry < self->entry_count; entry++)
+            wanted = commit_of(&self->usable[entry], id);
         if (wanted)
             candidates[count++] = id;
     }
@@ -117,19 +118,19 @@ static sf_status write_part(struct sf_catalog *store, const struct sf_catalog *u
 static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
 {
     struct sf_volume *store = self->attempt.catalog.volume;
-    struct sf_joint joint = {.attempt = &self->attempt,
-                             .ranks = image_of(self, id)->ranks,
-                             .timeout_seconds = self->timeout_seconds};
+    struct sf_group_commit group = {.attempt = &self->attempt,
+                                    .ranks = image_of(self, id)->ranks,
+                                    .timeout_seconds = self->timeout_seconds};
     struct sf_receipt receipt;
     SF_TRY(sf_receipt_read(self->usable[leader].volume, id, 0, &receipt));
     if (sf_catalog_has(&self->attempt.catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id},
                        false))
         SF_TRY(store->ops->remove(store, sf_name_of(SF_KIND_COMMIT, id).text, false));
-    return sf_joint_commit(&joint, *commit_of(&self->usable[leader], id), &receipt);
+    return sf_group_commit_write(&group, *commit_of(&self->usable[leader], id), &receipt);
 }
 
 /* An image's commit has the job's retention, which holds for the flush as for the job. */
-static sf_status make_room(struct flush *self, const struct sf_commit *image)
+static sf_status make_arena(struct flush *self, const struct sf_commit *image)
 {
     self->attempt.confirmed = sf_catalog_last(&self->attempt.catalog);
     self->attempt.keep = image->keep;
@@ -149,18 +150,18 @@ static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
         return SF_OK;
     flushed->step = candidates[0].step;
     SF_TRY(sf_attempt_check_standing(&self->attempt));
-    if (image_of(self, candidates[0])->ranks == self->seat_count)
+    if (image_of(self, candidates[0])->ranks == self->entry_count)
         count = 1;
     size_t leader = 0;
-    while (leader < self->seat_count && self->ranks[leader] != 0)
+    while (leader < self->entry_count && self->ranks[leader] != 0)
         leader++;
-    flushed->whole = leader < self->seat_count;
+    flushed->whole = leader < self->entry_count;
     if (flushed->whole)
-        SF_TRY(make_room(self, commit_of(&self->usable[leader], candidates[0])));
+        SF_TRY(make_arena(self, commit_of(&self->usable[leader], candidates[0])));
     for (size_t i = 0; i < count; i++)
-        for (size_t seat = 0; seat < self->seat_count; seat++)
-            SF_TRY(write_part(&self->attempt.catalog, &self->usable[seat], candidates[i],
-                              self->ranks[seat]));
+        for (size_t entry = 0; entry < self->entry_count; entry++)
+            SF_TRY(write_part(&self->attempt.catalog, &self->usable[entry], candidates[i],
+                              self->ranks[entry]));
 
     sf_status status = flushed->whole ? SF_RANKS : SF_OK;
     for (size_t i = 0; status == SF_RANKS && i < count; i++) {
@@ -173,50 +174,50 @@ static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
 }
 
 /* Known without the store, which a restart should not wait for in vain. */
-static bool may_owe(const struct sf_board *board, const struct sf_seat *first)
+static bool may_owe(const struct sf_shm *shm, const struct sf_rank_entry *first)
 {
     bool owes = false;
-    for (size_t i = 0; i < SF_SEATS; i++)
-        owes |=
-            sf_seats_share_run(&board->header->seats[i], first) && board->header->seats[i].writing;
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++)
+        owes |= sf_entries_share_run(&shm->header->entries[i], first) &&
+                shm->header->entries[i].writing;
     return owes;
 }
 
-static sf_status flush_run(struct flush *self, const struct sf_seat *seat,
+static sf_status flush_run(struct flush *self, const struct sf_rank_entry *entry,
                            struct sf_flushed *flushed)
 {
-    if (*seat->directory && chdir(seat->directory) != 0)
-        return sf_fail_errno(errno, "cannot enter %s", seat->directory);
-    SF_TRY(sf_catalog_open_with(&self->attempt.catalog, seat->location,
-                                &(struct sf_mirror_options){.copies = seat->copies}));
-    SF_TRY(list_seats(self, seat));
+    if (*entry->directory && chdir(entry->directory) != 0)
+        return sf_fail_errno(errno, "cannot enter %s", entry->directory);
+    SF_TRY(sf_catalog_open_with(&self->attempt.catalog, entry->location,
+                                &(struct sf_mirror_options){.copies = entry->copies}));
+    SF_TRY(list_entries(self, entry));
     return write_newest(self, flushed);
 }
 
-static bool is_first_of_run(const struct sf_seat *seats, size_t number)
+static bool is_first_of_run(const struct sf_rank_entry *entries, size_t number)
 {
     for (size_t i = 0; i < number; i++)
-        if (seats[i].slot_bytes > 0 && sf_seats_share_run(&seats[i], &seats[number]))
+        if (entries[i].slot_bytes > 0 && sf_entries_share_run(&entries[i], &entries[number]))
             return false;
-    return seats[number].used && seats[number].slot_bytes > 0;
+    return entries[number].used && entries[number].slot_bytes > 0;
 }
 
-void sf_board_flush(struct sf_board *board, enum sf_flush which, double timeout_seconds,
-                    void (*report)(void *context, const struct sf_flushed *flushed), void *context)
+void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, double timeout_seconds,
+                  void (*report)(void *context, const struct sf_flushed *flushed), void *context)
 {
-    struct sf_seat *seats = board->header->seats;
+    struct sf_rank_entry *entries = shm->header->entries;
     int here = open(".", O_PATH | O_CLOEXEC);
-    for (size_t i = 0; i < SF_SEATS; i++) {
-        if (!is_first_of_run(seats, i) || (which == SF_FLUSH_OWED && !may_owe(board, &seats[i])))
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
+        if (!is_first_of_run(entries, i) || (which == SF_FLUSH_OWED && !may_owe(shm, &entries[i])))
             continue;
-        seats[i].location[PATH_MAX - 1] = seats[i].directory[PATH_MAX - 1] = '\0';
-        struct flush self = {.board = board, .which = which, .timeout_seconds = timeout_seconds};
-        struct sf_flushed flushed = {.location = seats[i].location, .step = -1};
-        flushed.status = flush_run(&self, &seats[i], &flushed);
+        entries[i].location[PATH_MAX - 1] = entries[i].directory[PATH_MAX - 1] = '\0';
+        struct flush self = {.shm = shm, .which = which, .timeout_seconds = timeout_seconds};
+        struct sf_flushed flushed = {.location = entries[i].location, .step = -1};
+        flushed.status = flush_run(&self, &entries[i], &flushed);
         if (flushed.status != SF_OK || flushed.step >= 0)
             report(context, &flushed);
-        for (size_t seat = 0; seat < self.seat_count; seat++)
-            sf_catalog_close(&self.usable[seat]);
+        for (size_t entry = 0; entry < self.entry_count; entry++)
+            sf_catalog_close(&self.usable[entry]);
         sf_catalog_close(&self.attempt.catalog);
         sf_attempt_free(&self.attempt);
     }

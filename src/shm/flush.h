@@ -16,5 +16,5 @@ enum sf_flush {
 };
 
 /* Reports on each run that has such a snapshot in memory, newer than those in its store. */
-void sf_board_flush(struct sf_board *board, enum sf_flush which, double timeout_seconds,
-                    void (*report)(void *context, const struct sf_flushed *flushed), void *context);
+void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, double timeout_seconds,
+                  void (*report)(void *context, const struct sf_flushed *flushed), void *context);

@@ -5,26 +5,26 @@
 #include <errno.h>
 #include <unistd.h>
 
-enum { STRETCH_BYTES = 28, MAX_TABLE_BYTES = 1 << 28 };
+enum { RANGE_BYTES = 28, MAX_TABLE_BYTES = 1 << 28 };
 
 struct header {
     uint64_t table_at, table_bytes;
     struct sf_digest digest;
 };
 
-struct sf_image sf_image_at(const struct sf_board *board, size_t seat, size_t number)
+struct sf_image sf_image_at(const struct sf_shm *shm, size_t entry, size_t number)
 {
-    return (struct sf_image){.fd = board->file.fd,
-                             .seat = seat,
-                             .start = sf_room_offset(seat) + number * SF_DESCRIPTION_BYTES,
+    return (struct sf_image){.fd = shm->file.fd,
+                             .entry = entry,
+                             .start = sf_arena_offset(entry) + number * SF_DESCRIPTION_BYTES,
                              .used_bytes = SF_IO_ALIGN};
 }
 
 void sf_image_free(struct sf_image *image)
 {
-    free(image->stretches);
+    free(image->ranges);
     *image = (struct sf_image){
-        .fd = image->fd, .seat = image->seat, .start = image->start, .used_bytes = SF_IO_ALIGN};
+        .fd = image->fd, .entry = image->entry, .start = image->start, .used_bytes = SF_IO_ALIGN};
 }
 
 static sf_status move_bytes(const struct sf_image *image, bool write, void *data, size_t size,
@@ -49,11 +49,10 @@ sf_status sf_image_revoke(struct sf_image *image)
     return move_bytes(image, true, &(struct header){0}, sizeof(struct header), image->start);
 }
 
-sf_status sf_image_add(struct sf_image *image, struct sf_stretch stretch)
+sf_status sf_image_add(struct sf_image *image, struct sf_range range)
 {
-    SF_TRY(
-        sf_grow(&image->stretches, image->stretch_count, &image->stretch_capacity, sizeof stretch));
-    image->stretches[image->stretch_count++] = stretch;
+    SF_TRY(sf_grow(&image->ranges, image->range_count, &image->range_capacity, sizeof range));
+    image->ranges[image->range_count++] = range;
     return SF_OK;
 }
 
@@ -68,21 +67,21 @@ static sf_status append(struct sf_image *image, void *data, size_t size, uint64_
 
 sf_status sf_image_write(struct sf_image *image, enum sf_kind kind, const struct sf_io *io)
 {
-    struct sf_stretch stretch = {kind, io->offset, io->size, 0};
-    SF_TRY(append(image, io->data, io->size, &stretch.place));
-    return sf_image_add(image, stretch);
+    struct sf_range range = {kind, io->offset, io->size, 0};
+    SF_TRY(append(image, io->data, io->size, &range.place));
+    return sf_image_add(image, range);
 }
 
-static int stretch_order(const void *a, const void *b)
+static int range_order(const void *a, const void *b)
 {
-    const struct sf_stretch *x = a;
-    const struct sf_stretch *y = b;
+    const struct sf_range *x = a;
+    const struct sf_range *y = b;
     return x->kind != y->kind ? SF_COMPARE(x->kind, y->kind) : SF_COMPARE(x->offset, y->offset);
 }
 
 sf_status sf_image_publish(struct sf_image *image)
 {
-    sf_sort(image->stretches, image->stretch_count, sizeof *image->stretches, stretch_order);
+    sf_sort(image->ranges, image->range_count, sizeof *image->ranges, range_order);
     struct sf_encoder out = {0};
     sf_put_text(&out, sf_name_of(SF_KIND_COMMIT, image->id).text);
     sf_put_u32(&out, image->rank);
@@ -90,12 +89,12 @@ sf_status sf_image_publish(struct sf_image *image)
     sf_put_u32(&out, image->owed);
     for (size_t i = 0; i < SF_IMAGE_FILES; i++)
         sf_put_u64(&out, image->file_bytes[i]);
-    sf_put_u64(&out, image->stretch_count);
-    for (size_t i = 0; i < image->stretch_count; i++) {
-        sf_put_u32(&out, image->stretches[i].kind);
-        sf_put_u64(&out, image->stretches[i].offset);
-        sf_put_u64(&out, image->stretches[i].size);
-        sf_put_u64(&out, image->stretches[i].place);
+    sf_put_u64(&out, image->range_count);
+    for (size_t i = 0; i < image->range_count; i++) {
+        sf_put_u32(&out, image->ranges[i].kind);
+        sf_put_u64(&out, image->ranges[i].offset);
+        sf_put_u64(&out, image->ranges[i].size);
+        sf_put_u64(&out, image->ranges[i].place);
     }
     struct header header = {.table_bytes = out.size};
     sf_status status =
@@ -118,14 +117,14 @@ static sf_status decode(struct sf_image *image, struct sf_decoder in)
     image->owed = sf_get_u32(&in);
     for (size_t i = 0; i < SF_IMAGE_FILES; i++)
         image->file_bytes[i] = sf_get_u64(&in);
-    uint64_t room = sf_room_offset(image->seat);
-    for (size_t left = sf_get_count(&in, STRETCH_BYTES, SIZE_MAX); left > 0; left--) {
-        struct sf_stretch stretch = {.kind = (enum sf_kind)sf_get_u32(&in)};
-        stretch.offset = sf_get_u64(&in);
-        stretch.size = sf_get_u64(&in);
-        stretch.place = sf_get_u64(&in);
-        in.failed |= (stretch.offset | stretch.size | (stretch.place - room)) >= SF_ROOM_BYTES;
-        SF_TRY(sf_image_add(image, stretch));
+    uint64_t arena = sf_arena_offset(image->entry);
+    for (size_t left = sf_get_count(&in, RANGE_BYTES, SIZE_MAX); left > 0; left--) {
+        struct sf_range range = {.kind = (enum sf_kind)sf_get_u32(&in)};
+        range.offset = sf_get_u64(&in);
+        range.size = sf_get_u64(&in);
+        range.place = sf_get_u64(&in);
+        in.failed |= (range.offset | range.size | (range.place - arena)) >= SF_ARENA_BYTES;
+        SF_TRY(sf_image_add(image, range));
     }
     return in.failed || image->rank >= image->ranks ? SF_NOT_FOUND : SF_OK;
 }
@@ -152,23 +151,23 @@ sf_status sf_image_load(struct sf_image *image)
 
 static int byte_order(const void *key, const void *item)
 {
-    const struct sf_stretch *byte = key;
-    const struct sf_stretch *stretch = item;
-    bool within = byte->kind == stretch->kind && byte->offset - stretch->offset < stretch->size;
-    return within ? 0 : stretch_order(byte, stretch);
+    const struct sf_range *byte = key;
+    const struct sf_range *range = item;
+    bool within = byte->kind == range->kind && byte->offset - range->offset < range->size;
+    return within ? 0 : range_order(byte, range);
 }
 
 sf_status sf_image_read(const struct sf_image *image, enum sf_kind kind, const struct sf_io *io)
 {
     for (size_t done = 0; done < io->size;) {
-        struct sf_stretch byte = {.kind = kind, .offset = io->offset + done};
-        const struct sf_stretch *stretch =
-            sf_find(&byte, image->stretches, image->stretch_count, sizeof byte, byte_order);
-        if (!stretch || stretch->size == 0)
+        struct sf_range byte = {.kind = kind, .offset = io->offset + done};
+        const struct sf_range *range =
+            sf_find(&byte, image->ranges, image->range_count, sizeof byte, byte_order);
+        if (!range || range->size == 0)
             return sf_fail(SF_DAMAGED, "a part of its image is missing");
-        uint64_t skip = byte.offset - stretch->offset;
-        size_t size = sf_min(io->size - done, stretch->size - skip);
-        SF_TRY(move_bytes(image, false, io->data + done, size, stretch->place + skip));
+        uint64_t skip = byte.offset - range->offset;
+        size_t size = sf_min(io->size - done, range->size - skip);
+        SF_TRY(move_bytes(image, false, io->data + done, size, range->place + skip));
         done += size;
     }
     return SF_OK;

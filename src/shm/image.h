@@ -14,31 +14,31 @@
 enum { SF_IMAGES = 3, SF_IMAGE_FILES = SF_KIND_RECEIPT + 1 };
 #define SF_DESCRIPTION_BYTES (8 * SF_GIB)
 
-static inline uint64_t sf_slots_offset(size_t seat)
+static inline uint64_t sf_slots_offset(size_t entry)
 {
-    return sf_room_offset(seat) + SF_IMAGES * SF_DESCRIPTION_BYTES;
+    return sf_arena_offset(entry) + SF_IMAGES * SF_DESCRIPTION_BYTES;
 }
 
 /* Bytes of one of the files, and their place on the board. */
-struct sf_stretch {
+struct sf_range {
     enum sf_kind kind;
     uint64_t offset, size, place;
 };
 
 struct sf_image {
     int fd;
-    size_t seat;
+    size_t entry;
     uint64_t start, used_bytes; /* of the description */
     struct sf_id id;
     uint32_t rank, ranks;
     bool owed; /* it was on its way to the store as well */
     uint64_t file_bytes[SF_IMAGE_FILES];
-    struct sf_stretch *stretches;
-    size_t stretch_count, stretch_capacity;
+    struct sf_range *ranges;
+    size_t range_count, range_capacity;
 };
 
 /* An image with nothing in it, which changes nothing on the board. */
-struct sf_image sf_image_at(const struct sf_board *board, size_t seat, size_t number);
+struct sf_image sf_image_at(const struct sf_shm *shm, size_t entry, size_t number);
 void sf_image_free(struct sf_image *image);
 
 /* SF_NOT_FOUND unless a whole one is there. */
@@ -47,7 +47,7 @@ sf_status sf_image_load(struct sf_image *image);
 /* After this nobody finds it, and its slots may be filled again. */
 sf_status sf_image_revoke(struct sf_image *image);
 
-sf_status sf_image_add(struct sf_image *image, struct sf_stretch stretch);
+sf_status sf_image_add(struct sf_image *image, struct sf_range range);
 
 /* Copies the bytes into the description, and adds them. */
 sf_status sf_image_write(struct sf_image *image, enum sf_kind kind, const struct sf_io *io);

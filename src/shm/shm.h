@@ -3,7 +3,7 @@
  * checkpointer takes a seat, where it shows its progress, and has that seat's room for its images.
  *
  *   | header, seats | ... | room 0 | room 1 | ...
- *   0                     ^ SF_ROOM_BYTES
+ *   0                     ^ SF_ARENA_BYTES
  */
 #pragma once
 
@@ -13,16 +13,16 @@
 #include <limits.h>
 #include <stdatomic.h>
 
-#define SF_BOARD_VARIABLE "STILLFRAME_RUN"
-#define SF_ROOM_BYTES ((uint64_t)1 << 44)
-enum { SF_SEATS = 256 };
+#define SF_SHM_VARIABLE "STILLFRAME_RUN"
+#define SF_ARENA_BYTES ((uint64_t)1 << 44)
+enum { SF_RANK_ENTRIES = 256 };
 
 /* The first OOM kill ends the images. From this one on, staging memory is small too. */
 enum { SF_OOM_KILLS_TO_STARVE = 2 };
 #define SF_STARVED_STAGING_BYTES (16 * SF_MIB)
 
 /* The job writes these. A job that has gone wrong may have written anything. */
-struct sf_seat {
+struct sf_rank_entry {
     _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
     _Atomic int32_t stopped_by;   /* the signal for which a snapshot was made durable, or 0 */
     _Atomic uint64_t beats;       /* counts the calls that gave a later step */
@@ -40,62 +40,62 @@ struct sf_seat {
     uint64_t taken_at_start; /* the header's `starts` when a job last took it */
     double started_at;       /* when they last started from the store, or from nothing */
     uint64_t slot_bytes;     /* 0 while its room is empty */
-    uint64_t room_bytes;     /* about how much memory that holds */
+    uint64_t arena_bytes;    /* about how much memory that holds */
     char location[PATH_MAX], directory[PATH_MAX];
 };
 
-struct sf_board_header {
+struct sf_shm_header {
     uint64_t token;
     uint64_t starts;       /* of the job, so far */
     uint64_t memory_every; /* steps between memory snapshots; SF_AUTO; or 0 for none */
     uint64_t oom_kills;    /* that have made the job take less memory */
-    struct sf_seat seats[SF_SEATS];
+    struct sf_rank_entry entries[SF_RANK_ENTRIES];
 };
 
-struct sf_board {
+struct sf_shm {
     struct sf_descriptor file;
-    struct sf_board_header *header; /* NULL if there is no board */
+    struct sf_shm_header *header; /* NULL if there is no board */
 };
 
 /* ---- For the supervisor ---- */
 
-/* Also sets SF_BOARD_VARIABLE in this process's environment. */
-sf_status sf_board_create(struct sf_board *board, uint64_t memory_every);
+/* Also sets SF_SHM_VARIABLE in this process's environment. */
+sf_status sf_shm_create(struct sf_shm *shm, uint64_t memory_every);
 
 /* Before each start of the job. The images stay. */
-void sf_board_clear_progress(struct sf_board *board);
+void sf_shm_clear_progress(struct sf_shm *shm);
 
 /* Whether a living process has the seat. One with a pid that is not held was never closed. */
-bool sf_board_is_held(const struct sf_board *board, size_t seat);
+bool sf_shm_is_held(const struct sf_shm *shm, size_t entry);
 
 /* ---- For the job ---- */
 
 /* Leaves `header` NULL if the job has no supervisor. */
-sf_status sf_board_open(struct sf_board *board);
+sf_status sf_shm_open(struct sf_shm *shm);
 
 /*
  * Takes the seat that this rank of this location had before, or else another. `restarted` says that
  * an earlier start of the job had it last.
  */
-sf_status sf_board_sit(struct sf_board *board, const char *location, uint32_t rank, size_t *seat,
-                       bool *restarted);
+sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t rank, size_t *entry,
+                            bool *restarted);
 
 /* For a single save, which takes no seat: tells the seats of its run that the attempt is the job's.
  */
-void sf_board_note_claim(const char *location, uint32_t attempt);
+void sf_shm_note_claim(const char *location, uint32_t attempt);
 
 /* Frees the rooms that the job has moved on from: its closed runs', and this run's former ranks'.
  */
-void sf_board_clear_absent(struct sf_board *board, size_t seat);
+void sf_shm_clear_absent(struct sf_shm *shm, size_t entry);
 
 /* Gives a room's memory back to the system. */
-void sf_board_free_room(const struct sf_board *board, size_t seat);
+void sf_shm_free_arena(const struct sf_shm *shm, size_t entry);
 
-void sf_board_close(struct sf_board *board);
+void sf_shm_close(struct sf_shm *shm);
 
-static inline uint64_t sf_room_offset(size_t seat)
+static inline uint64_t sf_arena_offset(size_t entry)
 {
-    return (seat + 1) * SF_ROOM_BYTES;
+    return (entry + 1) * SF_ARENA_BYTES;
 }
 
-bool sf_seats_share_run(const struct sf_seat *a, const struct sf_seat *b);
+bool sf_entries_share_run(const struct sf_rank_entry *a, const struct sf_rank_entry *b);

@@ -8,5 +8,5 @@
  * Lists them, loaded, in a catalog whose volume is a view. `ranks` is the size that their job must
  * have had, or 0 for any. Close the catalog after a failure too.
  */
-sf_status sf_list_usable(const struct sf_board *board, size_t seat, uint32_t ranks,
+sf_status sf_list_usable(const struct sf_shm *shm, size_t entry, uint32_t ranks,
                          const struct sf_catalog *store, struct sf_catalog *usable);

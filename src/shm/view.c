@@ -23,7 +23,7 @@ static struct sf_image *image_for(const struct sf_view *view, const struct sf_na
     if (name->kind != SF_KIND_COMMIT)
         return sf_view_find(view, name->id, name->rank);
     for (size_t i = 0; i < view->image_count; i++)
-        if (view->images[i].seat == view->seat && sf_id_order(view->images[i].id, name->id) == 0)
+        if (view->images[i].entry == view->entry && sf_id_order(view->images[i].id, name->id) == 0)
             return &view->images[i];
     return NULL;
 }
@@ -78,7 +78,7 @@ static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *
 {
     const struct sf_view *view = (struct sf_view *)volume;
     for (const struct sf_image *at = view->images; at < view->images + view->image_count; at++) {
-        for (enum sf_kind kind = at->seat == view->seat ? SF_KIND_COMMIT : SF_KIND_DATA;
+        for (enum sf_kind kind = at->entry == view->entry ? SF_KIND_COMMIT : SF_KIND_DATA;
              kind <= SF_KIND_DATA; kind++) {
             struct sf_name name = {.kind = kind, .rank = at->rank, .id = at->id};
             SF_TRY(visit(context, sf_name_format(&name).text, true));
@@ -106,24 +106,24 @@ static const struct sf_volume_ops view_ops = {.create = create,
 
 struct sf_view sf_view_to_fill(struct sf_image *image)
 {
-    return (struct sf_view){{.ops = &view_ops, .location = view_location}, image->seat, image, 1};
+    return (struct sf_view){{.ops = &view_ops, .location = view_location}, image->entry, image, 1};
 }
 
-sf_status sf_view_open(const struct sf_board *board, size_t seat, struct sf_view **opened)
+sf_status sf_view_open(const struct sf_shm *shm, size_t entry, struct sf_view **opened)
 {
     struct sf_view *view = sf_allocate(1, sizeof *view);
     if (!view)
         return sf_fail_memory();
-    *view =
-        (struct sf_view){.volume = {.ops = &view_ops, .location = view_location},
-                         .seat = seat,
-                         .images = sf_allocate((size_t)SF_SEATS * SF_IMAGES, sizeof *view->images)};
+    *view = (struct sf_view){
+        .volume = {.ops = &view_ops, .location = view_location},
+        .entry = entry,
+        .images = sf_allocate((size_t)SF_RANK_ENTRIES * SF_IMAGES, sizeof *view->images)};
     sf_status status = view->images ? SF_OK : sf_fail_memory();
-    for (size_t i = 0; status == SF_OK && i < (size_t)SF_SEATS * SF_IMAGES; i++) {
-        if (!board->header->seats[i / SF_IMAGES].used)
+    for (size_t i = 0; status == SF_OK && i < (size_t)SF_RANK_ENTRIES * SF_IMAGES; i++) {
+        if (!shm->header->entries[i / SF_IMAGES].used)
             continue;
         struct sf_image *image = &view->images[view->image_count];
-        *image = sf_image_at(board, i / SF_IMAGES, i % SF_IMAGES);
+        *image = sf_image_at(shm, i / SF_IMAGES, i % SF_IMAGES);
         status = sf_image_load(image);
         view->image_count += status == SF_OK;
         status = status == SF_NOT_FOUND ? SF_OK : status;

@@ -6,7 +6,7 @@
 /* It has only what reading or filling images needs: no remove(), and nothing for a server. */
 struct sf_view {
     struct sf_volume volume;
-    size_t seat; /* whose files it shows. Of the others it shows the data, which these may name */
+    size_t entry; /* whose files it shows. Of the others it shows the data, which these may name */
     struct sf_image *images;
     size_t image_count;
 };
@@ -15,7 +15,7 @@ struct sf_view {
 struct sf_view sf_view_to_fill(struct sf_image *image);
 
 /* A view of all whole images on the board, as they are now. Close it as a volume. */
-sf_status sf_view_open(const struct sf_board *board, size_t seat, struct sf_view **view);
+sf_status sf_view_open(const struct sf_shm *shm, size_t entry, struct sf_view **view);
 
 /* The image of this snapshot and rank, or NULL. */
 struct sf_image *sf_view_find(const struct sf_view *view, struct sf_id id, uint32_t rank);

@@ -14,7 +14,7 @@ struct fetching {
     struct sf_monitor monitor;
     size_t next_piece;
     size_t buffer_bytes;
-    struct sf_device *land_on; /* or NULL */
+    struct sf_device *gpudirect_to; /* or NULL */
     struct sf_error error;
 };
 
@@ -56,11 +56,11 @@ bool sf_pieces_share_chunk(const struct sf_piece *a, const struct sf_piece *b)
            sf_digest_equal(a->chunk.digest, b->chunk.digest);
 }
 
-static sf_status read_and_check(const struct sf_extent *extent, bool careful, bool *dirty)
+static sf_status read_and_check(const struct sf_extent *extent, bool verified, bool *dirty)
 {
     struct sf_segment *segment = extent->pieces->segment;
     struct sf_io io = sf_extent_io(extent, false);
-    io.careful = careful;
+    io.verified = verified;
     *dirty = false;
     SF_TRY(sf_segment_transfer(segment, io));
     for (size_t i = 0; i < extent->piece_count; i++) {
@@ -76,18 +76,18 @@ static sf_status read_and_check(const struct sf_extent *extent, bool careful, bo
 }
 
 static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_extent *extent,
-                             struct sf_landing *landing, bool *dirty)
+                             struct sf_gpudirect_load *gpudirect, bool *dirty)
 {
-    bool landed;
-    SF_TRY(sf_landing_read(landing, extent, &landed));
-    if (landed)
+    bool loaded;
+    SF_TRY(sf_gpudirect_load_read(gpudirect, extent, &loaded));
+    if (loaded)
         return SF_OK;
     bool redundant = extent->pieces->segment->volume->redundant;
     sf_status status = read_and_check(extent, false, dirty);
     SF_TRY(redundant && (status == SF_DAMAGED || *dirty) ? read_and_check(extent, true, dirty)
                                                          : status);
     /* With several copies, the first read may have been of a bad one. */
-    if (landing->found_damage && !*dirty && !redundant)
+    if (gpudirect->found_damage && !*dirty && !redundant)
         sf_warn_once("bytes that the NIC wrote to the GPU were wrong, and came again through the "
                      "host. Run `stillframe bench --gpu N` on the location");
     return fetch->deliver ? fetch->deliver(fetch->context, extent) : SF_OK;
@@ -100,8 +100,9 @@ static void *read_extents(void *context)
     struct sf_region buffer;
     sf_status status = sf_region_open_host(&buffer, self->buffer_bytes, fetch->pin_for);
     struct sf_unpacker unpacker = {.pin_for = fetch->pin_for};
-    struct sf_landing landing;
-    sf_landing_open(&landing, fetch->pieces->segment->volume, self->land_on, self->buffer_bytes);
+    struct sf_gpudirect_load gpudirect;
+    sf_gpudirect_load_open(&gpudirect, fetch->pieces->segment->volume, self->gpudirect_to,
+                           self->buffer_bytes);
 
     sf_lock(&self->monitor);
     sf_error_keep(&self->error, status);
@@ -112,7 +113,7 @@ static void *read_extents(void *context)
         extent.unpacker = &unpacker;
         bool dirty = false;
         sf_unlock(&self->monitor);
-        status = read_extent(fetch, &extent, &landing, &dirty);
+        status = read_extent(fetch, &extent, &gpudirect, &dirty);
         sf_lock(&self->monitor);
         sf_error_keep(&self->error, status);
         if (dirty)
@@ -121,7 +122,7 @@ static void *read_extents(void *context)
             fetch->progress.advance(fetch->progress.context, extent.size);
     }
     sf_unlock(&self->monitor);
-    sf_landing_close(&landing);
+    sf_gpudirect_load_close(&gpudirect);
     sf_unpacker_close(&unpacker);
     sf_region_close(&buffer);
     return NULL;
@@ -143,7 +144,7 @@ sf_status sf_fetch_run(struct sf_fetch *fetch)
         readers * sf_align_up(self.buffer_bytes, SF_HUGE_PAGE_BYTES) <= fetch->spare_bytes &&
         sf_volume_reaches(fetch->pieces->segment->volume,
                           &(struct sf_region){.size = self.buffer_bytes}))
-        self.land_on = fetch->pin_for;
+        self.gpudirect_to = fetch->pin_for;
 
     sf_monitor_init(&self.monitor);
     pthread_t threads[READERS];

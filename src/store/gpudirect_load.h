@@ -5,18 +5,19 @@
 #include "device/task_list.h"
 #include "store/fetch.h"
 
-struct sf_landing {
+struct sf_gpudirect_load {
     struct sf_region region; /* empty if there is no such way */
-    struct sf_job_list list;
+    struct sf_task_list list;
     bool found_damage; /* in the latest extent */
 };
 
-void sf_landing_open(struct sf_landing *landing, struct sf_volume *volume, struct sf_device *device,
-                     size_t size);
-void sf_landing_close(struct sf_landing *landing);
+void sf_gpudirect_load_open(struct sf_gpudirect_load *gpudirect, struct sf_volume *volume,
+                            struct sf_device *device, size_t size);
+void sf_gpudirect_load_close(struct sf_gpudirect_load *gpudirect);
 
 /*
- * Puts each piece where it is wanted, and sets `landed`. It leaves to the host an extent that is
+ * Puts each piece where it is wanted, and sets `loaded`. It leaves to the host an extent that is
  * not all for this GPU, or in which anything is amiss: only the host can tell where the damage is.
  */
-sf_status sf_landing_read(struct sf_landing *landing, const struct sf_extent *extent, bool *landed);
+sf_status sf_gpudirect_load_read(struct sf_gpudirect_load *gpudirect,
+                                 const struct sf_extent *extent, bool *loaded);

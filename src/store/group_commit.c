@@ -11,17 +11,17 @@
 enum { RANKS_SHOWN = 16 };
 
 /* Looks less often as the wait grows, and as more ranks do the same. */
-static void pause_after(const struct sf_joint *joint, double waited)
+static void pause_after(const struct sf_group_commit *group, double waited)
 {
-    double for_ranks = sf_earlier(2, (joint->ranks - 1) * PAUSE_SECONDS_PER_RANK);
+    double for_ranks = sf_earlier(2, (group->ranks - 1) * PAUSE_SECONDS_PER_RANK);
     sf_sleep(for_ranks + sf_earlier(0.05, waited / 20));
 }
 
-static sf_status fail_for_absent(const struct sf_joint *joint, const bool *present)
+static sf_status fail_for_absent(const struct sf_group_commit *group, const bool *present)
 {
     size_t count = 0;
-    sf_error_set("no part came within %.0f s from rank", joint->timeout_seconds);
-    for (uint32_t rank = 1; rank < joint->ranks; rank++)
+    sf_error_set("no part came within %.0f s from rank", group->timeout_seconds);
+    for (uint32_t rank = 1; rank < group->ranks; rank++)
         if (!present[rank] && count++ < RANKS_SHOWN)
             sf_error_append("%s %" PRIu32, count > 1 ? "," : "", rank);
     if (count > RANKS_SHOWN)
@@ -33,7 +33,7 @@ static sf_status fail_for_absent(const struct sf_joint *joint, const bool *prese
 /* What the commit says of all the ranks. */
 struct tally {
     struct sf_commit commit;
-    struct sf_digest shared;
+    struct sf_digest replicated;
     char diverged[2 * SF_RECEIPT_TEXT_BYTES];
     struct sf_id *bases;
     size_t base_capacity, segment_capacity;
@@ -62,7 +62,7 @@ static sf_status add_receipt(struct tally *tally, uint32_t rank, const struct sf
     struct sf_commit *commit = &tally->commit;
     if (receipt->status != SF_OK)
         return sf_fail(receipt->status, "on rank %" PRIu32 ", %s", rank, receipt->text);
-    if (!sf_digest_equal(receipt->shared, tally->shared))
+    if (!sf_digest_equal(receipt->replicated, tally->replicated))
         return sf_fail(SF_MISMATCH,
                        "tensors that were the same on all ranks now differ on rank %" PRIu32, rank);
     struct sf_name name = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = commit->id};
@@ -79,15 +79,15 @@ static sf_status add_receipt(struct tally *tally, uint32_t rank, const struct sf
     return SF_OK;
 }
 
-static sf_status gather(struct sf_joint *joint, struct tally *tally)
+static sf_status gather(struct sf_group_commit *group, struct tally *tally)
 {
-    const struct sf_catalog *catalog = &joint->attempt->catalog;
+    const struct sf_catalog *catalog = &group->attempt->catalog;
     struct sf_id id = tally->commit.id;
-    for (double since = sf_now_seconds(); tally->count < joint->ranks;) {
+    for (double since = sf_now_seconds(); tally->count < group->ranks;) {
         double waited = sf_now_seconds() - since;
-        pause_after(joint, waited);
-        SF_TRY(sf_attempt_check_standing(joint->attempt));
-        for (uint32_t rank = 1; rank < joint->ranks; rank++) {
+        pause_after(group, waited);
+        SF_TRY(sf_attempt_check_standing(group->attempt));
+        for (uint32_t rank = 1; rank < group->ranks; rank++) {
             struct sf_name name = sf_receipt_name(id, rank);
             struct sf_receipt receipt;
             if (tally->present[rank] || !sf_catalog_has(catalog, &name, true))
@@ -95,31 +95,31 @@ static sf_status gather(struct sf_joint *joint, struct tally *tally)
             SF_TRY(sf_receipt_read(catalog->volume, id, rank, &receipt));
             SF_TRY(add_receipt(tally, rank, &receipt));
         }
-        if (tally->count < joint->ranks && waited > joint->timeout_seconds)
-            return fail_for_absent(joint, tally->present);
+        if (tally->count < group->ranks && waited > group->timeout_seconds)
+            return fail_for_absent(group, tally->present);
     }
     return SF_OK;
 }
 
-sf_status sf_joint_commit(struct sf_joint *joint, struct sf_commit commit,
-                          const struct sf_receipt *own)
+sf_status sf_group_commit_write(struct sf_group_commit *group, struct sf_commit commit,
+                                const struct sf_receipt *own)
 {
     commit.tensor_count = commit.bytes = commit.stored_bytes = commit.segment_count = 0;
     memset(commit.bytes_by_cause, 0, sizeof commit.bytes_by_cause);
     commit.diverged = NULL;
     commit.segments = NULL;
-    commit.manifest_count = joint->ranks;
-    commit.manifests = sf_allocate(joint->ranks, sizeof *commit.manifests);
+    commit.manifest_count = group->ranks;
+    commit.manifests = sf_allocate(group->ranks, sizeof *commit.manifests);
     struct tally tally = {.commit = commit,
-                          .shared = own->shared,
-                          .present = sf_allocate(joint->ranks, sizeof(bool))};
+                          .replicated = own->replicated,
+                          .present = sf_allocate(group->ranks, sizeof(bool))};
     sf_status status =
         commit.manifests && tally.present ? add_receipt(&tally, 0, own) : sf_fail_memory();
     if (status == SF_OK)
-        status = gather(joint, &tally);
+        status = gather(group, &tally);
     if (status == SF_OK)
-        status = sf_attempt_seal(joint->attempt, &tally.commit);
-    joint->stored_bytes = tally.commit.stored_bytes;
+        status = sf_attempt_seal(group->attempt, &tally.commit);
+    group->stored_bytes = tally.commit.stored_bytes;
     free(commit.manifests);
     free(tally.commit.segments);
     free(tally.bases);
@@ -127,36 +127,36 @@ sf_status sf_joint_commit(struct sf_joint *joint, struct sf_commit commit,
     return status;
 }
 
-static void owe(struct sf_joint *joint, struct sf_id id, const struct sf_receipt *receipt)
+static void owe(struct sf_group_commit *group, struct sf_id id, const struct sf_receipt *receipt)
 {
-    joint->owes = true;
-    joint->owed_for = id;
-    joint->owed = *receipt;
+    group->receipt_pending = true;
+    group->pending_id = id;
+    group->pending = *receipt;
 }
 
-static sf_status write_own(struct sf_joint *joint, struct sf_id id,
+static sf_status write_own(struct sf_group_commit *group, struct sf_id id,
                            const struct sf_receipt *receipt)
 {
     sf_status status =
-        sf_receipt_write(joint->attempt->catalog.volume, id, joint->attempt->rank, receipt);
-    joint->owes = false;
+        sf_receipt_write(group->attempt->catalog.volume, id, group->attempt->rank, receipt);
+    group->receipt_pending = false;
     if (status == SF_OK || status == SF_EXISTS)
         return SF_OK;
-    owe(joint, id, receipt);
+    owe(group, id, receipt);
     return status;
 }
 
-void sf_joint_pay(struct sf_joint *joint)
+void sf_group_commit_retry_receipt(struct sf_group_commit *group)
 {
-    if (!joint->owes)
+    if (!group->receipt_pending)
         return;
-    struct sf_volume *volume = joint->attempt->catalog.volume;
-    struct sf_name name = sf_receipt_name(joint->owed_for, joint->attempt->rank);
-    struct sf_receipt owed = joint->owed;
+    struct sf_volume *volume = group->attempt->catalog.volume;
+    struct sf_name name = sf_receipt_name(group->pending_id, group->attempt->rank);
+    struct sf_receipt pending = group->pending;
     if (volume->ops->answers && !volume->ops->answers(volume))
         return;
     (void)volume->ops->remove(volume, sf_name_format(&name).text, false);
-    (void)write_own(joint, joint->owed_for, &owed);
+    (void)write_own(group, group->pending_id, &pending);
 }
 
 static sf_status raise_receipt(const struct sf_receipt *receipt)
@@ -165,61 +165,62 @@ static sf_status raise_receipt(const struct sf_receipt *receipt)
 }
 
 /* It outwaits rank 0, whose verdict can say who is missing. */
-static sf_status await_verdict(struct sf_joint *joint, struct sf_id id)
+static sf_status await_verdict(struct sf_group_commit *group, struct sf_id id)
 {
     double since = sf_now_seconds(), list_after = 1;
     for (;;) {
         struct sf_receipt verdict;
-        sf_status status = sf_receipt_read(joint->attempt->catalog.volume, id, 0, &verdict);
+        sf_status status = sf_receipt_read(group->attempt->catalog.volume, id, 0, &verdict);
         if (status == SF_OK)
-            joint->stored_bytes = verdict.stored_bytes;
+            group->stored_bytes = verdict.stored_bytes;
         if (status == SF_OK && verdict.status == SF_OK)
-            joint->attempt->confirmed = id;
+            group->attempt->confirmed = id;
         if (status != SF_NOT_FOUND)
             return status == SF_OK ? raise_receipt(&verdict) : status;
         double waited = sf_now_seconds() - since;
-        if (waited > 2 * joint->timeout_seconds)
+        if (waited > 2 * group->timeout_seconds)
             return sf_fail(SF_RANKS,
                            "rank 0 did not commit it within %.0f s. Look at its log, or raise "
                            "timeout_seconds",
                            waited);
         if (waited > list_after) {
             list_after = 2 * waited;
-            SF_TRY(sf_attempt_check_standing(joint->attempt));
+            SF_TRY(sf_attempt_check_standing(group->attempt));
         }
-        pause_after(joint, waited);
+        pause_after(group, waited);
     }
 }
 
-static sf_status follow(struct sf_joint *joint, struct sf_id id, const struct sf_receipt *own)
+static sf_status follow(struct sf_group_commit *group, struct sf_id id,
+                        const struct sf_receipt *own)
 {
     struct sf_receipt outcome = *own, verdict;
     if (own->status == SF_UNREACHABLE) {
-        owe(joint, id, own);
+        owe(group, id, own);
         return raise_receipt(own);
     }
-    sf_status status = write_own(joint, id, own);
+    sf_status status = write_own(group, id, own);
     if (own->status == SF_OK && status == SF_OK)
-        return await_verdict(joint, id);
+        return await_verdict(group, id);
     if (own->status == SF_OK)
         sf_receipt_fail(&outcome, status);
     /* Once rank 0 has given a snapshot up, it clears away what the others are still writing. */
     bool given_up =
         (outcome.status == SF_NOT_FOUND || outcome.status == SF_IO || outcome.status == SF_LOST) &&
-        sf_receipt_read(joint->attempt->catalog.volume, id, 0, &verdict) == SF_OK;
+        sf_receipt_read(group->attempt->catalog.volume, id, 0, &verdict) == SF_OK;
     return raise_receipt(given_up ? &verdict : &outcome);
 }
 
-sf_status sf_joint_conclude(struct sf_joint *joint, struct sf_commit commit,
-                            const struct sf_receipt *own)
+sf_status sf_group_commit_conclude(struct sf_group_commit *group, struct sf_commit commit,
+                                   const struct sf_receipt *own)
 {
-    if (joint->attempt->rank > 0)
-        return follow(joint, commit.id, own);
+    if (group->attempt->rank > 0)
+        return follow(group, commit.id, own);
     struct sf_receipt verdict = {0};
-    sf_receipt_fail(&verdict, sf_joint_commit(joint, commit, own));
-    verdict.stored_bytes = joint->stored_bytes;
-    if (write_own(joint, commit.id, &verdict) != SF_OK && verdict.status == SF_OK)
+    sf_receipt_fail(&verdict, sf_group_commit_write(group, commit, own));
+    verdict.stored_bytes = group->stored_bytes;
+    if (write_own(group, commit.id, &verdict) != SF_OK && verdict.status == SF_OK)
         sf_warn("step %" PRId64 " of %s is durable, but the other ranks cannot be told yet: %s",
-                commit.id.step, joint->attempt->catalog.volume->location, sf_error_message());
+                commit.id.step, group->attempt->catalog.volume->location, sf_error_message());
     return raise_receipt(own->status != SF_OK ? own : &verdict);
 }

@@ -8,28 +8,28 @@
 
 #include "store/attempt.h"
 
-struct sf_joint {
+struct sf_group_commit {
     struct sf_attempt *attempt;
     uint32_t ranks;
     double timeout_seconds; /* for the slowest rank, once this one is done */
     uint64_t stored_bytes;  /* by all ranks, for the latest commit */
 
     /* A receipt that the store would not take, and that others are waiting for. */
-    bool owes;
-    struct sf_id owed_for;
-    struct sf_receipt owed;
+    bool receipt_pending;
+    struct sf_id pending_id;
+    struct sf_receipt pending;
 };
 
 /*
  * Takes this rank's receipt, good or bad, and returns how the whole snapshot went. SF_MISMATCH
  * means that what the ranks stored once between them was not the same on all.
  */
-sf_status sf_joint_conclude(struct sf_joint *joint, struct sf_commit commit,
-                            const struct sf_receipt *own);
+sf_status sf_group_commit_conclude(struct sf_group_commit *group, struct sf_commit commit,
+                                   const struct sf_receipt *own);
 
 /* Rank 0's share of that, without the verdict. */
-sf_status sf_joint_commit(struct sf_joint *joint, struct sf_commit commit,
-                          const struct sf_receipt *own);
+sf_status sf_group_commit_write(struct sf_group_commit *group, struct sf_commit commit,
+                                const struct sf_receipt *own);
 
 /* Tries again to write what is owed. */
-void sf_joint_pay(struct sf_joint *joint);
+void sf_group_commit_retry_receipt(struct sf_group_commit *group);

@@ -25,7 +25,7 @@ enum { SF_MAX_SEGMENTS = 1 << 16, SF_MAX_PEERS = 64 };
 /* Stored beside the flags of sf_tensor_flags. */
 enum {
     SF_STORED_SHARD = 1 << 16,
-    SF_STORED_RESTLESS = 1 << 17, /* was said to be stable, and changed before a fence */
+    SF_STORED_UNSTABLE = 1 << 17, /* was said to be stable, and changed before a fence */
     SF_STORED_UNTRAINED = 1 << 18 /* without this or SF_TENSOR_TRAINED, it may be either */
 };
 

@@ -34,7 +34,7 @@ sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t r
     sf_put_u32(&out, receipt->status);
     sf_put_text(&out, receipt->text);
     sf_put_digest(&out, receipt->manifest);
-    sf_put_digest(&out, receipt->shared);
+    sf_put_digest(&out, receipt->replicated);
     sf_put_u64(&out, receipt->tensor_count);
     sf_put_u64(&out, receipt->bytes);
     sf_put_u64(&out, receipt->stored_bytes);
@@ -72,7 +72,7 @@ sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t ra
     snprintf(receipt->text, sizeof receipt->text, "%s",
              sf_get_text(&in, SF_RECEIPT_TEXT_BYTES - 1));
     receipt->manifest = sf_get_digest(&in);
-    receipt->shared = sf_get_digest(&in);
+    receipt->replicated = sf_get_digest(&in);
     receipt->tensor_count = sf_get_u64(&in);
     receipt->bytes = sf_get_u64(&in);
     receipt->stored_bytes = sf_get_u64(&in);

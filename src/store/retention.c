@@ -128,7 +128,7 @@ static sf_status need_newcomers(const struct sf_catalog *before, struct sf_catal
 }
 
 /* The other half of check_bases() in attempt.c. */
-static sf_status spare_shared(const struct sf_catalog *catalog, struct sf_removals *removals,
+static sf_status spare_reused(const struct sf_catalog *catalog, struct sf_removals *removals,
                               size_t first)
 {
     struct sf_catalog now = {.volume = catalog->volume};
@@ -161,6 +161,6 @@ sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removal
         data++;
     SF_TRY(remove_range(catalog->volume, removals, 0, data));
     if (data < removals->count && removals->entries[data].name.kind == SF_KIND_DATA)
-        SF_TRY(spare_shared(catalog, removals, data));
+        SF_TRY(spare_reused(catalog, removals, data));
     return remove_range(catalog->volume, removals, data, removals->count);
 }

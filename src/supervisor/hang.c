@@ -70,7 +70,7 @@ static enum sf_hang judge_waiting(const struct sf_hang_watch *watch, double pati
     return SF_NOT_HUNG;
 }
 
-enum sf_hang sf_hang_judge(struct sf_hang_watch *watch, const struct sf_sighting *seen)
+enum sf_hang sf_hang_judge(struct sf_hang_watch *watch, const struct sf_observation *seen)
 {
     double seconds = seen->seconds > LONGEST_LOOK || seen->debugged ? 0 : seen->seconds;
     watch->quiet += seconds;

@@ -12,7 +12,7 @@ enum sf_hang {
 };
 
 /* What was seen since the last look. */
-struct sf_sighting {
+struct sf_observation {
     double seconds;
     bool stepped;
     bool training; /* a checkpointer that has stepped is open */
@@ -35,4 +35,4 @@ struct sf_hang_watch {
 /* Before each restart. `in_vain` says that the job hung without getting any further. */
 void sf_hang_restart(struct sf_hang_watch *watch, bool in_vain);
 
-enum sf_hang sf_hang_judge(struct sf_hang_watch *watch, const struct sf_sighting *seen);
+enum sf_hang sf_hang_judge(struct sf_hang_watch *watch, const struct sf_observation *seen);

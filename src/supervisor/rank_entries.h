@@ -10,7 +10,7 @@ struct sf_rank {
     uint32_t number;
 };
 
-struct sf_seats_view {
+struct sf_entries_view {
     uint64_t beats;      /* of all seats */
     bool training;       /* a checkpointer that has stepped is open and alive */
     bool waiting;        /* one waits for its store, which has time limits of its own */
@@ -19,13 +19,13 @@ struct sf_seats_view {
     struct sf_rank dead; /* one that died without closing */
 };
 
-struct sf_seats_view sf_seats_look(const struct sf_board *board);
+struct sf_entries_view sf_entries_look(const struct sf_shm *shm);
 
 /* A rank whose process is in that state of struct sf_process. */
-struct sf_rank sf_seats_find_in_state(const struct sf_board *board, char state);
+struct sf_rank sf_entries_find_in_state(const struct sf_shm *shm, char state);
 
 /*
  * Signals each living process that has stepped and is not yet in `told`, which has an entry for
  * each seat. Returns whether there is any such process, told before or now.
  */
-bool sf_seats_signal(const struct sf_board *board, int signal, pid_t *told);
+bool sf_entries_signal(const struct sf_shm *shm, int signal, pid_t *told);

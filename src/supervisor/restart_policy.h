@@ -3,22 +3,22 @@
 
 #include "shm/shm.h"
 
-struct sf_mark {
+struct sf_step_time {
     int64_t step; /* or -1 */
     double at;
 };
 
-struct sf_ledger {
-    int64_t best[SF_SEATS]; /* the highest step that each seat has counted, or -1 */
-    unsigned vain_tries;    /* in a row */
+struct sf_restart_policy {
+    int64_t best[SF_RANK_ENTRIES]; /* the highest step that each seat has counted, or -1 */
+    unsigned vain_tries;           /* in a row */
 
     /* The seat that steps most in this try, and its first and latest steps. */
     size_t lead;
-    struct sf_mark first, latest;
+    struct sf_step_time first, latest;
 
     /* The same of the last try that stepped. */
-    size_t fallen_lead;
-    struct sf_mark fallen;
+    size_t failed_lead;
+    struct sf_step_time failed;
     double seconds_per_step;
 };
 
@@ -28,19 +28,22 @@ struct sf_resumption {
     bool from_memory;
 };
 
-void sf_ledger_init(struct sf_ledger *ledger, double now);
+void sf_restart_policy_init(struct sf_restart_policy *policy, double now);
 
 /* Whenever a seat has stepped. */
-void sf_ledger_note_step(struct sf_ledger *ledger, const struct sf_seat *seats, double now);
+void sf_restart_policy_note_step(struct sf_restart_policy *policy,
+                                 const struct sf_rank_entry *entries, double now);
 
-void sf_ledger_note_failure(struct sf_ledger *ledger, const struct sf_seat *seats);
+void sf_restart_policy_note_failure(struct sf_restart_policy *policy,
+                                    const struct sf_rank_entry *entries);
 
 /* The highest step of all tries that have failed, or -1. */
-int64_t sf_ledger_best(const struct sf_ledger *ledger);
+int64_t sf_restart_policy_best(const struct sf_restart_policy *policy);
 
 /* How long to wait before the next try. Returns false if there should be none. */
-bool sf_ledger_plan_restart(const struct sf_ledger *ledger, double *delay_seconds);
+bool sf_restart_policy_plan_restart(const struct sf_restart_policy *policy, double *delay_seconds);
 
 /* Returns false until the job has restored. */
-bool sf_ledger_find_resumption(const struct sf_ledger *ledger, const struct sf_seat *seats,
-                               double now, struct sf_resumption *resumption);
+bool sf_restart_policy_find_resumption(const struct sf_restart_policy *policy,
+                                       const struct sf_rank_entry *entries, double now,
+                                       struct sf_resumption *resumption);

@@ -27,19 +27,19 @@ enum { MAX_FAILED_FLUSHES = 3 };
 
 struct trial {
     struct sf_ending ending;
-    struct sf_seats_view view;
+    struct sf_entries_view view;
     bool resumption_told, working;
     double looked_at, sampled_at, dead_since;
     uint64_t earlier_oom_kills;
-    pid_t told[SF_SEATS];
+    pid_t told[SF_RANK_ENTRIES];
 };
 
 struct supervisor {
     const struct sf_run_options *options;
-    struct sf_board board;
+    struct sf_shm shm;
     struct sf_signals signals;
     struct sf_supervised job;
-    struct sf_ledger ledger;
+    struct sf_restart_policy policy;
     struct sf_hang_watch watch;
     struct trial trial;
     uint64_t restarts;
@@ -59,7 +59,7 @@ static void pass_on(struct supervisor *self, struct sf_signal signal)
     pid_t command = self->job.command;
     bool delivered = signal.whole_group && command && getpgid(command) == getpgrp();
     if (sf_signal_preempts(signal.number))
-        delivered = sf_seats_signal(&self->board, signal.number, self->trial.told);
+        delivered = sf_entries_signal(&self->shm, signal.number, self->trial.told);
     if (!delivered && command)
         kill(command, signal.number);
 }
@@ -82,14 +82,14 @@ static bool take_signal(struct supervisor *self, double seconds)
 }
 
 /* Returns whether the job has stepped since the last look. */
-static bool read_seats(struct supervisor *self, double now)
+static bool read_entries(struct supervisor *self, double now)
 {
     struct trial *trial = &self->trial;
-    const struct sf_seat *seats = self->board.header->seats;
-    struct sf_seats_view view = sf_seats_look(&self->board);
+    const struct sf_rank_entry *entries = self->shm.header->entries;
+    struct sf_entries_view view = sf_entries_look(&self->shm);
     bool stepped = view.beats != trial->view.beats;
     if (stepped)
-        sf_ledger_note_step(&self->ledger, seats, now);
+        sf_restart_policy_note_step(&self->policy, entries, now);
 
     /* The first to die is the cause: the launcher kills the others. */
     if (view.dead.pid && !trial->view.dead.pid) {
@@ -102,7 +102,7 @@ static bool read_seats(struct supervisor *self, double now)
 
     struct sf_run_event event = {.kind = SF_RUN_RESUMED};
     if (self->restarts > 0 && !trial->resumption_told &&
-        sf_ledger_find_resumption(&self->ledger, seats, now, &event.resumption)) {
+        sf_restart_policy_find_resumption(&self->policy, entries, now, &event.resumption)) {
         trial->resumption_told = true;
         report(self, event);
     }
@@ -119,14 +119,14 @@ static bool hangs(struct supervisor *self, bool stepped, double now)
         trial->working = sf_supervised_worked(&self->job, now - trial->sampled_at);
         trial->sampled_at = now;
     }
-    struct sf_rank frozen = sf_seats_find_in_state(&self->board, 'T');
-    struct sf_sighting seen = {.seconds = now - trial->looked_at,
-                               .stepped = stepped,
-                               .training = trial->view.training,
-                               .stopping = self->stop_signal != 0,
-                               .working = trial->working || trial->view.waiting,
-                               .frozen = frozen.pid != 0,
-                               .debugged = sf_seats_find_in_state(&self->board, 't').pid != 0};
+    struct sf_rank frozen = sf_entries_find_in_state(&self->shm, 'T');
+    struct sf_observation seen = {.seconds = now - trial->looked_at,
+                                  .stepped = stepped,
+                                  .training = trial->view.training,
+                                  .stopping = self->stop_signal != 0,
+                                  .working = trial->working || trial->view.waiting,
+                                  .frozen = frozen.pid != 0,
+                                  .debugged = sf_entries_find_in_state(&self->shm, 't').pid != 0};
     trial->looked_at = now;
     trial->ending.hang = sf_hang_judge(&self->watch, &seen);
     trial->ending.hung_seconds = self->watch.quiet;
@@ -147,10 +147,10 @@ static void watch_try(struct supervisor *self)
         while (!self->job.command && take_signal(self, 0))
             continue;
         double now = sf_now_seconds();
-        bool stepped = read_seats(self, now);
+        bool stepped = read_entries(self, now);
         /* Reaches ranks that have only now stepped. They may outlive a shell that started them. */
         bool saving = sf_signal_preempts(self->stop_signal) &&
-                      sf_seats_signal(&self->board, self->stop_signal, self->trial.told);
+                      sf_entries_signal(&self->shm, self->stop_signal, self->trial.told);
         if (!self->job.command && !saving)
             return;
         if (self->trial.view.dead.pid && now - self->trial.dead_since > LAUNCHER_SECONDS)
@@ -172,11 +172,11 @@ static sf_status end_try(struct supervisor *self)
             sf_supervised_ask_to_end(job, SIGTERM, (double)self->options->grace_seconds);
     }
     SF_TRY(sf_supervised_kill(job));
-    struct sf_seats_view last = sf_seats_look(&self->board);
+    struct sf_entries_view last = sf_entries_look(&self->shm);
     if (last.beats != self->trial.view.beats)
-        sf_ledger_note_step(&self->ledger, self->board.header->seats, sf_now_seconds());
+        sf_restart_policy_note_step(&self->policy, self->shm.header->entries, sf_now_seconds());
     ending->out_of_memory = sf_oom_kills() > self->trial.earlier_oom_kills;
-    ending->step = self->ledger.latest.step;
+    ending->step = self->policy.latest.step;
     ending->signal = WIFSIGNALED(job->wait_status) ? WTERMSIG(job->wait_status) : 0;
     ending->exit_status = ending->signal ? 128 + ending->signal : WEXITSTATUS(job->wait_status);
     return SF_OK;
@@ -197,7 +197,7 @@ static void note_flush(void *context, const struct sf_flushed *flushed)
 static bool finish_writing(struct supervisor *self)
 {
     self->flush_failed = false;
-    sf_board_flush(&self->board, SF_FLUSH_OWED, FLUSH_BEFORE_RESTART_SECONDS, note_flush, self);
+    sf_shm_flush(&self->shm, SF_FLUSH_OWED, FLUSH_BEFORE_RESTART_SECONDS, note_flush, self);
     self->failed_flushes = self->flush_failed ? self->failed_flushes + 1 : 0;
     return self->failed_flushes < MAX_FAILED_FLUSHES;
 }
@@ -206,8 +206,8 @@ static bool finish_writing(struct supervisor *self)
  * already. */
 static bool ask_for_less_memory(struct supervisor *self)
 {
-    struct sf_board_header *header = self->board.header;
-    if (header->oom_kills >= SF_OOM_KILLS_TO_STARVE || sf_ledger_best(&self->ledger) < 0)
+    struct sf_shm_header *header = self->shm.header;
+    if (header->oom_kills >= SF_OOM_KILLS_TO_STARVE || sf_restart_policy_best(&self->policy) < 0)
         return false;
     header->oom_kills = header->memory_every == 0 ? SF_OOM_KILLS_TO_STARVE : 1;
     header->memory_every = 0;
@@ -218,12 +218,13 @@ static bool ask_for_less_memory(struct supervisor *self)
 static void give_up_images(struct supervisor *self)
 {
     report(self,
-           (struct sf_run_event){SF_RUN_SHORT_OF_MEMORY, .starved = self->board.header->oom_kills >=
-                                                                    SF_OOM_KILLS_TO_STARVE});
+           (struct sf_run_event){SF_RUN_SHORT_OF_MEMORY,
+                                 .starved = self->shm.header->oom_kills >= SF_OOM_KILLS_TO_STARVE});
     self->flush_failed = self->flush_partial = false;
-    sf_board_flush(&self->board, SF_FLUSH_NEWEST, FLUSH_BEFORE_RESTART_SECONDS, note_flush, self);
-    for (size_t seat = 0; seat < SF_SEATS && !self->flush_failed && !self->flush_partial; seat++)
-        sf_board_free_room(&self->board, seat);
+    sf_shm_flush(&self->shm, SF_FLUSH_NEWEST, FLUSH_BEFORE_RESTART_SECONDS, note_flush, self);
+    for (size_t entry = 0; entry < SF_RANK_ENTRIES && !self->flush_failed && !self->flush_partial;
+         entry++)
+        sf_shm_free_arena(&self->shm, entry);
 }
 
 /* Tells why the try ended, unless it is no failure. Returns whether to restart. */
@@ -243,12 +244,12 @@ static bool plan_restart(struct supervisor *self)
         return false;
 
     /* A restart would take the run back from the job that has it now. */
-    if (sf_seats_look(&self->board).superseded) {
+    if (sf_entries_look(&self->shm).superseded) {
         report(self, (struct sf_run_event){.kind = SF_RUN_SUPERSEDED});
         return false;
     }
     double delay;
-    sf_ledger_note_failure(&self->ledger, self->board.header->seats);
+    sf_restart_policy_note_failure(&self->policy, self->shm.header->entries);
     if (self->restarts >= self->options->max_restarts) {
         report(self, (struct sf_run_event){.kind = SF_RUN_OUT_OF_RESTARTS});
         return false;
@@ -256,11 +257,11 @@ static bool plan_restart(struct supervisor *self)
     /* A try that lacked the memory which stillframe held says nothing about the next. */
     bool relieved = trial->ending.out_of_memory && ask_for_less_memory(self);
     if (relieved)
-        self->ledger.vain_tries = 0;
-    if (!sf_ledger_plan_restart(&self->ledger, &delay)) {
-        report(self,
-               (struct sf_run_event){SF_RUN_NO_PROGRESS, .step = sf_ledger_best(&self->ledger),
-                                     .vain_tries = self->ledger.vain_tries});
+        self->policy.vain_tries = 0;
+    if (!sf_restart_policy_plan_restart(&self->policy, &delay)) {
+        report(self, (struct sf_run_event){SF_RUN_NO_PROGRESS,
+                                           .step = sf_restart_policy_best(&self->policy),
+                                           .vain_tries = self->policy.vain_tries});
         return false;
     }
     if (!finish_writing(self)) {
@@ -270,7 +271,7 @@ static bool plan_restart(struct supervisor *self)
     if (relieved)
         give_up_images(self);
     self->restarts++;
-    sf_hang_restart(&self->watch, trial->ending.hang && self->ledger.vain_tries > 0);
+    sf_hang_restart(&self->watch, trial->ending.hang && self->policy.vain_tries > 0);
     report(self, (struct sf_run_event){SF_RUN_RESTARTING, .delay_seconds = delay});
     for (double until = sf_now_seconds() + delay; !self->stop_signal && sf_now_seconds() < until;)
         take_signal(self, LOOK_SECONDS);
@@ -288,7 +289,7 @@ static sf_status run_tries(struct supervisor *self, int *exit_status)
                                      .looked_at = now,
                                      .sampled_at = now,
                                      .earlier_oom_kills = sf_oom_kills()};
-        sf_board_clear_progress(&self->board);
+        sf_shm_clear_progress(&self->shm);
         SF_TRY(sf_supervised_start(&self->job, self->options->command, &self->signals.original,
                                    &refusal));
         if (refusal) {
@@ -316,18 +317,18 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
     struct supervisor self = {.options = options};
     if (options->hang_seconds != SF_AUTO)
         self.watch.fixed_limit = (double)options->hang_seconds;
-    sf_ledger_init(&self.ledger, sf_now_seconds());
+    sf_restart_policy_init(&self.policy, sf_now_seconds());
     sf_signals_take(&self.signals);
-    SF_TRY(sf_board_create(&self.board, options->memory_every));
-    sf_status status = sf_supervised_open(&self.job, SF_BOARD_VARIABLE);
+    SF_TRY(sf_shm_create(&self.shm, options->memory_every));
+    sf_status status = sf_supervised_open(&self.job, SF_SHM_VARIABLE);
     if (status == SF_OK)
         status = run_tries(&self, exit_status);
     /* After a success too: the job may have ended without storing its last steps. */
-    if (status == SF_OK && !sf_seats_look(&self.board).superseded) {
-        sf_board_flush(&self.board, SF_FLUSH_OWED, FLUSH_SECONDS, note_flush, &self);
-        sf_board_flush(&self.board, SF_FLUSH_NEWEST, FLUSH_SECONDS, note_flush, &self);
+    if (status == SF_OK && !sf_entries_look(&self.shm).superseded) {
+        sf_shm_flush(&self.shm, SF_FLUSH_OWED, FLUSH_SECONDS, note_flush, &self);
+        sf_shm_flush(&self.shm, SF_FLUSH_NEWEST, FLUSH_SECONDS, note_flush, &self);
     }
     sf_supervised_close(&self.job);
-    sf_board_close(&self.board);
+    sf_shm_close(&self.shm);
     return status;
 }

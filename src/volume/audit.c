@@ -2,14 +2,14 @@
 
 #include <stdio.h>
 
-void sf_verdict_add(struct sf_verdict *verdict, enum sf_health health, uint32_t mended,
+void sf_verdict_add(struct sf_verdict *verdict, enum sf_health health, uint32_t repaired,
                     const char *finding)
 {
     if (*finding && (health > verdict->health || !*verdict->finding))
         snprintf(verdict->finding, sizeof verdict->finding, "%s", finding);
     if (health > verdict->health)
         verdict->health = health;
-    verdict->mended += mended;
+    verdict->repaired += repaired;
 }
 
 static sf_status check_whole(struct sf_segment *segment, const struct sf_audit *audit)

@@ -14,12 +14,12 @@ enum sf_health {
 
 struct sf_verdict {
     enum sf_health health; /* after any mending */
-    uint32_t mended;       /* copies made */
+    uint32_t repaired;     /* copies made */
     char finding[600];     /* the worst thing that was found, or "" */
 };
 
 struct sf_audit {
-    bool mend;
+    bool repair;
     bool shallow;             /* count the copies, and read only what must be copied */
     struct sf_region *buffer; /* of SF_AUDIT_BUFFER_BYTES or more */
     /* Or NULL. It is told of the bytes read, and may wait, or fail to end the audit. */
@@ -32,7 +32,7 @@ struct sf_audit {
 sf_status sf_audit_segment(struct sf_volume *volume, const char *name, struct sf_audit *audit);
 
 /* The finding is kept if it is the first of its gravity. */
-void sf_verdict_add(struct sf_verdict *verdict, enum sf_health health, uint32_t mended,
+void sf_verdict_add(struct sf_verdict *verdict, enum sf_health health, uint32_t repaired,
                     const char *finding);
 
 static inline sf_status sf_audit_advance(const struct sf_audit *audit, uint64_t bytes)

@@ -172,7 +172,7 @@ sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io)
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)
 {
     return sf_segment_transfer(
-        segment, (struct sf_io){.data = data, .offset = offset, .size = size, .careful = true});
+        segment, (struct sf_io){.data = data, .offset = offset, .size = size, .verified = true});
 }
 
 sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size)

@@ -113,7 +113,7 @@ TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_pac
 TEST(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once)
 {
     sf_checkpointer *checkpointer = start(20 * SF_MIB, SF_AUTO, SF_AUTO);
-    struct sf_planning planning = {.staging_limit = SF_AUTO, .sharers = {0, 1}};
+    struct sf_planning planning = {.staging_limit = SF_AUTO, .replica_group = {0, 1}};
     struct sf_plan plan;
     struct sf_capture *capture;
     OK(sf_plan_build(&model.state, &planning, &plan));
@@ -273,7 +273,7 @@ TEST(digests_made_ahead_are_used_only_if_nothing_moved)
         bool due;
         OK(sf_due(checkpointer, step, SF_FOR_STEP, SF_FOREVER, &due));
         fake_gpu_synchronize();
-        fake_gpu.digest_jobs = 0;
+        fake_gpu.digest_tasks = 0;
         OK(sf_digest_ahead(checkpointer, NULL));
         if (step == 3) {
             model.tensors[WEIGHT].data = malloc(4 * SF_MIB);
@@ -283,7 +283,7 @@ TEST(digests_made_ahead_are_used_only_if_nothing_moved)
         }
         OK(sf_take(checkpointer, &model.state, NULL));
         fake_gpu_synchronize();
-        assert_int_equal(fake_gpu.digest_jobs, step == 2 ? 6 : 11);
+        assert_int_equal(fake_gpu.digest_tasks, step == 2 ? 6 : 11);
     }
     require_stored(checkpointer, 2);
     require_stored(checkpointer, 3);

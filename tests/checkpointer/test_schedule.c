@@ -47,7 +47,7 @@ TEST(auto_starts_at_once_and_then_keeps_to_the_tightest_budget)
     REQUIRE(interval_is(&schedule, 120, "store"));
     schedule.store.other_writers = 2;
     REQUIRE(interval_is(&schedule, 360, "server"));
-    schedule.store = (struct sf_store_news){0};
+    schedule.store = (struct sf_store_load){0};
     REQUIRE(interval_is(&schedule, 25, "overhead"));
 }
 

@@ -20,11 +20,11 @@ static bool is_label(struct sf_decoder in)
     if (!put_record(sf_label_name(GENERATION).text, in) ||
         sf_label_read(&memory_volume, &label, &id, &blank) != SF_OK)
         return false;
-    REQUIRE(blank && sf_label_seat(&label, id) && label.count <= SF_MAX_MEMBERS);
+    REQUIRE(blank && sf_label_find(&label, id) && label.count <= SF_MAX_MEMBERS);
     REQUIRE(label.assured >= 1 && label.assured <= label.copies && label.copies <= label.count);
     for (size_t i = 0; i < label.count; i++)
-        REQUIRE(label.seats[i].place < SF_MAX_MEMBERS &&
-                sf_label_seat(&label, label.seats[i].id) == &label.seats[i]);
+        REQUIRE(label.entries[i].place < SF_MAX_MEMBERS &&
+                sf_label_find(&label, label.entries[i].id) == &label.entries[i]);
     REQUIRE(sf_fail_as_member(&memory_volume) == SF_INVALID);
 
     struct sf_encoder out = {0};
@@ -82,7 +82,7 @@ void make_seeds(void)
         .copies = 2,
         .assured = 1,
         .count = 3,
-        .seats = {{11, 0, "/a"}, {12, 1, "/b,c"}, {13, 1, "sf://h/run"}}};
+        .entries = {{11, 0, "/a"}, {12, 1, "/b,c"}, {13, 1, "sf://h/run"}}};
     struct sf_encoder seed = {0};
     put_label(&label, 12, &seed);
     add_seed(&seed);

@@ -10,12 +10,12 @@
 enum { STREAM = '(', HANG_UP = ')', READ_ONLY = 'r', RANGE_BYTES = 20, PAGE = SF_IO_ALIGN };
 
 static struct sf_tenant tenant = {.name = "tenant"};
-static struct sf_pass pass = {.tenant = &tenant};
+static struct sf_credential credential = {.tenant = &tenant};
 static struct sf_server server = {
     .options = {.drive_count = 1, .plain_data = true},
     .timeout_seconds = 30,
     .tenants = {.first = &tenant, .count = 1},
-    .turns = {.lock = PTHREAD_MUTEX_INITIALIZER, .count = 1},
+    .fair_queue = {.lock = PTHREAD_MUTEX_INITIALIZER, .count = 1},
     .store = &memory_volume,
     .max_descriptors = 32,
     .descriptors_of_handle = 1,
@@ -27,7 +27,7 @@ sf_status sf_tls_accept(struct sf_channel *channel, sf_key_finder find, void *co
 {
     (void)channel, (void)find, (void)context;
     next_byte(&peer.in);
-    *key = &pass.key;
+    *key = &credential.key;
     return server.sessions ? sf_fail(SF_DENIED, "the key is wrong") : SF_OK;
 }
 
@@ -78,13 +78,13 @@ bool fuzz(struct sf_decoder in)
 {
     peer = (struct peer){.in = in, .on_frame = seal_frame, .stirs = stirs};
     put_record("old", (struct sf_decoder){.at = (const uint8_t *)"old", .left = 3});
-    pass.read_only = skip(READ_ONLY);
+    credential.read_only = skip(READ_ONLY);
     server.complained_at = 0;
     size_t changes = memory_changes;
     serve();
-    REQUIRE(!pass.read_only || memory_changes == changes);
+    REQUIRE(!credential.read_only || memory_changes == changes);
     REQUIRE(!server.sessions && server.descriptors == 0 && tenant.descriptors == 0);
-    REQUIRE(server.slots.taken == 0 && server.turns.taken == 0);
+    REQUIRE(server.slots.taken == 0 && server.fair_queue.taken == 0);
     memory_clear();
     return peer.frames_sent[SF_FRAME_OK] > 0 && peer.frames_sent[SF_FRAME_ERROR] == 0;
 }

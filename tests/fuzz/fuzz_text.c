@@ -98,12 +98,12 @@ static bool is_keys_file(const char *text)
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     struct sf_tenants tenants = {0};
     bool taken = sf_tenants_load(&tenants, path) == SF_OK;
-    for (size_t i = 0; taken && i < tenants.pass_count; i++) {
-        const struct sf_pass *pass = &tenants.passes[i];
-        require_sound(&pass->key);
-        REQUIRE(strcmp(pass->key.tenant, pass->tenant->name) == 0);
-        REQUIRE(sf_tenants_find(&tenants, pass->key.identity, strlen(pass->key.identity)) ==
-                &pass->key);
+    for (size_t i = 0; taken && i < tenants.credential_count; i++) {
+        const struct sf_credential *credential = &tenants.credentials[i];
+        require_sound(&credential->key);
+        REQUIRE(strcmp(credential->key.tenant, credential->tenant->name) == 0);
+        REQUIRE(sf_tenants_find(&tenants, credential->key.identity,
+                                strlen(credential->key.identity)) == &credential->key);
     }
     sf_tenants_free(&tenants);
     return taken;

@@ -8,11 +8,11 @@ enum { MAX_RANKS = 8 };
 static struct sf_neighbourhood neighbourhood_of(const char *machines, const char *cgroups,
                                                 uint32_t own)
 {
-    struct sf_whereabouts all[MAX_RANKS];
+    struct sf_rank_place all[MAX_RANKS];
     uint32_t ranks = (uint32_t)strlen(machines);
     for (uint32_t i = 0; i < ranks; i++)
-        all[i] = (struct sf_whereabouts){(uint8_t)machines[i], (uint8_t)cgroups[i],
-                                         (uint8_t)machines[i]};
+        all[i] =
+            (struct sf_rank_place){(uint8_t)machines[i], (uint8_t)cgroups[i], (uint8_t)machines[i]};
     return sf_neighbourhood_of(all, ranks, own);
 }
 

@@ -237,18 +237,18 @@ TEST(images_outlast_the_ranks_and_are_flushed_as_one_snapshot)
     for (uint64_t seed = 0; seed < rounds(SF_COUNT(shapes)); seed++) {
         const uint32_t *shape = shapes[seed % SF_COUNT(shapes)];
         job = (struct job){seed + 100, shape[0], shape[1], .expected_step = LAST_STEP};
-        struct sf_board board;
+        struct sf_shm shm;
         clear_location();
-        OK(sf_board_create(&board, 1));
+        OK(sf_shm_create(&shm, 1));
         on_ranks(train);
-        sf_board_clear_progress(&board);
+        sf_shm_clear_progress(&shm);
         on_ranks(resume);
-        REQUIRE(board.header->seats[0].from_memory);
+        REQUIRE(shm.header->entries[0].from_memory);
         assert_string_equal(listing(), "3 6");
         int64_t flushed = -1;
-        sf_board_flush(&board, SF_FLUSH_NEWEST, 1, note_flush, &flushed);
-        sf_board_close(&board);
-        unsetenv(SF_BOARD_VARIABLE);
+        sf_shm_flush(&shm, SF_FLUSH_NEWEST, 1, note_flush, &flushed);
+        sf_shm_close(&shm);
+        unsetenv(SF_SHM_VARIABLE);
         REQUIRE(flushed == LAST_STEP);
         on_ranks(resume);
     }
@@ -257,16 +257,16 @@ TEST(images_outlast_the_ranks_and_are_flushed_as_one_snapshot)
 TEST(images_serve_all_ranks_when_the_store_has_no_snapshot_yet)
 {
     job = (struct job){3, 3, 3, .expected_step = LAST_STEP};
-    struct sf_board board;
-    OK(sf_board_create(&board, 1));
+    struct sf_shm shm;
+    OK(sf_shm_create(&shm, 1));
     on_ranks(train);
     while (count_files(".commit") > 0)
         REQUIRE(unlink(file_path(".commit", 0)) == 0);
     REQUIRE(unlink(file_path("committed", 0)) == 0);
-    sf_board_clear_progress(&board);
+    sf_shm_clear_progress(&shm);
     on_ranks(resume);
-    sf_board_close(&board);
-    unsetenv(SF_BOARD_VARIABLE);
+    sf_shm_close(&shm);
+    unsetenv(SF_SHM_VARIABLE);
 }
 
 /* As if the job had died with its manifests written, and no more. */
@@ -274,16 +274,16 @@ TEST(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way)
 {
     for (uint64_t seed = 1; seed <= rounds(3); seed++) {
         job = (struct job){seed, 3, 3, LAST_STEP, .frozen = true};
-        struct sf_board board;
+        struct sf_shm shm;
         clear_location();
-        OK(sf_board_create(&board, 1));
+        OK(sf_shm_create(&shm, 1));
         on_ranks(train);
         REQUIRE(unlink(file_path(".commit", 2)) == 0);
-        sf_board_clear_progress(&board);
+        sf_shm_clear_progress(&shm);
         int64_t flushed = -1;
-        sf_board_flush(&board, SF_FLUSH_NEWEST, 1, note_flush, &flushed);
-        sf_board_close(&board);
-        unsetenv(SF_BOARD_VARIABLE);
+        sf_shm_flush(&shm, SF_FLUSH_NEWEST, 1, note_flush, &flushed);
+        sf_shm_close(&shm);
+        unsetenv(SF_SHM_VARIABLE);
         REQUIRE(flushed == LAST_STEP);
         on_ranks(resume);
     }

@@ -201,8 +201,8 @@ static sf_status move(struct sf_queue_pair *base, const struct sf_nic_request *r
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the table sets the types */
-static sf_status enrol(const struct sf_nic_domain *domain, uint8_t *data, size_t size, int dma_buf,
-                       struct sf_nic_memory *memory)
+static sf_status register_memory(const struct sf_nic_domain *domain, uint8_t *data, size_t size,
+                                 int dma_buf, struct sf_nic_memory *memory)
 {
     /* The simulated GPU's memory never starts on a page. */
     void *cuda;
@@ -227,9 +227,9 @@ static void withdraw(void *handle)
 
 const struct sf_nic_ops *sf_nic_module(int version, sf_nic_explainer explainer)
 {
-    static const struct sf_nic_ops ops = {identify,       listen_on,    next_request, accept_pair,
-                                          stop_listening, connect_pair, move,         close_pair,
-                                          enrol,          withdraw};
+    static const struct sf_nic_ops ops = {identify,        listen_on,    next_request, accept_pair,
+                                          stop_listening,  connect_pair, move,         close_pair,
+                                          register_memory, withdraw};
     explain = explainer;
     return version == SF_NIC_MODULE_VERSION ? &ops : NULL;
 }

@@ -5,7 +5,7 @@
 
 #define LONG_SECONDS 600.0
 
-static struct sf_turns turns = {.lock = PTHREAD_MUTEX_INITIALIZER};
+static struct sf_fair_queue fair_queue = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 struct receiver {
     struct sf_channel channel;
@@ -20,8 +20,8 @@ static void *receive_two_bytes(void *context)
 {
     struct receiver *self = context;
     char bytes[2];
-    self->status =
-        sf_receive_in_turn(&turns, self->patience_seconds, &self->channel, bytes, sizeof bytes);
+    self->status = sf_fair_queue_receive(&fair_queue, self->patience_seconds, &self->channel, bytes,
+                                         sizeof bytes);
     self->done = true;
     return NULL;
 }
@@ -58,24 +58,24 @@ static bool has_read_all(const struct receiver *self)
 
 static void set_count(size_t count)
 {
-    pthread_mutex_lock(&turns.lock);
-    turns.count = count;
-    pthread_mutex_unlock(&turns.lock);
+    pthread_mutex_lock(&fair_queue.lock);
+    fair_queue.count = count;
+    pthread_mutex_unlock(&fair_queue.lock);
 }
 
-static const struct sf_turn *first_in_line(void)
+static const struct sf_queued_transfer *first_in_line(void)
 {
-    pthread_mutex_lock(&turns.lock);
-    const struct sf_turn *first = turns.first;
-    pthread_mutex_unlock(&turns.lock);
+    pthread_mutex_lock(&fair_queue.lock);
+    const struct sf_queued_transfer *first = fair_queue.first;
+    pthread_mutex_unlock(&fair_queue.lock);
     return first;
 }
 
 static size_t taken(void)
 {
-    pthread_mutex_lock(&turns.lock);
-    size_t count = turns.taken;
-    pthread_mutex_unlock(&turns.lock);
+    pthread_mutex_lock(&fair_queue.lock);
+    size_t count = fair_queue.taken;
+    pthread_mutex_unlock(&fair_queue.lock);
     return count;
 }
 
@@ -89,7 +89,7 @@ TEST(a_slow_client_holds_no_turn_and_keeps_its_place)
     set_count(0);
     start(&young, "ab", LONG_SECONDS);
     EVENTUALLY(first_in_line());
-    const struct sf_turn *youngs = first_in_line();
+    const struct sf_queued_transfer *youngs = first_in_line();
     feed(&slow, "b");
     EVENTUALLY(first_in_line() != youngs);
     REQUIRE(!has_read_all(&slow) && !has_read_all(&young));

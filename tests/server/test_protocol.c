@@ -142,7 +142,7 @@ TEST(a_wrong_key_is_refused_even_under_the_right_identity)
     start_server();
     REQUIRE(connect_as(&one.control, "alice:ffeeddccbbaa99887766554433221100") == SF_DENIED);
     REQUIRE(connect_as(&one.control, "default:00000000000000000000000000000000") == SF_DENIED);
-    struct sf_key key = server->tenants.passes[0].key;
+    struct sf_key key = server->tenants.credentials[0].key;
     key.secret[0] ^= 1;
     OK(connect_as(&one.control, NULL));
     REQUIRE(sf_tls_connect(&one.control, &key) == SF_DENIED);
@@ -416,7 +416,7 @@ TEST(a_tenant_that_sits_on_slots_leaves_the_others_their_share_and_none_of_its_b
 
     struct sf_server_slot *slots[SHARE];
     for (size_t i = 0; i < SHARE; i++) {
-        OK(sf_slots_take(&server->slots, &server->tenants.passes[0], false, &server->stopping,
+        OK(sf_slots_take(&server->slots, &server->tenants.credentials[0], false, &server->stopping,
                          &slots[i]));
         REQUIRE(memcmp(slots[i]->region.data, "secret", 6) != 0);
     }

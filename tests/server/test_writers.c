@@ -10,7 +10,7 @@
 TEST(a_run_counts_once_for_as_long_as_any_of_its_segments_has_moved_lately)
 {
     struct sf_writers writers;
-    struct sf_writer *asker, *ranks[2], *other;
+    struct sf_writing_run *asker, *ranks[2], *other;
     struct sf_writing own = {0}, first = {0}, second = {0}, third = {0};
     sf_writers_init(&writers);
     OK(sf_writers_join(&writers, "alice/a", &asker));
@@ -29,7 +29,7 @@ TEST(a_run_counts_once_for_as_long_as_any_of_its_segments_has_moved_lately)
     sf_writing_stop(&writers, &second);
     sf_writing_stop(&writers, &first);
     assert_int_equal(sf_writers_besides(&writers, asker, SF_WRITING_SECONDS + 2), 0);
-    struct sf_writer *all[] = {asker, ranks[0], ranks[1], other};
+    struct sf_writing_run *all[] = {asker, ranks[0], ranks[1], other};
     for (size_t i = 0; i < SF_COUNT(all); i++)
         sf_writers_leave(&writers, all[i]);
     assert_null(writers.runs);
@@ -110,17 +110,17 @@ TEST(a_server_that_is_stuck_stopping_or_away_counts_as_idle_and_the_session_is_l
     uint32_t found = asker->ops->other_writers(asker);
     size_t warnings = take_warnings("");
     sf_unlock(&server->monitor);
-    REQUIRE(found == 0 && warnings == 0 && remote->lookout.ask_at > 0);
+    REQUIRE(found == 0 && warnings == 0 && remote->load_probe.ask_at > 0);
     OK(write_front(own, SF_IO_ALIGN));
     assert_int_equal(remote->welcome.generation, 1);
 
-    remote->lookout.ask_at = 0;
+    remote->load_probe.ask_at = 0;
     EVENTUALLY(counts(asker, 1, &other, 1));
     (void)sf_server_drain(server);
     REQUIRE(counts(asker, 0, &other, 1));
     stop_server();
     take_warnings("");
-    remote->lookout.ask_at = 0;
+    remote->load_probe.ask_at = 0;
     assert_int_equal(asker->ops->other_writers(asker), 0);
     assert_int_equal(take_warnings(""), 0);
     end_writing(own);
@@ -156,9 +156,9 @@ TEST(an_older_server_counts_as_idle_and_is_not_asked_again_soon)
     OK(sf_listen(&older, &listener));
     REQUIRE(fcntl(listener, F_SETFL, 0) == 0);
     remote->welcome.address = older;
-    for (size_t tries = 0; remote->lookout.ask_at < sf_now_seconds() + 60; tries++) {
+    for (size_t tries = 0; remote->load_probe.ask_at < sf_now_seconds() + 60; tries++) {
         pthread_t thread;
-        remote->lookout.ask_at = 0;
+        remote->load_probe.ask_at = 0;
         REQUIRE(tries < 10 &&
                 pthread_create(&thread, NULL, answer_as_an_older_server, &listener) == 0);
         assert_int_equal(asker->ops->other_writers(asker), 0);

@@ -40,8 +40,9 @@ static uint8_t *mutated(const uint8_t *data, size_t *size, uint64_t *seed)
     uint8_t *copy = memcpy(malloc(*size), data, *size);
     for (uint64_t changes = 1 + next_random(seed) % 3; changes > 0; changes--) {
         static const uint8_t extremes[] = {0, 1, 0x7f, 0x80, 0xff, '9', '-', '"'};
-        uint64_t choice = next_random(seed);
-        copy[next_random(seed) % *size] = choice % 2 ? extremes[choice / 2 % 8] : (uint8_t)choice;
+        uint64_t selection = next_random(seed);
+        copy[next_random(seed) % *size] =
+            selection % 2 ? extremes[selection / 2 % 8] : (uint8_t)selection;
     }
     if (next_random(seed) % 8 == 0)
         *size = 1 + next_random(seed) % *size;

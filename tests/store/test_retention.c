@@ -110,8 +110,8 @@ TEST(a_superseded_job_stops_and_harms_nothing)
 TEST(a_segment_lives_while_any_commit_points_into_it)
 {
     save_and_close(resume(1, -1), 1, 1);
-    struct sf_choice older;
-    OK(sf_choice_open(&older, location, NULL));
+    struct sf_selection older;
+    OK(sf_selection_open(&older, location, NULL));
     struct sf_attempt attempt = {.catalog.volume = older.catalog.volume, .follow_newest = true};
     struct sf_commit commit = {0};
     start_snapshot(&attempt, 1, &commit.id);
@@ -119,7 +119,7 @@ TEST(a_segment_lives_while_any_commit_points_into_it)
     attempt.keep = 1;
     sf_prune_after_commit(&attempt);
     sf_attempt_free(&attempt);
-    sf_choice_close(&older);
+    sf_selection_close(&older);
     REQUIRE(count_files(".commit") == 1 && restored_step(&model) == 1);
     save_and_close(resume(1, -1), 2, 2);
     assert_int_equal(count_files(".data"), 1);

@@ -5,12 +5,12 @@
 #define HOUR 3600.0
 
 static struct sf_hang_watch watch;
-static const struct sf_sighting idle = {.training = true},
-                                busy = {.training = true, .working = true},
-                                frozen = {.training = true, .frozen = true}, outside_idle = {0},
-                                outside_busy = {.working = true};
+static const struct sf_observation idle = {.training = true},
+                                   busy = {.training = true, .working = true},
+                                   frozen = {.training = true, .frozen = true}, outside_idle = {0},
+                                   outside_busy = {.working = true};
 
-static enum sf_hang pass(struct sf_sighting seen, double seconds)
+static enum sf_hang pass(struct sf_observation seen, double seconds)
 {
     enum sf_hang hang = SF_NOT_HUNG;
     seen.seconds = LOOK;
@@ -23,7 +23,7 @@ static void take_steps(int count, double seconds)
 {
     for (int i = 0; i < count; i++) {
         REQUIRE(!pass(watch.was_training ? busy : outside_busy, seconds - LOOK));
-        REQUIRE(!pass((struct sf_sighting){.stepped = true, .training = true}, LOOK));
+        REQUIRE(!pass((struct sf_observation){.stepped = true, .training = true}, LOOK));
     }
 }
 
@@ -103,7 +103,7 @@ TEST(outside_training_it_is_far_more_patient)
     sf_hang_restart(&watch, false);
     HANGS_AFTER(outside_busy, 2 * HOUR, SF_HUNG_BUSY);
     sf_hang_restart(&watch, false);
-    HANGS_AFTER((struct sf_sighting){.stopping = true}, HOUR / 2, SF_HUNG_IDLE);
+    HANGS_AFTER((struct sf_observation){.stopping = true}, HOUR / 2, SF_HUNG_IDLE);
 }
 
 TEST(whatever_came_before_a_wait_of_half_an_hour_is_no_hang_and_a_stopped_rank_is)
@@ -112,7 +112,7 @@ TEST(whatever_came_before_a_wait_of_half_an_hour_is_no_hang_and_a_stopped_rank_i
         for (int stopping = 0; stopping <= 1; stopping++) {
             watch = (struct sf_hang_watch){0};
             take_steps(steps, 0.25);
-            struct sf_sighting waiting = {.training = steps > 0, .stopping = stopping};
+            struct sf_observation waiting = {.training = steps > 0, .stopping = stopping};
             REQUIRE(!pass(waiting, HOUR / 2 - 1));
             sf_hang_restart(&watch, false);
             take_steps(steps, 0.25);
@@ -137,8 +137,8 @@ TEST(time_suspended_or_in_a_debugger_does_not_count)
 {
     begin(0, 1);
     REQUIRE(!sf_hang_judge(
-        &watch, &(struct sf_sighting){.seconds = 9 * HOUR, .training = true, .frozen = true}));
-    REQUIRE(!pass((struct sf_sighting){.training = true, .debugged = true}, 2 * HOUR));
+        &watch, &(struct sf_observation){.seconds = 9 * HOUR, .training = true, .frozen = true}));
+    REQUIRE(!pass((struct sf_observation){.training = true, .debugged = true}, 2 * HOUR));
     take_steps(1, 1);
     HANGS_AFTER(idle, HOUR / 2, SF_HUNG_IDLE);
 }

@@ -3,43 +3,43 @@
 
 #define GIVES_UP (-1)
 
-static struct sf_ledger ledger;
-static struct sf_seat seats[SF_SEATS];
+static struct sf_restart_policy policy;
+static struct sf_rank_entry entries[SF_RANK_ENTRIES];
 
-static void clear_seats(void)
+static void clear_entries(void)
 {
-    for (size_t i = 0; i < SF_SEATS; i++) {
-        seats[i].beats = 0;
-        seats[i].step = seats[i].resumed_step = -1;
-        seats[i].from_memory = false;
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
+        entries[i].beats = 0;
+        entries[i].step = entries[i].resumed_step = -1;
+        entries[i].from_memory = false;
     }
 }
 
 static void begin(void)
 {
-    sf_ledger_init(&ledger, 0);
-    clear_seats();
+    sf_restart_policy_init(&policy, 0);
+    clear_entries();
 }
 
-static void step(size_t seat, int64_t number, double now)
+static void step(size_t entry, int64_t number, double now)
 {
-    seats[seat].step = number;
-    seats[seat].beats++;
-    sf_ledger_note_step(&ledger, seats, now);
+    entries[entry].step = number;
+    entries[entry].beats++;
+    sf_restart_policy_note_step(&policy, entries, now);
 }
 
 /* Returns the delay before the next try. */
 static int crash(void)
 {
     double delay;
-    sf_ledger_note_failure(&ledger, seats);
-    clear_seats();
-    return sf_ledger_plan_restart(&ledger, &delay) ? (int)delay : GIVES_UP;
+    sf_restart_policy_note_failure(&policy, entries);
+    clear_entries();
+    return sf_restart_policy_plan_restart(&policy, &delay) ? (int)delay : GIVES_UP;
 }
 
-static int crash_after(size_t seat, int64_t number)
+static int crash_after(size_t entry, int64_t number)
 {
-    step(seat, number, 0);
+    step(entry, number, 0);
     return crash();
 }
 
@@ -57,7 +57,7 @@ TEST(the_delay_grows_until_it_gives_up_and_progress_resets_it)
 TEST(restoring_is_no_progress)
 {
     begin();
-    seats[0].step = seats[0].resumed_step = 500;
+    entries[0].step = entries[0].resumed_step = 500;
     REQUIRE(crash() == 1);
     REQUIRE(crash() == GIVES_UP);
 }
@@ -81,11 +81,11 @@ TEST(the_loss_is_the_pause_and_the_steps_to_do_again)
         step(3, number, 100 + 2 * number);
     crash();
     crash();
-    seats[0].resumed_step = 77;
-    REQUIRE(!sf_ledger_find_resumption(&ledger, seats, 125, &resumed));
-    seats[3].resumed_step = 7;
-    seats[3].from_memory = true;
-    REQUIRE(sf_ledger_find_resumption(&ledger, seats, 130, &resumed));
+    entries[0].resumed_step = 77;
+    REQUIRE(!sf_restart_policy_find_resumption(&policy, entries, 125, &resumed));
+    entries[3].resumed_step = 7;
+    entries[3].from_memory = true;
+    REQUIRE(sf_restart_policy_find_resumption(&policy, entries, 130, &resumed));
     REQUIRE(resumed.step == 7 && resumed.from_memory && resumed.lost_steps == 3);
     REQUIRE(resumed.lost_seconds == 10 + 3 * 2);
 }

@@ -9,26 +9,26 @@
 
 static struct sf_run_event last_event;
 
-static struct sf_seat *sit(uint32_t rank)
+static struct sf_rank_entry *take_entry(uint32_t rank)
 {
-    static struct sf_board boards[2];
+    static struct sf_shm shms[2];
     size_t number;
-    if (sf_board_open(&boards[rank]) != SF_OK ||
-        sf_board_sit(&boards[rank], "/run", rank, &number, &(bool){0}) != SF_OK)
+    if (sf_shm_open(&shms[rank]) != SF_OK ||
+        sf_shm_take_entry(&shms[rank], "/run", rank, &number, &(bool){0}) != SF_OK)
         _exit(99);
-    struct sf_seat *seat = &boards[rank].header->seats[number];
-    seat->step = 7;
-    seat->beats = 1;
-    return seat;
+    struct sf_rank_entry *entry = &shms[rank].header->entries[number];
+    entry->step = 7;
+    entry->beats = 1;
+    return entry;
 }
 
 static _Noreturn void play(const char *role)
 {
-    struct sf_seat *seat = sit(0);
+    struct sf_rank_entry *entry = take_entry(0);
     if (strcmp(role, "outlives a dead rank") == 0)
-        sit(1);
-    seat->stopped_by = strcmp(role, "writes nonsense") == 0 ? 1000 : SIGUSR1;
-    seat->pid = 0;
+        take_entry(1);
+    entry->stopped_by = strcmp(role, "writes nonsense") == 0 ? 1000 : SIGUSR1;
+    entry->pid = 0;
     _exit(1);
 }
 
@@ -64,17 +64,17 @@ TEST(saving_beside_a_dead_rank_or_for_no_signal_is_not_preemption)
 
 TEST(a_pid_that_is_not_the_jobs_is_not_signalled)
 {
-    struct sf_board board;
-    pid_t told[SF_SEATS] = {0};
-    OK(sf_board_create(&board, 0));
-    struct sf_seat *seat = sit(0);
+    struct sf_shm shm;
+    pid_t told[SF_RANK_ENTRIES] = {0};
+    OK(sf_shm_create(&shm, 0));
+    struct sf_rank_entry *entry = take_entry(0);
     /* Signal 0 delivers nothing. */
     const pid_t strangers[] = {getpid(), getppid(), -1};
     for (size_t i = 0; i < SF_COUNT(strangers); i++) {
-        seat->pid = strangers[i];
-        REQUIRE(!sf_seats_signal(&board, 0, told));
+        entry->pid = strangers[i];
+        REQUIRE(!sf_entries_signal(&shm, 0, told));
     }
-    sf_board_close(&board);
+    sf_shm_close(&shm);
 }
 
 TEST(polling_is_not_work_and_computing_or_reading_is)
@@ -100,9 +100,9 @@ TEST(the_work_of_a_grandchild_in_its_own_session_is_seen)
     sigset_t mask;
     int refusal;
     sigemptyset(&mask);
-    struct sf_board board;
-    OK(sf_board_create(&board, 0));
-    OK(sf_supervised_open(&job, SF_BOARD_VARIABLE));
+    struct sf_shm shm;
+    OK(sf_shm_create(&shm, 0));
+    OK(sf_supervised_open(&job, SF_SHM_VARIABLE));
     char *words[] = {"sh", "-c", "setsid sh -c 'while :; do :; done' & wait", NULL};
     OK(sf_supervised_start(&job, words, &mask, &refusal));
     bool worked = false, rested = false;
@@ -115,7 +115,7 @@ TEST(the_work_of_a_grandchild_in_its_own_session_is_seen)
         rested = !sf_supervised_worked(&job, 0.1);
     OK(sf_supervised_kill(&job));
     sf_supervised_close(&job);
-    sf_board_close(&board);
+    sf_shm_close(&shm);
     REQUIRE(worked && rested && waitpid(-1, NULL, WNOHANG) < 0);
 }
 

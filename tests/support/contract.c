@@ -221,7 +221,7 @@ struct sf_verdict check_shortened(struct sf_volume *volume, uint64_t data_bytes)
     FAILS(volume->ops->shorten(segment, SF_IO_ALIGN), SF_INVALID, "sealed");
     sf_segment_close(segment);
     struct sf_region buffer;
-    struct sf_audit audit = {.mend = true, .buffer = &buffer};
+    struct sf_audit audit = {.repair = true, .buffer = &buffer};
     OK(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
     OK(sf_audit_segment(volume, "short", &audit));
     sf_region_close(&buffer);
@@ -257,7 +257,7 @@ static void shortening(struct sf_volume *volume)
         OK(volume->ops->seal(segment));
         FAILS(volume->ops->shorten(segment, SF_IO_ALIGN), SF_INVALID, "sealed");
         sf_segment_close(segment);
-        assert_int_equal(check_shortened(volume, data_bytes).mended, 0);
+        assert_int_equal(check_shortened(volume, data_bytes).repaired, 0);
         OK(volume->ops->list(volume, refuse_any, NULL));
     }
 }

@@ -125,10 +125,11 @@ static void release(struct sf_device *device, uint8_t *memory)
     free(memory - SKEW_BYTES);
 }
 
-static sf_status allocate_jobs(struct sf_device *device, size_t count, struct sf_job **jobs)
+static sf_status allocate_tasks(struct sf_device *device, size_t count,
+                                struct sf_kernel_task **tasks)
 {
     SF_TRY(maybe_fail(device));
-    *jobs = sf_allocate(count, sizeof **jobs);
+    *tasks = sf_allocate(count, sizeof **tasks);
     return SF_OK;
 }
 
@@ -159,59 +160,59 @@ static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
     return idle ? SF_STREAM_IDLE : SF_STREAM_BUSY;
 }
 
-static void digest_jobs(void *context, int64_t count)
+static void digest_tasks(void *context, int64_t count)
 {
-    struct sf_job *jobs = context;
+    struct sf_kernel_task *tasks = context;
     for (int64_t i = 0; i < count; i++) {
-        jobs[i].digest = sf_digest_of(jobs[i].source, jobs[i].size);
-        jobs[i].non_finite = sf_count_non_finite(jobs[i].source, jobs[i].size, jobs[i].mask);
+        tasks[i].digest = sf_digest_of(tasks[i].source, tasks[i].size);
+        tasks[i].non_finite = sf_count_non_finite(tasks[i].source, tasks[i].size, tasks[i].mask);
     }
-    fake_gpu.digest_jobs += (uint64_t)count;
+    fake_gpu.digest_tasks += (uint64_t)count;
 }
 
-static void copy_jobs(void *context, int64_t count)
+static void copy_tasks(void *context, int64_t count)
 {
-    const struct sf_job *jobs = context;
+    const struct sf_kernel_task *tasks = context;
     for (int64_t i = 0; i < count; i++)
-        if (jobs[i].copy_to)
-            memcpy(jobs[i].copy_to, jobs[i].source, jobs[i].size);
+        if (tasks[i].copy_to)
+            memcpy(tasks[i].copy_to, tasks[i].source, tasks[i].size);
 }
 
 static sf_status launch(struct sf_device *device, void *stream, enum sf_kernel kernel,
-                        struct sf_job *jobs, size_t count)
+                        struct sf_kernel_task *tasks, size_t count)
 {
     SF_TRY(maybe_fail(device));
-    void (*run)(void *, int64_t) = kernel == SF_KERNEL_DIGEST ? digest_jobs : copy_jobs;
+    void (*run)(void *, int64_t) = kernel == SF_KERNEL_DIGEST ? digest_tasks : copy_tasks;
     if (stream != device->own_stream) {
-        fake_gpu_queue(run, jobs, (int64_t)count, 200);
+        fake_gpu_queue(run, tasks, (int64_t)count, 200);
         return SF_OK;
     }
     sf_lock(&monitor);
-    run(jobs, (int64_t)count);
+    run(tasks, (int64_t)count);
     sf_unlock(&monitor);
     return SF_OK;
 }
 
-static sf_status set_mark(struct sf_device *device, void *stream, void **mark)
+static sf_status record_event(struct sf_device *device, void *stream, void **event)
 {
     SF_TRY(maybe_fail(device));
-    if (!*mark)
-        *mark = malloc(sizeof queued);
+    if (!*event)
+        *event = malloc(sizeof queued);
     sf_lock(&monitor);
-    *(uint64_t *)*mark = queued;
+    *(uint64_t *)*event = queued;
     sf_unlock(&monitor);
     return SF_OK;
 }
 
-static sf_status await_mark(struct sf_device *device, void *mark)
+static sf_status await_event(struct sf_device *device, void *event)
 {
-    await_position(mark);
+    await_position(event);
     return SF_OK;
 }
 
-static void release_mark(struct sf_device *device, void *mark)
+static void release_event(struct sf_device *device, void *event)
 {
-    free(mark);
+    free(event);
 }
 
 /* A real upload may read its source at any time until it is awaited. So the first is watched. */
@@ -292,9 +293,9 @@ sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device);
 sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device)
 {
     static const struct sf_device_ops ops = {
-        free_bytes,   allocate,     release,      allocate_jobs, pin,           unpin,
-        load_kernels, stream_state, launch,       set_mark,      await_mark,    release_mark,
-        copy,         await_copies, await_stream, falls_idle,    export_memory, flush_nic_writes};
+        free_bytes,   allocate,     release,      allocate_tasks, pin,           unpin,
+        load_kernels, stream_state, launch,       record_event,   await_event,   release_event,
+        copy,         await_copies, await_stream, falls_idle,     export_memory, flush_nic_writes};
     static struct sf_device devices[] = {{.ops = &ops, .own_stream = &monitor},
                                          {.ops = &ops, .ordinal = 1, .own_stream = &monitor}};
     if (!running)

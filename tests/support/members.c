@@ -125,16 +125,16 @@ sf_checkpointer *open_with_copies(uint64_t copies, uint64_t keep)
 struct sf_verdict check_up(struct sf_mirror_options options)
 {
     struct sf_volume *volume;
-    struct sf_checkup checkup;
+    struct sf_run_audit run_audit;
     struct sf_verdict worst = {0};
     OK(sf_volume_open_with(location, &options, &volume));
-    OK(sf_checkup_begin(&checkup, volume, (struct sf_audit){0}));
-    OK(options.repairing ? sf_checkup_repair(&checkup) : sf_checkup_all(&checkup));
-    for (size_t i = 0; i < checkup.files.count; i++) {
-        const struct sf_verdict *verdict = &checkup.of_file[i].verdict;
-        sf_verdict_add(&worst, verdict->health, verdict->mended, verdict->finding);
+    OK(sf_run_audit_begin(&run_audit, volume, (struct sf_audit){0}));
+    OK(options.repairing ? sf_run_audit_repair(&run_audit) : sf_run_audit_all(&run_audit));
+    for (size_t i = 0; i < run_audit.files.count; i++) {
+        const struct sf_verdict *verdict = &run_audit.of_file[i].verdict;
+        sf_verdict_add(&worst, verdict->health, verdict->repaired, verdict->finding);
     }
-    sf_checkup_end(&checkup);
+    sf_run_audit_end(&run_audit);
     sf_volume_close(volume);
     return worst;
 }

@@ -247,12 +247,12 @@ static sf_status prune(void)
     return status;
 }
 
-static bool is_short_of_space(const struct sf_checkup *checkup)
+static bool is_short_of_space(const struct sf_run_audit *run_audit)
 {
     bool all = true;
-    for (size_t i = 0; i < checkup->files.count; i++)
-        all &= checkup->of_file[i].verdict.health != SF_SHORT ||
-               strstr(checkup->of_file[i].verdict.finding, "cannot make room");
+    for (size_t i = 0; i < run_audit->files.count; i++)
+        all &= run_audit->of_file[i].verdict.health != SF_SHORT ||
+               strstr(run_audit->of_file[i].verdict.finding, "cannot make room");
     return all;
 }
 
@@ -265,23 +265,23 @@ static sf_status repair(void)
     SF_TRY(open_store(
         (struct sf_mirror_options){.mode = SF_VOLUME_CREATE, .repairing = true, .replace = replace},
         &volume));
-    struct sf_checkup checkup;
-    sf_status status = sf_checkup_begin(&checkup, volume, (struct sf_audit){0});
+    struct sf_run_audit run_audit;
+    sf_status status = sf_run_audit_begin(&run_audit, volume, (struct sf_audit){0});
     if (status == SF_OK)
-        status = sf_checkup_repair(&checkup);
-    for (size_t i = 0; status == SF_OK && i < checkup.files.count; i++)
-        if (checkup.of_file[i].verdict.health != SF_WHOLE)
-            tell("  %s: %s\n", sf_verdict_word(&checkup.of_file[i].verdict),
-                 checkup.of_file[i].verdict.finding);
-    if (status == SF_OK && checkup.counts[SF_SHORT] > 0)
-        status = sf_fail(is_short_of_space(&checkup) ? SF_NO_SPACE : SF_IO,
+        status = sf_run_audit_repair(&run_audit);
+    for (size_t i = 0; status == SF_OK && i < run_audit.files.count; i++)
+        if (run_audit.of_file[i].verdict.health != SF_WHOLE)
+            tell("  %s: %s\n", sf_verdict_word(&run_audit.of_file[i].verdict),
+                 run_audit.of_file[i].verdict.finding);
+    if (status == SF_OK && run_audit.counts[SF_SHORT] > 0)
+        status = sf_fail(is_short_of_space(&run_audit) ? SF_NO_SPACE : SF_IO,
                          "a file is still short of a copy");
     struct sf_census census = sf_mirror_census(volume);
     if (status == SF_OK && !simulator.struck && (history.hurt == NOBODY || history.harm != AWAY)) {
         expect(census.settled && census.absent == 0, "a repair left the mirror short");
         history.hurt = NOBODY;
     }
-    sf_checkup_end(&checkup);
+    sf_run_audit_end(&run_audit);
     sf_volume_close(volume);
     return status;
 }

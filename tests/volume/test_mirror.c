@@ -169,7 +169,7 @@ TEST(any_damage_to_any_one_member_is_gone_round_and_repaired)
         /* A flipped bit is met only if that copy happens to be read. */
         REQUIRE(take_warnings("`stillframe repair`") > 0 || (harm != cut_short && harm != erase));
         assert_int_equal(check_up(VERIFY).health, SF_SHORT);
-        REQUIRE(check_up(REPAIR).mended > 0);
+        REQUIRE(check_up(REPAIR).repaired > 0);
         struct sf_verdict after = check_up(VERIFY);
         REQUIRE(after.health == SF_WHOLE && !*after.finding);
     }
@@ -183,7 +183,7 @@ TEST(two_damaged_copies_make_a_whole_one_unless_the_same_part_is_gone)
     each_file_of(1, ".data", flip_later);
     assert_int_equal(restored_step(&model), 1);
     REQUIRE(take_warnings("going round the copy on") > 0);
-    assert_int_equal(check_up(REPAIR).mended, 2);
+    assert_int_equal(check_up(REPAIR).repaired, 2);
     assert_int_equal(check_up(VERIFY).health, SF_WHOLE);
     for (size_t i = 0; i < 2; i++)
         each_file_of(i, ".data", flip_later);
@@ -211,7 +211,8 @@ TEST(a_repair_that_dies_at_any_call_keeps_what_only_the_damaged_copies_had)
         each_file_of(0, "one", flip_start);
         each_file_of(1, "one", flip_second_chunk);
         faults_arm(call, FAIL_FROM_THEN_ON, EIO);
-        (void)sf_audit_segment(volume, "one", &(struct sf_audit){.mend = true, .buffer = &buffer});
+        (void)sf_audit_segment(volume, "one",
+                               &(struct sf_audit){.repair = true, .buffer = &buffer});
         struck = faults.struck;
         faults_reset();
         sf_volume_close(volume);
@@ -237,7 +238,7 @@ TEST(one_failed_call_does_not_have_a_repair_give_up_on_the_only_copy)
     for (long call = 1; struck; call++) {
         OK(sf_record_write(volume, "one", "text", 4));
         each_file_of(1, "one", erase);
-        struct sf_audit audit = {.mend = true, .buffer = &buffer};
+        struct sf_audit audit = {.repair = true, .buffer = &buffer};
         faults_arm(call, FAIL_ONCE, EIO);
         sf_status status = sf_audit_segment(volume, "one", &audit);
         struck = faults.struck;
@@ -258,7 +259,7 @@ TEST(a_running_job_keeps_the_copies_that_a_repair_has_just_asked_for)
     name_directories("012");
     sf_checkpointer *checkpointer = open_with_copies(1, 1);
     OK(save_step(checkpointer, &model, 1, NULL));
-    REQUIRE(check_up((struct sf_mirror_options){.repairing = true, .copies = 2}).mended > 0);
+    REQUIRE(check_up((struct sf_mirror_options){.repairing = true, .copies = 2}).repaired > 0);
     OK(save_step(checkpointer, &model, 2, NULL));
     assert_int_equal(check_up(VERIFY).health, SF_WHOLE);
     OK(sf_close(checkpointer));
@@ -342,7 +343,7 @@ TEST(a_plain_run_grows_into_a_mirror_and_is_trusted_once_repaired)
     unmount_member(1);
     FAILS(try_to_open(VERIFY), SF_IO, "the only copy");
     mount_member(1);
-    REQUIRE(check_up(REPAIR).mended > 0);
+    REQUIRE(check_up(REPAIR).repaired > 0);
     name_directories("2310");
     sf_volume_close(open_mirror(1));
     unmount_member(1);
@@ -599,7 +600,7 @@ TEST(copies_that_had_to_share_a_host_move_apart_once_there_is_another)
     save(2, 1);
     assert_int_equal(take_warnings("too few drives or hosts"), 1);
     name_servers("012");
-    REQUIRE(check_up(REPAIR).mended > 0);
+    REQUIRE(check_up(REPAIR).repaired > 0);
     stop_member_server(0);
     stop_member_server(1);
     assert_int_equal(restored_step(&model), 1);

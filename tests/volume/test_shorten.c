@@ -266,7 +266,7 @@ static void survive_at_each_moment(uint64_t copies, void (*mishap)(void))
     struct sf_volume *volume = open_store(copies);
     for (enum moment moment = BEFORE; moment < MOMENTS; moment++) {
         write_around(volume, data_sizes[moment], moment, mishap);
-        assert_int_equal(check_shortened(volume, data_sizes[moment]).mended, 0);
+        assert_int_equal(check_shortened(volume, data_sizes[moment]).repaired, 0);
     }
     assert_int_equal(take_warnings("gave up"), 0);
     sf_volume_close(volume);
@@ -331,7 +331,7 @@ TEST(a_mirror_goes_round_a_server_that_goes_before_it_is_shortened_or_is_absent)
     for (size_t round = 0; round < 2; round++) {
         start_member_server(1, "1", 0, "b");
         volume = open_store(2);
-        assert_int_equal(check_shortened(volume, data_sizes[2 - round]).mended, 0);
+        assert_int_equal(check_shortened(volume, data_sizes[2 - round]).repaired, 0);
         OK(volume->ops->remove(volume, "short", false));
         sf_volume_close(volume);
         stop_one();

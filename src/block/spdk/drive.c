@@ -224,7 +224,7 @@ static void close_drive(struct sf_spdk_drive *drive)
 const struct sf_spdk_ops *sf_spdk_module(int version, sf_spdk_warner warn)
 {
     static const struct sf_spdk_ops ops = {
-        open_drive, submit, close_drive, sf_spdk_enrol, sf_spdk_check_mapping, sf_spdk_withdraw};
+        open_drive, submit, close_drive, sf_spdk_register, sf_spdk_check_mapping, sf_spdk_withdraw};
     if (version != SF_SPDK_MODULE_VERSION)
         return NULL;
     sf_spdk_take_logs(warn);

@@ -144,16 +144,16 @@ static void start(void)
                   status == SF_OK ? sf_loop_call(&main_loop, start_spdk, NULL) : status);
 }
 
-struct errand {
+struct managed_call {
     sf_status (*function)(void *context);
     void *context;
 };
 
-static sf_status run_errand(void *context)
+static sf_status run_managed_call(void *context)
 {
-    const struct errand *errand = context;
+    const struct managed_call *managed_call = context;
     sf_spdk_collect_complaints(true);
-    sf_status status = errand->function(errand->context);
+    sf_status status = managed_call->function(managed_call->context);
     sf_spdk_collect_complaints(false);
     return status;
 }
@@ -163,5 +163,5 @@ sf_status sf_spdk_manage(sf_status (*function)(void *context), void *context)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start);
     SF_TRY(sf_error_raise(&start_error));
-    return sf_loop_call(&main_loop, run_errand, &(struct errand){function, context});
+    return sf_loop_call(&main_loop, run_managed_call, &(struct managed_call){function, context});
 }

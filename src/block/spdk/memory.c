@@ -4,7 +4,7 @@
 #include <rte_vfio.h>
 #include <spdk/env.h>
 
-int sf_spdk_enrol(uint8_t *data, size_t size)
+int sf_spdk_register(uint8_t *data, size_t size)
 {
     int result = spdk_mem_register(data, size);
     if (result != 0)

@@ -4,6 +4,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-int sf_spdk_enrol(uint8_t *data, size_t size);
+int sf_spdk_register(uint8_t *data, size_t size);
 int sf_spdk_check_mapping(const uint8_t *data);
 void sf_spdk_withdraw(uint8_t *data, size_t size);

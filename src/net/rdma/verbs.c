@@ -143,8 +143,8 @@ static struct domain *domain_for(struct rdma_cm_id *id, const void *owner)
     return domain;
 }
 
-static sf_status enrol(const struct sf_nic_domain *base, uint8_t *data, size_t size, int dma_buf,
-                       struct sf_nic_memory *memory)
+static sf_status register_memory(const struct sf_nic_domain *base, uint8_t *data, size_t size,
+                                 int dma_buf, struct sf_nic_memory *memory)
 {
     struct ibv_pd *pd = ((const struct domain *)base)->pd;
     unsigned access = IBV_ACCESS_LOCAL_WRITE |
@@ -404,7 +404,7 @@ const struct sf_nic_ops *sf_nic_module(int version, sf_nic_explainer explainer)
         .connect = connect_pair,
         .move = move,
         .close = close_pair,
-        .enrol = enrol,
+        .register_memory = register_memory,
         .withdraw = withdraw,
     };
     explain = explainer;

@@ -13,10 +13,10 @@
 #include "store/receipt.h"
 
 enum sf_age { SF_NEWEST, SF_OLDER, SF_AGES };
-enum { SF_NO_SEGMENT = UINT8_MAX, SF_MAX_INHERITED = SF_MAX_RANK_SEGMENTS - 2 };
+enum { SF_NO_SEGMENT = UINT8_MAX, SF_MAX_REUSED_SEGMENTS = SF_MAX_RANK_SEGMENTS - 2 };
 
 /* Sharing is worth its trouble for over one part in this many of a state. */
-enum { SF_WORTH_SHARING = 16 };
+enum { SF_WORTH_REUSING = 16 };
 
 static inline bool sf_is_mostly_dead(uint64_t live_bytes, uint64_t segment_bytes)
 {
@@ -33,35 +33,35 @@ struct sf_ancestor {
     struct sf_name segments[SF_MAX_RANK_SEGMENTS];
     uint64_t segment_bytes[SF_MAX_RANK_SEGMENTS];
     size_t segment_count;
-    double proven_at; /* when this job last wrote or read all of them; 0 if it never has */
+    double verified_at; /* when this job last wrote or read all of them; 0 if it never has */
 };
 
 /* A chunk of the newest snapshot, and where each ancestor has those bytes. */
-struct sf_heirloom {
+struct sf_known_chunk {
     struct sf_chunk chunks[SF_AGES];
     uint8_t segments[SF_AGES]; /* or SF_NO_SEGMENT */
     bool settled;              /* the snapshot before had it alike */
 };
 
 /* Zeroed, it has nothing to share. */
-struct sf_heritage {
+struct sf_chunk_history {
     struct sf_ancestor ancestors[SF_AGES];
-    bool any_to_share;
-    bool has_elders; /* a snapshot before those may remain, and share with either */
+    bool any_to_reuse;
+    bool has_earlier; /* a snapshot before those may remain, and share with either */
     struct sf_buffer_keys keys;
-    struct sf_heirloom *heirlooms;
+    struct sf_known_chunk *known_chunks;
 };
 
-/* What one snapshot takes from that. Free `heirlooms`. */
-struct sf_claim {
+/* What one snapshot takes from that. Free `known_chunks`. */
+struct sf_reuse_plan {
     enum sf_age age;
-    bool drops_older;    /* it replaces the newest, and retention will remove the older one too */
-    bool leaves_elder;   /* the older one stays in the store, and is no ancestor any more */
-    bool needs_proof;    /* the segments are read back before they are trusted */
-    uint32_t *heirlooms; /* by chunk, or NULL if none is offered */
+    bool drops_older;     /* it replaces the newest, and retention will remove the older one too */
+    bool leaves_earlier;  /* the older one stays in the store, and is no ancestor any more */
+    bool needs_read_back; /* the segments are read back before they are trusted */
+    uint32_t *known_chunks; /* by chunk, or NULL if none is offered */
 };
 
-struct sf_terms {
+struct sf_reuse_terms {
     int64_t step;
     uint64_t tag;              /* its digest */
     uint64_t keep, keep_every; /* SF_AUTO keeps the two newest, like any number above 1 */
@@ -69,20 +69,20 @@ struct sf_terms {
 };
 
 /* Marks the plan's sources. */
-sf_status sf_heritage_offer(const struct sf_heritage *heritage, struct sf_plan *plan,
-                            const struct sf_terms *terms, struct sf_claim *claim);
+sf_status sf_history_plan_reuse(const struct sf_chunk_history *history, struct sf_plan *plan,
+                                const struct sf_reuse_terms *terms, struct sf_reuse_plan *reuse);
 
 /*
  * Makes the heritage that follows from a rank's stored manifest, made under that claim, and
  * adds to `bytes_by_cause`. `next` must have its newest ancestor; free it after a failure too.
  */
-sf_status sf_heritage_after(const struct sf_heritage *heritage, const struct sf_manifest *manifest,
-                            const struct sf_claim *claim, struct sf_heritage *next,
-                            uint64_t *bytes_by_cause);
+sf_status sf_history_advance(const struct sf_chunk_history *history,
+                             const struct sf_manifest *manifest, const struct sf_reuse_plan *reuse,
+                             struct sf_chunk_history *next, uint64_t *bytes_by_cause);
 
 /* Starts from the store's last two snapshots in the history of `commit`. It cannot fail: with less
  * to share, more is written. */
-void sf_heritage_inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
-                         const struct sf_commit *commit, uint32_t rank);
+void sf_history_load(struct sf_chunk_history *history, const struct sf_catalog *catalog,
+                     const struct sf_commit *commit, uint32_t rank);
 
-void sf_heritage_free(struct sf_heritage *heritage);
+void sf_history_free(struct sf_chunk_history *history);

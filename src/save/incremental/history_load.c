@@ -19,11 +19,11 @@ static sf_status measure_segments(struct sf_volume *volume, const struct sf_mani
     return SF_OK;
 }
 
-static sf_status adopt(struct sf_heritage *heritage, struct sf_volume *volume,
-                       const struct sf_commit *commit, uint32_t rank)
+static sf_status add_snapshot(struct sf_chunk_history *history, struct sf_volume *volume,
+                              const struct sf_commit *commit, uint32_t rank)
 {
     const struct sf_manifest_link *link = &commit->manifests[rank];
-    struct sf_heritage next = {
+    struct sf_chunk_history next = {
         .ancestors = {{.id = commit->id, .tag = sf_tag_digest(commit->tag)}}};
     struct sf_manifest manifest;
     uint64_t bytes_by_cause[SF_CAUSES] = {0};
@@ -32,16 +32,16 @@ static sf_status adopt(struct sf_heritage *heritage, struct sf_volume *volume,
     if (status == SF_OK)
         status = measure_segments(volume, &manifest, rank, next.ancestors);
     if (status == SF_OK)
-        status = sf_heritage_after(heritage, &manifest, &(struct sf_claim){.age = SF_OLDER}, &next,
-                                   bytes_by_cause);
+        status = sf_history_advance(history, &manifest, &(struct sf_reuse_plan){.age = SF_OLDER},
+                                    &next, bytes_by_cause);
     sf_manifest_free(&manifest);
-    sf_heritage_free(heritage);
-    *heritage = next;
+    sf_history_free(history);
+    *history = next;
     return status;
 }
 
-static sf_status inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
-                         const struct sf_commit *commit, uint32_t rank)
+static sf_status load_history(struct sf_chunk_history *history, const struct sf_catalog *catalog,
+                              const struct sf_commit *commit, uint32_t rank)
 {
     const struct sf_commit *found[SF_AGES];
     size_t count = 0;
@@ -55,18 +55,18 @@ static sf_status inherit(struct sf_heritage *heritage, const struct sf_catalog *
         found[count++] = listed->commit;
     }
     while (count-- > 0)
-        SF_TRY(adopt(heritage, catalog->volume, found[count], rank));
-    heritage->has_elders = catalog->snapshot_count > SF_AGES;
+        SF_TRY(add_snapshot(history, catalog->volume, found[count], rank));
+    history->has_earlier = catalog->snapshot_count > SF_AGES;
     return SF_OK;
 }
 
-void sf_heritage_inherit(struct sf_heritage *heritage, const struct sf_catalog *catalog,
-                         const struct sf_commit *commit, uint32_t rank)
+void sf_history_load(struct sf_chunk_history *history, const struct sf_catalog *catalog,
+                     const struct sf_commit *commit, uint32_t rank)
 {
-    sf_heritage_free(heritage);
-    sf_status status = commit ? inherit(heritage, catalog, commit, rank) : SF_OK;
+    sf_history_free(history);
+    sf_status status = commit ? load_history(history, catalog, commit, rank) : SF_OK;
     if (status != SF_OK)
-        sf_heritage_free(heritage);
+        sf_history_free(history);
     /* A reader may be beside a job that prunes. */
     if (status != SF_OK && status != SF_NOT_FOUND)
         sf_warn("the next two snapshots in %s share nothing with earlier ones: %s",

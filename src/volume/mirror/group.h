@@ -190,7 +190,7 @@ static inline bool sf_has_copies(const struct sf_roster *roster, sf_members memb
 /* ---- enrol.c ---- */
 
 /* Looks at all members, and makes the labels what the options ask for. */
-sf_status sf_group_enrol(struct sf_group *group);
+sf_status sf_group_update_membership(struct sf_group *group);
 sf_status sf_group_settle(struct sf_group *group, uint64_t changes);
 
 /* ---- operations.c ---- */
@@ -257,8 +257,8 @@ bool sf_copies_read_index(struct sf_copies *copies, size_t member, struct sf_ind
  * Sets `intact` unless some of what it gives could be checked in no copy. `index` starts zeroed,
  * and is kept from one read to the next. The caller frees index->chunks.
  */
-sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io,
-                                   struct sf_index *index, bool *intact);
+sf_status sf_copies_read_verified(struct sf_copies *copies, const struct sf_io *io,
+                                  struct sf_index *index, bool *intact);
 
 /* ---- mend.c ---- */
 

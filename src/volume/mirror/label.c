@@ -27,17 +27,17 @@ bool sf_is_label(const char *name)
            strcmp(name, sf_label_name(generation).text) == 0;
 }
 
-const struct sf_seat *sf_label_seat(const struct sf_label *label, uint64_t id)
+const struct sf_label_entry *sf_label_find(const struct sf_label *label, uint64_t id)
 {
     for (size_t i = 0; i < label->count; i++)
-        if (label->seats[i].id == id)
-            return &label->seats[i];
+        if (label->entries[i].id == id)
+            return &label->entries[i];
     return NULL;
 }
 
-bool sf_seat_is_at(const struct sf_seat *seat, const char *location)
+bool sf_label_entry_is_at(const struct sf_label_entry *entry, const char *location)
 {
-    return strncmp(seat->location, location, sizeof seat->location - 1) == 0;
+    return strncmp(entry->location, location, sizeof entry->location - 1) == 0;
 }
 
 static sf_status decode(const char *name, struct sf_decoder in, struct sf_label *label,
@@ -52,16 +52,17 @@ static sf_status decode(const char *name, struct sf_decoder in, struct sf_label 
     label->copies = sf_get_u32(&in);
     label->assured = sf_get_u32(&in);
     label->count = sf_get_count(&in, 1, SF_MAX_MEMBERS);
-    for (struct sf_seat *seat = label->seats; seat < label->seats + label->count; seat++) {
-        seat->id = sf_get_u64(&in);
-        seat->place = sf_get_u32(&in);
-        snprintf(seat->location, sizeof seat->location, "%s",
-                 sf_get_text(&in, sizeof seat->location - 1));
-        in.failed |= seat->id == 0 || seat->place >= SF_MAX_MEMBERS ||
-                     sf_label_seat(label, seat->id) != seat;
+    for (struct sf_label_entry *entry = label->entries; entry < label->entries + label->count;
+         entry++) {
+        entry->id = sf_get_u64(&in);
+        entry->place = sf_get_u32(&in);
+        snprintf(entry->location, sizeof entry->location, "%s",
+                 sf_get_text(&in, sizeof entry->location - 1));
+        in.failed |= entry->id == 0 || entry->place >= SF_MAX_MEMBERS ||
+                     sf_label_find(label, entry->id) != entry;
     }
     bool sound = !in.failed && strcmp(name, sf_label_name(label->generation).text) == 0 &&
-                 sf_label_seat(label, *id) && sf_stripe_size_is_valid(label->stripe_bytes) &&
+                 sf_label_find(label, *id) && sf_stripe_size_is_valid(label->stripe_bytes) &&
                  label->assured >= 1 && label->assured <= label->copies &&
                  label->copies <= label->count;
     return sound ? SF_OK : sf_fail(SF_DAMAGED, "%s is not a valid label", name);
@@ -171,9 +172,9 @@ sf_status sf_label_write(struct sf_volume *volume, const struct sf_label *label,
     sf_put_u32(&out, label->assured);
     sf_put_u64(&out, label->count);
     for (size_t i = 0; i < label->count; i++) {
-        sf_put_u64(&out, label->seats[i].id);
-        sf_put_u32(&out, label->seats[i].place);
-        sf_put_text(&out, label->seats[i].location);
+        sf_put_u64(&out, label->entries[i].id);
+        sf_put_u32(&out, label->entries[i].place);
+        sf_put_text(&out, label->entries[i].location);
     }
     struct sf_short_text name = sf_label_name(label->generation);
     sf_status status = out.failed ? sf_fail_memory() : write_file(volume, name.text, &out);
@@ -196,7 +197,7 @@ sf_status sf_fail_as_member(struct sf_volume *volume)
     char *whole = NULL;
     if (label && sf_label_read(volume, label, &id, &blank) == SF_OK) {
         for (size_t i = 0; i < label->count; i++)
-            locations[i] = label->seats[i].location;
+            locations[i] = label->entries[i].location;
         whole = sf_locations_join(locations, label->count);
     }
     sf_error_set("%s is one member of a mirror, and holds only a part. Name the whole, such as "

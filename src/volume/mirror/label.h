@@ -11,7 +11,7 @@
 
 enum { SF_LABEL_LOCATION_BYTES = 512 };
 
-struct sf_seat {
+struct sf_label_entry {
     uint64_t id;
     uint32_t place; /* below SF_MAX_MEMBERS; shared by members that would fail together */
     char location[SF_LABEL_LOCATION_BYTES]; /* how it was last named */
@@ -25,7 +25,7 @@ struct sf_label {
     uint32_t copies;  /* in as many places, of whatever is written now */
     uint32_t assured; /* the fewest that anything has, so one less may be absent */
     size_t count;
-    struct sf_seat seats[SF_MAX_MEMBERS];
+    struct sf_label_entry entries[SF_MAX_MEMBERS];
 };
 
 struct sf_short_text sf_label_name(uint64_t generation);
@@ -45,8 +45,8 @@ sf_status sf_label_write(struct sf_volume *volume, const struct sf_label *label,
 sf_status sf_label_remove_before(struct sf_volume *volume, const char *name);
 
 /* NULL if no member has that id. */
-const struct sf_seat *sf_label_seat(const struct sf_label *label, uint64_t id);
-bool sf_seat_is_at(const struct sf_seat *seat, const char *location);
+const struct sf_label_entry *sf_label_find(const struct sf_label *label, uint64_t id);
+bool sf_label_entry_is_at(const struct sf_label_entry *entry, const char *location);
 
 static inline bool sf_stripe_size_is_valid(uint64_t bytes)
 {

@@ -21,13 +21,13 @@ uint64_t sf_places_of(const struct sf_roster *roster, sf_members members)
 }
 
 /* A damaged label still shows that the drive is mounted, so where it is says which it is. */
-static const struct sf_seat *seat_of(const struct sf_label *label, struct sf_member *member)
+static const struct sf_label_entry *entry_of(const struct sf_label *label, struct sf_member *member)
 {
     if (member->status == SF_OK)
-        return member->set == label->set ? sf_label_seat(label, member->id) : NULL;
+        return member->set == label->set ? sf_label_find(label, member->id) : NULL;
     for (size_t i = 0; member->damaged_label && i < label->count; i++)
-        if (sf_seat_is_at(&label->seats[i], sf_member_name(member)))
-            return &label->seats[i];
+        if (sf_label_entry_is_at(&label->entries[i], sf_member_name(member)))
+            return &label->entries[i];
     return NULL;
 }
 
@@ -39,7 +39,7 @@ static const char *why_absent(const struct sf_group *group, const struct sf_memb
     if (member->status != SF_OK)
         return member->why;
     return member->set != group->label.set            ? "it belongs to another mirror"
-           : sf_label_seat(&group->label, member->id) ? "it is a copy of another member"
+           : sf_label_find(&group->label, member->id) ? "it is a copy of another member"
                                                       : "it has been replaced";
 }
 
@@ -72,24 +72,24 @@ void sf_group_count(struct sf_group *group)
 {
     const struct sf_label *label = &group->label;
     struct sf_roster roster = {.copies = label->copies, .assured = label->assured};
-    uint64_t seated = 0;
+    uint64_t listed = 0;
     memcpy(roster.places, group->roster.places, sizeof roster.places);
     /* Those with an intact label first, so that none loses its seat to a guess. */
     for (size_t i = 0; i < 2 * group->count; i++) {
         size_t at = i % group->count;
         struct sf_member *member = &group->members[at];
-        const struct sf_seat *seat = seat_of(label, member);
-        if (!seat || member->damaged_label != (i != at) ||
-            seated & sf_just((size_t)(seat - label->seats)))
+        const struct sf_label_entry *entry = entry_of(label, member);
+        if (!entry || member->damaged_label != (i != at) ||
+            listed & sf_just((size_t)(entry - label->entries)))
             continue;
-        seated |= sf_just((size_t)(seat - label->seats));
-        member->id = seat->id;
+        listed |= sf_just((size_t)(entry - label->entries));
+        member->id = entry->id;
         roster.present |= sf_just(at);
-        roster.places[at] = (uint8_t)seat->place;
+        roster.places[at] = (uint8_t)entry->place;
     }
     for (size_t i = 0; i < label->count; i++)
-        if (!(seated & sf_just(i)))
-            roster.absent_places |= sf_just(label->seats[i].place);
+        if (!(listed & sf_just(i)))
+            roster.absent_places |= sf_just(label->entries[i].place);
     for (size_t i = 0; group->provisional && i < group->count; i++) {
         roster.copies = roster.assured = 1;
         roster.absent_places = 0;
@@ -311,14 +311,15 @@ static sf_status explain(struct sf_group *group, enum sf_need need)
     else
         sf_error_set("what is absent of %s may hold the only copy of a file", group->location);
     sf_status status = SF_IO;
-    for (const struct sf_seat *seat = label->seats; seat < label->seats + label->count; seat++) {
+    for (const struct sf_label_entry *entry = label->entries; entry < label->entries + label->count;
+         entry++) {
         bool accounted_for = false;
         for (size_t i = 0; i < group->count; i++)
             accounted_for |= roster->present & sf_just(i)
-                                 ? group->members[i].id == seat->id
-                                 : sf_seat_is_at(seat, sf_member_name(&group->members[i]));
+                                 ? group->members[i].id == entry->id
+                                 : sf_label_entry_is_at(entry, sf_member_name(&group->members[i]));
         if (!accounted_for)
-            sf_error_append(". %s is not there", seat->location);
+            sf_error_append(". %s is not there", entry->location);
     }
     for (size_t i = 0; i < group->count; i++) {
         const struct sf_member *member = &group->members[i];

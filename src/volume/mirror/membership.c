@@ -86,16 +86,17 @@ static sf_status make_sure_of_labels(struct sf_group *group, const struct sf_lab
 static sf_status spread(struct sf_group *group, const struct sf_label *label)
 {
     size_t given = 0;
-    for (const struct sf_seat *seat = label->seats; seat < label->seats + label->count; seat++) {
+    for (const struct sf_label_entry *entry = label->entries; entry < label->entries + label->count;
+         entry++) {
         for (struct sf_member *at = group->members; at < group->members + group->count; at++) {
             sf_lock(&group->monitor);
-            bool lacks = is_present(group, at) && at->id == seat->id &&
+            bool lacks = is_present(group, at) && at->id == entry->id &&
                          (at->damaged_label || at->generation < label->generation);
             sf_unlock(&group->monitor);
             if (lacks && given++ == 0)
                 SF_TRY(make_sure_of_labels(group, label));
             if (lacks)
-                SF_TRY(give_label(at, label, seat->id));
+                SF_TRY(give_label(at, label, entry->id));
         }
     }
     return SF_OK;
@@ -107,25 +108,25 @@ static uint64_t places_in(const struct sf_label *label)
 {
     uint64_t places = 0;
     for (size_t i = 0; i < label->count; i++)
-        places |= sf_just(label->seats[i].place);
+        places |= sf_just(label->entries[i].place);
     return places;
 }
 
 /* A member shares the place of those on its drive or host, unless they have been set apart. */
-static void add_seat(struct sf_label *label, struct sf_member *newcomer)
+static void add_entry(struct sf_label *label, struct sf_member *newcomer)
 {
     const struct sf_group *group = newcomer->group;
     uint64_t near = 0;
     for (const struct sf_member *at = group->members; at < group->members + group->count; at++) {
-        const struct sf_seat *seat =
-            at != newcomer && at->volume ? sf_label_seat(label, at->id) : NULL;
-        if (seat && at->volume->hardware == newcomer->volume->hardware)
-            near |= sf_just(seat->place);
+        const struct sf_label_entry *entry =
+            at != newcomer && at->volume ? sf_label_find(label, at->id) : NULL;
+        if (entry && at->volume->hardware == newcomer->volume->hardware)
+            near |= sf_just(entry->place);
     }
     uint32_t place = (uint32_t)sf_first_of(sf_size_of(near) == 1 ? near : ~places_in(label));
-    struct sf_seat *seat = &label->seats[label->count++];
-    *seat = (struct sf_seat){.id = newcomer->id = sf_random() | 1, .place = place};
-    snprintf(seat->location, sizeof seat->location, "%s", newcomer->volume->location);
+    struct sf_label_entry *entry = &label->entries[label->count++];
+    *entry = (struct sf_label_entry){.id = newcomer->id = sf_random() | 1, .place = place};
+    snprintf(entry->location, sizeof entry->location, "%s", newcomer->volume->location);
 }
 
 static sf_status make_room_for_copies(const struct sf_group *group, struct sf_label *label)
@@ -141,7 +142,7 @@ static sf_status make_room_for_copies(const struct sf_group *group, struct sf_la
             "one of those may lose snapshots",
             group->location, label->copies);
     for (size_t i = 0; i < label->count; i++)
-        label->seats[i].place = (uint32_t)i;
+        label->entries[i].place = (uint32_t)i;
     return SF_OK;
 }
 
@@ -181,17 +182,17 @@ static sf_status draft(struct sf_group *group, struct sf_label *label)
     SF_TRY(check_distinct(group));
     sf_sort(sorted, group->count, sizeof(struct sf_member *), location_order);
     for (size_t i = 0; i < group->count; i++)
-        add_seat(label, sorted[i]);
+        add_entry(label, sorted[i]);
     SF_TRY(make_room_for_copies(group, label));
-    SF_TRY(give_label(sorted[0], label, label->seats[0].id));
+    SF_TRY(give_label(sorted[0], label, label->entries[0].id));
     look_at_all(group, false);
     return SF_OK;
 }
 
-static struct sf_member *find_seated(struct sf_group *group, const struct sf_seat *seat)
+static struct sf_member *find_listed(struct sf_group *group, const struct sf_label_entry *entry)
 {
     for (struct sf_member *at = group->members; at < group->members + group->count; at++)
-        if (is_present(group, at) && at->id == seat->id)
+        if (is_present(group, at) && at->id == entry->id)
             return at;
     return NULL;
 }
@@ -199,7 +200,7 @@ static struct sf_member *find_seated(struct sf_group *group, const struct sf_sea
 static bool is_draft(struct sf_group *group)
 {
     return group->label.count > 0 && group->label.generation == 0 &&
-           find_seated(group, group->label.seats);
+           find_listed(group, group->label.entries);
 }
 
 static sf_status finish_draft(struct sf_group *group, struct sf_label *label)
@@ -209,10 +210,11 @@ static sf_status finish_draft(struct sf_group *group, struct sf_label *label)
         if (!at->volume)
             SF_TRY(make_sure_of_volume(at));
     SF_TRY(make_sure_of_labels(group, label));
-    for (const struct sf_seat *seat = label->seats; seat < label->seats + label->count; seat++)
+    for (const struct sf_label_entry *entry = label->entries; entry < label->entries + label->count;
+         entry++)
         for (struct sf_member *at = group->members; at < group->members + group->count; at++)
-            if (is_unlabelled(at) && at->volume && sf_seat_is_at(seat, sf_member_name(at)))
-                SF_TRY(give_label(at, label, seat->id));
+            if (is_unlabelled(at) && at->volume && sf_label_entry_is_at(entry, sf_member_name(at)))
+                SF_TRY(give_label(at, label, entry->id));
     SF_TRY(sf_group_require(group, SF_TO_START, NULL));
     label->generation = 1;
     return spread(group, label);
@@ -279,8 +281,8 @@ static sf_status drop_absent(struct sf_group *group, struct sf_label *label)
     label->assured = lost < label->assured ? label->assured - (uint32_t)lost : 1;
     label->count = 0;
     for (size_t i = 0; i < group->label.count; i++)
-        if (find_seated(group, &group->label.seats[i]))
-            label->seats[label->count++] = group->label.seats[i];
+        if (find_listed(group, &group->label.entries[i]))
+            label->entries[label->count++] = group->label.entries[i];
     return SF_OK;
 }
 
@@ -292,9 +294,9 @@ static bool may_join(const struct sf_group *group, const struct sf_member *membe
     if (!group->options.replace)
         return is_unlabelled(member) && member->blank && !group->roster.absent_places;
     bool was_one = member->damaged_label ||
-                   (member->status == SF_OK && !sf_label_seat(&group->label, member->id));
+                   (member->status == SF_OK && !sf_label_find(&group->label, member->id));
     for (size_t i = 0; is_unlabelled(member) && i < group->label.count; i++)
-        was_one |= sf_seat_is_at(&group->label.seats[i], sf_member_name(member));
+        was_one |= sf_label_entry_is_at(&group->label.entries[i], sf_member_name(member));
     return was_one || (is_unlabelled(member) && member->blank);
 }
 
@@ -307,7 +309,7 @@ static void regroup(const struct sf_group *group, struct sf_label *label)
     for (uint32_t i = 0; i < label->count; i++) {
         const struct sf_member *member = group->members;
         while (member < group->members + group->count &&
-               !(member->volume && member->id == label->seats[i].id))
+               !(member->volume && member->id == label->entries[i].id))
             member++;
         if (member == group->members + group->count)
             return;
@@ -315,12 +317,12 @@ static void regroup(const struct sf_group *group, struct sf_label *label)
         for (first_alike[i] = 0; hardware[first_alike[i]] != hardware[i];)
             first_alike[i]++;
         places |= sf_just(first_alike[i]);
-        set_apart |= label->seats[i].place != label->seats[first_alike[i]].place;
+        set_apart |= label->entries[i].place != label->entries[first_alike[i]].place;
     }
     if (!set_apart || sf_size_of(places) < label->copies)
         return;
     for (size_t i = 0; i < label->count; i++)
-        label->seats[i].place = first_alike[i];
+        label->entries[i].place = first_alike[i];
     label->assured = 1;
 }
 
@@ -337,8 +339,8 @@ static bool differs(const struct sf_label *a, const struct sf_label *b)
 {
     bool same = a->count == b->count && a->copies == b->copies && a->assured == b->assured;
     for (size_t i = 0; same && i < a->count; i++)
-        same = a->seats[i].id == b->seats[i].id && a->seats[i].place == b->seats[i].place &&
-               sf_seat_is_at(&a->seats[i], b->seats[i].location);
+        same = a->entries[i].id == b->entries[i].id && a->entries[i].place == b->entries[i].place &&
+               sf_label_entry_is_at(&a->entries[i], b->entries[i].location);
     return !same;
 }
 
@@ -362,15 +364,15 @@ static sf_status change(struct sf_group *group, struct sf_label *label)
         if (!may_join(group, member) || label->count == SF_MAX_MEMBERS)
             continue;
         SF_TRY(make_sure_of_volume(member));
-        add_seat(label, member);
+        add_entry(label, member);
         newcomers |= sf_just(i);
     }
     SF_TRY(check_distinct(group));
     /* Only a repair notes where members are now, or jobs on two hosts would take turns at it. */
     for (size_t i = 0; options->repairing && i < label->count; i++) {
-        const struct sf_member *member = find_seated(group, &label->seats[i]);
+        const struct sf_member *member = find_listed(group, &label->entries[i]);
         if (member)
-            snprintf(label->seats[i].location, SF_LABEL_LOCATION_BYTES, "%s",
+            snprintf(label->entries[i].location, SF_LABEL_LOCATION_BYTES, "%s",
                      sf_member_name(member));
     }
     if (options->repairing)
@@ -395,7 +397,7 @@ static bool is_mistyped(const struct sf_group *group, const struct sf_member *me
 {
     bool known = false;
     for (size_t i = 0; i < group->label.count; i++)
-        known |= sf_seat_is_at(&group->label.seats[i], member->given);
+        known |= sf_label_entry_is_at(&group->label.entries[i], member->given);
     return member->status == SF_INVALID && !known;
 }
 
@@ -415,7 +417,7 @@ static sf_status check_one_set(const struct sf_group *group)
     return SF_OK;
 }
 
-static sf_status enrol(struct sf_group *group, struct sf_label *scratch)
+static sf_status register_memory(struct sf_group *group, struct sf_label *scratch)
 {
     const struct sf_mirror_options *options = &group->options;
     bool writes = options->mode & SF_VOLUME_CREATE || options->repairing;
@@ -436,10 +438,10 @@ static sf_status enrol(struct sf_group *group, struct sf_label *scratch)
     return sf_group_require(group, SF_TO_READ, NULL);
 }
 
-sf_status sf_group_enrol(struct sf_group *group)
+sf_status sf_group_update_membership(struct sf_group *group)
 {
     struct sf_label *scratch = sf_allocate(1, sizeof *scratch);
-    sf_status status = scratch ? enrol(group, scratch) : sf_fail_memory();
+    sf_status status = scratch ? register_memory(group, scratch) : sf_fail_memory();
     free(scratch);
     return status;
 }

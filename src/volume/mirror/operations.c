@@ -303,7 +303,7 @@ static sf_status start(struct sf_group *group, const char *location, struct sf_l
     }
     locations->count = 0;
     group->turn = sf_random() % SF_MAX_MEMBERS;
-    SF_TRY(sf_group_enrol(group));
+    SF_TRY(sf_group_update_membership(group));
     group->opened = true;
     for (size_t i = 0; i < group->count; i++)
         if (group->members[i].status == SF_UNREACHABLE)

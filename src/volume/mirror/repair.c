@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-struct mending {
+struct repairing {
     struct sf_mirror *mirror;
     struct sf_copies *source; /* held open, so that a bad copy serves until it has been replaced */
     struct sf_index index;    /* of the source, once it has been poured */
@@ -13,7 +13,7 @@ struct mending {
     struct sf_error failure; /* to make a copy */
 };
 
-static void note(struct mending *self, size_t member, enum sf_health health, uint32_t mended,
+static void note(struct repairing *self, size_t member, enum sf_health health, uint32_t repaired,
                  const char *finding)
 {
     struct sf_group *group = self->mirror->group;
@@ -23,10 +23,10 @@ static void note(struct mending *self, size_t member, enum sf_health health, uin
         snprintf(text, sizeof text, "on %.250s, %.340s", sf_member_name(&group->members[member]),
                  finding);
     sf_unlock(&group->monitor);
-    sf_verdict_add(&self->verdict, health, mended, text);
+    sf_verdict_add(&self->verdict, health, repaired, text);
 }
 
-static sf_status judge_copies(struct mending *self, sf_members doubted)
+static sf_status judge_copies(struct repairing *self, sf_members doubted)
 {
     const struct sf_copies *source = self->source;
     self->bad = source->odd | (source->live & doubted);
@@ -44,14 +44,14 @@ static sf_status judge_copies(struct mending *self, sf_members doubted)
         SF_TRY(status);
         bool broken = audit.verdict.health == SF_BROKEN;
         *(broken ? &self->bad : &self->good) |= sf_just(member);
-        note(self, member, broken ? SF_WHOLE : audit.verdict.health, audit.verdict.mended,
+        note(self, member, broken ? SF_WHOLE : audit.verdict.health, audit.verdict.repaired,
              audit.verdict.finding);
     }
     return SF_OK;
 }
 
 /* Checks every byte, and passes it to `copy` unless that is NULL. */
-static sf_status pour(struct mending *self, struct sf_segment *copy, bool *intact,
+static sf_status pour(struct repairing *self, struct sf_segment *copy, bool *intact,
                       sf_status *written)
 {
     uint64_t size = self->source->base.size;
@@ -61,7 +61,7 @@ static sf_status pour(struct mending *self, struct sf_segment *copy, bool *intac
         io.write = false;
         sf_status status = size % SF_IO_ALIGN != 0
                                ? SF_DAMAGED
-                               : sf_copies_read_carefully(self->source, &io, &self->index, intact);
+                               : sf_copies_read_verified(self->source, &io, &self->index, intact);
         if (status != SF_DAMAGED)
             SF_TRY(status);
         io.write = true;
@@ -72,7 +72,7 @@ static sf_status pour(struct mending *self, struct sf_segment *copy, bool *intac
     return SF_OK;
 }
 
-static sf_status put_in_place(const struct mending *self, size_t member, struct sf_segment *copy)
+static sf_status put_in_place(const struct repairing *self, size_t member, struct sf_segment *copy)
 {
     const struct sf_volume_ops *ops = copy->volume->ops;
     if (!(self->bad & sf_just(member)))
@@ -85,7 +85,7 @@ static sf_status put_in_place(const struct mending *self, size_t member, struct 
 }
 
 /* A failure of the member that was to take it goes into `failure`. */
-static sf_status make_copy(struct mending *self, size_t member, bool *intact)
+static sf_status make_copy(struct repairing *self, size_t member, bool *intact)
 {
     const struct sf_segment *source = &self->source->base;
     struct sf_volume *volume;
@@ -98,7 +98,7 @@ static sf_status make_copy(struct mending *self, size_t member, bool *intact)
     if (ready && written == SF_OK && (written = put_in_place(self, member, copy)) == SF_OK) {
         self->good |= sf_just(member);
         self->bad &= ~sf_just(member);
-        self->verdict.mended++;
+        self->verdict.repaired++;
     }
     sf_error_keep(&self->failure,
                   written == SF_NOT_FOUND || written == SF_EXISTS ? SF_IO : written);
@@ -108,7 +108,7 @@ static sf_status make_copy(struct mending *self, size_t member, bool *intact)
     return status;
 }
 
-static sf_status make_copies(struct mending *self, bool *intact)
+static sf_status make_copies(struct repairing *self, bool *intact)
 {
     struct sf_group *group = self->mirror->group;
     for (sf_members untried = self->roster.present & ~self->good;
@@ -130,7 +130,7 @@ static sf_status make_copies(struct mending *self, bool *intact)
     return SF_OK;
 }
 
-static sf_status examine(struct mending *self, sf_members doubted)
+static sf_status examine(struct repairing *self, sf_members doubted)
 {
     const char *name = self->source->base.name;
     bool intact = true;
@@ -148,7 +148,7 @@ static sf_status examine(struct mending *self, sf_members doubted)
     sf_verdict_add(&self->verdict, SF_WHOLE, 0, sf_error_message());
     if (!self->good)
         SF_TRY(pour(self, NULL, &intact, &unused));
-    if (self->audit->mend && intact)
+    if (self->audit->repair && intact)
         SF_TRY(make_copies(self, &intact));
     sf_error_set("no copy of %s is intact", name);
     if (!intact)
@@ -158,7 +158,7 @@ static sf_status examine(struct mending *self, sf_members doubted)
     return SF_OK;
 }
 
-static sf_status run(struct mending *self, const char *name, sf_members doubted)
+static sf_status run(struct repairing *self, const char *name, sf_members doubted)
 {
     SF_TRY(sf_copies_open(self->mirror, name, &self->source));
     sf_status status = examine(self, doubted);
@@ -169,11 +169,12 @@ static sf_status run(struct mending *self, const char *name, sf_members doubted)
 
 sf_status sf_copies_audit(struct sf_volume *whole, const char *name, struct sf_audit *audit)
 {
-    struct mending self = {.mirror = sf_mirror_of_whole(whole), .audit = audit};
+    struct repairing self = {.mirror = sf_mirror_of_whole(whole), .audit = audit};
     sf_status status = run(&self, name, 0);
     if (status == SF_DAMAGED)
         sf_verdict_add(&self.verdict, SF_BROKEN, 0, sf_error_message());
-    sf_verdict_add(&audit->verdict, self.verdict.health, self.verdict.mended, self.verdict.finding);
+    sf_verdict_add(&audit->verdict, self.verdict.health, self.verdict.repaired,
+                   self.verdict.finding);
     return status == SF_DAMAGED ? SF_OK : status;
 }
 
@@ -182,9 +183,9 @@ sf_status sf_copies_top_up(struct sf_mirror *mirror, const char *name, sf_member
     struct sf_region buffer;
     SF_TRY(sf_group_require(mirror->group, SF_TO_WRITE, NULL));
     SF_TRY(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
-    struct mending self = {
+    struct repairing self = {
         .mirror = mirror,
-        .audit = &(struct sf_audit){.mend = true, .shallow = true, .buffer = &buffer}};
+        .audit = &(struct sf_audit){.repair = true, .shallow = true, .buffer = &buffer}};
     sf_status status = run(&self, name, doubted);
     sf_region_close(&buffer);
     if (status == SF_OK && !sf_has_copies(&self.roster, self.good) &&

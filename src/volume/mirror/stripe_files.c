@@ -149,9 +149,9 @@ sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf
 {
     struct sf_verdict before = audit->verdict;
     SF_TRY(audit_files(volume, name, audit));
-    if (!audit->mend || audit->verdict.health != SF_BROKEN)
+    if (!audit->repair || audit->verdict.health != SF_BROKEN)
         return SF_OK;
-    before.mended = audit->verdict.mended;
+    before.repaired = audit->verdict.repaired;
     audit->verdict = before;
     return audit_files(volume, name, audit);
 }

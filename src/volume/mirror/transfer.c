@@ -211,9 +211,9 @@ void sf_copies_submit(struct sf_segment *segment, struct sf_io *io)
         io->done(io, status);
     } else if (io->write && !unsealed) {
         io->done(io, sf_fail(SF_INVALID, "cannot write %s: it is sealed", segment->name));
-    } else if (!io->write && io->careful && !unsealed && sf_size_of(live) > 1) {
+    } else if (!io->write && io->verified && !unsealed && sf_size_of(live) > 1) {
         struct sf_index index = {0};
-        status = sf_copies_read_carefully(copies, io, &index, &intact);
+        status = sf_copies_read_verified(copies, io, &index, &intact);
         free(index.chunks);
         io->done(io, status);
     } else if (!io->write) {

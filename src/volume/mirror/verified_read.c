@@ -59,7 +59,7 @@ static bool read_span(struct sf_copies *copies, const struct sf_index *index,
         size_t member = sf_first_of(next);
         untried &= ~sf_just(member);
         sf_status status = sf_span_read(copies->on[member], index, span,
-                                        (struct sf_io){.data = buffer, .careful = true});
+                                        (struct sf_io){.data = buffer, .verified = true});
         if (status == SF_OK)
             return true;
         note_failure(copies, member, status);
@@ -69,7 +69,7 @@ static bool read_span(struct sf_copies *copies, const struct sf_index *index,
 
 static sf_status read_unchecked(struct sf_copies *copies, struct sf_io io)
 {
-    io.careful = false;
+    io.verified = false;
     return sf_segment_transfer(&copies->base, io);
 }
 
@@ -102,8 +102,8 @@ static sf_status read_data(struct sf_copies *copies, const struct sf_index *inde
     return SF_OK;
 }
 
-sf_status sf_copies_read_carefully(struct sf_copies *copies, const struct sf_io *io,
-                                   struct sf_index *index, bool *intact)
+sf_status sf_copies_read_verified(struct sf_copies *copies, const struct sf_io *io,
+                                  struct sf_index *index, bool *intact)
 {
     if (!(*intact = read_index_and_tail(copies, io, index)))
         return read_unchecked(copies, *io);

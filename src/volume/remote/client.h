@@ -65,7 +65,7 @@ struct sf_piece_of_io {
     struct sf_region *region; /* or NULL */
 };
 
-struct sf_lookout {
+struct sf_probe {
     pthread_mutex_t lock; /* taken before the monitor */
     struct sf_channel channel;
     double ask_at; /* no sooner, after a failure */
@@ -77,7 +77,7 @@ struct sf_remote {
     enum sf_volume_mode mode;
     const struct sf_nic_ops *nic; /* or NULL */
     struct sf_region bounce; /* for ciphertext and unregistered memory; a part for each stream */
-    struct sf_lookout lookout, stamper; /* two, so that a slow stamp holds up no step */
+    struct sf_probe load_probe, stamp_probe; /* two, so that a slow stamp holds up no step */
 
     pthread_mutex_t turn; /* taken before the monitor; guards the next four */
     struct sf_channel control;
@@ -134,9 +134,8 @@ struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
 
 /* ---- lookout.c ---- */
 
-uint32_t sf_lookout_other_writers(struct sf_volume *volume);
-sf_status sf_lookout_stamp(struct sf_volume *volume, const char *name, bool renew,
-                           int64_t *time_ms);
+uint32_t sf_probe_other_writers(struct sf_volume *volume);
+sf_status sf_probe_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
 
 /* ---- queue.c ---- */
 

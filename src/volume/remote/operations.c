@@ -209,15 +209,15 @@ static sf_status request_audit(struct sf_remote *remote, void *context)
     struct sf_frame reply;
     struct sf_encoder out = sf_frame_begin(SF_FRAME_AUDIT);
     sf_put_text(&out, auditing->name);
-    sf_put_u32(&out, auditing->audit->mend);
+    sf_put_u32(&out, auditing->audit->repair);
     sf_put_u32(&out, auditing->audit->shallow);
     SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
     enum sf_health health = (enum sf_health)sf_min(sf_get_u32(&reply.in), SF_BROKEN);
-    uint32_t mended = sf_get_u32(&reply.in);
+    uint32_t repaired = sf_get_u32(&reply.in);
     auditing->bytes = sf_get_u64(&reply.in);
     const char *finding = sf_get_text(&reply.in, SF_MESSAGE_BYTES);
     SF_TRY(sf_frame_check(&reply));
-    sf_verdict_add(&auditing->audit->verdict, health, mended, finding);
+    sf_verdict_add(&auditing->audit->verdict, health, repaired, finding);
     return SF_OK;
 }
 
@@ -270,13 +270,13 @@ static void destroy(struct sf_volume *volume)
     struct sf_remote *remote = remote_of(volume);
     sf_queue_stop(remote);
     sf_channel_close(&remote->control);
-    sf_channel_close(&remote->lookout.channel);
-    sf_channel_close(&remote->stamper.channel);
+    sf_channel_close(&remote->load_probe.channel);
+    sf_channel_close(&remote->stamp_probe.channel);
     sf_region_close(&remote->bounce);
     sf_monitor_destroy(&remote->monitor);
     pthread_mutex_destroy(&remote->turn);
-    pthread_mutex_destroy(&remote->lookout.lock);
-    pthread_mutex_destroy(&remote->stamper.lock);
+    pthread_mutex_destroy(&remote->load_probe.lock);
+    pthread_mutex_destroy(&remote->stamp_probe.lock);
     free(remote->base.location);
     explicit_bzero(&remote->settings.key, sizeof remote->settings.key);
     free(remote);
@@ -294,13 +294,13 @@ static const struct sf_volume_ops remote_ops = {
     .remove = remove_segment,
     .capacity_bytes = capacity_bytes,
     .room_bytes = room_bytes,
-    .stamp = sf_lookout_stamp,
+    .stamp = sf_probe_stamp,
     .describe = describe,
     .destroy = destroy,
     .audit = audit_segment,
     .reaches = sf_route_reaches,
     .answers = answers,
-    .other_writers = sf_lookout_other_writers,
+    .other_writers = sf_probe_other_writers,
     .describe_route = sf_route_describe,
 };
 
@@ -314,8 +314,8 @@ sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
     remote->mode = mode & SF_VOLUME_CREATE;
     sf_monitor_init(&remote->monitor);
     pthread_mutex_init(&remote->turn, NULL);
-    pthread_mutex_init(&remote->lookout.lock, NULL);
-    pthread_mutex_init(&remote->stamper.lock, NULL);
+    pthread_mutex_init(&remote->load_probe.lock, NULL);
+    pthread_mutex_init(&remote->stamp_probe.lock, NULL);
     sf_status status = remote->base.location
                            ? sf_remote_settings_read(location, transport, &remote->settings)
                            : sf_fail_memory();

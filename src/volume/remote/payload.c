@@ -134,7 +134,7 @@ static sf_status exchange(struct sf_stream *stream, uint64_t handle, struct sf_p
     if (piece->write)
         sf_put_digests(&out, &piece->transfer);
     else
-        sf_put_u32(&out, piece->transfer.careful);
+        sf_put_u32(&out, piece->transfer.verified);
     SF_TRY(sf_frame_ask(&stream->channel, &out, &reply));
     struct grant grant = {.address = sf_get_u64(&reply.in)};
     grant.key = sf_get_u32(&reply.in);

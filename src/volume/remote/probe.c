@@ -26,8 +26,8 @@ static sf_status ask_briefly(struct sf_channel *channel, struct sf_encoder *out,
     return sf_frame_outcome(reply);
 }
 
-static sf_status connect_lookout(struct sf_remote *remote, struct sf_channel *channel,
-                                 double patience_seconds)
+static sf_status connect_probe(struct sf_remote *remote, struct sf_channel *channel,
+                               double patience_seconds)
 {
     if (channel->open && !sf_channel_stirs(channel, 0))
         return SF_OK;
@@ -47,27 +47,27 @@ static sf_status connect_lookout(struct sf_remote *remote, struct sf_channel *ch
 
 static sf_status ask_for_count(struct sf_remote *remote, uint32_t *count)
 {
-    SF_TRY(connect_lookout(remote, &remote->lookout.channel, WRITERS_PATIENCE_SECONDS));
+    SF_TRY(connect_probe(remote, &remote->load_probe.channel, WRITERS_PATIENCE_SECONDS));
     struct sf_frame reply;
     struct sf_encoder out = sf_frame_begin(SF_FRAME_WRITERS);
-    SF_TRY(ask_briefly(&remote->lookout.channel, &out, &reply));
+    SF_TRY(ask_briefly(&remote->load_probe.channel, &out, &reply));
     *count = sf_get_u32(&reply.in);
     return sf_frame_check(&reply);
 }
 
-uint32_t sf_lookout_other_writers(struct sf_volume *volume)
+uint32_t sf_probe_other_writers(struct sf_volume *volume)
 {
     struct sf_remote *remote = (struct sf_remote *)volume;
-    struct sf_lookout *lookout = &remote->lookout;
+    struct sf_probe *probe = &remote->load_probe;
     uint32_t count = 0;
-    pthread_mutex_lock(&lookout->lock);
-    sf_status status = sf_now_seconds() < lookout->ask_at ? SF_OK : ask_for_count(remote, &count);
+    pthread_mutex_lock(&probe->lock);
+    sf_status status = sf_now_seconds() < probe->ask_at ? SF_OK : ask_for_count(remote, &count);
     if (status != SF_OK) {
-        sf_channel_close(&lookout->channel);
-        lookout->ask_at = sf_now_seconds() +
-                          (status == SF_UNSUPPORTED ? PAUSE_IF_UNSUPPORTED_SECONDS : PAUSE_SECONDS);
+        sf_channel_close(&probe->channel);
+        probe->ask_at = sf_now_seconds() +
+                        (status == SF_UNSUPPORTED ? PAUSE_IF_UNSUPPORTED_SECONDS : PAUSE_SECONDS);
     }
-    pthread_mutex_unlock(&lookout->lock);
+    pthread_mutex_unlock(&probe->lock);
     return status == SF_OK ? count : 0;
 }
 
@@ -87,17 +87,17 @@ static sf_status ask_for_stamp(struct sf_channel *channel, const char *name, boo
     return SF_OK;
 }
 
-sf_status sf_lookout_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms)
+sf_status sf_probe_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms)
 {
     struct sf_remote *remote = (struct sf_remote *)volume;
-    struct sf_lookout *stamper = &remote->stamper;
-    pthread_mutex_lock(&stamper->lock);
-    sf_status status = connect_lookout(remote, &stamper->channel, STAMP_PATIENCE_SECONDS);
+    struct sf_probe *probe = &remote->stamp_probe;
+    pthread_mutex_lock(&probe->lock);
+    sf_status status = connect_probe(remote, &probe->channel, STAMP_PATIENCE_SECONDS);
     bool connected = status == SF_OK;
     if (connected)
-        status = ask_for_stamp(&stamper->channel, name, renew, time_ms);
+        status = ask_for_stamp(&probe->channel, name, renew, time_ms);
     if (!connected || status == SF_UNREACHABLE)
-        sf_channel_close(&stamper->channel);
-    pthread_mutex_unlock(&stamper->lock);
+        sf_channel_close(&probe->channel);
+    pthread_mutex_unlock(&probe->lock);
     return status;
 }

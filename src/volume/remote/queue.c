@@ -108,7 +108,7 @@ static sf_status work_on(struct sf_stream *stream, const struct sf_io *io, size_
 {
     struct sf_piece_of_io piece = {
         .segment = io->target,
-        .transfer = {.offset = io->offset + skip, .size = (uint32_t)size, .careful = io->careful},
+        .transfer = {.offset = io->offset + skip, .size = (uint32_t)size, .verified = io->verified},
         .write = io->write,
         .data = io->data + skip,
         .region = io->region,

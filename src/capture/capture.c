@@ -11,6 +11,8 @@
 enum { MAX_WORKERS = 12, MAX_PINNERS = 3, CHECKED_AHEAD = 4 };
 
 struct sf_capture {
+    struct sf_block_source source; /* first, so that a source is its capture */
+    struct sf_tensor_set unstable;
     struct sf_pipeline pipeline;
     uint64_t spare_limit;
     pthread_t workers[MAX_WORKERS];
@@ -22,51 +24,51 @@ struct sf_capture {
 
 /* ---- Workers ---- */
 
-static void digest_host_chunk(struct sf_plan *plan, size_t number, const uint8_t *data)
+static void digest_host_chunk(struct sf_snapshot *snapshot, size_t number, const uint8_t *data)
 {
-    struct sf_chunk *chunk = &plan->manifest.chunks[number];
-    struct sf_source *source = &plan->sources[number];
-    chunk->digest = sf_digest_of(data, chunk->stored_bytes);
-    source->non_finite =
-        sf_count_non_finite(data, chunk->stored_bytes, plan->buffers[source->buffer].mask);
+    const struct sf_plan *plan = snapshot->plan;
+    size_t size = plan->manifest.chunks[number].stored_bytes;
+    snapshot->chunks[number].digest = sf_digest_of(data, size);
+    snapshot->chunks[number].non_finite =
+        sf_count_non_finite(data, size, plan->buffers[plan->sources[number].buffer].mask);
 }
 
-static void diff_host_block(struct sf_plan *plan, const struct sf_block *block)
+static void diff_host_block(struct sf_snapshot *snapshot, const struct sf_block_layout *layout)
 {
-    for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++) {
-        if (plan->sources[i].candidate) {
-            digest_host_chunk(plan, i, plan->sources[i].data);
-            sf_plan_diff(plan, i);
+    for (size_t i = layout->first_chunk; i < layout->end_chunk; i++) {
+        if (snapshot->chunks[i].candidate) {
+            digest_host_chunk(snapshot, i, snapshot->plan->sources[i].data);
+            sf_chunk_diff(&snapshot->chunks[i]);
         }
     }
 }
 
-/* Copies a host block in, or checks a GPU block against the digests made at the call. */
-static bool complete_block(struct sf_plan *plan, const struct sf_block *block)
+/* Copies a host block in, or checks a GPU block against the digests made at the call. Returns
+ * whether the block is torn. */
+static bool complete_block(struct sf_snapshot *snapshot, const struct sf_block *block)
 {
+    const struct sf_plan *plan = snapshot->plan;
+    const struct sf_block_layout *layout = block->layout;
     if (!block->slot) {
-        for (size_t i = 0; block->size == 0 && i < block->chunk_count; i++)
-            digest_host_chunk(plan, block->first_chunk + i,
-                              plan->sources[block->first_chunk + i].data);
+        for (size_t i = layout->first_chunk; layout->size == 0 && i < layout->end_chunk; i++)
+            digest_host_chunk(snapshot, i, plan->sources[i].data);
         return false;
     }
     bool torn = false;
     uint8_t *slot = block->slot->buffer.data;
     size_t filled = 0;
-    for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++) {
-        struct sf_chunk *chunk = &plan->manifest.chunks[i];
-        size_t offset = sf_offset_in(plan, block, i);
+    for (size_t i = layout->first_chunk; i < layout->end_chunk; i++) {
+        size_t offset = sf_offset_in(plan, layout, i), size = plan->manifest.chunks[i].stored_bytes;
         memset(slot + filled, 0, offset - filled);
-        filled = offset + chunk->stored_bytes;
-        if (!sf_plan_stages(plan, i))
+        filled = offset + size;
+        if (!sf_snapshot_stages(snapshot, i))
             continue;
-        if (block->device == SF_HOST)
-            digest_host_chunk(plan, i,
-                              memcpy(slot + offset, plan->sources[i].data, chunk->stored_bytes));
-        else if (!sf_digest_equal(sf_digest_of(slot + offset, chunk->stored_bytes), chunk->digest))
-            torn = plan->sources[i].torn = true;
+        if (layout->device == SF_HOST)
+            digest_host_chunk(snapshot, i, memcpy(slot + offset, plan->sources[i].data, size));
+        else if (!sf_digest_equal(sf_digest_of(slot + offset, size), snapshot->chunks[i].digest))
+            torn = snapshot->chunks[i].torn = true;
     }
-    memset(slot + filled, 0, block->size - filled);
+    memset(slot + filled, 0, layout->size - filled);
     return torn;
 }
 
@@ -78,16 +80,16 @@ static bool may_check(const struct sf_pipeline *pipeline)
 {
     return pipeline->completing + pipeline->ready.count < CHECKED_AHEAD ||
            pipeline->staging.arena.images > 0 ||
-           pipeline->staging.wanted < pipeline->plan->slot_count;
+           pipeline->staging.wanted < pipeline->snapshot->plan->slot_count;
 }
 
 static struct sf_block *take_work(struct sf_pipeline *pipeline)
 {
     if (pipeline->host_taken == pipeline->host_blocks || pipeline->diffed < pipeline->host_blocks ||
-        !sf_pipeline_can_start_block(pipeline, &pipeline->plan->blocks[pipeline->host_taken]))
+        !sf_pipeline_can_start_block(pipeline, &pipeline->snapshot->blocks[pipeline->host_taken]))
         return pipeline->staged.first && may_check(pipeline) ? sf_queue_pop(&pipeline->staged)
                                                              : NULL;
-    struct sf_block *block = &pipeline->plan->blocks[pipeline->host_taken++];
+    struct sf_block *block = &pipeline->snapshot->blocks[pipeline->host_taken++];
     sf_pipeline_start_block(pipeline, block);
     return block;
 }
@@ -100,25 +102,25 @@ static void *work(void *context)
     while (!pipeline->stopping) {
         struct sf_block *block = take_work(pipeline);
         if (!block && pipeline->diff_taken < pipeline->host_blocks) {
-            block = &pipeline->plan->blocks[pipeline->diff_taken++];
+            block = &pipeline->snapshot->blocks[pipeline->diff_taken++];
             sf_unlock(&pipeline->monitor);
-            diff_host_block(pipeline->plan, block);
+            diff_host_block(pipeline->snapshot, block->layout);
             sf_lock(&pipeline->monitor);
             pipeline->diffed++;
         } else if (block) {
             bool wanted = pipeline->error.status == SF_OK;
             pipeline->completing++;
             sf_unlock(&pipeline->monitor);
-            bool torn = wanted && complete_block(pipeline->plan, block);
+            bool torn = wanted && complete_block(pipeline->snapshot, block);
             sf_lock(&pipeline->monitor);
             pipeline->completing--;
             pipeline->torn |= torn;
-            pipeline->host_copied += block->device == SF_HOST;
+            pipeline->host_copied += block->layout->device == SF_HOST;
             sf_queue_push(&pipeline->ready, block);
         } else if (sf_staging_wants_more(&pipeline->staging) &&
                    (!pipeline->staging.pin_for || pipeline->staging.being_made < MAX_PINNERS)) {
             sf_status status = sf_staging_grow(&pipeline->staging);
-            if (pipeline->plan)
+            if (pipeline->snapshot)
                 sf_error_keep(&pipeline->error, status);
         } else {
             sf_await(&pipeline->monitor);
@@ -188,6 +190,11 @@ struct sf_staging *sf_capture_staging(struct sf_capture *capture)
     return &capture->pipeline.staging;
 }
 
+struct sf_tensor_set *sf_capture_unstable(struct sf_capture *capture)
+{
+    return &capture->unstable;
+}
+
 static void *stream_of(const struct sf_streams *streams, const struct sf_gpu_capture *gpu)
 {
     return sf_stream_of(streams, gpu->device->ordinal);
@@ -206,18 +213,20 @@ void sf_capture_forget_ahead(struct sf_capture *capture)
         sf_gpu_capture_forget_ahead(capture->gpus[i]);
 }
 
-sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
+sf_status sf_capture_start(struct sf_capture *capture, struct sf_snapshot *snapshot,
                            const struct sf_streams *streams)
 {
     struct sf_pipeline *pipeline = &capture->pipeline;
+    const struct sf_plan *plan = snapshot->plan;
     SF_TRY(sf_capture_prepare(capture, plan));
     for (size_t i = 0; i < capture->gpu_count; i++)
-        SF_TRY(sf_gpu_capture_digest(capture->gpus[i], plan, stream_of(streams, capture->gpus[i])));
+        SF_TRY(sf_gpu_capture_digest(capture->gpus[i], snapshot,
+                                     stream_of(streams, capture->gpus[i])));
 
     sf_lock(&pipeline->monitor);
     /* Again, so that a failure to make slots, which went unheard until now, comes again. */
     sf_status status = sf_staging_aim(&pipeline->staging, plan->slot_bytes, plan->slot_count, NULL);
-    pipeline->plan = plan;
+    pipeline->snapshot = snapshot;
     pipeline->host_blocks = pipeline->host_taken = pipeline->host_copied = pipeline->finished = 0;
     pipeline->error.status = SF_OK;
     sf_error_keep(&pipeline->error, status);
@@ -225,7 +234,8 @@ sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
     while (pipeline->host_blocks < plan->block_count &&
            plan->blocks[pipeline->host_blocks].device == SF_HOST)
         pipeline->host_blocks++;
-    pipeline->diff_taken = pipeline->diffed = plan->candidate_count > 0 ? 0 : pipeline->host_blocks;
+    pipeline->diff_taken = pipeline->diffed =
+        snapshot->candidate_count > 0 ? 0 : pipeline->host_blocks;
     for (size_t i = 0; i < capture->gpu_count; i++)
         sf_gpu_capture_start(capture->gpus[i]);
     sf_notify(&pipeline->monitor);
@@ -248,9 +258,10 @@ double sf_capture_protect(struct sf_capture *capture, enum sf_protection protect
     return lost_seconds;
 }
 
-/* ---- The consumer ---- */
+/* ---- The block source ---- */
 
-static void release(struct sf_pipeline *pipeline, struct sf_block *block)
+/* The caller holds the lock. */
+static void retire(struct sf_pipeline *pipeline, struct sf_block *block)
 {
     if (block->slot && !block->slot->holder)
         sf_staging_give(&pipeline->staging, block->slot);
@@ -259,9 +270,12 @@ static void release(struct sf_pipeline *pipeline, struct sf_block *block)
     sf_notify(&pipeline->monitor);
 }
 
-void sf_capture_await_diff(struct sf_capture *capture)
+static sf_status await_diff(struct sf_block_source *source)
 {
+    struct sf_capture *capture = (struct sf_capture *)source;
     struct sf_pipeline *pipeline = &capture->pipeline;
+    if (pipeline->snapshot->candidate_count == 0)
+        return SF_OK;
     sf_lock(&pipeline->monitor);
     while (pipeline->diffed < pipeline->host_blocks)
         sf_await(&pipeline->monitor);
@@ -269,21 +283,22 @@ void sf_capture_await_diff(struct sf_capture *capture)
         while (!capture->gpus[i]->diffed)
             sf_await(&pipeline->monitor);
     sf_unlock(&pipeline->monitor);
+    return SF_OK;
 }
 
-struct sf_block *sf_capture_next(struct sf_capture *capture)
+static struct sf_block *next(struct sf_block_source *source)
 {
-    struct sf_pipeline *pipeline = &capture->pipeline;
+    struct sf_pipeline *pipeline = &((struct sf_capture *)source)->pipeline;
     struct sf_block *block = NULL;
     sf_lock(&pipeline->monitor);
-    while (!block && pipeline->finished < pipeline->plan->block_count) {
+    while (!block && pipeline->finished < pipeline->snapshot->plan->block_count) {
         block = sf_queue_pop(&pipeline->ready);
         if (!block) {
             sf_await(&pipeline->monitor);
         } else if (pipeline->torn || pipeline->error.status != SF_OK ||
                    !(block->slot || block->gpudirect_digests)) {
             /* A torn capture still runs to its end, to find every tensor that changed. */
-            release(pipeline, block);
+            retire(pipeline, block);
             block = NULL;
         }
     }
@@ -293,11 +308,12 @@ struct sf_block *sf_capture_next(struct sf_capture *capture)
     return block;
 }
 
-void sf_capture_release(struct sf_capture *capture, struct sf_block *block, sf_status status)
+static void release(struct sf_block_source *source, struct sf_block *block, sf_status status)
 {
+    struct sf_capture *capture = (struct sf_capture *)source;
     sf_lock(&capture->pipeline.monitor);
     sf_error_keep(&capture->pipeline.error, status);
-    release(&capture->pipeline, block);
+    retire(&capture->pipeline, block);
     sf_unlock(&capture->pipeline.monitor);
 }
 
@@ -305,7 +321,7 @@ void sf_capture_hold(struct sf_capture *capture, struct sf_block *block, const v
 {
     sf_lock(&capture->pipeline.monitor);
     block->slot->holder = holder;
-    release(&capture->pipeline, block);
+    retire(&capture->pipeline, block);
     sf_unlock(&capture->pipeline.monitor);
 }
 
@@ -317,22 +333,33 @@ void sf_capture_report(struct sf_capture *capture, sf_status status)
     sf_unlock(&capture->pipeline.monitor);
 }
 
-sf_status sf_capture_finish(struct sf_capture *capture)
+static sf_status finish(struct sf_block_source *source, sf_status status)
 {
+    struct sf_capture *capture = (struct sf_capture *)source;
     struct sf_pipeline *pipeline = &capture->pipeline;
+    struct sf_snapshot *snapshot = pipeline->snapshot;
+    sf_capture_report(capture, status);
+    /* After a failure no block comes out, and this sees the remaining ones through. */
+    (void)next(source);
     sf_lock(&pipeline->monitor);
     for (size_t i = 0; i < capture->gpu_count; i++)
         while (capture->gpus[i]->busy)
             sf_await(&pipeline->monitor);
-    pipeline->plan = NULL;
-    sf_status status = sf_error_raise(&pipeline->error);
-    if (status == SF_OK && pipeline->torn)
-        status = sf_fail(SF_TORN, "a tensor changed while it was being copied");
+    pipeline->snapshot = NULL;
+    status = sf_error_raise(&pipeline->error);
+    bool torn = status == SF_OK && pipeline->torn;
     sf_unlock(&pipeline->monitor);
-    return status;
+    return torn ? sf_snapshot_fail_torn(snapshot, &capture->unstable) : status;
 }
 
-/* ---- Life ---- */
+static const struct sf_block_source_ops source_ops = {await_diff, next, release, finish};
+
+struct sf_block_source *sf_capture_blocks(struct sf_capture *capture)
+{
+    return &capture->source;
+}
+
+/* ---- Figures, opening and closing ---- */
 
 void sf_capture_add_stats(struct sf_capture *capture, struct sf_stats *stats)
 {
@@ -356,6 +383,7 @@ sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint
     struct sf_capture *capture = sf_allocate(1, sizeof *capture);
     if (!capture)
         return sf_fail_memory();
+    capture->source.ops = &source_ops;
     sf_monitor_init(&capture->pipeline.monitor);
     capture->pipeline.staging = (struct sf_staging){.monitor = &capture->pipeline.monitor,
                                                     .limit_bytes = staging_limit,
@@ -386,6 +414,7 @@ void sf_capture_close(struct sf_capture *capture)
     for (size_t i = 0; i < capture->gpu_count; i++)
         sf_gpu_capture_close(capture->gpus[i]);
     sf_monitor_destroy(&pipeline->monitor);
+    sf_tensor_set_free(&capture->unstable);
     free(capture);
     uint64_t left_bytes = sf_regions_reclaim(SF_RECLAIM_SECONDS);
     if (left_bytes > 0)

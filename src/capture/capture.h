@@ -1,6 +1,8 @@
-/* Gets a state into staging memory, checked, block by block. One snapshot at a time. */
+/* The capture copies a state into staging memory and checks it, block by block. It takes one
+ * snapshot at a time. */
 #pragma once
 
+#include "capture/block_source.h"
 #include "capture/gpu_capture.h"
 
 struct sf_capture;
@@ -9,7 +11,7 @@ sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint
                           struct sf_capture **capture);
 void sf_capture_close(struct sf_capture *capture);
 
-/* ---- For the training thread; the first six only between snapshots ---- */
+/* ---- For the training thread, between snapshots ---- */
 
 /*
  * If the process uses one GPU, takes its spare and loads the kernels there, before training takes
@@ -19,36 +21,33 @@ sf_status sf_capture_open_gpu(struct sf_capture *capture);
 
 /* Opens the plan's devices and starts making its staging memory. */
 sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *plan);
-/* For the memory tier, which decides where slots lie and how long they are held. */
+
+/* For the memory writer, which decides where slots lie and how long they are held. */
 struct sf_staging *sf_capture_staging(struct sf_capture *capture);
+
+/* The tensors that were called stable, and have been caught changing before the fence. */
+struct sf_tensor_set *sf_capture_unstable(struct sf_capture *capture);
+
+/* As sf_gpu_capture_digest_ahead() and sf_gpu_capture_forget_ahead(), for every GPU. */
 sf_status sf_capture_digest_ahead(struct sf_capture *capture, const struct sf_streams *streams);
 void sf_capture_forget_ahead(struct sf_capture *capture);
 
-/* After SF_OK, a consumer must take every block and then finish. The plan must last until then. */
-sf_status sf_capture_start(struct sf_capture *capture, struct sf_plan *plan,
+/* After SF_OK, a writer must finish the capture's block source. The snapshot must last until then.
+ */
+sf_status sf_capture_start(struct sf_capture *capture, struct sf_snapshot *snapshot,
                            const struct sf_streams *streams);
 
-/* As sf_gpu_capture_protect(), for all devices and the host. */
+/* ---- While a snapshot is under way ---- */
+
+/* For the training thread. As sf_gpu_capture_protect(), for every GPU and the host. */
 double sf_capture_protect(struct sf_capture *capture, enum sf_protection protection,
                           const struct sf_streams *streams);
 
-/* ---- For the consumer, on any thread ---- */
+struct sf_block_source *sf_capture_blocks(struct sf_capture *capture);
 
-/* After this, the plan's sources say which are unchanged. */
-void sf_capture_await_diff(struct sf_capture *capture);
-
-/* The next block to write, or NULL once all are released. Failed, torn or unstaged ones never come
- * out. */
-struct sf_block *sf_capture_next(struct sf_capture *capture);
-
-/* Both take the outcome of the consumer's own work. A failure stops the capture. */
-void sf_capture_release(struct sf_capture *capture, struct sf_block *block, sf_status status);
-void sf_capture_report(struct sf_capture *capture, sf_status status);
-
-/* Like a release, but the block's slot stays filled, and `holder`'s. */
+/* Releases a block, but leaves its slot filled, and held by `holder`. */
 void sf_capture_hold(struct sf_capture *capture, struct sf_block *block, const void *holder);
 
-/* The first failure, or SF_TORN with the plan's sources marked, or SF_OK. */
-sf_status sf_capture_finish(struct sf_capture *capture);
-
+/* Any thread may call these two. A `status` other than SF_OK fails the snapshot. */
+void sf_capture_report(struct sf_capture *capture, sf_status status);
 void sf_capture_add_stats(struct sf_capture *capture, struct sf_stats *stats);

@@ -12,14 +12,16 @@ static sf_status copy_out(struct sf_device *device, uint8_t *to, const uint8_t *
 }
 
 /* The chunks from `first` on that one copy can take: they all move, and they lie side by side. */
-static size_t run_from(const struct sf_plan *plan, const struct sf_block *block, size_t first,
-                       size_t *size)
+static size_t run_from(const struct sf_snapshot *snapshot, const struct sf_block *block,
+                       size_t first, size_t *size)
 {
+    const struct sf_plan *plan = snapshot->plan;
     size_t next = first;
-    for (*size = 0; next < block->first_chunk + block->chunk_count; next++) {
-        size_t at = sf_offset_in(plan, block, next) - sf_offset_in(plan, block, first);
+    for (*size = 0; next < block->layout->end_chunk; next++) {
+        size_t at =
+            sf_offset_in(plan, block->layout, next) - sf_offset_in(plan, block->layout, first);
         bool adjoins = plan->sources[next].buffer == plan->sources[first].buffer && at == *size;
-        if (!sf_plan_stages(plan, next) || !(adjoins || block->spare_area))
+        if (!sf_snapshot_stages(snapshot, next) || !(adjoins || block->spare_area))
             break;
         *size = at + plan->manifest.chunks[next].stored_bytes;
     }
@@ -28,14 +30,14 @@ static size_t run_from(const struct sf_plan *plan, const struct sf_block *block,
 
 static sf_status queue_block(struct sf_gpu_capture *gpu, const struct sf_block *block)
 {
-    const struct sf_plan *plan = gpu->plan;
+    const struct sf_plan *plan = gpu->snapshot->plan;
     uint8_t *slot = block->slot->buffer.data;
     if (block->spare_area)
         SF_TRY(gpu->device->ops->await_event(gpu->device, block->spare_area->filled));
-    size_t end = block->first_chunk + block->chunk_count;
-    for (size_t first = block->first_chunk, next, size; first < end; first = next) {
-        size_t at = sf_offset_in(plan, block, first);
-        next = run_from(plan, block, first, &size);
+    size_t end = block->layout->end_chunk;
+    for (size_t first = block->layout->first_chunk, next, size; first < end; first = next) {
+        size_t at = sf_offset_in(plan, block->layout, first);
+        next = run_from(gpu->snapshot, block, first, &size);
         if (size > 0)
             SF_TRY(copy_out(gpu->device, slot + at,
                             block->spare_area ? block->spare + at : plan->sources[first].data,
@@ -83,7 +85,7 @@ static void try_gpudirect(struct sf_gpu_capture *gpu)
         end++;
     bool wanted = pipeline->error.status == SF_OK, torn = false;
     sf_unlock(&pipeline->monitor);
-    bool gpudirect = wanted && sf_pipeline_reaches(pipeline, gpu->plan, area->region);
+    bool gpudirect = wanted && sf_pipeline_reaches(pipeline, gpu->snapshot, area->region);
     sf_status status = gpudirect ? sf_gpudirect_prepare(gpu, first, end, &torn) : SF_OK;
     sf_lock(&pipeline->monitor);
     sf_error_keep(&pipeline->error, status);
@@ -101,13 +103,13 @@ static void drain_blocks(struct sf_gpu_capture *gpu)
 {
     struct sf_pipeline *pipeline = gpu->pipeline;
     struct sf_block *copied = NULL;
-    const struct sf_spare_area *candidate = NULL;
+    const struct sf_spare_area *tried = NULL;
     while (gpu->taken < gpu->block_count) {
         const struct sf_spare_area *area = gpu->blocks[gpu->taken].spare_area;
-        if (area && area != candidate) {
+        if (area && area != tried) {
             /* A fence may be waiting for the block before, and the spare is slow to fill. */
             pass_on(gpu, &copied);
-            candidate = area;
+            tried = area;
             try_gpudirect(gpu);
         } else if (gpu->held || !sf_pipeline_can_start_block(pipeline, &gpu->blocks[gpu->taken]) ||
                    pipeline->host_taken < pipeline->host_blocks) {
@@ -128,14 +130,15 @@ static void drain(struct sf_gpu_capture *gpu)
     sf_unlock(&pipeline->monitor);
     sf_status status = device->ops->await_event(device, gpu->digested);
     for (size_t i = 0; status == SF_OK && i < gpu->task_count; i++) {
-        gpu->plan->manifest.chunks[gpu->first_chunk + i].digest = gpu->list.tasks[i].digest;
-        gpu->plan->sources[gpu->first_chunk + i].non_finite = gpu->list.tasks[i].non_finite;
-        sf_plan_diff(gpu->plan, gpu->first_chunk + i);
+        struct sf_chunk_state *chunk = &gpu->snapshot->chunks[gpu->first_chunk + i];
+        chunk->digest = gpu->list.tasks[i].digest;
+        chunk->non_finite = gpu->list.tasks[i].non_finite;
+        sf_chunk_diff(chunk);
     }
     sf_lock(&pipeline->monitor);
     sf_error_keep(&pipeline->error, status);
     gpu->diffed = true;
-    if (gpu->plan->candidate_count > 0)
+    if (gpu->snapshot->candidate_count > 0)
         sf_notify(&pipeline->monitor);
     drain_blocks(gpu);
 

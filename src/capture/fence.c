@@ -16,19 +16,18 @@ static sf_status fill_spare(struct sf_gpu_capture *gpu, struct sf_spare_area *ar
                             size_t end, void *stream)
 {
     const struct sf_block *last = &gpu->blocks[end - 1];
-    size_t first_task = gpu->blocks[first].first_chunk - gpu->first_chunk;
-    size_t end_task = last->first_chunk + last->chunk_count - gpu->first_chunk;
+    size_t first_task = gpu->blocks[first].layout->first_chunk - gpu->first_chunk;
+    size_t end_task = last->layout->end_chunk - gpu->first_chunk;
     /* Between the blocks may lie chunks that another rank stores. */
     for (size_t i = first_task; i < end_task; i++)
         gpu->list.tasks[i].copy_to = NULL;
     for (size_t i = first; i < end; i++) {
         struct sf_block *block = &gpu->blocks[i];
         block->spare = gpu->spare.region.data + gpu->spare.used_bytes;
-        gpu->spare.used_bytes += block->size;
-        for (size_t chunk = block->first_chunk; chunk < block->first_chunk + block->chunk_count;
-             chunk++)
+        gpu->spare.used_bytes += block->layout->size;
+        for (size_t chunk = block->layout->first_chunk; chunk < block->layout->end_chunk; chunk++)
             gpu->list.tasks[chunk - gpu->first_chunk].copy_to =
-                block->spare + sf_offset_in(gpu->plan, block, chunk);
+                block->spare + sf_offset_in(gpu->snapshot->plan, block->layout, chunk);
     }
     gpu->spare_peak_bytes = sf_max(gpu->spare_peak_bytes, gpu->spare.used_bytes);
     SF_TRY(sf_gpu_capture_launch(gpu, stream, SF_KERNEL_COPY, first_task, end_task, &area->filled));
@@ -44,9 +43,9 @@ static size_t first_movable(const struct sf_gpu_capture *gpu, size_t end, uint64
     size_t first = end;
     for (*bytes = 0; first > gpu->taken; first--) {
         const struct sf_block *block = &gpu->blocks[first - 1];
-        if (block->spare_area || block->size > room - *bytes)
+        if (block->spare_area || block->layout->size > room - *bytes)
             break;
-        *bytes += block->size;
+        *bytes += block->layout->size;
     }
     return first;
 }
@@ -78,9 +77,9 @@ static bool wants_all_in_spare(const struct sf_gpu_capture *gpu)
         return false;
     size_t size = 0;
     for (size_t i = 0; i < gpu->block_count; i++)
-        size += gpu->blocks[i].size;
+        size += gpu->blocks[i].layout->size;
     struct sf_region wanted = {.size = gpu->spare.region.size};
-    return size <= wanted.size && sf_pipeline_reaches(gpu->pipeline, gpu->plan, &wanted);
+    return size <= wanted.size && sf_pipeline_reaches(gpu->pipeline, gpu->snapshot, &wanted);
 }
 
 /* Until the digests are done, the GPU is still at the program's own work. */

@@ -33,18 +33,19 @@ void sf_gpu_capture_forget_ahead(struct sf_gpu_capture *gpu)
     gpu->ahead = false;
 }
 
-static void find_blocks(struct sf_gpu_capture *gpu, struct sf_plan *plan, size_t *chunks,
+static void find_blocks(struct sf_gpu_capture *gpu, struct sf_snapshot *snapshot, size_t *chunks,
                         size_t *unstable_chunks)
 {
-    gpu->plan = plan;
+    const struct sf_plan *plan = snapshot->plan;
+    gpu->snapshot = snapshot;
     gpu->block_count = gpu->unstable_blocks = *chunks = *unstable_chunks = 0;
     for (size_t i = 0; i < plan->block_count; i++) {
-        struct sf_block *block = &plan->blocks[i];
-        if (block->device != gpu->device->ordinal)
+        struct sf_block *block = &snapshot->blocks[i];
+        if (block->layout->device != gpu->device->ordinal)
             continue;
         if (gpu->block_count++ == 0)
             gpu->blocks = block;
-        gpu->unstable_blocks += !block->stable;
+        gpu->unstable_blocks += !block->layout->stable;
     }
     for (size_t i = 0; i < plan->manifest.buffer_count; i++) {
         const struct sf_buffer *buffer = &plan->buffers[i];
@@ -59,7 +60,7 @@ static void find_blocks(struct sf_gpu_capture *gpu, struct sf_plan *plan, size_t
 
 static struct sf_kernel_task task_for(const struct sf_gpu_capture *gpu, size_t number)
 {
-    const struct sf_plan *plan = gpu->plan;
+    const struct sf_plan *plan = gpu->snapshot->plan;
     const struct sf_source *source = &plan->sources[gpu->first_chunk + number];
     return (struct sf_kernel_task){
         .source = source->data,
@@ -78,10 +79,11 @@ static bool stable_tasks_match(const struct sf_gpu_capture *gpu, size_t count, s
     return match;
 }
 
-sf_status sf_gpu_capture_digest(struct sf_gpu_capture *gpu, struct sf_plan *plan, void *stream)
+sf_status sf_gpu_capture_digest(struct sf_gpu_capture *gpu, struct sf_snapshot *snapshot,
+                                void *stream)
 {
     size_t count, unstable;
-    find_blocks(gpu, plan, &count, &unstable);
+    find_blocks(gpu, snapshot, &count, &unstable);
     bool stable_done =
         gpu->ahead && gpu->ahead_stream == stream && stable_tasks_match(gpu, count, unstable);
     if (!stable_done)

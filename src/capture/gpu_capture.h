@@ -20,7 +20,7 @@ struct sf_gpu_capture {
 
     struct sf_task_list checks; /* the drain thread's */
 
-    struct sf_plan *plan;
+    struct sf_snapshot *snapshot;
     struct sf_block *blocks;
     size_t block_count, unstable_blocks;
 
@@ -56,7 +56,8 @@ void sf_gpu_capture_forget_ahead(struct sf_gpu_capture *gpu);
 
 /* Queues the digests of this device's blocks. sf_gpu_capture_start() then hands them to the thread.
  */
-sf_status sf_gpu_capture_digest(struct sf_gpu_capture *gpu, struct sf_plan *plan, void *stream);
+sf_status sf_gpu_capture_digest(struct sf_gpu_capture *gpu, struct sf_snapshot *snapshot,
+                                void *stream);
 
 /*
  * After this, work queued on `stream` may change the tensors concerned. Returns the seconds that it

@@ -20,13 +20,15 @@ static sf_status run_kernel(const struct run *run, enum sf_kernel kernel,
 
 static sf_status zero_padding(const struct run *run)
 {
-    const struct sf_plan *plan = run->gpu->plan;
+    const struct sf_plan *plan = run->gpu->snapshot->plan;
     struct sf_kernel_task *task = run->tasks;
     for (const struct sf_block *block = run->first; block < run->end; block++) {
-        size_t end = block->first_chunk + block->chunk_count;
-        for (size_t i = block->first_chunk; i < end; i++) {
-            size_t from = sf_offset_in(plan, block, i) + plan->manifest.chunks[i].stored_bytes;
-            size_t to = i + 1 < end ? sf_offset_in(plan, block, i + 1) : block->size;
+        size_t end = block->layout->end_chunk;
+        for (size_t i = block->layout->first_chunk; i < end; i++) {
+            size_t from =
+                sf_offset_in(plan, block->layout, i) + plan->manifest.chunks[i].stored_bytes;
+            size_t to =
+                i + 1 < end ? sf_offset_in(plan, block->layout, i + 1) : block->layout->size;
             if (to > from)
                 *task++ = (struct sf_kernel_task){.source = (const uint8_t *)run->gpu->checks.tasks,
                                                   .copy_to = block->spare + from,
@@ -39,30 +41,32 @@ static sf_status zero_padding(const struct run *run)
 /* Each chunk, to compare with the call's digest; then each MiB, for the server to check. */
 static sf_status digest_blocks(const struct run *run)
 {
-    const struct sf_plan *plan = run->gpu->plan;
+    const struct sf_plan *plan = run->gpu->snapshot->plan;
     struct sf_kernel_task *task = run->tasks;
     for (const struct sf_block *block = run->first; block < run->end; block++) {
-        for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
-            *task++ = (struct sf_kernel_task){.source = block->spare + sf_offset_in(plan, block, i),
+        for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++)
+            *task++ = (struct sf_kernel_task){.source = block->spare +
+                                                        sf_offset_in(plan, block->layout, i),
                                               .size = plan->manifest.chunks[i].stored_bytes};
-        for (size_t at = 0; at < block->size; at += SF_MIB)
-            *task++ = (struct sf_kernel_task){.source = block->spare + at,
-                                              .size = (uint32_t)sf_min(SF_MIB, block->size - at)};
+        for (size_t at = 0; at < block->layout->size; at += SF_MIB)
+            *task++ =
+                (struct sf_kernel_task){.source = block->spare + at,
+                                        .size = (uint32_t)sf_min(SF_MIB, block->layout->size - at)};
     }
     return run_kernel(run, SF_KERNEL_DIGEST, task);
 }
 
 static bool collect(const struct run *run, struct sf_digest *digests)
 {
-    struct sf_plan *plan = run->gpu->plan;
+    struct sf_chunk_state *chunks = run->gpu->snapshot->chunks;
     const struct sf_kernel_task *task = run->tasks;
     bool torn = false;
     for (struct sf_block *block = run->first; block < run->end; block++) {
-        for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
-            if (!sf_digest_equal((task++)->digest, plan->manifest.chunks[i].digest))
-                torn = plan->sources[i].torn = true;
+        for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++)
+            if (!sf_digest_equal((task++)->digest, chunks[i].digest))
+                torn = chunks[i].torn = true;
         block->gpudirect_digests = digests;
-        for (size_t at = 0; at < block->size; at += SF_MIB)
+        for (size_t at = 0; at < block->layout->size; at += SF_MIB)
             *digests++ = (task++)->digest;
     }
     return torn;
@@ -74,8 +78,8 @@ sf_status sf_gpudirect_prepare(struct sf_gpu_capture *gpu, size_t first, size_t 
     struct sf_spare_area *area = run.first->spare_area;
     size_t chunks = 0, spans = 0;
     for (const struct sf_block *block = run.first; block < run.end; block++) {
-        chunks += block->chunk_count;
-        spans += sf_divide_up(block->size, SF_MIB);
+        chunks += block->layout->end_chunk - block->layout->first_chunk;
+        spans += sf_divide_up(block->layout->size, SF_MIB);
     }
     free(area->digests);
     if (!(area->digests = sf_allocate(spans, sizeof *area->digests)))

@@ -10,8 +10,8 @@
  */
 #pragma once
 
+#include "capture/snapshot.h"
 #include "capture/staging.h"
-#include "plan/plan.h"
 
 struct sf_block_queue {
     struct sf_block *first, *last;
@@ -22,7 +22,7 @@ struct sf_pipeline {
     struct sf_monitor monitor;
     struct sf_staging staging;
     struct sf_volume *volume;
-    struct sf_plan *plan; /* NULL between snapshots */
+    struct sf_snapshot *snapshot; /* NULL between snapshots */
     size_t host_blocks, host_taken, host_copied, finished;
     size_t diff_taken, diffed; /* of the host's blocks */
     size_t completing;         /* blocks that workers have */
@@ -55,15 +55,16 @@ static inline bool sf_pipeline_can_start_block(const struct sf_pipeline *pipelin
                                                const struct sf_block *block)
 {
     return pipeline->staging.free || pipeline->error.status != SF_OK ||
-           !sf_plan_stages_block(pipeline->plan, block);
+           !sf_snapshot_stages_block(pipeline->snapshot, block);
 }
 
 /* Gives the block a slot, unless it needs none or the snapshot has failed. */
 static inline void sf_pipeline_start_block(struct sf_pipeline *pipeline, struct sf_block *block)
 {
-    block->slot = pipeline->error.status == SF_OK && sf_plan_stages_block(pipeline->plan, block)
-                      ? sf_staging_take(&pipeline->staging)
-                      : NULL;
+    block->slot =
+        pipeline->error.status == SF_OK && sf_snapshot_stages_block(pipeline->snapshot, block)
+            ? sf_staging_take(&pipeline->staging)
+            : NULL;
 }
 
 /* The training thread's wait. It counts as a stall if it is for want of a slot. */
@@ -79,8 +80,8 @@ static inline void sf_pipeline_hold_training(struct sf_pipeline *pipeline, bool 
 
 /* An image in the memory tier needs every byte to pass through the host, and so does repacking. */
 static inline bool sf_pipeline_reaches(const struct sf_pipeline *pipeline,
-                                       const struct sf_plan *plan, struct sf_region *region)
+                                       const struct sf_snapshot *snapshot, struct sf_region *region)
 {
-    return pipeline->staging.arena.images == 0 && !plan->repacked &&
+    return pipeline->staging.arena.images == 0 && !snapshot->repacked &&
            sf_volume_reaches(pipeline->volume, region);
 }

@@ -64,12 +64,9 @@ static sf_status open_volume(struct sf_checkpointer *self, const char *location,
 static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf_options *options)
 {
     struct sf_schedule *schedule = &self->schedule;
-    uint64_t memory_every = sf_memory_writer_is_on(&self->memory_writer)
-                                ? self->memory_writer.shm.header->memory_every
-                                : 0;
     uint64_t facts[] = {options->every, options->keep_every, options->start};
     uint64_t alike = sf_digest_of(facts, sizeof facts).low;
-    uint64_t values[SF_ROUND_VALUES] = {alike, ~alike, ~memory_every};
+    uint64_t values[SF_ROUND_VALUES] = {alike, ~alike, ~self->shm.memory_every};
     SF_TRY(sf_ranks_max(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0}, values));
     if (values[0] != ~values[1])
         return sf_fail(SF_INVALID,
@@ -91,80 +88,68 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
 
 static sf_status open_capture(struct sf_checkpointer *self, const struct sf_options *options)
 {
-    struct sf_memory_writer *memory_writer = &self->memory_writer;
+    const struct sf_shm_header *header = self->shm.shm.header;
     struct sf_neighbours neighbours;
-    SF_TRY(sf_find_neighbours(
-        &self->ranks, memory_writer->entry ? memory_writer->shm.header->token : 0, &neighbours));
+    SF_TRY(sf_find_neighbours(&self->ranks, header ? header->token : 0, &neighbours));
     /* An append is a single save that is waited for, so a spare would gain it nothing. */
     bool single = appends(options) && options->spare_bytes == SF_AUTO;
-    self->staging_limit = sf_memory_writer_staging_limit(memory_writer, options->staging_bytes);
+    bool starved = self->shm.starved && options->staging_bytes == SF_AUTO;
+    self->staging_limit = starved ? SF_STARVED_STAGING_BYTES : options->staging_bytes;
     SF_TRY(sf_capture_open(self->volume, self->staging_limit, single ? 0 : options->spare_bytes,
                            &self->capture));
-    memory_writer->capture = self->capture;
-    sf_memory_writer_set_budget(memory_writer, neighbours);
+    self->memory_writer.capture = self->capture;
+    sf_memory_writer_open(&self->memory_writer, neighbours);
     return single ? SF_OK : sf_capture_open_gpu(self->capture);
 }
 
 static sf_status start(struct sf_checkpointer *self, const char *location,
                        const struct sf_options *options)
 {
-    struct sf_writer *writer = &self->writer;
+    struct sf_round round = {SF_CALL_OPEN, 0};
+    uint32_t rank = self->ranks.team.rank;
+    /* Appending is a single save, and not a job for the supervisor to watch or to resume. */
+    if (sf_shm_rank_open(&self->shm, appends(options) ? NULL : location, rank, options->copies) !=
+        SF_OK)
+        sf_memory_writer_give_up(&self->memory_writer);
     SF_TRY(open_volume(self, location, options->copies));
     SF_TRY(agree_on_schedule(self, options));
-    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
-                         open_capture(self, options)));
-    SF_TRY(sf_copy_text(options->meta, &writer->meta));
-    self->spare_limit = options->spare_bytes;
+    SF_TRY(sf_ranks_vote(&self->ranks, round, open_capture(self, options)));
+    SF_TRY(sf_copy_text(options->meta, &self->meta));
     SF_TRY(sf_copy_text(appends(options) ? location : NULL, &self->appends_to));
-    self->start = options->start;
-    self->chose_origin = options->start == SF_START_FRESH;
-    if (self->ranks.team.rank == 0)
-        self->end_cause =
-            "sf_close() is not given the state. End with sf_finish(), which stores it";
-    self->may_write = options->start != SF_START_RESUME;
-    self->allow_non_finite = options->allow_non_finite;
-    writer->outage.limit_seconds = (double)options->outage_seconds;
-    writer->volume = self->volume;
-    writer->capture = self->capture;
-    writer->memory_writer = &self->memory_writer;
-    writer->compression.mode = options->compress;
-    writer->attempt = (struct sf_attempt){.catalog.volume = self->volume,
-                                          .follow_newest = appends(options),
-                                          .keep = options->keep,
-                                          .keep_every = options->keep_every,
-                                          .rank = self->ranks.team.rank};
-    writer->group = (struct sf_group_commit){.attempt = &writer->attempt,
-                                             .ranks = self->ranks.team.ranks,
-                                             .timeout_seconds = (double)options->timeout_seconds};
-    self->memory_writer.attempt = &writer->attempt;
-    self->memory_writer.unstable = &writer->unstable;
-    self->memory_writer.meta = writer->meta;
-    SF_TRY(sf_ranks_vote(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0},
-                         appends(options) ? SF_OK : sf_look_at_run(self)));
-    SF_TRY(sf_writer_start(writer));
+    self->attempt = (struct sf_attempt){.catalog.volume = self->volume,
+                                        .follow_newest = appends(options),
+                                        .keep = options->keep,
+                                        .keep_every = options->keep_every,
+                                        .rank = rank};
+    SF_TRY(sf_ranks_vote(&self->ranks, round, appends(options) ? SF_OK : sf_look_at_run(self)));
+    SF_TRY(
+        sf_writer_open(&self->attempt, &self->shm, self->ranks.team.ranks, options, &self->writer));
     /* If the store cannot be listed now, the save will say so. */
-    struct sf_catalog *catalog = &writer->attempt.catalog;
+    struct sf_catalog *catalog = &self->attempt.catalog;
     const struct sf_commit *newest = NULL;
     if (appends(options) && sf_catalog_refresh(catalog) == SF_OK)
         (void)sf_catalog_newest(catalog, &newest);
-    sf_start_from(self, 0, catalog, newest);
+    sf_start_from(self, 0, catalog, newest, 0, sf_now_seconds());
     return SF_OK;
 }
 
 static void free_checkpointer(struct sf_checkpointer *self)
 {
+    /* A job that ends on a step may be unwinding from a crash. Its images stay, for a faster
+     * restore. */
+    bool saved = self->writer && self->decision.reason == SF_FOR_SAVE;
+    struct sf_id durable = saved ? sf_writer_status(self->writer).healthy : (struct sf_id){0};
+    sf_writer_close(self->writer);
     sf_capture_close(self->capture);
-    /* A run that ends on a step may be unwinding from a crash, and then restores faster from
-     * memory. */
-    sf_memory_writer_close(&self->memory_writer, self->decision.reason == SF_FOR_SAVE
-                                                     ? self->writer.durable
-                                                     : (struct sf_id){0});
+    sf_memory_writer_close(&self->memory_writer, durable);
+    sf_shm_rank_close(&self->shm);
     sf_lease_release(&self->lease);
-    sf_attempt_free(&self->writer.attempt);
+    sf_attempt_free(&self->attempt);
     sf_volume_close(self->volume);
-    sf_save_request_free(self->spent);
+    sf_plan_release(self->plan);
     sf_replicas_free(&self->replicas);
-    free(self->writer.meta);
+    pthread_mutex_destroy(&self->publishing);
+    free(self->meta);
     free(self->appends_to);
     free(self);
 }
@@ -178,10 +163,20 @@ sf_status sf_open(const char *location, const struct sf_options *given, sf_check
     struct sf_checkpointer *self = sf_allocate(1, sizeof *self);
     if (!self)
         return sf_fail_memory();
-    self->ranks = ranks;
-    /* Appending is a single save, not a job to watch or to resume. */
-    sf_memory_writer_open(&self->memory_writer, appends(&options) ? NULL : location, &ranks.team,
-                          &options);
+    *self = (struct sf_checkpointer){
+        .ranks = ranks,
+        .memory_writer = {.attempt = &self->attempt, .rank = &self->shm, .ranks = ranks.team.ranks},
+        .timeout_seconds = (double)options.timeout_seconds,
+        .spare_limit = options.spare_bytes,
+        .start = options.start,
+        .chose_origin = options.start == SF_START_FRESH,
+        .may_write = options.start != SF_START_RESUME,
+        .allow_non_finite = options.allow_non_finite,
+        .publishing = PTHREAD_MUTEX_INITIALIZER};
+    if (ranks.team.rank == 0)
+        self->end_cause =
+            "sf_close() is not given the state. End with sf_finish(), which stores it";
+    sf_memory_writer_init(&self->memory_writer);
     sf_status status = start(self, location, &options);
     if (status == SF_OK)
         *opened = self;
@@ -192,10 +187,9 @@ sf_status sf_open(const char *location, const struct sf_options *given, sf_check
 
 static sf_status check_none_dropped(struct sf_checkpointer *self)
 {
-    sf_lock(&self->writer.monitor);
-    int64_t step = self->writer.dropped_step;
-    sf_status cause = self->writer.dropped_for;
-    sf_unlock(&self->writer.monitor);
+    struct sf_writer_status writer = sf_writer_status(self->writer);
+    int64_t step = writer.dropped_step;
+    sf_status cause = writer.dropped_for;
     if (step < 0)
         return SF_OK;
     return sf_fail(cause == SF_MISMATCH ? SF_TORN : cause,
@@ -213,10 +207,8 @@ static sf_status check_none_dropped(struct sf_checkpointer *self)
 /* A diverged snapshot leaves its steps at risk, but they are stored. */
 static int64_t stored_step(struct sf_checkpointer *self)
 {
-    sf_lock(&self->writer.monitor);
-    int64_t safe = self->writer.safe_step, durable = self->writer.stats.durable_step;
-    sf_unlock(&self->writer.monitor);
-    return durable > safe ? durable : safe;
+    struct sf_writer_status writer = sf_writer_status(self->writer);
+    return writer.durable_step > writer.safe_step ? writer.durable_step : writer.safe_step;
 }
 
 int64_t sf_unstored_step(sf_checkpointer *self)
@@ -252,7 +244,6 @@ sf_status sf_close(sf_checkpointer *self)
         status = check_none_dropped(self);
     if (status == SF_OK)
         tell_what_is_lost(self);
-    sf_writer_stop(&self->writer);
     free_checkpointer(self);
     return status;
 }
@@ -262,25 +253,48 @@ sf_status sf_wait(sf_checkpointer *self, enum sf_until until, int timeout_ms)
     int stop_signal = self->stop_signal;
     if (!sf_memory_writer_wait(&self->memory_writer, timeout_ms))
         return SF_PENDING;
-    struct sf_rank_entry *entry = self->memory_writer.entry;
-    if (entry)
-        entry->waiting++;
-    sf_status status = sf_writer_wait(&self->writer, until, timeout_ms);
-    if (entry)
-        entry->waiting--;
-    /* Even if that failed, the scheduler wants the job gone. */
-    if (status != SF_PENDING && stop_signal && entry)
-        entry->stopped_by = stop_signal;
+    sf_shm_note_waiting(&self->shm, true);
+    sf_status status = sf_writer_wait(self->writer, until, timeout_ms);
+    sf_shm_note_waiting(&self->shm, false);
+    /* Even if the snapshot failed, the scheduler wants the job gone. */
+    if (status != SF_PENDING && stop_signal)
+        sf_shm_note_stopped_by(&self->shm, stop_signal);
     return status;
+}
+
+void sf_publish_figures(struct sf_checkpointer *self)
+{
+    self->schedule.store = sf_writer_status(self->writer).load;
+    self->figures.interval = sf_schedule_interval(&self->schedule);
+    pthread_mutex_lock(&self->publishing);
+    self->published = self->figures;
+    pthread_mutex_unlock(&self->publishing);
 }
 
 void sf_get_stats(sf_checkpointer *self, struct sf_stats *out)
 {
-    sf_lock(&self->writer.monitor);
-    struct sf_stats stats = self->writer.stats;
-    stats.at_risk_steps = (uint64_t)(self->writer.latest_step - self->writer.safe_step);
-    stats.at_risk_seconds = stats.at_risk_steps > 0 ? sf_now_seconds() - self->writer.safe_at : 0;
-    sf_unlock(&self->writer.monitor);
+    struct sf_writer_status writer = sf_writer_status(self->writer);
+    pthread_mutex_lock(&self->publishing);
+    struct sf_training_figures training = self->published;
+    pthread_mutex_unlock(&self->publishing);
+    bool at_risk = training.latest_step > writer.safe_step;
+    struct sf_stats stats = {.committed = writer.committed,
+                             .dropped = writer.dropped,
+                             .failed = writer.failed,
+                             .durable_step = writer.durable_step,
+                             .durable_seconds = writer.durable_seconds,
+                             .written_bytes = writer.written_bytes,
+                             .unchanged_bytes = writer.unchanged_bytes,
+                             .compressed = writer.compressed,
+                             .state_bytes = training.state_bytes,
+                             .blocked_seconds = training.blocked_seconds,
+                             .stalled_seconds = training.stalled_seconds,
+                             .interval_seconds = training.interval.seconds,
+                             .interval_reason = training.interval.reason,
+                             .resumed_from_memory = training.resumed_from_memory,
+                             .at_risk_steps =
+                                 at_risk ? (uint64_t)(training.latest_step - writer.safe_step) : 0,
+                             .at_risk_seconds = at_risk ? sf_now_seconds() - writer.safe_at : 0};
     sf_capture_add_stats(self->capture, &stats);
     sf_memory_writer_add_stats(&self->memory_writer, &stats);
     sf_volume_describe_route(self->volume, &stats);

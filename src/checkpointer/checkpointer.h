@@ -3,7 +3,7 @@
 
 #include "checkpointer/schedule.h"
 #include "plan/replicas.h"
-#include "save/writer.h"
+#include "save/memory_writer.h"
 #include "store/lease.h"
 
 /* What a call is to do. All ranks come to the same. */
@@ -24,15 +24,28 @@ static inline bool sf_decision_takes(const struct sf_decision *decision)
     return decision->durable || decision->in_memory;
 }
 
+/* The figures of struct sf_stats that the training thread keeps. */
+struct sf_training_figures {
+    int64_t latest_step;
+    uint64_t state_bytes;
+    double blocked_seconds, stalled_seconds;
+    struct sf_interval interval;
+    bool resumed_from_memory;
+};
+
 struct sf_checkpointer {
     struct sf_volume *volume;
     struct sf_capture *capture;
-    struct sf_writer writer;
+    struct sf_writer *writer;
+    struct sf_attempt attempt; /* the writer's while it has a request */
+    struct sf_shm_rank shm;
     struct sf_memory_writer memory_writer;
     struct sf_schedule schedule;
     struct sf_ranks ranks;
     struct sf_replicas replicas;
     struct sf_lease lease;
+    double timeout_seconds;
+    char *meta;
     char *appends_to; /* the location as it was given, for a single save; or NULL */
     uint64_t staging_limit, spare_limit;
     enum sf_start start;
@@ -47,7 +60,7 @@ struct sf_checkpointer {
     struct sf_id id;
     bool replicas_known;
 
-    _Atomic(struct sf_save_request *) spent; /* or NULL */
+    const struct sf_plan *plan; /* the latest, which the next snapshot uses if it fits; or NULL */
     struct sf_decision decision;
     bool status_is_stale; /* the round under way does not know that the store is busy */
     bool due;             /* sf_due() has asked for that decision's snapshot */
@@ -55,17 +68,20 @@ struct sf_checkpointer {
     double step_at, held_seconds; /* the latest step's call, and the time spent here since */
     bool step_is_busy;            /* a durable snapshot has been under way since then */
 
+    struct sf_training_figures figures, published; /* the second is the copy for other threads */
+    pthread_mutex_t publishing;
+
     atomic_int stop_asked;
     atomic_int stop_signal; /* once its snapshot is taken */
 };
 
-/* Starts the job's record at `step`, with the store's snapshots that lead up to `origin`, or none.
- */
+/* Counts from `step` on. The work up to `safe_step`, which was reached at `safe_at`, is in the
+ * store. */
 void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_catalog *catalog,
-                   const struct sf_commit *origin);
+                   const struct sf_commit *origin, int64_t safe_step, double safe_at);
 
-/* Needs the writer's lock. Shows the schedule in the stats. */
-void sf_show_schedule(struct sf_checkpointer *self);
+/* Works out the schedule's interval again, and lets sf_get_stats() see `figures`. */
+void sf_publish_figures(struct sf_checkpointer *self);
 
 /* Fills in `decision`. For a step, the ranks all take part. */
 sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason);

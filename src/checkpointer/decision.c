@@ -10,20 +10,11 @@ enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP };
 enum { FOR_WANT_OF_MEMORY = 2 };
 
 /* Long enough for the answer to be there when a snapshot comes due, and no longer. */
-#define LOOK_AHEAD_SECONDS 0.5
-
-void sf_show_schedule(struct sf_checkpointer *self)
-{
-    struct sf_writer *writer = &self->writer;
-    self->schedule.store = writer->load;
-    struct sf_interval interval = sf_schedule_interval(&self->schedule);
-    writer->stats.interval_seconds = interval.seconds;
-    writer->stats.interval_reason = interval.reason;
-}
+#define PROBE_AHEAD_SECONDS 0.5
 
 static void time_step(struct sf_checkpointer *self, int64_t step)
 {
-    struct sf_writer *writer = &self->writer;
+    struct sf_writer_status writer = sf_writer_status(self->writer);
     struct sf_schedule *schedule = &self->schedule;
     double now = sf_now_seconds();
     if (self->step_at > 0)
@@ -31,28 +22,24 @@ static void time_step(struct sf_checkpointer *self, int64_t step)
                               self->step_is_busy);
     self->step_at = now;
     self->held_seconds = 0;
-    sf_lock(&writer->monitor);
-    self->step_is_busy = writer->request || writer->pruning;
-    writer->latest_step = step;
-    sf_show_schedule(self);
-    double look_at = schedule->taken_at + writer->stats.interval_seconds - LOOK_AHEAD_SECONDS;
-    if (schedule->spreads && !self->step_is_busy && now + schedule->slowdown.mean >= look_at)
+    self->step_is_busy = writer.writing || writer.pruning;
+    self->figures.latest_step = step;
+    sf_publish_figures(self);
+    double probe_at = schedule->taken_at + self->figures.interval.seconds - PROBE_AHEAD_SECONDS;
+    if (schedule->spreads && !self->step_is_busy && now + schedule->slowdown.mean >= probe_at)
         sf_writer_probe_load_at(
-            writer, sf_later(look_at, now + schedule->slowdown.mean - LOOK_AHEAD_SECONDS));
-    sf_unlock(&writer->monitor);
+            self->writer, sf_later(probe_at, now + schedule->slowdown.mean - PROBE_AHEAD_SECONDS));
 }
 
 static void read_rank_status(struct sf_checkpointer *self, uint64_t *rank_status)
 {
-    struct sf_writer *writer = &self->writer;
+    struct sf_writer_status writer = sf_writer_status(self->writer);
     double now = sf_now_seconds();
-    sf_lock(&writer->monitor);
-    rank_status[BUSY] = writer->request || writer->offline;
-    rank_status[RETAKE] = writer->dropped_step >= 0;
-    self->schedule.store = writer->load;
+    rank_status[BUSY] = writer.writing || writer.offline;
+    rank_status[RETAKE] = writer.dropped_step >= 0;
+    self->schedule.store = writer.load;
     rank_status[COMPARE] =
-        !self->replicas_known || (rank_status[RETAKE] && writer->dropped_for == SF_MISMATCH);
-    sf_unlock(&writer->monitor);
+        !self->replicas_known || (rank_status[RETAKE] && writer.dropped_for == SF_MISMATCH);
     rank_status[RETAKE] |=
         self->memory_writer.pressure == SF_WANTS_DURABLE ? FOR_WANT_OF_MEMORY : 0;
     rank_status[EARLY] = sf_schedule_is_early(&self->schedule, now);

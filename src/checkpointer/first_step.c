@@ -9,7 +9,7 @@
 
 sf_status sf_look_at_run(struct sf_checkpointer *self)
 {
-    struct sf_attempt *attempt = &self->writer.attempt;
+    struct sf_attempt *attempt = &self->attempt;
     if (attempt->rank > 0)
         return SF_OK;
     SF_TRY(sf_attempt_look(attempt));
@@ -47,16 +47,15 @@ static sf_status check_not_rewinding(const struct sf_catalog *catalog, int64_t s
 /* Before the marker is written, or a crash just then would look like another job's takeover. */
 static void claim(struct sf_checkpointer *self, uint32_t attempt)
 {
-    if (self->memory_writer.entry)
-        self->memory_writer.entry->claimed = attempt;
-    else if (self->appends_to)
-        sf_shm_note_claim(self->appends_to, attempt);
+    sf_shm_note_claim(&self->shm, attempt);
+    if (self->appends_to)
+        sf_shm_note_single_save(self->appends_to, attempt);
 }
 
 /* `claimed` is the latest attempt of an earlier start of this job, or 0. */
 static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
 {
-    struct sf_attempt *attempt = &self->writer.attempt;
+    struct sf_attempt *attempt = &self->attempt;
     struct sf_catalog *catalog = &attempt->catalog;
     /* Any other call would hold training up for as long as it keeps trying. */
     if (sf_decision_may_skip(self) && self->volume->ops->answers &&
@@ -83,8 +82,7 @@ static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
 static sf_status find_attempt(struct sf_checkpointer *self, struct sf_id id)
 {
     struct sf_volume *volume = self->volume;
-    double deadline =
-        sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->writer.group.timeout_seconds / 2);
+    double deadline = sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->timeout_seconds / 2);
     for (;; sf_sleep(LOOK_SECONDS)) {
         sf_status status = sf_volume_look_for(volume, sf_name_of(SF_KIND_ATTEMPT, id).text);
         if (status != SF_NOT_FOUND)
@@ -114,20 +112,17 @@ static sf_status join_run(struct sf_checkpointer *self, struct sf_id id)
 /* Whether a start from now on would resume from something that this job has chosen to leave. */
 static bool leaves_work_behind(const struct sf_checkpointer *self)
 {
-    const struct sf_attempt *attempt = &self->writer.attempt;
-    const struct sf_rank_entry *entry = self->memory_writer.entry;
+    const struct sf_attempt *attempt = &self->attempt;
     bool stored = attempt->rank == 0 &&
                   sf_id_order(sf_catalog_last(&attempt->catalog), attempt->origin.id) > 0;
-    return self->chose_origin && (stored || (entry && entry->slot_bytes > 0));
+    return self->chose_origin && (stored || self->shm.entry->slot_bytes > 0);
 }
 
 sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
 {
-    struct sf_attempt *attempt = &self->writer.attempt;
-    struct sf_rank_entry *entry = self->memory_writer.entry;
+    struct sf_attempt *attempt = &self->attempt;
     bool leader = attempt->rank == 0;
-    uint64_t claimed[SF_ROUND_VALUES] = {entry && self->memory_writer.restarted ? entry->claimed
-                                                                                : 0};
+    uint64_t claimed[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->claimed : 0};
     SF_TRY(sf_ranks_max(&self->ranks, round, claimed));
     SF_TRY(
         sf_ranks_vote(&self->ranks, round, leader ? take_run(self, (uint32_t)claimed[0]) : SF_OK));
@@ -138,27 +133,21 @@ sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
     SF_TRY(sf_ranks_max(&self->ranks, round, facts));
     attempt->last = (struct sf_id){.attempt = (uint32_t)facts[0], .nonce = (uint32_t)facts[1]};
     attempt->run = facts[2];
-    if (entry)
-        entry->claimed = attempt->last.attempt;
+    sf_shm_note_claim(&self->shm, attempt->last.attempt);
     SF_TRY(sf_ranks_vote(&self->ranks, round, leader ? SF_OK : join_run(self, attempt->last)));
 
     if (facts[3] && self->decision.asked == SF_FOR_STEP)
         sf_decide_on_rollback(self);
     self->id = attempt->last;
     self->id.sequence = sf_decision_takes(&self->decision);
-    if (entry) {
-        entry->attempt = self->id.attempt;
-        if (self->start == SF_START_FRESH)
-            entry->fresh_attempt = self->id.attempt;
-    }
+    sf_shm_note_attempt(&self->shm, self->id.attempt, self->start == SF_START_FRESH);
     return SF_OK;
 }
 
 sf_status sf_check_room(struct sf_checkpointer *self, uint64_t state_bytes)
 {
     /* A later snapshot may share most of its data, or have older ones give way. */
-    uint64_t room =
-        self->writer.attempt.origin.resumed ? UINT64_MAX : sf_volume_room_bytes(self->volume);
+    uint64_t room = self->attempt.origin.resumed ? UINT64_MAX : sf_volume_room_bytes(self->volume);
     if (room >= state_bytes)
         return SF_OK;
     return sf_fail(SF_NO_SPACE,

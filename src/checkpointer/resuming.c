@@ -3,6 +3,7 @@
 #include "checkpointer/checkpointer.h"
 #include "restore/match.h"
 #include "restore/reader.h"
+#include "shm/usable.h"
 #include "store/tensor.h"
 
 #include <inttypes.h>
@@ -13,27 +14,29 @@ static sf_status catch_up(struct sf_checkpointer *self)
     return sf_look_at_run(self);
 }
 
+static sf_status list_images(const void *context, uint32_t ranks, const struct sf_catalog *store,
+                             struct sf_catalog *usable)
+{
+    const struct sf_shm_rank *rank = context;
+    return sf_list_usable(&rank->shm, rank->number, ranks, store, usable);
+}
+
 static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selector *selector,
                              sf_reader **reader)
 {
-    struct sf_memory_writer *memory_writer = &self->memory_writer;
-    return sf_reader_open_with(
-        self->volume->location, selector,
-        (struct sf_reader_options){.ranks = &self->ranks,
-                                   .volume = self->volume,
-                                   .shm = memory_writer->entry ? &memory_writer->shm : NULL,
-                                   .entry = memory_writer->entry_number,
-                                   .spare_limit = self->spare_limit,
-                                   .allow_non_finite = self->allow_non_finite},
-        reader);
+    struct sf_reader_options options = {.ranks = &self->ranks,
+                                        .volume = self->volume,
+                                        .tiers = &(struct sf_tier){list_images, &self->shm},
+                                        .tier_count = self->shm.shm.header ? 1 : 0,
+                                        .spare_limit = self->spare_limit,
+                                        .allow_non_finite = self->allow_non_finite};
+    return sf_reader_open_with(self->volume->location, selector, options, reader);
 }
 
 /* A job that `stillframe run` restarts has started over once, and now goes on from its own. */
 static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
 {
-    const struct sf_memory_writer *memory_writer = &self->memory_writer;
-    uint64_t since[SF_ROUND_VALUES] = {
-        memory_writer->restarted ? memory_writer->entry->fresh_attempt : 0};
+    uint64_t since[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->fresh_attempt : 0};
     SF_TRY(sf_ranks_max(&self->ranks, SF_RESTORING, since));
     sf_reader *reader = NULL;
     if (since[0] > 0)
@@ -51,8 +54,8 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
 {
     SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, catch_up(self)));
     bool named = sf_names_one(selector);
-    const struct sf_rank_entry *entry = self->memory_writer.entry;
-    if (named && self->memory_writer.restarted && entry->attempt > 0 && entry->resumed_step < 0)
+    const struct sf_rank_entry *entry = self->shm.entry;
+    if (named && self->shm.restarted && entry->attempt > 0 && entry->resumed_step < 0)
         sf_warn(
             "this job was restarted, and its first restore() names a step or a tag. To keep its "
             "progress, name none");
@@ -77,73 +80,58 @@ sf_status sf_origin_reader(sf_checkpointer *self, const char *location,
 }
 
 void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_catalog *catalog,
-                   const struct sf_commit *origin)
+                   const struct sf_commit *origin, int64_t safe_step, double safe_at)
 {
-    struct sf_writer *writer = &self->writer;
-    sf_history_load(&writer->history, catalog, origin, writer->attempt.rank);
-    self->first_step = self->schedule.last_step = step;
+    sf_writer_restart(self->writer, catalog, origin, safe_step, safe_at);
+    self->first_step = self->schedule.last_step = self->figures.latest_step = step;
+    self->schedule.taken_at = safe_at;
     self->step_at = 0;
-    sf_lock(&writer->monitor);
-    writer->safe_step = writer->latest_step = step;
-    writer->safe_at = self->schedule.taken_at = sf_now_seconds();
-    sf_show_schedule(self);
-    sf_unlock(&writer->monitor);
+    sf_publish_figures(self);
 }
 
-/* An image is no safer for having been resumed from, so the clocks go on from the store's newest.
- */
-static void go_on_from_stored(struct sf_checkpointer *self, const sf_reader *reader)
+/* Resuming from an image makes no work safer, so the work at risk still counts from the store's
+ * newest snapshot. */
+static void start_from_image(struct sf_checkpointer *self, const sf_reader *reader)
 {
-    struct sf_writer *writer = &self->writer;
-    const struct sf_listed *stored = reader->stored.listed;
-    if (stored && sf_commit_abandons(reader->in_memory.listed->commit, stored->id))
+    const struct sf_listed *image = reader->selection->listed,
+                           *stored = reader->tiers[SF_STORE_TIER].listed;
+    if (stored && sf_commit_abandons(image->commit, stored->id))
         stored = NULL;
-    double since = self->memory_writer.entry->started_at, now = sf_now_seconds();
+    double since = self->shm.entry->started_at, now = sf_now_seconds();
     if (stored)
         since = sf_later(since,
                          now - ((double)sf_wall_time_ms() - (double)stored->commit->time_ms) / 1e3);
-    sf_lock(&writer->monitor);
-    writer->safe_step = stored ? stored->id.step : 0;
-    writer->safe_at = self->schedule.taken_at = sf_earlier(since, now);
-    sf_unlock(&writer->monitor);
+    sf_start_from(self, image->id.step, &reader->tiers[SF_STORE_TIER].catalog, image->commit,
+                  stored ? stored->id.step : 0, sf_earlier(since, now));
 }
 
 sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
 {
-    struct sf_writer *writer = &self->writer;
     const struct sf_selection *selection = reader ? reader->selection : NULL;
-    bool from_memory = selection && selection == &reader->in_memory;
+    const struct sf_commit *origin = selection ? selection->listed->commit : NULL;
+    int64_t step = origin ? origin->id.step : 0;
     SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
-    SF_TRY(sf_origin_set(&writer->attempt.origin, selection ? selection->listed->commit : NULL));
+    SF_TRY(sf_origin_set(&self->attempt.origin, origin));
     if (selection) {
-        SF_TRY(sf_tensor_set_add_unstable(&writer->unstable, &selection->part.manifest));
+        SF_TRY(sf_tensor_set_add_unstable(sf_capture_unstable(self->capture),
+                                          &selection->part.manifest));
         self->start = SF_START_RESUME;
     }
     self->chose_origin = selection
                              ? sf_names_one(&(struct sf_selector){selection->step, selection->tag})
                              : self->start == SF_START_FRESH;
-    self->id = writer->attempt.last = (struct sf_id){0};
-    self->memory_writer.own = self->id;
-    writer->attempt.follow_newest = false;
-    sf_lock(&writer->monitor);
-    writer->dropped_step = writer->stats.durable_step = -1;
-    writer->stats.resumed_from_memory = from_memory;
-    sf_unlock(&writer->monitor);
-    sf_start_from(self, selection ? selection->listed->id.step : 0,
-                  selection ? &reader->stored.catalog : NULL,
-                  selection ? selection->listed->commit : NULL);
-    if (from_memory)
-        go_on_from_stored(self, reader);
+    self->id = self->attempt.last = self->memory_writer.own = (struct sf_id){0};
+    self->attempt.follow_newest = false;
+    self->figures.resumed_from_memory = selection && selection != &reader->tiers[SF_STORE_TIER];
+    if (self->figures.resumed_from_memory)
+        start_from_image(self, reader);
+    else
+        sf_start_from(self, step, selection ? &selection->catalog : NULL, origin, step,
+                      sf_now_seconds());
     self->may_write = true;
     self->partly_restored &= !selection;
     self->due = self->decision.made = false;
-    struct sf_rank_entry *entry = self->memory_writer.entry;
-    if (entry) {
-        entry->from_memory = from_memory;
-        if (!from_memory && entry->attempt == 0)
-            entry->started_at = sf_now_seconds();
-        entry->resumed_step = entry->step = self->first_step;
-    }
+    sf_shm_note_resume(&self->shm, step, self->figures.resumed_from_memory);
     return SF_OK;
 }
 

@@ -1,12 +1,9 @@
 /* Taking a snapshot: the order of calls, and what the training thread loses. */
 #include "checkpointer/checkpointer.h"
-#include "save/placement.h"
 #include "store/tensor.h"
 
 #include <inttypes.h>
 
-/* Every rank opens all of each sharer's segments to restore, so with many there are fewer each. */
-enum { FEW_RANKS = 32, SEGMENTS_WITH_MANY_RANKS = 6 };
 #define NO_WAIT_SECONDS 0.0001
 
 static sf_status check_never_committed(struct sf_volume *volume)
@@ -40,11 +37,9 @@ static void charge(struct sf_checkpointer *self, double blocked_seconds, double 
 {
     self->schedule.cost_seconds += blocked_seconds;
     self->held_seconds += blocked_seconds + stalled_seconds;
-    sf_lock(&self->writer.monitor);
-    self->writer.stats.blocked_seconds = self->schedule.cost_seconds;
-    self->writer.stats.stalled_seconds += stalled_seconds;
-    sf_show_schedule(self);
-    sf_unlock(&self->writer.monitor);
+    self->figures.blocked_seconds = self->schedule.cost_seconds;
+    self->figures.stalled_seconds += stalled_seconds;
+    sf_publish_figures(self);
 }
 
 static struct sf_round round_for(enum sf_reason reason, int64_t step)
@@ -57,14 +52,6 @@ static struct sf_round round_of(const struct sf_decision *decision)
     return round_for(decision->asked, decision->step);
 }
 
-static void show_progress(struct sf_rank_entry *entry, int64_t step)
-{
-    if (entry && step > entry->step) {
-        entry->step = step;
-        entry->beats++;
-    }
-}
-
 /* Also returns the failure of the snapshot before. */
 static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
 {
@@ -75,7 +62,7 @@ static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
         status = sf_wait(self, SF_UNTIL_DURABLE, timeout_ms);
     else if (decision->in_memory && !sf_memory_writer_wait(&self->memory_writer, timeout_ms))
         status = SF_PENDING;
-    else if ((status = sf_writer_wait(&self->writer, SF_UNTIL_DURABLE, 0)) == SF_PENDING)
+    else if ((status = sf_writer_wait(self->writer, SF_UNTIL_DURABLE, 0)) == SF_PENDING)
         status = SF_OK;
     double waited = sf_now_seconds() - since;
     if (waited > NO_WAIT_SECONDS && sf_decision_takes(decision))
@@ -86,40 +73,29 @@ static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
 static sf_status begin_if_first(struct sf_checkpointer *self, int timeout_ms)
 {
     struct sf_decision *decision = &self->decision;
-    struct sf_rank_entry *entry = self->memory_writer.entry;
     if (self->id.attempt > 0 || !(decision->may_begin || sf_decision_takes(decision)))
         return SF_OK;
     double since = sf_now_seconds();
     sf_status status;
-    if (entry)
-        entry->waiting++;
+    sf_shm_note_waiting(&self->shm, true);
     do
         status = sf_begin(self, round_of(decision));
     while (status == SF_PENDING && timeout_ms == SF_FOREVER);
-    if (entry)
-        entry->waiting--;
+    sf_shm_note_waiting(&self->shm, false);
     /* Neither the wait nor the first writes say anything of what a step costs. */
     self->held_seconds += sf_now_seconds() - since;
     if (status == SF_UNREACHABLE && sf_decision_may_skip(self) &&
-        sf_writer_drop_for_outage(&self->writer, decision->step, decision->durable, since)) {
+        sf_writer_drop_for_outage(self->writer, decision->step, decision->durable, since)) {
         decision->durable = decision->in_memory = decision->may_begin = false;
         self->status_is_stale = sf_ranks_are_several(&self->ranks);
         return SF_OK;
     }
-    if (entry)
-        entry->superseded |= status == SF_SUPERSEDED;
+    if (status == SF_SUPERSEDED)
+        sf_shm_note_superseded(&self->shm);
     if (status != SF_OK)
         sf_error_prefix("cannot save step %" PRId64 " to %s", decision->step,
                         self->volume->location);
     return status;
-}
-
-static bool is_writing(struct sf_checkpointer *self)
-{
-    sf_lock(&self->writer.monitor);
-    bool writing = self->writer.request;
-    sf_unlock(&self->writer.monitor);
-    return writing;
 }
 
 sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int timeout_ms,
@@ -129,14 +105,14 @@ sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int
     *due = self->due = false;
     sf_capture_forget_ahead(self->capture);
     sf_regions_reclaim(0);
-    sf_memory_writer_relieve(&self->memory_writer, is_writing(self));
+    sf_arena_relieve(&self->memory_writer, sf_writer_status(self->writer).writing);
     if (step < self->schedule.last_step)
         return sf_fail(SF_INVALID,
                        "step %" PRId64 " comes before step %" PRId64 ", which the run has reached. "
                        "Count finished optimizer steps across epochs, from what restore() returns",
                        step, self->schedule.last_step);
     SF_TRY(check_may_write(self, round_for(reason, step)));
-    show_progress(self->memory_writer.entry, step);
+    sf_shm_note_step(&self->shm, step);
     if (!decision->made || decision->step != step || decision->asked != reason)
         SF_TRY(sf_decide(self, step, reason));
     sf_status status = await_turn(self, timeout_ms);
@@ -174,49 +150,44 @@ sf_status sf_digest_ahead(sf_checkpointer *self, const struct sf_streams *stream
     return sf_capture_digest_ahead(self->capture, streams);
 }
 
-/* A snapshot that stays in memory must be whole on each machine. */
-static sf_status build_plan(struct sf_checkpointer *self, const struct sf_state *state,
-                            bool durable, struct sf_plan *plan)
+/* Makes self->plan fit the state. The GPU idles while a plan is built, so one that fits is kept. */
+static sf_status update_plan(struct sf_checkpointer *self, const struct sf_state *state,
+                             bool durable)
 {
     const struct sf_team *team = &self->ranks.team;
-    struct sf_replica_group replica_group = {0, team->ranks};
+    const struct sf_tensor_set *unstable = sf_capture_unstable(self->capture);
+    /* A snapshot that stays in memory must be whole on each machine. */
+    struct sf_replica_group group = {0, team->ranks};
     if (!durable)
-        replica_group =
+        group =
             (struct sf_replica_group){team->rank - team->rank % team->node_ranks, team->node_ranks};
-    replica_group.count = (uint32_t)sf_min(replica_group.count, SF_MAX_PEERS);
-    struct sf_planning planning = {.unstable = &self->writer.unstable,
+    group.count = (uint32_t)sf_min(group.count, SF_MAX_PEERS);
+    struct sf_planning planning = {.unstable = unstable,
                                    .replicated = &self->replicas.same,
-                                   .edition =
-                                       self->writer.unstable.count + self->replicas.comparisons,
+                                   .edition = unstable->count + self->replicas.comparisons,
                                    .staging_limit = self->staging_limit,
-                                   .slot_bytes = sf_memory_writer_slot_bytes(&self->memory_writer),
+                                   .slot_bytes = sf_arena_slot_bytes(&self->memory_writer),
                                    .rank = team->rank,
-                                   .replica_group = replica_group,
+                                   .replica_group = group,
                                    .allow_non_finite = self->allow_non_finite};
-    struct sf_save_request *spent = atomic_exchange(&self->spent, NULL);
-    bool fits = spent && sf_plan_fits(&spent->plan, state, &planning);
-    if (fits) {
-        *plan = spent->plan;
-        spent->plan = (struct sf_plan){0};
-    }
-    sf_save_request_free(spent);
-    return fits ? sf_plan_renew(plan, state) : sf_plan_build(state, &planning, plan);
+    if (self->plan && sf_plan_fits(self->plan, state, &planning))
+        return sf_check_state(&(struct sf_state){.values = state->values, .extra = state->extra});
+    sf_plan_release(self->plan);
+    self->plan = NULL;
+    return sf_plan_build(state, &planning, &self->plan);
 }
 
-static sf_status plan_request(struct sf_checkpointer *self, const struct sf_state *state,
-                              struct sf_plan *plan)
+static sf_status plan_snapshot(struct sf_checkpointer *self, const struct sf_state *state)
 {
     const struct sf_decision *decision = &self->decision;
-    sf_status status = build_plan(self, state, decision->durable, plan);
+    sf_status status = update_plan(self, state, decision->durable);
     if (decision->compare) {
-        status = sf_replicas_compare(&self->replicas, &self->ranks, round_of(decision), status,
-                                     plan, &state->streams);
-        sf_plan_free(plan);
-        SF_TRY(status);
-        status = build_plan(self, state, decision->durable, plan);
+        SF_TRY(sf_replicas_compare(&self->replicas, &self->ranks, round_of(decision), status,
+                                   self->plan, &state->streams));
+        status = update_plan(self, state, decision->durable);
     }
     if (status == SF_OK && sf_ranks_are_several(&self->ranks))
-        self->replicas_known = self->replicas.signature == sf_replicas_signature(plan);
+        self->replicas_known = self->replicas.signature == sf_replicas_signature(self->plan);
     return status;
 }
 
@@ -224,54 +195,38 @@ static sf_status fill_request(struct sf_checkpointer *self, const struct sf_stat
                               const char *tag, struct sf_save_request *request)
 {
     const struct sf_decision *decision = &self->decision;
-    request->id = self->id;
+    *request = (struct sf_save_request){.source = sf_capture_blocks(self->capture),
+                                        .id = self->id,
+                                        .meta = self->meta,
+                                        .reason = decision->cause,
+                                        .durable = decision->durable,
+                                        .prunes = decision->asked != SF_FOR_LEAVING,
+                                        .may_skip = sf_decision_may_skip(self),
+                                        .called_at = self->due_at};
     request->id.step = decision->step;
-    request->called_at = self->due_at;
-    request->spent = &self->spent;
-    request->durable = decision->durable;
-    request->reason = decision->cause;
-    request->may_retake = decision->reason == SF_FOR_STEP;
-    request->prunes = decision->asked != SF_FOR_LEAVING;
-    request->may_skip = sf_decision_may_skip(self);
-    SF_TRY(plan_request(self, state, &request->plan));
+    SF_TRY(plan_snapshot(self, state));
+    SF_TRY(sf_snapshot_open(&request->snapshot, self->plan));
+    request->snapshot.may_retake = decision->reason == SF_FOR_STEP;
     SF_TRY(sf_check_tag(tag));
     SF_TRY(sf_copy_text(tag, &request->tag));
+    SF_TRY(sf_copy_text(state->values ? state->values : "", &request->values));
     return sf_copy_text(state->extra, &request->extra);
 }
 
-/* The writer is idle, since the order is a durable one. */
-static sf_status choose_what_to_write(struct sf_checkpointer *self, struct sf_save_request *request)
-{
-    struct sf_writer *writer = &self->writer;
-    struct sf_plan *plan = &request->plan;
-    struct sf_reuse_terms terms = {.step = request->id.step,
-                                   .tag = sf_tag_digest(request->tag),
-                                   .keep = request->prunes ? writer->attempt.keep : 0,
-                                   .keep_every = writer->attempt.keep_every,
-                                   .most_segments = self->ranks.team.ranks <= FEW_RANKS
-                                                        ? SF_MAX_REUSED_SEGMENTS
-                                                        : SEGMENTS_WITH_MANY_RANKS};
-    SF_TRY(sf_history_plan_reuse(&writer->history, plan, &terms, &request->reuse));
-    request->compress = sf_compression_is_due(&writer->compression);
-    /* A save cannot be retaken, so it must be able to write what the store turns out to lack. */
-    plan->stage_all = request->kept || request->reuse.needs_read_back || !request->may_retake;
-    plan->repacked =
-        request->compress || plan->candidate_count > 0 || sf_plan_wants_settled_part(plan);
-    return SF_OK;
-}
-
-/* Takes over the order. One for memory alone is passed over if no image is free. */
+/* Takes over the request. One that is only for memory is passed over if no image is free. */
 static sf_status start_request(struct sf_checkpointer *self, const struct sf_state *state,
                                const char *tag, struct sf_save_request *request)
 {
     sf_status status = fill_request(self, state, tag, request);
     bool durable = request->durable;
-    bool kept =
-        status == SF_OK && sf_memory_writer_admit(&self->memory_writer, request, is_writing(self));
+    bool kept = status == SF_OK && sf_arena_admit(&self->memory_writer, request,
+                                                  sf_writer_status(self->writer).writing);
+    /* An image holds every byte, whatever the store has already. */
+    request->snapshot.stage_all = kept;
     if (status == SF_OK && durable)
-        status = choose_what_to_write(self, request);
+        status = sf_writer_prepare(self->writer, request);
     if (status == SF_OK && (kept || durable))
-        status = sf_capture_start(self->capture, &request->plan, &state->streams);
+        status = sf_capture_start(self->capture, &request->snapshot, &state->streams);
     if (status != SF_OK || !(kept || durable)) {
         sf_save_request_free(request);
         return status;
@@ -281,13 +236,11 @@ static sf_status start_request(struct sf_checkpointer *self, const struct sf_sta
     /* Whatever led up to a save, such as an evaluation, is no part of its cost. */
     if (self->decision.asked != SF_FOR_STEP)
         self->step_at = 0;
-    sf_lock(&self->writer.monitor);
-    self->writer.stats.state_bytes = request->plan.state_bytes;
-    sf_unlock(&self->writer.monitor);
+    self->figures.state_bytes = self->plan->state_bytes;
     if (kept)
         sf_memory_writer_submit(&self->memory_writer, request);
     if (durable)
-        sf_writer_submit(&self->writer, request);
+        sf_writer_submit(self->writer, request);
     sf_capture_protect(self->capture,
                        self->decision.reason == SF_FOR_SAVE ? SF_PROTECT_ALL : SF_PROTECT_UNSTABLE,
                        &state->streams);
@@ -320,17 +273,13 @@ sf_status sf_prepare(sf_checkpointer *self, const struct sf_state *state)
 {
     SF_TRY(sf_wait(self, SF_UNTIL_DURABLE, SF_FOREVER));
     self->prepared = true;
-    struct sf_plan plan;
-    sf_status status = build_plan(self, state, true, &plan);
-    if (status == SF_OK)
-        status = sf_check_room(self, plan.state_bytes);
+    SF_TRY(update_plan(self, state, true));
+    SF_TRY(sf_check_room(self, self->plan->state_bytes));
     /* How much a rank stages is not known until the ranks have compared their tensors. */
-    if (status == SF_OK && !sf_ranks_are_several(&self->ranks)) {
-        sf_memory_writer_fit(&self->memory_writer, &plan, false);
-        status = sf_capture_prepare(self->capture, &plan);
-    }
-    sf_plan_free(&plan);
-    return status;
+    if (sf_ranks_are_several(&self->ranks))
+        return SF_OK;
+    sf_arena_fit(&self->memory_writer, self->plan, false);
+    return sf_capture_prepare(self->capture, self->plan);
 }
 
 static sf_status take_if_due(sf_checkpointer *self, int64_t step, enum sf_reason reason,

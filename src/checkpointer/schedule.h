@@ -2,14 +2,7 @@
 #pragma once
 
 #include "checkpointer/slowdown.h"
-
-/* What the writer has found out about the store. */
-struct sf_store_load {
-    uint64_t bytes; /* that the latest snapshot wrote, on all ranks */
-    double seconds; /* from its call to its commit */
-    uint32_t other_writers;
-    double crowded_until;
-};
+#include "save/writer.h"
 
 struct sf_schedule {
     uint64_t every;        /* or SF_AUTO, which it is with `every_seconds` too */

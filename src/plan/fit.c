@@ -38,23 +38,3 @@ bool sf_plan_fits(const struct sf_plan *plan, const struct sf_state *state,
         fits = same_tensor(&state->tensors[i], &plan->manifest.tensors[i].tensor, &plan->given[i]);
     return fits;
 }
-
-sf_status sf_plan_renew(struct sf_plan *plan, const struct sf_state *state)
-{
-    SF_TRY(sf_check_state(&(struct sf_state){.values = state->values, .extra = state->extra}));
-    free(plan->values);
-    SF_TRY(sf_copy_text(state->values ? state->values : "", &plan->values));
-    plan->manifest.values = plan->values;
-    for (struct sf_source *at = plan->sources; at < plan->sources + plan->manifest.chunk_count;
-         at++)
-        *at = (struct sf_source){.data = at->data, .buffer = at->buffer};
-    plan->candidate_count = 0;
-    plan->stage_all = plan->repacked = false;
-    for (size_t i = 0; i < plan->block_count; i++) {
-        struct sf_block *block = &plan->blocks[i];
-        block->slot = NULL;
-        block->spare_area = NULL;
-        block->gpudirect_digests = NULL;
-    }
-    return SF_OK;
-}

@@ -4,8 +4,6 @@
  */
 #include "plan/plan.h"
 
-#include <string.h>
-
 static uint32_t add_segment(struct sf_manifest *manifest, enum sf_kind kind, uint32_t rank)
 {
     manifest->segments[manifest->segment_count] = (struct sf_name){.kind = kind, .rank = rank};
@@ -39,26 +37,27 @@ static void deal_replicated(struct sf_plan *plan, uint32_t rank)
 }
 
 /* The last block, if the chunk is of its kind and comes straight after it. */
-static struct sf_block *open_block(const struct sf_plan *plan, const struct sf_buffer *buffer,
-                                   size_t number)
+static struct sf_block_layout *open_block(const struct sf_plan *plan,
+                                          const struct sf_buffer *buffer, size_t number)
 {
-    struct sf_block *block = plan->block_count > 0 ? &plan->blocks[plan->block_count - 1] : NULL;
+    struct sf_block_layout *block =
+        plan->block_count > 0 ? &plan->blocks[plan->block_count - 1] : NULL;
     return block && block->device == buffer->device && block->stable == buffer->stable &&
-                   block->first_chunk + block->chunk_count == number
+                   block->end_chunk == number
                ? block
                : NULL;
 }
 
 static sf_status add_block(struct sf_plan *plan, size_t *capacity, size_t number,
-                           struct sf_block **block)
+                           struct sf_block_layout **block)
 {
     const struct sf_buffer *buffer = &plan->buffers[plan->sources[number].buffer];
     SF_TRY(sf_grow(&plan->blocks, plan->block_count, capacity, sizeof **block));
     *block = &plan->blocks[plan->block_count++];
-    **block = (struct sf_block){.device = buffer->device,
-                                .stable = buffer->stable,
-                                .first_chunk = number,
-                                .offset = plan->manifest.chunks[number].offset};
+    **block = (struct sf_block_layout){.device = buffer->device,
+                                       .stable = buffer->stable,
+                                       .first_chunk = number,
+                                       .offset = plan->manifest.chunks[number].offset};
     return SF_OK;
 }
 
@@ -68,10 +67,11 @@ static sf_status pack_foreign(struct sf_plan *plan, size_t *capacity,
 {
     if (buffer->device != SF_HOST)
         return SF_OK;
-    struct sf_block *block = open_block(plan, buffer, number);
-    if (!block || block->size > 0 || block->chunk_count * SF_CHUNK_BYTES >= plan->slot_bytes)
+    struct sf_block_layout *block = open_block(plan, buffer, number);
+    if (!block || block->size > 0 ||
+        (number - block->first_chunk) * SF_CHUNK_BYTES >= plan->slot_bytes)
         SF_TRY(add_block(plan, capacity, number, &block));
-    block->chunk_count++;
+    block->end_chunk = number + 1;
     return SF_OK;
 }
 
@@ -80,7 +80,7 @@ static sf_status pack_own(struct sf_plan *plan, size_t *capacity, const struct s
 {
     struct sf_chunk *chunk = &plan->manifest.chunks[number];
     uint32_t size = chunk->stored_bytes;
-    struct sf_block *block = open_block(plan, buffer, number);
+    struct sf_block_layout *block = open_block(plan, buffer, number);
     chunk->offset = sf_align_up(plan->data_bytes, sf_chunk_alignment(size));
     if (!block || block->size == 0 || chunk->offset + size - block->offset > plan->slot_bytes) {
         chunk->offset = sf_align_up(chunk->offset, SF_IO_ALIGN);
@@ -89,7 +89,7 @@ static sf_status pack_own(struct sf_plan *plan, size_t *capacity, const struct s
     }
     plan->data_bytes = chunk->offset + size;
     plan->own_bytes += size;
-    block->chunk_count++;
+    block->end_chunk = number + 1;
     block->size = sf_align_up(chunk->offset + size - block->offset, SF_IO_ALIGN);
     return SF_OK;
 }
@@ -111,52 +111,10 @@ sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank)
     return SF_OK;
 }
 
-bool sf_plan_stages_block(const struct sf_plan *plan, const struct sf_block *block)
-{
-    for (size_t i = 0; block->size > 0 && i < block->chunk_count; i++)
-        if (sf_plan_stages(plan, block->first_chunk + i))
-            return true;
-    return false;
-}
-
 uint64_t sf_plan_segment_bytes(const struct sf_plan *plan)
 {
     struct sf_index index = {.data_bytes = plan->data_bytes};
     for (size_t i = 0; i < plan->manifest.chunk_count; i++)
         index.count += plan->manifest.chunk_segments[i] == 0;
     return sf_index_segment_bytes(&index);
-}
-
-sf_status sf_plan_index(const struct sf_plan *plan, struct sf_index *index)
-{
-    const struct sf_manifest *manifest = &plan->manifest;
-    *index = (struct sf_index){.chunks = sf_allocate(manifest->chunk_count, sizeof *index->chunks),
-                               .data_bytes = plan->data_bytes};
-    if (!index->chunks)
-        return sf_fail_memory();
-    for (size_t i = 0; i < manifest->chunk_count; i++)
-        if (manifest->chunk_segments[i] == 0)
-            index->chunks[index->count++] = manifest->chunks[i];
-    return SF_OK;
-}
-
-struct sf_digest sf_plan_digest_replicated(const struct sf_plan *plan)
-{
-    const struct sf_manifest *manifest = &plan->manifest;
-    struct sf_digest sum = {0};
-    for (size_t i = 0; i < manifest->chunk_count; i++) {
-        uint32_t buffer = plan->sources[i].buffer;
-        if (!plan->buffers[buffer].replicated)
-            continue;
-        const struct sf_chunk *chunk = &manifest->chunks[i];
-        const char *name = sf_buffer_name(plan, &plan->buffers[buffer]);
-        uint64_t facts[] = {chunk->digest.low, chunk->digest.high,
-                            sf_digest_of(name, strlen(name)).low, i - manifest->first_chunk[buffer],
-                            manifest->segments[manifest->chunk_segments[i]].rank -
-                                plan->replica_group.first};
-        struct sf_digest digest = sf_digest_of(facts, sizeof facts);
-        sum.low += digest.low;
-        sum.high += digest.high;
-    }
-    return sum;
 }

@@ -202,14 +202,9 @@ static sf_status make_chunks(struct sf_plan *plan)
     return SF_OK;
 }
 
-sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
-                        struct sf_plan *plan)
+static sf_status fill(struct sf_plan *plan, const struct sf_state *state,
+                      const struct sf_planning *planning)
 {
-    *plan =
-        (struct sf_plan){.replica_group = planning->replica_group, .edition = planning->edition};
-    SF_TRY(sf_check_state(state));
-    SF_TRY(sf_copy_text(state->values ? state->values : "", &plan->values));
-    plan->manifest.values = plan->values;
     SF_TRY(copy_tensors(state, planning->unstable, &plan->manifest));
     SF_TRY(make_buffers(state, planning, plan));
     SF_TRY(make_chunks(plan));
@@ -218,13 +213,40 @@ sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *
     return sf_plan_lay_out(plan, planning->rank);
 }
 
-void sf_plan_free(struct sf_plan *plan)
+sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
+                        const struct sf_plan **built)
 {
+    SF_TRY(sf_check_state(state));
+    struct sf_plan *plan = sf_allocate(1, sizeof *plan);
+    if (!plan)
+        return sf_fail_memory();
+    *plan = (struct sf_plan){.manifest.values = "",
+                             .replica_group = planning->replica_group,
+                             .edition = planning->edition,
+                             .references = 1};
+    sf_status status = fill(plan, state, planning);
+    if (status == SF_OK)
+        *built = plan;
+    else
+        sf_plan_release(plan);
+    return status;
+}
+
+const struct sf_plan *sf_plan_retain(const struct sf_plan *plan)
+{
+    ((struct sf_plan *)plan)->references++;
+    return plan;
+}
+
+void sf_plan_release(const struct sf_plan *held)
+{
+    struct sf_plan *plan = (struct sf_plan *)held;
+    if (!plan || --plan->references > 0)
+        return;
     sf_manifest_free(&plan->manifest);
-    free(plan->values);
     free(plan->given);
     free(plan->buffers);
     free(plan->sources);
     free(plan->blocks);
-    *plan = (struct sf_plan){0};
+    free(plan);
 }

@@ -114,13 +114,13 @@ sf_status sf_replicas_compare(struct sf_replicas *replicas, struct sf_ranks *ran
                               struct sf_round round, sf_status status, const struct sf_plan *plan,
                               const struct sf_streams *streams)
 {
-    size_t count = plan->manifest.buffer_count;
+    size_t count = plan ? plan->manifest.buffer_count : 0;
     uint64_t *sums = sf_allocate(3 * count, sizeof *sums);
-    if (status == SF_OK)
+    if (status == SF_OK && plan)
         status = sums ? digest_buffers(plan, streams, sums) : sf_fail_memory();
     status = sf_ranks_vote(ranks, round, status);
     uint64_t signatures[SF_ROUND_VALUES] = {0};
-    if (status == SF_OK) {
+    if (status == SF_OK && plan) {
         replicas->comparisons++;
         sf_tensor_set_free(&replicas->same);
         replicas->signature = signatures[0] = sf_replicas_signature(plan);

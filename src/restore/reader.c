@@ -3,7 +3,6 @@
 
 #include "restore/broadcast.h"
 #include "restore/loading.h"
-#include "shm/usable.h"
 #include "store/fingerprint.h"
 
 #include <inttypes.h>
@@ -21,11 +20,16 @@ static struct sf_contents contents_of(const sf_reader *reader, const struct sf_m
     };
 }
 
+static bool is_store(const sf_reader *reader, const struct sf_selection *tier)
+{
+    return tier == &reader->tiers[SF_STORE_TIER];
+}
+
 static void present(struct sf_reader *reader)
 {
     const struct sf_selection *selection = reader->selection;
     reader->info = sf_catalog_info(&selection->catalog, selection->listed, &reader->name);
-    if (selection == &reader->in_memory)
+    if (!is_store(reader, selection))
         reader->info.ranks = reader->ranks->team.ranks;
     reader->contents = contents_of(reader, &selection->part.manifest);
 }
@@ -54,7 +58,7 @@ static sf_status note_end(struct sf_reader *reader, const struct sf_selection *s
 {
     if (status != SF_EMPTY && status != SF_DAMAGED)
         return status;
-    if (selection == &reader->stored)
+    if (is_store(reader, selection))
         sf_error_keep(&reader->unstored, status);
     return SF_OK;
 }
@@ -63,13 +67,12 @@ static sf_status go_back_to(struct sf_reader *reader, uint64_t age)
 {
     struct sf_error elsewhere = {0};
     sf_error_keep(&elsewhere, sf_fail(SF_DAMAGED, "another rank cannot open its part"));
-    while (age_of(&reader->stored) > age)
-        SF_TRY(
-            note_end(reader, &reader->stored, sf_selection_fall_back(&reader->stored, &elsewhere)));
-    /* It is in the nature of a crash that some ranks have an image which others lack. */
-    while (age_of(&reader->in_memory) > age)
-        SF_TRY(
-            note_end(reader, &reader->in_memory, sf_selection_fall_back(&reader->in_memory, NULL)));
+    /* After a crash some ranks have an image that others lack, so only the store's is a warning. */
+    for (struct sf_selection *tier = reader->tiers; tier < reader->tiers + SF_MAX_TIERS; tier++)
+        while (age_of(tier) > age)
+            SF_TRY(
+                note_end(reader, tier,
+                         sf_selection_fall_back(tier, is_store(reader, tier) ? &elsewhere : NULL)));
     return SF_OK;
 }
 
@@ -80,19 +83,18 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
     reader->damage.status = SF_OK;
     for (;;) {
         SF_TRY(sf_ranks_vote(reader->ranks, SF_RESTORING, status));
-        struct sf_selection *newer =
-            reader->in_memory.listed && age_of(&reader->in_memory) >= age_of(&reader->stored)
-                ? &reader->in_memory
-                : &reader->stored;
-        uint64_t ages[SF_ROUND_VALUES] = {age_of(newer), ~age_of(newer), !newer->listed};
+        struct sf_selection *newest = reader->tiers;
+        for (struct sf_selection *tier = newest + 1; tier < reader->tiers + SF_MAX_TIERS; tier++)
+            newest = tier->listed && age_of(tier) >= age_of(newest) ? tier : newest;
+        uint64_t ages[SF_ROUND_VALUES] = {age_of(newest), ~age_of(newest), !newest->listed};
         SF_TRY(sf_ranks_max(reader->ranks, SF_RESTORING, ages));
         if (ages[0] != ~ages[1]) {
             status = go_back_to(reader, ~ages[1]);
-        } else if (ages[2] || !newer->listed) {
+        } else if (ages[2] || !newest->listed) {
             status = sf_ranks_vote(reader->ranks, SF_RESTORING, sf_error_raise(&reader->unstored));
             return sf_never_ok(status);
         } else {
-            reader->selection = newer;
+            reader->selection = newest;
             present(reader);
             return SF_OK;
         }
@@ -101,35 +103,37 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
 
 static sf_status choose_alone(struct sf_reader *reader, const struct sf_selector *selector)
 {
-    SF_TRY(sf_catalog_refresh(&reader->stored.catalog));
-    return note_end(reader, &reader->stored, sf_selection_make(&reader->stored, selector));
+    struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
+    SF_TRY(sf_catalog_refresh(&stored->catalog));
+    return note_end(reader, stored, sf_selection_make(stored, selector));
 }
 
 static sf_status lead(struct sf_reader *reader, const char *location,
                       const struct sf_selector *selector, struct sf_encoder *broadcast)
 {
-    SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &reader->stored.catalog.volume));
+    struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
+    SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &stored->catalog.volume));
     SF_TRY(choose_alone(reader, selector));
-    return sf_ranks_are_several(reader->ranks) ? sf_selection_encode(broadcast, &reader->stored)
-                                               : SF_OK;
+    return sf_ranks_are_several(reader->ranks) ? sf_selection_encode(broadcast, stored) : SF_OK;
 }
 
-/* If rank 0 has found nothing at all, a look costs little, and shows a location that differs. */
+/* If rank 0 found nothing at all, this rank lists too: that costs little, and shows up a location
+ * that differs. */
 static sf_status follow(struct sf_reader *reader, struct sf_volume *volume,
                         const struct sf_selector *selector, const struct sf_encoder *broadcast)
 {
+    struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
     struct sf_decoder in = {.at = broadcast->data, .left = broadcast->size};
-    reader->stored.catalog.volume = sf_volume_share(volume);
+    stored->catalog.volume = sf_volume_share(volume);
     return in.left == 0 ? choose_alone(reader, selector)
-                        : note_end(reader, &reader->stored,
-                                   sf_selection_decode(in, &reader->stored, selector));
+                        : note_end(reader, stored, sf_selection_decode(in, stored, selector));
 }
 
 static sf_status choose_stored(struct sf_reader *reader, const char *location,
                                const struct sf_selector *selector, struct sf_volume *volume)
 {
     struct sf_encoder broadcast = {0};
-    bool leads = reader->stored.rank == 0;
+    bool leads = reader->tiers[SF_STORE_TIER].rank == 0;
     sf_status status = sf_ranks_vote(reader->ranks, SF_RESTORING,
                                      leads ? lead(reader, location, selector, &broadcast) : SF_OK);
     if (status == SF_OK && sf_ranks_are_several(reader->ranks))
@@ -143,17 +147,20 @@ static sf_status choose_stored(struct sf_reader *reader, const char *location,
 static sf_status choose(struct sf_reader *reader, const char *location,
                         const struct sf_selector *selector, const struct sf_reader_options *options)
 {
-    struct sf_selection *stored = &reader->stored, *in_memory = &reader->in_memory;
+    struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
     stored->rank = options->ranks ? options->ranks->team.rank : 0;
     stored->unwatched = stored->rank > 0;
     stored->healthy = !options->allow_non_finite;
     SF_TRY(choose_stored(reader, location, selector, options->volume));
-    if (!options->ranks || !options->shm || sf_names_one(selector))
-        return SF_OK;
-    SF_TRY(sf_list_usable(options->shm, options->entry, options->ranks->team.ranks,
-                          &stored->catalog, &in_memory->catalog));
-    in_memory->unwatched = true;
-    return note_end(reader, in_memory, sf_selection_make(in_memory, NULL));
+    for (size_t i = 0; options->ranks && i < options->tier_count && !sf_names_one(selector); i++) {
+        const struct sf_tier *tier = &options->tiers[i];
+        struct sf_selection *own = &reader->tiers[1 + i];
+        SF_TRY(
+            tier->list(tier->context, options->ranks->team.ranks, &stored->catalog, &own->catalog));
+        own->unwatched = true;
+        SF_TRY(note_end(reader, own, sf_selection_make(own, NULL)));
+    }
+    return SF_OK;
 }
 
 sf_status sf_reader_open_with(const char *location, const struct sf_selector *selector,
@@ -213,7 +220,7 @@ sf_status sf_reader_fall_back(sf_reader *reader)
         return sf_fail(SF_DAMAGED,
                        "the snapshots in the memory of `stillframe run` are damaged, and "
                        "%s has none. Test the host's memory, and start the job again",
-                       reader->stored.catalog.volume->location);
+                       reader->tiers[SF_STORE_TIER].catalog.volume->location);
     return status;
 }
 
@@ -222,8 +229,8 @@ void sf_reader_close(sf_reader *reader)
     if (!reader)
         return;
     close_others(reader);
-    sf_selection_close(&reader->stored);
-    sf_selection_close(&reader->in_memory);
+    for (size_t i = 0; i < SF_MAX_TIERS; i++)
+        sf_selection_close(&reader->tiers[i]);
     free(reader);
 }
 
@@ -231,7 +238,7 @@ void sf_reader_close(sf_reader *reader)
 
 static uint32_t own_rank(const sf_reader *reader)
 {
-    return reader->stored.rank % reader->info.ranks;
+    return reader->tiers[SF_STORE_TIER].rank % reader->info.ranks;
 }
 
 static sf_status blame(sf_reader *reader, sf_status status)
@@ -249,7 +256,7 @@ static sf_status blame(sf_reader *reader, sf_status status)
 static sf_status open_other(sf_reader *reader, uint32_t rank)
 {
     const struct sf_selection *selection = reader->selection;
-    if (selection == &reader->in_memory)
+    if (!is_store(reader, selection))
         return sf_fail(SF_DAMAGED,
                        "a rank can read only its own part there, and needs rank %" PRIu32 "'s",
                        rank);
@@ -286,8 +293,8 @@ sf_status sf_reader_rank_contents(sf_reader *reader, uint32_t rank,
         return sf_fail(SF_NOT_FOUND,
                        "step %" PRId64 " of %s has no rank %" PRIu32
                        ". Its ranks are 0 to %" PRIu32,
-                       reader->info.step, reader->stored.catalog.volume->location, rank,
-                       reader->info.ranks - 1);
+                       reader->info.step, reader->tiers[SF_STORE_TIER].catalog.volume->location,
+                       rank, reader->info.ranks - 1);
     if (rank == own_rank(reader)) {
         *contents = &reader->contents;
         return SF_OK;

@@ -1,8 +1,20 @@
+/* The reader behind sf_reader. It selects one snapshot from the store and from any faster tiers,
+ * and all ranks select the same. */
 #pragma once
 
 #include "ranks/team.h"
 #include "restore/selection.h"
-#include "shm/shm.h"
+
+/* A place besides the store that may hold this rank's part of a recent snapshot. */
+struct sf_tier {
+    /* Fills `usable` with its snapshots that continue the run in `store`, and that have as many
+     * ranks. */
+    sf_status (*list)(const void *context, uint32_t ranks, const struct sf_catalog *store,
+                      struct sf_catalog *usable);
+    const void *context;
+};
+
+enum { SF_STORE_TIER = 0, SF_MAX_TIERS = 4 };
 
 /* Another rank's part. Its segments are open only while it is read, as there may be thousands. */
 struct sf_other_part {
@@ -11,23 +23,24 @@ struct sf_other_part {
 };
 
 struct sf_reader {
-    struct sf_selection stored, in_memory;
-    struct sf_selection *selection; /* the one with the newer snapshot; NULL once none is left */
+    struct sf_selection
+        tiers[SF_MAX_TIERS];        /* the newest snapshot left in each, the store's first */
+    struct sf_selection *selection; /* the newest of those; NULL once none is left */
     struct sf_error unstored;       /* why the store has none left */
-    struct sf_error damage;         /* of the chosen snapshot */
+    struct sf_error damage;         /* of the selected snapshot */
     struct sf_ranks *ranks;         /* or NULL */
     uint64_t spare_limit;
     struct sf_name_text name;
     struct sf_snapshot_info info;
     struct sf_contents contents;
-    struct sf_other_part **others; /* by rank; each NULL until it is asked for */
+    struct sf_other_part **others; /* by rank; each is NULL until it is asked for */
 };
 
 struct sf_reader_options {
-    struct sf_ranks *ranks;   /* or NULL */
-    struct sf_volume *volume; /* with `ranks`: the location, as this rank has it open */
-    const struct sf_shm *shm; /* or NULL */
-    size_t entry;
+    struct sf_ranks *ranks;      /* or NULL */
+    struct sf_volume *volume;    /* with `ranks`: the location, as this rank has it open */
+    const struct sf_tier *tiers; /* with `ranks`: fewer than SF_MAX_TIERS, the fastest last */
+    size_t tier_count;
     uint64_t spare_limit;
     bool allow_non_finite;
 };

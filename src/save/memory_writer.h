@@ -1,10 +1,14 @@
-/* The memory tier's thread: it takes a capture's blocks, and leaves them where they are, as an
- * image. */
+/*
+ * The memory writer keeps snapshots in the supervisor's shared memory, where they outlive the job.
+ * Its thread takes a capture's blocks, leaves them in their slots, and publishes them as an image.
+ */
 #pragma once
 
 #include "capture/capture.h"
+#include "save/image_source.h"
 #include "save/request.h"
 #include "shm/image.h"
+#include "shm/rank.h"
 #include "store/attempt.h"
 
 struct sf_kept_image {
@@ -13,86 +17,73 @@ struct sf_kept_image {
 };
 
 struct sf_memory_writer {
-    /* Set these before opening. They are only read while an order is under way. */
+    /* The caller sets these four before sf_memory_writer_open(). */
     struct sf_capture *capture;
     const struct sf_attempt *attempt;
-    struct sf_tensor_set *unstable;
-    char *meta;
-
-    struct sf_shm shm;
-    struct sf_rank_entry *entry; /* NULL if the job has no supervisor */
-    size_t entry_number;
-    bool restarted; /* an earlier start of the job had this seat */
+    struct sf_shm_rank *rank;
     uint32_t ranks;
-    struct sf_id own; /* of this job's attempt */
-    uint64_t budget_bytes;
 
-    /* The training thread's. Images that must go are first superseded by a durable snapshot. */
+    /* The training thread's. Before images are given up, a durable snapshot takes their place. */
     enum { SF_NO_PRESSURE, SF_WANTS_DURABLE, SF_AWAITS_DURABLE } pressure;
     double pressure_checked_at;
+    struct sf_id own; /* the id of this job's attempt */
+    uint64_t budget_bytes;
 
-    /* The thread's while it has an order, and else the caller's. */
+    /* These are the thread's while it has a request, and otherwise the caller's. */
     struct sf_kept_image images[SF_IMAGES];
-    size_t image_count; /* 0 until staging has moved into the room */
+    size_t image_count; /* 0 until staging has moved into the arena */
     struct sf_kept_image *filling, *for_writer;
+    struct sf_image_source source; /* the store's writer reads `for_writer` through this */
 
     bool started;
     pthread_t thread;
-    struct sf_monitor monitor;
+    struct sf_monitor monitor; /* guards the rest */
     struct sf_save_request *request;
     bool off, stopping;
-    struct sf_error outcome; /* of the latest durable order's capture */
     uint64_t kept;
     int64_t kept_step;
 };
 
-/* With no supervisor, or no `location`, it is off. So it is, with a warning, after a failure. */
-void sf_memory_writer_open(struct sf_memory_writer *memory_writer, const char *location,
-                           const struct sf_team *team, const struct sf_options *options);
+/* Call this first, so that the memory writer can be closed. It leaves it off. */
+void sf_memory_writer_init(struct sf_memory_writer *self);
 
-/* The staging_bytes to go by, given the user's. */
-uint64_t sf_memory_writer_staging_limit(const struct sf_memory_writer *memory_writer,
-                                        uint64_t given_bytes);
+/* Shares the host's memory out between the ranks, and starts the thread if the supervisor wants
+ * images. */
+void sf_memory_writer_open(struct sf_memory_writer *self, struct sf_neighbours neighbours);
 
-/* Once the capture is open: shares out the host's memory, for images and for staging alone. */
-void sf_memory_writer_set_budget(struct sf_memory_writer *memory_writer,
-                                 struct sf_neighbours neighbours);
+/* Close the capture first. The images are freed, unless one is newer than `durable`. */
+void sf_memory_writer_close(struct sf_memory_writer *self, struct sf_id durable);
 
-/* The capture must be closed. Images that are no newer than `durable` are freed. */
-void sf_memory_writer_close(struct sf_memory_writer *memory_writer, struct sf_id durable);
+/* Turns it off, with a warning that gives this thread's failure as the cause. */
+void sf_memory_writer_give_up(struct sf_memory_writer *self);
+bool sf_memory_writer_is_on(struct sf_memory_writer *self);
 
-bool sf_memory_writer_is_on(struct sf_memory_writer *memory_writer);
+/* Returns whether it became idle in time. */
+bool sf_memory_writer_wait(struct sf_memory_writer *self, int timeout_ms);
 
-/* Whether it came to be idle in time. */
-bool sf_memory_writer_wait(struct sf_memory_writer *memory_writer, int timeout_ms);
-
-/* ---- These need it to be idle. `writing` says whether a durable order is still under way ---- */
+void sf_memory_writer_add_stats(struct sf_memory_writer *self, struct sf_stats *stats);
 
 /*
- * Gives memory back if the host is short of it: the images for good, and staging memory until the
- * next snapshot. It may be called at every step, and does nothing unless the keeper is idle.
+ * For an admitted request whose capture has started. It frees a request that is not durable. One
+ * that is durable gets the image as its block source, and goes on to the store's writer.
  */
-void sf_memory_writer_relieve(struct sf_memory_writer *memory_writer, bool writing);
+void sf_memory_writer_submit(struct sf_memory_writer *self, struct sf_save_request *request);
 
-/* What a plan's slots must measure, or 0. */
-size_t sf_memory_writer_slot_bytes(struct sf_memory_writer *memory_writer);
+/* ---- arena.c, for the training thread. `writing` is whether a durable request is under way ----
+ */
 
-/* Moves staging into the room, or out of it if the plan does not fit. Returns whether it does. */
-bool sf_memory_writer_fit(struct sf_memory_writer *memory_writer, const struct sf_plan *plan,
-                          bool writing);
+/*
+ * If the host is short of memory, gives up the images for good, or staging memory until the next
+ * snapshot. It may be called at every step. The other functions need the thread to be idle.
+ */
+void sf_arena_relieve(struct sf_memory_writer *self, bool writing);
 
-/* Settles, and frees an image for the order. False if there is none. */
-bool sf_memory_writer_admit(struct sf_memory_writer *memory_writer, struct sf_save_request *request,
-                            bool writing);
+/* The size that a plan's slots must have, or 0 if any will do. */
+size_t sf_arena_slot_bytes(struct sf_memory_writer *self);
 
-/* For an admitted order whose capture has started. It takes over one that is not durable. */
-void sf_memory_writer_submit(struct sf_memory_writer *memory_writer,
-                             struct sf_save_request *request);
+/* Moves staging into the arena, or out of it if the plan does not fit. Returns whether it fits. */
+bool sf_arena_fit(struct sf_memory_writer *self, const struct sf_plan *plan, bool writing);
 
-/* ---- For any thread ---- */
-
-/* Waits until a durable order's blocks are all in their slots, and returns the judged outcome. */
-sf_status sf_memory_writer_await(struct sf_memory_writer *memory_writer,
-                                 const struct sf_save_request *request);
-
-void sf_memory_writer_add_stats(struct sf_memory_writer *memory_writer, struct sf_stats *stats);
+/* Does the same, and frees an image for the request. Returns false if none can be freed. */
+bool sf_arena_admit(struct sf_memory_writer *self, const struct sf_save_request *request,
+                    bool writing);

@@ -1,6 +1,7 @@
 #include "save/packer.h"
 
 #include "base/codec.h"
+#include "capture/staging.h"
 
 #include <string.h>
 
@@ -16,13 +17,13 @@ struct part {
 
 struct sf_packer {
     struct sf_placement *placement;
-    struct sf_capture *capture;
+    const struct sf_snapshot *snapshot;
+    struct sf_block_source *source;
     bool compress, two_parts;
     size_t thread_count;
 
     struct sf_monitor monitor;
     struct part parts[SF_PARTS];
-    size_t next_block; /* of an image */
     struct sf_error error;
 };
 
@@ -39,32 +40,34 @@ struct batch {
 
 /* ---- Sizes ---- */
 
-static enum sf_part_kind part_for(const struct sf_packer *self, const struct sf_block *block)
+static enum sf_part_kind part_for(const struct sf_packer *self, const struct sf_block_layout *block)
 {
-    const struct sf_plan *plan = self->placement->plan;
     uint64_t bytes[SF_PARTS] = {0};
-    for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++)
-        if (!plan->sources[i].unchanged)
-            bytes[plan->sources[i].settled && !plan->sources[i].candidate ? SF_PART_SETTLED
-                                                                          : SF_PART_CHANGING] +=
-                plan->manifest.chunks[i].stored_bytes;
+    for (size_t i = block->first_chunk; i < block->end_chunk; i++) {
+        const struct sf_chunk_state *chunk = &self->snapshot->chunks[i];
+        if (!chunk->unchanged)
+            bytes[chunk->settled && !chunk->candidate ? SF_PART_SETTLED : SF_PART_CHANGING] +=
+                self->snapshot->plan->manifest.chunks[i].stored_bytes;
+    }
     return self->two_parts && bytes[SF_PART_SETTLED] > bytes[SF_PART_CHANGING] ? SF_PART_SETTLED
                                                                                : SF_PART_CHANGING;
 }
 
 static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
 {
-    const struct sf_plan *plan = self->placement->plan;
+    const struct sf_plan *plan = self->snapshot->plan;
     struct sf_index most = {0};
     size_t blocks = 0;
-    for (const struct sf_block *at = plan->blocks; at < plan->blocks + plan->block_count; at++) {
+    for (const struct sf_block_layout *at = plan->blocks; at < plan->blocks + plan->block_count;
+         at++) {
         if (at->size == 0 || part_for(self, at) != part)
             continue;
         size_t before = most.count;
-        for (size_t i = at->first_chunk; i < at->first_chunk + at->chunk_count; i++) {
+        for (size_t i = at->first_chunk; i < at->end_chunk; i++) {
             size_t size = plan->manifest.chunks[i].stored_bytes;
-            most.count += !plan->sources[i].unchanged;
-            most.data_bytes += plan->sources[i].unchanged ? 0 : size + sf_chunk_alignment(size);
+            most.count += !self->snapshot->chunks[i].unchanged;
+            most.data_bytes +=
+                self->snapshot->chunks[i].unchanged ? 0 : size + sf_chunk_alignment(size);
         }
         blocks += most.count > before;
     }
@@ -76,37 +79,8 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     self->thread_count += blocks;
     if (!(self->parts[part].remainder = sf_allocate_for_io(SF_WRITE_GRAIN)))
         return sf_fail_memory();
-    struct sf_name name = sf_placement_part_name(self->placement, part);
-    return sf_placement_create(self->placement, &name, sf_index_segment_bytes(&most),
+    return sf_placement_create(self->placement, part + 1, sf_index_segment_bytes(&most),
                                &self->parts[part].segment);
-}
-
-sf_status sf_packer_open(struct sf_placement *placement, bool compress, struct sf_packer **opened)
-{
-    struct sf_packer *self = *opened = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
-    *self = (struct sf_packer){.placement = placement,
-                               .compress = compress,
-                               .two_parts = sf_plan_wants_settled_part(placement->plan)};
-    sf_monitor_init(&self->monitor);
-    for (enum sf_part_kind part = 0; part < SF_PARTS; part++)
-        SF_TRY(create_part(self, part));
-    self->thread_count =
-        sf_min(self->thread_count, sf_min(MAX_THREADS, THREADS_PER_CPU * sf_cpu_count()));
-    return SF_OK;
-}
-
-void sf_packer_close(struct sf_packer *self)
-{
-    if (!self)
-        return;
-    for (enum sf_part_kind part = 0; part < SF_PARTS; part++) {
-        sf_segment_close(self->parts[part].segment);
-        free(self->parts[part].remainder);
-    }
-    sf_monitor_destroy(&self->monitor);
-    free(self);
 }
 
 /* ---- The threads ---- */
@@ -145,8 +119,8 @@ static sf_status write_batch(struct sf_packer *self, struct batch *batch)
 static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t number,
                            const uint8_t *data)
 {
-    const struct sf_plan *plan = self->placement->plan;
-    struct sf_chunk chunk = plan->manifest.chunks[number];
+    const struct sf_plan *plan = self->snapshot->plan;
+    struct sf_chunk chunk = sf_planned_chunk(self->snapshot, number);
     size_t size = chunk.stored_bytes;
     if (sf_align_up(batch->used, sf_chunk_alignment(size)) + size > BATCH_BYTES)
         SF_TRY(write_batch(self, batch));
@@ -178,39 +152,18 @@ static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t n
 static sf_status add_block(struct sf_packer *self, struct batch *batch,
                            const struct sf_block *block)
 {
-    const struct sf_plan *plan = self->placement->plan;
-    enum sf_part_kind part = part_for(self, block);
-    for (size_t i = block->first_chunk; i < block->first_chunk + block->chunk_count; i++) {
-        if (plan->sources[i].unchanged)
+    const struct sf_plan *plan = self->snapshot->plan;
+    enum sf_part_kind part = part_for(self, block->layout);
+    for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++) {
+        if (self->snapshot->chunks[i].unchanged)
             continue;
         if (part != batch->part)
             SF_TRY(write_batch(self, batch));
         batch->part = part;
-        SF_TRY(add_chunk(self, batch, i, block->slot->buffer.data + sf_offset_in(plan, block, i)));
+        SF_TRY(add_chunk(self, batch, i,
+                         block->slot->buffer.data + sf_offset_in(plan, block->layout, i)));
     }
     return SF_OK;
-}
-
-static struct sf_block *next_block(struct sf_packer *self)
-{
-    if (self->capture)
-        return sf_capture_next(self->capture);
-    const struct sf_plan *plan = self->placement->plan;
-    struct sf_block *block = NULL;
-    sf_lock(&self->monitor);
-    while (!block && self->error.status == SF_OK && self->next_block < plan->block_count) {
-        block = &plan->blocks[self->next_block++];
-        block = block->size > 0 ? block : NULL;
-    }
-    sf_unlock(&self->monitor);
-    return block;
-}
-
-static void note(struct sf_packer *self, sf_status status)
-{
-    sf_lock(&self->monitor);
-    sf_error_keep(&self->error, status);
-    sf_unlock(&self->monitor);
 }
 
 static void *pack_blocks(void *context)
@@ -218,42 +171,43 @@ static void *pack_blocks(void *context)
     struct sf_packer *self = context;
     struct batch batch = {0};
     sf_status status = SF_OK;
-    for (struct sf_block *block; (block = next_block(self));) {
+    for (struct sf_block *block; (block = self->source->ops->next(self->source));) {
         status = status == SF_OK ? add_block(self, &batch, block) : status;
-        note(self, status);
-        if (self->capture)
-            sf_capture_release(self->capture, block, status);
+        self->source->ops->release(self->source, block, status);
     }
-    if (status == SF_OK)
-        note(self, write_batch(self, &batch));
+    status = status == SF_OK ? write_batch(self, &batch) : status;
+    sf_lock(&self->monitor);
+    sf_error_keep(&self->error, status);
+    sf_unlock(&self->monitor);
     sf_codec_close(batch.codec);
     sf_region_close(&batch.buffer);
     free(batch.chunks);
     return NULL;
 }
 
-sf_status sf_packer_run(struct sf_packer *self, struct sf_capture *capture)
+static sf_status run(struct sf_packer *self)
 {
     pthread_t threads[MAX_THREADS];
-    size_t started;
-    self->capture = capture;
+    for (enum sf_part_kind part = 0; part < SF_PARTS; part++)
+        SF_TRY(create_part(self, part));
+    size_t started,
+        count = sf_min(self->thread_count, sf_min(MAX_THREADS, THREADS_PER_CPU * sf_cpu_count()));
     /* This thread works too, so it is no failure if others cannot start. */
-    (void)sf_threads_start(threads, sf_max(self->thread_count, 1) - 1, &started, "sf-pack",
-                           pack_blocks, self);
+    (void)sf_threads_start(threads, sf_max(count, 1) - 1, &started, "sf-pack", pack_blocks, self);
     pack_blocks(self);
     sf_threads_join(threads, started);
     return sf_error_raise(&self->error);
 }
 
-/* ---- The end ---- */
+/* ---- Sealing ---- */
 
 static sf_status seal_part(struct sf_packer *self, enum sf_part_kind part, struct sf_index index)
 {
     struct sf_placement *placement = self->placement;
     struct sf_segment *segment = self->parts[part].segment;
     for (size_t i = 0; i < placement->manifest.chunk_count; i++)
-        if (placement->plan->manifest.chunk_segments[i] == 0 &&
-            !placement->plan->sources[i].unchanged && placement->manifest.chunk_segments[i] == part)
+        if (self->snapshot->plan->manifest.chunk_segments[i] == 0 &&
+            !self->snapshot->chunks[i].unchanged && placement->manifest.chunk_segments[i] == part)
             index.chunks[index.count++] = placement->manifest.chunks[i];
     sf_sort(index.chunks, index.count, sizeof *index.chunks, sf_chunk_order);
     index.data_bytes = self->parts[part].data_bytes;
@@ -267,14 +221,26 @@ static sf_status seal_part(struct sf_packer *self, enum sf_part_kind part, struc
     return sf_index_seal(segment, &index);
 }
 
-sf_status sf_packer_seal(struct sf_packer *self)
+sf_status sf_pack(struct sf_placement *placement)
 {
+    const struct sf_save_request *request = placement->request;
+    struct sf_packer self = {.placement = placement,
+                             .snapshot = &request->snapshot,
+                             .source = request->source,
+                             .compress = request->compress,
+                             .two_parts = sf_wants_settled_part(&request->snapshot)};
     struct sf_index index = {
-        .chunks = sf_allocate(self->placement->manifest.chunk_count, sizeof *index.chunks)};
-    sf_status status = index.chunks ? SF_OK : sf_fail_memory();
-    for (enum sf_part_kind part = 0; status == SF_OK && part < SF_PARTS; part++)
-        if (self->parts[part].segment)
-            status = seal_part(self, part, index);
+        .chunks = sf_allocate(placement->manifest.chunk_count, sizeof *index.chunks)};
+    sf_monitor_init(&self.monitor);
+    sf_status status =
+        self.source->ops->finish(self.source, index.chunks ? run(&self) : sf_fail_memory());
+    for (enum sf_part_kind part = 0; part < SF_PARTS; part++) {
+        if (status == SF_OK && self.parts[part].segment)
+            status = seal_part(&self, part, index);
+        sf_segment_close(self.parts[part].segment);
+        free(self.parts[part].remainder);
+    }
     free(index.chunks);
+    sf_monitor_destroy(&self.monitor);
     return status;
 }

@@ -1,26 +1,13 @@
-/* Threads that gather a snapshot's changed chunks from its blocks, compress them, and write them.
- */
+/* The packer's threads gather the changed chunks from a snapshot's blocks, compress them, and write
+ * them. */
 #pragma once
 
-#include "capture/capture.h"
 #include "save/placement.h"
 
-/* Batches are written at multiples of this. Many disks rewrite a unit of which they get a part. */
+/* Writes start and end at multiples of this, since many disks rewrite a whole unit for a part of
+ * it. */
 enum { SF_WRITE_GRAIN = 64 * SF_IO_ALIGN };
 
-struct sf_packer;
-
-/* Creates the parts, with room for the worst case. The plan must be sifted. */
-sf_status sf_packer_open(struct sf_placement *placement, bool compress, struct sf_packer **packer);
-
-/*
- * Takes every block from `capture`, which also gets any failure; or with NULL, from the slots that
- * an image holds.
- */
-sf_status sf_packer_run(struct sf_packer *packer, struct sf_capture *capture);
-
-/* Cuts the parts to size, and seals them. */
-sf_status sf_packer_seal(struct sf_packer *packer);
-
-/* Takes NULL. */
-void sf_packer_close(struct sf_packer *packer);
+/* Writes and seals the placement's parts. The source's diff must be done, and this finishes the
+ * source. */
+sf_status sf_pack(struct sf_placement *placement);

@@ -12,10 +12,10 @@
 
 sf_status sf_placement_open(struct sf_placement *self)
 {
-    const struct sf_manifest *planned = &self->plan->manifest;
-    self->ancestor =
-        (struct sf_ancestor){.id = planned->segments[0].id, .verified_at = sf_now_seconds()};
+    const struct sf_manifest *planned = &self->request->snapshot.plan->manifest;
+    self->ancestor = (struct sf_ancestor){.id = self->request->id, .verified_at = sf_now_seconds()};
     self->manifest = *planned;
+    self->manifest.values = self->request->values;
     self->manifest.segment_count = 0;
     self->manifest.segments =
         sf_allocate(SF_MAX_RANK_SEGMENTS + planned->segment_count, sizeof *planned->segments);
@@ -30,37 +30,48 @@ void sf_placement_close(struct sf_placement *self)
     free(self->manifest.chunk_segments);
 }
 
-sf_status sf_placement_create(struct sf_placement *self, const struct sf_name *name, uint64_t size,
+static struct sf_name own_segment(const struct sf_placement *self, uint32_t part)
+{
+    struct sf_name name = self->request->snapshot.plan->manifest.segments[0];
+    name.id = self->request->id;
+    name.part = part;
+    return name;
+}
+
+sf_status sf_placement_create(struct sf_placement *self, uint32_t part, uint64_t size,
                               struct sf_segment **segment)
 {
     struct sf_volume *volume = self->volume;
-    sf_status status = volume->ops->create(volume, sf_name_format(name).text, size, segment);
+    struct sf_name name = own_segment(self, part);
+    sf_status status = volume->ops->create(volume, sf_name_format(&name).text, size, segment);
     if (status != SF_NO_SPACE || !self->attempt)
         return status;
-    /* Another rank may have been the quicker to remove them. */
+    /* Under the default retention, another rank may have just removed the older snapshots. */
     bool may_fit = sf_prune_for_space(self->attempt) || self->attempt->keep == SF_AUTO;
-    return may_fit ? volume->ops->create(volume, sf_name_format(name).text, size, segment) : status;
+    return may_fit ? volume->ops->create(volume, sf_name_format(&name).text, size, segment)
+                   : status;
 }
 
-bool sf_plan_wants_settled_part(const struct sf_plan *plan)
+bool sf_wants_settled_part(const struct sf_snapshot *snapshot)
 {
+    const struct sf_plan *plan = snapshot->plan;
     uint64_t bytes = 0;
     for (size_t i = 0; i < plan->manifest.chunk_count; i++)
-        if (plan->sources[i].settled && !plan->sources[i].candidate)
+        if (snapshot->chunks[i].settled && !snapshot->chunks[i].candidate)
             bytes += plan->manifest.chunks[i].stored_bytes;
     return bytes >= SF_CHUNK_BYTES && bytes > plan->own_bytes / SF_WORTH_REUSING;
 }
 
 static const struct sf_known_chunk *known_chunk_of(const struct sf_placement *self, size_t chunk)
 {
-    return &self->history->known_chunks[self->reuse->known_chunks[chunk]];
+    return &self->history->known_chunks[self->request->reuse.known_chunks[chunk]];
 }
 
 /* The bytes that the snapshot shares with each of an ancestor's segments. False if it lacks any. */
 static bool count_reused(const struct sf_placement *self, enum sf_age age, uint64_t *bytes)
 {
     for (size_t i = 0; i < self->manifest.chunk_count; i++) {
-        if (!self->plan->sources[i].unchanged)
+        if (!self->request->snapshot.chunks[i].unchanged)
             continue;
         const struct sf_known_chunk *known = known_chunk_of(self, i);
         if (known->segments[age] == SF_NO_SEGMENT)
@@ -136,7 +147,8 @@ static sf_status verify_segment(const struct sf_placement *self, const struct sf
     sf_status status = check_commit(self->volume, ancestor);
     bool pruned = status == SF_NOT_FOUND;
     if (status == SF_OK)
-        status = check_segment(self->volume, ancestor, number, self->reuse->needs_read_back);
+        status =
+            check_segment(self->volume, ancestor, number, self->request->reuse.needs_read_back);
     if (status == SF_OK || status == SF_UNREACHABLE)
         return status;
     if (!pruned)
@@ -150,15 +162,15 @@ static sf_status verify_segment(const struct sf_placement *self, const struct sf
 
 sf_status sf_placement_verify_reused(struct sf_placement *self)
 {
-    enum sf_age age = self->reuse->age;
+    enum sf_age age = self->request->reuse.age;
     const struct sf_ancestor *ancestor = &self->history->ancestors[age];
     uint64_t reused[SF_MAX_RANK_SEGMENTS] = {0};
     count_reused(self, age, reused);
     for (size_t i = 0; i < ancestor->segment_count; i++)
         SF_TRY(verify_segment(self, ancestor, i, &reused[i]));
     for (size_t i = 0; i < self->manifest.chunk_count; i++) {
-        struct sf_source *source = &self->plan->sources[i];
-        source->unchanged = source->unchanged && reused[known_chunk_of(self, i)->segments[age]] > 0;
+        struct sf_chunk_state *chunk = &self->request->snapshot.chunks[i];
+        chunk->unchanged = chunk->unchanged && reused[known_chunk_of(self, i)->segments[age]] > 0;
     }
     return SF_OK;
 }
@@ -178,7 +190,7 @@ static sf_status check_ancestor(const struct sf_placement *self, enum sf_age age
 
 static sf_status choose_ancestor(struct sf_placement *self, enum sf_age *age, uint64_t *reused)
 {
-    *age = self->reuse->age;
+    *age = self->request->reuse.age;
     count_reused(self, *age, reused);
     if (sf_all_zero((const uint8_t *)reused, SF_MAX_RANK_SEGMENTS * sizeof *reused))
         return SF_OK;
@@ -201,7 +213,7 @@ static sf_status choose_ancestor(struct sf_placement *self, enum sf_age *age, ui
                        "The next snapshot writes it all",
                        ancestor->id.step);
     self->base = ancestor->id;
-    if (*age != self->reuse->age || !self->reuse->needs_read_back)
+    if (*age != self->request->reuse.age || !self->request->reuse.needs_read_back)
         self->ancestor.verified_at = ancestor->verified_at;
     return status;
 }
@@ -218,25 +230,38 @@ static uint32_t add_segment(struct sf_placement *self, struct sf_name name, uint
 
 static void add_peers(struct sf_placement *self)
 {
-    const struct sf_manifest *planned = &self->plan->manifest;
-    for (size_t i = 1; i < planned->segment_count; i++)
-        self->manifest.segments[self->manifest.segment_count++] = planned->segments[i];
+    const struct sf_manifest *planned = &self->request->snapshot.plan->manifest;
+    for (size_t i = 1; i < planned->segment_count; i++) {
+        struct sf_name *name = &self->manifest.segments[self->manifest.segment_count++];
+        *name = planned->segments[i];
+        name->id = self->request->id;
+    }
 }
 
-void sf_placement_follow_plan(struct sf_placement *self)
+sf_status sf_placement_seal_as_planned(struct sf_placement *self, struct sf_segment *segment)
 {
-    const struct sf_manifest *planned = &self->plan->manifest;
-    add_segment(self, planned->segments[0], sf_plan_segment_bytes(self->plan));
+    const struct sf_snapshot *snapshot = &self->request->snapshot;
+    struct sf_manifest *manifest = &self->manifest;
+    struct sf_index index = {.chunks = sf_allocate(manifest->chunk_count, sizeof *index.chunks),
+                             .data_bytes = snapshot->plan->data_bytes};
+    if (!index.chunks)
+        return sf_fail_memory();
+    add_segment(self, own_segment(self, 0), sf_plan_segment_bytes(snapshot->plan));
     add_peers(self);
-    for (size_t i = 0; i < planned->chunk_count; i++) {
-        self->manifest.chunks[i] = planned->chunks[i];
-        self->manifest.chunk_segments[i] = planned->chunk_segments[i];
+    for (size_t i = 0; i < manifest->chunk_count; i++) {
+        manifest->chunks[i] = sf_planned_chunk(snapshot, i);
+        manifest->chunk_segments[i] = snapshot->plan->manifest.chunk_segments[i];
+        if (manifest->chunk_segments[i] == 0)
+            index.chunks[index.count++] = manifest->chunks[i];
     }
+    sf_status status = sf_index_seal(segment, &index);
+    free(index.chunks);
+    return status;
 }
 
 sf_status sf_placement_finish(struct sf_placement *self)
 {
-    const struct sf_manifest *planned = &self->plan->manifest;
+    const struct sf_manifest *planned = &self->request->snapshot.plan->manifest;
     struct sf_manifest *manifest = &self->manifest;
     uint64_t reused[SF_MAX_RANK_SEGMENTS] = {0};
     uint32_t of_part[SF_PARTS] = {0}, of_older[SF_MAX_RANK_SEGMENTS] = {0};
@@ -251,8 +276,7 @@ sf_status sf_placement_finish(struct sf_placement *self)
 
     for (enum sf_part_kind part = 0; part < SF_PARTS; part++)
         if (self->part_bytes[part] > 0)
-            of_part[part] =
-                add_segment(self, sf_placement_part_name(self, part), self->part_bytes[part]);
+            of_part[part] = add_segment(self, own_segment(self, part + 1), self->part_bytes[part]);
     for (size_t i = 0; i < ancestor->segment_count; i++)
         if (reused[i] > 0)
             of_older[i] = add_segment(self, ancestor->segments[i], ancestor->segment_bytes[i]);
@@ -261,9 +285,9 @@ sf_status sf_placement_finish(struct sf_placement *self)
 
     for (size_t i = 0; i < manifest->chunk_count; i++) {
         if (planned->chunk_segments[i] != 0) {
-            manifest->chunks[i] = planned->chunks[i];
+            manifest->chunks[i] = sf_planned_chunk(&self->request->snapshot, i);
             manifest->chunk_segments[i] = before_peers + planned->chunk_segments[i];
-        } else if (self->plan->sources[i].unchanged) {
+        } else if (self->request->snapshot.chunks[i].unchanged) {
             manifest->chunks[i] = known_chunk_of(self, i)->chunks[age];
             manifest->chunk_segments[i] = of_older[known_chunk_of(self, i)->segments[age]];
         } else {

@@ -1,60 +1,54 @@
 /*
- * Where a snapshot's chunks lie in the store: as the plan has them; or some in older segments, and
- * the rest packed anew. What has settled goes apart from what keeps changing, so
- * that its segment stays alive.
+ * Where a snapshot's chunks lie in the store. Either all lie as the plan has them, or the unchanged
+ * ones stay in older segments and the rest are packed anew. Chunks that have stopped changing are
+ * packed apart from the others, so that later snapshots can reuse their whole segment.
  */
 #pragma once
 
-#include "save/incremental/chunk_history.h"
+#include "save/request.h"
 #include "store/attempt.h"
 
-/* A part's number in its name is one more, since 0 is for a segment that follows the plan. */
+/* In a segment's name the part's number is one higher, since 0 means that it follows the plan. */
 enum sf_part_kind { SF_PART_CHANGING, SF_PART_SETTLED, SF_PARTS };
 
 struct sf_placement {
-    struct sf_plan *plan;
-    const struct sf_chunk_history *history;
-    const struct sf_reuse_plan *reuse;
-    struct sf_attempt *attempt; /* NULL if no older snapshot may give way */
+    /* The caller sets these four before sf_placement_open(). */
+    struct sf_save_request *request;
     struct sf_volume *volume;
+    const struct sf_chunk_history *history; /* needed only for a repacked snapshot */
+    struct sf_attempt *attempt;             /* NULL if no older snapshot may be removed for space */
 
-    /* Its segments and chunks are its own, and the rest is the plan's. */
+    /* It owns its segments and chunks, and borrows the rest from the request and its plan. */
     struct sf_manifest manifest;
-    uint64_t part_bytes[SF_PARTS]; /* 0 for one that is not there */
+    uint64_t part_bytes[SF_PARTS]; /* 0 for a part that has no chunks */
     uint64_t written_bytes;
-    struct sf_ancestor ancestor; /* what it will be to the next snapshot */
+    struct sf_ancestor ancestor; /* what the chunk history will keep of this snapshot */
     struct sf_id base;           /* as in a receipt */
 };
 
-static inline struct sf_name sf_placement_part_name(const struct sf_placement *placement,
-                                                    enum sf_part_kind part)
-{
-    struct sf_name name = placement->plan->manifest.segments[0];
-    name.part = part + 1;
-    return name;
-}
-
-/* The caller sets the fields up to `volume` and names the plan's segments first. Close it after a
- * failure too. */
+/* Close it after a failure too. */
 sf_status sf_placement_open(struct sf_placement *placement);
 void sf_placement_close(struct sf_placement *placement);
 
-/* Creates a data segment. If there is no space, older snapshots give way, and it tries again. */
-sf_status sf_placement_create(struct sf_placement *placement, const struct sf_name *name,
-                              uint64_t size, struct sf_segment **segment);
+/* Creates the data segment with that part number. With no space, it prunes and tries again. */
+sf_status sf_placement_create(struct sf_placement *placement, uint32_t part, uint64_t size,
+                              struct sf_segment **segment);
+
+/* For a segment into which the blocks were written as they are: fills the manifest, and seals it.
+ */
+sf_status sf_placement_seal_as_planned(struct sf_placement *placement, struct sf_segment *segment);
+
+/* ---- For a repacked snapshot ---- */
+
+/* Whether the settled chunks that must be written are enough for a segment of their own. */
+bool sf_wants_settled_part(const struct sf_snapshot *snapshot);
 
 /*
- * For a plan that has staged all, once it is sifted: looks at the older segments, or reads them
- * back if the claim says so, and marks as changed what lies in one that is unfit or would be mostly
- * dead.
+ * Checks the older segments that it would reuse, and reads them back if the reuse plan says so. A
+ * chunk whose segment is unfit or mostly dead is marked as changed, so all must have been staged.
  */
 sf_status sf_placement_verify_reused(struct sf_placement *placement);
 
-/* Whether the settled chunks that it must write are enough for a segment of their own. */
-bool sf_plan_wants_settled_part(const struct sf_plan *plan);
-
-/* Once the plan's own segment is written. */
-void sf_placement_follow_plan(struct sf_placement *placement);
-
-/* Once the parts are written: points the other chunks into older segments, and names them all. */
+/* Once the parts are written: points the unchanged chunks into older segments, and fills the
+ * manifest. */
 sf_status sf_placement_finish(struct sf_placement *placement);

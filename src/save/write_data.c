@@ -1,9 +1,19 @@
+/* The two routes from a block source to the store. */
 #include "save/write_data.h"
 
+#include "capture/staging.h"
+#include "device/spare.h"
 #include "save/packer.h"
 
-static void submit(struct sf_segment *segment, struct sf_block *block,
-                   void (*done)(struct sf_io *io, sf_status status), void *owner)
+static void release_block(struct sf_io *io, sf_status status)
+{
+    struct sf_block_source *source = io->owner;
+    source->ops->release(source, (struct sf_block *)((char *)io - offsetof(struct sf_block, io)),
+                         status);
+}
+
+static void submit(struct sf_segment *segment, struct sf_block_source *source,
+                   struct sf_block *block)
 {
     bool gpudirect = block->gpudirect_digests;
     block->io =
@@ -11,87 +21,41 @@ static void submit(struct sf_segment *segment, struct sf_block *block,
                        .data = gpudirect ? block->spare : block->slot->buffer.data,
                        .region = gpudirect ? block->spare_area->region : &block->slot->buffer,
                        .digests = block->gpudirect_digests,
-                       .offset = block->offset,
-                       .size = block->size,
-                       .done = done,
-                       .owner = owner};
+                       .offset = block->layout->offset,
+                       .size = block->layout->size,
+                       .done = release_block,
+                       .owner = source};
     segment->volume->ops->submit(segment, &block->io);
 }
 
-static void release_block(struct sf_io *io, sf_status status)
+/* Each block is written straight from where it is staged, as soon as it is there. */
+static sf_status write_as_planned(struct sf_placement *placement)
 {
-    sf_capture_release(io->owner, (struct sf_block *)((char *)io - offsetof(struct sf_block, io)),
-                       status);
-}
-
-/* The capture is free for the next snapshot meanwhile. */
-static sf_status write_from_image(struct sf_plan *plan, struct sf_segment *segment)
-{
-    struct sf_io_group group;
-    sf_io_group_open(&group);
-    for (size_t i = 0; i < plan->block_count; i++)
-        if (plan->blocks[i].size > 0 && sf_io_group_admit(&group))
-            submit(segment, &plan->blocks[i], sf_io_group_done, &group);
-    return sf_io_group_close(&group);
-}
-
-/* After a failure no block comes out, but each must still be seen through. */
-static sf_status finish_capture(struct sf_save_request *request, struct sf_capture *capture,
-                                struct sf_tensor_set *unstable, sf_status status)
-{
-    if (!capture)
-        return status;
-    sf_capture_report(capture, status);
-    (void)sf_capture_next(capture);
-    return sf_save_request_judge(request, sf_capture_finish(capture), unstable);
-}
-
-/* Each block is written as soon as it is staged, and its slot is then free again. */
-static sf_status write_as_planned(struct sf_save_request *request, struct sf_placement *placement,
-                                  struct sf_capture *capture, struct sf_tensor_set *unstable)
-{
+    struct sf_block_source *source = placement->request->source;
     struct sf_segment *segment = NULL;
-    sf_status status = sf_placement_create(placement, request->plan.manifest.segments,
-                                           sf_plan_segment_bytes(&request->plan), &segment);
-    if (status == SF_OK && !capture)
-        status = write_from_image(&request->plan, segment);
-    for (struct sf_block *block; status == SF_OK && capture && (block = sf_capture_next(capture));)
-        submit(segment, block, release_block, capture);
-    status = finish_capture(request, capture, unstable, status);
+    uint64_t size = sf_plan_segment_bytes(placement->request->snapshot.plan);
+    sf_status status = sf_placement_create(placement, 0, size, &segment);
+    for (struct sf_block *block; status == SF_OK && (block = source->ops->next(source));)
+        submit(segment, source, block);
+    status = source->ops->finish(source, status);
     if (status == SF_OK)
-        status = sf_save_request_seal(request, segment);
+        status = sf_placement_seal_as_planned(placement, segment);
     sf_segment_close(segment);
-    if (status == SF_OK)
-        sf_placement_follow_plan(placement);
     return status;
 }
 
-static sf_status write_repacked(struct sf_save_request *request, struct sf_placement *placement,
-                                struct sf_capture *capture, struct sf_tensor_set *unstable)
+sf_status sf_write_data(struct sf_placement *placement, sf_status status)
 {
-    struct sf_packer *packer = NULL;
-    if (capture && request->plan.candidate_count > 0)
-        sf_capture_await_diff(capture);
-    sf_status status = request->plan.stage_all && request->plan.candidate_count > 0
-                           ? sf_placement_verify_reused(placement)
-                           : SF_OK;
+    struct sf_block_source *source = placement->request->source;
+    const struct sf_snapshot *snapshot = &placement->request->snapshot;
     if (status == SF_OK)
-        status = sf_packer_open(placement, request->compress, &packer);
-    if (status == SF_OK)
-        status = sf_packer_run(packer, capture);
-    status = finish_capture(request, capture, unstable, status);
-    if (status == SF_OK)
-        status = sf_packer_seal(packer);
-    sf_packer_close(packer);
-    return status == SF_OK ? sf_placement_finish(placement) : status;
-}
-
-sf_status sf_write_data(struct sf_save_request *request, struct sf_placement *placement,
-                        struct sf_capture *capture, struct sf_tensor_set *unstable,
-                        sf_status status)
-{
+        status = source->ops->await_diff(source);
+    if (status == SF_OK && snapshot->stage_all && snapshot->candidate_count > 0)
+        status = sf_placement_verify_reused(placement);
     if (status != SF_OK)
-        return finish_capture(request, capture, unstable, status);
-    return (request->plan.repacked ? write_repacked : write_as_planned)(request, placement, capture,
-                                                                        unstable);
+        return source->ops->finish(source, status);
+    if (!snapshot->repacked)
+        return write_as_planned(placement);
+    SF_TRY(sf_pack(placement));
+    return sf_placement_finish(placement);
 }

@@ -1,35 +1,62 @@
+/* The writer's thread: it stores each request, and decides what a failure means for the job. */
 #include "save/writer.h"
 
 #include "base/log.h"
+#include "base/system.h"
+#include "save/compression.h"
+#include "save/outage.h"
 #include "save/write_data.h"
+#include "store/group_commit.h"
 #include "store/pruning.h"
 
 #include <inttypes.h>
 
-#define PROBE_SECONDS 1.0
-#define LOOK_SECONDS 0.25
+#define OUTAGE_PROBE_SECONDS 1.0
+#define LOAD_PROBE_SECONDS 0.25
+
+/* To restore, every rank opens all of each replica's segments. So with many ranks, each has fewer.
+ */
+enum { FEW_RANKS = 32, SEGMENTS_WITH_MANY_RANKS = 6 };
+
+struct sf_writer {
+    struct sf_attempt *attempt;
+    struct sf_volume
+        *volume; /* a copy of the attempt's, whose catalog the caller may be rewriting */
+    struct sf_shm_rank *rank;
+
+    /* These are the thread's while it has a request, and otherwise the caller's. */
+    struct sf_group_commit group;
+    struct sf_outage outage;
+    struct sf_chunk_history history;
+    struct sf_compression compression;
+    bool retaken_for_space; /* the latest snapshot was, so the next may not be */
+    struct sf_id committed; /* the newest, unless status.durable_step is -1 */
+
+    pthread_t thread;
+    struct sf_monitor monitor; /* guards the rest */
+    struct sf_save_request *request;
+    bool stopping;
+    struct sf_error unreported;
+    struct sf_writer_status status;
+    double probe_at, probed_at; /* the first is 0 unless a load probe is asked for */
+};
 
 static sf_status start_snapshot(struct sf_writer *writer, struct sf_save_request *request)
 {
     sf_group_commit_retry_receipt(&writer->group);
-    SF_TRY(sf_attempt_start(&writer->attempt, request->id));
-    if (writer->attempt.rank == 0 && request->prunes)
-        sf_prune_to_fit(&writer->attempt);
+    SF_TRY(sf_attempt_start(writer->attempt, request->id));
+    if (writer->attempt->rank == 0 && request->prunes)
+        sf_prune_to_fit(writer->attempt);
     return SF_OK;
 }
 
-static sf_status write_data(struct sf_writer *writer, struct sf_save_request *request,
-                            struct sf_placement *placement)
+static sf_status write_data(struct sf_writer *writer, struct sf_placement *placement)
 {
     struct sf_error error = {0};
-    if (request->kept)
-        sf_error_keep(&error, sf_memory_writer_await(writer->memory_writer, request));
-    /* After a failure too, so that what other ranks write of it is cleared away later. */
-    sf_error_keep(&error, start_snapshot(writer, request));
-    sf_save_request_name_segments(request);
+    /* The snapshot is started first, so that what other ranks write of it is cleared away later. */
+    sf_error_keep(&error, start_snapshot(writer, placement->request));
     sf_error_keep(&error, sf_placement_open(placement));
-    return sf_write_data(request, placement, request->kept ? NULL : writer->capture,
-                         &writer->unstable, sf_error_raise(&error));
+    return sf_write_data(placement, sf_error_raise(&error));
 }
 
 static sf_status describe(const struct sf_writer *writer, const struct sf_save_request *request,
@@ -49,8 +76,8 @@ static sf_status commit(struct sf_writer *writer, const struct sf_save_request *
                         const struct sf_manifest *manifest, struct sf_receipt *receipt,
                         sf_status status)
 {
-    struct sf_attempt *attempt = &writer->attempt;
-    struct sf_commit commit = sf_save_request_commit(request, writer->meta);
+    struct sf_attempt *attempt = writer->attempt;
+    struct sf_commit commit = sf_save_request_commit(request);
     if (writer->group.ranks == 1)
         return status == SF_OK ? sf_attempt_commit(attempt, manifest, commit, receipt) : status;
     if (status == SF_OK)
@@ -65,18 +92,19 @@ static sf_status commit(struct sf_writer *writer, const struct sf_save_request *
 static sf_status store(struct sf_writer *writer, struct sf_save_request *request,
                        struct sf_receipt *receipt)
 {
-    struct sf_placement placement = {.plan = &request->plan,
+    struct sf_placement placement = {.request = request,
                                      .history = &writer->history,
-                                     .reuse = &request->reuse,
-                                     .attempt = request->prunes ? &writer->attempt : NULL,
+
+                                     .attempt = request->prunes ? writer->attempt : NULL,
                                      .volume = writer->volume};
     struct sf_chunk_history next = {0};
     *receipt = (struct sf_receipt){0};
     double since = sf_now_seconds();
-    sf_status status = write_data(writer, request, &placement);
+    sf_status status = write_data(writer, &placement);
     if (status == SF_OK)
         status = describe(writer, request, &placement, receipt, &next);
-    if (status == SF_OK && !(request->reuse.needs_read_back && request->plan.candidate_count > 0))
+    if (status == SF_OK &&
+        !(request->reuse.needs_read_back && request->snapshot.candidate_count > 0))
         sf_compression_note(&writer->compression, request->compress,
                             receipt->bytes - receipt->bytes_by_cause[SF_UNCHANGED],
                             sf_now_seconds() - since);
@@ -99,8 +127,8 @@ static sf_status store(struct sf_writer *writer, struct sf_save_request *request
 /* The step that this job last committed or resumed from, if the store still has it; or -1. */
 static int64_t last_intact_step(const struct sf_writer *writer, sf_status failure)
 {
-    const struct sf_attempt *attempt = &writer->attempt;
-    struct sf_id id = writer->stats.durable_step >= 0 ? writer->committed : attempt->origin.id;
+    const struct sf_attempt *attempt = writer->attempt;
+    struct sf_id id = writer->status.durable_step >= 0 ? writer->committed : attempt->origin.id;
     bool can_tell = id.attempt > 0 && (attempt->rank == 0 || failure != SF_UNREACHABLE);
     return can_tell && sf_attempt_sees(attempt, id) ? id.step : -1;
 }
@@ -112,7 +140,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_save_request 
     struct sf_error cause = {0};
     sf_error_keep(&cause, status);
     /* What stays on a server that is away goes before the next snapshot. */
-    if (status != SF_UNREACHABLE && sf_attempt_discard(&writer->attempt, id) == SF_SUPERSEDED) {
+    if (status != SF_UNREACHABLE && sf_attempt_discard(writer->attempt, id) == SF_SUPERSEDED) {
         cause.status = SF_OK;
         sf_error_keep(&cause, status = SF_SUPERSEDED);
     }
@@ -124,10 +152,10 @@ static sf_status explain(struct sf_writer *writer, const struct sf_save_request 
         sf_error_append(". Step %" PRId64 " is intact", intact);
     if (status == SF_NO_SPACE)
         sf_error_append(". Free some space");
-    if (status == SF_NO_SPACE && writer->attempt.keep == SF_AUTO)
+    if (status == SF_NO_SPACE && writer->attempt->keep == SF_AUTO)
         sf_error_append(" or pass keep=1");
-    else if (status == SF_NO_SPACE && writer->attempt.keep > 1)
-        sf_error_append(" or lower keep=%" PRIu64, writer->attempt.keep);
+    else if (status == SF_NO_SPACE && writer->attempt->keep > 1)
+        sf_error_append(" or lower keep=%" PRIu64, writer->attempt->keep);
     /* The caller made no mistake, whatever a system call said. */
     return status == SF_INVALID ? SF_IO : status;
 }
@@ -135,8 +163,8 @@ static sf_status explain(struct sf_writer *writer, const struct sf_save_request 
 /* Any rank may be the one that removes them, so several cannot go by whether they did. */
 static bool older_ones_give_way(struct sf_writer *writer)
 {
-    bool removed = sf_prune_for_space(&writer->attempt);
-    return writer->group.ranks > 1 ? writer->attempt.keep == SF_AUTO : removed;
+    bool removed = sf_prune_for_space(writer->attempt);
+    return writer->group.ranks > 1 ? writer->attempt->keep == SF_AUTO : removed;
 }
 
 /* Warns if so. */
@@ -145,7 +173,7 @@ static bool may_drop(struct sf_writer *writer, const struct sf_save_request *req
 {
     writer->retaken_for_space = status == SF_NO_SPACE && request->prunes &&
                                 older_ones_give_way(writer) && !writer->retaken_for_space;
-    if (!request->may_retake)
+    if (!request->snapshot.may_retake)
         return false;
     if (writer->retaken_for_space) {
         sf_warn("dropped the snapshot of step %" PRId64 " for %s: %s. Older snapshots have made "
@@ -179,40 +207,38 @@ static bool carry_out(struct sf_writer *writer, struct sf_save_request *request)
                 request->id.step, receipt.text);
     bool committed = outcome == SF_OK, dropped = status == SF_OK && !committed;
 
-    struct sf_rank_entry *entry = writer->memory_writer->entry;
-    if (entry) {
-        entry->writing = status != SF_OK;
-        entry->superseded |= status == SF_SUPERSEDED;
-    }
+    sf_shm_note_writing(writer->rank, status != SF_OK);
+    if (status == SF_SUPERSEDED)
+        sf_shm_note_superseded(writer->rank);
     sf_lock(&writer->monitor);
     sf_error_keep(&writer->unreported, status);
-    writer->dropped_step = dropped ? request->id.step : -1;
-    writer->dropped_for = outcome;
-    writer->offline = dropped && outcome == SF_UNREACHABLE;
-    writer->stats.dropped += dropped;
-    writer->stats.failed += status != SF_OK;
+    writer->status.dropped_step = dropped ? request->id.step : -1;
+    writer->status.dropped_for = outcome;
+    writer->status.offline = dropped && outcome == SF_UNREACHABLE;
+    writer->status.dropped += dropped;
+    writer->status.failed += status != SF_OK;
     if (committed) {
         writer->outage.since = 0;
         writer->retaken_for_space = false;
         if (!*receipt.text)
-            writer->durable = request->id;
+            writer->status.healthy = request->id;
         writer->committed = request->id;
-        writer->stats.committed++;
-        writer->stats.durable_step = request->id.step;
-        writer->stats.written_bytes += receipt.stored_bytes;
-        writer->stats.durable_seconds = sf_now_seconds() - request->called_at;
-        writer->stats.unchanged_bytes += receipt.bytes_by_cause[SF_UNCHANGED];
-        writer->stats.compressed = request->compress;
-        writer->load = (struct sf_store_load){
+        writer->status.committed++;
+        writer->status.durable_step = request->id.step;
+        writer->status.written_bytes += receipt.stored_bytes;
+        writer->status.durable_seconds = sf_now_seconds() - request->called_at;
+        writer->status.unchanged_bytes += receipt.bytes_by_cause[SF_UNCHANGED];
+        writer->status.compressed = request->compress;
+        writer->status.load = (struct sf_store_load){
             .bytes = writer->group.ranks > 1 ? writer->group.stored_bytes : receipt.stored_bytes,
-            .seconds = writer->stats.durable_seconds};
+            .seconds = writer->status.durable_seconds};
         if (!*receipt.text) {
-            writer->safe_step = request->id.step;
-            writer->safe_at = request->called_at;
+            writer->status.safe_step = request->id.step;
+            writer->status.safe_at = request->called_at;
         }
     }
     writer->request = NULL;
-    writer->pruning = true;
+    writer->status.pruning = true;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
     return committed;
@@ -222,33 +248,33 @@ static bool carry_out(struct sf_writer *writer, struct sf_save_request *request)
 static void probe_load(struct sf_writer *writer)
 {
     struct sf_volume *volume = writer->volume;
-    writer->look_at = 0;
+    writer->probe_at = 0;
     sf_unlock(&writer->monitor);
     uint32_t others = volume->ops->other_writers(volume);
     double now = sf_now_seconds();
     sf_lock(&writer->monitor);
-    writer->looked_at = now;
-    writer->load.other_writers = others;
+    writer->probed_at = now;
+    writer->status.load.other_writers = others;
     if (others > 0)
-        writer->load.crowded_until = now + LOOK_SECONDS * (2 + 4 * sf_random_share());
+        writer->status.load.crowded_until = now + LOAD_PROBE_SECONDS * (2 + 4 * sf_random_share());
 }
 
 /* This and that are entered and left with the lock. */
 static void await_request(struct sf_writer *writer)
 {
-    bool offline = writer->offline;
+    bool offline = writer->status.offline;
     if (!offline && !writer->group.receipt_pending) {
-        if (writer->look_at == 0)
+        if (writer->probe_at == 0)
             sf_await(&writer->monitor);
-        else if (!sf_await_until(&writer->monitor, writer->look_at) && !writer->request &&
+        else if (!sf_await_until(&writer->monitor, writer->probe_at) && !writer->request &&
                  !writer->stopping)
             probe_load(writer);
-    } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + PROBE_SECONDS)) {
+    } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + OUTAGE_PROBE_SECONDS)) {
         sf_unlock(&writer->monitor);
         sf_group_commit_retry_receipt(&writer->group);
         sf_status status = offline ? sf_outage_probe(&writer->outage, writer->volume) : SF_OK;
         sf_lock(&writer->monitor);
-        writer->offline = status == SF_PENDING;
+        writer->status.offline = status == SF_PENDING;
         if (status != SF_PENDING && !writer->request)
             sf_error_keep(&writer->unreported, status);
     }
@@ -265,37 +291,93 @@ static void *run(void *context)
             continue;
         }
         sf_unlock(&writer->monitor);
-        if (carry_out(writer, request) && writer->attempt.rank == 0 && request->prunes)
-            sf_prune_after_commit(&writer->attempt);
-        sf_save_request_retire(request);
+        if (carry_out(writer, request) && writer->attempt->rank == 0 && request->prunes)
+            sf_prune_after_commit(writer->attempt);
+        sf_save_request_free(request);
         sf_lock(&writer->monitor);
-        writer->pruning = false;
+        writer->status.pruning = false;
         sf_notify(&writer->monitor);
     }
     sf_unlock(&writer->monitor);
     return NULL;
 }
 
-sf_status sf_writer_start(struct sf_writer *writer)
+sf_status sf_writer_open(struct sf_attempt *attempt, struct sf_shm_rank *rank, uint32_t ranks,
+                         const struct sf_options *options, struct sf_writer **opened)
 {
+    struct sf_writer *writer = sf_allocate(1, sizeof *writer);
+    if (!writer)
+        return sf_fail_memory();
+    *writer = (struct sf_writer){.attempt = attempt,
+                                 .volume = attempt->catalog.volume,
+                                 .rank = rank,
+                                 .group = {.attempt = attempt,
+                                           .ranks = ranks,
+                                           .timeout_seconds = (double)options->timeout_seconds},
+                                 .outage.limit_seconds = (double)options->outage_seconds,
+                                 .compression.mode = options->compress};
     sf_monitor_init(&writer->monitor);
-    writer->dropped_step = writer->stats.durable_step = -1;
     sf_status status = sf_thread_start(&writer->thread, "sf-write", run, writer);
-    if (status != SF_OK)
-        sf_monitor_destroy(&writer->monitor);
+    if (status == SF_OK) {
+        *opened = writer;
+        return SF_OK;
+    }
+    sf_monitor_destroy(&writer->monitor);
+    free(writer);
     return status;
 }
 
-void sf_writer_stop(struct sf_writer *writer)
+void sf_writer_close(struct sf_writer *writer)
 {
+    if (!writer)
+        return;
     sf_lock(&writer->monitor);
     writer->stopping = true;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
     pthread_join(writer->thread, NULL);
     sf_monitor_destroy(&writer->monitor);
-    sf_tensor_set_free(&writer->unstable);
     sf_history_free(&writer->history);
+    free(writer);
+}
+
+struct sf_writer_status sf_writer_status(struct sf_writer *writer)
+{
+    sf_lock(&writer->monitor);
+    struct sf_writer_status status = writer->status;
+    status.writing = writer->request;
+    sf_unlock(&writer->monitor);
+    return status;
+}
+
+void sf_writer_restart(struct sf_writer *writer, const struct sf_catalog *catalog,
+                       const struct sf_commit *origin, int64_t safe_step, double safe_at)
+{
+    sf_history_load(&writer->history, catalog, origin, writer->attempt->rank);
+    sf_lock(&writer->monitor);
+    writer->status.dropped_step = writer->status.durable_step = -1;
+    writer->status.safe_step = safe_step;
+    writer->status.safe_at = safe_at;
+    sf_unlock(&writer->monitor);
+}
+
+sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *request)
+{
+    struct sf_snapshot *snapshot = &request->snapshot;
+    struct sf_reuse_terms terms = {.step = request->id.step,
+                                   .tag = sf_tag_digest(request->tag),
+                                   .keep = request->prunes ? writer->attempt->keep : 0,
+                                   .keep_every = writer->attempt->keep_every,
+                                   .most_segments = writer->group.ranks <= FEW_RANKS
+                                                        ? SF_MAX_REUSED_SEGMENTS
+                                                        : SEGMENTS_WITH_MANY_RANKS};
+    SF_TRY(sf_history_plan_reuse(&writer->history, snapshot, &terms, &request->reuse));
+    request->compress = sf_compression_is_due(&writer->compression);
+    /* What cannot be retaken must be able to write any chunk that the store turns out to lack. */
+    snapshot->stage_all |= request->reuse.needs_read_back || !snapshot->may_retake;
+    snapshot->repacked =
+        request->compress || snapshot->candidate_count > 0 || sf_wants_settled_part(snapshot);
+    return SF_OK;
 }
 
 void sf_writer_submit(struct sf_writer *writer, struct sf_save_request *request)
@@ -308,10 +390,12 @@ void sf_writer_submit(struct sf_writer *writer, struct sf_save_request *request)
 
 void sf_writer_probe_load_at(struct sf_writer *writer, double at)
 {
-    if (writer->look_at > 0 || !writer->volume->ops->other_writers)
-        return;
-    writer->look_at = sf_later(at, writer->looked_at + LOOK_SECONDS);
-    sf_notify(&writer->monitor);
+    sf_lock(&writer->monitor);
+    if (writer->probe_at == 0 && writer->volume->ops->other_writers) {
+        writer->probe_at = sf_later(at, writer->probed_at + LOAD_PROBE_SECONDS);
+        sf_notify(&writer->monitor);
+    }
+    sf_unlock(&writer->monitor);
 }
 
 bool sf_writer_drop_for_outage(struct sf_writer *writer, int64_t step, bool durable,
@@ -320,10 +404,10 @@ bool sf_writer_drop_for_outage(struct sf_writer *writer, int64_t step, bool dura
     if (!sf_outage_allows_drop(&writer->outage, writer->volume, step, called_at))
         return false;
     sf_lock(&writer->monitor);
-    writer->offline = true;
-    writer->dropped_step = durable ? step : -1;
-    writer->dropped_for = SF_UNREACHABLE;
-    writer->stats.dropped += durable;
+    writer->status.offline = true;
+    writer->status.dropped_step = durable ? step : -1;
+    writer->status.dropped_for = SF_UNREACHABLE;
+    writer->status.dropped += durable;
     sf_notify(&writer->monitor);
     sf_unlock(&writer->monitor);
     return true;
@@ -331,7 +415,7 @@ bool sf_writer_drop_for_outage(struct sf_writer *writer, int64_t step, bool dura
 
 static bool reached(const struct sf_writer *writer, enum sf_until until)
 {
-    return !writer->request && !(until == SF_UNTIL_PRUNED && writer->pruning);
+    return !writer->request && !(until == SF_UNTIL_PRUNED && writer->status.pruning);
 }
 
 sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms)

@@ -1,61 +1,70 @@
-/* The thread that takes a capture's blocks to the store, commits them, and then prunes. */
+/* The writer is the thread that takes a snapshot's blocks to the store, commits it, and then
+ * prunes. */
 #pragma once
 
-#include "checkpointer/schedule.h"
-#include "save/compression.h"
-#include "save/memory_writer.h"
-#include "save/outage.h"
-#include "store/group_commit.h"
+#include "save/request.h"
+#include "shm/rank.h"
+#include "store/attempt.h"
 
-struct sf_writer {
-    /* Set these, and attempt.catalog.volume, before starting. */
-    struct sf_volume *volume; /* the catalog's, which the caller rewrites as it lists the run */
-    struct sf_capture *capture;
-    struct sf_memory_writer *memory_writer;
-    struct sf_group_commit group;
-    char *meta;
+struct sf_writer;
 
-    /* The thread's; the caller may use these while it is idle, and `unstable` while no capture is.
-     */
-    struct sf_attempt attempt;
-    struct sf_tensor_set unstable;
-    struct sf_outage outage;
-    struct sf_chunk_history history;
-    struct sf_compression compression;
-    bool retaken_for_space; /* the latest snapshot was, so the next may not be */
-
-    pthread_t thread;
-    struct sf_monitor monitor;
-    struct sf_save_request *request;
-    bool pruning, stopping;
-    bool offline; /* since the latest snapshot was dropped, the server has not answered */
-    struct sf_error unreported;
-    int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
-    sf_status dropped_for;
-    struct sf_id committed;         /* the newest, if stats.durable_step is not -1 */
-    struct sf_id durable;           /* the newest healthy one */
-    int64_t safe_step, latest_step; /* of that or of the job's start, and of the latest call */
-    double safe_at;
-    struct sf_stats stats;
-    struct sf_store_load load;
-    double look_at, looked_at; /* the first is 0 unless a look is asked for */
+/* What the writer has found out about the store. The schedule goes by it. */
+struct sf_store_load {
+    uint64_t bytes; /* that the latest snapshot wrote, on all ranks */
+    double seconds; /* from its call to its commit */
+    uint32_t other_writers;
+    double crowded_until;
 };
 
-sf_status sf_writer_start(struct sf_writer *writer);
-void sf_writer_stop(struct sf_writer *writer);
+struct sf_writer_status {
+    bool writing, pruning;
+    bool offline;         /* the store has not answered since the latest snapshot was dropped */
+    int64_t dropped_step; /* -1 unless the latest snapshot was dropped */
+    sf_status dropped_for;
+    struct sf_id healthy; /* the newest committed snapshot that has not diverged */
+    int64_t safe_step;    /* that snapshot's step, or the one that the job started from */
+    double safe_at;
+    struct sf_store_load load;
 
-/* Takes over a malloc'd order whose capture has started. The one before must be finished. */
-void sf_writer_submit(struct sf_writer *writer, struct sf_save_request *request);
+    /* These are as in struct sf_stats. */
+    uint64_t committed, dropped, failed, written_bytes, unchanged_bytes;
+    int64_t durable_step;
+    double durable_seconds;
+    bool compressed;
+};
 
-/* Needs the lock. It will put into `load` how busy the server is, at that time or soon after. */
+/* It borrows `attempt` and `rank`. The caller may change the attempt only while the writer is idle.
+ */
+sf_status sf_writer_open(struct sf_attempt *attempt, struct sf_shm_rank *rank, uint32_t ranks,
+                         const struct sf_options *options, struct sf_writer **writer);
+
+/* Finishes the snapshot under way first. It takes NULL. */
+void sf_writer_close(struct sf_writer *writer);
+
+/* ---- For any thread ---- */
+
+struct sf_writer_status sf_writer_status(struct sf_writer *writer);
+
+/* SF_PENDING at the timeout. A background failure is returned once. */
+sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms);
+
+/* Has it ask a server how busy it is, at that time or soon after. The answer shows in the load. */
 void sf_writer_probe_load_at(struct sf_writer *writer, double at);
 
-/*
- * Drops a snapshot for which the caller found the server away, if the outage allows. The writer
- * must be idle, and not offline already.
+/* ---- For the training thread, while the writer has no request ---- */
+
+/* Starts the job's record afresh: it goes on from `origin` in `catalog`, or with NULL from nothing.
  */
+void sf_writer_restart(struct sf_writer *writer, const struct sf_catalog *catalog,
+                       const struct sf_commit *origin, int64_t safe_step, double safe_at);
+
+/* Before the capture starts: decides what the request may reuse, and whether it is compressed. */
+sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *request);
+
+/* Takes over a request whose block source has started. */
+void sf_writer_submit(struct sf_writer *writer, struct sf_save_request *request);
+
+/* Drops a snapshot for which the caller found the store away. False if the outage has lasted too
+ * long for that. */
 bool sf_writer_drop_for_outage(struct sf_writer *writer, int64_t step, bool durable,
                                double called_at);
-
-/* SF_PENDING at the timeout. A failure is returned once. */
-sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms);

@@ -49,7 +49,7 @@ sf_status sf_image_revoke(struct sf_image *image)
     return move_bytes(image, true, &(struct header){0}, sizeof(struct header), image->start);
 }
 
-sf_status sf_image_add(struct sf_image *image, struct sf_range range)
+sf_status sf_image_add(struct sf_image *image, struct sf_image_range range)
 {
     SF_TRY(sf_grow(&image->ranges, image->range_count, &image->range_capacity, sizeof range));
     image->ranges[image->range_count++] = range;
@@ -67,15 +67,15 @@ static sf_status append(struct sf_image *image, void *data, size_t size, uint64_
 
 sf_status sf_image_write(struct sf_image *image, enum sf_kind kind, const struct sf_io *io)
 {
-    struct sf_range range = {kind, io->offset, io->size, 0};
+    struct sf_image_range range = {kind, io->offset, io->size, 0};
     SF_TRY(append(image, io->data, io->size, &range.place));
     return sf_image_add(image, range);
 }
 
 static int range_order(const void *a, const void *b)
 {
-    const struct sf_range *x = a;
-    const struct sf_range *y = b;
+    const struct sf_image_range *x = a;
+    const struct sf_image_range *y = b;
     return x->kind != y->kind ? SF_COMPARE(x->kind, y->kind) : SF_COMPARE(x->offset, y->offset);
 }
 
@@ -119,7 +119,7 @@ static sf_status decode(struct sf_image *image, struct sf_decoder in)
         image->file_bytes[i] = sf_get_u64(&in);
     uint64_t arena = sf_arena_offset(image->entry);
     for (size_t left = sf_get_count(&in, RANGE_BYTES, SIZE_MAX); left > 0; left--) {
-        struct sf_range range = {.kind = (enum sf_kind)sf_get_u32(&in)};
+        struct sf_image_range range = {.kind = (enum sf_kind)sf_get_u32(&in)};
         range.offset = sf_get_u64(&in);
         range.size = sf_get_u64(&in);
         range.place = sf_get_u64(&in);
@@ -151,8 +151,8 @@ sf_status sf_image_load(struct sf_image *image)
 
 static int byte_order(const void *key, const void *item)
 {
-    const struct sf_range *byte = key;
-    const struct sf_range *range = item;
+    const struct sf_image_range *byte = key;
+    const struct sf_image_range *range = item;
     bool within = byte->kind == range->kind && byte->offset - range->offset < range->size;
     return within ? 0 : range_order(byte, range);
 }
@@ -160,8 +160,8 @@ static int byte_order(const void *key, const void *item)
 sf_status sf_image_read(const struct sf_image *image, enum sf_kind kind, const struct sf_io *io)
 {
     for (size_t done = 0; done < io->size;) {
-        struct sf_range byte = {.kind = kind, .offset = io->offset + done};
-        const struct sf_range *range =
+        struct sf_image_range byte = {.kind = kind, .offset = io->offset + done};
+        const struct sf_image_range *range =
             sf_find(&byte, image->ranges, image->range_count, sizeof byte, byte_order);
         if (!range || range->size == 0)
             return sf_fail(SF_DAMAGED, "a part of its image is missing");

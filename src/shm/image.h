@@ -20,7 +20,7 @@ static inline uint64_t sf_slots_offset(size_t entry)
 }
 
 /* Bytes of one of the files, and their place on the board. */
-struct sf_range {
+struct sf_image_range {
     enum sf_kind kind;
     uint64_t offset, size, place;
 };
@@ -33,7 +33,7 @@ struct sf_image {
     uint32_t rank, ranks;
     bool owed; /* it was on its way to the store as well */
     uint64_t file_bytes[SF_IMAGE_FILES];
-    struct sf_range *ranges;
+    struct sf_image_range *ranges;
     size_t range_count, range_capacity;
 };
 
@@ -47,7 +47,7 @@ sf_status sf_image_load(struct sf_image *image);
 /* After this nobody finds it, and its slots may be filled again. */
 sf_status sf_image_revoke(struct sf_image *image);
 
-sf_status sf_image_add(struct sf_image *image, struct sf_range range);
+sf_status sf_image_add(struct sf_image *image, struct sf_image_range range);
 
 /* Copies the bytes into the description, and adds them. */
 sf_status sf_image_write(struct sf_image *image, enum sf_kind kind, const struct sf_io *io);

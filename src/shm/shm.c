@@ -71,6 +71,16 @@ void sf_shm_clear_progress(struct sf_shm *shm)
     }
 }
 
+bool sf_shm_ask_for_less_memory(struct sf_shm *shm)
+{
+    struct sf_shm_header *header = shm->header;
+    if (header->oom_kills >= SF_OOM_KILLS_TO_STARVE)
+        return false;
+    header->oom_kills = header->memory_every == 0 ? SF_OOM_KILLS_TO_STARVE : 1;
+    header->memory_every = 0;
+    return true;
+}
+
 static struct flock lock_of(size_t entry, short type)
 {
     return (struct flock){.l_type = type, .l_start = (off_t)entry, .l_len = 1};
@@ -165,7 +175,7 @@ static sf_status name_run(struct sf_rank_entry *entry, const char *location)
     return SF_OK;
 }
 
-void sf_shm_note_claim(const char *location, uint32_t attempt)
+void sf_shm_note_single_save(const char *location, uint32_t attempt)
 {
     struct sf_shm shm;
     struct sf_rank_entry wanted = {.used = true};

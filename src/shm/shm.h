@@ -65,6 +65,9 @@ sf_status sf_shm_create(struct sf_shm *shm, uint64_t memory_every);
 /* Before each start of the job. The images stay. */
 void sf_shm_clear_progress(struct sf_shm *shm);
 
+/* After an OOM kill, has the next start take less memory. False if it takes the least already. */
+bool sf_shm_ask_for_less_memory(struct sf_shm *shm);
+
 /* Whether a living process has the seat. One with a pid that is not held was never closed. */
 bool sf_shm_is_held(const struct sf_shm *shm, size_t entry);
 
@@ -82,7 +85,7 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
 
 /* For a single save, which takes no seat: tells the seats of its run that the attempt is the job's.
  */
-void sf_shm_note_claim(const char *location, uint32_t attempt);
+void sf_shm_note_single_save(const char *location, uint32_t attempt);
 
 /* Frees the rooms that the job has moved on from: its closed runs', and this run's former ranks'.
  */

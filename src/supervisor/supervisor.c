@@ -202,18 +202,6 @@ static bool finish_writing(struct supervisor *self)
     return self->failed_flushes < MAX_FAILED_FLUSHES;
 }
 
-/* After an OOM kill, has the next try take less memory. Returns false if it takes the least
- * already. */
-static bool ask_for_less_memory(struct supervisor *self)
-{
-    struct sf_shm_header *header = self->shm.header;
-    if (header->oom_kills >= SF_OOM_KILLS_TO_STARVE || sf_restart_policy_best(&self->policy) < 0)
-        return false;
-    header->oom_kills = header->memory_every == 0 ? SF_OOM_KILLS_TO_STARVE : 1;
-    header->memory_every = 0;
-    return true;
-}
-
 /* Images that the store does not get stay, and the next try frees them once it has resumed. */
 static void give_up_images(struct supervisor *self)
 {
@@ -255,7 +243,8 @@ static bool plan_restart(struct supervisor *self)
         return false;
     }
     /* A try that lacked the memory which stillframe held says nothing about the next. */
-    bool relieved = trial->ending.out_of_memory && ask_for_less_memory(self);
+    bool relieved = trial->ending.out_of_memory && sf_restart_policy_best(&self->policy) >= 0 &&
+                    sf_shm_ask_for_less_memory(&self->shm);
     if (relieved)
         self->policy.vain_tries = 0;
     if (!sf_restart_policy_plan_restart(&self->policy, &delay)) {

@@ -114,19 +114,23 @@ TEST(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once)
 {
     sf_checkpointer *checkpointer = start(20 * SF_MIB, SF_AUTO, SF_AUTO);
     struct sf_planning planning = {.staging_limit = SF_AUTO, .replica_group = {0, 1}};
-    struct sf_plan plan;
+    const struct sf_plan *plan;
+    struct sf_snapshot snapshot;
     struct sf_capture *capture;
     OK(sf_plan_build(&model.state, &planning, &plan));
+    OK(sf_snapshot_open(&snapshot, plan));
     OK(sf_capture_open(NULL, SF_AUTO, 0, &capture));
-    OK(sf_capture_start(capture, &plan, NULL));
+    OK(sf_capture_start(capture, &snapshot, NULL));
     sf_capture_protect(capture, SF_PROTECT_BY_WAITING, NULL);
     sf_sleep(0.1);
-    plan.blocks[plan.block_count - 2].slot->buffer.data[0] ^= 1;
-    for (struct sf_block *block; (block = sf_capture_next(capture));)
-        sf_capture_release(capture, block, SF_OK);
-    FAILS(sf_capture_finish(capture), SF_TORN, "changed");
+    snapshot.blocks[plan->block_count - 2].slot->buffer.data[0] ^= 1;
+    struct sf_block_source *source = sf_capture_blocks(capture);
+    for (struct sf_block *block; (block = source->ops->next(source));)
+        source->ops->release(source, block, SF_OK);
+    FAILS(source->ops->finish(source, SF_OK), SF_TORN, "changed");
     sf_capture_close(capture);
-    sf_plan_free(&plan);
+    sf_snapshot_close(&snapshot);
+    sf_plan_release(plan);
     finish(checkpointer);
 }
 

@@ -72,10 +72,10 @@ TEST(a_mutated_manifest_is_refused_or_points_only_inside_itself)
     model_init(&model, 3 * SF_MIB);
     model.tensors[1].global_shape = (int64_t[]){1000};
     model.tensors[1].global_offset = (int64_t[]){602};
-    struct sf_plan plan;
+    const struct sf_plan *plan;
     OK(sf_plan_build(&model.state, &(struct sf_planning){.staging_limit = SF_AUTO}, &plan));
     struct sf_encoder out = {0};
-    OK(sf_manifest_encode(&plan.manifest, &out));
+    OK(sf_manifest_encode(&plan->manifest, &out));
 
     struct sf_manifest manifest;
     OK(sf_manifest_decode("m", memcpy(malloc(out.size), out.data, out.size), out.size, &manifest));
@@ -95,7 +95,7 @@ TEST(a_mutated_manifest_is_refused_or_points_only_inside_itself)
     }
     REQUIRE(refused > rounds(50000) / 4);
     free(out.data);
-    sf_plan_free(&plan);
+    sf_plan_release(plan);
     model_free(&model);
 }
 

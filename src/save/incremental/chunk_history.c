@@ -65,33 +65,35 @@ static void choose_segments(const struct sf_ancestor *ancestor, uint64_t *live, 
     }
 }
 
-static void mark_sources(const struct sf_chunk_history *history, struct sf_plan *plan,
-                         const struct sf_reuse_plan *reuse, bool same_step, size_t most_segments)
+static void mark_candidates(const struct sf_chunk_history *history, struct sf_snapshot *snapshot,
+                            const struct sf_reuse_plan *reuse, bool same_step, size_t most_segments)
 {
+    const struct sf_plan *plan = snapshot->plan;
     uint64_t live[SF_MAX_RANK_SEGMENTS] = {0};
     for (size_t i = 0; i < plan->manifest.chunk_count; i++) {
         if (reuse->known_chunks[i] == SF_NO_PARTNER || plan->manifest.chunk_segments[i] != 0)
             continue;
         const struct sf_known_chunk *known = &history->known_chunks[reuse->known_chunks[i]];
-        struct sf_source *source = &plan->sources[i];
-        source->settled = known->settled;
-        source->candidate_digest = known->chunks[SF_NEWEST].digest;
-        source->candidate = (known->settled || same_step) && may_reuse(history, known, reuse->age);
-        if (source->candidate)
+        struct sf_chunk_state *chunk = &snapshot->chunks[i];
+        chunk->settled = known->settled;
+        chunk->candidate_digest = known->chunks[SF_NEWEST].digest;
+        chunk->candidate = (known->settled || same_step) && may_reuse(history, known, reuse->age);
+        if (chunk->candidate)
             live[known->segments[reuse->age]] += known->chunks[reuse->age].stored_bytes;
     }
     choose_segments(&history->ancestors[reuse->age], live, most_segments);
     for (size_t i = 0; i < plan->manifest.chunk_count; i++) {
-        struct sf_source *source = &plan->sources[i];
-        source->candidate =
-            source->candidate &&
+        struct sf_chunk_state *chunk = &snapshot->chunks[i];
+        chunk->candidate =
+            chunk->candidate &&
             live[history->known_chunks[reuse->known_chunks[i]].segments[reuse->age]] > 0;
-        plan->candidate_count += source->candidate;
+        snapshot->candidate_count += chunk->candidate;
     }
 }
 
-sf_status sf_history_plan_reuse(const struct sf_chunk_history *history, struct sf_plan *plan,
-                                const struct sf_reuse_terms *terms, struct sf_reuse_plan *reuse)
+sf_status sf_history_plan_reuse(const struct sf_chunk_history *history,
+                                struct sf_snapshot *snapshot, const struct sf_reuse_terms *terms,
+                                struct sf_reuse_plan *reuse)
 {
     bool same_step = terms->step == history->ancestors[SF_NEWEST].id.step;
     bool replaces = !outlasts(&history->ancestors[SF_NEWEST], terms);
@@ -108,13 +110,13 @@ sf_status sf_history_plan_reuse(const struct sf_chunk_history *history, struct s
     if (!history->known_chunks || !(history->any_to_reuse || (same_step && replaces)))
         return SF_OK;
     struct sf_buffer_keys keys;
-    sf_status status = sf_buffer_keys_of(&plan->manifest, &keys);
+    sf_status status = sf_buffer_keys_of(&snapshot->plan->manifest, &keys);
     if (status == SF_OK)
         status = sf_pair_chunks(&keys, &history->keys, &reuse->known_chunks);
     free(keys.all);
     SF_TRY(status);
-    mark_sources(history, plan, reuse, same_step && replaces,
-                 starts_afresh(history, reuse) ? 0 : terms->most_segments);
+    mark_candidates(history, snapshot, reuse, same_step && replaces,
+                    starts_afresh(history, reuse) ? 0 : terms->most_segments);
     return SF_OK;
 }
 

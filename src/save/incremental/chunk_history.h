@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "plan/plan.h"
+#include "capture/snapshot.h"
 #include "store/catalog.h"
 #include "store/pairing.h"
 #include "store/receipt.h"
@@ -69,8 +69,9 @@ struct sf_reuse_terms {
 };
 
 /* Marks the plan's sources. */
-sf_status sf_history_plan_reuse(const struct sf_chunk_history *history, struct sf_plan *plan,
-                                const struct sf_reuse_terms *terms, struct sf_reuse_plan *reuse);
+sf_status sf_history_plan_reuse(const struct sf_chunk_history *history,
+                                struct sf_snapshot *snapshot, const struct sf_reuse_terms *terms,
+                                struct sf_reuse_plan *reuse);
 
 /*
  * Makes the heritage that follows from a rank's stored manifest, made under that claim, and

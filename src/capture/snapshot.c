@@ -1,0 +1,88 @@
+/* What a snapshot's digests and flags say: what to stage, what is replicated, and what tore. */
+#include "capture/snapshot.h"
+
+#include <string.h>
+
+enum { TORN_NAMES_SHOWN = 3 };
+
+sf_status sf_snapshot_open(struct sf_snapshot *self, const struct sf_plan *plan)
+{
+    *self = (struct sf_snapshot){.plan = sf_plan_retain(plan),
+                                 .chunks =
+                                     sf_allocate(plan->manifest.chunk_count, sizeof *self->chunks),
+                                 .blocks = sf_allocate(plan->block_count, sizeof *self->blocks)};
+    if (!self->chunks || !self->blocks)
+        return sf_fail_memory();
+    for (size_t i = 0; i < plan->block_count; i++)
+        self->blocks[i].layout = &plan->blocks[i];
+    return SF_OK;
+}
+
+void sf_snapshot_close(struct sf_snapshot *self)
+{
+    sf_plan_release(self->plan);
+    free(self->chunks);
+    free(self->blocks);
+}
+
+bool sf_snapshot_stages_block(const struct sf_snapshot *self, const struct sf_block *block)
+{
+    const struct sf_block_layout *layout = block->layout;
+    for (size_t i = layout->first_chunk; layout->size > 0 && i < layout->end_chunk; i++)
+        if (sf_snapshot_stages(self, i))
+            return true;
+    return false;
+}
+
+struct sf_digest sf_snapshot_digest_replicated(const struct sf_snapshot *self)
+{
+    const struct sf_plan *plan = self->plan;
+    const struct sf_manifest *manifest = &plan->manifest;
+    struct sf_digest sum = {0};
+    for (size_t i = 0; i < manifest->chunk_count; i++) {
+        uint32_t buffer = plan->sources[i].buffer;
+        if (!plan->buffers[buffer].replicated)
+            continue;
+        const char *name = sf_buffer_name(plan, &plan->buffers[buffer]);
+        uint64_t facts[] = {self->chunks[i].digest.low, self->chunks[i].digest.high,
+                            sf_digest_of(name, strlen(name)).low, i - manifest->first_chunk[buffer],
+                            manifest->segments[manifest->chunk_segments[i]].rank -
+                                plan->replica_group.first};
+        struct sf_digest digest = sf_digest_of(facts, sizeof facts);
+        sum.low += digest.low;
+        sum.high += digest.high;
+    }
+    return sum;
+}
+
+sf_status sf_snapshot_fail_torn(struct sf_snapshot *self, struct sf_tensor_set *unstable)
+{
+    const struct sf_plan *plan = self->plan;
+    const struct sf_manifest *manifest = &plan->manifest;
+    /* A buffer's first chunk comes to stand for all of it. */
+    for (size_t i = 0; i < manifest->chunk_count; i++) {
+        if (!self->chunks[i].torn)
+            continue;
+        self->may_retake &= plan->buffers[plan->sources[i].buffer].stable;
+        self->chunks[manifest->first_chunk[plan->sources[i].buffer]].torn = true;
+    }
+    size_t count = 0;
+    sf_error_set("%s", "");
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        const struct sf_stored_tensor *stored = &manifest->tensors[i];
+        if (stored->span_bytes == 0 || !self->chunks[manifest->first_chunk[stored->buffer]].torn)
+            continue;
+        if (self->may_retake)
+            SF_TRY(sf_tensor_set_add(unstable, stored->tensor.name));
+        if (count++ < TORN_NAMES_SHOWN)
+            sf_error_append("%s%.250s", count > 1 ? ", " : "", stored->tensor.name);
+    }
+    sf_tensor_set_sort(unstable);
+    if (count > TORN_NAMES_SHOWN)
+        sf_error_append(" and %zu more", count - TORN_NAMES_SHOWN);
+    sf_error_append(self->may_retake
+                        ? " changed before the optimizer step"
+                        : " changed during the call. Wait for other streams and threads before it; "
+                          "if there are none, test the GPU and the host's memory");
+    return SF_TORN;
+}

@@ -1,0 +1,85 @@
+/* What a checkpointer tells its supervisor. */
+#include "shm/rank.h"
+
+#include "base/system.h"
+
+static struct sf_rank_entry *entry_of(struct sf_shm_rank *self)
+{
+    return self->shm.header ? &self->shm.header->entries[self->number] : &self->unshared;
+}
+
+sf_status sf_shm_rank_open(struct sf_shm_rank *self, const char *location, uint32_t rank,
+                           uint64_t copies)
+{
+    sf_status status = location ? sf_shm_open(&self->shm) : SF_OK;
+    if (self->shm.header)
+        status = sf_shm_take_entry(&self->shm, location, rank, &self->number, &self->restarted);
+    if (status != SF_OK)
+        sf_shm_close(&self->shm);
+    self->entry = entry_of(self);
+    entry_of(self)->copies = (uint32_t)copies;
+    self->memory_every = self->shm.header ? self->shm.header->memory_every : 0;
+    self->starved = self->shm.header && self->shm.header->oom_kills >= SF_OOM_KILLS_TO_STARVE;
+    return status;
+}
+
+void sf_shm_rank_close(struct sf_shm_rank *self)
+{
+    entry_of(self)->pid = 0;
+    sf_shm_close(&self->shm);
+}
+
+void sf_shm_note_step(struct sf_shm_rank *self, int64_t step)
+{
+    if (step > self->entry->step) {
+        entry_of(self)->step = step;
+        entry_of(self)->beats++;
+    }
+}
+
+void sf_shm_note_resume(struct sf_shm_rank *self, int64_t step, bool from_memory)
+{
+    struct sf_rank_entry *entry = entry_of(self);
+    entry->from_memory = from_memory;
+    if (!from_memory && entry->attempt == 0)
+        entry->started_at = sf_now_seconds();
+    entry->resumed_step = entry->step = step;
+}
+
+void sf_shm_note_waiting(struct sf_shm_rank *self, bool waiting)
+{
+    entry_of(self)->waiting += waiting ? 1 : -1;
+}
+
+void sf_shm_note_writing(struct sf_shm_rank *self, bool writing)
+{
+    entry_of(self)->writing = writing;
+}
+
+void sf_shm_note_stopped_by(struct sf_shm_rank *self, int signal_number)
+{
+    entry_of(self)->stopped_by = signal_number;
+}
+
+void sf_shm_note_superseded(struct sf_shm_rank *self)
+{
+    entry_of(self)->superseded = true;
+}
+
+void sf_shm_note_claim(struct sf_shm_rank *self, uint32_t attempt)
+{
+    entry_of(self)->claimed = attempt;
+}
+
+void sf_shm_note_attempt(struct sf_shm_rank *self, uint32_t attempt, bool fresh)
+{
+    entry_of(self)->attempt = attempt;
+    if (fresh)
+        entry_of(self)->fresh_attempt = attempt;
+}
+
+void sf_shm_note_arena(struct sf_shm_rank *self, uint64_t slot_bytes, uint64_t arena_bytes)
+{
+    entry_of(self)->slot_bytes = slot_bytes;
+    entry_of(self)->arena_bytes = sf_max(self->entry->arena_bytes, arena_bytes);
+}

@@ -1,0 +1,32 @@
+/* A checkpointer's entry in the supervisor's shared memory. The job writes to its entry only
+ * through these functions. */
+#pragma once
+
+#include "shm/shm.h"
+
+struct sf_shm_rank {
+    struct sf_shm shm;                 /* its header is NULL if the job has no supervisor */
+    const struct sf_rank_entry *entry; /* never NULL: with no supervisor it is `unshared` */
+    size_t number;
+    bool restarted;        /* an earlier start of the job had this entry */
+    uint64_t memory_every; /* as in the header; 0 with no supervisor */
+    bool starved;          /* after repeated OOM kills, staging memory must be small */
+    struct sf_rank_entry unshared;
+};
+
+/* Takes an entry, unless `location` is NULL. After a failure, the job goes on as if it had no
+ * supervisor. */
+sf_status sf_shm_rank_open(struct sf_shm_rank *rank, const char *location, uint32_t number,
+                           uint64_t copies);
+void sf_shm_rank_close(struct sf_shm_rank *rank);
+
+/* Each sets the fields of struct sf_rank_entry that it names. */
+void sf_shm_note_step(struct sf_shm_rank *rank, int64_t step);
+void sf_shm_note_resume(struct sf_shm_rank *rank, int64_t step, bool from_memory);
+void sf_shm_note_waiting(struct sf_shm_rank *rank, bool waiting);
+void sf_shm_note_writing(struct sf_shm_rank *rank, bool writing);
+void sf_shm_note_stopped_by(struct sf_shm_rank *rank, int signal_number);
+void sf_shm_note_superseded(struct sf_shm_rank *rank);
+void sf_shm_note_claim(struct sf_shm_rank *rank, uint32_t attempt);
+void sf_shm_note_attempt(struct sf_shm_rank *rank, uint32_t attempt, bool fresh);
+void sf_shm_note_arena(struct sf_shm_rank *rank, uint64_t slot_bytes, uint64_t arena_bytes);

@@ -4,7 +4,6 @@
 #include "base/log.h"
 #include "ranks/neighbours.h"
 #include "store/commit.h"
-#include "volume/mirror/mirror.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -49,12 +48,12 @@ static sf_status read_options(const struct sf_options *given, struct sf_options 
 /* Rank 0 goes first, since making a location is not for several at once. */
 static sf_status open_volume(struct sf_checkpointer *self, const char *location, uint64_t copies)
 {
-    struct sf_mirror_options options = {.mode = SF_VOLUME_CREATE, .copies = copies};
+    struct sf_volume_options options = {.mode = SF_VOLUME_CREATE, .copies = copies};
     struct sf_round round = {SF_CALL_OPEN, 0};
     bool leads = self->ranks.team.rank == 0;
     SF_TRY(sf_ranks_vote(&self->ranks, round,
                          leads ? sf_volume_open_with(location, &options, &self->volume) : SF_OK));
-    uint64_t found[SF_ROUND_VALUES] = {leads ? sf_mirror_census(self->volume).generation : 0};
+    uint64_t found[SF_ROUND_VALUES] = {leads ? sf_volume_census(self->volume).generation : 0};
     SF_TRY(sf_ranks_max(&self->ranks, round, found));
     options.generation = found[0];
     return sf_ranks_vote(&self->ranks, round,

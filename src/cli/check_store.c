@@ -134,7 +134,7 @@ static void check_mirror(struct findings *findings, const char *location)
     sf_status status = sf_volume_open(location, SF_VOLUME_EXISTING, &volume);
     const char *fix = "bring back what is absent, or run `stillframe repair --replace`";
     if (status == SF_OK) {
-        struct sf_census census = sf_mirror_census(volume);
+        struct sf_census census = sf_volume_census(volume);
         find(findings, "mirror",
              census.members - census.absent < census.copies ? VERDICT_FAIL
              : census.absent > 0                            ? VERDICT_WARN

@@ -56,7 +56,7 @@ struct arguments {
     struct sf_selector selector;
     const char *key;
     uint64_t keep, keep_every, clients, size, gpu;
-    struct sf_mirror_options mirror;
+    struct sf_volume_options mirror;
     struct sf_server_options server;
     struct sf_run_options run;
 };

@@ -156,7 +156,7 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     struct copying self = {.selector = &arguments->selector,
                            .from = catalog,
                            .report = arguments->given & OPTION_JSON ? json_array() : NULL};
-    struct sf_mirror_options options = {.mode = SF_VOLUME_CREATE,
+    struct sf_volume_options options = {.mode = SF_VOLUME_CREATE,
                                         .copies = arguments->mirror.copies};
     sf_status status = sf_catalog_open_with(&self.to, arguments->operands[1], &options);
     self.own_attempt = sf_own_attempt(&self.to);

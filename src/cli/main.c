@@ -48,7 +48,7 @@ static sf_status run_on_catalog(const struct command *command, const struct argu
                                 bool *damaged)
 {
     struct sf_catalog catalog;
-    struct sf_mirror_options options = {0};
+    struct sf_volume_options options = {0};
     if (command == &repair_command) {
         options = arguments->mirror;
         options.repairing = true;

@@ -31,7 +31,7 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
         SF_TRY(measure_selection(catalog, &arguments->selector, &bytes));
     struct progress_bar bar;
     struct sf_run_audit run_audit;
-    progress_start(&bar, "repairing", bytes * sf_mirror_census(catalog->volume).copies);
+    progress_start(&bar, "repairing", bytes * sf_volume_census(catalog->volume).copies);
     sf_status status = sf_run_audit_begin(&run_audit, catalog->volume, progress_of_audit(&bar));
     if (status == SF_OK)
         status = sf_run_audit_repair(&run_audit);

@@ -48,7 +48,7 @@ sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *c
     struct scan scan = {.from = catalog,
                         .run_audit = catalog->volume->redundant ? &run_audit : NULL};
     scan.progress =
-        progress_start(&scan.bar, "verifying", bytes * sf_mirror_census(catalog->volume).copies);
+        progress_start(&scan.bar, "verifying", bytes * sf_volume_census(catalog->volume).copies);
     json_t *report = arguments->given & OPTION_JSON ? json_array() : NULL;
     sf_status status = scan.run_audit ? sf_run_audit_begin(&run_audit, catalog->volume,
                                                            progress_of_audit(&scan.bar))

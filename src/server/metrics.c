@@ -72,7 +72,7 @@ static void counter(FILE *out, const char *name, const char *help, uint64_t valu
 
 static void write_drives(struct sf_server *server, FILE *out)
 {
-    struct sf_census census = sf_mirror_census(server->store);
+    struct sf_census census = sf_volume_census(server->store);
     struct sf_metrics *metrics = &server->metrics;
     gauge(out, "drives", "Drives that the store has.", census.members);
     gauge(out, "drives_absent", "Those of them that are not there.", census.absent);

@@ -56,7 +56,7 @@ static sf_status create(struct sf_connection *connection, struct sf_frame *reque
         SF_TRY(sf_check_not_draining(connection->server));
     struct sf_segment *segment;
     uint64_t stored_bytes = sf_align_up(sf_max(size, 1), connection->server->store->grain_bytes) *
-                            sf_mirror_census(session->volume).copies;
+                            sf_volume_census(session->volume).copies;
     SF_TRY(sf_tenant_reserve(session->credential->tenant, connection->server->store, stored_bytes));
     sf_status status = session->volume->ops->create(session->volume, name, size, &segment);
     sf_tenant_settle(session->credential->tenant, stored_bytes);
@@ -251,7 +251,7 @@ static sf_status measure_room(struct sf_connection *connection, struct sf_encode
     uint64_t on_drives = sf_volume_room_bytes(volume);
     uint64_t in_quota =
         sf_tenant_room_bytes(connection->session->credential->tenant, connection->server->store,
-                             sf_mirror_census(volume).copies);
+                             sf_volume_census(volume).copies);
     sf_put_u64(out, sf_min(on_drives, in_quota));
     return SF_OK;
 }

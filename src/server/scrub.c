@@ -49,7 +49,7 @@ static sf_status keep_pace(void *context, uint64_t bytes)
     /* The time that this read took counts, and idleness before it does not. */
     self->next_read_at = self->next_read_at + share > now ? self->next_read_at + share : now;
     bool going_on = wait_until(self, self->next_read_at) &&
-                    sf_mirror_census(self->store).changes == self->census.changes;
+                    sf_volume_census(self->store).changes == self->census.changes;
     return going_on ? SF_OK : sf_fail(SF_PENDING, "the scrub was interrupted");
 }
 
@@ -141,7 +141,7 @@ static bool go_on_with(struct sf_scrub *self, struct pass *pass)
     if (!pass->shallow || pass->counts[SF_BROKEN] > self->metrics->files_broken)
         self->metrics->files_broken = pass->counts[SF_BROKEN];
     if (!pass->failed && pass->counts[SF_SHORT] == 0 &&
-        sf_mirror_settle(self->store, &self->census) != SF_OK)
+        sf_volume_settle(self->store, &self->census) != SF_OK)
         sf_warn("scrub: %s", sf_error_message());
     return true;
 }
@@ -155,7 +155,7 @@ static void *run(void *context)
     do {
         uint64_t unused, changes = self->census.changes;
         (void)self->store->ops->examine(self->store, &unused);
-        self->census = sf_mirror_census(self->store);
+        self->census = sf_volume_census(self->store);
         self->next_read_at = sf_now_seconds();
         if (self->census.changes != changes)
             shallow_at = 0;

@@ -103,7 +103,7 @@ static sf_status open_drives(struct sf_server *server)
         SF_TRY(open_lone_drive(server));
     if (server->store)
         return SF_OK;
-    struct sf_mirror_options mirror = options->mirror;
+    struct sf_volume_options mirror = options->mirror;
     mirror.mode = SF_VOLUME_CREATE_AND_SERVE;
     mirror.repairing = true;
     char *location = sf_locations_join(options->drives, options->drive_count);
@@ -126,7 +126,7 @@ static void share_out_descriptors(struct sf_server *server)
     server->max_strangers = sf_min(usable / 4, MAX_STRANGERS);
     server->max_descriptors = sf_min(usable - server->max_strangers, server->options.max_open);
     server->descriptors_of_handle =
-        server->options.drive_count * sf_mirror_census(server->store).copies;
+        server->options.drive_count * sf_volume_census(server->store).copies;
 }
 
 static sf_status start(struct sf_server *server)

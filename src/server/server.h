@@ -8,7 +8,7 @@ struct sf_server_options {
     const char *listen;
     const char *drives[SF_MAX_MEMBERS];
     size_t drive_count;
-    struct sf_mirror_options mirror;
+    struct sf_volume_options mirror;
     const char *host;              /* or NULL: this machine */
     const char *keys, *metrics;    /* or NULL */
     const char *rdma[SF_MAX_NICS]; /* none: those that `listen` covers */

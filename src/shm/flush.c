@@ -5,7 +5,6 @@
 #include "store/group_commit.h"
 #include "store/pruning.h"
 #include "store/verify.h"
-#include "volume/mirror/mirror.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -189,7 +188,7 @@ static sf_status flush_run(struct flush *self, const struct sf_rank_entry *entry
     if (*entry->directory && chdir(entry->directory) != 0)
         return sf_fail_errno(errno, "cannot enter %s", entry->directory);
     SF_TRY(sf_catalog_open_with(&self->attempt.catalog, entry->location,
-                                &(struct sf_mirror_options){.copies = entry->copies}));
+                                &(struct sf_volume_options){.copies = entry->copies}));
     SF_TRY(list_entries(self, entry));
     return write_newest(self, flushed);
 }

@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "base/util.h"
-#include "volume/mirror/mirror.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -115,7 +114,7 @@ void sf_catalog_free(struct sf_catalog *catalog)
 }
 
 sf_status sf_catalog_open_with(struct sf_catalog *catalog, const char *location,
-                               const struct sf_mirror_options *options)
+                               const struct sf_volume_options *options)
 {
     *catalog = (struct sf_catalog){0};
     SF_TRY(sf_volume_open_with(location, options, &catalog->volume));
@@ -125,7 +124,7 @@ sf_status sf_catalog_open_with(struct sf_catalog *catalog, const char *location,
 sf_status sf_catalog_open(struct sf_catalog *catalog, const char *location,
                           enum sf_volume_mode mode)
 {
-    return sf_catalog_open_with(catalog, location, &(struct sf_mirror_options){.mode = mode});
+    return sf_catalog_open_with(catalog, location, &(struct sf_volume_options){.mode = mode});
 }
 
 void sf_catalog_close(struct sf_catalog *catalog)

@@ -40,7 +40,7 @@ void sf_catalog_free(struct sf_catalog *catalog);
 sf_status sf_catalog_open(struct sf_catalog *catalog, const char *location,
                           enum sf_volume_mode mode);
 sf_status sf_catalog_open_with(struct sf_catalog *catalog, const char *location,
-                               const struct sf_mirror_options *options);
+                               const struct sf_volume_options *options);
 void sf_catalog_close(struct sf_catalog *catalog);
 
 /* Reads the commit and looks for what it names. Damage goes into `listed`, and is no failure. */

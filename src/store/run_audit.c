@@ -8,7 +8,7 @@ sf_status sf_run_audit_begin(struct sf_run_audit *run_audit, struct sf_volume *v
                              struct sf_audit audit)
 {
     *run_audit =
-        (struct sf_run_audit){.volume = volume, .census = sf_mirror_census(volume), .audit = audit};
+        (struct sf_run_audit){.volume = volume, .census = sf_volume_census(volume), .audit = audit};
     run_audit->audit.buffer = &run_audit->buffer;
     SF_TRY(sf_region_open_host(&run_audit->buffer, SF_AUDIT_BUFFER_BYTES, NULL));
     SF_TRY(sf_listing_take(volume, &run_audit->files));
@@ -55,7 +55,7 @@ sf_status sf_run_audit_repair(struct sf_run_audit *run_audit)
     SF_TRY(sf_run_audit_all(run_audit));
     return run_audit->counts[SF_SHORT] > 0
                ? SF_OK
-               : sf_mirror_settle(run_audit->volume, &run_audit->census);
+               : sf_volume_settle(run_audit->volume, &run_audit->census);
 }
 
 static sf_status add_file(struct sf_run_audit *run_audit, struct sf_name name,

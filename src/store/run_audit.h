@@ -4,7 +4,6 @@
 #include "store/catalog.h"
 #include "volume/audit.h"
 #include "volume/listing.h"
-#include "volume/mirror/mirror.h"
 
 struct sf_run_audit {
     struct sf_volume *volume;

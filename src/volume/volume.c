@@ -1,15 +1,5 @@
 #include "volume/volume.h"
 
-#include "base/environment.h"
-#include "base/system.h"
-#include "volume/directory/directory.h"
-#include "volume/directory/misnamed.h"
-#include "volume/directory/typed.h"
-#include "volume/mirror/mirror.h"
-#include "volume/raw/raw.h"
-#include "volume/remote/remote.h"
-#include "volume/watchdog/watchdog.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -20,74 +10,6 @@ static struct sf_error callers_failure(void)
     struct sf_error error = {0};
     sf_error_keep(&error, SF_IO);
     return error;
-}
-
-/* Leaves `volume` NULL for a raw drive. Even telling which it is may hang. */
-static sf_status open_directory(const char *location, enum sf_volume_mode mode,
-                                struct sf_volume **volume)
-{
-    if (sf_is_raw(location))
-        return SF_OK;
-    SF_TRY(sf_check_typed_location(location, mode));
-    sf_status status = sf_directory_open(location, mode, volume);
-    if (status == SF_NOT_FOUND || status == SF_INVALID)
-        sf_suggest_directory(location);
-    return status;
-}
-
-sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
-                             struct sf_volume **volume)
-{
-    if (!location || !*location)
-        return sf_fail(SF_INVALID, "the location is empty. Name a directory");
-    if (sf_is_remote(location))
-        return sf_remote_open(location, mode, SF_TRANSPORT_AUTO, volume);
-    struct sf_volume *directory = NULL;
-    /* A server's clients time its drives themselves. */
-    SF_TRY(mode & SF_VOLUME_SERVE ? open_directory(location, mode, &directory)
-                                  : sf_watchdog_open(location, mode, open_directory, &directory));
-    if (!directory)
-        return sf_raw_open(location, mode, volume);
-    *volume = directory;
-    return SF_OK;
-}
-
-static sf_status look_at_path(const char *path, enum sf_volume_mode mode, struct sf_volume **volume)
-{
-    (void)mode, (void)volume;
-    free(realpath(path, NULL));
-    return SF_OK;
-}
-
-bool sf_path_answers(const char *path)
-{
-    struct sf_volume *none;
-    return sf_watchdog_open(path, SF_VOLUME_EXISTING, look_at_path, &none) != SF_UNREACHABLE;
-}
-
-sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
-                              struct sf_volume **volume)
-{
-    sf_warn_of_mistyped_variables();
-    if (options->copies > SF_MAX_MEMBERS)
-        return sf_fail(SF_INVALID, "copies is over %d. Ask for fewer", SF_MAX_MEMBERS);
-    if (location && sf_is_mirror(location))
-        return sf_mirror_open(location, options, volume);
-    if (location && (options->copies > 1 || options->replace))
-        return sf_fail(
-            SF_INVALID,
-            "%s is one place, and %s several. Name a list of paths, " SF_MIRROR_SCHEME
-            "A,B or sf://A,B/RUN. A server's own copies are set by `stillframe serve --copies`",
-            location, options->replace ? "--replace is for" : "copies need");
-    sf_status status = sf_volume_open_one(location, options->mode, volume);
-    if (status == SF_NOT_FOUND && location && strchr(location, ',') && !sf_is_address(location))
-        sf_error_append(". For several directories, put " SF_MIRROR_SCHEME " first");
-    return status;
-}
-
-sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume)
-{
-    return sf_volume_open_with(location, &(struct sf_mirror_options){.mode = mode}, volume);
 }
 
 void sf_volume_close(struct sf_volume *volume)

@@ -20,6 +20,26 @@ enum sf_volume_mode {
     SF_VOLUME_CREATE_AND_SERVE = SF_VOLUME_CREATE | SF_VOLUME_SERVE
 };
 
+/* Only `mode` is for every kind of volume. The rest is for one that has members. */
+struct sf_volume_options {
+    enum sf_volume_mode mode;
+    uint64_t copies;       /* at least this many; or 0 */
+    uint64_t stripe_bytes; /* for a new mirror; or 0 */
+    uint64_t generation;   /* of the label, if another rank has just opened it; or 0 */
+    bool repairing;        /* change the labels even without SF_VOLUME_CREATE; `copies` is exact */
+    bool replace;          /* give up the absent members, and take in the new ones that are named */
+    bool accept_loss;      /* do that even if files are lost with them */
+};
+
+/* How a volume's members stand. A volume with no members counts as its own only one. */
+struct sf_census {
+    size_t members, absent;
+    uint32_t copies;
+    bool settled;     /* every segment has been seen to have that many copies */
+    uint64_t changes; /* grows when a member goes or comes */
+    uint64_t generation;
+};
+
 struct sf_volume {
     const struct sf_volume_ops *ops;
     char *location;
@@ -122,6 +142,10 @@ struct sf_volume_ops {
 
     /* As sf_audit_segment(). */
     sf_status (*audit)(struct sf_volume *volume, const char *name, struct sf_audit *audit);
+    /* Both or neither may be NULL. The second records that every segment had its copies, unless
+     * members have changed since `census`. */
+    struct sf_census (*census)(struct sf_volume *volume);
+    sf_status (*settle)(struct sf_volume *volume, const struct sf_census *census);
 
     /* ---- Only for a volume that can be away: across a network, or on a mount ---- */
 
@@ -140,17 +164,30 @@ struct sf_volume_ops {
     void (*describe_route)(struct sf_volume *volume, struct sf_stats *stats);
 };
 
+/* These three find the kind of volume that the location names, in the table in kinds.c. */
 sf_status sf_volume_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);
-
-/* The same for a location that is no mirror. */
+sf_status sf_volume_open_with(const char *location, const struct sf_volume_options *options,
+                              struct sf_volume **volume);
+/* This one is for a mirror's member or a server's drive, which cannot have members itself. */
 sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
                              struct sf_volume **volume);
 
-struct sf_mirror_options;
+/* Whether a segment of this name shows that its volume is one member of a mirror. */
+bool sf_is_label(const char *name);
 
-/* The same with more to say. A location that is no mirror is refused if that needs one. */
-sf_status sf_volume_open_with(const char *location, const struct sf_mirror_options *options,
-                              struct sf_volume **volume);
+/* The failure for such a member that was named alone. It gives the location of the whole. */
+sf_status sf_fail_as_member(struct sf_volume *volume);
+
+static inline struct sf_census sf_volume_census(struct sf_volume *volume)
+{
+    return volume->ops->census ? volume->ops->census(volume)
+                               : (struct sf_census){.members = 1, .copies = 1, .settled = true};
+}
+
+static inline sf_status sf_volume_settle(struct sf_volume *volume, const struct sf_census *census)
+{
+    return volume->ops->settle ? volume->ops->settle(volume, census) : SF_OK;
+}
 
 /* It then stays open until it has been closed once more. */
 static inline struct sf_volume *sf_volume_share(struct sf_volume *volume)

@@ -31,12 +31,6 @@ sf_status sf_tls_accept(struct sf_channel *channel, sf_key_finder find, void *co
     return server.sessions ? sf_fail(SF_DENIED, "the key is wrong") : SF_OK;
 }
 
-struct sf_census sf_mirror_census(struct sf_volume *volume)
-{
-    (void)volume;
-    return (struct sf_census){.members = 1, .copies = 1};
-}
-
 static void serve(void)
 {
     struct sf_connection connection = {.server = &server,

@@ -122,7 +122,7 @@ sf_checkpointer *open_with_copies(uint64_t copies, uint64_t keep)
     return checkpointer;
 }
 
-struct sf_verdict check_up(struct sf_mirror_options options)
+struct sf_verdict check_up(struct sf_volume_options options)
 {
     struct sf_volume *volume;
     struct sf_run_audit run_audit;

@@ -33,4 +33,4 @@ size_t each_file_of(size_t number, const char *words, void (*visit)(const char *
 sf_checkpointer *open_with_copies(uint64_t copies, uint64_t keep);
 
 /* Audits all of `location`, mending if `options.repairing`, and returns the worst. */
-struct sf_verdict check_up(struct sf_mirror_options options);
+struct sf_verdict check_up(struct sf_volume_options options);

@@ -195,12 +195,12 @@ static void check_store(void)
 
 /* ---- What programs do ---- */
 
-static sf_status open_store(struct sf_mirror_options options, struct sf_volume **volume)
+static sf_status open_store(struct sf_volume_options options, struct sf_volume **volume)
 {
     options.copies = history.members > 1 ? history.copies : 0;
     options.stripe_bytes = STRIPE_BYTES;
     SF_TRY(sf_volume_open_with(location, &options, volume));
-    struct sf_census census = sf_mirror_census(*volume);
+    struct sf_census census = sf_volume_census(*volume);
     history.enrolled |=
         census.members == history.members && census.absent == 0 && !simulator.struck;
     history.redundant |= history.enrolled && census.settled && census.copies > 1;
@@ -210,7 +210,7 @@ static sf_status open_store(struct sf_mirror_options options, struct sf_volume *
 static sf_status run_job(void)
 {
     struct sf_volume *volume;
-    SF_TRY(open_store((struct sf_mirror_options){.mode = SF_VOLUME_CREATE}, &volume));
+    SF_TRY(open_store((struct sf_volume_options){.mode = SF_VOLUME_CREATE}, &volume));
     sf_volume_close(volume);
     struct sf_options options = SF_OPTIONS_DEFAULT;
     options.keep = history.keep;
@@ -263,7 +263,7 @@ static sf_status repair(void)
                    (history.harm == GONE || (history.harm == ROTTEN && history.raw[history.hurt]));
     struct sf_volume *volume;
     SF_TRY(open_store(
-        (struct sf_mirror_options){.mode = SF_VOLUME_CREATE, .repairing = true, .replace = replace},
+        (struct sf_volume_options){.mode = SF_VOLUME_CREATE, .repairing = true, .replace = replace},
         &volume));
     struct sf_run_audit run_audit;
     sf_status status = sf_run_audit_begin(&run_audit, volume, (struct sf_audit){0});
@@ -276,7 +276,7 @@ static sf_status repair(void)
     if (status == SF_OK && run_audit.counts[SF_SHORT] > 0)
         status = sf_fail(is_short_of_space(&run_audit) ? SF_NO_SPACE : SF_IO,
                          "a file is still short of a copy");
-    struct sf_census census = sf_mirror_census(volume);
+    struct sf_census census = sf_volume_census(volume);
     if (status == SF_OK && !simulator.struck && (history.hurt == NOBODY || history.harm != AWAY)) {
         expect(census.settled && census.absent == 0, "a repair left the mirror short");
         history.hurt = NOBODY;
@@ -307,14 +307,14 @@ static sf_status write_note(size_t number)
     static uint8_t text[NOTE_BYTES];
     struct sf_volume *volume;
     fill_random(text, sizeof text, number);
-    SF_TRY(open_store((struct sf_mirror_options){.mode = SF_VOLUME_CREATE}, &volume));
+    SF_TRY(open_store((struct sf_volume_options){.mode = SF_VOLUME_CREATE}, &volume));
     sf_status status = sf_record_write(volume, name_of("note", number), text, sizeof text);
     sf_volume_close(volume);
     history.noted[number] = status == SF_OK;
     if (status == SF_OK || simulator.mishap == DRIVE_FAILS)
         return status;
     simulator.mishap = NO_MISHAP;
-    SF_TRY(open_store((struct sf_mirror_options){.mode = SF_VOLUME_CREATE}, &volume));
+    SF_TRY(open_store((struct sf_volume_options){.mode = SF_VOLUME_CREATE}, &volume));
     history.noted[number] = finish_note(volume, name_of("note", number)) == SF_OK;
     sf_volume_close(volume);
     return status;
@@ -510,7 +510,7 @@ static sf_status make_mirror_until(long failing_flush)
     simulator.only_flushes_count = true;
     simulator.countdown = failing_flush;
     simulator.error_number = EIO;
-    sf_status status = open_store((struct sf_mirror_options){.mode = SF_VOLUME_CREATE}, &volume);
+    sf_status status = open_store((struct sf_volume_options){.mode = SF_VOLUME_CREATE}, &volume);
     sf_volume_close(volume);
     simulator.mishap = NO_MISHAP;
     simulator.struck = false;

@@ -97,7 +97,7 @@ TEST(a_mistyped_member_is_not_taken_for_one_that_is_absent)
     struct sf_volume *opened;
     enter_location();
     OK(sf_volume_open_with("mirror:one,two",
-                           &(struct sf_mirror_options){.mode = SF_VOLUME_CREATE, .copies = 2},
+                           &(struct sf_volume_options){.mode = SF_VOLUME_CREATE, .copies = 2},
                            &opened));
     sf_volume_close(opened);
     FAILS(try_to_open("mirror:one,two\r", SF_VOLUME_CREATE), SF_INVALID, "carriage return");

@@ -10,9 +10,9 @@
 #include <unistd.h>
 
 #define LARGE_BYTES (13 * SF_MIB + 77)
-#define VERIFY ((struct sf_mirror_options){0})
-#define REPAIR ((struct sf_mirror_options){.repairing = true})
-#define REPLACE ((struct sf_mirror_options){.repairing = true, .replace = true})
+#define VERIFY ((struct sf_volume_options){0})
+#define REPAIR ((struct sf_volume_options){.repairing = true})
+#define REPLACE ((struct sf_volume_options){.repairing = true, .replace = true})
 
 static struct model model;
 
@@ -27,12 +27,12 @@ static struct sf_volume *open_mirror(uint64_t copies)
 {
     struct sf_volume *volume;
     OK(sf_volume_open_with(location,
-                           &(struct sf_mirror_options){.mode = SF_VOLUME_CREATE, .copies = copies},
+                           &(struct sf_volume_options){.mode = SF_VOLUME_CREATE, .copies = copies},
                            &volume));
     return volume;
 }
 
-static sf_status try_to_open(struct sf_mirror_options options)
+static sf_status try_to_open(struct sf_volume_options options)
 {
     struct sf_volume *volume = NULL;
     sf_status status = sf_volume_open_with(location, &options, &volume);
@@ -259,7 +259,7 @@ TEST(a_running_job_keeps_the_copies_that_a_repair_has_just_asked_for)
     name_directories("012");
     sf_checkpointer *checkpointer = open_with_copies(1, 1);
     OK(save_step(checkpointer, &model, 1, NULL));
-    REQUIRE(check_up((struct sf_mirror_options){.repairing = true, .copies = 2}).repaired > 0);
+    REQUIRE(check_up((struct sf_volume_options){.repairing = true, .copies = 2}).repaired > 0);
     OK(save_step(checkpointer, &model, 2, NULL));
     assert_int_equal(check_up(VERIFY).health, SF_WHOLE);
     OK(sf_close(checkpointer));
@@ -298,7 +298,7 @@ TEST(an_unmounted_member_is_never_taken_for_an_empty_one)
         REQUIRE(take_warnings("nothing is deleted while a member is absent") > 0);
         REQUIRE(check_up(REPAIR).health == SF_WHOLE && strchr(listing(), ' '));
         unmount_member((i + 1) % 3);
-        FAILS(try_to_open((struct sf_mirror_options){.mode = SF_VOLUME_CREATE}), SF_IO,
+        FAILS(try_to_open((struct sf_volume_options){.mode = SF_VOLUME_CREATE}), SF_IO,
               "as if its drive were not mounted");
         FAILS(try_to_open(REPLACE), SF_IO, "--accept-loss");
         mount_member(i);
@@ -376,7 +376,7 @@ TEST(a_rotten_label_is_replaced_even_if_an_older_one_stands_in_for_it)
 
 TEST(wrong_lists_of_members_are_refused_with_the_remedy)
 {
-    struct sf_mirror_options create = {.mode = SF_VOLUME_CREATE, .copies = 3};
+    struct sf_volume_options create = {.mode = SF_VOLUME_CREATE, .copies = 3};
     name_directories("01");
     FAILS(try_to_open(create), SF_INVALID, "too few for 3 copies");
     REQUIRE(access(member_paths[0], F_OK) != 0);
@@ -409,7 +409,7 @@ TEST(wrong_lists_of_members_are_refused_with_the_remedy)
 static void *race_for_markers(void *wins)
 {
     struct sf_volume *volume = NULL;
-    struct sf_mirror_options options = {.mode = SF_VOLUME_CREATE, .copies = 2};
+    struct sf_volume_options options = {.mode = SF_VOLUME_CREATE, .copies = 2};
     if (sf_volume_open_with(location, &options, &volume) != SF_OK)
         return print_error("ERROR: %s\n", sf_error_message()), wins;
     for (size_t i = 0; i < 30; i++) {
@@ -708,11 +708,11 @@ TEST(a_rank_that_only_writes_takes_back_a_member_that_has_returned)
     unmount_member(2);
     struct sf_volume *volume = open_mirror(2);
     mount_member(2);
-    for (size_t i = 0; i < 3000 && sf_mirror_census(volume).absent > 0; i++) {
+    for (size_t i = 0; i < 3000 && sf_volume_census(volume).absent > 0; i++) {
         sf_segment_close(start_segment(volume, i, 4096));
         sf_sleep(0.01);
     }
-    assert_int_equal(sf_mirror_census(volume).absent, 0);
+    assert_int_equal(sf_volume_census(volume).absent, 0);
     sf_volume_close(volume);
 }
 

@@ -18,7 +18,7 @@ static const uint64_t data_sizes[] = {SF_IO_ALIGN, (uint64_t)2 * STRIPE_BYTES,
 static struct sf_volume *open_store(uint64_t copies)
 {
     struct sf_volume *volume;
-    struct sf_mirror_options options = {
+    struct sf_volume_options options = {
         .mode = SF_VOLUME_CREATE, .copies = copies, .stripe_bytes = STRIPE_BYTES};
     OK(sf_volume_open_with(location, &options, &volume));
     return volume;

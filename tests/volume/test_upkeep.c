@@ -14,7 +14,7 @@ static struct sf_volume *open_mirror(uint64_t copies, enum sf_volume_mode mode)
     struct sf_volume *volume;
     OK(sf_volume_open_with(
         location,
-        &(struct sf_mirror_options){.mode = mode, .copies = copies, .stripe_bytes = 64 * SF_KIB},
+        &(struct sf_volume_options){.mode = mode, .copies = copies, .stripe_bytes = 64 * SF_KIB},
         &volume));
     take_warnings("");
     return volume;

@@ -79,7 +79,7 @@ struct sf_roster {
 };
 
 struct sf_group {
-    struct sf_mirror_options options;
+    struct sf_volume_options options;
     char *location;
     size_t count;
     struct sf_member members[SF_MAX_MEMBERS];

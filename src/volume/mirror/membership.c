@@ -167,7 +167,7 @@ static sf_status check_distinct(const struct sf_group *group)
 /* Two who race to make it meet at the first member, and both go on with the label that won. */
 static sf_status draft(struct sf_group *group, struct sf_label *label)
 {
-    const struct sf_mirror_options *options = &group->options;
+    const struct sf_volume_options *options = &group->options;
     *label = (struct sf_label){.set = sf_random(),
                                .stripe_bytes =
                                    options->stripe_bytes ? options->stripe_bytes : STRIPE_BYTES,
@@ -346,7 +346,7 @@ static bool differs(const struct sf_label *a, const struct sf_label *b)
 
 static sf_status change(struct sf_group *group, struct sf_label *label)
 {
-    const struct sf_mirror_options *options = &group->options;
+    const struct sf_volume_options *options = &group->options;
     *label = group->label;
     if (options->replace)
         SF_TRY(drop_absent(group, label));
@@ -419,7 +419,7 @@ static sf_status check_one_set(const struct sf_group *group)
 
 static sf_status register_memory(struct sf_group *group, struct sf_label *scratch)
 {
-    const struct sf_mirror_options *options = &group->options;
+    const struct sf_volume_options *options = &group->options;
     bool writes = options->mode & SF_VOLUME_CREATE || options->repairing;
     look_at_all(group, false);
     /* Another job may be labelling them at this moment. */

@@ -89,7 +89,7 @@ static void describe_route(struct sf_volume *volume, struct sf_stats *stats)
     struct sf_stats first = {.transport = "local"};
     if (member)
         sf_volume_describe_route(member, &first);
-    struct sf_census census = sf_mirror_census(volume);
+    struct sf_census census = sf_volume_census(volume);
     stats->transport = first.transport;
     snprintf(stats->route, sizeof stats->route,
              "%u cop%s on %zu member%s, %zu absent, with no GPUDirect; the first is %.400s",
@@ -183,6 +183,16 @@ static void destroy(struct sf_volume *volume)
 static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf_volume_mode mode,
                              struct sf_volume **folder);
 
+static struct sf_census take_census(struct sf_volume *volume)
+{
+    return sf_group_census(mirror_of(volume)->group);
+}
+
+static sf_status settle(struct sf_volume *volume, const struct sf_census *census)
+{
+    return sf_group_settle(mirror_of(volume)->group, census->changes);
+}
+
 static const struct sf_volume_ops mirror_ops = {
     .create = sf_stripes_create,
     .open = sf_stripes_open,
@@ -203,6 +213,8 @@ static const struct sf_volume_ops mirror_ops = {
     .survey = survey,
     .examine = examine,
     .audit = sf_stripes_audit,
+    .census = take_census,
+    .settle = settle,
     .answers = answers,
     .other_writers = other_writers,
     .describe_route = describe_route,
@@ -321,7 +333,7 @@ static sf_status start(struct sf_group *group, const char *location, struct sf_l
     return SF_OK;
 }
 
-sf_status sf_mirror_open(const char *location, const struct sf_mirror_options *options,
+sf_status sf_mirror_open(const char *location, const struct sf_volume_options *options,
                          struct sf_volume **volume)
 {
     struct sf_group *group = sf_allocate(1, sizeof *group);
@@ -341,17 +353,4 @@ sf_status sf_mirror_open(const char *location, const struct sf_mirror_options *o
     sf_error_keep(&error, status == SF_OK ? sf_fail_memory() : status);
     free_group(group);
     return sf_never_ok(sf_error_raise(&error));
-}
-
-struct sf_census sf_mirror_census(struct sf_volume *volume)
-{
-    return volume->ops == &mirror_ops
-               ? sf_group_census(mirror_of(volume)->group)
-               : (struct sf_census){.members = 1, .copies = 1, .settled = true};
-}
-
-sf_status sf_mirror_settle(struct sf_volume *volume, const struct sf_census *census)
-{
-    return volume->ops == &mirror_ops ? sf_group_settle(mirror_of(volume)->group, census->changes)
-                                      : SF_OK;
 }

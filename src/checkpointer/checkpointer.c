@@ -15,14 +15,11 @@ static bool appends(const struct sf_options *options)
 
 static sf_status read_options(const struct sf_options *given, struct sf_options *options)
 {
-    *options = (struct sf_options)SF_OPTIONS_DEFAULT;
-    if (given && given->size != sizeof *options &&
-        given->size != offsetof(struct sf_options, every_seconds))
+    if (given && given->size != sizeof *options)
         return sf_fail(SF_INVALID,
                        "the options have the wrong size. Start from SF_OPTIONS_DEFAULT, "
                        "and run with the library that you built against, or a later one");
-    if (given)
-        memcpy(options, given, given->size);
+    *options = given ? *given : (struct sf_options)SF_OPTIONS_DEFAULT;
     if (options->every == 0)
         return sf_fail(SF_INVALID, "every is 0. Give a number of steps, or SF_AUTO");
     if (!(options->every_seconds >= 0) || (options->every_seconds > 0 && options->every != SF_AUTO))

@@ -86,24 +86,23 @@ static sf_status visit_line(char *line, sf_key_line_visitor visit, void *context
     return count == 0 ? SF_OK : visit(context, words, count);
 }
 
-static sf_status visit_lines(char *text, sf_key_line_visitor visit, void *context)
+static sf_status visit_lines(char *text, size_t size, sf_key_line_visitor visit, void *context)
 {
+    const char *end = text + size;
     for (size_t number = 1; text; number++) {
-        bool two_letters = strncmp(text + strcspn(text, "\r\n"), "\r\n", 2) == 0;
-        sf_status status = visit_line(strsep(&text, two_letters ? "\n" : "\r\n"), visit, context);
+        const char *stop = text + strcspn(text, "\r\n");
+        sf_status status =
+            !*stop && stop < end
+                ? sf_fail(SF_INVALID,
+                          "it has a zero byte, as text in UTF-16 has. Save the file as UTF-8")
+                : visit_line(strsep(&text, strncmp(stop, "\r\n", 2) == 0 ? "\n" : "\r\n"), visit,
+                             context);
         if (status != SF_OK) {
             sf_error_prefix("line %zu", number);
             return status;
         }
     }
     return SF_OK;
-}
-
-/* What PowerShell's > writes, with its byte order mark or without. */
-static bool is_utf16(const char *text, size_t size)
-{
-    return size >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0 ||
-                         !text[0] != !text[1]);
 }
 
 sf_status sf_key_file_read(const char *typed, sf_key_line_visitor visit, void *context)
@@ -115,14 +114,10 @@ sf_status sf_key_file_read(const char *typed, sf_key_line_visitor visit, void *c
         return sf_fail_memory();
     FILE *file = fopen(path, "re");
     size_t size = file ? fread(text, 1, MAX_FILE_BYTES, file) : 0;
-    sf_status status =
-        !file || ferror(file) ? sf_fail_errno(errno, "it cannot be read")
-        : is_utf16(text, size)
-            ? sf_fail(SF_INVALID, "it is UTF-16, not UTF-8. Save it as UTF-8, or convert it with "
-                                  "`iconv -f UTF-16 -t UTF-8`")
-        : size == MAX_FILE_BYTES || strlen(text) != size
-            ? sf_fail(SF_INVALID, "it is not UTF-8 text of under 4 MiB. Save it as that")
-            : visit_lines(text, visit, context);
+    sf_status status = !file || ferror(file) ? sf_fail_errno(errno, "it cannot be read")
+                       : size == MAX_FILE_BYTES
+                           ? sf_fail(SF_INVALID, "it has 4 MiB or more. Name a file of keys")
+                           : visit_lines(text, size, visit, context);
     if (file)
         fclose(file);
     OPENSSL_cleanse(text, size);

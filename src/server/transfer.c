@@ -13,8 +13,7 @@ sf_status sf_transfer_begin(struct sf_connection *connection, struct sf_frame *r
     transfer->size = sf_get_u32(&request->in);
     if (request->type != SF_FRAME_READ)
         sf_get_digests(&request->in, transfer);
-    transfer->verified =
-        request->type == SF_FRAME_READ && request->in.left > 0 && sf_get_u32(&request->in);
+    transfer->verified = request->type == SF_FRAME_READ && sf_get_u32(&request->in);
     SF_TRY(sf_check_request(connection, request));
     SF_TRY(
         sf_handle_transfer(connection, *number, request->type == SF_FRAME_WRITE, transfer, NULL));

@@ -277,12 +277,9 @@ static sf_status from_json(json_t *json, const char *name, struct sf_commit *com
     commit->tensor_count = (uint64_t)tensors;
     commit->bytes = (uint64_t)bytes;
     commit->stored_bytes = (uint64_t)stored_bytes;
-    for (size_t i = 0; i < SF_CAUSES; i++) {
-        json_t *count = json_object_get(json, sf_cause_keys[i]);
-        uint64_t otherwise = i == SF_CHANGED ? commit->bytes : 0;
-        commit->bytes_by_cause[i] =
-            count ? sf_min((uint64_t)json_integer_value(count), commit->bytes) : otherwise;
-    }
+    for (size_t i = 0; i < SF_CAUSES; i++)
+        commit->bytes_by_cause[i] = sf_min(
+            (uint64_t)json_integer_value(json_object_get(json, sf_cause_keys[i])), commit->bytes);
     commit->gap_count = json_array_size(gaps);
     commit->manifest_count = json_array_size(manifests);
     commit->segment_count = json_array_size(segments);

@@ -105,8 +105,7 @@ static sf_status read_trailer(struct sf_segment *segment, struct sf_index *index
     index->data_bytes = sf_get_u64(&in);
     *entries_digest = sf_get_digest(&in);
     struct sf_digest stored = sf_get_digest(&in);
-    if (magic != MAGIC || !(sf_digest_equal(stored, digest_of_trailer(trailer, segment->name)) ||
-                            sf_digest_equal(stored, digest_of_trailer(trailer, ""))))
+    if (magic != MAGIC || !sf_digest_equal(stored, digest_of_trailer(trailer, segment->name)))
         return sf_fail(SF_DAMAGED, "the end of %s is cut off, damaged or another file's",
                        segment->name);
     if (version != SF_FORMAT_VERSION)

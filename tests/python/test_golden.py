@@ -1,4 +1,4 @@
-"""Stores that earlier builds wrote. Never regenerate one: add a folder for each new format."""
+"""Stores that releases wrote. Never regenerate one: add a folder for each new format."""
 
 import collections
 import itertools

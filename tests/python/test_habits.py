@@ -211,7 +211,7 @@ def test_key_files_may_be_joined_and_a_quota_may_have_a_space(serve, tmp_path, m
 @pytest.mark.parametrize(
     ("saved", "said"),
     [
-        *[(ALICE.encode(code), "it is UTF-16") for code in ("utf-16", "utf-16-le", "utf-16-be")],
+        *[(ALICE.encode(code), "line 1: it has a zero byte, as text in UTF-16 has") for code in ("utf-16", "utf-16-le", "utf-16-be")],
         (f"{ALICE} readonly".encode(), "(did you mean read-only?)"),
         (f"\r\n{ALICE} qouta=1G".encode(), "line 2: a word after the key is not known (did you"),
     ],

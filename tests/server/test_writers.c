@@ -127,47 +127,6 @@ TEST(a_server_that_is_stuck_stopping_or_away_counts_as_idle_and_the_session_is_l
     end_writing(other);
 }
 
-static void *answer_as_an_older_server(void *context)
-{
-    struct sf_channel channel;
-    struct sf_frame request;
-    const struct sf_key *key;
-    sf_channel_adopt(&channel, accept4(*(int *)context, NULL, NULL, SOCK_NONBLOCK), 30);
-    sf_status status = sf_tls_accept(&channel, sf_tenants_find, &server->tenants, &key);
-    while (status == SF_OK && sf_frame_receive(&channel, &request) == SF_OK) {
-        struct sf_encoder out =
-            sf_frame_begin(request.type == SF_FRAME_HELLO ? SF_FRAME_OK : SF_FRAME_ERROR);
-        sf_put_u32(&out, SF_UNSUPPORTED);
-        sf_put_text(&out, "the server knows no such request");
-        status = sf_frame_send(&channel, &out);
-    }
-    sf_channel_close(&channel);
-    return NULL;
-}
-
-TEST(an_older_server_counts_as_idle_and_is_not_asked_again_soon)
-{
-    start_server();
-    struct sf_volume *asker = open_run_ending("");
-    struct sf_remote *remote = (struct sf_remote *)asker;
-    union sf_address older;
-    int listener;
-    REQUIRE(sf_address_parse("127.0.0.1", 0, &older));
-    OK(sf_listen(&older, &listener));
-    REQUIRE(fcntl(listener, F_SETFL, 0) == 0);
-    remote->welcome.address = older;
-    for (size_t tries = 0; remote->load_probe.ask_at < sf_now_seconds() + 60; tries++) {
-        pthread_t thread;
-        remote->load_probe.ask_at = 0;
-        REQUIRE(tries < 10 &&
-                pthread_create(&thread, NULL, answer_as_an_older_server, &listener) == 0);
-        assert_int_equal(asker->ops->other_writers(asker), 0);
-        pthread_join(thread, NULL);
-    }
-    close(listener);
-    sf_volume_close(asker);
-}
-
 TEST(a_mirror_is_as_busy_as_its_busiest_member)
 {
     const char *const busy[] = {"0", "1", "1", "2"};
@@ -195,5 +154,4 @@ TEST(a_mirror_is_as_busy_as_its_busiest_member)
 MAIN(ENTRY(a_run_counts_once_for_as_long_as_any_of_its_segments_has_moved_lately),
      SERVED(a_server_counts_the_other_runs_of_all_tenants_until_they_seal_or_close),
      SERVED(a_server_that_is_stuck_stopping_or_away_counts_as_idle_and_the_session_is_left_alone),
-     SERVED(an_older_server_counts_as_idle_and_is_not_asked_again_soon),
      MIRRORED(a_mirror_is_as_busy_as_its_busiest_member))

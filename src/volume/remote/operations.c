@@ -118,8 +118,6 @@ static sf_status shorten(struct sf_segment *base, uint64_t size)
     /* First, since after a break the server may have either size. */
     base->size = size;
     sf_status status = sf_session_call(remote, request_shorten, segment);
-    if (status == SF_UNSUPPORTED)
-        sf_error_prefix("cannot shorten %s, as compression needs", base->name);
     sf_lock(&remote->monitor);
     sf_error_keep(&segment->failure, status);
     sf_unlock(&remote->monitor);

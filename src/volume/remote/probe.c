@@ -9,8 +9,6 @@
 /* Longer, since a job whose heartbeats do not arrive loses its run. */
 #define STAMP_PATIENCE_SECONDS 3.0
 #define PAUSE_SECONDS 5.0
-/* An older server logs each request that it does not know. */
-#define PAUSE_IF_UNSUPPORTED_SECONDS 600.0
 
 /* Unlike sf_frame_ask(), it does not sit through a server's being at work. */
 static sf_status ask_briefly(struct sf_channel *channel, struct sf_encoder *out,
@@ -64,8 +62,7 @@ uint32_t sf_probe_other_writers(struct sf_volume *volume)
     sf_status status = sf_now_seconds() < probe->ask_at ? SF_OK : ask_for_count(remote, &count);
     if (status != SF_OK) {
         sf_channel_close(&probe->channel);
-        probe->ask_at = sf_now_seconds() +
-                        (status == SF_UNSUPPORTED ? PAUSE_IF_UNSUPPORTED_SECONDS : PAUSE_SECONDS);
+        probe->ask_at = sf_now_seconds() + PAUSE_SECONDS;
     }
     pthread_mutex_unlock(&probe->lock);
     return status == SF_OK ? count : 0;

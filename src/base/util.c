@@ -83,3 +83,9 @@ bool sf_parse_number(const char *text, uint64_t least, uint64_t most, uint64_t *
     const char *rest = parse_digits(text, value);
     return rest && !*rest && *value >= least && *value <= most;
 }
+
+bool sf_has_suffix(const char *name, const char *suffix)
+{
+    size_t length = strlen(name), wanted = strlen(suffix);
+    return length >= wanted && strcmp(name + length - wanted, suffix) == 0;
+}

@@ -64,6 +64,8 @@ struct sf_short_text sf_format_bytes(uint64_t bytes);
 
 #define SF_PLAIN_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
+bool sf_has_suffix(const char *name, const char *suffix);
+
 /* Those letters alone, with no dot first: safe as a file's name, and in any text. */
 bool sf_is_plain_name(const char *text);
 

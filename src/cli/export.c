@@ -107,10 +107,26 @@ static sf_status export_newest_intact(const struct arguments *arguments, sf_read
     }
 }
 
+/* torch.load() could not read the file, which might also replace a checkpoint that it can. */
+static sf_status check_name(const char *path)
+{
+    static const char *const suffixes[] = {".pt", ".pth", ".bin", ".ckpt"};
+    for (size_t i = 0; i < SF_COUNT(suffixes); i++)
+        if (sf_has_suffix(path, suffixes[i]))
+            return sf_fail(
+                SF_INVALID,
+                "cannot export to %s: export writes safetensors, which torch.load() cannot read "
+                "under a name that ends in %s. End the name in .safetensors; or for a PyTorch "
+                "file, call torch.save(stillframe.load(LOCATION), FILE) in Python",
+                path, suffixes[i]);
+    return SF_OK;
+}
+
 static sf_status run(const struct arguments *arguments, bool *failed)
 {
     *failed = false;
     sf_reader *reader;
+    SF_TRY(check_name(arguments->operands[1]));
     SF_TRY(sf_reader_open(arguments->operands[0], &arguments->selector, &reader));
     sf_status status = export_newest_intact(arguments, reader);
     sf_reader_close(reader);

@@ -16,7 +16,7 @@ static void print_usage(FILE *stream)
           stream);
     EACH_COMMAND (command)
         fprintf(stream, "  %-8s%s\n", command->name, command->summary);
-    fputs("\n`stillframe COMMAND --help` gives the options; --version the version.\n"
+    fputs("\n`stillframe help COMMAND` gives its options, and --version the version.\n"
           "--generate KIND (" GENERATED_KINDS ") " ABOUT_GENERATE "\n"
           "Exit status: " ABOUT_EXIT_STATUS "\n",
           stream);
@@ -82,6 +82,22 @@ static int run(const struct command *command, int count, char **words)
     return status != SF_OK || damaged ? EXIT_FAILED : exit_status;
 }
 
+static int run_named(int count, char **words)
+{
+    EACH_COMMAND (command)
+        if (strcmp(words[0], command->name) == 0)
+            return run(command, count, words);
+    struct sf_suggestion suggestion = {.typed = words[0]};
+    EACH_COMMAND (command)
+        sf_suggestion_offer(&suggestion, command->name);
+    sf_suggestion_offer(&suggestion, "--version");
+    sf_suggestion_offer(&suggestion, "--help");
+    fprintf(stderr, "stillframe: there is no command \"%s\"%s.\n\n", words[0],
+            sf_suggestion_hint(&suggestion, "").text);
+    print_usage(stderr);
+    return EXIT_USAGE;
+}
+
 int main(int count, char **words)
 {
     if (count < 2) {
@@ -89,26 +105,20 @@ int main(int count, char **words)
         return EXIT_USAGE;
     }
     const char *name = words[1];
-    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+    bool wants_help =
+        strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0;
+    if (wants_help && count == 2) {
         print_usage(stdout);
         return 0;
     }
+    /* `help ls` means `ls --help`. */
+    if (wants_help)
+        return run_named(2, (char *[]){words[2], "--help", NULL});
     if (strcmp(name, "--version") == 0) {
         printf("stillframe %s\n", sf_version());
         return 0;
     }
     if (strcmp(name, "--generate") == 0)
         return generate(count == 3 ? words[2] : "");
-    EACH_COMMAND (command)
-        if (strcmp(name, command->name) == 0)
-            return run(command, count - 1, words + 1);
-    struct sf_suggestion suggestion = {.typed = name};
-    EACH_COMMAND (command)
-        sf_suggestion_offer(&suggestion, command->name);
-    sf_suggestion_offer(&suggestion, "--version");
-    sf_suggestion_offer(&suggestion, "--help");
-    fprintf(stderr, "stillframe: there is no command \"%s\"%s.\n\n", name,
-            sf_suggestion_hint(&suggestion, "").text);
-    print_usage(stderr);
-    return EXIT_USAGE;
+    return run_named(count - 1, words + 1);
 }

@@ -71,8 +71,10 @@ static void describe(FILE *out, const struct sf_run_options *options,
         fputs("cannot start \"", out);
         print_text(out, options->command[0]);
         fprintf(out, "\": %s. %s", strerror(event->error),
-                event->error == ENOENT ? "Check its name and PATH"
-                                       : "Name an executable file, or put its interpreter first");
+                sf_has_suffix(options->command[0], ".py")
+                    ? "Put `python` or `torchrun` before the script's name"
+                : event->error == ENOENT ? "Check its name and PATH"
+                                         : "Name an executable file, or put its interpreter first");
         break;
     case SF_RUN_FAILED:
         describe_ending(out, &event->ending);

@@ -187,16 +187,17 @@ static sf_status place_tensors(struct sf_header *header, const uint8_t *data, ui
                                        data_bytes - end);
 }
 
-/* For what people often hold when they think that they have a safetensors file. */
-static sf_status refuse_length(const uint8_t *start, uint64_t length, uint64_t left)
+/* Names what people often hold when they think that they have a safetensors file. */
+static sf_status refuse_other_format(const uint8_t *start)
 {
     if (memcmp(start, "version ", SF_HEADER_PREFIX_BYTES) == 0)
         return sf_fail(SF_INVALID, "it is a Git LFS pointer. Run `git lfs pull`");
     if (memcmp(start, "PK\3\4", 4) == 0 || memcmp(start, "\x80\2\x8a\n", 4) == 0)
         return sf_fail(SF_INVALID, "it looks like a file of torch.save. In Python, pass "
                                    "torch.load(FILE, weights_only=True) to stillframe.save()");
-    return sf_fail(SF_DAMAGED, "its header claims %" PRIu64 " bytes, and %s", length,
-                   length > left ? "the file is shorter" : "the limit is 100 MB");
+    return sf_fail(SF_INVALID,
+                   "it is not a safetensors file. Name one, or its index or its folder. For "
+                   "another format, load it in Python and pass the tensors to stillframe.save()");
 }
 
 sf_status sf_header_parse(const uint8_t *file, uint64_t file_bytes, struct sf_header *header)
@@ -205,9 +206,17 @@ sf_status sf_header_parse(const uint8_t *file, uint64_t file_bytes, struct sf_he
     struct sf_decoder in = {.at = file, .left = file_bytes};
     uint64_t length = sf_get_u64(&in);
     if (in.failed)
-        return sf_fail(SF_DAMAGED, "it has %" PRIu64 " bytes, too few for a header", file_bytes);
+        return sf_fail(SF_DAMAGED,
+                       "it is not a whole safetensors file: it has %" PRIu64
+                       " bytes, too few for a header",
+                       file_bytes);
+    /* A header is JSON, and its length has zeros in its high bytes, as text has not. */
+    bool starts_as_json = in.left == 0 || (*in.at && strchr("{[ \t\r\n", *in.at));
+    if (!starts_as_json || memchr(file, 0, SF_HEADER_PREFIX_BYTES) == NULL)
+        return refuse_other_format(file);
     if (length > in.left || length > SF_MAX_HEADER_BYTES)
-        return refuse_length(file, length, in.left);
+        return sf_fail(SF_DAMAGED, "its header claims %" PRIu64 " bytes, and %s", length,
+                       length > in.left ? "the file is shorter" : "the limit is 100 MB");
     SF_TRY(sf_parse_foreign_object((const char *)in.at, length, MAX_JSON_VALUES, "its header",
                                    &header->json));
     SF_TRY(parse_entries(header));

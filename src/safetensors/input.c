@@ -17,12 +17,6 @@
 /* Shards must match their index, so the second bounds their tensors too. */
 enum { MAX_FILES = 16384, MAX_INDEX_VALUES = 1 << 20 };
 
-static bool ends_with(const char *text, const char *ending)
-{
-    size_t length = strlen(text), wanted = strlen(ending);
-    return length >= wanted && strcmp(text + length - wanted, ending) == 0;
-}
-
 /* Takes over `path`, which is NULL if memory ran out. Close the file after a failure too. */
 static sf_status map_file(char *path, struct sf_input_file *file)
 {
@@ -103,7 +97,7 @@ static sf_status add_file(struct sf_input *input, const char *folder, const char
 static bool stays_in_folder(const char *name)
 {
     return *name && *name != '/' && strcmp(name, "..") != 0 && strncmp(name, "../", 3) != 0 &&
-           !strstr(name, "/../") && !ends_with(name, "/..");
+           !strstr(name, "/../") && !sf_has_suffix(name, "/..");
 }
 
 /* Makes each file that the map names a key of `shards`. */
@@ -181,7 +175,7 @@ static sf_status open_index(struct sf_input *input, const char *path)
 
 static sf_status open_file(struct sf_input *input, const char *path)
 {
-    return ends_with(path, ".json") ? open_index(input, path) : add_file(input, "", path);
+    return sf_has_suffix(path, ".json") ? open_index(input, path) : add_file(input, "", path);
 }
 
 /* ---- A folder ---- */
@@ -196,8 +190,8 @@ static bool is_shard(const char *name)
 static int is_whole_model(const struct dirent *entry)
 {
     const char *name = entry->d_name;
-    return *name != '.' &&
-           (ends_with(name, INDEX_ENDING) || (ends_with(name, FILE_ENDING) && !is_shard(name)));
+    return *name != '.' && (sf_has_suffix(name, INDEX_ENDING) ||
+                            (sf_has_suffix(name, FILE_ENDING) && !is_shard(name)));
 }
 
 static sf_status open_folder(struct sf_input *input, const char *folder)
@@ -208,7 +202,7 @@ static sf_status open_folder(struct sf_input *input, const char *folder)
         return sf_fail_errno(errno, "cannot list %s", folder);
     sf_status status;
     if (count == 1) {
-        char *path = sf_join(folder, ends_with(folder, "/") ? "" : "/", found[0]->d_name);
+        char *path = sf_join(folder, sf_has_suffix(folder, "/") ? "" : "/", found[0]->d_name);
         status = path ? open_file(input, path) : sf_fail_memory();
         free(path);
     } else if (count == 0) {

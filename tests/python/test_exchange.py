@@ -376,6 +376,9 @@ def test_what_is_no_safetensors_file_is_refused_with_the_cause(location, source)
         whole[:20]: "the file is shorter",
         whole[:-1]: "cut short",
         b"version https://git-lfs.example/spec/v1\n": "git lfs pull",
+        b"epoch,loss\n1,0.5\n": "it is not a safetensors file",
+        b'{"a":   {"b": 1}}': "it is not a safetensors file",
+        b"\x93NUMPY\x01\x00v\x00{'descr': '<f4'}": "it is not a safetensors file",
     }.items():
         source.write_bytes(content)
         assert words in message() and source.name in message()
@@ -385,6 +388,14 @@ def test_what_is_no_safetensors_file_is_refused_with_the_cause(location, source)
     os.mkfifo(source)
     assert "not a regular file" in message()
     assert not location.exists()
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.pth", "pytorch_model.bin", "last.ckpt"])
+def test_export_refuses_a_name_of_torch_save_and_leaves_its_file(location, tmp_path, name):
+    stillframe.save({"model": {"w": torch.ones(2)}}, location)
+    (tmp_path / name).write_text("mine")
+    assert "End the name in .safetensors" in refusal("export", location, tmp_path / name)
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_a_file_that_is_cut_short_during_its_import_is_named_and_not_stored(location, source):

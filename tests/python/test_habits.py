@@ -261,3 +261,15 @@ def test_every_message_in_the_troubleshooting_page_is_in_the_source():
         assert messages, row
         for piece in (piece.strip() for message in messages for piece in message.split("…")):
             assert piece in source, row
+
+
+@pytest.mark.parametrize(("script", "status"), [("train.py", 127), ("./train.py", 126)])
+def test_run_suggests_python_for_a_script(tmp_path, monkeypatch, script, status):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("print(1)")
+    assert "Put `python`" in stillframe_command("run", script, status=status).stderr
+
+
+def test_help_with_a_command_gives_its_options():
+    assert stillframe_command("help", "ls").stdout == stillframe_command("ls", "--help").stdout
+    assert "did you mean ls?" in stillframe_command("help", "lss", status=2).stderr

@@ -38,7 +38,8 @@ def test_a_run_resumes_bit_for_bit_and_says_how_it_goes(serve, caplog):
             ckpt.step(step)
     assert steps_in(url) == [6, 7]
     assert ckpt.stats()["transport"] == "tcp"
-    assert ckpt.stats()["route"].startswith("TCP, encrypted, because the server has no RDMA")
+    assert ckpt.stats()["route"].startswith("TCP, because the server has no RDMA")
+    assert ckpt.stats()["route"].endswith("The payload is encrypted")
     assert ckpt.stats()["route"] in caplog.text
 
     resumed = Job(seed=1, width=512)

@@ -27,15 +27,17 @@ static void require_route(struct sf_stats stats, const char *transport, const ch
 TEST(tcp_keeps_the_contract)
 {
     start_server();
-    require_route(check_volume_contract(location), "tcp",
-                  "TCP, encrypted, because the server has no RDMA");
+    struct sf_stats stats = check_volume_contract(location);
+    require_route(stats, "tcp", "TCP, because the server has no RDMA");
+    require_route(stats, "tcp", "The payload is encrypted");
 }
 
 TEST(tcp_in_the_clear_keeps_the_contract)
 {
     serving.plain_data = true;
     start_server();
-    require_route(check_volume_contract(location), "tcp", "not encrypted");
+    require_route(check_volume_contract(location), "tcp",
+                  "not encrypted, as the server has --plain-data");
 }
 
 TEST(the_stand_in_nic_keeps_the_contract)

@@ -108,10 +108,10 @@ static void describe(const struct sf_remote *remote, struct sf_stats *stats)
         fprintf(out, "RDMA, not encrypted, %s,",
                 remote->gpu_way[0] ? remote->gpu_way : "through host memory");
     else
-        fprintf(out, "TCP, %s, because %s",
-                remote->welcome.plain_data && remote->routes.count == 0 ? "not encrypted"
-                                                                        : "encrypted",
-                remote->why_tcp);
+        fprintf(out, "TCP, because %s. The payload is %s", remote->why_tcp,
+                !remote->welcome.plain_data || remote->routes.count > 0 ? "encrypted"
+                : remote->settings.key.keyless ? "not encrypted, as it stays on this machine"
+                                               : "not encrypted, as the server has --plain-data");
     for (size_t i = 0; rdma && i < remote->routes.count; i++) {
         const struct sf_route *route = &remote->routes.all[i];
         fprintf(out, "%s from %s to %s%s", i > 0 ? " and" : "", route->from.nic,

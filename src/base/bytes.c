@@ -1,3 +1,4 @@
+/* Encodes and decodes little-endian numbers and text. */
 #include "base/bytes.h"
 
 #include "base/util.h"

@@ -1,3 +1,4 @@
+/* Packs and unpacks a chunk, as codec.h draws it. */
 #include "base/codec.h"
 
 #include "base/bytes.h"

@@ -1,3 +1,4 @@
+/* Keeps the list of descriptors that a forked child closes. */
 #include "base/descriptor.h"
 
 #include <pthread.h>

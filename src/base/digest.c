@@ -1,3 +1,4 @@
+/* Chooses the fastest XXH3 that the processor has. */
 #include "base/digest.h"
 
 #define XXH_INLINE_ALL

@@ -1,3 +1,4 @@
+/* Reads the STILLFRAME_ variables, and warns of mistyped ones. */
 #include "base/environment.h"
 
 #include "base/log.h"

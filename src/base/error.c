@@ -1,3 +1,4 @@
+/* Each thread's error message. */
 #include "base/error.h"
 
 #include <errno.h>

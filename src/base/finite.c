@@ -1,3 +1,4 @@
+/* Counts non-finite values on the host. */
 #include "base/finite.h"
 
 #include "base/util.h"

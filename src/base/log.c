@@ -1,3 +1,4 @@
+/* The queues of warnings and notices. */
 #include "base/log.h"
 
 #include <pthread.h>

@@ -1,3 +1,4 @@
+/* Maps bulk memory, and reads the limits of the machine and its cgroups. */
 #include "base/memory.h"
 
 #include "base/digest.h"

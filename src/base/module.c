@@ -1,3 +1,4 @@
+/* Finds and loads a module. */
 #include "base/module.h"
 
 #include "base/environment.h"

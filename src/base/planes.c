@@ -1,3 +1,4 @@
+/* The portable versions of the codec's inner loops. */
 #include "base/planes.h"
 
 #include <string.h>

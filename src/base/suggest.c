@@ -1,3 +1,4 @@
+/* Measures how far apart two names are. */
 #include "base/suggest.h"
 
 #include "base/util.h"

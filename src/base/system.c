@@ -1,3 +1,4 @@
+/* Clocks, threads, monitors and random numbers, on POSIX. */
 #include "base/system.h"
 
 #include <errno.h>

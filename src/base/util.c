@@ -1,3 +1,4 @@
+/* Small helpers for arrays, text and numbers. */
 #include "base/util.h"
 
 #include <errno.h>

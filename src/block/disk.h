@@ -21,7 +21,7 @@ struct sf_disk_ops {
     sf_status (*trim)(struct sf_disk *disk, uint64_t offset, uint64_t size);
     /* How I/O is done, as a static string. */
     const char *(*describe)(struct sf_disk *disk);
-    /* Needs all I/O to be done. */
+    /* All I/O must be done first. */
     void (*close)(struct sf_disk *disk);
 };
 

@@ -1,3 +1,4 @@
+/* A disk through the kernel: a block device, or a file that stands for one. */
 #include "base/log.h"
 #include "base/system.h"
 #include "base/util.h"

@@ -1,3 +1,4 @@
+/* Chooses between io_uring and threads. */
 #include "block/engine.h"
 
 #include "base/log.h"

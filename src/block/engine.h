@@ -6,7 +6,7 @@
 struct sf_engine {
     /* Leads to io->done(). The submitting thread must live until then. */
     void (*submit)(struct sf_engine *engine, struct sf_io *io);
-    /* Needs all I/O to be done. */
+    /* All I/O must be done first. */
     void (*destroy)(struct sf_engine *engine);
     bool uring;
 };

@@ -1,3 +1,4 @@
+/* Reads and writes that go on after a short count, and fall back from O_DIRECT. */
 #include "block/file.h"
 
 #include "base/log.h"

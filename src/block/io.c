@@ -1,3 +1,4 @@
+/* Waits for, groups and splits I/O. */
 #include "block/io.h"
 
 #include "base/util.h"

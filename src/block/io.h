@@ -54,7 +54,7 @@ sf_status sf_io_run(void (*submit)(void *target, struct sf_io *io), void *target
 /* The parts that one I/O is cut into. The whole is done when the last of them is. */
 struct sf_io_parts {
     struct sf_io *whole;
-    /* Or NULL. It has the last word on the status, before the whole's done(). */
+    /* May be NULL. It has the last word on the status, before the whole's done(). */
     sf_status (*conclude)(struct sf_io_parts *parts, sf_status status);
     void *context;
 

@@ -39,13 +39,13 @@ struct sf_spdk_ops {
     /* `address` is an absolute path that the caller holds, or a PCI address spelled in full. */
     void (*open)(const char *address, struct sf_spdk_drive **drive, struct sf_error *error);
     void (*submit)(struct sf_spdk_request *request);
-    /* Needs all requests to be done. */
+    /* All requests must be done first. */
     void (*close)(struct sf_spdk_drive *drive);
 
     /* Registers memory, once a drive has been opened. Returns 0 or an errno. */
     int (*register_memory)(uint8_t *data, size_t size);
     /*
-     * Returns 0 if the open controllers really reach what was enrolled, or else an errno. The
+     * Returns 0 if the open controllers really reach what was registered, or else an errno. The
      * answer can change whenever a controller is opened.
      */
     int (*check_mapping)(const uint8_t *data);

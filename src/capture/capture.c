@@ -1,3 +1,4 @@
+/* The capture's worker threads, its calls for the training thread, and its block source. */
 #include "capture/capture.h"
 
 #include "base/log.h"
@@ -73,8 +74,8 @@ static bool complete_block(struct sf_snapshot *snapshot, const struct sf_block *
 }
 
 /*
- * All workers at once starve the thread that feeds the GPU. So they stay just ahead of the store,
- * unless the memory tier waits for the image, or the drain for slots.
+ * If all workers check at once, they starve the thread that feeds the GPU. So they stay just ahead
+ * of the store, unless the memory writer is waiting for its image, or the drain for slots.
  */
 static bool may_check(const struct sf_pipeline *pipeline)
 {
@@ -153,7 +154,9 @@ sf_status sf_capture_open_gpu(struct sf_capture *capture)
     struct sf_gpu_capture *gpu;
     int ordinal = sf_device_in_use();
     sf_status status = ordinal == SF_HOST ? SF_OK : gpu_for(capture, ordinal, &gpu);
-    /* The state may lie on the host. If not, the first plan meets this failure again. */
+    /*
+     * The state may all lie on the host. If it does not, the first plan meets this failure again.
+     */
     return capture->spare_limit == SF_AUTO ? SF_OK : status;
 }
 
@@ -224,7 +227,10 @@ sf_status sf_capture_start(struct sf_capture *capture, struct sf_snapshot *snaps
                                      stream_of(streams, capture->gpus[i])));
 
     sf_lock(&pipeline->monitor);
-    /* Again, so that a failure to make slots, which went unheard until now, comes again. */
+    /*
+     * Aiming again retries slots that could not be made between snapshots, when nobody heard of the
+     * failure.
+     */
     sf_status status = sf_staging_aim(&pipeline->staging, plan->slot_bytes, plan->slot_count, NULL);
     pipeline->snapshot = snapshot;
     pipeline->host_blocks = pipeline->host_taken = pipeline->host_copied = pipeline->finished = 0;

@@ -1,6 +1,7 @@
 /*
- * A lane's thread: copies its blocks to staging memory, one at a time. The copy stream must run dry
- * after each: while it has work, the GPU starts none of the user's own copies, such as loss.item().
+ * The drain thread copies one GPU's blocks to staging memory, one at a time. The copy stream must
+ * run dry after each: while it has work, the GPU starts none of the program's own copies, such as
+ * loss.item().
  */
 #include "capture/gpu_capture.h"
 
@@ -11,7 +12,10 @@ static sf_status copy_out(struct sf_device *device, uint8_t *to, const uint8_t *
     return status == SF_INVALID ? SF_OK : status;
 }
 
-/* The chunks from `first` on that one copy can take: they all move, and they lie side by side. */
+/*
+ * Returns the end of the chunks from `first` on that one copy can take: those that are all staged,
+ * and lie side by side.
+ */
 static size_t run_from(const struct sf_snapshot *snapshot, const struct sf_block *block,
                        size_t first, size_t *size)
 {
@@ -46,7 +50,7 @@ static sf_status queue_block(struct sf_gpu_capture *gpu, const struct sf_block *
     return SF_OK;
 }
 
-/* This and what follows are entered and left with the lock. */
+/* Hands a copied block to the workers. The callers of all that follows hold the pipeline's lock. */
 static void pass_on(struct sf_gpu_capture *gpu, struct sf_block **copied)
 {
     if (!*copied)
@@ -145,7 +149,7 @@ static void drain(struct sf_gpu_capture *gpu)
     while (pipeline->gpudirect_out > 0)
         sf_await(&pipeline->monitor);
     sf_unlock(&pipeline->monitor);
-    /* After a failure, nothing else has waited for the kernels that still use the jobs. */
+    /* After a failure, nothing else has waited for the kernels that still use the tasks. */
     for (int moment = 0; moment < SF_MOMENTS; moment++)
         if (gpu->spare.areas[moment].filled)
             (void)device->ops->await_event(device, gpu->spare.areas[moment].filled);

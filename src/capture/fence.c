@@ -1,9 +1,15 @@
-/* Making a lane's tensors safe to change. Callers of the helpers hold the flow's lock. */
+/*
+ * Makes one GPU's tensors safe to change, by moving blocks to the spare or by waiting for the
+ * drain.
+ */
 #include "capture/gpu_capture.h"
 
 #define POLL_SECONDS 0.0002
 
-/* Whether a block before `end` has yet to leave its tensors. */
+/*
+ * Whether a block before `end` has yet to leave its tensors. The callers of these helpers hold the
+ * pipeline's lock.
+ */
 static bool exposed(const struct sf_gpu_capture *gpu, size_t end)
 {
     for (size_t i = gpu->drained; gpu->busy && i < end; i++)
@@ -82,7 +88,10 @@ static bool wants_all_in_spare(const struct sf_gpu_capture *gpu)
     return size <= wanted.size && sf_pipeline_reaches(gpu->pipeline, gpu->snapshot, &wanted);
 }
 
-/* Until the digests are done, the GPU is still at the program's own work. */
+/*
+ * Until the digests are done the GPU is still at the program's own work, so that wait is not
+ * counted.
+ */
 static void await_drain(struct sf_gpu_capture *gpu, size_t end, bool moved_what_fits)
 {
     bool avoidable = moved_what_fits && gpu->wanted_bytes > 0 && gpu->diffed;
@@ -130,7 +139,7 @@ double sf_gpu_capture_protect(struct sf_gpu_capture *gpu, enum sf_protection pro
         }
     }
     sf_unlock(&pipeline->monitor);
-    /* The drain waits for the same mark, and reports any failure. */
+    /* The drain waits for the same event, and reports any failure. */
     if (protection == SF_PROTECT_ALL && gpu->task_count > 0)
         (void)gpu->device->ops->await_event(gpu->device, moved ? gpu->spare.areas[SF_AT_CALL].filled
                                                                : gpu->digested);

@@ -1,3 +1,4 @@
+/* Opens a GPU for capturing, and queues the kernels that digest its chunks. */
 #include "capture/gpu_capture.h"
 
 sf_status sf_gpu_capture_launch(struct sf_gpu_capture *gpu, void *stream, enum sf_kernel kernel,
@@ -7,7 +8,7 @@ sf_status sf_gpu_capture_launch(struct sf_gpu_capture *gpu, void *stream, enum s
     SF_TRY(device->ops->launch(device, stream, kernel, gpu->list.tasks + first_task,
                                end_task - first_task));
     sf_status status = device->ops->record_event(device, stream, event);
-    /* With no mark, nothing could tell later when the kernel is done with the jobs. */
+    /* With no event, nothing could tell later when the kernel is done with the tasks. */
     if (status != SF_OK)
         (void)device->ops->await_stream(device, stream);
     return status;
@@ -27,7 +28,7 @@ sf_status sf_gpu_capture_digest_ahead(struct sf_gpu_capture *gpu, void *stream)
 
 void sf_gpu_capture_forget_ahead(struct sf_gpu_capture *gpu)
 {
-    /* The kernel must be done with the jobs before they change. A failure will show again. */
+    /* The kernel must be done with the tasks before they change. A failure here will show again. */
     if (gpu->ahead)
         (void)gpu->device->ops->await_event(gpu->device, gpu->digested);
     gpu->ahead = false;
@@ -100,7 +101,9 @@ sf_status sf_gpu_capture_digest(struct sf_gpu_capture *gpu, struct sf_snapshot *
     SF_TRY(sf_check_not_recording(gpu->device, stream));
     SF_TRY(sf_gpu_capture_launch(gpu, stream, SF_KERNEL_DIGEST, 0, stable_done ? unstable : count,
                                  &gpu->digested));
-    /* Until the lane starts, these digests too are only ahead of a snapshot that may not come. */
+    /*
+     * Until the GPU's capture starts, these digests too are ahead of a snapshot that may not come.
+     */
     gpu->ahead = true;
     return SF_OK;
 }

@@ -11,10 +11,13 @@ struct sf_gpu_capture {
     struct sf_spare spare;
     pthread_t thread;
 
-    /* One job for each chunk, the stable ones last. They stay for the next snapshot to reuse. */
+    /*
+     * There is one task for each chunk, the stable ones last. They stay for the next snapshot to
+     * use.
+     */
     struct sf_task_list list;
     size_t task_count, unstable_tasks, first_chunk;
-    void *digested; /* a mark */
+    void *digested; /* an event */
     bool ahead;
     void *ahead_stream;
 
@@ -24,12 +27,12 @@ struct sf_gpu_capture {
     struct sf_block *blocks;
     size_t block_count, unstable_blocks;
 
-    /* Under the flow's lock. */
+    /* The pipeline's lock guards the rest. */
     size_t taken, drained;
     bool busy, diffed;
-    bool held; /* until the call has used the spare, so that it waits for no block in flight */
+    bool held; /* the drain waits until the call has chosen what goes to the spare */
     uint64_t spare_peak_bytes;
-    /* Of the latest snapshot: a spare that would have held all, and the wait for want of it. */
+    /* The spare that would have held all of the latest snapshot, and the wait for want of it. */
     uint64_t wanted_bytes;
     double waited_seconds;
 };
@@ -41,11 +44,11 @@ enum sf_protection {
     SF_PROTECT_ALL         /* at a save: everything, at once, against every stream */
 };
 
-/* These are for the training thread, without the flow's lock. */
+/* These are for the training thread, which does not hold the pipeline's lock. */
 sf_status sf_gpu_capture_open(struct sf_pipeline *pipeline, int ordinal, uint64_t spare_limit,
                               struct sf_gpu_capture **gpu);
 
-/* Queues a kernel on some of the lane's jobs, and sets `event` after it. */
+/* Queues a kernel on some of the GPU's tasks, and records `event` after it. */
 sf_status sf_gpu_capture_launch(struct sf_gpu_capture *gpu, void *stream, enum sf_kernel kernel,
                                 size_t first_task, size_t end_task, void **event);
 
@@ -66,7 +69,7 @@ sf_status sf_gpu_capture_digest(struct sf_gpu_capture *gpu, struct sf_snapshot *
 double sf_gpu_capture_protect(struct sf_gpu_capture *gpu, enum sf_protection protection,
                               void *stream);
 
-/* Needs the flow to be stopping. */
+/* The caller sets the pipeline's `stopping` first. */
 void sf_gpu_capture_close(struct sf_gpu_capture *gpu);
 
 /* The caller holds the lock. */
@@ -75,5 +78,5 @@ void sf_gpu_capture_start(struct sf_gpu_capture *gpu);
 /* The drain thread. */
 void *sf_drain_run(void *context);
 
-/* For that thread, without the lock: readies all the blocks of one spare area for a NIC. */
+/* For the drain thread, without the lock: readies all the blocks of one spare area for a NIC. */
 sf_status sf_gpudirect_prepare(struct sf_gpu_capture *gpu, size_t first, size_t end, bool *torn);

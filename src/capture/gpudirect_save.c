@@ -1,9 +1,11 @@
-/* GPUDirect for a save: the NIC reads the spare, so the GPU does the checks that the host would. */
+/*
+ * GPUDirect for a save. The NIC reads the spare, so the GPU makes the checks that the host would.
+ */
 #include "capture/gpu_capture.h"
 
 #include <string.h>
 
-/* The first jobs stay zero, and are what padding is copied from. */
+/* The first tasks stay zero, and padding is copied from them. */
 enum { ZERO_TASKS = SF_IO_ALIGN / sizeof(struct sf_kernel_task) + 1 };
 
 struct run {
@@ -38,7 +40,10 @@ static sf_status zero_padding(const struct run *run)
     return run_kernel(run, SF_KERNEL_COPY, task);
 }
 
-/* Each chunk, to compare with the call's digest; then each MiB, for the server to check. */
+/*
+ * Digests each chunk, to compare with the call's digest, and then each MiB, for the server to
+ * check.
+ */
 static sf_status digest_blocks(const struct run *run)
 {
     const struct sf_plan *plan = run->gpu->snapshot->plan;

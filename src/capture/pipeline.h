@@ -1,11 +1,11 @@
 /*
  * The blocks of one snapshot on their way, shared by the capture's threads under one lock.
  *
- *   GPU --lane--> staged --worker: check--> ready --writer--> finished
- *   GPU --lane: check in the spare------> ready
- *   host --worker: copy and digest--------> ready
+ *   GPU --drain--> staged --worker: check--> ready --writer--> finished
+ *   GPU --drain: check in the spare--------> ready
+ *   host --worker: copy and digest---------> ready
  *
- * Chunks that the store may have already are first sifted by their digests, and only those that
+ * Chunks that the store may have already are first compared by their digests, and only those that
  * have changed move. Every block reaches `finished`. After a failure it does so with no work done.
  */
 #pragma once
@@ -67,7 +67,7 @@ static inline void sf_pipeline_start_block(struct sf_pipeline *pipeline, struct 
             : NULL;
 }
 
-/* The training thread's wait. It counts as a stall if it is for want of a slot. */
+/* Makes the training thread wait. That counts as a stall if it is for want of a slot. */
 static inline void sf_pipeline_hold_training(struct sf_pipeline *pipeline, bool all_started,
                                              double seconds)
 {
@@ -78,7 +78,10 @@ static inline void sf_pipeline_hold_training(struct sf_pipeline *pipeline, bool 
         pipeline->stalled_seconds += sf_now_seconds() - start;
 }
 
-/* An image in the memory tier needs every byte to pass through the host, and so does repacking. */
+/*
+ * Whether a NIC can read the region. An image in memory and the packer both need the bytes on the
+ * host.
+ */
 static inline bool sf_pipeline_reaches(const struct sf_pipeline *pipeline,
                                        const struct sf_snapshot *snapshot, struct sf_region *region)
 {

@@ -1,3 +1,4 @@
+/* Makes, hands out and drops the slots of staging memory. */
 #include "capture/staging.h"
 
 #include "base/log.h"
@@ -146,7 +147,7 @@ sf_status sf_staging_check_pressure(struct sf_staging *staging)
     return status;
 }
 
-/* An image needs all its slots at once. So only those of images to come can be done without. */
+/* An image needs all its slots at once, so only the slots for later images can be done without. */
 static sf_status grow_in_arena(struct sf_staging *staging)
 {
     struct sf_slot **next = staging->numbered;
@@ -158,7 +159,7 @@ static sf_status grow_in_arena(struct sf_staging *staging)
     size_t before = staging->count + staging->being_made++;
     bool needed = before < staging->needed;
     sf_unlock(staging->monitor);
-    /* The budget was drawn up at the start, so this only catches what has changed since. */
+    /* The budget was set at the start, so this catches only what has changed since. */
     sf_status status = needed ? SF_OK
                               : check_growth(staging->neighbours, before * staging->slot_bytes / 2,
                                              staging->slot_bytes);

@@ -1,7 +1,7 @@
 /*
  * Staging memory: equal slots, made in the background until they hold the state or meet the limit.
- * In a room of the memory tier they are numbered, and images hold on to them. Every function needs
- * the monitor's lock.
+ * In the arena of the supervisor's shared memory they are numbered, and images hold on to them. The
+ * caller of every function holds `monitor`.
  */
 #pragma once
 
@@ -13,17 +13,17 @@ struct sf_slot {
     struct sf_region buffer;
     struct sf_slot *next;
 
-    /* In a room. */
+    /* These are used only in an arena. */
     uint64_t place;     /* in its file */
     const void *holder; /* or NULL */
-    bool made;          /* or being made. One that an earlier process filled is not, while held */
+    bool made;          /* or being made; a slot that an earlier process filled is not */
 };
 
 /* Where in a file the slots lie, one after another. */
 struct sf_arena {
     int fd;
     uint64_t start;
-    size_t images; /* that the slots should be enough for; 0 if there is no room */
+    size_t images; /* that the slots should be enough for; 0 outside an arena */
 };
 
 struct sf_staging {
@@ -39,17 +39,20 @@ struct sf_staging {
     struct sf_slot **numbered;
     size_t numbered_count, numbered_capacity;
     size_t needed;            /* by the images that there are, and the one under way */
-    struct sf_error shortage; /* that kept it from making more than those */
+    struct sf_error shortage; /* the failure that kept it from making more than those */
 };
 
-/* Needs all slots to be free, or held. Outside a room, it drops those that no longer fit. */
+/*
+ * Sets how many slots to make. All must be free or held. Outside an arena, it drops those that no
+ * longer fit.
+ */
 sf_status sf_staging_aim(struct sf_staging *staging, size_t slot_bytes, size_t wanted,
                          struct sf_device *pin_for);
 
 /* Drops all slots, held or not, and makes the next ones in `arena`. */
 void sf_staging_move(struct sf_staging *staging, struct sf_arena arena, size_t slot_bytes);
 
-/* Holds a slot that an earlier process filled. Only between a move and the first aim. */
+/* Holds a slot that an earlier process filled. Call it only between a move and the first aim. */
 sf_status sf_staging_inherit(struct sf_staging *staging, size_t number, const void *holder);
 
 /* Frees the slots that `holder` has. */
@@ -69,6 +72,6 @@ static inline bool sf_staging_wants_more(const struct sf_staging *staging)
 /* Makes one slot, or lowers the aim, with the lock released. Fails only if too few can be had. */
 sf_status sf_staging_grow(struct sf_staging *staging);
 
-/* Needs a free slot. */
+/* The caller checks that a slot is free. */
 struct sf_slot *sf_staging_take(struct sf_staging *staging);
 void sf_staging_give(struct sf_staging *staging, struct sf_slot *slot);

@@ -1,4 +1,4 @@
-/* A checkpointer's life: opening, waiting and closing. */
+/* Opening and closing a checkpointer, waiting for it, and its figures. */
 #include "checkpointer/checkpointer.h"
 
 #include "base/log.h"
@@ -42,7 +42,7 @@ static sf_status read_options(const struct sf_options *given, struct sf_options 
     return sf_check_note("meta", options->meta);
 }
 
-/* Rank 0 goes first, since making a location is not for several at once. */
+/* Rank 0 opens it first, since several ranks must not create one location at once. */
 static sf_status open_volume(struct sf_checkpointer *self, const char *location, uint64_t copies)
 {
     struct sf_volume_options options = {.mode = SF_VOLUME_CREATE, .copies = copies};
@@ -75,7 +75,7 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
     schedule->spreads =
         self->ranks.team.rank == 0 && options->every == SF_AUTO && options->every_seconds == 0;
     schedule->daily_bytes_given = options->daily_bytes > 0;
-    /* Writing its own capacity once a day is what a drive is commonly rated for. */
+    /* Drives are commonly rated for one write of their capacity a day. */
     schedule->daily_bytes = schedule->daily_bytes_given
                                 ? options->daily_bytes
                                 : self->volume->ops->capacity_bytes(self->volume);

@@ -1,4 +1,4 @@
-/* What the files behind sf_checkpointer share. */
+/* The state of a checkpointer, which the files of this folder share. */
 #pragma once
 
 #include "checkpointer/schedule.h"
@@ -6,17 +6,17 @@
 #include "save/memory_writer.h"
 #include "store/lease.h"
 
-/* What a call is to do. All ranks come to the same. */
+/* What a call is to do. All ranks come to the same decision. */
 struct sf_decision {
     bool made;
     int64_t step;
     enum sf_reason asked, reason; /* a step acts as a save when the job is to stop */
     bool durable, in_memory;
-    bool compare;    /* the ranks find out again which tensors they share */
+    bool compare;    /* the ranks compare their tensors again */
     bool may_begin;  /* the store is not known to be away, so the job may take the run now */
     bool rolls_back; /* it is to be durable before training goes on */
     int stop_signal;
-    const char *cause; /* as a listing gives it */
+    const char *cause; /* the reason that `stillframe ls` shows */
 };
 
 static inline bool sf_decision_takes(const struct sf_decision *decision)
@@ -54,15 +54,15 @@ struct sf_checkpointer {
     bool chose_origin;     /* it starts over, or from a snapshot that was named */
     bool prepared;         /* a state has been planned, for a snapshot or ahead of one */
     const char *end_cause; /* why the latest step is not stored at the close; NULL to say nothing */
-    int64_t first_step;    /* that this process started from */
+    int64_t first_step;    /* the step that this process started from */
 
-    /* Of the latest snapshot. Its attempt is 0 until the job has taken the run. */
+    /* The latest snapshot's id. Its attempt is 0 until the job has taken the run. */
     struct sf_id id;
     bool replicas_known;
 
     const struct sf_plan *plan; /* the latest, which the next snapshot uses if it fits; or NULL */
     struct sf_decision decision;
-    bool status_is_stale; /* the round under way does not know that the store is busy */
+    bool status_is_stale; /* the round under way predates a save */
     bool due;             /* sf_due() has asked for that decision's snapshot */
     double due_at;
     double step_at, held_seconds; /* the latest step's call, and the time spent here since */
@@ -72,7 +72,7 @@ struct sf_checkpointer {
     pthread_mutex_t publishing;
 
     atomic_int stop_asked;
-    atomic_int stop_signal; /* once its snapshot is taken */
+    atomic_int stop_signal; /* `stop_asked`, once its snapshot is taken */
 };
 
 /* Counts from `step` on. The work up to `safe_step`, which was reached at `safe_at`, is in the
@@ -83,16 +83,19 @@ void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_c
 /* Works out the schedule's interval again, and lets sf_get_stats() see `figures`. */
 void sf_publish_figures(struct sf_checkpointer *self);
 
-/* Fills in `decision`. For a step, the ranks all take part. */
+/* Fills in `decision`. For a step, every rank must call it. */
 sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason);
 
-/* Whether the decision can be done without while the store is away. */
+/* Whether the snapshot may be dropped while the store is away. */
 bool sf_decision_may_skip(const struct sf_checkpointer *self);
 
 /* Turns the decision into a save that the caller waits for. All ranks call it, or none. */
 void sf_decide_on_rollback(struct sf_checkpointer *self);
 
-/* Notes what the run is like now, as the job reads it or starts over. */
+/*
+ * Notes the run's attempts and lease, so that the first step can tell if another job has come
+ * since.
+ */
 sf_status sf_look_at_run(struct sf_checkpointer *self);
 
 /* Takes the run for all ranks. SF_PENDING, on all, means that another job's lease has yet to end.

@@ -1,15 +1,15 @@
 /*
- * What to do at a step. Each rank gives its mood, and the largest of each part holds for all. A
- * round takes time, so ranks act on the one that they started at the step before.
+ * Decides what a step does. Each rank gives its status, and the largest of each field holds for
+ * all. A round takes time, so the ranks act on the one that they started at the step before.
  */
 #include "checkpointer/checkpointer.h"
 
 enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP };
 
-/* As a RETAKE, it asks for a durable snapshot to take the place of the images. */
+/* This value of RETAKE asks for a durable snapshot to take the place of the images. */
 enum { FOR_WANT_OF_MEMORY = 2 };
 
-/* Long enough for the answer to be there when a snapshot comes due, and no longer. */
+/* The server is probed this long before a snapshot is due, so that its answer is fresh. */
 #define PROBE_AHEAD_SECONDS 0.5
 
 static void time_step(struct sf_checkpointer *self, int64_t step)
@@ -86,7 +86,7 @@ static sf_status decide_together(struct sf_checkpointer *self)
     act_on(self, rank_status);
     self->status_is_stale = false;
 
-    /* As it will be once this step's snapshot is taken. */
+    /* The next round gets the status as it will be once this step's snapshot is taken. */
     bool taking = sf_decision_takes(decision);
     read_rank_status(self, rank_status);
     rank_status[BUSY] |= decision->durable;
@@ -104,7 +104,7 @@ bool sf_decision_may_skip(const struct sf_checkpointer *self)
             !sf_schedule_keeps(&self->schedule, decision->step));
 }
 
-/* A save cannot be retaken, so it trusts nothing that was found earlier. */
+/* A save cannot be retaken, so the ranks compare their tensors afresh. */
 static void decide_on_save(struct sf_checkpointer *self)
 {
     bool several = sf_ranks_are_several(&self->ranks);

@@ -17,7 +17,7 @@ sf_status sf_look_at_run(struct sf_checkpointer *self)
     return SF_OK;
 }
 
-/* A job that has ended of its own accord has results, which this one would leave behind unseen. */
+/* If another job has saved and ended since this one restored, going on would abandon its work. */
 static sf_status check_not_overtaken(const struct sf_attempt *attempt)
 {
     const struct sf_catalog *catalog = &attempt->catalog;
@@ -44,7 +44,10 @@ static sf_status check_not_rewinding(const struct sf_catalog *catalog, int64_t s
                    newest.step);
 }
 
-/* Before the marker is written, or a crash just then would look like another job's takeover. */
+/*
+ * The supervisor learns the number before the marker is written, or a crash in between would look
+ * like another job's takeover.
+ */
 static void claim(struct sf_checkpointer *self, uint32_t attempt)
 {
     sf_shm_note_claim(&self->shm, attempt);
@@ -57,14 +60,19 @@ static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
 {
     struct sf_attempt *attempt = &self->attempt;
     struct sf_catalog *catalog = &attempt->catalog;
-    /* Any other call would hold training up for as long as it keeps trying. */
+    /*
+     * One quick try comes first, since any other call would hold training up for as long as it
+     * retries.
+     */
     if (sf_decision_may_skip(self) && self->volume->ops->answers &&
         !self->volume->ops->answers(self->volume))
         return SF_UNREACHABLE;
     SF_TRY(sf_catalog_refresh(catalog));
     if (self->start == SF_START_EXTEND)
         SF_TRY(check_not_rewinding(catalog, self->decision.step));
-    /* A job that was replaced while it was down is superseded, as if it had never stopped. */
+    /*
+     * A job that another replaced while it was down is superseded, just as if it had kept running.
+     */
     if (claimed > 0)
         attempt->seen = (uint32_t)sf_min(attempt->seen, claimed);
     if (!attempt->watchful || catalog->highest_attempt <= attempt->seen) {
@@ -109,7 +117,7 @@ static sf_status join_run(struct sf_checkpointer *self, struct sf_id id)
     return status;
 }
 
-/* Whether a start from now on would resume from something that this job has chosen to leave. */
+/* Whether a restart now would resume from a snapshot that this job has chosen to leave behind. */
 static bool leaves_work_behind(const struct sf_checkpointer *self)
 {
     const struct sf_attempt *attempt = &self->attempt;

@@ -1,4 +1,4 @@
-/* Continuing a run from one of its snapshots. */
+/* The calls that restore a state, and that set the job to go on from a snapshot. */
 #include "base/log.h"
 #include "checkpointer/checkpointer.h"
 #include "restore/match.h"
@@ -33,7 +33,10 @@ static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selec
     return sf_reader_open_with(self->volume->location, selector, options, reader);
 }
 
-/* A job that `stillframe run` restarts has started over once, and now goes on from its own. */
+/*
+ * With fresh=True only the first start begins anew. After a restart the job resumes from its own
+ * snapshots.
+ */
 static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
 {
     uint64_t since[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->fresh_attempt : 0};
@@ -148,7 +151,7 @@ static sf_status match(const struct sf_checkpointer *self, const sf_reader *read
                    reader->info.ranks, self->ranks.team.ranks);
 }
 
-/* A read waits without limit only for the default streams. */
+/* A read waits without limit only for the default streams, so the caller's are waited for here. */
 static sf_status await_streams(const struct sf_state *state)
 {
     for (size_t i = 0; i < state->streams.count && i < SF_MAX_DEVICES; i++) {

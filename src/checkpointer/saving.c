@@ -1,4 +1,4 @@
-/* Taking a snapshot: the order of calls, and what the training thread loses. */
+/* The calls that take a snapshot, and the time that training loses in them. */
 #include "checkpointer/checkpointer.h"
 #include "store/tensor.h"
 
@@ -52,7 +52,7 @@ static struct sf_round round_of(const struct sf_decision *decision)
     return round_for(decision->asked, decision->step);
 }
 
-/* Also returns the failure of the snapshot before. */
+/* Waits until the snapshot before is out of the way, and returns its failure. */
 static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
 {
     const struct sf_decision *decision = &self->decision;

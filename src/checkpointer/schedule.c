@@ -1,3 +1,4 @@
+/* The interval between snapshots: the longest that any of the budgets asks for. */
 #include "checkpointer/schedule.h"
 
 #include "base/system.h"
@@ -56,7 +57,10 @@ bool sf_schedule_is_early(const struct sf_schedule *schedule, double now)
            now - schedule->taken_at < (crowded ? interval.longest_seconds : interval.seconds);
 }
 
-/* One dear snapshot, such as the first, says little of the next. */
+/*
+ * The cheaper of the last two counts, since one costly snapshot, such as the first, says little of
+ * the next.
+ */
 bool sf_schedule_is_early_for_memory(const struct sf_schedule *schedule, double now)
 {
     return now - schedule->kept_at <

@@ -1,3 +1,4 @@
+/* Compares the steps that run beside a snapshot with those that do not. */
 #include "checkpointer/slowdown.h"
 
 #include "base/system.h"
@@ -25,7 +26,7 @@ static void conclude(struct sf_slowdown *self)
 
 static void extend(struct sf_steps *stretch, double seconds, double usual)
 {
-    /* What takes longer still is some other work. */
+    /* A step that takes more than twice as long was doing something else, such as an evaluation. */
     stretch->excess_seconds += sf_earlier(seconds - usual, usual);
     stretch->steps++;
 }

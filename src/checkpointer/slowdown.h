@@ -9,11 +9,11 @@ struct sf_steps {
     double steps, excess_seconds;
 };
 
-/* Start zeroed. */
+/* It starts zeroed. */
 struct sf_slowdown {
     double mean, variance; /* of the recent steps with nothing under way */
     uint64_t quiet_steps;
-    /* The latest snapshot's steps, and those that follow, against the mean before it. */
+    /* The steps beside the latest snapshot and after it, each compared with the mean before it. */
     struct sf_steps beside, after;
     double before, noise_seconds;
     double latest[SF_SLOWDOWNS_KEPT];

@@ -1,3 +1,4 @@
+/* Parses a command's arguments, and prints its help. */
 #include "base/environment.h"
 #include "base/suggest.h"
 #include "cli/options.h"

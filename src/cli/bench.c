@@ -1,3 +1,4 @@
+/* `stillframe bench`: measures how fast a location saves and restores. */
 #include "base/system.h"
 #include "cli/cli.h"
 #include "cli/load.h"

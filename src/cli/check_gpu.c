@@ -1,3 +1,4 @@
+/* The doctor's checks of the GPU and its driver. */
 #include "base/memory.h"
 #include "cli/checks.h"
 

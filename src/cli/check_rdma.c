@@ -1,3 +1,4 @@
+/* The doctor's checks of RDMA. */
 #include "cli/checks.h"
 #include "net/nic.h"
 #include "net/sysfs.h"

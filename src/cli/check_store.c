@@ -1,3 +1,4 @@
+/* The doctor's checks of a location. */
 #include "base/memory.h"
 #include "block/engine.h"
 #include "cli/checks.h"

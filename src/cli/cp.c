@@ -1,3 +1,4 @@
+/* `stillframe cp`: copies snapshots to another location. */
 #include "cli/cli.h"
 #include "store/lease.h"
 #include "store/lineage.h"
@@ -150,7 +151,7 @@ static sf_status blame_new_job(struct copying *self, sf_status status)
 
 static sf_status run(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged)
 {
-    /* First, so that a mistyped step creates no directory. */
+    /* The selection is checked first, so that a mistyped step creates no directory. */
     uint64_t bytes;
     SF_TRY(measure_selection(catalog, &arguments->selector, &bytes));
     struct copying self = {.selector = &arguments->selector,
@@ -174,7 +175,7 @@ const struct command cp_command = {
     .name = "cp",
     .operands = "FROM_LOCATION TO_LOCATION",
     .summary = "Copy snapshots, checking every byte",
-    .details = "Those already there are checked, so run it again to resume, catch up or mend.",
+    .details = "Those already there are checked, so run it again to resume, catch up or repair.",
     .least_operands = 2,
     .most_operands = 2,
     .options = OPTION_STEP | OPTION_TAG | OPTION_COPIES,

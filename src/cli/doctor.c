@@ -1,3 +1,4 @@
+/* `stillframe doctor`: checks this machine, and a location. */
 #include "cli/checks.h"
 
 #include <stdarg.h>

@@ -1,3 +1,4 @@
+/* `stillframe export`: writes a snapshot's model as a safetensors file. */
 #include "safetensors/export.h"
 #include "cli/cli.h"
 #include "safetensors/names.h"

@@ -1,3 +1,4 @@
+/* `stillframe format`: makes a blank disk a raw drive. */
 #include "cli/cli.h"
 #include "server/privacy.h"
 #include "volume/raw/raw.h"

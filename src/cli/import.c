@@ -1,3 +1,4 @@
+/* `stillframe import`: stores safetensors files as a snapshot. */
 #include "safetensors/import.h"
 #include "cli/cli.h"
 #include "safetensors/leaves.h"

@@ -1,3 +1,4 @@
+/* `stillframe keygen`: makes a tenant's key. */
 #include "base/log.h"
 #include "cli/cli.h"
 #include "net/key.h"

@@ -1,3 +1,4 @@
+/* The clients that `stillframe bench` and the doctor run against a location. */
 #include "cli/load.h"
 
 #include "base/memory.h"
@@ -213,7 +214,7 @@ static sf_status measure(struct load *load, struct client *clients, uint8_t *scr
 
 sf_status run_load(struct load *load)
 {
-    /* So that its files are removed. A second signal ends it at once. */
+    /* The first signal lets it remove its files. A second ends it at once. */
     struct sigaction once = {.sa_handler = interrupt, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
     sigaction(SIGINT, &once, NULL);
     sigaction(SIGTERM, &once, NULL);

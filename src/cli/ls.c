@@ -1,3 +1,4 @@
+/* `stillframe ls`: lists a run's snapshots. */
 #include "cli/cli.h"
 
 #include <inttypes.h>

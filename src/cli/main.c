@@ -1,3 +1,4 @@
+/* The list of commands, and the entry point that finds and runs one. */
 #include "base/suggest.h"
 #include "cli/cli.h"
 

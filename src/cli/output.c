@@ -1,3 +1,4 @@
+/* Prints text, JSON and reports. */
 #include "cli/cli.h"
 #include "safetensors/names.h"
 

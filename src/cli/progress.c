@@ -1,3 +1,4 @@
+/* The progress bar. */
 #include "base/system.h"
 #include "cli/cli.h"
 

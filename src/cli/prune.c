@@ -1,3 +1,4 @@
+/* `stillframe prune`: removes snapshots by hand. */
 #include "cli/cli.h"
 #include "store/retention.h"
 #include "store/verify.h"

@@ -1,3 +1,4 @@
+/* `stillframe repair`: makes the copies that a mirror lacks. */
 #include "base/log.h"
 #include "cli/cli.h"
 

@@ -98,15 +98,14 @@ static void describe(FILE *out, const struct sf_run_options *options,
             fprintf(out, "got no further than step %" PRId64, event->step);
         else
             fputs("failed before any checkpointer's first step", out);
-        fputs(". Mend what the job reports above, and run it again", out);
+        fputs(". Fix what the job reports above, and run it again", out);
         break;
     case SF_RUN_SUPERSEDED:
         fputs("giving up: another job has taken over the run", out);
         break;
     case SF_RUN_NOTHING_DURABLE:
-        fputs(
-            "giving up: the store keeps refusing the job's snapshots. Mend what is reported above",
-            out);
+        fputs("giving up: the store keeps refusing the job's snapshots. Fix what is reported above",
+              out);
         break;
     case SF_RUN_STOPPING:
         fprintf(out, "got %s; waiting for the job to end", sf_signal_name(event->signal).text);

@@ -1,3 +1,4 @@
+/* Measures and verifies the snapshots that --step and --tag select. */
 #include "cli/cli.h"
 #include "store/verify.h"
 

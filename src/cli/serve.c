@@ -1,3 +1,4 @@
+/* `stillframe serve`: runs a server until it is told to stop. */
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/system.h"

@@ -1,3 +1,4 @@
+/* `stillframe show`: describes one snapshot and its tensors. */
 #include "cli/cli.h"
 #include "store/tensor.h"
 

@@ -1,3 +1,4 @@
+/* `stillframe verify`: reads every byte of a run's snapshots. */
 #include "cli/cli.h"
 
 static sf_status run(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged)

@@ -1,3 +1,4 @@
+/* The device operations on CUDA's driver API. */
 #include "base/log.h"
 #include "base/system.h"
 #include "base/util.h"
@@ -107,7 +108,10 @@ static enum sf_stream_state stream_state(struct sf_device *device, void *stream)
     /* Querying a stream that is recording would invalidate its graph. */
     int recording = 0;
     int result = RAW_CALL(device, cuStreamIsCapturing, stream, &recording);
-    /* So would any use of the default stream, while a stream that waits for it is recording. */
+    /*
+     * Any use of the default stream would do the same, while a stream that waits for it is
+     * recording.
+     */
     if (result == CUDA_CAPTURE_IMPLICIT || (result == 0 && recording))
         return SF_STREAM_RECORDING;
     return RAW_CALL(device, cuStreamQuery, stream) == CUDA_NOT_READY ? SF_STREAM_BUSY

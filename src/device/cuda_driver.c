@@ -1,3 +1,4 @@
+/* Finds the driver's functions with dlopen(). */
 #include "device/cuda_driver.h"
 
 #include "base/util.h"

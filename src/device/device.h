@@ -19,8 +19,8 @@ enum sf_stream_state {
 };
 
 enum sf_kernel {
-    SF_KERNEL_DIGEST, /* sets each job's digest and non_finite */
-    SF_KERNEL_COPY    /* copies each job's source to its copy_to */
+    SF_KERNEL_DIGEST, /* sets each task's digest and non_finite */
+    SF_KERNEL_COPY    /* copies each task's source to its copy_to */
 };
 
 enum sf_direction { SF_TO_HOST, SF_TO_DEVICE };
@@ -46,12 +46,14 @@ struct sf_device_ops {
     /* The first call may wait for all the device's work. If none was made, launch() makes it. */
     sf_status (*load_kernels)(struct sf_device *device);
 
-    /* Work on one of the user's streams. `tasks` stay in use until a later mark is reached. */
+    /* Work on one of the user's streams. `tasks` stay in use until a later event. */
     enum sf_stream_state (*stream_state)(struct sf_device *device, void *stream);
     sf_status (*launch)(struct sf_device *device, void *stream, enum sf_kernel kernel,
                         struct sf_kernel_task *tasks, size_t count);
 
-    /* A mark is reached when the work queued before it is done. record_event() makes one if NULL.
+    /*
+     * An event is reached when the work queued before it is done. record_event() makes one if it is
+     * NULL.
      */
     sf_status (*record_event)(struct sf_device *device, void *stream, void **event);
     sf_status (*await_event)(struct sf_device *device, void *event);

@@ -1,4 +1,4 @@
-/* The unit of work that the host and the GPU kernels share. */
+/* A kernel task: the unit of work that the host and the GPU kernels share. */
 #pragma once
 
 #include "base/digest.h"
@@ -8,7 +8,7 @@ enum { SF_DIGEST_THREADS = 128, SF_COPY_THREADS = 512 };
 
 struct sf_kernel_task {
     const uint8_t *source;
-    uint8_t *copy_to; /* a copy passes over a job that has none */
+    uint8_t *copy_to; /* a copy passes over a task that has none */
     uint64_t mask;    /* as in base/finite.h; 0 to count nothing */
     uint32_t size, non_finite;
     struct sf_digest digest;

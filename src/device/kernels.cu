@@ -185,7 +185,7 @@ static __device__ inline uint32_t count_non_finite(const uint8_t *input, uint32_
     return (uint32_t)count;
 }
 
-/* One warp for each job. */
+/* One warp for each task. */
 extern "C" __global__ void sf_digest_tasks(sf_kernel_task *tasks, uint32_t count)
 {
     const unsigned lane = __nvvm_read_ptx_sreg_tid_x() % WARP;
@@ -238,7 +238,7 @@ static __device__ inline void copy(uint8_t *__restrict to, const uint8_t *__rest
         to[words * sizeof(Word) + thread] = from[words * sizeof(Word) + thread];
 }
 
-/* One thread block for each job. */
+/* One thread block for each task. */
 extern "C" __global__ void sf_copy_tasks(sf_kernel_task *tasks, uint32_t)
 {
     const sf_kernel_task *task = &tasks[__nvvm_read_ptx_sreg_ctaid_x()];

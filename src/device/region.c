@@ -1,3 +1,4 @@
+/* Opens and closes regions, and retires those that a busy GPU still holds. */
 #include "device/region.h"
 
 #include "base/log.h"
@@ -6,7 +7,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
-/* One for all regions, which are zeroed and copied as plain values. */
+/* One lock serves all regions, since they are zeroed and copied as plain values. */
 static pthread_mutex_t attaching = PTHREAD_MUTEX_INITIALIZER;
 
 static struct retired {
@@ -106,7 +107,7 @@ sf_status sf_region_attach(struct sf_region *region, struct sf_attachment wanted
     return status;
 }
 
-/* Blank pages take their place, and cost nothing until they are touched. */
+/* Blank pages take the place of the region's, and cost nothing until they are touched. */
 static void give_back_pages(const struct sf_region *region)
 {
     (void)mmap(region->data, region->size, PROT_READ | PROT_WRITE,

@@ -1,3 +1,4 @@
+/* Sizes and allocates the spare. */
 #include "device/spare.h"
 
 #include "base/log.h"

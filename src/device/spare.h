@@ -12,7 +12,7 @@ enum sf_moment { SF_AT_CALL, SF_AT_FENCE, SF_MOMENTS };
 
 struct sf_spare_area {
     struct sf_region *region;  /* the whole spare */
-    void *filled;              /* a mark */
+    void *filled;              /* an event */
     struct sf_digest *digests; /* of each MiB, when a NIC reads it */
 };
 

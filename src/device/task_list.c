@@ -1,3 +1,4 @@
+/* The pool of task lists. */
 #include "device/task_list.h"
 
 #include <pthread.h>
@@ -5,7 +6,7 @@
 /* Capacities are powers of two, so the pool holds a few times the most that was ever in use. */
 enum { LEAST_CAPACITY = 64 };
 
-/* This lies in the memory of the jobs that it stands for. */
+/* This lies in the memory of the tasks that it stands for. */
 static struct pooled {
     struct pooled *next;
     struct sf_device *device;

@@ -1,4 +1,7 @@
-/* Jobs that a device's kernels can reach. Freeing them would wait for it, so they are pooled. */
+/*
+ * Kernel tasks in host memory that a device can reach. Freeing that would wait for the device, so
+ * it is pooled.
+ */
 #pragma once
 
 #include "device/device.h"
@@ -8,8 +11,8 @@ struct sf_task_list {
     size_t capacity;
 };
 
-/* The jobs that it held are lost if it grows. */
+/* The tasks that it held are lost if it grows. */
 sf_status sf_task_list_reserve(struct sf_task_list *list, struct sf_device *device, size_t count);
 
-/* No kernel may still be using the jobs. */
+/* No kernel may still be using the tasks. */
 void sf_task_list_free(struct sf_task_list *list, struct sf_device *device);

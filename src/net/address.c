@@ -1,3 +1,4 @@
+/* Parses, resolves and formats addresses. */
 #include "net/address.h"
 
 #include <arpa/inet.h>

@@ -1,3 +1,4 @@
+/* Connects, listens, sends and receives, each within a deadline. */
 #include "net/channel.h"
 
 #include "base/system.h"
@@ -27,7 +28,7 @@ sf_status sf_listen(union sf_address *address, int *fd)
     *fd = new_socket(address);
     if (*fd >= 0) {
         set_option(*fd, SOL_SOCKET, SO_REUSEADDR, 1);
-        /* Otherwise a sysctl decides whether [::] takes IPv4 clients too. */
+        /* Without this option, a sysctl decides whether [::] takes IPv4 clients too. */
         if (address->any.sa_family == AF_INET6)
             set_option(*fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     }
@@ -49,7 +50,9 @@ void sf_channel_adopt(struct sf_channel *channel, int fd, double silence_seconds
     *channel = (struct sf_channel){.open = true, .silence_seconds = silence_seconds};
     sf_descriptor_adopt(&channel->socket, fd);
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    /* So that the wait for an answer does not include a long backlog of our own bytes. */
+    /*
+     * With little unsent, the wait for an answer does not include a long backlog of our own bytes.
+     */
     set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
     /* These find a dead peer, and keep a firewall's memory fresh, while the channel is idle. */
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
@@ -109,7 +112,9 @@ sf_status sf_channel_connect(struct sf_channel *channel, const union sf_address 
     else if (await(channel, POLLOUT, sf_now_seconds() + silence_seconds))
         getsockopt(fd, SOL_SOCKET, SO_ERROR, &channel->cause, &size);
     if (channel->cause == 0 && is_its_own_peer(fd)) {
-        /* A reset, since TIME_WAIT would keep the server off its port for a minute. */
+        /*
+         * It closes with a reset, since TIME_WAIT would keep the server off its port for a minute.
+         */
         setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
                    sizeof(struct linger));
         channel->cause = ECONNREFUSED;

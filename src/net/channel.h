@@ -15,7 +15,7 @@ struct sf_channel {
     int cause; /* errno of the latest failure; 0 if the peer hung up */
     bool open;
     uint64_t sent_bytes; /* under the present TLS key */
-    /* Or NULL. Called before and after each wait for the peer. Its time is no silence. */
+    /* May be NULL. Called before and after each wait for the peer. Its time is no silence. */
     void (*on_wait)(void *waiter, bool waiting);
     void *waiter;
 };

@@ -1,3 +1,4 @@
+/* Derives a key for each transfer, and runs AES-GCM through OpenSSL. */
 #include "net/cipher.h"
 
 #include "net/tls.h"

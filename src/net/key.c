@@ -1,3 +1,4 @@
+/* Reads keys from files and from the environment, and derives their secrets. */
 #include "net/key.h"
 
 #include "base/environment.h"
@@ -29,7 +30,9 @@ void sf_to_hex(const uint8_t *data, size_t size, char *text)
         snprintf(text + 2 * i, 3, "%02x", data[i]);
 }
 
-/* The key is HMAC's message: as its key, it would be the same with zeros added. */
+/*
+ * The key goes in as HMAC's message. As HMAC's key, it would give the same result with zeros added.
+ */
 static bool derive(const uint8_t *raw, size_t size, const char *label, uint8_t *out)
 {
     return HMAC(EVP_sha256(), label, (int)strlen(label), raw, size, out, NULL);
@@ -71,7 +74,7 @@ static sf_status visit_line(char *line, sf_key_line_visitor visit, void *context
 {
     char *words[SF_MAX_KEY_WORDS];
     size_t count = 0;
-    /* On any line, since files get joined. */
+    /* A byte order mark is skipped on any line, since files get joined. */
     if (strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
         line += strlen(BYTE_ORDER_MARK);
     line[strcspn(line, "#")] = '\0';

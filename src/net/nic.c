@@ -1,3 +1,4 @@
+/* Loads the RDMA module, lists its addresses, and registers memory with it. */
 #include "net/nic.h"
 
 #include "base/environment.h"
@@ -121,7 +122,7 @@ static sf_status register_device(struct registration *self, struct sf_device *de
         return SF_OK;
     struct sf_error first = {0};
     sf_error_keep(&first, status);
-    /* With that kernel module loaded, the NIC takes a GPU address as it would any other. */
+    /* With nvidia-peermem loaded, the NIC takes a GPU address as it would any other. */
     self->window.way = "nvidia-peermem";
     if (module->register_memory(self->base.owner, self->base.data, self->window.size, -1,
                                 &self->window.memory) == SF_OK)
@@ -147,7 +148,9 @@ static sf_status make_registration(const struct sf_region *region, struct sf_att
     *self = (struct registration){.base = wanted, .window.size = sf_min(piece_bytes(domain), left)};
     sf_status status =
         region->on_device ? register_device(self, region->device) : register_host(self);
-    /* A client has a way round, and does not ask twice. A server has none. */
+    /*
+     * A client can go round a refusal, so it remembers it and does not ask twice. A server cannot.
+     */
     if (status != SF_OK && (domain->owner || !(self->refusal = strdup(sf_error_message())))) {
         free(self);
         return status;

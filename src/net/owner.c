@@ -55,7 +55,10 @@ static bool ask_sock_diag(const union sf_address *from, const union sf_address *
                     recv(fd, &reply, sizeof reply, MSG_DONTWAIT) == sizeof reply &&
                     reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY;
     close(fd);
-    /* For want of that connection it offers a listener on the port, which has no peer's port. */
+    /*
+     * If there is no such connection, the kernel answers with the port's listener, which has no
+     * peer.
+     */
     if (!answered || reply.body.id.idiag_dport != request.body.id.idiag_dport ||
         reply.body.idiag_inode == 0)
         return false;
@@ -63,7 +66,7 @@ static bool ask_sock_diag(const union sf_address *from, const union sf_address *
     return true;
 }
 
-/* As the tables in /proc print it. */
+/* Formats an address as the tables in /proc do. */
 static struct sf_short_text table_text(const union sf_address *address)
 {
     uint32_t words[4] = {0};

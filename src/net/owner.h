@@ -1,4 +1,7 @@
-/* Whose the other end of a connection is. Between two ends with no key, nothing else tells. */
+/*
+ * Finds out which user holds the other end of a connection. Between two ends with no key, nothing
+ * else tells.
+ */
 #pragma once
 
 #include "net/channel.h"

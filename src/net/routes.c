@@ -1,3 +1,4 @@
+/* Pairs the NICs of two machines, and spreads streams over the pairs. */
 #include "net/routes.h"
 
 #include "base/system.h"
@@ -15,7 +16,7 @@ static bool can_pair(const struct sf_nic_address *from, const union sf_address *
                                 : from->address.any.sa_family == to->any.sa_family;
 }
 
-/* How many of its two ends no route has yet. */
+/* Counts how many of a route's two ends no other route uses yet. */
 static int novelty(const struct sf_routes *routes, const struct sf_nic_address *from,
                    const union sf_address *to)
 {

@@ -1,4 +1,7 @@
-/* A client's RDMA routes to one server, and which a stream should take. Needs the caller's lock. */
+/*
+ * A client's RDMA routes to one server, and which a stream should take. The caller provides the
+ * lock.
+ */
 #pragma once
 
 #include "net/nic.h"

@@ -1,3 +1,4 @@
+/* Checks a run's name, and makes a directory's name of it. */
 #include "net/run_name.h"
 
 #include <jansson.h>

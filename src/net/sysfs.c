@@ -1,3 +1,4 @@
+/* Reads the NICs' ports, counters and PCIe positions from sysfs. */
 #include "net/sysfs.h"
 
 #include <ctype.h>

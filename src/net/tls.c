@@ -1,3 +1,4 @@
+/* Sets up OpenSSL for pre-shared keys, on the channel's own socket code. */
 #include "net/tls.h"
 
 #include "base/system.h"
@@ -7,7 +8,7 @@
 #include <openssl/ssl.h>
 #include <string.h>
 
-/* Well inside AES-GCM's limit for one key. */
+/* This is well inside AES-GCM's limit for one key. */
 #define BYTES_PER_KEY (64 * SF_GIB)
 
 struct handshake {
@@ -111,7 +112,7 @@ sf_status sf_tls_start(void)
                : sf_fail(SF_IO, "OpenSSL offers no TLS 1.3 with AES-GCM. Check its configuration");
 }
 
-/* Each is reset, since a failure in TLS itself leaves both as they were. */
+/* Both are reset first, since a failure in TLS itself leaves them as they were. */
 static void forget_failures(struct sf_channel *channel)
 {
     ERR_clear_error();

@@ -1,3 +1,4 @@
+/* Encodes, sends and receives frames. */
 #include "net/wire.h"
 
 #include "base/log.h"
@@ -107,7 +108,7 @@ sf_status sf_frame_check(const struct sf_frame *frame)
                : SF_OK;
 }
 
-/* Others, such as SF_EMPTY, steer the layers above, and are not a server's to give. */
+/* A server may give only these. Other statuses, such as SF_EMPTY, steer the layers above. */
 static sf_status server_status(uint32_t number)
 {
     static const sf_status allowed[] = {SF_INVALID,     SF_NOT_FOUND,   SF_DAMAGED,

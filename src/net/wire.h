@@ -66,7 +66,7 @@ struct sf_frame {
 struct sf_transfer {
     uint64_t offset;
     uint32_t size;
-    bool verified; /* as sf_io's */
+    bool verified; /* as in struct sf_io */
     struct sf_digest digests[SF_MAX_SPANS];
 };
 
@@ -78,14 +78,14 @@ void sf_get_digests(struct sf_decoder *in, struct sf_transfer *transfer);
 void sf_put_token(struct sf_encoder *out, struct sf_token token);
 struct sf_token sf_get_token(struct sf_decoder *in);
 
-/* Put the fields, then send it, which frees it. */
+/* The caller puts the fields in, and then sends the frame, which frees it. */
 struct sf_encoder sf_frame_begin(enum sf_frame_type type);
 sf_status sf_frame_send(struct sf_channel *channel, struct sf_encoder *out);
 sf_status sf_frame_send_bare(struct sf_channel *channel, enum sf_frame_type type);
 
 sf_status sf_frame_receive(struct sf_channel *channel, struct sf_frame *frame);
 
-/* After its fields are read. More may follow them, for later versions. */
+/* Call it after the fields are read. More may follow them, for later versions. */
 sf_status sf_frame_check(const struct sf_frame *frame);
 
 /* SF_OK for OK or MORE. It turns an ERROR into this thread's failure. */

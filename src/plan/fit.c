@@ -1,4 +1,7 @@
-/* Using a plan again. The GPU idles while one is built, and from step to step little changes. */
+/*
+ * Tells whether a plan still fits a state. The GPU idles while one is built, and from step to step
+ * little changes.
+ */
 #include "plan/plan.h"
 #include "store/tensor.h"
 

@@ -1,6 +1,6 @@
 /*
- * Where a plan's chunks lie. The shared buffers form one stream, which is cut into a slice for each
- * sharer, so every rank can tell who stores any chunk.
+ * Lays a plan's chunks out in blocks. The replicated buffers form one stream, which is cut into a
+ * slice for each rank of the replica group, so every rank can tell who stores any chunk.
  */
 #include "plan/plan.h"
 
@@ -36,7 +36,10 @@ static void deal_replicated(struct sf_plan *plan, uint32_t rank)
     }
 }
 
-/* The last block, if the chunk is of its kind and comes straight after it. */
+/*
+ * Returns the last block if the chunk is of its kind and comes straight after it, and otherwise
+ * NULL.
+ */
 static struct sf_block_layout *open_block(const struct sf_plan *plan,
                                           const struct sf_buffer *buffer, size_t number)
 {
@@ -61,7 +64,10 @@ static sf_status add_block(struct sf_plan *plan, size_t *capacity, size_t number
     return SF_OK;
 }
 
-/* A GPU digests all its chunks in one go, so only the host's need a block for it. */
+/*
+ * Another rank stores this chunk. A GPU digests all its chunks in one go, so only the host's need a
+ * block for that.
+ */
 static sf_status pack_foreign(struct sf_plan *plan, size_t *capacity,
                               const struct sf_buffer *buffer, size_t number)
 {

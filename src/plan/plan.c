@@ -1,3 +1,7 @@
+/*
+ * Builds a plan: copies the tensors' descriptions, merges them into buffers, and cuts those into
+ * chunks.
+ */
 #include "plan/plan.h"
 
 #include "base/finite.h"
@@ -8,7 +12,7 @@
 /* A block wastes up to a chunk of its slot: about 3% at the largest size. */
 #define MIN_SLOT_BYTES (2 * SF_MIB)
 #define MAX_SLOT_BYTES (32 * SF_MIB)
-/* A buffer that is too small is cheaper to repeat than to compare and to look up. */
+/* A smaller buffer is cheaper for every rank to store than to compare and to look up. */
 enum { MIN_SLOTS_WANTED = 8, MIN_REPLICATED_BYTES = 1024 };
 
 static const char *keep_text(uint8_t **room, const char *text)

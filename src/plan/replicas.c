@@ -1,3 +1,4 @@
+/* Digests the buffers that may be replicated, and compares them between the ranks. */
 #include "plan/replicas.h"
 
 #include "device/task_list.h"
@@ -63,7 +64,7 @@ static sf_status digest_on_gpu(const struct sf_plan *plan, int ordinal, void *st
     return status;
 }
 
-/* One number for each buffer. */
+/* Sets one sum of digests for each buffer. */
 static sf_status digest_buffers(const struct sf_plan *plan, const struct sf_streams *streams,
                                 uint64_t *sums)
 {
@@ -127,7 +128,7 @@ sf_status sf_replicas_compare(struct sf_replicas *replicas, struct sf_ranks *ran
         signatures[1] = ~signatures[0];
         status = sf_ranks_max(ranks, round, signatures);
     }
-    /* Ranks that hold different tensors, as the stages of a pipeline do, share none. */
+    /* Ranks that hold different tensors, as the stages of a pipeline do, have no replicas. */
     if (status == SF_OK && sums && signatures[0] == ~signatures[1] && signatures[0] != 0)
         status = sort_out(replicas, ranks, plan, sums, sums + count);
     free(sums);

@@ -1,3 +1,4 @@
+/* A sorted array of the hashes of tensors' names. */
 #include "plan/tensor_set.h"
 
 #include <string.h>

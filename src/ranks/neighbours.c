@@ -1,3 +1,4 @@
+/* Gathers where every rank runs. */
 #include "ranks/neighbours.h"
 
 static uint32_t common_divisor(uint32_t a, uint32_t b)

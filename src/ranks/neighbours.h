@@ -1,23 +1,28 @@
-/* Which ranks share this one's memory. They are asked, since each launcher has its own variables.
+/*
+ * Which ranks share this rank's machine and memory. The ranks are asked, since each launcher has
+ * its own variables.
  */
 #pragma once
 
 #include "base/memory.h"
 #include "ranks/team.h"
 
-/* Where a rank runs. Ranks with the same `shm` can read each other's images. */
+/*
+ * Where a rank runs. Ranks with the same `shm` have one supervisor, and can read each other's
+ * images.
+ */
 struct sf_rank_place {
     uint64_t machine, cgroup, shm;
 };
 
 struct sf_neighbourhood {
     struct sf_neighbours neighbours;
-    uint32_t node_ranks; /* the most for which every aligned run of ranks has one board */
+    uint32_t node_ranks; /* the largest group of consecutive ranks that always has one supervisor */
 };
 
 struct sf_neighbourhood sf_neighbourhood_of(const struct sf_rank_place *all, uint32_t ranks,
                                             uint32_t own);
 
-/* All ranks together. It also sets the team's node_ranks, unless the caller has given one. */
+/* Every rank must call it. It also sets the team's node_ranks, unless the caller has given one. */
 sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t shm,
                              struct sf_neighbours *neighbours);

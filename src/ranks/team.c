@@ -1,3 +1,4 @@
+/* Rounds, votes and broadcasts, all built on the team's one collective. */
 #include "ranks/team.h"
 
 #include "base/util.h"
@@ -8,7 +9,9 @@
 
 enum { MAX_RANKS = 1 << 18, MESSAGE_WORDS = 256 };
 
-/* Each of the header's facts goes both ways up, so that the maximum shows the minimum too. */
+/*
+ * The call and the step are sent plain and inverted, so that the maximum gives their minimum too.
+ */
 enum { CALL = SF_ROUND_VALUES, LEAST_CALL, STEP, LEAST_STEP, ROUND_WORDS };
 
 sf_status sf_ranks_init(struct sf_ranks *ranks, const struct sf_team *team)
@@ -160,7 +163,7 @@ sf_status sf_ranks_vote(struct sf_ranks *ranks, struct sf_round round, sf_status
         return status;
     struct sf_error own = {0};
     sf_error_keep(&own, status);
-    /* Of those that are as bad, the lowest rank speaks. */
+    /* Of the ranks with the worst outcome, the lowest gives its message. */
     uint64_t ballot[SF_ROUND_VALUES] = {severity(status) << 48 |
                                         (uint64_t)(MAX_RANKS - ranks->team.rank) << 16 | status};
     SF_TRY(sf_ranks_max(ranks, round, ballot));

@@ -1,4 +1,7 @@
-/* How ranks agree: in rounds that each find the largest of their values. One process needs none. */
+/*
+ * How ranks agree: in rounds, each of which finds the largest of their values. With one process, no
+ * round is run.
+ */
 #pragma once
 
 #include "base/bytes.h"
@@ -21,7 +24,7 @@ struct sf_ranks {
     bool under_way, answered; /* the round that was started and not waited for */
     struct sf_round started;
     uint64_t answer[SF_ROUND_VALUES];
-    struct sf_error broken; /* after which no round can be trusted */
+    struct sf_error broken; /* once this is set, no round can be trusted */
 };
 
 sf_status sf_ranks_init(struct sf_ranks *ranks, const struct sf_team *team);
@@ -35,10 +38,16 @@ static inline bool sf_ranks_are_several(const struct sf_ranks *ranks)
 sf_status sf_ranks_max(struct sf_ranks *ranks, struct sf_round round,
                        uint64_t values[SF_ROUND_VALUES]);
 
-/* The same for any count, straight after a round that showed it to be the same on all. */
+/*
+ * The same for any number of values. A round just before must have shown that number to be the same
+ * on all ranks.
+ */
 sf_status sf_ranks_max_many(struct sf_ranks *ranks, uint64_t *values, size_t count);
 
-/* A round in two halves. Others may come between them. `found` is false if none was started. */
+/*
+ * These are a round in two halves, and other rounds may come between them. `found` is false if none
+ * was started.
+ */
 sf_status sf_ranks_start(struct sf_ranks *ranks, struct sf_round round,
                          const uint64_t values[SF_ROUND_VALUES]);
 sf_status sf_ranks_collect(struct sf_ranks *ranks, uint64_t values[SF_ROUND_VALUES], bool *found);

@@ -1,9 +1,10 @@
+/* Encodes rank 0's selection, and rebuilds it on the other ranks. */
 #include "restore/broadcast.h"
 
 /* A rank reads any other commit for itself, should it come to need one. */
 enum { NEWEST_COMMITS = 4, SNAPSHOT_BYTES = 28 };
 
-/* A job shares data with the snapshot that it resumes from, and with the one before. */
+/* A job reuses data of the snapshot that it resumes from, and of the one before. */
 static sf_status load_previous(const struct sf_selection *selection,
                                const struct sf_listed **previous)
 {
@@ -17,7 +18,7 @@ static sf_status load_previous(const struct sf_selection *selection,
     return SF_OK;
 }
 
-/* Then a digest is all that each needs. */
+/* If manifest N is rank N's, a digest is all that the broadcast needs of each. */
 static bool has_manifests_in_request(const struct sf_commit *commit)
 {
     bool in_request = true;
@@ -34,7 +35,7 @@ static void put_commit(struct sf_encoder *out, const struct sf_catalog *catalog,
     struct sf_commit head = *listed->commit;
     head.manifest_count = 1;
     head.segment_count = 0;
-    /* The commit that has taken it may be one that is left out. */
+    /* The commit that has taken the tag over may be one that is not sent. */
     if (!sf_catalog_holds_tag(catalog, listed))
         head.tag = NULL;
     char *text = sf_commit_format(&head);

@@ -1,4 +1,6 @@
-/* The capture backwards: from the store, checked, through small buffers, into live memory. */
+/*
+ * Reads chunks from the store, checks them, and copies them through small buffers into live memory.
+ */
 #include "restore/loading.h"
 
 #include "base/log.h"

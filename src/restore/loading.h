@@ -1,3 +1,4 @@
+/* Loads one rank's part of a snapshot into the caller's memory. */
 #pragma once
 
 #include "store/part.h"

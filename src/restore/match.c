@@ -1,3 +1,4 @@
+/* Finds each of the caller's tensors in the snapshot, and says how the two differ. */
 #include "restore/match.h"
 
 #include "store/tensor.h"
@@ -45,7 +46,7 @@ static bool same_shape(const struct sf_tensor *a, const struct sf_tensor *b)
     return same;
 }
 
-/* Bytes are read in one piece, so the items must lie the same way, with nothing between them. */
+/* A tensor is read in one piece, so its items must lie as they do in the snapshot, with no gaps. */
 static bool same_dense_layout(const struct sf_tensor *live, const struct sf_stored_tensor *stored)
 {
     int64_t strides[SF_MAX_DIMENSIONS];

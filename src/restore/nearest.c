@@ -1,3 +1,4 @@
+/* Suggests the step or the tag that was probably meant. */
 #include "restore/nearest.h"
 
 #include "base/suggest.h"

@@ -1,4 +1,4 @@
-/* Choosing what to read, from the store and the memory tier, with all ranks of one mind. */
+/* Selects a snapshot on which all ranks agree, and reads any rank's part of it. */
 #include "restore/reader.h"
 
 #include "restore/broadcast.h"
@@ -45,14 +45,14 @@ static void close_others(struct sf_reader *reader)
     reader->others = NULL;
 }
 
-/* Snapshots of both tiers are numbered alike. 0 stands for none. */
+/* Snapshots are numbered alike in all tiers. 0 stands for none. */
 static uint64_t age_of(const struct sf_selection *selection)
 {
     const struct sf_listed *listed = selection->listed;
     return listed ? (uint64_t)listed->id.attempt << 32 | listed->id.sequence : 0;
 }
 
-/* That one tier has nothing left is no failure yet. */
+/* One tier running out of snapshots is no failure yet. */
 static sf_status note_end(struct sf_reader *reader, const struct sf_selection *selection,
                           sf_status status)
 {
@@ -245,7 +245,9 @@ static sf_status blame(sf_reader *reader, sf_status status)
 {
     if (status == SF_OK)
         return SF_OK;
-    /* A part that is not held open may have been pruned since; what comes after it will serve. */
+    /*
+     * A part that is not held open may have been pruned since. Another snapshot can then stand in.
+     */
     status = status == SF_NOT_FOUND ? SF_DAMAGED : status;
     sf_error_keep(&reader->damage, status == SF_DAMAGED ? status : SF_OK);
     sf_error_prefix("cannot load step %" PRId64 " of %s", reader->info.step,
@@ -270,7 +272,7 @@ static sf_status open_other(sf_reader *reader, uint32_t rank)
         return sf_fail_memory();
     sf_status status = sf_part_read_manifest(selection->catalog.volume, selection->listed->commit,
                                              rank, &other->part);
-    /* Opening them once bounds what the caller allocates by what the files really hold. */
+    /* Opening the segments once bounds what the caller allocates by what the files really hold. */
     if (status == SF_OK)
         status = sf_part_open_segments(selection->catalog.volume, &other->part);
     sf_part_close_segments(&other->part);

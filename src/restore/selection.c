@@ -1,3 +1,7 @@
+/*
+ * Walks a catalog from its newest snapshot down, past those that are damaged, diverged or
+ * abandoned.
+ */
 #include "restore/selection.h"
 
 #include "base/log.h"

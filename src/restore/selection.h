@@ -1,4 +1,4 @@
-/* Choosing the snapshot to read: the newest that fits and opens, and then the ones before it. */
+/* Selects the snapshot to read: the newest that fits and opens, and then the ones before it. */
 #pragma once
 
 #include "store/catalog.h"
@@ -6,11 +6,11 @@
 
 struct sf_selection {
     struct sf_catalog catalog;
-    int64_t step;   /* or -1 */
-    char *tag;      /* or NULL */
-    uint32_t rank;  /* whose part to open, modulo the snapshot's ranks */
-    bool healthy;   /* unless one is named, pass over snapshots that have diverged */
-    bool unwatched; /* say nothing of lost commits: another rank will, or they were left out */
+    int64_t step;             /* or -1 */
+    char *tag;                /* or NULL */
+    uint32_t rank;            /* whose part to open, modulo the snapshot's ranks */
+    bool healthy;             /* unless one is named, pass over snapshots that have diverged */
+    bool unwatched;           /* lost commits are not reported, as another rank or tier does that */
     struct sf_listed *listed; /* NULL once nothing is left */
     struct sf_part part;
     struct sf_error first_damage;
@@ -22,19 +22,21 @@ static inline bool sf_names_one(const struct sf_selector *selector)
     return selector && (selector->step >= 0 || selector->tag);
 }
 
-/* Close the choice after a failure too. */
+/* Close the selection after a failure too. */
 sf_status sf_selection_open(struct sf_selection *selection, const char *location,
                             const struct sf_selector *selector);
 
-/* The second half of that, once the catalog is open, and the three fields above are set. */
+/* Selects a snapshot, once the catalog is open and `rank`, `healthy` and `unwatched` are set. */
 sf_status sf_selection_make(struct sf_selection *selection, const struct sf_selector *selector);
 
 /* The same among the `end` oldest snapshots, if the later ones are known not to serve. */
 sf_status sf_selection_make_below(struct sf_selection *selection,
                                   const struct sf_selector *selector, size_t end);
 
-/* Gives up the chosen snapshot, for the reason in `damage` or with NULL quietly, and chooses the
- * one before. */
+/*
+ * Gives up the selected snapshot, and selects the one before. It warns of `damage`, unless that is
+ * NULL.
+ */
 sf_status sf_selection_fall_back(struct sf_selection *selection, const struct sf_error *damage);
 
 void sf_selection_close(struct sf_selection *selection);

@@ -1,5 +1,4 @@
-/* The fetch moves to a thread of its own, so that the watcher is called even if the store stalls.
- */
+/* Runs a fetch on a thread of its own, so that the watcher is called even if the store stalls. */
 #include "restore/watch.h"
 
 #include "base/system.h"
@@ -54,7 +53,9 @@ static void advance(void *context, uint64_t bytes)
     struct watching *self = context;
     sf_lock(&self->monitor);
     self->read_bytes += bytes;
-    /* What a NIC lands on the GPU does not pass deliver(). The fetch's lock is held here. */
+    /*
+     * What a NIC writes to the GPU does not pass through deliver(). The fetch's lock is held here.
+     */
     if (self->cancelled)
         self->fetch.piece_count = 0;
     sf_unlock(&self->monitor);

@@ -1,3 +1,4 @@
+/* The table of dtypes. */
 #include "safetensors/dtypes.h"
 
 #include "base/util.h"

@@ -1,3 +1,4 @@
+/* Lays out a safetensors file and its header, and has the tiles copied into it. */
 #include "safetensors/export.h"
 
 #include "safetensors/header.h"
@@ -92,7 +93,7 @@ static sf_status lay_out(struct layout *layout, const struct sf_wholes *wholes)
     return SF_OK;
 }
 
-/* All that comes before the tensors, malloc'd. */
+/* Renders all that comes before the tensors. The caller frees it. */
 static sf_status render_start(const json_t *header, char **start, size_t *size)
 {
     size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);

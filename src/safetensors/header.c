@@ -1,3 +1,4 @@
+/* Checks each entry of a header, and that the tensors fill the file exactly. */
 #include "safetensors/header.h"
 
 #include "base/bytes.h"

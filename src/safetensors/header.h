@@ -14,7 +14,7 @@
 enum {
     SF_HEADER_PREFIX_BYTES = 8,
     SF_MAX_HEADER_BYTES = 100000000, /* the safetensors library's limit */
-    SF_MAX_HEADER_NAME_BYTES = 3072  /* which leaves a snapshot's name room for a key */
+    SF_MAX_HEADER_NAME_BYTES = 3072  /* this leaves room for a key in the snapshot's name */
 };
 
 struct sf_header_tensor {

@@ -1,3 +1,4 @@
+/* Describes the mapped files' tensors as a state, and saves it. */
 #include "safetensors/import.h"
 
 #include "base/system.h"
@@ -199,7 +200,7 @@ static void *release_pages(void *context)
     while (!self->stopping) {
         if (sf_await_until(&self->monitor, sf_now_seconds() + RELEASE_SECONDS))
             continue;
-        /* What is released has been read, and sf_save() tells no progress of its own. */
+        /* sf_save() reports no progress, so the pages that are released count as read. */
         uint64_t before = self->progress.advance ? resident_file_bytes() : 0;
         sf_input_release_pages(self->input);
         if (self->progress.advance)

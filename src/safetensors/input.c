@@ -1,3 +1,4 @@
+/* Finds, maps and cross-checks the files of an import. */
 #include "safetensors/input.h"
 
 #include "base/log.h"
@@ -14,7 +15,7 @@
 
 #define FILE_ENDING ".safetensors"
 #define INDEX_ENDING ".safetensors.index.json"
-/* Shards must match their index, so the second bounds their tensors too. */
+/* Shards must match their index, so the limit on its values bounds their tensors too. */
 enum { MAX_FILES = 16384, MAX_INDEX_VALUES = 1 << 20 };
 
 /* Takes over `path`, which is NULL if memory ran out. Close the file after a failure too. */

@@ -1,3 +1,4 @@
+/* Walks the tree that Python stored, and gives each tensor its dotted name. */
 #include "safetensors/leaves.h"
 
 #include "base/util.h"
@@ -49,7 +50,7 @@ static sf_status add_leaf(struct walk *walk, const char *name, struct sf_leaf le
     return SF_OK;
 }
 
-/* Notes `entry`, which lies beside `rest` of the key. */
+/* Notes an entry that is not under the key. `rest` is what is left of the key at this depth. */
 static sf_status pass_over(struct walk *walk, const char *rest, const char *entry, size_t length)
 {
     char path[MAX_NAME_BYTES];
@@ -107,7 +108,7 @@ static sf_status visit_entry(struct walk *walk, const char *entry, struct node n
     size_t length = strlen(entry), before = walk->length;
     if (rest && strcmp(rest, entry) == 0) {
         walk->leaves->found = true;
-        /* It names what is found here, if that is no container. */
+        /* This is the name of what is found here, if that is no container. */
         snprintf(walk->name, sizeof walk->name, "%s", entry);
         return visit(walk, node, NULL);
     }
@@ -223,7 +224,7 @@ static sf_status list_tree(struct walk *walk)
     json_t *document = json_loads(walk->contents->values, JSON_ALLOW_NUL, NULL);
     json_t *state = json_object_get(document, "state");
     walk->leaves->imported = json_incref(json_object_get(document, SF_IMPORT_RECORD));
-    /* It names a state that is one bare tensor. */
+    /* A state that is one bare tensor gets this name. */
     strcpy(walk->name, "tensor");
     sf_status status =
         state ? visit(walk, (struct node){.json = state}, *walk->key ? walk->key : NULL)

@@ -13,7 +13,7 @@
 struct sf_leaf {
     char *name;
     const struct sf_stored_tensor *stored; /* NULL for what is not a plain tensor */
-    bool composite;                        /* then: a sparse or quantised one, not a plain value */
+    bool composite; /* with no `stored`: a sparse or quantised tensor, and not a plain value */
 };
 
 struct sf_leaves {

@@ -1,3 +1,4 @@
+/* Formats lists of names for reports. */
 #include "safetensors/names.h"
 
 #include <string.h>

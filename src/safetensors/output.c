@@ -1,3 +1,4 @@
+/* Writes a draft file, and renames it once it is durable. */
 #include "safetensors/output.h"
 
 #include "base/system.h"

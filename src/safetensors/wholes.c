@@ -1,3 +1,4 @@
+/* Gathers each tensor's shards from all ranks, and checks that they cover it. */
 #include "safetensors/wholes.h"
 
 #include "base/suggest.h"
@@ -75,7 +76,10 @@ static bool is_named_as_weight(const char *name)
     return strcmp(word, "weight") == 0 || strcmp(word, "bias") == 0;
 }
 
-/* Of two copies, the file gets one. That will do for a buffer, but not for what is trained. */
+/*
+ * If two ranks' copies differ, the file gets one. That will do for a buffer, but not for a trained
+ * tensor.
+ */
 static void drop_copy(struct sf_whole *whole, const struct sf_shard *kept,
                       const struct sf_shard *dropped)
 {
@@ -109,7 +113,7 @@ static sf_status add_shard(struct sf_whole *whole, struct sf_shard shard)
         return SF_OK;
     }
     if (whole->shard_count == whole->shard_capacity) {
-        /* Not sf_grow(), which starts at 16: most tensors have one. */
+        /* sf_grow() would start at 16, and most tensors have one shard. */
         size_t capacity = 2 * whole->shard_capacity + 1;
         struct sf_shard *shards = reallocarray(whole->shards, capacity, sizeof shard);
         if (!shards)
@@ -334,7 +338,7 @@ static sf_status choose_key(sf_reader *reader, const char **key)
     *key = "";
     for (size_t i = 0; i < leaves.count; i++) {
         const struct sf_leaf *leaf = &leaves.items[i];
-        /* A lone tensor of that name is one of the state's, and not a model. */
+        /* An entry "model" that is a single tensor is not a model. */
         if (leaf->composite ||
             (leaf->stored && strcmp(leaf->stored->tensor.name, SF_DEFAULT_KEY) != 0))
             *key = SF_DEFAULT_KEY;

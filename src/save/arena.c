@@ -86,7 +86,10 @@ static sf_status size_arena(struct sf_memory_writer *self, const struct sf_plan 
     return status;
 }
 
-/* Of earlier attempts' images, only the one that this job resumed from is in its history. */
+/*
+ * Of the images of earlier attempts, only the one that this job resumed from is part of its
+ * history.
+ */
 static sf_status drop_abandoned(struct sf_memory_writer *self)
 {
     const struct sf_origin *origin = &self->attempt->origin;
@@ -118,7 +121,10 @@ static bool is_older(const struct sf_kept_image *kept, const struct sf_kept_imag
     return !other || sf_id_order(kept->image.id, other->image.id) < 0;
 }
 
-/* Never the newest whole image, nor the one that the store has yet to get. */
+/*
+ * Chooses the image to overwrite. It is never the newest whole one, nor one that the store has yet
+ * to get.
+ */
 static struct sf_kept_image *choose_image(struct sf_memory_writer *self, bool writing)
 {
     struct sf_kept_image *newest = NULL, *oldest = NULL, *empty = NULL;
@@ -130,7 +136,7 @@ static struct sf_kept_image *choose_image(struct sf_memory_writer *self, bool wr
             newest = kept;
         if (kept->whole && !read && is_older(kept, oldest))
             oldest = kept;
-        /* One that failed still holds its slots, so it goes before one that was never used. */
+        /* An image that failed still holds its slots, so it goes before one that was never used. */
         if (!kept->whole && !read && (!empty || kept == self->filling || kept == self->for_writer))
             empty = kept;
     }

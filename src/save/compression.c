@@ -1,10 +1,11 @@
+/* Keeps to the faster of compressing and not, and tries the other now and then. */
 #include "save/compression.h"
 
 #include "base/util.h"
 
-/* The time of a smaller save is mostly that of its commit. */
+/* A smaller save is not timed, since its commit takes most of its time. */
 #define LEAST_TIMED_BYTES (8 * SF_MIB)
-/* It takes CPU time from training, so a tie goes to the other way. */
+/* Compressing takes CPU time from training, so it must win by this much. */
 #define LEAST_GAIN 0.03
 enum { SNAPSHOTS_BETWEEN_TRIALS = 15 };
 

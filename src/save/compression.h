@@ -6,13 +6,13 @@
 /* Start with {.mode = ...}. */
 struct sf_compression {
     enum sf_compress mode;
-    double seconds_per_byte[2]; /* the latest without, and with; 0 until it is tried */
+    double seconds_per_byte[2]; /* the latest without and with compression; 0 until tried */
     bool latest;
-    uint32_t streak; /* of snapshots made that way */
+    uint32_t streak; /* how many snapshots in a row were made as `latest` was */
 };
 
 bool sf_compression_is_due(const struct sf_compression *compression);
 
-/* `bytes` were stored in that time, counted before compression. */
+/* Notes that `bytes`, counted before compression, took that long to store. */
 void sf_compression_note(struct sf_compression *compression, bool compressed, uint64_t bytes,
                          double seconds);

@@ -54,7 +54,7 @@ static sf_status publish(struct sf_memory_writer *self, struct sf_placement *pla
     struct sf_manifest_link link;
     sf_attempt_describe(self->attempt, &commit, &origin);
     sf_commit_one_part(&commit, image->rank, receipt, &link);
-    /* An image is of use only beside those of the ranks that hold the rest. */
+    /* The commit names the other ranks' data, since the image is of no use without their slices. */
     struct sf_name needed[1 + SF_MAX_PEERS];
     for (size_t i = 0; i < manifest->segment_count; i++)
         needed[i] = (struct sf_name){
@@ -65,7 +65,7 @@ static sf_status publish(struct sf_memory_writer *self, struct sf_placement *pla
     return sf_image_publish(image);
 }
 
-/* One that has diverged is not published, so that it pushes no healthy one out. */
+/* A snapshot that has diverged is not published, so that it pushes no healthy one out. */
 static bool keep(struct sf_memory_writer *self, struct sf_save_request *request)
 {
     struct sf_receipt receipt = sf_save_request_receipt(request);

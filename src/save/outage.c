@@ -1,3 +1,4 @@
+/* Counts how long the store has been away, warns of it, and fails at the limit. */
 #include "save/outage.h"
 
 #include "base/log.h"

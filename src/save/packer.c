@@ -1,3 +1,4 @@
+/* Packs changed chunks into batches, and appends the batches to one or two segments. */
 #include "save/packer.h"
 
 #include "base/codec.h"
@@ -11,8 +12,8 @@ enum { MAX_THREADS = 12, THREADS_PER_CPU = 2 };
 
 struct part {
     struct sf_segment *segment; /* or NULL */
-    uint64_t data_bytes;        /* so far */
-    uint8_t *remainder;         /* those past the last whole grain, which the next write takes */
+    uint64_t data_bytes;        /* written or under way so far */
+    uint8_t *remainder; /* the bytes past the last whole grain, which the next write takes */
 };
 
 struct sf_packer {
@@ -27,10 +28,12 @@ struct sf_packer {
     struct sf_error error;
 };
 
-/* Chunks that one write takes. Their offsets are within it until then. */
+/*
+ * The chunks that one write takes. Until it is written, their offsets count from the batch's start.
+ */
 struct batch {
     struct sf_region buffer;
-    uint8_t *data; /* in it, after room for a remainder */
+    uint8_t *data; /* within `buffer`, after room for a remainder */
     size_t used;
     enum sf_part_kind part;
     size_t *chunks;
@@ -73,7 +76,10 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     }
     if (most.count == 0)
         return SF_OK;
-    /* Each batch is padded. One ends when it is nearly full, or with a block. */
+    /*
+     * Each batch is padded, and ends when it is nearly full or with a block. So this bounds their
+     * number.
+     */
     size_t batches = blocks + most.data_bytes / (BATCH_BYTES / 2);
     most.data_bytes = sf_align_up(most.data_bytes + batches * SF_IO_ALIGN, SF_IO_ALIGN);
     self->thread_count += blocks;

@@ -1,3 +1,4 @@
+/* Creates a snapshot's segments, checks the older ones that it reuses, and fills its manifest. */
 #include "save/placement.h"
 
 #include "base/log.h"
@@ -67,7 +68,10 @@ static const struct sf_known_chunk *known_chunk_of(const struct sf_placement *se
     return &self->history->known_chunks[self->request->reuse.known_chunks[chunk]];
 }
 
-/* The bytes that the snapshot shares with each of an ancestor's segments. False if it lacks any. */
+/*
+ * Adds up the bytes that the snapshot reuses from each of an ancestor's segments. Returns false if
+ * the ancestor lacks an unchanged chunk.
+ */
 static bool count_reused(const struct sf_placement *self, enum sf_age age, uint64_t *bytes)
 {
     for (size_t i = 0; i < self->manifest.chunk_count; i++) {
@@ -81,7 +85,9 @@ static bool count_reused(const struct sf_placement *self, enum sf_age age, uint6
     return true;
 }
 
-/* SF_DAMAGED or SF_NOT_FOUND unless it is as good as one that is written now. */
+/*
+ * Fails with SF_DAMAGED or SF_NOT_FOUND unless the segment has all its copies, as a new one would.
+ */
 static sf_status audit_segment(struct sf_volume *volume, const struct sf_name *name, bool shallow)
 {
     struct sf_region buffer;
@@ -108,8 +114,8 @@ static sf_status check_index(struct sf_volume *volume, const struct sf_name *nam
 }
 
 /*
- * Scratch file systems purge files by age, and shared data must look as new as its latest snapshot.
- * False if the file is old and will not be renewed, as when it is another user's.
+ * Scratch file systems purge files by age, so reused data must look as new as its latest snapshot.
+ * Returns false if the file is old and cannot be renewed, as when it is another user's.
  */
 static bool renew(struct sf_volume *volume, const struct sf_name *name)
 {
@@ -120,7 +126,7 @@ static bool renew(struct sf_volume *volume, const struct sf_name *name)
            time_ms > sf_wall_time_ms() - DAY_MS;
 }
 
-/* A mirror may have lost a copy of it since it was written. */
+/* A mirror is always audited, since it may have lost a copy of the segment. */
 static sf_status check_segment(struct sf_volume *volume, const struct sf_ancestor *ancestor,
                                size_t number, bool read_back)
 {
@@ -129,13 +135,13 @@ static sf_status check_segment(struct sf_volume *volume, const struct sf_ancesto
     return read_back || volume->redundant ? audit_segment(volume, name, !read_back) : SF_OK;
 }
 
-/* That is what keeps its data from being pruned. */
+/* Only an ancestor's commit keeps its data from being pruned. */
 static sf_status check_commit(struct sf_volume *volume, const struct sf_ancestor *ancestor)
 {
     return sf_volume_look_for(volume, sf_name_of(SF_KIND_COMMIT, ancestor->id).text);
 }
 
-/* Fails only if the store is away. */
+/* Zeroes `reused` if the segment is not to be relied on. It fails only if the store is away. */
 static sf_status verify_segment(const struct sf_placement *self, const struct sf_ancestor *ancestor,
                                 size_t number, uint64_t *reused)
 {
@@ -198,7 +204,7 @@ static sf_status choose_ancestor(struct sf_placement *self, enum sf_age *age, ui
     if (status == SF_DAMAGED)
         sf_warn("step %" PRId64 " of %s is damaged: %s. Run `stillframe verify`",
                 self->history->ancestors[*age].id.step, self->volume->location, sf_error_message());
-    /* `stillframe prune` may have left only the newest, which has the same bytes. */
+    /* `stillframe prune` may have left only the newest snapshot, which has the same bytes. */
     bool gone = status == SF_NOT_FOUND || status == SF_DAMAGED;
     if (gone && *age == SF_OLDER && self->history->ancestors[SF_NEWEST].verified_at > 0) {
         *age = SF_NEWEST;

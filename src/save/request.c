@@ -1,3 +1,4 @@
+/* What a request contributes to its commit and its receipt. */
 #include "save/request.h"
 
 #include "base/log.h"

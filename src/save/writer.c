@@ -118,7 +118,9 @@ static sf_status store(struct sf_writer *writer, struct sf_save_request *request
     sf_history_free(&next);
     if (status == SF_LOST)
         sf_history_free(&writer->history);
-    /* Whatever went wrong may have harmed more than this one. */
+    /*
+     * The failure may have harmed older segments too, so they are read back before they are reused.
+     */
     for (enum sf_age age = 0; age < SF_AGES && status != SF_TORN && status != SF_MISMATCH; age++)
         writer->history.ancestors[age].verified_at = 0;
     return status;
@@ -139,7 +141,7 @@ static sf_status explain(struct sf_writer *writer, const struct sf_save_request 
     struct sf_id id = request->id;
     struct sf_error cause = {0};
     sf_error_keep(&cause, status);
-    /* What stays on a server that is away goes before the next snapshot. */
+    /* If the server is away, what is left there is cleared before the next snapshot instead. */
     if (status != SF_UNREACHABLE && sf_attempt_discard(writer->attempt, id) == SF_SUPERSEDED) {
         cause.status = SF_OK;
         sf_error_keep(&cause, status = SF_SUPERSEDED);
@@ -160,14 +162,16 @@ static sf_status explain(struct sf_writer *writer, const struct sf_save_request 
     return status == SF_INVALID ? SF_IO : status;
 }
 
-/* Any rank may be the one that removes them, so several cannot go by whether they did. */
+/*
+ * With several ranks another may have done the removing, so this rank cannot go by whether it did.
+ */
 static bool older_ones_give_way(struct sf_writer *writer)
 {
     bool removed = sf_prune_for_space(writer->attempt);
     return writer->group.ranks > 1 ? writer->attempt->keep == SF_AUTO : removed;
 }
 
-/* Warns if so. */
+/* Whether the snapshot can be dropped and retaken. If so, it warns. */
 static bool may_drop(struct sf_writer *writer, const struct sf_save_request *request,
                      sf_status status)
 {
@@ -244,7 +248,10 @@ static bool carry_out(struct sf_writer *writer, struct sf_save_request *request)
     return committed;
 }
 
-/* Jobs that wait for the same one each linger for a while of their own, so that one goes first. */
+/*
+ * Each job that finds the server busy waits a random while, so that they do not all start together.
+ * The caller holds writer->monitor.
+ */
 static void probe_load(struct sf_writer *writer)
 {
     struct sf_volume *volume = writer->volume;
@@ -259,7 +266,7 @@ static void probe_load(struct sf_writer *writer)
         writer->status.load.crowded_until = now + LOAD_PROBE_SECONDS * (2 + 4 * sf_random_share());
 }
 
-/* This and that are entered and left with the lock. */
+/* Sleeps, or does what is due while idle. The caller holds writer->monitor. */
 static void await_request(struct sf_writer *writer)
 {
     bool offline = writer->status.offline;

@@ -1,3 +1,7 @@
+/*
+ * The thread that accepts connections, bounds their number, and tells waiting clients that they are
+ * not forgotten.
+ */
 #include "base/log.h"
 #include "server/state.h"
 
@@ -5,7 +9,10 @@
 
 #define TICK_SECONDS 0.05
 #define MAX_HANDSHAKE_SECONDS 10.0
-/* Long enough for an honest handshake, so that a flood evicts only itself. */
+/*
+ * A stranger, that is a connection with no session yet, gets this long for its handshake. So a
+ * flood evicts only itself.
+ */
 #define STRANGERS_GRACE_SECONDS 1.0
 
 void sf_connection_break(struct sf_connection *connection)
@@ -58,7 +65,7 @@ static void free_connection(struct sf_connection *connection)
     free(connection);
 }
 
-/* Needs the monitor. */
+/* The caller holds the monitor. */
 static void weed_strangers(struct sf_server *server)
 {
     for (struct sf_connection **link = &server->strangers, *at; (at = *link);) {
@@ -69,7 +76,7 @@ static void weed_strangers(struct sf_server *server)
     }
 }
 
-/* Needs the monitor. When there are too many strangers, the oldest makes way. */
+/* The caller holds the monitor. When there are too many strangers, the oldest makes way. */
 static bool make_room(struct sf_server *server)
 {
     struct sf_connection *oldest = NULL;

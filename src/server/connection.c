@@ -1,3 +1,4 @@
+/* A connection's thread: its handshake, its loop of requests, and its replies. */
 #include "base/log.h"
 #include "net/owner.h"
 #include "net/tls.h"
@@ -161,7 +162,7 @@ static sf_status identify(struct sf_connection *connection, const struct sf_cred
     return SF_OK;
 }
 
-/* Apart, so that a waiting connection's stack does not hold two frames. */
+/* It is not inlined, so that a waiting connection's stack does not hold two frames. */
 static __attribute__((noinline)) bool open_connection(struct sf_connection *connection,
                                                       bool *control)
 {

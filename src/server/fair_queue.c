@@ -1,3 +1,4 @@
+/* Admits the oldest waiting transfer whenever there is room. */
 #include "server/fair_queue.h"
 
 #include "base/system.h"
@@ -10,7 +11,7 @@ struct sf_queued_transfer {
     struct sf_monitor monitor;
 };
 
-/* Needs the lock. */
+/* The caller holds the lock. */
 static void admit(struct sf_queued_transfer *transfer)
 {
     struct sf_queued_transfer **link = &transfer->queue->first;

@@ -1,8 +1,9 @@
+/* A session's open segments. */
 #include "server/state.h"
 
 #include <inttypes.h>
 
-/* Needs the monitor. */
+/* The caller holds the monitor. */
 static void note_writing(struct sf_connection *connection, struct sf_handle *handle)
 {
     sf_writing_note(&connection->server->writers, &handle->writing, connection->session->writer,

@@ -1,3 +1,4 @@
+/* Takes other users' access away from the store's files. */
 #include "server/privacy.h"
 
 #include "base/log.h"
@@ -153,7 +154,10 @@ static void sweep_directory(struct sweep *sweep, const char *path)
     }
     if (!shared)
         sf_error_keep(&sweep->error, sf_make_private(dirfd(drive), path, &sweep->changed));
-    /* Now, since made with its first run it would take a default ACL in place of the umask. */
+    /*
+     * The tenant's folder is made now. Made with its first run, it would take a default ACL in
+     * place of the umask.
+     */
     for (const struct sf_tenant *at = sweep->tenants->first; shared && at; at = at->next)
         mkdirat(dirfd(drive), at->name, S_IRWXU);
     closedir(drive);

@@ -91,7 +91,7 @@ sf_status sf_rdma_attach(struct sf_connection *connection, bool encrypted)
     struct sf_encoder out = sf_frame_begin(SF_FRAME_OK);
     sf_put_token(&out, token);
     status = sf_reply(connection, SF_OK, &out);
-    /* After the reply, since until then the doorman may be using the channel. */
+    /* After the reply, since until then the acceptor may be using the channel. */
     if (status == SF_OK && encrypted)
         status = sf_cipher_open(&connection->cipher, &connection->channel);
     connection->pair = await_pair(connection, status == SF_OK);

@@ -1,3 +1,4 @@
+/* What a control connection may ask for. */
 #include "server/state.h"
 #include "store/name.h"
 #include "volume/audit.h"
@@ -235,7 +236,10 @@ static sf_status audit_segment(struct sf_connection *connection, struct sf_frame
 static sf_status count_writers(struct sf_connection *connection, struct sf_encoder *out)
 {
     struct sf_server *server = connection->server;
-    /* Or a client that keeps asking would seem to be at work, and hold up the stop. */
+    /*
+     * A draining server refuses this, or a client that keeps asking would seem to be at work, and
+     * hold up the stop.
+     */
     SF_TRY(sf_check_not_draining(server));
     sf_lock(&server->monitor);
     uint32_t count =

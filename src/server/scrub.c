@@ -1,3 +1,4 @@
+/* The scrub's thread. */
 #include "server/scrub.h"
 
 #include "base/log.h"
@@ -11,7 +12,10 @@
 
 #define LOOK_SECONDS 1.0
 #define RETRY_SECONDS 60.0
-/* So that a server which is often restarted gets round to it, but not at each start. */
+/*
+ * The first pass comes this soon, so that a server which is often restarted gets round to it, but
+ * not at each start.
+ */
 #define FIRST_PASS_SECONDS 3600.0
 
 struct pass {

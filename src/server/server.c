@@ -1,3 +1,4 @@
+/* Starts, drains and stops a server. */
 #include "base/log.h"
 #include "base/memory.h"
 #include "server/privacy.h"

@@ -1,3 +1,4 @@
+/* A session: one client's control connection, and the streams that join it. */
 #include "server/state.h"
 
 #include <search.h>
@@ -44,7 +45,10 @@ static void break_connections(struct sf_session *session)
         sf_connection_break(at);
 }
 
-/* Or what the client asked before the break could happen after what it asks now. */
+/*
+ * The session that this one replaces ends first, or what the client asked before the break could
+ * happen after what it asks now.
+ */
 static sf_status end_replaced(struct sf_connection *connection,
                               const struct sf_credential *credential, const struct sf_token *id)
 {
@@ -83,7 +87,10 @@ static sf_status open_run(struct sf_connection *connection, const char *run, boo
     bool is_new = status == SF_NOT_FOUND;
     if (!is_new && (status != SF_OK || !may_create))
         return status;
-    /* Even if it exists, since whoever made it may have been killed before it was durable. */
+    /*
+     * The run is created even if it exists, since whoever made it may have been killed before it
+     * was durable.
+     */
     sf_volume_close(session->volume);
     session->volume = NULL;
     if (is_new)

@@ -1,3 +1,4 @@
+/* Lends the pool's slots to transfers. */
 #include "server/slots.h"
 
 #include "base/system.h"
@@ -12,7 +13,7 @@ struct sf_slot_waiter {
     bool small;
     struct sf_slot_waiter *next;
     struct sf_server_slot *slot;
-    /* Its own, so that a free slot wakes one thread and not thousands. */
+    /* Each waiter has its own monitor, so that a free slot wakes one thread and not thousands. */
     struct sf_monitor monitor;
 };
 
@@ -34,7 +35,10 @@ void sf_slots_close(struct sf_slots *slots)
     free(slots->all);
 }
 
-/* Its own, which is registered already; else a new one; else another's. */
+/*
+ * Prefers a slot that the credential has used, which is registered already; then a new one; then
+ * another's.
+ */
 static struct sf_server_slot *free_slot_for(const struct sf_slots *slots,
                                             const struct sf_credential *credential)
 {

@@ -2,14 +2,14 @@
  * The parts of a server. Each connection has a thread, which blocks on its socket and on the drive.
  *
  *   server.c      starting, draining and stopping
- *   doorman.c     the thread that accepts connections, bounds them, and keeps their clients waiting
+ *   acceptor.c    the thread that accepts connections, and bounds their number
  *   connection.c  a connection's handshake, and its replies
  *   session.c     a control connection: one client's run, and the streams that join it
  *   requests.c    what a control connection may ask
  *   handles.c     a session's open segments
  *   transfer.c    a data connection
  *   rdma.c        the listeners for queue pairs
- *   scrub.c       the thread that checks and mends the drives
+ *   scrub.c       the thread that checks and repairs the drives
  *   privacy.c     the modes of what is stored
  *   metrics.c, http.c
  */
@@ -70,7 +70,7 @@ struct sf_connection {
     struct sf_queue_pair *pair; /* or NULL */
     struct sf_cipher cipher;    /* open if the pair's payload is encrypted */
 
-    /* While the thread is at work, the channel is the doorman's to send WAITs on. */
+    /* While the thread is at work, the channel is the acceptor's to send WAITs on. */
     pthread_mutex_t lending;
     double beat_at, beat_seconds; /* the first is 0 unless it is at work */
 
@@ -109,7 +109,7 @@ struct sf_server {
     atomic_bool draining, stopping;
 
     struct sf_monitor monitor;
-    struct sf_connection *connections, *strangers; /* newest first; the doorman weeds both */
+    struct sf_connection *connections, *strangers; /* newest first; the acceptor weeds both */
     void *sessions;                                /* a tree of tsearch() */
     size_t session_count;
     struct sf_writers writers;
@@ -122,12 +122,12 @@ static inline sf_status sf_check_not_draining(const struct sf_server *server)
     return server->draining ? sf_fail(SF_UNREACHABLE, "the server is shutting down") : SF_OK;
 }
 
-/* ---- doorman.c ---- */
+/* ---- acceptor.c ---- */
 
 /* Returns once the server is stopping and every connection has ended. */
 void *sf_acceptor_run(void *server);
 
-/* These need the monitor. */
+/* The callers of these hold the monitor. */
 void sf_connection_break(struct sf_connection *connection);
 /* Those that a client can do without are refused early, which leaves room for the others. */
 sf_status sf_descriptors_take(struct sf_server *server, struct sf_tenant *tenant, size_t count,

@@ -1,3 +1,4 @@
+/* Reads the keys file. */
 #include "server/tenants.h"
 
 #include "base/environment.h"

@@ -41,7 +41,7 @@ struct sf_tenants {
 sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path);
 void sf_tenants_free(struct sf_tenants *tenants);
 
-/* An sf_key_finder. The key is the start of its pass. */
+/* An sf_key_finder. The key is the start of its credential. */
 const struct sf_key *sf_tenants_find(void *tenants, const char *identity, size_t length);
 
 /* The most of `total` that one tenant may hold, so that the others always find some. */

@@ -1,3 +1,4 @@
+/* A data connection's reads and writes. */
 #include "server/state.h"
 
 #define SMALL_BYTES SF_MIB
@@ -113,7 +114,10 @@ static sf_status use_slot(struct sf_connection *connection, struct exchange *exc
     }
     if (sf_reply(connection, SF_OK, &out) != SF_OK ||
         move_payload(connection, exchange, scratch) != SF_OK) {
-        /* Before the slot is anyone else's, or a late WRITE would land in their bytes. */
+        /*
+         * The queue pair ends before the slot goes to anyone else, or a late WRITE would land in
+         * their bytes.
+         */
         sf_rdma_detach(connection);
         connection->broken = true;
         sf_error_prefix("a transfer broke off");

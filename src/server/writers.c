@@ -1,3 +1,4 @@
+/* Counts the runs that are writing. */
 #include "server/writers.h"
 
 #include "base/util.h"

@@ -1,6 +1,6 @@
 /*
  * Which runs are writing. Unsealed segments queue by when they last moved, so keeping the count
- * costs the same however many there are. All of this needs the server's monitor.
+ * costs the same however many there are. The caller holds the server's monitor.
  */
 #pragma once
 

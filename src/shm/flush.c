@@ -1,3 +1,4 @@
+/* Copies images to the store and commits them, as their job would have. */
 #include "shm/flush.h"
 
 #include "base/log.h"
@@ -51,7 +52,9 @@ static const struct sf_image *image_of(const struct flush *self, struct sf_id id
     return sf_view_find((struct sf_view *)self->usable[0].volume, id, self->ranks[0]);
 }
 
-/* Newest first: those that every seat has, and that come after the store's newest. */
+/*
+ * Finds, newest first, the snapshots that every entry has and that come after the store's newest.
+ */
 static size_t find_candidates(const struct flush *self, const struct sf_commit *newest,
                               struct sf_id *candidates)
 {
@@ -172,7 +175,10 @@ static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
     return status;
 }
 
-/* Known without the store, which a restart should not wait for in vain. */
+/*
+ * Whether an image was on its way to the store. It does not ask the store, which a restart should
+ * not wait for in vain.
+ */
 static bool may_owe(const struct sf_shm *shm, const struct sf_rank_entry *first)
 {
     bool owes = false;

@@ -1,11 +1,11 @@
-/* Making the memory tier's snapshots durable, while no process of their job is left. */
+/* Flushing makes snapshots in shared memory durable, once no process of their job is left. */
 #pragma once
 
 #include "shm/shm.h"
 
 struct sf_flushed {
     const char *location;
-    sf_status status; /* a failure is this thread's */
+    sf_status status; /* a failure has this thread's message */
     int64_t step;
     bool whole; /* or else only this machine's ranks are written, and rank 0's will commit */
 };

@@ -1,3 +1,4 @@
+/* Writes, publishes, loads and reads an image's description. */
 #include "shm/image.h"
 
 #include "base/bytes.h"

@@ -1,16 +1,16 @@
 /*
- * An image: one rank's files of one snapshot, in a room of the board. The data stays in the slots
+ * An image: one rank's files of one snapshot, in a shared arena. The data stays in the slots
  * that the capture filled. The rest goes into a description, whose header is written last.
  *
- *   room:        | description 0 | 1 | 2 | slot 0 | slot 1 | ...
- *   description: | header | the data's index, manifest, receipt, commit | table of stretches |
+ *   arena:       | description 0 | 1 | 2 | slot 0 | slot 1 | ...
+ *   description: | header | the data's index, manifest, receipt, commit | table of ranges |
  */
 #pragma once
 
 #include "shm/shm.h"
 #include "store/name.h"
 
-/* One to fill, the newest whole one, and one for the writer to read. */
+/* There is one image to fill, the newest whole one, and one for the store's writer to read. */
 enum { SF_IMAGES = 3, SF_IMAGE_FILES = SF_KIND_RECEIPT + 1 };
 #define SF_DESCRIPTION_BYTES (8 * SF_GIB)
 
@@ -19,7 +19,7 @@ static inline uint64_t sf_slots_offset(size_t entry)
     return sf_arena_offset(entry) + SF_IMAGES * SF_DESCRIPTION_BYTES;
 }
 
-/* Bytes of one of the files, and their place on the board. */
+/* Some bytes of one of the image's files, and their place in the shared memory. */
 struct sf_image_range {
     enum sf_kind kind;
     uint64_t offset, size, place;
@@ -37,7 +37,7 @@ struct sf_image {
     size_t range_count, range_capacity;
 };
 
-/* An image with nothing in it, which changes nothing on the board. */
+/* An image with nothing in it, which changes nothing in the shared memory. */
 struct sf_image sf_image_at(const struct sf_shm *shm, size_t entry, size_t number);
 void sf_image_free(struct sf_image *image);
 

@@ -1,3 +1,4 @@
+/* Creates and opens the shared memory, and hands out its entries. */
 #include "shm/shm.h"
 
 #include "base/system.h"
@@ -12,7 +13,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* A library of another layout refuses the board, since its size differs. */
+/*
+ * The layout's number is added to the size, so that a library with another layout refuses the
+ * memory.
+ */
 enum { LAYOUT = 2 };
 #define SHM_BYTES (sf_arena_offset(SF_RANK_ENTRIES) + LAYOUT)
 
@@ -21,7 +25,7 @@ static sf_status map_header(struct sf_shm *shm, int fd)
     void *header = mmap(NULL, sizeof *shm->header, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (header == MAP_FAILED)
         return sf_fail_errno(errno, "cannot map the memory of `stillframe run`");
-    /* A mapping in a forked worker would keep this process's seat held. */
+    /* A mapping in a forked worker would keep this process's entry locked. */
     madvise(header, sizeof *shm->header, MADV_DONTFORK);
     shm->header = header;
     sf_descriptor_adopt(&shm->file, fd);
@@ -197,7 +201,7 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
         if (!take(shm, *number, &wanted, (enum preference)(i / SF_RANK_ENTRIES)))
             continue;
         struct sf_rank_entry *entry = &shm->header->entries[*number];
-        /* A launcher that restarts its ranks by itself leaves a seat that was never closed. */
+        /* A launcher that restarts its ranks by itself leaves an entry that was never closed. */
         *restarted = entry->taken_at_start != shm->header->starts || entry->pid != 0;
         entry->taken_at_start = shm->header->starts;
         entry->step = -1;

@@ -1,9 +1,9 @@
 /*
- * The board: one sparse memfd that `stillframe run` holds and its job opens through /proc. Each
- * checkpointer takes a seat, where it shows its progress, and has that seat's room for its images.
+ * The shared memory: one sparse memfd that `stillframe run` holds, and its job opens through /proc.
+ * Each checkpointer takes an entry for its progress, and that entry's arena for its images.
  *
- *   | header, seats | ... | room 0 | room 1 | ...
- *   0                     ^ SF_ARENA_BYTES
+ *   | header, entries | ... | arena 0 | arena 1 | ...
+ *   0                       ^ SF_ARENA_BYTES
  */
 #pragma once
 
@@ -21,7 +21,7 @@ enum { SF_RANK_ENTRIES = 256 };
 enum { SF_OOM_KILLS_TO_STARVE = 2 };
 #define SF_STARVED_STAGING_BYTES (16 * SF_MIB)
 
-/* The job writes these. A job that has gone wrong may have written anything. */
+/* The job writes these fields. A job that has gone wrong may have written anything. */
 struct sf_rank_entry {
     _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
     _Atomic int32_t stopped_by;   /* the signal for which a snapshot was made durable, or 0 */
@@ -34,13 +34,13 @@ struct sf_rank_entry {
     _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
-    uint32_t attempt;        /* the latest that this seat's jobs took */
+    uint32_t attempt;        /* the latest that this entry's jobs took */
     uint32_t claimed;        /* the same, or one that they were about to take */
     uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
     uint64_t taken_at_start; /* the header's `starts` when a job last took it */
     double started_at;       /* when they last started from the store, or from nothing */
-    uint64_t slot_bytes;     /* 0 while its room is empty */
-    uint64_t arena_bytes;    /* about how much memory that holds */
+    uint64_t slot_bytes;     /* 0 while its arena is empty */
+    uint64_t arena_bytes;    /* about how much memory its arena holds */
     char location[PATH_MAX], directory[PATH_MAX];
 };
 
@@ -54,7 +54,7 @@ struct sf_shm_header {
 
 struct sf_shm {
     struct sf_descriptor file;
-    struct sf_shm_header *header; /* NULL if there is no board */
+    struct sf_shm_header *header; /* NULL if the job has no supervisor */
 };
 
 /* ---- For the supervisor ---- */
@@ -62,13 +62,13 @@ struct sf_shm {
 /* Also sets SF_SHM_VARIABLE in this process's environment. */
 sf_status sf_shm_create(struct sf_shm *shm, uint64_t memory_every);
 
-/* Before each start of the job. The images stay. */
+/* Call it before each start of the job. The images stay. */
 void sf_shm_clear_progress(struct sf_shm *shm);
 
 /* After an OOM kill, has the next start take less memory. False if it takes the least already. */
 bool sf_shm_ask_for_less_memory(struct sf_shm *shm);
 
-/* Whether a living process has the seat. One with a pid that is not held was never closed. */
+/* Whether a living process has the entry. An entry with a pid that is not held was never closed. */
 bool sf_shm_is_held(const struct sf_shm *shm, size_t entry);
 
 /* ---- For the job ---- */
@@ -77,21 +77,25 @@ bool sf_shm_is_held(const struct sf_shm *shm, size_t entry);
 sf_status sf_shm_open(struct sf_shm *shm);
 
 /*
- * Takes the seat that this rank of this location had before, or else another. `restarted` says that
- * an earlier start of the job had it last.
+ * Takes the entry that this rank of this location had before, or else another. `restarted` says
+ * that an earlier start of the job had it last.
  */
 sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t rank, size_t *entry,
                             bool *restarted);
 
-/* For a single save, which takes no seat: tells the seats of its run that the attempt is the job's.
+/*
+ * A single save takes no entry. This tells the entries of its run that the attempt is the job's
+ * own.
  */
 void sf_shm_note_single_save(const char *location, uint32_t attempt);
 
-/* Frees the rooms that the job has moved on from: its closed runs', and this run's former ranks'.
+/*
+ * Frees the arenas that the job has moved on from: those of its closed runs, and of this run's
+ * former ranks.
  */
 void sf_shm_clear_absent(struct sf_shm *shm, size_t entry);
 
-/* Gives a room's memory back to the system. */
+/* Gives an arena's memory back to the system. */
 void sf_shm_free_arena(const struct sf_shm *shm, size_t entry);
 
 void sf_shm_close(struct sf_shm *shm);

@@ -1,3 +1,4 @@
+/* Lists the images that belong to the same history as the store. */
 #include "shm/usable.h"
 
 /* The store may have been emptied, or taken over by a job elsewhere, since the image was made. */

@@ -1,4 +1,4 @@
-/* Which of a seat's images can continue the run that a store holds. */
+/* Which of a rank's images can continue the run that a store holds. */
 #pragma once
 
 #include "shm/view.h"

@@ -1,3 +1,4 @@
+/* The volume operations of a view. */
 #include "shm/view.h"
 
 #include <stdio.h>

@@ -1,3 +1,4 @@
+/* Takes an attempt's number, commits within it, and notices when a later attempt has begun. */
 #include "store/attempt.h"
 
 #include "base/log.h"
@@ -92,7 +93,7 @@ static sf_status check_markers(struct sf_volume *volume, uint32_t number)
 
 static sf_status check_not_superseded(struct sf_attempt *attempt, uint32_t number)
 {
-    /* A listing grows with the ranks, so the others take one only if they are in doubt. */
+    /* A listing grows with the ranks, so ranks other than 0 take one only if they are in doubt. */
     sf_status status =
         attempt->rank > 0 ? check_markers(attempt->catalog.volume, number) : SF_PENDING;
     if (status == SF_OK || status == SF_UNREACHABLE)
@@ -322,7 +323,7 @@ static sf_status check_bases(const struct sf_attempt *attempt, const struct sf_c
 sf_status sf_attempt_seal(struct sf_attempt *attempt, const struct sf_commit *commit)
 {
     struct sf_volume *volume = attempt->catalog.volume;
-    /* Looking before as well spares readers a stale job's commit, nearly always. */
+    /* Checking before the commit as well nearly always spares readers a stale job's commit. */
     SF_TRY(check_whole(attempt, commit, false));
     SF_TRY(check_bases(attempt, commit));
     /* The commit goes last: a reader that finds it may assume that all it names is durable. */

@@ -1,3 +1,4 @@
+/* Lists a location, and loads its commits as they are needed. */
 #include "store/catalog.h"
 
 #include "base/log.h"

@@ -1,3 +1,4 @@
+/* Writes and parses a commit's JSON. */
 #include "store/commit.h"
 
 #include "base/util.h"

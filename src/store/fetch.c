@@ -1,3 +1,4 @@
+/* The threads that read, check and deliver extents. */
 #include "store/fetch.h"
 
 #include "base/log.h"

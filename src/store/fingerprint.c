@@ -1,3 +1,4 @@
+/* Makes a tensor's fingerprint from its chunks' digests. */
 #include "store/fingerprint.h"
 
 #include <string.h>

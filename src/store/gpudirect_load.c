@@ -1,3 +1,4 @@
+/* Reads an extent into GPU memory, checks it there, and copies it into place. */
 #include "store/gpudirect_load.h"
 
 #include "base/memory.h"

@@ -1,4 +1,5 @@
-/* GPUDirect for a restore: the NIC writes an extent to spare GPU memory, where a kernel checks it.
+/*
+ * GPUDirect for a restore. The NIC writes an extent to spare GPU memory, where a kernel checks it.
  */
 #pragma once
 

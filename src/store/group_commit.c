@@ -1,3 +1,4 @@
+/* Rank 0 gathers the receipts and commits, and the other ranks wait for its verdict. */
 #include "store/group_commit.h"
 
 #include "base/log.h"

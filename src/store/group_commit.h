@@ -27,9 +27,9 @@ struct sf_group_commit {
 sf_status sf_group_commit_conclude(struct sf_group_commit *group, struct sf_commit commit,
                                    const struct sf_receipt *own);
 
-/* Rank 0's share of that, without the verdict. */
+/* Does rank 0's share of that, without the verdict. */
 sf_status sf_group_commit_write(struct sf_group_commit *group, struct sf_commit commit,
                                 const struct sf_receipt *own);
 
-/* Tries again to write what is owed. */
+/* Tries again to write a pending receipt. */
 void sf_group_commit_retry_receipt(struct sf_group_commit *group);

@@ -1,3 +1,4 @@
+/* Sends and listens for heartbeats, and proves a job on this machine dead. */
 #include "store/lease.h"
 
 #include "base/log.h"

@@ -1,3 +1,4 @@
+/* Encodes and decodes a manifest. */
 #include "store/manifest.h"
 
 #include "store/tensor.h"

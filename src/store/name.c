@@ -1,3 +1,4 @@
+/* Formats and parses segments' names. */
 #include "store/name.h"
 
 #include "base/system.h"

@@ -1,3 +1,4 @@
+/* Pairs the chunks of two manifests. */
 #include "store/pairing.h"
 
 #include <string.h>

@@ -1,3 +1,4 @@
+/* Opens a part's manifest, segments and indexes. */
 #include "store/part.h"
 
 #include "store/peers.h"

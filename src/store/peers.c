@@ -1,3 +1,4 @@
+/* Follows a manifest's pointers into other ranks' manifests. */
 #include "store/peers.h"
 
 #include "store/pairing.h"

@@ -1,3 +1,6 @@
+/*
+ * The retention rule: walks the snapshots from the newest down, and says of each whether it stays.
+ */
 #include "store/policy.h"
 
 #include "base/util.h"

@@ -1,3 +1,4 @@
+/* When a job prunes, and under which policy. */
 #include "store/pruning.h"
 
 #include "base/log.h"

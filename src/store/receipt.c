@@ -1,3 +1,4 @@
+/* Encodes and decodes a receipt. */
 #include "store/receipt.h"
 
 #include "volume/record.h"

@@ -1,3 +1,4 @@
+/* Lists the files that no retained snapshot needs, and removes them. */
 #include "store/retention.h"
 
 #include "base/util.h"
@@ -127,7 +128,10 @@ static sf_status need_newcomers(const struct sf_catalog *before, struct sf_catal
     return SF_OK;
 }
 
-/* The other half of check_bases() in attempt.c. */
+/*
+ * Spares data that a snapshot has come to reuse since the listing. This pairs with check_bases() in
+ * attempt.c.
+ */
 static sf_status spare_reused(const struct sf_catalog *catalog, struct sf_removals *removals,
                               size_t first)
 {

@@ -1,3 +1,4 @@
+/* Audits a run's files, and repairs them if asked to. */
 #include "store/run_audit.h"
 
 #include "store/part.h"

@@ -23,10 +23,10 @@ sf_status sf_run_audit_begin(struct sf_run_audit *run_audit, struct sf_volume *v
                              struct sf_audit audit);
 void sf_run_audit_end(struct sf_run_audit *run_audit);
 
-/* Every file, the latest steps first. */
+/* Audits every file, the latest steps first. */
 sf_status sf_run_audit_all(struct sf_run_audit *run_audit);
 
-/* The same, mending; and then a mirror whose files all have their copies is told so. */
+/* The same, with repairs. If all files then have their copies, the volume is told so. */
 sf_status sf_run_audit_repair(struct sf_run_audit *run_audit);
 
 /* Audits those of its files that have not been. One that is broken makes `listed` damaged. */

@@ -1,3 +1,4 @@
+/* Collects the names that a snapshot holds. */
 #include "store/state_keys.h"
 
 #include "base/util.h"

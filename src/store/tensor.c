@@ -1,3 +1,4 @@
+/* Checks tensors' shapes and strides, and measures their spans. */
 #include "store/tensor.h"
 
 #include "store/commit.h"

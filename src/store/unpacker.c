@@ -1,3 +1,4 @@
+/* Unpacks compressed chunks, and checks the result. */
 #include "store/unpacker.h"
 
 #include <inttypes.h>

@@ -1,3 +1,4 @@
+/* Reads every byte of a snapshot, and copies it if asked to. */
 #include "store/verify.h"
 
 #include "base/log.h"
@@ -45,7 +46,7 @@ static sf_status unpack_and_copy(void *copy, const struct sf_extent *extent)
     return status == SF_NOT_FOUND ? SF_IO : status;
 }
 
-/* So that a failure to write is never taken for damage to the source. */
+/* It marks a failure as the destination's, so that it is never taken for damage to the source. */
 static sf_status at_destination(const struct scan *scan, sf_status status)
 {
     if (status != SF_OK)
@@ -182,7 +183,10 @@ sf_status sf_copy_parts(struct sf_volume *from, const struct sf_commit *commit,
     return scan_parts(&(struct scan){.volume = from, .to = to}, commit);
 }
 
-/* Its history would take in a commit that it never resumed from. */
+/*
+ * A job that began at the destination would take a commit that it never resumed from into its
+ * history.
+ */
 static sf_status check_no_job_began(struct sf_catalog *to)
 {
     uint32_t before = sf_own_attempt(to);

@@ -1,3 +1,4 @@
+/* The limits on a job's silence, which grow with the gaps that it has shown between steps. */
 #include "supervisor/hang.h"
 
 #define HOUR 3600.0
@@ -5,7 +6,7 @@
 /* Nothing tells a deadlock from a wait for an evaluation or an upload on another machine. */
 #define LEAST_IDLE (HOUR / 2)
 
-/* Looks are far closer than this, unless the supervisor itself was suspended. */
+/* The job is looked at far more often than this, unless the supervisor itself was suspended. */
 #define LONGEST_LOOK 1.0
 
 /* Work pays off idleness at this rate, so a logger that wakes now and then hides no hang. */
@@ -55,7 +56,7 @@ static enum sf_hang judge_training(const struct sf_hang_watch *watch, double pat
     return SF_NOT_HUNG;
 }
 
-/* Before the first step, or after the last checkpointer has closed. */
+/* Judges a job before its first step, or after its last checkpointer has closed. */
 static enum sf_hang judge_waiting(const struct sf_hang_watch *watch, double patience)
 {
     double longest = larger(watch->longest_start, watch->longest_gap);

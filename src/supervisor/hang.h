@@ -32,7 +32,7 @@ struct sf_hang_watch {
     double quiet, idle, frozen;
 };
 
-/* Before each restart. `in_vain` says that the job hung without getting any further. */
+/* Call it before each restart. `in_vain` says that the job hung without getting any further. */
 void sf_hang_restart(struct sf_hang_watch *watch, bool in_vain);
 
 enum sf_hang sf_hang_judge(struct sf_hang_watch *watch, const struct sf_observation *seen);

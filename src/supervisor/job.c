@@ -1,3 +1,4 @@
+/* Starts the job's command, and ends every process that descends from it. */
 #include "supervisor/job.h"
 
 #include "base/system.h"

@@ -1,3 +1,4 @@
+/* Reads processes from /proc. */
 #include "supervisor/processes.h"
 
 #include <dirent.h>
@@ -135,7 +136,7 @@ void sf_processes_keep_families(struct sf_processes *list)
 
 void sf_processes_read_io(struct sf_processes *list)
 {
-    /* The last is for what is read through a mapping. */
+    /* The last counter is for what is read through a mapping. */
     static const char *const counters[] = {"rchar:", "wchar:", "read_bytes:"};
     for (size_t i = 0; i < list->count; i++) {
         char text[512];

@@ -1,3 +1,4 @@
+/* Sums up the ranks' entries, and signals their processes. */
 #include "supervisor/rank_entries.h"
 
 #include "supervisor/processes.h"

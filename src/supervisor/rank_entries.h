@@ -1,4 +1,7 @@
-/* What the board's seats say about the job. The job wrote them, so no id in them is trusted. */
+/*
+ * What the ranks' entries in shared memory say about the job. The job wrote them, so no process id
+ * in them is trusted.
+ */
 #pragma once
 
 #include "shm/shm.h"
@@ -11,7 +14,7 @@ struct sf_rank {
 };
 
 struct sf_entries_view {
-    uint64_t beats;      /* of all seats */
+    uint64_t beats;      /* of all entries */
     bool training;       /* a checkpointer that has stepped is open and alive */
     bool waiting;        /* one waits for its store, which has time limits of its own */
     bool superseded;     /* one has found that a later job has its run */
@@ -25,7 +28,7 @@ struct sf_entries_view sf_entries_look(const struct sf_shm *shm);
 struct sf_rank sf_entries_find_in_state(const struct sf_shm *shm, char state);
 
 /*
- * Signals each living process that has stepped and is not yet in `told`, which has an entry for
- * each seat. Returns whether there is any such process, told before or now.
+ * Signals each living process that has stepped and is not yet in `told`, which has a place for each
+ * entry. Returns whether there is any such process, told before or now.
  */
 bool sf_entries_signal(const struct sf_shm *shm, int signal, pid_t *told);

@@ -1,6 +1,10 @@
+/* Counts the tries that got no further, and the time that a restart lost. */
 #include "supervisor/restart_policy.h"
 
-/* By the number of tries in a row that got no further. One more, and it gives up. */
+/*
+ * The delay before a restart, by the number of tries in a row that got no further. After the last,
+ * it gives up.
+ */
 static const double delays_seconds[] = {0, 1, 4};
 
 /* A job that has never stepped is most likely wrong, and not unlucky. */
@@ -48,7 +52,7 @@ void sf_restart_policy_note_failure(struct sf_restart_policy *policy,
         if (entries[i].beats == 0 || step <= policy->best[i])
             continue;
         /*
-         * A script's second stage counts its own steps. But a new seat must beat all others, or a
+         * A script's second stage counts its own steps. But a new entry must beat all others, or a
          * job that names a new location at each start would seem to advance for ever.
          */
         further |= policy->best[i] >= 0 || step > best_of_all;

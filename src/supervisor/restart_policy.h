@@ -1,4 +1,7 @@
-/* How far the tries have got: whether another is worth making, and what a restart has cost. */
+/*
+ * The restart policy: how far the tries have got, whether another is worth making, and what a
+ * restart has cost.
+ */
 #pragma once
 
 #include "shm/shm.h"
@@ -9,14 +12,14 @@ struct sf_step_time {
 };
 
 struct sf_restart_policy {
-    int64_t best[SF_RANK_ENTRIES]; /* the highest step that each seat has counted, or -1 */
+    int64_t best[SF_RANK_ENTRIES]; /* the highest step that each entry has counted, or -1 */
     unsigned vain_tries;           /* in a row */
 
-    /* The seat that steps most in this try, and its first and latest steps. */
+    /* The entry that steps most in this try, and its first and latest steps. */
     size_t lead;
     struct sf_step_time first, latest;
 
-    /* The same of the last try that stepped. */
+    /* The same for the last failed try that made a step. */
     size_t failed_lead;
     struct sf_step_time failed;
     double seconds_per_step;
@@ -30,7 +33,7 @@ struct sf_resumption {
 
 void sf_restart_policy_init(struct sf_restart_policy *policy, double now);
 
-/* Whenever a seat has stepped. */
+/* Call it whenever an entry has stepped. */
 void sf_restart_policy_note_step(struct sf_restart_policy *policy,
                                  const struct sf_rank_entry *entries, double now);
 

@@ -1,3 +1,4 @@
+/* Blocks, waits for and names signals. */
 #include "supervisor/signals.h"
 
 #include <stdio.h>

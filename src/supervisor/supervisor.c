@@ -1,3 +1,6 @@
+/*
+ * The supervisor's loop: start the job, watch it, end it, flush, and decide whether to try again.
+ */
 #include "supervisor/supervisor.h"
 
 #include "base/memory.h"
@@ -15,12 +18,12 @@
 /* Reading all of /proc is costly, so it is done this seldom, and only while no step comes. */
 #define WORK_SAMPLE_SECONDS 2.0
 
-/* For a launcher to notice a dead rank and say what it knows. */
+/* A launcher gets this long to notice a dead rank, and to say what it knows. */
 #define LAUNCHER_SECONDS 3.0
 
-/* For what the command left behind to finish by itself, such as a pipe into a log. */
+/* What the command left behind, such as a pipe into a log, gets this long to finish by itself. */
 #define SETTLE_SECONDS 0.25
-/* For other machines' parts, once this one's are written. */
+/* Other machines get this long to write their parts, once this machine's are written. */
 #define FLUSH_SECONDS 60.0
 #define FLUSH_BEFORE_RESTART_SECONDS 15.0
 enum { MAX_FAILED_FLUSHES = 3 };
@@ -223,7 +226,7 @@ static bool plan_restart(struct supervisor *self)
     /* A launcher sends SIGTERM to the ranks that outlive a dead one. That is no preemption. */
     if (!self->stop_signal && !trial->ending.rank.pid)
         self->stop_signal = trial->view.stopped_by;
-    /* Ctrl-C, when the command has taken the terminal for a group of its own. */
+    /* This is Ctrl-C, when the command has taken the terminal for a process group of its own. */
     if (!self->stop_signal && trial->ending.signal == SIGINT)
         self->stop_signal = SIGINT;
     if (!self->stop_signal || (broke && trial->ending.signal != self->stop_signal))
@@ -312,7 +315,9 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
     sf_status status = sf_supervised_open(&self.job, SF_SHM_VARIABLE);
     if (status == SF_OK)
         status = run_tries(&self, exit_status);
-    /* After a success too: the job may have ended without storing its last steps. */
+    /*
+     * It flushes after a success too, since the job may have ended without storing its last steps.
+     */
     if (status == SF_OK && !sf_entries_look(&self.shm).superseded) {
         sf_shm_flush(&self.shm, SF_FLUSH_OWED, FLUSH_SECONDS, note_flush, &self);
         sf_shm_flush(&self.shm, SF_FLUSH_NEWEST, FLUSH_SECONDS, note_flush, &self);

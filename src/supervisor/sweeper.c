@@ -1,3 +1,4 @@
+/* The sweeper's process. */
 #include "supervisor/sweeper.h"
 
 #include "base/system.h"
@@ -32,7 +33,9 @@ static _Noreturn void wait_and_sweep(int lifeline, const char *setting)
     sigset_t all;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
-    /* Out of reach of a kill that is aimed at the supervisor's group, or at its name. */
+    /*
+     * This puts it out of reach of a kill that is aimed at the supervisor's group, or at its name.
+     */
     setsid();
     prctl(PR_SET_NAME, "sf-sweeper");
     for (char byte; read(lifeline, &byte, 1) < 0 && errno == EINTR;)

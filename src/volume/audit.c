@@ -1,3 +1,4 @@
+/* Audits a segment on a volume that has one copy of it. */
 #include "volume/audit.h"
 
 #include <stdio.h>

@@ -13,7 +13,7 @@ enum sf_health {
 };
 
 struct sf_verdict {
-    enum sf_health health; /* after any mending */
+    enum sf_health health; /* after any repair */
     uint32_t repaired;     /* copies made */
     char finding[600];     /* the worst thing that was found, or "" */
 };
@@ -22,7 +22,7 @@ struct sf_audit {
     bool repair;
     bool shallow;             /* count the copies, and read only what must be copied */
     struct sf_region *buffer; /* of SF_AUDIT_BUFFER_BYTES or more */
-    /* Or NULL. It is told of the bytes read, and may wait, or fail to end the audit. */
+    /* May be NULL. It is told of the bytes read, and may wait, or fail to end the audit. */
     sf_status (*advance)(void *context, uint64_t bytes);
     void *context;
     struct sf_verdict verdict;

@@ -1,3 +1,4 @@
+/* Writes and checks the index at the end of a segment. */
 #include "volume/index.h"
 
 #include "base/codec.h"
@@ -6,7 +7,7 @@
 #include <string.h>
 
 #define MAGIC UINT64_C(0x6d72666c6c697473)
-/* Or any client could make a server take gigabytes. */
+/* The size is limited, or any client could make a server take gigabytes. */
 #define MAX_SERVED_INDEX_BYTES (32 * SF_MIB)
 enum { TRAILER_BYTES = 64, DIGEST_BYTES = 16, SPARE_ENTRIES = 128 };
 

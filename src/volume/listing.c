@@ -1,3 +1,4 @@
+/* Collects, sorts and searches a volume's names. */
 #include "volume/listing.h"
 
 #include "base/util.h"

@@ -1,3 +1,4 @@
+/* Writes and reads a segment as one piece. */
 #include "volume/record.h"
 
 #include <string.h>

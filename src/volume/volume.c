@@ -1,3 +1,4 @@
+/* Helpers that work on any volume or segment. */
 #include "volume/volume.h"
 
 #include <inttypes.h>

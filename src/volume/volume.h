@@ -7,7 +7,7 @@
 
 enum { SF_SEGMENT_NAME_BYTES = 128, SF_FOLDER_BYTES = 384 };
 
-/* A raw drive keeps room for such names, or a mirror that has filled up could not be mended. */
+/* A raw drive keeps room for such names, or a mirror that has filled up could not be repaired. */
 #define SF_LABEL_PREFIX "label-"
 
 /* What follows a segment's name in its columns': a client's mark, and then a server's. */
@@ -47,7 +47,7 @@ struct sf_volume {
     bool redundant;       /* it keeps more than one copy */
     bool served;          /* it is a server's drive, or a folder on one */
     uint64_t grain_bytes; /* on such a drive, a file takes a multiple of this */
-    /* Or NULL. Asked when it is away: whether its holder will do without it. */
+    /* May be NULL. Asked when it is away: whether its holder will do without it. */
     bool (*may_give_up)(void *holder);
     void *holder;
     atomic_uint sharers; /* besides whoever opened it */
@@ -92,10 +92,12 @@ struct sf_volume_ops {
      * name is taken. After any other failure it may or may not be sealed.
      */
     sf_status (*seal)(struct sf_segment *segment);
-    /* A mirror has none. Like seal(), but it takes the place of one of that name: there is always
-     * one or the other. */
+    /*
+     * Like seal(), but it replaces a segment of that name, so that there is always one or the
+     * other. A mirror has NULL here.
+     */
     sf_status (*replace)(struct sf_segment *segment);
-    /* Needs all I/O to be done. Discards a segment that was created and not sealed. */
+    /* All I/O must be done first. Discards a segment that was created and not sealed. */
     void (*close)(struct sf_segment *segment);
     sf_status (*list)(struct sf_volume *volume, sf_segment_visitor visit, void *context);
     /*
@@ -105,13 +107,13 @@ struct sf_volume_ops {
     sf_status (*remove)(struct sf_volume *volume, const char *name, bool sealed);
     /* 0 if unknown. */
     uint64_t (*capacity_bytes)(struct sf_volume *volume);
-    /* Or NULL. How many more bytes of segments fit, within any quota; UINT64_MAX if unknown. */
+    /* May be NULL. How many more bytes of segments fit, within any quota; UINT64_MAX if unknown. */
     uint64_t (*room_bytes)(struct sf_volume *volume);
     /*
-     * Or NULL. Gives a sealed segment's time of writing, in ms since 1970 by the store's own clock.
-     * With `renew` it first sets that time to now, on every file that holds a part or a copy of the
-     * segment and on the volume's labels, so that a purge by age spares them. Renewing needs no
-     * free space and need not survive a power cut. One try, with no waiting for a store that is
+     * May be NULL. Gives a sealed segment's time of writing, in ms since 1970 by the store's own
+     * clock. With `renew` it first sets that time to now, on every file that holds a part or a copy
+     * of the segment and on the volume's labels, so that a purge by age spares them. Renewing needs
+     * no free space and need not survive a power cut. One try, with no waiting for a store that is
      * away.
      */
     sf_status (*stamp)(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
@@ -149,18 +151,20 @@ struct sf_volume_ops {
 
     /* ---- Only for a volume that can be away: across a network, or on a mount ---- */
 
-    /* Or NULL. Whether a NIC can move bytes of this GPU memory; with no `data`, whether it might.
+    /*
+     * May be NULL. Whether a NIC can move bytes of this GPU memory; with no `data`, whether it
+     * might.
      */
     bool (*reaches)(struct sf_volume *volume, struct sf_region *region);
     /* One try. */
     bool (*answers)(struct sf_volume *volume);
 
     /*
-     * Or NULL. How many other runs are writing to it now. One try, with no waiting for a server
+     * May be NULL. How many other runs are writing to it now. One try, with no waiting for a server
      * that is away; 0 if unknown.
      */
     uint32_t (*other_writers)(struct sf_volume *volume);
-    /* Or NULL. Fills in `transport` and `route`. */
+    /* May be NULL. Fills in `transport` and `route`. */
     void (*describe_route)(struct sf_volume *volume, struct sf_stats *stats);
 };
 
@@ -222,7 +226,7 @@ static inline sf_status sf_volume_stamp(struct sf_volume *volume, const char *na
 /* SF_OK if it is there and sealed, and SF_NOT_FOUND if not. */
 sf_status sf_volume_look_for(struct sf_volume *volume, const char *name);
 
-/* These submit and wait. The read is a careful one. */
+/* These submit and wait. The read is a verified one. */
 sf_status sf_segment_transfer(struct sf_segment *segment, struct sf_io io);
 sf_status sf_segment_read(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);
 sf_status sf_segment_write(struct sf_segment *segment, uint64_t offset, uint8_t *data, size_t size);

@@ -1,3 +1,4 @@
+/* Takes over SPDK's and DPDK's logs. */
 #include "block/spdk/complaints.h"
 
 #include <rte_log.h>

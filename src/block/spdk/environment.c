@@ -1,3 +1,4 @@
+/* Starts SPDK inside another program's process. */
 #include "block/spdk/environment.h"
 
 #include "base/util.h"

@@ -1,3 +1,4 @@
+/* The polling thread, and its queue of tasks. */
 #include "block/spdk/loop.h"
 
 #include <spdk/env.h>

@@ -1,3 +1,4 @@
+/* Registers memory with SPDK, and checks that the IOMMU took it. */
 #include "block/spdk/memory.h"
 
 #include <linux/vfio.h>

@@ -318,7 +318,7 @@ static sf_status establish(struct pair *pair, struct sf_nic_path path, struct sf
     int wait_ms = (int)(path.connect_seconds * 1000);
     SF_TRY(open_events(&pair->events));
     REQUIRE("rdma_create_id", rdma_create_id(pair->events, &pair->id, NULL, RDMA_PS_TCP) == 0);
-    /* Before the route is resolved, since that picks the priority. */
+    /* The class is set before the route is resolved, since resolving picks the priority. */
     if (path.traffic_class != SF_NO_TRAFFIC_CLASS)
         REQUIRE("setting the traffic class",
                 set_option(pair, RDMA_OPTION_ID_TOS, (uint8_t)path.traffic_class) == 0);
@@ -361,7 +361,7 @@ static sf_status await_completion(struct pair *pair, struct ibv_wc *completion)
 {
     double deadline = now_seconds() + pair->silence_seconds;
     for (;;) {
-        /* Armed before the poll, or a completion between the two would wake nobody. */
+        /* The queue is armed before the poll, or a completion between the two would wake nobody. */
         REQUIRE("ibv_req_notify_cq", (errno = ibv_req_notify_cq(pair->completions, 0)) == 0);
         int count = ibv_poll_cq(pair->completions, 1, completion);
         if (count != 0)

@@ -1,10 +1,14 @@
+/* Plans what a snapshot may reuse, and records what it did store. */
 #include "save/incremental/chunk_history.h"
 
 #include "base/system.h"
 
 #include <string.h>
 
-/* Or a chunk that rotted would stay in every second snapshot for as long as the job runs. */
+/*
+ * Reused data is read back this often, or a damaged chunk would stay in every second snapshot for
+ * as long as the job runs.
+ */
 #define TRUST_SECONDS 3600.0
 
 void sf_history_free(struct sf_chunk_history *history)
@@ -21,7 +25,7 @@ uint64_t sf_tag_digest(const char *tag)
 
 /* ---- Before a snapshot ---- */
 
-/* As retention will see it, for one of the two newest. */
+/* Whether retention will keep one of the two newest snapshots once the next is committed. */
 static bool outlasts(const struct sf_ancestor *ancestor, const struct sf_reuse_terms *terms)
 {
     if (terms->keep == 0 || (ancestor->tag && ancestor->tag != terms->tag))
@@ -106,7 +110,10 @@ sf_status sf_history_plan_reuse(const struct sf_chunk_history *history,
         .drops_older = replaces && !older_stays,
         .leaves_earlier = !replaces && older_stays,
         .needs_read_back = verified_at == 0 || sf_now_seconds() - verified_at > TRUST_SECONDS};
-    /* The GPU idles meanwhile, and in most runs all that matters changes at every step. */
+    /*
+     * The GPU idles during this call, and in most runs every chunk changes, so those skip the
+     * pairing.
+     */
     if (!history->known_chunks || !(history->any_to_reuse || (same_step && replaces)))
         return SF_OK;
     struct sf_buffer_keys keys;
@@ -130,7 +137,10 @@ static uint8_t number_in(const struct sf_ancestor *ancestor, const struct sf_nam
     return SF_NO_SEGMENT;
 }
 
-/* `earlier` is the newest snapshot's chunk at that place, or NULL. `kept` may be SF_AGES: none. */
+/*
+ * `earlier` is the same chunk in the history, or NULL. `kept` is the ancestor that stays, or
+ * SF_AGES for none.
+ */
 static struct sf_known_chunk next_known_chunk(const struct sf_chunk *chunk, uint8_t segment,
                                               const struct sf_known_chunk *earlier,
                                               enum sf_age kept)
@@ -182,7 +192,7 @@ static void fill_known_chunks(const struct sf_chunk_history *history,
             enum sf_cause cause = cause_of(next, known, earlier, age);
             bool for_safety = cause == SF_REWRITTEN && starts_afresh(history, reuse);
             bytes_by_cause[for_safety ? SF_SECOND_COPY : cause] += size;
-            /* That a step is like itself says nothing of the next. */
+            /* Saving one step twice says nothing about whether the chunk has stopped changing. */
             if (same_step && age == SF_NEWEST && known->settled)
                 known->settled = earlier->settled;
             settled_bytes += known->settled ? size : 0;

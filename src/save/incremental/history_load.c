@@ -1,4 +1,4 @@
-/* The heritage that a job starts with, from the snapshots that earlier ones left. */
+/* Builds a job's first chunk history from the snapshots that earlier jobs left. */
 #include "base/log.h"
 #include "save/incremental/chunk_history.h"
 
@@ -67,7 +67,7 @@ void sf_history_load(struct sf_chunk_history *history, const struct sf_catalog *
     sf_status status = commit ? load_history(history, catalog, commit, rank) : SF_OK;
     if (status != SF_OK)
         sf_history_free(history);
-    /* A reader may be beside a job that prunes. */
+    /* SF_NOT_FOUND only means that a running job has pruned the snapshot. */
     if (status != SF_OK && status != SF_NOT_FOUND)
         sf_warn("the next two snapshots in %s share nothing with earlier ones: %s",
                 catalog->volume->location, sf_error_message());

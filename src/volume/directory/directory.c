@@ -1,3 +1,4 @@
+/* The volume operations on files in a directory. */
 #include "volume/directory/directory.h"
 
 #include "base/log.h"
@@ -24,7 +25,7 @@ struct directory {
     struct sf_volume base;
     int fd;
     struct sf_engine *engine;
-    /* Its own. A server's drive has several, and lends them to its folders in turn. */
+    /* These are its own. A server's drive has several, and lends them to its folders in turn. */
     struct sf_engine *engines[MAX_ENGINES];
     size_t engine_count;
     atomic_size_t folders_opened;
@@ -199,7 +200,7 @@ static sf_status open_existing(struct sf_volume *volume, const char *name, bool 
                                struct sf_segment **segment)
 {
     struct file_segment *file;
-    /* O_NONBLOCK, or a FIFO under this name would hang the open. */
+    /* Without O_NONBLOCK, a FIFO under this name would hang the open. */
     SF_TRY(open_file(directory_of(volume), name, sealed, (sealed ? O_RDONLY : O_RDWR) | O_NONBLOCK,
                      &file));
     struct stat about;
@@ -230,7 +231,7 @@ static sf_status resume(struct sf_volume *volume, const char *name, struct sf_se
     *sealed = status == SF_NOT_FOUND;
     if (!*sealed)
         return status;
-    /* Whoever sealed it may have been killed before this. */
+    /* Whoever sealed it may have been killed before syncing the directory. */
     SF_TRY(sf_path_sync(directory_of(volume)->fd, volume->location));
     return open_existing(volume, name, true, segment);
 }
@@ -342,7 +343,7 @@ static sf_status visit_file(const char *file, sf_segment_visitor visit, void *co
 
 static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *context)
 {
-    /* A descriptor of its own, since threads would share one position. */
+    /* The listing has a descriptor of its own, since threads would share one position. */
     int fd = openat(directory_of(volume)->fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *stream = fd < 0 ? NULL : fdopendir(fd);
     if (!stream) {

@@ -1,3 +1,4 @@
+/* Asks the file system for its free space, and for the user's quota. */
 #include "volume/directory/free_space.h"
 
 #include "base/util.h"

@@ -1,3 +1,4 @@
+/* Looks near a mistyped path for the run that was meant. */
 #include "volume/directory/misnamed.h"
 
 #include "base/suggest.h"

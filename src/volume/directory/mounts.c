@@ -1,3 +1,4 @@
+/* Compares /etc/fstab with what is mounted. */
 #include "volume/directory/mounts.h"
 
 #include <limits.h>

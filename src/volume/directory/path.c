@@ -1,3 +1,4 @@
+/* Expands, creates and opens a directory's path, and makes it durable. */
 #include "volume/directory/path.h"
 
 #include "base/log.h"
@@ -53,7 +54,7 @@ static sf_status make_directories(char *path)
     }
 }
 
-/* All of them, since whoever made one may have been killed before this. */
+/* It syncs every ancestor, since whoever made one may have been killed before syncing it. */
 static sf_status sync_ancestors(int fd, const char *resolved)
 {
     char path[PATH_MAX];

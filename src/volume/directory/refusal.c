@@ -1,3 +1,4 @@
+/* Turns an errno into the cause and the remedy. */
 #include "volume/directory/refusal.h"
 
 #include "base/util.h"

@@ -1,4 +1,7 @@
-/* Every part of a path is looked at, since a caller may have put its working directory in front. */
+/*
+ * Recognises URLs, unexpanded variables and stray quotes in a path. Every part of it is looked at,
+ * since a caller may have put its working directory in front.
+ */
 #include "volume/directory/typed.h"
 
 #include "base/log.h"

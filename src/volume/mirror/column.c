@@ -1,3 +1,4 @@
+/* Builds a column's index from the writes that pass through it. */
 #include "volume/mirror/column.h"
 
 enum { SPARE_ENTRIES = 120 };

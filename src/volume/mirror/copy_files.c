@@ -1,3 +1,4 @@
+/* Lists and removes whole segments on all members. */
 #include "volume/listing.h"
 #include "volume/mirror/group.h"
 

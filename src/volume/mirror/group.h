@@ -2,18 +2,18 @@
  * The parts of a mirror. The lower half keeps whole segments on `copies` members. The upper half
  * cuts a large segment into columns, each of which is such a segment.
  *
- *   operations.c    the mirror's own table, its opening and its folders
- *   stripes.c       an open segment, and its columns
- *   stripe_files.c  listing, removing and auditing them
- *   copies.c        whole segments: where they go, and when they count as sealed
- *   copy_files.c    listing and removing those
- *   transfer.c      their I/O, on each member's threads
- *   careful.c       reading that checks, and picks the copy that is intact
- *   mend.c          audits, and making copies
- *   room.c          how much more fits
- *   stamp.c         the times of files
- *   members.c       which members are there
- *   enrol.c         changing the label
+ *   operations.c     the mirror's own table, its opening and its folders
+ *   stripes.c        an open segment, and its columns
+ *   stripe_files.c   listing, removing and auditing them
+ *   copies.c         whole segments: where they go, and when they count as sealed
+ *   copy_files.c     listing and removing those
+ *   transfer.c       their I/O, on each member's threads
+ *   verified_read.c  reading that checks, and picks the copy that is intact
+ *   repair.c         audits, and making copies
+ *   free_space.c     how much more fits
+ *   stamp.c          the times of files
+ *   members.c        which members are there
+ *   membership.c     changing the label
  *
  * A set of members is a mask of their positions in the location.
  */
@@ -85,7 +85,7 @@ struct sf_group {
     struct sf_member members[SF_MAX_MEMBERS];
 
     struct sf_monitor monitor;
-    struct sf_label label; /* the newest that any member has shown; no seats before that */
+    struct sf_label label; /* the newest that any member has shown; empty before that */
     bool provisional;      /* it has no labels yet, and is only read */
     bool opened, stopping, warned_short;
     struct sf_roster roster;
@@ -155,7 +155,7 @@ struct sf_copies {
 /* Opens it if need be, reads its label, and counts everyone again. */
 void sf_member_look(struct sf_member *member, enum sf_volume_mode mode);
 
-/* These two need the monitor. */
+/* The callers of these two hold the monitor. */
 void sf_group_count(struct sf_group *group);
 const char *sf_member_name(const struct sf_member *member);
 
@@ -187,7 +187,7 @@ static inline bool sf_has_copies(const struct sf_roster *roster, sf_members memb
     return sf_size_of(sf_places_of(roster, members)) >= roster->copies;
 }
 
-/* ---- enrol.c ---- */
+/* ---- membership.c ---- */
 
 /* Looks at all members, and makes the labels what the options ask for. */
 sf_status sf_group_update_membership(struct sf_group *group);
@@ -245,7 +245,7 @@ sf_status sf_copies_raise_failure(struct sf_copies *copies);
 /* The live copies that are worth reading first. */
 sf_members sf_copies_readable(struct sf_copies *copies, sf_members untried);
 
-/* ---- careful.c ---- */
+/* ---- verified_read.c ---- */
 
 /* With this thread's failure, once for a segment. */
 void sf_copies_warn_of_damage(struct sf_copies *copies, size_t member);
@@ -260,7 +260,7 @@ bool sf_copies_read_index(struct sf_copies *copies, size_t member, struct sf_ind
 sf_status sf_copies_read_verified(struct sf_copies *copies, const struct sf_io *io,
                                   struct sf_index *index, bool *intact);
 
-/* ---- mend.c ---- */
+/* ---- repair.c ---- */
 
 sf_status sf_copies_audit(struct sf_volume *whole, const char *name, struct sf_audit *audit);
 
@@ -286,7 +286,7 @@ sf_status sf_stripes_list(struct sf_volume *volume, sf_segment_visitor visit, vo
 sf_status sf_stripes_remove(struct sf_volume *volume, const char *name, bool sealed);
 sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf_audit *audit);
 
-/* ---- room.c and stamp.c: likewise ---- */
+/* ---- free_space.c and stamp.c: likewise ---- */
 
 uint64_t sf_mirror_room_bytes(struct sf_volume *volume);
 sf_status sf_mirror_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);

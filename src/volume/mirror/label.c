@@ -1,3 +1,4 @@
+/* Reads and writes a member's label. */
 #include "volume/mirror/label.h"
 
 #include "base/system.h"

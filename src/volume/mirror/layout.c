@@ -1,3 +1,4 @@
+/* Chooses how a segment is striped, and names its columns. */
 #include "volume/mirror/layout.h"
 
 #include "volume/record.h"

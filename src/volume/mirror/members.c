@@ -1,3 +1,4 @@
+/* Looks at the members, and decides whether enough of them are there. */
 #include "base/log.h"
 #include "volume/mirror/group.h"
 #include "volume/remote/remote.h"
@@ -74,7 +75,7 @@ void sf_group_count(struct sf_group *group)
     struct sf_roster roster = {.copies = label->copies, .assured = label->assured};
     uint64_t listed = 0;
     memcpy(roster.places, group->roster.places, sizeof roster.places);
-    /* Those with an intact label first, so that none loses its seat to a guess. */
+    /* Members with an intact label go first, so that none loses its entry to a guess. */
     for (size_t i = 0; i < 2 * group->count; i++) {
         size_t at = i % group->count;
         struct sf_member *member = &group->members[at];
@@ -103,7 +104,7 @@ void sf_group_count(struct sf_group *group)
         announce(group);
 }
 
-/* Needs the monitor. */
+/* The caller holds the monitor. */
 static void set_failure(struct sf_member *member, sf_status status)
 {
     member->status = status;
@@ -297,7 +298,7 @@ bool sf_member_excuse(struct sf_member *member, sf_status status)
     return present;
 }
 
-/* Needs the monitor. */
+/* The caller holds the monitor. */
 static sf_status explain(struct sf_group *group, enum sf_need need)
 {
     const struct sf_label *label = &group->label;

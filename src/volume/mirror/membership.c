@@ -1,6 +1,7 @@
 /*
- * Every change is a new generation of the label, which goes to a newcomer before the others. The
- * highest that any member shows holds, and whoever writes next hands it to those that lack it.
+ * The mirror's membership. Every change is a new generation of the label, which goes to a newcomer
+ * before the others. The highest that any member shows holds, and whoever writes next hands it to
+ * those that lack it.
  *
  * No other thread has the group yet, except in sf_group_settle().
  */
@@ -32,7 +33,10 @@ static sf_status raise_failure(const struct sf_member *member)
     return sf_fail(member->status, "%s", member->why);
 }
 
-/* Even one that exists: whoever made it may have been killed before it was durable. */
+/*
+ * Even a volume that exists is created again, since whoever made it may have been killed before it
+ * was durable.
+ */
 static sf_status make_sure_of_volume(struct sf_member *member)
 {
     struct sf_volume *volume;
@@ -82,7 +86,10 @@ static sf_status make_sure_of_labels(struct sf_group *group, const struct sf_lab
     return SF_OK;
 }
 
-/* In the order of the seats, so that if any member is past generation 0, the first is. */
+/*
+ * Labels are written in the order of the entries, so that if any member is past generation 0, the
+ * first is.
+ */
 static sf_status spread(struct sf_group *group, const struct sf_label *label)
 {
     size_t given = 0;
@@ -102,7 +109,7 @@ static sf_status spread(struct sf_group *group, const struct sf_label *label)
     return SF_OK;
 }
 
-/* ---- Seats and places ---- */
+/* ---- Entries and places ---- */
 
 static uint64_t places_in(const struct sf_label *label)
 {

@@ -1,3 +1,4 @@
+/* Opens a mirror and its folders, and holds its table of operations. */
 #include "base/log.h"
 #include "volume/directory/path.h"
 #include "volume/mirror/group.h"
@@ -280,7 +281,10 @@ static sf_status open_folder(struct sf_volume *volume, const char *path, enum sf
     return status;
 }
 
-/* So that a member that turns up later is looked for in the same place, even after a chdir(). */
+/*
+ * The path is made absolute, so that a member that turns up later is looked for in the same place,
+ * even after a chdir().
+ */
 static sf_status anchor(char **location)
 {
     char expanded[PATH_MAX], here[PATH_MAX];

@@ -1,3 +1,4 @@
+/* Audits each copy of a segment, and makes the copies that are missing or damaged. */
 #include "volume/mirror/group.h"
 
 #include <stdio.h>

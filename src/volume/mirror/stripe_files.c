@@ -1,3 +1,4 @@
+/* Lists, removes and audits segments, whether they are striped or whole. */
 #include "volume/listing.h"
 #include "volume/mirror/layout.h"
 
@@ -92,7 +93,7 @@ static sf_status remove_unsealed(struct sf_mirror *mirror, const char *name)
     SF_TRY(know_leftovers(mirror));
     if (is_leftover(mirror, name, false))
         SF_TRY(whole->ops->remove(whole, name, false));
-    /* First, so that it cannot be sealed once its columns start to go. */
+    /* The record goes first, so that it cannot be sealed once its columns start to go. */
     if (is_leftover(mirror, record.text, false))
         SF_TRY(whole->ops->remove(whole, record.text, false));
     for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {

@@ -1,3 +1,4 @@
+/* An open segment of a mirror, whose I/O is split among its columns. */
 #include "volume/mirror/column.h"
 #include "volume/mirror/layout.h"
 #include "volume/remote/remote.h"
@@ -146,7 +147,7 @@ static sf_status open_sealed(struct striped *self)
     SF_TRY(sf_layout_find(mirror, self->base.name, &self->layout));
     if ((status = open_columns(self, TO_READ)) != SF_NOT_FOUND)
         return status;
-    /* Unless it was being removed just now. */
+    /* A missing column is damage, unless the segment was being removed just now. */
     SF_TRY(sf_layout_find(mirror, self->base.name, &self->layout));
     return sf_fail(SF_DAMAGED, "%s is missing", file_name(self, self->column_count - 1).text);
 }
@@ -286,7 +287,10 @@ static void *seal_some(void *context)
     return NULL;
 }
 
-/* All at once, or the members' flushes would add up. This thread does what no other takes. */
+/*
+ * The columns are sealed at once, or the members' flushes would add up. This thread seals what no
+ * other takes.
+ */
 static sf_status seal_columns(struct striped *self)
 {
     struct sealing sealing = {.segment = self};

@@ -22,13 +22,13 @@ void sf_copies_drop(struct sf_copies *copies, size_t member, sf_status status)
         sf_warn("gave up the copy of %s on %s: %s", copies->base.name,
                 sf_member_name(&group->members[member]), sf_error_message());
     copies->live &= ~sf_just(member);
-    /* Neither says anything about the snapshot, as these would be taken to. */
+    /* SF_NOT_FOUND and SF_EXISTS would be taken to be about the snapshot, so they become SF_IO. */
     copies->failure = status == SF_NOT_FOUND || status == SF_EXISTS ? SF_IO : status;
     snprintf(copies->why, sizeof copies->why, "%s", sf_error_message());
     sf_unlock(&group->monitor);
 }
 
-/* These three need the monitor. */
+/* The callers of these three hold the monitor. */
 static double pace_of(const struct sf_member *member)
 {
     return sf_now_seconds() - member->measured_at < MEASURE_SECONDS ? member->seconds_per_byte : 0;
@@ -118,7 +118,10 @@ static sf_status carry_out(size_t member, const struct sf_io *task)
     return (task->write ? write_copy : read_copy)(task->target, member, task);
 }
 
-/* Needs the monitor. Reads that share a drive take longer, and a small one is mostly latency. */
+/*
+ * The caller holds the monitor. Reads that share a drive take longer, and a small one is mostly
+ * latency.
+ */
 static void note_pace(struct sf_member *member, double seconds, size_t size, size_t sharing)
 {
     double pace = seconds / (double)(sharing * (size + SF_MIB)), before = pace_of(member);

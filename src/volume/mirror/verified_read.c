@@ -1,4 +1,7 @@
-/* A segment's own index says which of its copies is right, a span of chunks at a time. */
+/*
+ * A verified read. The segment's own index says which of its copies is right, a span of chunks at a
+ * time.
+ */
 #include "base/log.h"
 #include "volume/mirror/group.h"
 

@@ -87,7 +87,7 @@ void sf_raw_unmount(struct sf_raw_drive *drive);
 struct sf_raw_folder *sf_raw_find_folder(const struct sf_raw_drive *drive, const char *path);
 struct sf_raw_entry *sf_raw_find(const struct sf_raw_folder *folder, const char *name, bool sealed);
 
-/* Or with `writing` in place of the lock. */
+/* The caller holds `lock` or `writing`. */
 sf_status sf_raw_check_writable(const struct sf_raw_drive *drive);
 
 /* Fills in the slot and the runs, for which `record` has room, without taking them. */

@@ -1,3 +1,4 @@
+/* The drive's table in memory, and the space that it gives out. */
 #include "base/log.h"
 #include "volume/raw/drive.h"
 
@@ -270,11 +271,11 @@ void sf_raw_release(struct sf_raw_drive *drive, struct sf_raw_entry *entry)
         free_entry(entry);
     if (!dead || !writable)
         return;
-    /* Not only a close comes here after a failure. */
+    /* This may run after a failure, whose message must stay. */
     struct sf_error callers = {0};
     sf_error_keep(&callers, SF_IO);
     const struct sf_raw_record *record = &entry->record;
-    /* Before the space is free, or this could wipe what is written there next. */
+    /* The trim comes before the space is freed, or it could wipe what is written there next. */
     for (const struct sf_raw_run *run = record->runs; run < record->runs + record->run_count; run++)
         if (drive->disk->ops->trim(drive->disk, sf_raw_extent_offset(&drive->header, run->first),
                                    run->count * drive->header.extent_bytes) != SF_OK)

@@ -1,3 +1,4 @@
+/* Makes a blank disk a raw drive. */
 #include "base/bytes.h"
 #include "base/system.h"
 #include "volume/directory/path.h"

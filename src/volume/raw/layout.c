@@ -1,3 +1,4 @@
+/* Encodes and decodes a raw drive's header and records. */
 #include "volume/raw/layout.h"
 
 #include "base/bytes.h"

@@ -1,3 +1,4 @@
+/* Splits a location into a disk and a folder. */
 #include "volume/directory/path.h"
 #include "volume/raw/drive.h"
 #include "volume/raw/raw.h"

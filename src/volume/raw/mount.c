@@ -1,3 +1,4 @@
+/* Reads a raw drive's table, once for each process. */
 #include "base/log.h"
 #include "volume/raw/drive.h"
 

@@ -1,3 +1,4 @@
+/* The volume operations on a raw drive. */
 #include "base/system.h"
 #include "volume/listing.h"
 #include "volume/raw/drive.h"

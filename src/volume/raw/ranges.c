@@ -1,3 +1,4 @@
+/* Adds ranges to a set, and takes them from it. */
 #include "volume/raw/ranges.h"
 
 #include <string.h>

@@ -68,7 +68,9 @@ static sf_status seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry,
         SF_TRY(flush(drive));
     pthread_mutex_lock(&drive->lock);
     sf_status status = check_sealable(drive, entry, replaced);
-    /* First, so that it keeps its space even if the record only may have been written. */
+    /*
+     * It is listed first, so that it keeps its space even if the record only may have been written.
+     */
     if (status == SF_OK) {
         entry->record.sequence = ++drive->sequence;
         entry->record.time_ms = sf_wall_time_ms();

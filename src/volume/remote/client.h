@@ -7,7 +7,7 @@
  *   stream.c      one data connection, and its queue pair
  *   payload.c     one piece over one stream
  *   route.c       which way the bytes go, and why
- *   lookout.c     brief questions that must not wait: how busy the server is, and stamps
+ *   probe.c       brief questions that must not wait: how busy the server is, and stamps
  */
 #pragma once
 
@@ -132,7 +132,7 @@ sf_status sf_session_check_owner(const struct sf_remote *remote, struct sf_chann
 struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
                                    struct sf_token replaced);
 
-/* ---- lookout.c ---- */
+/* ---- probe.c ---- */
 
 uint32_t sf_probe_other_writers(struct sf_volume *volume);
 sf_status sf_probe_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
@@ -149,8 +149,8 @@ void sf_queue_stop(struct sf_remote *remote);
 /* ---- stream.c ---- */
 
 /*
- * Needs the monitor. Whether to connect before taking a piece, which a failure would hold up. The
- * first stream takes its piece anyway, since one of them must see an outage through.
+ * The caller holds the monitor. Whether to connect before taking a piece, which a failure would
+ * hold up. The first stream takes its piece anyway, since one of them must see an outage through.
  */
 bool sf_stream_should_connect(struct sf_stream *stream);
 

@@ -1,3 +1,4 @@
+/* The remote volume's operations. All but reads and writes go over the session. */
 #include "volume/audit.h"
 #include "volume/remote/client.h"
 
@@ -115,7 +116,7 @@ static sf_status shorten(struct sf_segment *base, uint64_t size)
     struct sf_remote_segment *segment = (struct sf_remote_segment *)base;
     struct sf_remote *remote = remote_of(base->volume);
     SF_TRY(sf_segment_check_shortening(base, segment->unsealed, size));
-    /* First, since after a break the server may have either size. */
+    /* The size changes here first, since after a break the server may have either size. */
     base->size = size;
     sf_status status = sf_session_call(remote, request_shorten, segment);
     sf_lock(&remote->monitor);

@@ -1,12 +1,13 @@
 /*
- * Each lookout has a session of its own. On the volume's, it would wait behind a seal, and giving
- * up on an answer would end the transfers.
+ * Brief questions that must not wait: how busy the server is, and a segment's time. Each probe has
+ * a session of its own. On the volume's, it would wait behind a seal, and giving up on an answer
+ * would end the transfers.
  */
 #include "net/tls.h"
 #include "volume/remote/client.h"
 
 #define WRITERS_PATIENCE_SECONDS 1.0
-/* Longer, since a job whose heartbeats do not arrive loses its run. */
+/* A stamp gets longer, since a job whose heartbeats do not arrive loses its run. */
 #define STAMP_PATIENCE_SECONDS 3.0
 #define PAUSE_SECONDS 5.0
 

@@ -123,7 +123,10 @@ static sf_status work_on(struct sf_stream *stream, const struct sf_io *io, size_
 
 static void *run_stream(void *context);
 
-/* Needs the monitor. With one stream running, a failure to add another only slows things. */
+/*
+ * The caller holds the monitor. With one stream running, a failure to add another only slows
+ * things.
+ */
 static sf_status add_stream(struct sf_remote *remote)
 {
     struct sf_stream *stream = &remote->streams[remote->stream_count];
@@ -157,7 +160,7 @@ void sf_queue_pace(struct sf_stream *stream, bool server_crowded)
     sf_unlock(&remote->monitor);
 }
 
-/* Entered and left with the monitor. */
+/* The caller holds the monitor. */
 static void take_piece(struct sf_stream *stream)
 {
     struct sf_remote *remote = stream->remote;
@@ -184,7 +187,7 @@ static void take_piece(struct sf_stream *stream)
     sf_lock(&remote->monitor);
 }
 
-/* Entered and left with the monitor. Returns whether the stream may now take a piece. */
+/* The caller holds the monitor. Returns whether the stream may now take a piece. */
 static bool get_connected(struct sf_stream *stream)
 {
     struct sf_remote *remote = stream->remote;

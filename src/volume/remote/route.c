@@ -1,3 +1,4 @@
+/* Chooses between RDMA and TCP, and says which way the bytes go and why. */
 #include "base/log.h"
 #include "net/sysfs.h"
 #include "volume/remote/client.h"
@@ -162,7 +163,7 @@ void sf_route_note_use(struct sf_stream *stream, const struct sf_region *region)
     sf_unlock(&remote->monitor);
 }
 
-/* These two need the monitor. */
+/* The callers of these two hold the monitor. */
 static void set_gpu_way(struct sf_remote *remote, const char *way)
 {
     remote->route_announced &= strcmp(way, remote->gpu_way) == 0;

@@ -1,9 +1,10 @@
+/* The control connection, which is made again after a break. */
 #include "base/log.h"
 #include "net/owner.h"
 #include "net/tls.h"
 #include "volume/remote/client.h"
 
-/* That a server gets even if a mirror could do without it. */
+/* A server gets this long, even if a mirror could do without it. */
 #define BRIEF_SECONDS 1.0
 #define MAX_PAUSE_SECONDS 1.0
 
@@ -102,7 +103,10 @@ static sf_status greet(struct sf_remote *remote)
     SF_TRY(status == SF_DENIED ? explain_refusal(&settings->key) : status);
     SF_TRY(sf_session_check_owner(remote, &remote->control));
 
-    /* Never after a break: a server whose drive is not mounted must not look like a new run. */
+    /*
+     * The run is never created after a break, since a server whose drive is not mounted must not
+     * look like a new run.
+     */
     bool create = remote->mode == SF_VOLUME_CREATE && welcome.generation == 1;
     struct sf_frame reply;
     struct sf_encoder out = sf_session_hello(remote, create, remote->welcome.session);
@@ -178,7 +182,7 @@ bool sf_session_should_retry(struct sf_remote *remote, sf_status status, double 
         *give_up_at = now - sf_earlier(now - started_at, settings->silence_seconds) +
                       settings->patience_seconds;
     if (now < *give_up_at && now - started_at < SF_SILENCES_FOR_WORK * settings->silence_seconds) {
-        /* Growing, and spread out, so that many clients do not all come back at once. */
+        /* The pause grows and is random, so that many clients do not all come back at once. */
         double tried = settings->patience_seconds - (*give_up_at - now);
         sf_sleep(sf_earlier(0.02 + tried / 4, MAX_PAUSE_SECONDS) * (double)(50 + sf_random() % 50) /
                  100);

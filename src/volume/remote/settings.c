@@ -1,3 +1,4 @@
+/* Reads a client's settings from its location and the environment. */
 #include "volume/remote/settings.h"
 
 #include "base/environment.h"

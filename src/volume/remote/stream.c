@@ -1,3 +1,4 @@
+/* One data connection, and its queue pair. */
 #include "net/tls.h"
 #include "volume/remote/client.h"
 
@@ -47,7 +48,10 @@ static sf_status attach(struct sf_stream *stream, const struct sf_nic_path *path
     struct sf_token token = sf_get_token(&reply.in);
     SF_TRY(sf_frame_check(&reply));
     SF_TRY(remote->nic->connect(path, token, &stream->pair));
-    /* First, so that however little memory may be locked, a stream that connects can work. */
+    /*
+     * The bounce buffer is registered first, so that however little memory may be locked, a stream
+     * that connects can work.
+     */
     struct sf_nic_window window;
     sf_status status =
         sf_nic_window(stream->pair->domain, &remote->bounce, remote->bounce.data, &window);

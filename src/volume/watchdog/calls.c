@@ -1,3 +1,4 @@
+/* The workers that run calls, and the thread that gives up on them. */
 #include "volume/watchdog/calls.h"
 
 #include "base/environment.h"

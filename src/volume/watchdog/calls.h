@@ -27,9 +27,9 @@ struct sf_mount_call {
     enum sf_mount_call_kind kind;
     uint64_t bytes; /* that it may have to move */
     sf_status (*run)(struct sf_mount_call *call);
-    /* Or NULL. Frees what it holds, on a worker if it has run and was `abandoned`. */
+    /* May be NULL. Frees what it holds, on a worker if it has run and was `abandoned`. */
     void (*release)(struct sf_mount_call *call);
-    /* Or NULL. Runs under the lock as it is abandoned. False if its owner must wait for it. */
+    /* May be NULL. Runs under the lock as it is abandoned. False if its owner must wait for it. */
     bool (*let_go)(struct sf_mount_call *call);
     /* For a transfer: its owner's, which is completed once. */
     struct sf_io *io;

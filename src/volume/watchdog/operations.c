@@ -1,3 +1,4 @@
+/* Runs each volume operation as a call that can be given up. */
 #include "base/util.h"
 #include "volume/listing.h"
 #include "volume/watchdog/calls.h"

@@ -38,7 +38,6 @@ def pytest_sessionstart():
     if (int(capabilities.read_text(), 16) >> 16 & 0x3F) + 1 < 48:
         pytest.exit("the VM's IOMMU is too narrow for I/O in place: give it aw-bits=48", 2)
     subprocess.run(["modprobe", "vfio-pci"], check=True)
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/var/tmp"], check=True)
     os.environ["STILLFRAME_KEY"] = ALICE
     os.environ["STILLFRAME_RDMA_MODULE"] = str(BUILD / "libstillframe-rdma.so")
     os.environ["STILLFRAME_SPDK_MODULE"] = str(BUILD / "libstillframe-spdk.so")

@@ -13,8 +13,8 @@ TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
 NATIVE_FILES := libstillframe.so libstillframe-rdma.so stillframe
-QUICK_TESTS := checkpointer command compression divergence ending flags golden habits restore retention tree \
-               two_jobs typed_options values
+QUICK_TESTS := layout habits typed_options flags values checkpointer compression divergence ending restore retention \
+               two_jobs command golden
 CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
 # How far the static analyzer follows each function's paths: clang's shallow budget, or its deep one.
 TIDY_NODES := $(if $(STILLFRAME_TEST_LONG),225000,75000)
@@ -96,7 +96,7 @@ check-c:
 	$(CTEST) --test-dir build/asan --parallel 2 --output-on-failure --label-exclude slow | grep -v Start
 
 check-python:
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(QUICK_TESTS:%=tests/python/test_%.py)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(foreach name,$(QUICK_TESTS),$(shell find tests/python -name test_$(name).py))
 
 check-lint:
 	$(call lint,$(wildcard $(shell git diff --name-only $(SINCE); git ls-files --others --exclude-standard)))

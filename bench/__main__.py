@@ -8,12 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import shapes
-from .isolation import Isolation
-from .options import Options
-from .parts import GROUPS, PARTS, measure
-from .progress import note, write_json
-from .results import Result, Results
+from bench.harness import shapes
+from bench.harness.isolation import Isolation
+from bench.harness.options import Options
+from bench.harness.progress import note, write_json
+from bench.harness.results import Result, Results
+from bench.parts import GROUPS, PARTS, measure
 
 
 def _count(text: str) -> int:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from . import tables
-from .options import Options
+from bench.harness import tables
+from bench.harness.options import Options
 
 TORCH_SAVE, DCP_BEST = "blocking.TorchSave", "dcp.Best"
 
@@ -22,7 +22,7 @@ class Part:
 
 
 def _load(module: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{module}")
+    return importlib.import_module(f"bench.scenarios.{module}")
 
 
 def _plain(module: str, most_rounds: int = 1000) -> Callable[[Options], Any]:
@@ -84,10 +84,7 @@ PARTS = {
     "recovery": _training("recovery", tables.print_recovery),
     "resume": _training("resume", print),
     "host": Part(_plain("host", 5), tables.print_host),
-    "clients": Part(
-        lambda o: _load("server").measure_clients(o.directory, min(o.rounds, 3)),
-        tables.print_clients,
-    ),
+    "clients": Part(_plain("clients", 3), tables.print_clients),
     "drives": Part(_plain("drives", 5), tables.print_drives, needs_root=True),
     "scale": Part(_plain("scale", 3), lambda found: _load("scale").print_scale(found)),
     "codec": Part(_plain("codec", 5), tables.print_codec),

@@ -6,11 +6,12 @@ accelerate launch examples/accelerated.py README.md checkpoints/run1
 import argparse
 from pathlib import Path
 
-import stillframe.accelerate
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+
+import stillframe.accelerate
 
 
 def main() -> None:

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-import stillframe
 import torch
 from train import Trainer
+
+import stillframe
 
 SAVES, STEPS_BETWEEN = 9, 5
 

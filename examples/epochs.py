@@ -11,12 +11,13 @@ import hashlib
 import math
 from pydoc_data.topics import topics
 
-import stillframe
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+import stillframe
 
 CONTEXT, BATCH, ACCUMULATE = 8, 64, 3
 TRAINING_SAMPLES, HELD_OUT_SAMPLES = 2048, 1024

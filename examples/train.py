@@ -10,9 +10,10 @@ import hashlib
 import os
 from pydoc_data.topics import topics
 
-import stillframe
 import torch
 from torch import nn
+
+import stillframe
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 torch.use_deterministic_algorithms(True)

@@ -6,9 +6,10 @@ python examples/trainer.py README.md output [--lora]
 import argparse
 from pathlib import Path
 
-import stillframe.transformers
 import torch
 import transformers
+
+import stillframe.transformers
 
 
 def main() -> None:

@@ -9,8 +9,9 @@ from pathlib import Path
 import lightning as L
 import torch
 import transformers
-from stillframe.lightning import Checkpoint
 from torch.utils.data import DataLoader
+
+from stillframe.lightning import Checkpoint
 
 
 class FineTuning(L.LightningModule):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ..workload import Workload
+from bench.harness.workload import Workload
 
 WRITERS = 8
 

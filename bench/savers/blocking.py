@@ -1,7 +1,7 @@
 import safetensors.torch
 import torch
 
-from . import Saver
+from bench.savers import Saver
 
 
 class TorchSave(Saver):

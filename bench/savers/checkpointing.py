@@ -5,8 +5,8 @@ from typing import Any
 from torch_checkpointing import CheckpointManager
 from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
-from ..workload import Workload
-from . import WRITERS, Background
+from bench.harness.workload import Workload
+from bench.savers import WRITERS, Background
 
 
 class TorchCheckpointing(Background):

@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
-from ..workload import Workload
-from . import WRITERS, Background, join_group_of_one
+from bench.harness.workload import Workload
+from bench.savers import WRITERS, Background, join_group_of_one
 
 warnings.filterwarnings("ignore", module="torch.distributed")
 

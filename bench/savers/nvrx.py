@@ -5,8 +5,8 @@ from nvidia_resiliency_ext.checkpointing.async_ckpt import state_dict_saver
 from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue, AsyncRequest
 from nvidia_resiliency_ext.checkpointing.async_ckpt.filesystem_async import FileSystemWriterAsync
 
-from ..workload import Workload
-from . import WRITERS, Saver, dcp, join_group_of_one
+from bench.harness.workload import Workload
+from bench.savers import WRITERS, Saver, dcp, join_group_of_one
 
 
 class Nvrx(Saver):

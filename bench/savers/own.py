@@ -3,13 +3,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import stillframe
 import torch
-from stillframe._reader import Reading
 
-from ..server import Server
-from ..workload import Workload
-from . import Saver
+import stillframe
+from bench.harness.server import Server
+from bench.harness.workload import Workload
+from bench.savers import Saver
+from stillframe._core.reader import Reading
 
 LEFT_FREE_BYTES = 2**30
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torchsnapshot import Snapshot
 
-from ..progress import note
-from ..workload import Workload
-from . import Background, join_group_of_one
+from bench.harness.progress import note
+from bench.harness.workload import Workload
+from bench.savers import Background, join_group_of_one
 
 UNBATCHED = "TORCHSNAPSHOT_DISABLE_BATCHING"
 

@@ -1,8 +1,6 @@
 """Checkpoints that do not stop training."""
 
-from . import _workers
-from ._checkpointer import Checkpointer
-from ._errors import (
+from stillframe._binding.errors import (
     DamagedError,
     DeniedError,
     Error,
@@ -13,9 +11,11 @@ from ._errors import (
     UnreachableError,
     UsageError,
 )
-from ._functions import Snapshot, load, save, snapshots
-from ._native import VERSION as __version__
-from ._pending import Pending
+from stillframe._binding.native import VERSION as __version__
+from stillframe._binding.pending import Pending
+from stillframe._core import worker_signals
+from stillframe._core.checkpointer import Checkpointer
+from stillframe._core.functions import Snapshot, load, save, snapshots
 
 __all__ = [
     "Checkpointer",
@@ -36,4 +36,4 @@ __all__ = [
     "snapshots",
 ]
 
-_workers.shield()
+worker_signals.shield()

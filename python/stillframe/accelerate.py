@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from . import _arguments, _checkpointer
-from ._accelerate_parts import check_setup, inner_optimizer, require
-from ._accelerate_position import Pass, Position
-from ._capture import check_state
-from ._errors import MismatchError, UsageError, warn
-from ._pending import Pending
-from ._torch_step import forget_unfinished_step
+from stillframe._adapters.accelerate.internals import check_setup, inner_optimizer, require
+from stillframe._adapters.accelerate.position import Pass, Position
+from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
+from stillframe._binding import arguments
+from stillframe._binding.errors import MismatchError, UsageError, warn
+from stillframe._binding.pending import Pending
+from stillframe._core import checkpointer
+from stillframe._core.capture import check_state
 
 __all__ = ["Checkpointer"]
 
@@ -89,12 +90,12 @@ class _Progress:
         return any(position.current is not began for position, began in self._passes)
 
 
-class Checkpointer(_checkpointer.Checkpointer):
+class Checkpointer(checkpointer.Checkpointer):
     """A stillframe.Checkpointer for all that `accelerator` has prepared, and any other `state`."""
 
     def __init__(
         self,
-        location: _arguments.Location,
+        location: arguments.Location,
         accelerator: Any,
         state: Mapping[str, Any] | None = None,
         **options: Any,
@@ -149,7 +150,7 @@ class Checkpointer(_checkpointer.Checkpointer):
 
     def epochs(self, count: int) -> Iterator[int]:
         """Restores, unless that is done. Yields the epochs that are left, and then saves."""
-        count = _arguments.whole_number("the number of epochs", count, 0)
+        count = arguments.whole_number("the number of epochs", count, 0)
         if not self._has_restored:
             self.restore()
         self._leave(self._loop)
@@ -195,7 +196,7 @@ class Checkpointer(_checkpointer.Checkpointer):
 
     @staticmethod
     def _count(given: int | None, default: int) -> int:
-        return default if given is None else _arguments.whole_number("the step", given, 0)
+        return default if given is None else arguments.whole_number("the step", given, 0)
 
     def _count_prepared(self) -> list[int]:
         counts = {kind: len(getattr(self._accelerator, name)) for kind, name in _PREPARED.items()}

@@ -1,6 +1,6 @@
 """Storage for torch.distributed.checkpoint. See docs/dcp.md."""
 
-from ._dcp_reader import Reader
-from ._dcp_writer import Writer
+from stillframe._adapters.dcp.reader import Reader
+from stillframe._adapters.dcp.writer import Writer
 
 __all__ = ["Reader", "Writer"]

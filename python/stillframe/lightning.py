@@ -13,15 +13,16 @@ from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any, Literal
 
-from . import _arguments, _native, _origin, _suggest
-from ._beginning import Beginning
-from ._checkpointer import Checkpointer
-from ._errors import Error, NotFoundError, UsageError, warn
-from ._lightning_checkpoint import LightningCheckpointer
-from ._lightning_fits import EarlierFit, ending_of
-from ._lightning_internals import Patches, check_version, is_a, require
-from ._lightning_loop import FitLoop
-from ._torch_step import forget_unfinished_step
+from stillframe._adapters.lightning.checkpoint import LightningCheckpointer
+from stillframe._adapters.lightning.fits import EarlierFit, ending_of
+from stillframe._adapters.lightning.internals import Patches, check_version, is_a, require
+from stillframe._adapters.lightning.loop import FitLoop
+from stillframe._adapters.resume_argument import ResumeArgument
+from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
+from stillframe._binding import arguments, native, suggestions
+from stillframe._binding.errors import Error, NotFoundError, UsageError, warn
+from stillframe._core.checkpointer import Checkpointer
+from stillframe._core.origin import origin_of_adapter
 
 __all__ = ["Checkpoint"]
 
@@ -50,24 +51,24 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
 
     def __init__(
         self,
-        location: _arguments.Location,
+        location: arguments.Location,
         *,
         monitor: str | None = None,
         mode: Literal["min", "max"] = "min",
-        start_from: _arguments.Location | None = None,
+        start_from: arguments.Location | None = None,
         start_step: int | None = None,
         start_tag: str | None = None,
         skip: Iterable[str] = (),
         **options: Any,
     ) -> None:
-        self._name = _native.text(_arguments.location(location))
+        self._name = native.text(arguments.location(location))
         if mode not in ("min", "max"):
             raise UsageError(f'mode is {mode!r}. Give "min" or "max"')
         known = set(inspect.signature(Checkpointer).parameters) - {"state", "distributed"}
         known |= {"monitor", "mode", "start_from", "start_step", "start_tag", "skip"}
-        _suggest.check_keywords("Checkpoint", options, sorted(known))
-        self._skip = _arguments.paths("skip", skip)
-        self._origin = _origin.of_adapter(start_from, start_step, start_tag, self._skip)
+        suggestions.check_keywords("Checkpoint", options, sorted(known))
+        self._skip = arguments.paths("skip", skip)
+        self._origin = origin_of_adapter(start_from, start_step, start_tag, self._skip)
         self.monitor, self.mode = monitor, mode
         self.best_model_score: float | None = None
         self._location, self._options = location, options
@@ -183,7 +184,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             if path and not named:
                 raise UsageError("start_from and ckpt_path each name a start. Leave one out")
             checkpointer._origin = self._origin
-        beginning = Beginning(None if named else path, bool(path and not named))
+        argument = ResumeArgument(None if named else path, bool(path and not named))
         checkpoint = checkpointer.load(
             step, tag, self._skip if fitting else [], may_go_on=may_go_on
         )
@@ -209,7 +210,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             checkpointer.additions = lambda: (
                 additions()
                 | {
-                    "began_with": beginning.record,
+                    "began_with": argument.record,
                     "earlier_fits": self._fits,
                 }
             )
@@ -220,7 +221,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             checkpointer.close()
         self._patches.wrap(trainer.strategy, "setup", _followed_by(checkpointer.after_setup))
         if checkpoint is None:
-            beginning.check(began, "ckpt_path", self._name)
+            argument.check(began, "ckpt_path", self._name)
             if named and (path != "last" or not fitting):
                 raise NotFoundError(
                     f"ckpt_path is {path!r}, and {self._name} has no snapshot. Check the "
@@ -228,7 +229,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 )
             return (None, None) if named else None
         name = f"step {checkpoint['global_step']} of {self._name}"
-        beginning.check(began, "ckpt_path", name)
+        argument.check(began, "ckpt_path", name)
         if path and not named and began is None and trainer.is_global_zero:
             warn(f"resuming from {name}, not from {path}. To start from that, pass fresh=True")
         if not path and trainer.global_step > checkpoint["global_step"] and trainer.is_global_zero:

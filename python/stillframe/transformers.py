@@ -9,12 +9,13 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
-from . import _arguments, _origin, _suggest
-from ._accelerate_parts import check_setup, require, unknown_version
-from ._beginning import Beginning
-from ._checkpointer import Checkpointer
-from ._errors import UsageError, warn
-from ._transformers_run import HOOKS, Run
+from stillframe._adapters.accelerate.internals import check_setup, require, unknown_version
+from stillframe._adapters.resume_argument import ResumeArgument
+from stillframe._adapters.transformers.run import HOOKS, Run
+from stillframe._binding import arguments, suggestions
+from stillframe._binding.errors import UsageError, warn
+from stillframe._core.checkpointer import Checkpointer
+from stillframe._core.origin import origin_of_adapter
 
 __all__ = ["attach"]
 
@@ -30,9 +31,9 @@ _REFUSED = {
 
 def attach(
     trainer: Trainer,
-    location: _arguments.Location,
+    location: arguments.Location,
     *,
-    start_from: _arguments.Location | None = None,
+    start_from: arguments.Location | None = None,
     start_step: int | None = None,
     start_tag: str | None = None,
     skip: Iterable[str] = (),
@@ -48,7 +49,7 @@ def attach(
             f"the trainer is a {type(trainer).__name__}, not a transformers.Trainer. The order is "
             "attach(trainer, location)"
         )
-    _arguments.location(location)
+    arguments.location(location)
     known = [
         *inspect.signature(Checkpointer).parameters,
         "start_from",
@@ -56,9 +57,9 @@ def attach(
         "start_tag",
         "skip",
     ]
-    _suggest.check_keywords("attach", options, known[2:])
-    skipped = _arguments.paths("skip", skip)
-    origin = _origin.of_adapter(start_from, start_step, start_tag, skipped)
+    suggestions.check_keywords("attach", options, known[2:])
+    skipped = arguments.paths("skip", skip)
+    origin = origin_of_adapter(start_from, start_step, start_tag, skipped)
     _check_hooks(trainer)
     _check_arguments(trainer)
     own_train = getattr(trainer.train, "__stillframe_own__", trainer.train)
@@ -82,12 +83,12 @@ def attach(
             raise UsageError(
                 "start_from and resume_from_checkpoint each name a start. Leave one of them out"
             )
-        beginning, gone = Beginning(resume_from_checkpoint, is_named), None
+        argument, gone = ResumeArgument(resume_from_checkpoint, is_named), None
         # Once the run has snapshots, the folder that it began from may be deleted.
         if resume_from_checkpoint and not os.path.isdir(resume_from_checkpoint):
             gone, resume_from_checkpoint = resume_from_checkpoint, None
         with ExitStack() as stack:
-            Run(trainer, location, options, stack, gone, beginning, origin, skipped)
+            Run(trainer, location, options, stack, gone, argument, origin, skipped)
             if arguments:
                 return own_train(resume_from_checkpoint, trial, *arguments, **named)
             return own_train(resume_from_checkpoint=resume_from_checkpoint, **named)

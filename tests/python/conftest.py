@@ -5,7 +5,8 @@ import pytest
 import torch
 from helpers import COMMAND
 from serving import Server
-from stillframe import _lifetime
+
+from stillframe._core import lifetime
 
 torch.set_num_threads(1)
 
@@ -13,7 +14,7 @@ torch.set_num_threads(1)
 @pytest.fixture
 def location(tmp_path):
     yield tmp_path / "run"
-    _lifetime._close_all()
+    lifetime._close_all()
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def serve(tmp_path, monkeypatch):
         return servers[-1]
 
     yield start
-    _lifetime._close_all()
+    lifetime._close_all()
     for server in servers:
         server.stop()
         shutil.rmtree(server.drive, ignore_errors=True)

@@ -3,9 +3,10 @@ import sys
 import time
 
 import pytest
-import stillframe
 import torch
 from helpers import Job, assert_same, copy_of, flip_bit, run, steps_in, stored_file
+
+import stillframe
 
 MIB = 2**20
 WIDE = 4096  # 400 MB of state, whose drain outlasts a step

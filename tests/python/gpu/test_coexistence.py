@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import stillframe
 import torch
 from helpers import Job, assert_same, copy_of, python_command, run
+
+import stillframe
 
 MIB = 2**20
 WIDE = 4096  # 400 MB of state
@@ -115,7 +116,7 @@ on_ranks(2, main)
 
 def test_no_call_waits_for_a_collective_that_another_rank_has_yet_to_join(location):
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "support"), *sys.path]),
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_NET": "Socket",
         "NCCL_IB_DISABLE": "1",

@@ -35,7 +35,7 @@ def server(serve, tmp_path, monkeypatch):
     build = shlex.split("cc -shared -fPIC -D_GNU_SOURCE -Iinclude -Isrc tests/rigs/loopback_nic.c")
     run([*build, "-o", module], cwd=ROOT)
     monkeypatch.setenv("STILLFRAME_RDMA_MODULE", str(module))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/python"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/python/support"), prepend=os.pathsep)
     return serve("--rdma", "127.0.0.1")
 
 

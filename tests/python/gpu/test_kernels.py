@@ -4,10 +4,11 @@ import shutil
 import sys
 
 import pytest
-import stillframe
 import torch
 from helpers import assert_same, run, stored_file
 from stored_format import digest, read_chunks
+
+import stillframe
 
 MIB = 2**20
 LARGE = [edge + step for edge in (4096, 5120, 8192, 9216, MIB) for step in (-65, -1, 0, 1, 64)]

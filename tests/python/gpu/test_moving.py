@@ -3,17 +3,19 @@
 from dataclasses import replace
 
 import pytest
-import stillframe
 import torch
 from helpers import assert_same
-from stillframe import _reader, _torch
+
+import stillframe
+from stillframe._arrays.torch import tensors
+from stillframe._core import reader
 
 ELSEWHERE = 40
 
 
 @pytest.mark.parametrize("weights_on", ["cuda", "cpu"])
 def test_random_state_and_new_tensors_follow_the_rank(location, monkeypatch, weights_on):
-    made, plain, stored = torch.randn(9, device="cuda"), _torch.plain_random_state, _reader._stored
+    made, plain, stored = torch.randn(9, device="cuda"), tensors.plain_random_state, reader._stored
 
     def from_elsewhere(raw):
         return plain((raw[0], [torch.zeros_like(raw[1][0])] * ELSEWHERE + raw[1][:1], ELSEWHERE))
@@ -24,11 +26,11 @@ def test_random_state_and_new_tensors_follow_the_rank(location, monkeypatch, wei
 
     state = {"w": torch.ones(3, device=weights_on), "made": [made]}
     with monkeypatch.context() as patch, stillframe.Checkpointer(location, state) as ckpt:
-        patch.setattr(_torch, "plain_random_state", from_elsewhere)
+        patch.setattr(tensors, "plain_random_state", from_elsewhere)
         ckpt.save(1)
     expected = torch.randn(9, device="cuda")
 
-    monkeypatch.setattr(_reader, "_stored", stored_elsewhere)
+    monkeypatch.setattr(reader, "_stored", stored_elsewhere)
     state["made"] = []
     with stillframe.Checkpointer(location, state) as ckpt:
         ckpt.restore()

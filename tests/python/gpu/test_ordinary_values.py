@@ -1,8 +1,9 @@
 """Sparse tensors, and 0-d ones in `extra`, on a GPU."""
 
 import pytest
-import stillframe
 import torch
+
+import stillframe
 
 DEVICE = "cuda"
 

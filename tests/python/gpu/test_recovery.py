@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import stillframe
 import torch
 from helpers import Job, assert_same, copy_of, python_command, run, stillframe_command
 
+import stillframe
+
 ENVIRONMENT = os.environ | {
-    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "support"), *sys.path]),
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
 }
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.float8_e4m3fn)

@@ -1,0 +1,1 @@
+"""What the scenarios share: the workload, the clocks, the servers and the tables."""

@@ -1,0 +1,13 @@
+"""Builds the benchmark's C programs."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def build_driver(name: str, directory: Path) -> Path:
+    build = directory / "build"
+    for arguments in (("-S", ROOT, "-B", build), ("--build", build, "-j2", "-t", name)):
+        subprocess.run(["cmake", *arguments], check=True, stdout=subprocess.DEVNULL)
+    return build / name

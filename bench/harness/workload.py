@@ -1,0 +1,76 @@
+"""A training loop: GPT-2 with fp32 weights and fused AdamW, under bf16 autocast on a GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, logging
+
+from bench.harness.shapes import ON_GPU, STAND_INS, Shape
+
+logging.set_verbosity_error()
+
+
+def describe_machine() -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        return {"gpu": "no GPU", "gpu_bytes": 0, "torch": torch.__version__}
+    _, gpu_bytes = torch.cuda.mem_get_info()
+    return {"gpu": torch.cuda.get_device_name(), "gpu_bytes": gpu_bytes, "torch": torch.__version__}
+
+
+class Workload:
+    def __init__(self, shape: Shape | None = None) -> None:
+        self.gpu = torch.cuda.is_available()
+        self.device = "cuda" if self.gpu else "cpu"
+        self.shape = shape = shape or (ON_GPU if self.gpu else STAND_INS)["reference"]
+        self.batch = shape.rows, shape.length
+        config = GPT2Config(
+            n_embd=shape.width,
+            n_layer=shape.layers,
+            n_head=shape.heads,
+            vocab_size=shape.vocabulary,
+            n_positions=shape.positions,
+        )
+        config.use_cache = False
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            self.model = GPT2LMHeadModel(config).train()
+        self.optim = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
+        self.state = {"model": self.model, "optim": self.optim}
+
+    def train_step(self, before_update: Callable[[], None] = lambda: None) -> float:
+        tokens = torch.randint(self.model.config.vocab_size, self.batch, device=self.device)
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.gpu):
+            loss = self.model(tokens, labels=tokens).loss
+        loss.backward()
+        before_update()
+        self.optim.step()
+        self.optim.zero_grad()
+        return loss.item()
+
+    def synchronize(self) -> None:
+        if self.gpu:
+            torch.cuda.synchronize()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "optim": self.optim.state_dict()}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Each once, tied or not."""
+        found = {name: value.detach() for name, value in self.model.named_parameters()}
+        for name, parameter in self.model.named_parameters():
+            found |= {f"{name}/{key}": value for key, value in self.optim.state[parameter].items()}
+        return found
+
+    def size_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+    def fingerprint(self) -> list[int]:
+        sums = [t.view(torch.int32).sum(dtype=torch.int64) for t in self.tensors().values()]
+        return torch.stack(sums).tolist()
+
+    def forget(self) -> None:
+        """Makes the state wrong, so that a restore has to put all of it right."""
+        for tensor in self.tensors().values():
+            tensor.zero_()
+        self.synchronize()

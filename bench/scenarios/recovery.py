@@ -1,0 +1,114 @@
+"""The workload under `stillframe run`, with a memory snapshot at every step, and killed."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import stillframe
+from bench.harness.options import Options
+from bench.harness.server import COMMAND
+from bench.harness.shapes import Shape
+from bench.harness.workload import Workload
+
+KILLS, BLOCKS, BLOCK_STEPS, STEPS_BEFORE_KILL = 3, 4, 8, 8
+
+
+class Job:
+    def __init__(self, directory: Path, shape: Shape) -> None:
+        self.log = directory / "log"
+        self.workload = Workload(shape)
+        self.workload.synchronize()
+        self.checkpointer = stillframe.Checkpointer(directory / "run", self.workload.state, keep=1)
+        start = time.perf_counter()
+        self.step = self.checkpointer.restore()
+        self.workload.synchronize()
+        if self.checkpointer.resumed:
+            seconds = time.perf_counter() - start
+            self.record(restore=seconds, resumed=self.step, found=self.workload.fingerprint())
+
+    def record(self, **facts: Any) -> None:
+        with self.log.open("a") as log:
+            print(json.dumps(facts), file=log)
+
+    def train(self, steps: int, *, snapshots: bool = True) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.workload.train_step()
+            if snapshots:
+                self.step += 1
+                self.checkpointer.step(self.step)
+        return time.perf_counter() - start
+
+    def measure_throughput(self) -> None:
+        """Each block has one more step, in which its last snapshot leaves the GPU."""
+        self.train(8, snapshots=False)
+        self.train(8)
+        self.checkpointer.wait()
+        self.train(8)
+        self.train(1, snapshots=False)
+        for _ in range(BLOCKS):
+            kept = self.checkpointer.stats()["kept"]
+            plain = self.train(BLOCK_STEPS + 1, snapshots=False)
+            saving = self.train(BLOCK_STEPS) + self.train(1, snapshots=False)
+            self.checkpointer.wait()
+            if self.checkpointer.stats()["kept"] != kept + BLOCK_STEPS:
+                raise RuntimeError(f"a snapshot was not kept: {self.checkpointer.stats()}")
+            self.record(cost=(saving - plain) / BLOCK_STEPS, step_seconds=plain / (BLOCK_STEPS + 1))
+
+    def train_until_killed(self, seed: int) -> None:
+        for number in range(10 * STEPS_BEFORE_KILL):
+            start = time.perf_counter()
+            self.workload.train_step()
+            self.step += 1
+            self.record(finished=self.step, expected=self.workload.fingerprint())
+            self.checkpointer.step(self.step)
+            if number == STEPS_BEFORE_KILL:
+                delay = random.Random(seed).random() * (time.perf_counter() - start)
+                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+
+def _records(directory: Path) -> list[dict[str, Any]]:
+    log = directory / "log"
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def _train(directory: Path, shape: Shape) -> None:
+    job = Job(directory, shape)
+    restarts = sum("resumed" in record for record in _records(directory))
+    if restarts == 0:
+        job.measure_throughput()
+    if restarts < KILLS:
+        job.train_until_killed(restarts)
+
+
+def measure_recovery(options: Options) -> dict[str, list[float]]:
+    directory = options.directory
+    job = [sys.executable, "-m", __name__, directory, options.shape.to_argument()]
+    flags = ["--memory-every", "1", "--max-restarts", str(KILLS)]
+    subprocess.run([*COMMAND, "run", *flags, "--", *job], check=True)
+    found: dict[str, list[float]] = {"cost": [], "share": [], "restore": [], "lost": []}
+    expected, finished = {}, 0
+    for record in _records(directory):
+        if "cost" in record:
+            found["cost"].append(record["cost"])
+            found["share"].append(record["cost"] / (record["step_seconds"] + record["cost"]))
+        elif "finished" in record:
+            finished = record["finished"]
+            expected[finished] = record["expected"]
+        elif record["found"] != expected.get(record["resumed"]):
+            raise RuntimeError(f"step {record['resumed']} came back with other values")
+        else:
+            found["restore"].append(record["restore"])
+            found["lost"].append(finished - record["resumed"])
+    return found
+
+
+if __name__ == "__main__":
+    _train(Path(sys.argv[1]), Shape.from_argument(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""One folder for each training framework. Only its internals.py names private parts of that."""

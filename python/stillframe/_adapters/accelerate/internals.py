@@ -1,0 +1,51 @@
+"""What Accelerate and Trainer have in common: the set-ups that work, and wrapped optimizers."""
+
+import importlib.metadata
+from collections.abc import Iterable
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+
+from stillframe._binding.errors import UsageError
+
+_TESTED = {"accelerate": "1.16", "transformers": "5.27"}
+
+# By Accelerate's DistributedType: the name, the cause, and what to use.
+_REFUSED = {
+    "DEEPSPEED": ("DeepSpeed", "its engine keeps the optimizer's state to itself", "DDP or FSDP2"),
+    "MEGATRON_LM": ("Megatron-LM", "its engine keeps the state to itself", "DDP or FSDP2"),
+    "FSDP": ("FSDP 1", "it flattens its parameters", "fsdp_version 2"),
+    "XLA": ("XLA", "its tensors have no memory that can be read", "a CUDA GPU or the CPU"),
+}
+
+
+def unknown_version(package: str, what: str) -> UsageError:
+    return UsageError(
+        f"{what}, so stillframe could not resume this run exactly. It is tested with {package} "
+        f"{_TESTED[package]}, and this is {importlib.metadata.version(package)}. Run: pip install "
+        f"'{package}=={_TESTED[package]}.*', or upgrade stillframe"
+    )
+
+
+def require(package: str, owner: Any, names: Iterable[str]) -> None:
+    """For what a library does not promise to keep."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise unknown_version(package, f"{type(owner).__name__} has no {name}")
+
+
+def check_setup(accelerator: Any) -> None:
+    kind = accelerator.distributed_type.name
+    if kind in _REFUSED and not getattr(accelerator, "is_fsdp2", False):
+        name, cause, other = _REFUSED[kind]
+        raise UsageError(
+            f"stillframe cannot snapshot a run under {name}: {cause}. Use {other}, or {name}'s own "
+            "checkpoints"
+        )
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The one whose step runs PyTorch's hooks, and so the fence. The wrapper has none."""
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -1,0 +1,1 @@
+"""The adapter behind stillframe.dcp, for torch.distributed.checkpoint (DCP)."""

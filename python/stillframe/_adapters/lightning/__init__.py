@@ -1,0 +1,1 @@
+"""The adapter behind stillframe.lightning."""

@@ -1,0 +1,262 @@
+"""A snapshot that is Lightning's own checkpoint, with the model and optimizers read in place."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from stillframe._adapters.lightning.internals import Patches, is_a
+from stillframe._arrays import backends
+from stillframe._arrays.torch.modules import module_state
+from stillframe._arrays.torch.script.layers import under_live_names
+from stillframe._arrays.torch.script.record import is_part
+from stillframe._binding import arguments, native
+from stillframe._binding.errors import MismatchError, UsageError, warn
+from stillframe._core.capture import check_plain
+from stillframe._core.checkpointer import Checkpointer
+from stillframe._core.reader import Reading
+from stillframe._core.resharding import fit_to_rank
+from stillframe._core.restore import Restore
+from stillframe._tree.config_changes import merged_value
+from stillframe._tree.encode import Encoder
+from stillframe._tree.three_way import same
+
+OURS = "stillframe"  # the key, beside Lightning's own, for what it leaves out
+_HPARAMS = "hyper_parameters"
+_SCALARS = (bool, int, float, str)
+_IDLE_HOOKS = ("Callback.on_save_checkpoint", "CheckpointHooks.on_save_checkpoint")
+
+
+class LightningCheckpointer(Checkpointer):
+    _stores_last_step = False
+
+    def __init__(self, location: arguments.Location, trainer: Any, **options: Any) -> None:
+        module = trainer.lightning_module
+        options.setdefault("meta", dict(module.hparams) or None)
+        self._trainer = trainer
+        # Shards are read in place. For the rest, hooks may yet change the model or the checkpoint.
+        self._reads_in_place = is_a(trainer.strategy, "ModelParallelStrategy")
+        self._reading: Reading | None = None  # from the read until the optimizers exist
+        super().__init__(location, {"state_dict": module}, **options)
+        self._has_optimizer = True  # they are made later
+        self._hyperparameters: dict[tuple[str, Any], tuple[Any, Any]] = {}
+        self._loaded: Callable[[], dict[str, Any] | None] = lambda: None
+        self._may_go_on = False
+        self._skip: list[str] = []
+        self._loaded_weights: list[tuple[Any, Any]] = []  # each live one, and a copy
+        self.began_with: list[Any] | None = None  # the snapshot's record of ckpt_path
+        self.additions: Callable[[], Any] = dict
+
+    def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
+        self._record = self._script  # An evaluation needs it after closing.
+        if self._reads_in_place:
+            self.look()
+
+    def look(self) -> None:
+        """Once the script has built all, which takes until configure_optimizers()."""
+        parts = {
+            f"{key}/{number}": part
+            for key, found in self._trainers_parts().items()
+            for number, part in enumerate(found)
+            if is_part(part)
+        }
+        module = self._trainer.lightning_module
+        self._record.look(parts | {_HPARAMS: module.hparams}, {"state_dict": module})
+
+    def after_setup(self) -> None:
+        """on_fit_start() comes next, and may initialise weights that have just been loaded."""
+        self.look()
+        module = self._trainer.lightning_module
+        hooks = (owner.on_fit_start for owner in (module, *self._trainer.callbacks))
+        is_resuming = self._reading and self._trainer.state.fn == "fit"
+        if is_resuming and not all(_is_lightnings(hook) for hook in hooks):
+            tensors = (value for value in module_state(module).values() if torch.is_tensor(value))
+            self._loaded_weights = [(live, live.detach().to("cpu", copy=True)) for live in tensors]
+
+    def _trainers_parts(self) -> dict[str, list[Any]]:
+        trainer = self._trainer
+        if trainer.state.fn != "fit":
+            return {}
+        return {
+            "optimizer_states": list(trainer.optimizers),
+            "lr_schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+        }
+
+    # ---- Saving ----
+
+    def _describe(self, encoder: Encoder) -> native.State:
+        self._record.notice(self._trainers_parts())
+        with Patches() as patches:
+            patches.set(self, "_state", self._checkpoint())
+            return super()._describe(encoder)
+
+    def _checkpoint(self) -> dict[str, Any]:
+        """The objects stand in for their state_dict(), which lets their copy overlap training."""
+        trainer = self._trainer
+        module, optimizers = trainer.lightning_module, trainer.optimizers
+        hooked = any(
+            getattr(owner.on_save_checkpoint, "__qualname__", "") not in _IDLE_HOOKS
+            for owner in (module, trainer.precision_plugin, *trainer.callbacks)
+        )
+        weights = module_state(module) if hooked else module
+        before = weights.copy() if hooked else None
+        with Patches() as patches, torch.no_grad():
+            patches.set(trainer.strategy, "lightning_module_state_dict", lambda: weights)
+            patches.set(
+                trainer.strategy,
+                "optimizer_state",
+                lambda optimizer: optimizer.state_dict() if hooked else optimizer,
+            )
+            checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
+        if hooked and _same(checkpoint.get("state_dict"), before):
+            checkpoint["state_dict"] = module
+        if hooked and _same(
+            checkpoint.get("optimizer_states"), [o.state_dict() for o in optimizers]
+        ):
+            checkpoint["optimizer_states"] = optimizers
+        for owner in filter(None, (module, trainer.datamodule)):
+            key = owner.CHECKPOINT_HYPER_PARAMS_KEY
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
+            if isinstance(given := checkpoint.get(key), Mapping):
+                checkpoint[key] = {name: self._storable(key, name, given[name]) for name in given}
+        checkpoint[OURS] = self.additions()
+        return checkpoint
+
+    def _storable(self, key: str, name: Any, value: Any) -> Any:
+        """Lightning never restores a hyperparameter, so an object among them need not stop it."""
+        known = self._hyperparameters.get((key, name))
+        if known and known[0] is value:
+            return known[1]
+        stored = value
+        try:
+            if not backends.of_array(value):
+                check_plain(value)
+        except UsageError:
+            stored = arguments.readable(value)
+            if not known and self._trainer.is_global_zero:
+                warn(
+                    f"{key}[{name!r}] is a {type(value).__name__}, and stillframe stores no code, "
+                    "so it is recorded as plain values or text. Pass it to load_from_checkpoint()"
+                )
+        self._hyperparameters[key, name] = value, stored
+        return stored
+
+    # ---- Loading ----
+
+    def load(
+        self, step: int | None, tag: str | None, skip: list[str], *, may_go_on: bool
+    ) -> dict[str, Any] | None:
+        """The checkpoint for Lightning to restore. None if the run is empty.
+
+        Or with `may_go_on`, if the trainer has already come as far.
+        """
+        self._may_go_on, self._skip = may_go_on, skip
+        self.restore(step, tag=tag)
+        loaded, self._loaded = self._loaded, lambda: None
+        return loaded()
+
+    def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
+        trainer, saved = self._trainer, reading.state
+        if not isinstance(saved, dict) or "pytorch-lightning_version" not in saved:
+            raise MismatchError(f"{reading.name} was not saved by Lightning. Use a new location")
+        self._loaded, self._reading = lambda: None, None
+        self.began_with = saved.get(OURS, {}).get("began_with")
+        if self._may_go_on and trainer.global_step >= max(reading.step, 1):
+            reading.state = reading.random = None
+            return Restore(reading, {}, [])
+        held = {"state_dict": trainer.lightning_module}
+        if trainer.state.fn == "fit":
+            held["optimizer_states"] = trainer.optimizers
+        fit_to_rank(reading, held, positions=False)
+        saved = reading.state
+        if trainer.state.fn != "fit":
+            saved = {key: saved[key] for key in saved if key not in ("optimizer_states", OURS)}
+            reading.random = None
+        live = {}
+        if self._reads_in_place:
+            live = {"state_dict": trainer.lightning_module, **self._trainers_parts()}
+        rest = reading.new({key: saved[key] for key in saved if key not in live}, "cpu")
+        self._loaded = lambda: (
+            reading.finished(rest)
+            | ({"state_dict": trainer.lightning_module.state_dict()} if live else {})
+        )
+        if live:
+            return self._restore(reading, live, saved)
+        self._reading, reading.state = reading, None
+        reading.beside = reading.new(reading.beside, "cpu")
+        return Restore(reading, {}, [])
+
+    def _restore(self, reading: Reading, live: dict[str, Any], saved: dict[str, Any]) -> Restore:
+        reading.state = {key: saved[key] for key in live if key in saved}
+        if "lr_schedulers" in reading.state:
+            # A callback that has put its own scheduler in place restores that one itself.
+            reading.state["lr_schedulers"] = saved["lr_schedulers"][: len(live["lr_schedulers"])]
+            reading.beside = reading.beside | {
+                f"lr_schedulers/{number}": {"settings": state}
+                for number, state in enumerate(saved["lr_schedulers"])
+                if number >= len(live["lr_schedulers"])
+            }
+        resumes = self._trainer.state.fn == "fit"
+        skip = [path for path in self._skip if not path.startswith(_HPARAMS)]
+        restore = Restore(reading, live, skip, self._record, resumes=resumes)
+        if resumes:
+            self._plan_hparams(restore, reading.built.get(_HPARAMS), saved.get(_HPARAMS))
+        return restore
+
+    def _plan_hparams(self, restore: Restore, built: Any, saved: Any) -> None:
+        """Those that hooks have changed. One that is an object was stored only as text."""
+        hparams = self._trainer.lightning_module.hparams
+        if not built or not isinstance(saved, dict):
+            return
+        for name, before in built["config"].items():
+            values = before, hparams.get(name), saved.get(name)
+            is_left = _HPARAMS in self._skip or f"{_HPARAMS}/{name}" in self._skip
+            if is_left or not all(type(value) in _SCALARS for value in values):
+                continue
+            if not same(before, saved[name]):
+                merged = merged_value(restore, _HPARAMS, name, *values)
+                restore.afterwards(_HPARAMS, partial(hparams.update, {name: merged}))
+        restore.refuse_if_different()
+
+    def under_live_names(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Pruning reorders the parameters, so it must wait until the optimizers are made."""
+        record = self._reading and self._reading.beside.get("state_dict")
+        if not record:
+            return checkpoint
+        saved, live = checkpoint["state_dict"], module_state(self._trainer.lightning_module)
+        renamed = under_live_names(OrderedDict(saved), live, record["pruned"])
+        renamed._metadata = getattr(saved, "_metadata", None)  # type: ignore[attr-defined]
+        return checkpoint | {"state_dict": renamed}
+
+    def restore_the_rest(self, checkpoint: dict[str, Any]) -> None:
+        """The optimizers and schedulers, and what the model's state_dict() leaves out."""
+        reading, self._reading = self._reading, None
+        while self._loaded_weights:
+            live, loaded = self._loaded_weights.pop()
+            if live.shape == loaded.shape:
+                live.detach().copy_(loaded)
+        if reading:
+            reading.random, reading.beside = None, reading.finished(reading.beside)
+            with reading.interpreting():
+                restore = self._restore(reading, self._trainers_parts(), checkpoint)
+            restore.apply()
+            self._tell(restore)
+
+
+def _is_lightnings(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning."))
+
+
+def _same(found: Any, expected: Any) -> bool:
+    """Whether the hooks have left a state_dict() as it was."""
+    if found is expected:
+        return True
+    if type(found) is not type(expected):
+        return False
+    if isinstance(expected, dict):
+        return list(found) == list(expected) and all(map(_same, found.values(), expected.values()))
+    if isinstance(expected, list):
+        return len(found) == len(expected) and all(map(_same, found, expected))
+    return isinstance(expected, int) and bool(found == expected)

@@ -1,0 +1,1 @@
+"""The array libraries, each behind the protocol of protocol.py."""

@@ -1,0 +1,1 @@
+"""The array backend for NumPy."""

@@ -1,0 +1,1 @@
+"""The array backend for PyTorch, with its modules, optimizers and process groups."""

@@ -1,0 +1,1 @@
+"""Finds what the training script has changed since a snapshot, and applies it to the run."""

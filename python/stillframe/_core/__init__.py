@@ -1,0 +1,1 @@
+"""The Checkpointer, and the restore that it and every adapter share."""

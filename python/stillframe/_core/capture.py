@@ -1,0 +1,188 @@
+"""Describes a state to the library, and keeps its memory alive for as long as that needs it."""
+
+import ctypes
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any
+
+from stillframe._arrays import backends
+from stillframe._binding import native
+from stillframe._binding.errors import UsageError, unstorable
+from stillframe._binding.table import Table
+from stillframe._core import preflight
+from stillframe._tree.encode import Encoder, Memo
+from stillframe._tree.json_text import Rendered, to_json
+
+_MAX_EXTRA_BYTES = 4 * 2**20
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A walk makes thousands of short-lived objects, which could set off a full collection."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def check_state(state: Any) -> Encoder:
+    """Returns the rehearsal, which knows what the state holds."""
+    if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
+        raise UsageError(
+            f"the state is a {type(state).__name__} that does not map names to things. Pass a "
+            'dict, such as {"model": model, "optim": optim}'
+        )
+    check_wrappers(state)
+    encoder = rehearsed(state)
+    for name, value in state.items():
+        preflight.check_entry(name, value)
+    preflight.check_parts(state)
+    return encoder
+
+
+def rehearsed(state: Mapping[str, Any]) -> Encoder:
+    rehearsal = Encoder(rehearsal=True)
+    rehearsal.encode_all(dict(state))
+    return rehearsal
+
+
+def check_wrappers(state: Mapping[str, Any]) -> None:
+    if backends.if_in_use("torch"):
+        backends.named("torch_wrappers").refuse_hidden_state(state)
+
+
+def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
+    """With `only_checks` it reads no tensor, which would wait for the GPU."""
+    if type(extra) is dict and not extra:
+        return None
+    encoder = Encoder()
+    encoder.scalars = []
+    tree = encoder.encode_all(extra, "extra")
+    if encoder.names:
+        raise unstorable(
+            encoder.names[0],
+            "extra holds plain values and 0-d tensors. Use .item(), or put it in the state",
+        )
+    for tensor, node in () if only_checks else encoder.scalars:
+        node["$item"] = encoder.encode(tensor.item(), "extra", 0)
+    text = to_json(tree).encode()
+    if len(text) > _MAX_EXTRA_BYTES:
+        raise unstorable("extra", "it is larger than the limit of 4 MiB. Put it in the state")
+    return text
+
+
+def check_plain(value: Any) -> None:
+    """Raises unless any program can load it, whatever classes it has imported."""
+    text = (encode_extra(value, only_checks=True) or b"").decode()
+    if any(f'{{"{tag}":' in text for tag in ("$enum", "$fields", "$python")):
+        raise unstorable("", "it is not made of plain values")
+
+
+def _rendered(encoder: Encoder, name: str, random: Any) -> Rendered:
+    """Most programs leave most generators alone, and their states are long."""
+    text: Rendered = encoder.recall(name, random) or Rendered(random)
+    encoder.note(name, random, text)
+    return text
+
+
+def _places(storages: list[Any]) -> tuple[list[int], list[int]]:
+    kind = type(storages[0])
+    return list(map(kind.data_ptr, storages)), list(map(kind.nbytes, storages))
+
+
+class Capture:
+    def __init__(self) -> None:
+        self._table = Table([], [])
+        self._memo: Memo = {}
+        self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._held: list[Any] = []  # the stable storages, from a snapshot until its fence
+        self._watched: list[weakref.ref[Any]] = []  # the same, at all times
+        self._places: tuple[list[int], list[int]] = ([], [])
+        self._addresses: list[int] = []  # of the stable tensors
+        self._current = False  # whether all that is of the library's latest snapshot
+
+    def excuse_non_finite(self, state: Mapping[str, Any]) -> None:
+        """Parameters that are non-finite now, and no others, never mark a snapshot as diverged."""
+        encoder = Encoder(rehearsal=True)
+        encoder.encode_all(dict(state))
+        self._excused.clear()
+        if encoder.parameters:
+            found = backends.named("torch_finite").non_finite(encoder.parameters)
+            self._excused.update({id(parameter): parameter for parameter in found})
+
+    def excuse(self, tensors: list[Any]) -> None:
+        """These, and no others, lose the flag TRAINED."""
+        self._excused = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors})
+
+    @property
+    def excuses_any(self) -> bool:
+        return bool(self._excused)
+
+    def streams(self) -> native.Streams:
+        devices = self._table.devices
+        handles = backends.named("torch").streams(devices) if devices else []
+        return native.Streams((ctypes.c_void_p * len(handles))(*handles), len(handles))
+
+    def describe(
+        self,
+        encoder: Encoder,
+        state: Any,
+        random: Any,
+        extra: bytes | None,
+        records: Callable[[Encoder], dict[str, Any]] = lambda _: {},
+    ) -> native.State:
+        """The result is valid while the encoder lives, and until the next call."""
+        encoder.earlier_memo, self._memo = self._memo, encoder.memo
+        encoder.excused = frozenset(self._excused)
+        random = random and {name: _rendered(encoder, name, part) for name, part in random.items()}
+        document = {"stillframe": 1, "state": encoder.encode(state, "", 0), "random": random}
+        document |= records(encoder)
+        encoder.finish()
+        if encoder.optimizers:
+            document["optimizers"] = encoder.describe_optimizers()
+        table = self._table
+        if not table.describes(encoder.names, encoder.layouts):
+            table = self._table = Table(encoder.names, encoder.layouts)
+        tensors = table.point_at(encoder.addresses)
+        return native.State(
+            tensors, len(encoder.names), to_json(document).encode(), extra, self.streams()
+        )
+
+    def hold(self, encoder: Encoder, in_place: list[Any], surely_taken: bool) -> None:
+        """Takes what in_place() gave before the walk: those storages still own their addresses."""
+        self._current = surely_taken
+        addresses = list(compress(encoder.addresses, self._table.stable))
+        if in_place and addresses == self._addresses:
+            self._held = in_place
+            return
+        stable = compress(encoder.arrays, self._table.stable)
+        self._held = [tensor.untyped_storage() for tensor in stable]
+        self._watched, self._addresses = list(map(weakref.ref, self._held)), addresses
+        if self._held:
+            self._places = _places(self._held)
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def let_go(self) -> None:
+        self._held = []
+
+    def forget(self) -> None:
+        self._held, self._current = [], False
+
+    def in_place(self) -> list[Any]:
+        """The last snapshot's stable storages, if all are still allocated where they were."""
+        if not self._current or not self._watched:
+            return []
+        storages = self._held or [watched() for watched in self._watched]
+        try:
+            return storages if _places(storages) == self._places else []
+        except (AttributeError, TypeError):  # one has died, and is None
+            return []

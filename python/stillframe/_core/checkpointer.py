@@ -1,0 +1,637 @@
+import ctypes
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal
+
+from stillframe._arrays import backends
+from stillframe._binding import arguments, interruptible, native, suggestions
+from stillframe._binding.errors import (
+    EmptyError,
+    Error,
+    NotFoundError,
+    UsageError,
+    announce,
+    note,
+    warn,
+)
+from stillframe._binding.handle import Handle
+from stillframe._binding.native import check, lib
+from stillframe._binding.pending import Pending
+from stillframe._core import lifetime, preemption, random_state
+from stillframe._core.capture import (
+    Capture,
+    check_state,
+    check_wrappers,
+    collector_paused,
+    encode_extra,
+    rehearsed,
+)
+from stillframe._core.last_step import LastStep
+from stillframe._core.origin import Origin, origin
+from stillframe._core.outlines import Outlines
+from stillframe._core.ranks import Ranks
+from stillframe._core.reader import Reader, Reading
+from stillframe._core.resharding import fit_to_rank
+from stillframe._core.restore import Restore
+from stillframe._core.step_timer import StepTimer
+from stillframe._tree.encode import Encoder
+
+# A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
+_QUICK_SECONDS = 0.1
+
+
+class Checkpointer:
+    """Snapshots `state` into `location` as training runs, and restores it in place.
+
+    `state` maps names to modules, optimizers, anything else with state_dict() and
+    load_state_dict(), random generators, tensors, arrays, dicts and lists. See docs/python.md.
+    """
+
+    __module__ = "stillframe"
+
+    # A framework's adapter that knows its last step saves that itself.
+    _stores_last_step = True
+    _checks_positions = True  # False for an adapter that does so itself
+    _starts_from = "step 0, with the state as the script built it"
+
+    @suggestions.keywords
+    def __init__(
+        self,
+        location: arguments.Location,
+        state: Mapping[str, Any],
+        *,
+        every: int | str | timedelta = "auto",
+        keep: int | Literal["auto"] | None = "auto",
+        keep_every: int | None = None,
+        copies: int = 1,
+        compress: bool | Literal["auto"] = False,
+        meta: Any = None,
+        fresh: bool = False,
+        staging_bytes: int | str | None = None,
+        spare_bytes: int | str | None = None,
+        outage_seconds: int | str | timedelta = 1800,
+        distributed: bool = True,
+        timeout_seconds: int | str | timedelta = 600,
+        preemption: bool = True,
+        check_finite: bool = True,
+        overhead: float | str | None = None,
+        daily_bytes: int | str | None = None,
+    ) -> None:
+        path = arguments.location(location)
+        every_steps, every_seconds = arguments.every(every)
+        check_finite = arguments.flag("check_finite", check_finite)
+        distributed = arguments.flag("distributed", distributed)
+        self._preemption = arguments.flag("preemption", preemption)
+        options = native.Options(
+            size=ctypes.sizeof(native.Options),
+            every=every_steps,
+            every_seconds=every_seconds,
+            overhead=arguments.overhead(overhead),
+            daily_bytes=arguments.size("daily_bytes", daily_bytes, 1, 0),
+            compress=arguments.compress(compress),
+            keep=arguments.keep(keep),
+            keep_every=arguments.optional_number("keep_every", keep_every, 1, 0),
+            staging_bytes=arguments.size("staging_bytes", staging_bytes, 1, native.AUTO),
+            spare_bytes=arguments.size("spare_bytes", spare_bytes, 0, native.AUTO),
+            meta=arguments.meta(meta),
+            start=native.START_FRESH if arguments.flag("fresh", fresh) else native.START_RESUME,
+            outage_seconds=arguments.whole_seconds("outage_seconds", outage_seconds, 0),
+            copies=arguments.whole_number("copies", copies, 1),
+            timeout_seconds=arguments.whole_seconds("timeout_seconds", timeout_seconds, 1),
+            allow_non_finite=not check_finite,
+        )
+        rehearsal = check_state(state)
+        self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
+        uses_torch = backends.if_in_use("torch")
+        self._loaders: dict[str, Any] = {}
+        if uses_torch:
+            self._follow_loaders(rehearsal)
+        self._inexact = rehearsal.inexact
+        LastStep.rehearse(state)
+        self._location = arguments.canonical(path)
+        self._origin: Origin | None = None
+        self._is_from_origin = False  # whether the latest restore() went there
+        self._outlines = Outlines()
+        self._script: Any = None
+        if uses_torch:
+            self._script = backends.named("torch_script").Script(self._location, self._outlines)
+            self._look(state, rehearsal)
+
+        self.resumed = False
+        self.extra: Any = {}
+        self._state = state
+        self._timer = StepTimer()
+        self._said_start = False
+        self._random_state: Any = None  # to store in place of the present one
+        self._captured: Any = None  # by this step's snapshot, which spares reading it again
+        self._failures = lifetime.Failures()
+        self._prepared = False
+        self._partly_restored = False
+        self._has_begun = False  # until it has taken the run, sf_due() asks the store
+        self._first_step = 0
+        self._copied_step, self._copies_quickly = 0, False
+        self._given_up = False  # Ctrl-C said not to wait for the latest snapshot
+        self._capture = Capture()
+        if check_finite:
+            self._capture.excuse_non_finite(state)
+        self._taken, self._taken_step = 0, 0  # of any kind
+        self._unhook: Callable[[], None] | None = None
+        self._turn_lock = threading.RLock()
+        self._calls = 0  # under way, one within the other
+        lifetime.close_previous(self._location)
+        self._ranks = Ranks()
+        if distributed:
+            self._ranks.join(state, options)
+        try:
+            with self._ranks.rounds():
+                self._handle = Handle(self._location, path, options)
+        except BaseException:
+            self._ranks.leave()
+            raise
+        self._last_step = LastStep(self._ranks.are_several, self._outlines)
+        lifetime.remember(self._location, self._close_for_program)
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object = None, *details: object
+    ) -> None:
+        if not kind:
+            self._close()
+            preemption.end_if_asked()
+            return
+        preemption.withdraw_interrupt()
+        if self._ranks.are_several and issubclass(kind, Exception):
+            # A dead rank's part never comes, so the launcher's signal must end the wait.
+            preemption.forget(self._handle.request_stop)
+            if preemption.is_asked() and not self._handle.settle(native.UNTIL_DURABLE):
+                preemption.die()
+        self._close(failure=error if isinstance(error, BaseException) else kind())
+
+    @suggestions.keywords
+    def restore(
+        self, step: int | None = None, *, tag: str | None = None, skip: Iterable[str] = ()
+    ) -> int:
+        """Loads the newest intact snapshot, or the one named, and returns its step.
+
+        Returns 0 on a run that never committed one. `skip` names what to leave as it is.
+        """
+        skipped = arguments.paths("skip", skip)
+        with self._turn():
+            self.wait()
+            if self._script:
+                self._look(self._state)
+                self._script.settle()
+            # The job may only be loading its best weights, and end here.
+            if (step is not None or tag is not None) and not self._failures.under_way():
+                self._store_in_passing(native.FOR_LEAVING)
+            self._has_begun = self._is_from_origin = False
+            try:
+                reader = Reader(
+                    self._location, step, tag, self._handle.get(), in_team=self._ranks.are_several
+                )
+            except EmptyError as empty:
+                check(lib.sf_resume(self._handle.get(), None))
+                self._last_step.forget()
+                self._check_exactness()
+                if self._origin:
+                    return self._load_origin(self._origin)
+                self._say_start(suggestions.hint_in(empty))
+                return 0
+            with closing(reader), collector_paused():
+                restore = self._load(reader, lambda reading: self._plan(reading, skipped))
+                interruptible.run(
+                    self._location, partial(lib.sf_resume, self._handle.get(), reader.handle)
+                )
+                self._go_on_from(restore, reader)
+            self._check_exactness()
+            self._first_step = restore.step
+            source = " from memory" if self.stats()["resumed_from_memory"] else ""
+            self._say(f"resumed step {restore.step} of {reader.location}{source}")
+            self._tell(restore)
+            return restore.step
+
+    @suggestions.keywords
+    def start_from(
+        self,
+        location: arguments.Location,
+        step: int | None = None,
+        *,
+        tag: str | None = None,
+        keys: Iterable[str] | None = None,
+        skip: Iterable[str] = (),
+    ) -> int:
+        """As restore(), but a run with no snapshot yet starts from one at `location`, or fails.
+
+        With `keys` it takes just those entries, and returns 0. Without, it is a branch of that run.
+        """
+        self._origin = origin(self._state, location, step, tag, keys, skip)
+        return self.restore()
+
+    @suggestions.keywords
+    def step(self, n: int, extra: Any = None) -> bool:
+        """Counts `n` finished optimizer steps, and snapshots if the schedule says so."""
+        n = arguments.whole_number("the step", n, 0)
+        with self._timer, self._turn(), self._outlines.unchanging():
+            if self._preemption:
+                preemption.watch(self._handle.request_stop, self._timer, self._rescue)
+            self._captured = None
+            taken = self._snapshot(n, native.FOR_STEP, extra, None)
+            if not taken and not self._prepared:
+                self._prepared = True
+                encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
+                encoder.only_prepares = True
+                state = self._describe(encoder)
+                check(lib.sf_prepare(self._handle.get(), state))
+            if self._stores_last_step:
+                self._note(n, self._state, self._captured)
+            self._failures = lifetime.Failures()
+            if number := lib.sf_stop_signal(self._handle.get()):
+                self._stop(n, number)
+            return taken
+
+    @suggestions.keywords
+    def save(self, n: int, extra: Any = None, *, tag: str | None = None) -> Pending:
+        """Always snapshots. The tensors may be changed as soon as it returns."""
+        n = arguments.whole_number("the step", n, 0)
+        with self._turn():
+            self._snapshot(n, native.FOR_SAVE, extra, arguments.tag(tag))
+            self._capture.let_go()
+            assert self._handle.pending
+            return self._handle.pending
+
+    def fence(self) -> None:
+        """After this, parameters and optimizer state may change. Optimizer steps call it."""
+        self._handle.get()
+        self._fence()
+        self._handle.settle(native.UNTIL_DURABLE, 0)
+
+    def wait(self) -> None:
+        """Returns once every snapshot so far is durable or dropped, and older ones are pruned."""
+        self._handle.get()
+        taken = self._taken
+        while not self._handle.settle(native.UNTIL_PRUNED):
+            pass
+        with self._turn_lock:
+            if taken == self._taken:
+                self._capture.let_go()
+
+    def stats(self) -> dict[str, Any]:
+        """Counts, memory and timings. They stay readable after close()."""
+        return self._handle.stats()
+
+    def close(self) -> None:
+        """Stores the last step, waits until everything is durable, and raises if it is not."""
+        self._close(failure=self._failures.under_way())
+        preemption.end_if_asked()
+
+    def _stop(self, n: int, number: int) -> None:
+        try:
+            self.wait()
+        except KeyboardInterrupt:
+            self._given_up = True
+            raise
+        if number == signal.SIGINT and self._ranks.own == 0:
+            warn(f"step {n} of {native.text(self._location)} is saved, after Ctrl-C")
+        preemption.note_saved(self._handle.request_stop, number)
+
+    def _say(self, message: str) -> None:
+        self._said_start = True
+        (announce if self._ranks.own == 0 else note)(message)
+
+    def _say_start(self, hint: str = "") -> None:
+        """So that a mistyped location shows."""
+        location = native.text(self._location)
+        self._say(f"starting a new run in {location}, from {self._starts_from}{hint}")
+
+    def _load(self, reader: Reader, plan: Callable[[Reading], Restore]) -> Restore:
+        def plan_to_fill(reading: Reading) -> Restore:
+            planned = plan(reading)
+            self._partly_restored = True
+            self._last_step.forget()
+            return planned
+
+        restore = reader.read_newest_intact(plan_to_fill, self._ranks.own, self._ranks.count)
+        reader.together(restore.apply)
+        return restore
+
+    def _go_on_from(self, restore: Restore, reader: Reader) -> None:
+        # Memory that to_empty() left may have looked non-finite.
+        if self._capture.excuses_any and reader.info.status == b"ok":
+            self._capture.excuse_non_finite(self._state)
+        if restore.resumes:
+            self._ranks.resume(restore, reader.info.ranks)
+            self.resumed, self.extra = True, {} if restore.extra is None else restore.extra
+        self._partly_restored = False
+
+    def _load_origin(self, origin: Origin) -> int:
+        def plan(reading: Reading) -> Restore:
+            if origin.keys is None:
+                return self._plan(reading, origin.skip)
+            entries = {key: self._state[key] for key in origin.keys}
+            fit_to_rank(reading, entries, origin.skip)
+            return Restore(reading, entries, origin.skip, self._script, resumes=False)
+
+        # A program that catches the failure must not save the state as it was built.
+        self._partly_restored = self._is_from_origin = True
+        try:
+            reader = Reader(
+                self._location,
+                origin.step,
+                origin.tag,
+                self._handle.get(),
+                in_team=self._ranks.are_several,
+                origin=origin.location,
+            )
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"the run in {native.text(self._location)} is new, and has nothing to start from: "
+                f"{error}"
+            ) from None
+        with closing(reader), collector_paused():
+            restore = self._load(reader, plan)
+            self._go_on_from(restore, reader)
+        entries = f"{', '.join(origin.keys)} in " if origin.keys else ""
+        self._starts_from = f"{entries}step {restore.step} of {reader.location}"
+        self._say_start()
+        self._tell(restore)
+        return restore.step if restore.resumes else 0
+
+    def _check_exactness(self, *reasons: str) -> None:
+        """A new run that could not resume exactly is refused. One that exists must go on."""
+        self._inexact += reasons
+        for path, follower in () if self.resumed else self._loaders.items():
+            self._inexact += follower.try_sampler(path)
+        if self._inexact and not self.resumed and not self._prepared:
+            raise UsageError(self._inexact[0])
+        while self._inexact:
+            warn(f"this run may not resume exactly: {self._inexact.pop(0)}")
+
+    def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
+        fit_to_rank(reading, self._state, skipped, positions=self._checks_positions)
+        return Restore(reading, dict(self._state), skipped, self._script)
+
+    def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
+        """Records how the script has built the state."""
+        self._script.look_at_state(state, rehearsal or rehearsed(state))
+
+    def _follow_loaders(self, rehearsal: Encoder) -> None:
+        self._loaders = backends.named("torch_loaders").follow(rehearsal)
+
+    def _tell(self, restore: Restore) -> None:
+        for change in restore.news:
+            (warn if self._ranks.own == 0 else note)(change)
+
+    # ---- Closing ----
+
+    def _close_for_program(self, at_exit: bool) -> None:
+        self._close(at_exit=at_exit, failure=self._failures.latest())
+
+    def _close(self, *, at_exit: bool = False, failure: BaseException | None = None) -> None:
+        if not self._handle.is_open:
+            return
+        interrupted = isinstance(failure, KeyboardInterrupt)
+        with self._turn_lock:
+            if not self._handle.is_open:
+                return
+            is_clean = not failure or lifetime.is_orderly(failure)
+            if not is_clean:
+                self._handle.explain_end(f"the job ended with {type(failure).__name__}")
+            try:
+                if (interrupted or at_exit) and self._leaves_behind(interrupted):
+                    return
+                with self._timer:
+                    self.wait()
+                    if is_clean and (cause := self._store_last_step(native.FOR_END)):
+                        self._handle.explain_end(cause)
+            except Exception:
+                self._release()
+                raise
+            except KeyboardInterrupt:
+                self._given_up = True
+                raise
+            self._release()
+
+    def _note(self, n: int, entries: Mapping[str, Any], random: Any = None) -> None:
+        if n != self._last_step.step:
+            self._last_step.note(n, entries, self.extra, random or random_state.capture())
+
+    def _store_last_step(self, reason: int) -> str | None:
+        """After wait(). Returns why the step stays unstored, if this rank is to say so."""
+        last, n = self._last_step, lib.sf_unstored_step(self._handle.get())
+        if n < 0 or not self._stores_last_step:
+            return None
+        if n != last.step:
+            return "the call for that step failed"
+        moved = last.what_has_moved(self._state, self.extra)
+        if self._ranks.end_together(None if moved else n):
+            with self._as_at_last_step():
+                self._snapshot(n, reason, None, None)
+            self.wait()
+            return None
+        if moved:
+            return f"{moved} has changed since that step(). Call save() before the change"
+        others = "another rank is not ending there, or cannot store it. Call save() on all ranks"
+        return others if self._ranks.own == 0 else None
+
+    @contextmanager
+    def _as_at_last_step(self) -> Iterator[None]:
+        live = self._state, self.extra
+        with self._turn(), self._last_step.as_it_was(*live) as noted:
+            (self._state, self.extra), self._random_state = noted, self._last_step.random()
+            try:
+                yield
+            finally:
+                (self._state, self.extra), self._random_state = live, None
+
+    def _store_in_passing(self, reason: int) -> None:
+        """For a call that has another job to do, and goes on whatever comes of this."""
+        try:
+            self.wait()
+            if cause := self._store_last_step(reason):
+                location, step = native.text(self._location), self._last_step.step
+                warn(f"step {step} is not stored in {location}: {cause}")
+        except Error as error:
+            warn(str(error))
+
+    def _rescue(self) -> None:
+        """From a signal handler, which the other ranks would not be in."""
+        if not (self._ranks.are_several or self._calls or self._partly_restored):
+            with self._timer:
+                self._store_in_passing(native.FOR_END)
+
+    def _leaves_behind(self, interrupted: bool) -> bool:
+        """After Ctrl-C the snapshot under way may finish, unless another ends that wait."""
+        if not (interrupted or self._given_up) or self._handle.settle(native.UNTIL_DURABLE):
+            return False
+        snapshot = f"step {self._copied_step} of {native.text(self._location)}"
+        if not self._given_up:
+            warn(f"waiting until {snapshot} is durable. Press Ctrl-C again to give it up")
+            return False
+        self._release(patient=False)
+        if self._handle.cancelled:
+            return True
+        message = f"{snapshot} may not be durable: Ctrl-C ended the wait. Earlier steps are intact"
+        if not interrupted:
+            raise Error(message)
+        warn(message)
+        return True
+
+    def _release(self, *, patient: bool = True) -> None:
+        if not self._handle.is_open:
+            return
+        lifetime.forget(self._location)
+        if self._unhook:
+            self._unhook()
+        try:
+            self._handle.close(patient=patient)
+        finally:
+            self._capture, self._state, self._script = Capture(), {}, None
+            self._outlines.known.clear()
+            self._last_step.forget()
+            self._failures.forget()
+            preemption.forget(self._handle.request_stop)
+            self._ranks.leave()
+
+    # ---- Taking a snapshot ----
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Threads take turns. A signal handler may still cut in on the one whose turn it is."""
+        self._handle.get()
+        with self._turn_lock, self._ranks.rounds():
+            interruptible.await_latest(self._location)
+            self._calls += 1
+            try:
+                yield
+            finally:
+                self._calls -= 1
+
+    def _take_if_due(self, n: int, reason: int, tag: bytes | None) -> bool:
+        due = ctypes.c_bool()
+        status = native.PENDING
+        while status in (native.PENDING, native.CANCELLED):
+            ask = partial(lib.sf_due, self._handle.get(), n, reason, native.WAIT_SLICE_MS, due)
+            if self._has_begun or self._ranks.are_several:
+                status, message = ask(), None
+            else:
+                status, message = interruptible.Call(self._location, ask).outcome()
+            error = self._handle.error_for(status, message)
+        if error and status == native.INVALID:
+            raise error
+        if self._handle.pending and (error or lib.sf_due_is_durable(self._handle.get())):
+            self._handle.pending._conclude(error)
+        if not error:
+            lifetime.note_writing(self._location)
+            if not self._said_start:
+                self._say_start()
+            self._has_begun |= n > self._first_step
+        rolls_back = lib.sf_due_is_rollback(self._handle.get())
+        if due:
+            self._take(n, reason, tag)
+        if error:
+            raise error
+        if rolls_back:
+            self.wait()
+        return due.value
+
+    def _describe(self, encoder: Encoder) -> native.State:
+        self._captured = random_state.capture()
+        random = (self._random_state or self._captured()) | self._ranks.random_state()
+        records = [self._script.describe] if self._script else []
+        extra = encode_extra(self.extra, only_checks=encoder.only_prepares)
+        return self._capture.describe(encoder, dict(self._state), random, extra, *records)
+
+    def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
+        if self._partly_restored:
+            raise UsageError(
+                f"step {n} is not saved: restore() failed and left the state partly filled. "
+                "Restore another step, or build the state again and make a new Checkpointer"
+            )
+        if not self._prepared:
+            check_wrappers(self._state)  # One may have been made since.
+            if self._script:
+                self._script.settle()
+        if extra is not None:
+            encode_extra(extra, only_checks=True)
+            self.extra = extra
+        if self._script:
+            self._script.notice(self._state)
+        if not all(follower.is_alive for follower in self._loaders.values()):
+            self._follow_loaders(rehearsed(self._state))
+        for path, follower in self._loaders.items():
+            self._inexact += follower.note(path, self.extra, reason == native.FOR_STEP)
+        self._check_exactness()
+        while True:
+            before = self._taken
+            try:
+                return self._take_if_due(n, reason, tag)
+            except UsageError:
+                if self._taken == before:
+                    raise
+                # A signal handler saved in the middle of this call, and used up what was due.
+                if self._taken_step > n and reason == native.FOR_STEP:
+                    return False
+
+    def _take(self, n: int, reason: int, tag: bytes | None) -> None:
+        capture, durable = self._capture, lib.sf_due_is_durable(self._handle.get())
+        with collector_paused():
+            if in_place := capture.in_place():
+                streams = capture.streams()
+                check(lib.sf_digest_ahead(self._handle.get(), streams))
+            capture.forget()
+            encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
+            state = self._describe(encoder)
+            self._copied_step = n
+            # After an interrupt, the snapshot may be under way all the same, and need its fence.
+            taken = False
+            try:
+                self._copy(state, reason, tag)
+                taken = True
+            finally:
+                capture.hold(encoder, in_place, taken)
+                self._hook_optimizers()
+            self._has_optimizer = bool(encoder.optimizers)
+            del encoder, in_place
+        self._prepared, self._taken, self._taken_step = True, self._taken + 1, n
+        if durable:
+            self._handle.note_durable_snapshot(n)
+
+    def _hook_optimizers(self) -> None:
+        if self._capture.holding and not self._unhook:
+            self._unhook = backends.named("torch_objects").before_optimizer_steps(self._fence)
+
+    def _copy(self, state: native.State, reason: int, tag: bytes | None) -> None:
+        def note_cancel() -> None:
+            self._handle.cancelled = self._given_up = True
+
+        handle, since = self._handle.get(), time.monotonic()
+        self._handle.cancelled = self._given_up = False
+        # Ranks hold rounds in this call, and none may leave the others in one.
+        if self._ranks.are_several or (self._copies_quickly and reason == native.FOR_STEP):
+            check(lib.sf_take(handle, state, tag))
+        else:
+            call = partial(lib.sf_take, handle, state, tag)
+            interruptible.take(self._location, handle, call, note_cancel)
+        self._has_begun = True
+        self._copies_quickly = time.monotonic() - since < _QUICK_SECONDS
+
+    def _fence(self) -> None:
+        """Raises no background failure, since it runs inside the user's optimizer."""
+        capture = self._capture
+        if not capture.holding or not self._handle.is_open:
+            return
+        with self._turn():
+            if capture.in_place():
+                streams = capture.streams()
+                check(lib.sf_fence(self._handle.get(), streams))
+            else:
+                # Memory was freed under the snapshot, and a kernel that read it would fault.
+                check(lib.sf_fence_without_spare(self._handle.get()))
+            capture.let_go()

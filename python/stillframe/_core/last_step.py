@@ -1,0 +1,239 @@
+"""What each step() notes, so that a clean end can store that step as step() would have.
+
+An evaluation after the last step draws random numbers, and a loop that ends moves its loader on.
+So all that is small is copied. The weights are too large for that, and are only watched.
+"""
+
+import copy
+import math
+import time
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+from stillframe._arrays import backends
+from stillframe._core.outlines import Outlines
+from stillframe._tree.encode import MAX_DEPTH
+from stillframe._tree.matching import contents, with_contents
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, range, frozenset}
+_DICTS = {dict, OrderedDict, defaultdict, Counter}
+_SEQUENCES = {list, tuple, deque}
+
+_COPIED_BYTES = 2**16
+_FEW_BYTES = 64
+_ITEMS_WATCHED = 64  # in a container that is not copied
+# An entry that was slow to copy so many times in a row rests, and so takes at most that share.
+_SLOW_SECONDS, _SLOW_SHARE, _SLOW_TIMES = 0.001, 0.01, 3
+_EXTRA = ()  # a name that no entry of the state can have
+
+
+class _Later:
+    """Stands for an array that is looked up at the end. A reference would keep its memory."""
+
+    def __init__(self, arrays: list[Any]) -> None:
+        self._arrays, self._index = arrays, len(arrays)
+
+    def state_dict(self) -> Any:
+        return self._arrays[self._index]
+
+    def load_state_dict(self, state: Any) -> None:
+        """The encoder takes an object for its state only if it has both methods."""
+
+
+class _Walk:
+    """One entry of the state: a copy of its small parts, if `copies`, and its weights."""
+
+    def __init__(self, value: Any, copies: bool, outlines: Outlines) -> None:
+        self.copies = copies
+        self.arrays: list[Any] = []  # those that the copy stands in for
+        self.weights: dict[str, list[Any]] = {}  # by framework
+        self.groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # live, and as they are now
+        self.models: list[Any] = []  # the outlines of its modules
+        self._outlines = outlines
+        self._torch: Any = backends.if_in_use("torch") and backends.named("torch_weights")
+        copied = self._visit(value, 0, False)
+        self.copy = copied if copies else None
+
+    def _visit(self, value: Any, depth: int, in_object: bool) -> Any:
+        kind = type(value)
+        if kind in _PLAIN or depth > MAX_DEPTH:
+            return value
+        if kind in _DICTS or kind in _SEQUENCES:
+            return self._visit_items(value, depth + 1, in_object)
+        if kind in (set, bytearray):
+            return value.copy() if self.copies else value
+        if framework := backends.of_array(value):
+            return self._visit_array(value, framework.NAME, in_object)
+        if self._watch(value):
+            for group in getattr(value, "param_groups", ()) if self.copies else ():
+                options = {key: item for key, item in group.items() if key != "params"}
+                self.groups.append((group, self._visit(options, depth + 1, True)))
+            return value
+        if self.copies and (read := self._reader_of(value)):
+            return self._visit(read(), depth + 1, True)
+        if (items := contents(value)) is not None:
+            return with_contents(value, self._visit_items(items, depth + 1, in_object))
+        for attribute in getattr(value, "__dict__", {}).values():
+            self._watch(attribute)
+        return value
+
+    def _visit_items(self, container: Any, depth: int, in_object: bool) -> Any:
+        is_dict = isinstance(container, dict)
+        items = container.values() if is_dict else container
+        if not self.copies:
+            items = list(islice(items, max(_ITEMS_WATCHED // depth**2, 1)))
+        if set(map(type, items)) <= _PLAIN:
+            return copy.copy(container) if self.copies else container
+        visited = [self._visit(item, depth, in_object) for item in items]
+        if not self.copies:
+            return container
+        if not is_dict:
+            return (
+                deque(visited, container.maxlen)
+                if type(container) is deque
+                else type(container)(visited)
+            )
+        copied = copy.copy(container)
+        for key, item in zip(container, visited, strict=True):
+            copied[key] = item
+        return copied
+
+    def _visit_array(self, array: Any, framework: str, in_object: bool) -> Any:
+        """An object's counters, generators and permutations are no weights."""
+        backend = backends.named(f"{framework}_weights")
+        if not in_object or backend.may_be_weights(array, _FEW_BYTES):
+            self.weights.setdefault(framework, []).append(array)
+        elif array.nbytes <= _COPIED_BYTES:
+            return backend.copy_of(array)
+        later = _Later(self.arrays)
+        self.arrays.append(array)
+        return later
+
+    def _watch(self, value: Any) -> bool:
+        """Returns whether it is a module or an optimizer."""
+        tensors = self._torch.weights_of(value, self._outlines) if self._torch else None
+        if tensors:
+            self.weights.setdefault("torch", []).extend(tensors)
+        if tensors is not None and (outline := self._torch.outline_of(value, self._outlines)):
+            self.models.append(outline)
+            for metric in outline.metrics.values() if self.copies else ():
+                self.groups.append((vars(metric), self._torch.copy_of_metric(metric)))
+        return tensors is not None
+
+    def detector(self, framework: str) -> Any:
+        weights, kind = (
+            self.weights[framework],
+            backends.named(f"{framework}_weights").ChangeDetector,
+        )
+        if framework == "torch" and self.models and len(self.models[0].trained) == len(weights):
+            return kind(weights, self.models[0].trained)
+        return kind(weights)
+
+    def _reader_of(self, value: Any) -> Callable[[], Any] | None:
+        stateful = backends.stateful(value)
+        if stateful and self._torch:
+            reader: Callable[[], Any] | None = self._torch.reader_of(value, stateful.get)
+            return reader
+        return stateful.get if stateful else None
+
+
+class _Entry:
+    def __init__(self, walk: _Walk) -> None:
+        self.copies, self.copy, self.groups = walk.copies, walk.copy, walk.groups
+        self._detectors = {name: walk.detector(name) for name in walk.weights}
+        self._arrays, self._array_count = walk.arrays, len(walk.arrays)
+        self._arrays.clear()
+        self.buffers = [model.buffers for model in walk.models if model.buffers.copy()]
+        self.flags = [(model, model.trained, model.modes) for model in walk.models]
+
+    def has_moved(self, value: Any, outlines: Outlines) -> bool:
+        """If not, the copy can be stored."""
+        if not self._detectors and not self._array_count:
+            return False
+        now = _Walk(value, self.copies, outlines)
+        self._arrays[:] = now.arrays
+        return len(now.arrays) != self._array_count or not all(
+            detector.finds_unmoved(now.weights.get(name, []))
+            for name, detector in self._detectors.items()
+        )
+
+
+class LastStep:
+    def __init__(self, among_ranks: bool, outlines: Outlines) -> None:
+        self.step: int | None = None
+        self.random: Any = None
+        self._among_ranks = among_ranks
+        self._entries: dict[Any, _Entry] = {}
+        self._slow_times: dict[Any, int] = {}
+        self._rests_until: dict[Any, float] = {}
+        self._outlines = outlines
+        self._noted_at = time.perf_counter()
+
+    @staticmethod
+    def rehearse(state: Mapping[str, Any]) -> None:
+        """Loads the kernel that copies buffers, which waits for the GPU as step() must not."""
+        for value in state.values():
+            _Entry(_Walk(value, False, Outlines()))
+
+    def note(self, step: int, state: Mapping[str, Any], extra: Any, random: Any) -> None:
+        limit = max(_SLOW_SECONDS, _SLOW_SHARE * (time.perf_counter() - self._noted_at))
+        self.forget()
+        entries = {name: self._note(name, value, limit) for name, value in state.items()}
+        self._entries = entries | {_EXTRA: self._note(_EXTRA, extra, limit)}
+        self.step, self.random, self._noted_at = step, random, time.perf_counter()
+
+    def forget(self) -> None:
+        self.step, self._entries = None, {}
+
+    def _note(self, name: Any, value: Any, limit_seconds: float) -> _Entry:
+        is_new, since = name not in self._slow_times, time.perf_counter()
+        walk = None if since < self._rests_until.get(name, 0) else self._copy(name, value, is_new)
+        if not walk:
+            return _Entry(_Walk(value, False, self._outlines))
+        seconds = time.perf_counter() - since
+        self._slow_times[name] = self._slow_times.get(name, 0) + 1 if seconds > limit_seconds else 0
+        if self._slow_times[name] >= _SLOW_TIMES:
+            self._rests_until[name] = since + seconds / _SLOW_SHARE
+        return _Entry(walk)
+
+    def _copy(self, name: Any, value: Any, is_new: bool) -> _Walk | None:
+        """Each rank times its own copies, so none may go on with one that needs the others."""
+        team = backends.named("torch_team") if self._among_ranks and is_new else None
+        collectives = team and team.collectives_so_far()
+        # A step that takes no snapshot need not fail because a state cannot be read just now.
+        with suppress(Exception):
+            walk = _Walk(value, True, self._outlines)
+            if not team or team.collectives_so_far() == collectives:
+                return walk
+        self._rests_until[name] = math.inf
+        return None
+
+    def what_has_moved(self, state: Mapping[str, Any], extra: Any) -> str | None:
+        """The name of an entry whose weights are no longer those of the step, or None."""
+        if backends.if_in_use("torch"):
+            backends.named("torch_weights").reshard(self._outlines)
+        live: dict[Any, Any] = {**state, _EXTRA: extra}
+        for name in [*self._entries, *live.keys() - self._entries.keys()]:
+            entry = self._entries.get(name)
+            if not entry or name not in live or entry.has_moved(live[name], self._outlines):
+                return name or "extra"
+        return None
+
+    @contextmanager
+    def as_it_was(self, state: Mapping[str, Any], extra: Any) -> Iterator[tuple[Any, Any]]:
+        """After what_has_moved(): the state and `extra`, with buffers and options set back."""
+        noted = {name: entry.copy for name, entry in self._entries.items() if entry.copies}
+        with ExitStack() as undoing:
+            for entry in self._entries.values():
+                for buffers in entry.buffers:
+                    undoing.enter_context(buffers.set_back())
+                for model, trained, modes in entry.flags:
+                    undoing.enter_context(model.set_back(trained, modes))
+                for group, options in entry.groups:
+                    undoing.callback(group.update, dict(group))
+                    group.update(options)
+            extra = noted.pop(_EXTRA, extra)
+            yield {**state, **noted}, extra

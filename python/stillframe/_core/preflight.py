@@ -1,0 +1,98 @@
+"""Refuses, before any training, what a snapshot could not store or a restore could not put back."""
+
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any
+
+from stillframe._arrays import backends
+from stillframe._binding.errors import UsageError, unstorable
+from stillframe._core import random_state
+from stillframe._tree import classes
+from stillframe._tree.encode import Encoder
+from stillframe._tree.matching import entries, is_immutable
+
+_MAX_DIMENSIONS = 64
+
+
+def check_entry(name: str, value: Any) -> None:
+    """An entry at the top has no container that could take a new value in its place."""
+    found = _first_immutable(value, name)
+    if found and found[0] == name:
+        raise UsageError(
+            f"state[{name!r}] is a bare {type(value).__name__}, which cannot change or be "
+            f"restored in place. Pass it as step(n, extra={{{name!r}: ...}}), and read it back "
+            "from ckpt.extra"
+        )
+    if found:
+        raise UsageError(
+            f"{found[0]} is a bare {type(found[1]).__name__} in a {type(value).__name__}, which "
+            f"cannot change or be restored in place. Put state[{name!r}] inside a dict or a list"
+        )
+
+
+def _first_immutable(value: Any, path: str) -> tuple[str, Any] | None:
+    if value is None or backends.of_array(value) or backends.stateful(value):
+        return None
+    if isinstance(value, (set, bytearray)):
+        return None
+    items = entries(value)
+    if items is None:
+        return path, value
+    parts = items.items() if is_immutable(value) else ()
+    return next(filter(None, (_first_immutable(v, f"{path}/{key}") for key, v in parts)), None)
+
+
+def check_parts(state: Mapping[str, Any]) -> None:
+    """Looks into the modules, optimizers and objects, which the encoder's rehearsal passes over."""
+    for name, value in state.items():
+        _check_part(value, name)
+
+
+def _check_part(value: Any, path: str) -> None:
+    if framework := backends.of_array(value):
+        if framework.NAME == "numpy" and (problem := framework.why_not_writable(value)):
+            raise unstorable(path, f"it {problem}, so a restore could not fill it. Use a copy")
+        _check_state(lambda: value, path)
+    elif stateful := backends.stateful(value):
+        get = _on_a_copy(stateful.get)
+        if backends.if_in_use("torch"):
+            readers = backends.named("torch_rehearsal").readers(value, get, path)
+        else:
+            readers = [(path, get)]
+        for where, read in readers:
+            _check_state(read, where)
+    else:
+        items = entries(value) or {}
+        for key, item in items.items():
+            if type(item) not in classes.ATOMS:
+                _check_part(item, f"{path}/{key}")
+
+
+def _on_a_copy(get: Any) -> Any:
+    """So that a state_dict() that sets attributes, such as a count, leaves no trace."""
+    owner = getattr(get, "__self__", None)
+    if not isinstance(get, MethodType) or hasattr(type(owner), "__del__"):
+        return get
+    try:
+        copy = object.__new__(type(owner))
+        classes.set_fields(copy, classes.fields_of(owner))
+    except (TypeError, AttributeError):  # a part of it is written in C
+        return get
+    return MethodType(get.__func__, copy)
+
+
+def _check_state(read: Callable[[], Any], path: str) -> None:
+    random = random_state.capture()
+    try:
+        state = read()
+    except Exception:
+        return  # it may have no state until training begins
+    finally:
+        if (before := random()) != random_state.state():
+            random_state.set_state(before)
+    encoder = Encoder(rehearsal=True)
+    encoder.allows_unfilled = True
+    encoder.encode_all(state, path)
+    for name, (_, shape, *_) in zip(encoder.names, encoder.layouts, strict=True):
+        if len(shape) > _MAX_DIMENSIONS:
+            raise unstorable(name, f"it has over {_MAX_DIMENSIONS} dimensions. Reshape it")

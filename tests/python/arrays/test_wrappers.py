@@ -1,0 +1,148 @@
+"""A wrapper resumes exactly, or is refused when the Checkpointer is made."""
+
+import os
+
+import pytest
+import torch
+from helpers import ROOT, Job, assert_same, copy_of, run_python
+from torch import nn
+
+import stillframe
+from ranks import on_ranks
+
+DEEPSPEED = ROOT / ".venv/deepspeed"
+
+
+def assert_refused(location, state, why):
+    with pytest.raises(stillframe.UsageError, match=why):
+        stillframe.Checkpointer(location, state)
+
+
+def assert_resumes(location, build):
+    """`build` takes a seed, and gives a Job."""
+
+    def train(seed, location, stop):
+        job = build(seed)
+        with stillframe.Checkpointer(location, job.state, every=2) as ckpt:
+            for step in range(ckpt.restore() + 1, stop + 1):
+                job.train()
+                ckpt.step(step)
+        return copy_of(job.model)
+
+    train(0, location, 3)
+    assert_same(train(1, location, 6), train(0, location.with_name("whole"), 6))
+
+
+@pytest.mark.skipif(not DEEPSPEED.exists(), reason="`make .venv/deepspeed` installs DeepSpeed")
+def test_deepspeed_is_refused_however_it_is_hidden(tmp_path):
+    code = """
+        import sys, deepspeed, pytest, stillframe, torch
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # spares a C++ build
+        meet = f"file://{sys.argv[1]}/meet"
+        torch.distributed.init_process_group("gloo", init_method=meet, rank=0, world_size=1)
+        for stage in (1, 3):
+            model = torch.nn.Linear(4, 4)
+            optim = torch.optim.AdamW(model.parameters())
+            zero = {"stage": stage, "reduce_bucket_size": 1000}
+            config = {"train_batch_size": 1, "bf16": {"enabled": True}, "zero_optimization": zero}
+            early = stillframe.Checkpointer(f"{sys.argv[1]}/early", {"model": model})
+            engine, wrapper, *_ = deepspeed.initialize(model=model, optimizer=optim, config=config)
+            with pytest.raises(stillframe.UsageError, match="has taken it over"), early:
+                early.step(1)
+            hidden = torch.nn.Sequential(engine)
+            for thing in (engine, [{"net": engine}], hidden, wrapper, model, optim):
+                with pytest.raises(stillframe.UsageError, match="DeepSpeed keeps"):
+                    stillframe.Checkpointer(f"{sys.argv[1]}/run", {"thing": thing})
+        stillframe.Checkpointer(f"{sys.argv[1]}/run", {"other": torch.nn.Linear(4, 4)}).close()
+    """
+    paths = os.pathsep.join(filter(None, [str(DEEPSPEED), os.environ.get("PYTHONPATH")]))
+    settings = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "PYTHONPATH": paths}
+    run_python(code, tmp_path, env=os.environ | settings | place)
+
+
+class MasterJob(Job):
+    def __init__(self, seed, flat=False):
+        super().__init__(seed)
+        weights = [parameter.detach().double() for parameter in self.model.parameters()]
+        self.masters = [torch.cat([w.flatten() for w in weights])] if flat else weights
+        self.state["optim"] = self.optim = torch.optim.AdamW(self.masters, lr=0.01)
+
+    def train(self):
+        self.model.zero_grad()
+        self.backward()
+        for master, parameter in zip(self.masters, self.model.parameters(), strict=True):
+            master.grad = parameter.grad.double()
+        self.optim.step()
+        for master, parameter in zip(self.masters, self.model.parameters(), strict=True):
+            parameter.data.copy_(master)
+
+
+def test_master_weights_must_be_in_the_state(location):
+    for flat in (False, True):
+        assert_refused(location, MasterJob(0, flat).state, "optim could not .* trains copies")
+
+    def build(seed):
+        job = MasterJob(seed)
+        job.state["masters"] = job.masters
+        return job
+
+    assert_resumes(location, build)
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.base = torch.optim.AdamW(self.param_groups[0]["params"], lr=lr)
+
+    def step(self):
+        self.base.step()
+
+
+def test_an_optimizer_that_hides_another_is_refused_with_a_remedy_that_works(location):
+    assert_refused(location, Job(optimizer=Wrapper).state, r"AdamW that it wraps\. Put its \.base")
+
+    def build(seed):
+        job = Job(seed, optimizer=Wrapper)
+        job.state["base"] = job.optim.base
+        return job
+
+    assert_resumes(location, build)
+
+
+def test_lightnings_optimizer_is_refused_and_accelerates_resumes(location, request):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    assert_refused(location, {"optim": LightningOptimizer(Job().optim)}, r"its \._optimizer")
+
+    def build(seed):
+        job = Job(seed)
+        job.state["optim"] = job.optim = Accelerator(cpu=True).prepare(job.optim)
+        return job
+
+    assert_resumes(location, build)
+
+
+def test_fsdp_1_resumes_and_a_pipelines_stage_is_refused(location):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    def build(seed):
+        job = Job(seed)
+        job.model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 3))
+        wrapped = FullyShardedDataParallel(job.model, device_id=torch.device("cpu"))
+        job.optim = torch.optim.AdamW(wrapped.parameters())
+        job.backward = lambda: (job.optim.zero_grad(), wrapped(torch.randn(16)).sum().backward())
+        job.model, job.state = wrapped, {"model": wrapped, "optim": job.optim}
+        return job
+
+    def main(rank):
+        assert_resumes(location, build)
+        stage = PipelineStage(nn.Linear(2, 2), rank, 2, torch.device("cpu"))
+        for thing in (stage, ScheduleGPipe(stage, 2)):
+            assert_refused(location, {"stage": thing}, r"\.submod")
+
+    on_ranks(2, main)

@@ -1,0 +1,83 @@
+"""A four-rank torchrun job for test_faults.py, which it tells what happens through a log.
+
+    faulty_job.py KIND LOCATION DIRECTORY
+
+It trains until the step that DIRECTORY/last names. With "" for LOCATION it uses no Checkpointer.
+"""
+
+import faulthandler
+import hashlib
+import json
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed import run as torchrun
+
+import stillframe
+from ranks import RankJob
+
+kind, location, directory = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+
+
+def tell(**facts):
+    line = json.dumps({"launcher": os.getppid(), "rank": rank, "pid": os.getpid()} | facts)
+    with open(directory / "log", "a") as log:
+        log.write(line + "\n")
+
+
+class Trap:
+    """Kills its rank in the middle of a restore, once, if the test has asked for that."""
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        if (directory / f"trap-{rank}").exists():
+            (directory / f"trap-{rank}").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_last(step):
+    last = directory / "last"
+    reached = torch.tensor([rank == 0 and last.exists() and step >= int(last.read_text())])
+    dist.broadcast(reached, 0)
+    return reached.item()
+
+
+def train():
+    job = RankJob(kind, width=131)
+    state = {"model": job.model, "trap": Trap(), "optim": job.optim}
+    with stillframe.Checkpointer(location, state, every=3) if location else nullcontext() as ckpt:
+        step = ckpt.restore() if ckpt else 0
+        faulthandler.cancel_dump_traceback_later()
+        tell(resumed=step, memory=bool(ckpt) and ckpt.stats()["resumed_from_memory"])
+        while not is_last(step):
+            job.train()
+            step += 1
+            if ckpt:
+                ckpt.step(step)
+            tell(step=step)
+    held = [*job.own().values(), torch.get_rng_state()]
+    tell(end=step, digest=hashlib.sha256(b"".join(t.numpy().tobytes() for t in held)).hexdigest())
+
+
+if "LOCAL_RANK" in os.environ:
+    # A rank that is forked from torchrun's threads now and then hangs in PyTorch's TCPStore.
+    faulthandler.dump_traceback_later(60, exit=True)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    faulthandler.dump_traceback_later(90)  # shows where a restore that hangs is stuck
+    rank = dist.get_rank()
+    train()
+    dist.barrier()
+else:
+    # The ranks are forked from torchrun, so that PyTorch is imported once and not five times.
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    where = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    how = "--nproc-per-node=4 --start-method=fork --run-path"
+    torchrun.main([*where.split(), *how.split(), *sys.argv])

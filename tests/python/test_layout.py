@@ -1,0 +1,82 @@
+"""The tree's own order: dependencies point one way, and the docs' links lead somewhere."""
+
+import ast
+import graphlib
+import re
+
+from helpers import ROOT
+
+PACKAGE = ROOT / "python/stillframe"
+# The Python package's layers, lowest first. The public modules come above them all.
+LAYERS = ("_binding", "_arrays.backends", "_tree", "_core", "_arrays", "_adapters")
+
+
+def test_c_includes_only_the_layers_below_it():
+    page = (ROOT / "docs/architecture.md").read_text()
+    layers = re.findall(r"^\| `src/(\w+)` \|", page, re.MULTILINE)
+    assert sorted(layers) == sorted(folder.name for folder in (ROOT / "src").iterdir())
+    upward = [
+        f"{path.relative_to(ROOT)} includes {included}/"
+        for place, layer in enumerate(layers)
+        for path in (ROOT / "src" / layer).rglob("*.*")
+        for included in re.findall(r'#include "(\w+)/', path.read_text())
+        if included not in layers[place:]
+    ]
+    assert upward == []
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+
+
+def imported_by(path, modules):
+    """The package's modules that it imports as it loads."""
+    return {
+        module
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ImportFrom)
+        for name in (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        if (module := name.removeprefix("stillframe.")) in modules
+    }
+
+
+def layer_of(module):
+    return next((n for n, layer in enumerate(LAYERS) if module.startswith(layer)), len(LAYERS))
+
+
+def test_python_imports_have_no_cycle_and_the_core_knows_no_framework():
+    paths = {module_of(path): path for path in PACKAGE.rglob("*.py")}
+    imports = {module: imported_by(path, paths) for module, path in paths.items()}
+    assert "_binding.native" in imports["_core.checkpointer"]
+    graphlib.TopologicalSorter(imports).prepare()
+    upward = [
+        f"{module} imports {other}"
+        for module, others in imports.items()
+        for other in others
+        if layer_of(other) > layer_of(module)
+    ]
+    assert upward == []
+
+
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_and_anchors_resolve_and_every_page_is_linked_to():
+    pages, reached, broken = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], set(), []
+    for page in pages:
+        for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose_of(page)):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {link}")
+            elif name:
+                reached.add(target.resolve())
+    assert broken == []
+    assert [page.name for page in pages[1:] if page.resolve() not in reached] == []

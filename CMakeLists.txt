@@ -73,6 +73,7 @@ target_link_libraries(cli PRIVATE safetensors supervisor server core)
 
 if(SKBUILD)
   install(TARGETS stillframe cli ${modules} DESTINATION stillframe)
+  install(FILES include/stillframe.h DESTINATION stillframe)
 else()
   include(cmake/install.cmake)
   add_executable(codec_driver EXCLUDE_FROM_ALL bench/scenarios/codec_driver.c)

@@ -46,12 +46,12 @@ all: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ $(DEEPSPEED)
 	touch $@
 
-# The package finds its library and its command beside itself, so links lead from there to the build.
+# The package finds its library, header and command beside itself, so links lead from there to the build.
 .venv/editable: .venv/ready pyproject.toml
 	rm -f .venv/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --force-reinstall \
 		--config-settings wheel.cmake=false --editable .
-	ln -sf $(addprefix ../../build/plain/,$(NATIVE_FILES)) python/stillframe/
+	ln -sf $(addprefix ../../build/plain/,$(NATIVE_FILES)) ../../include/stillframe.h python/stillframe/
 	touch $@
 
 editable: .venv/editable build/plain/build.ninja

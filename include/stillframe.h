@@ -427,7 +427,7 @@ SF_API sf_status sf_prepare(sf_checkpointer *checkpointer, const struct sf_state
 /*
  * A reader for resuming: it looks in the memory of `stillframe run` too, and all ranks choose and
  * fall back together. Its own part is that of this rank, modulo the snapshot's ranks. SF_EMPTY
- * means starting afresh.
+ * means starting afresh. Its message is then empty, or a remark that names a similar run.
  */
 SF_API sf_status sf_resume_reader(sf_checkpointer *checkpointer, const struct sf_selector *selector,
                                   sf_reader **reader);

@@ -36,4 +36,9 @@ __all__ = [
     "snapshots",
 ]
 
+# Tracebacks and pickles then name the classes as users do.
+for _public in (globals()[name] for name in __all__):
+    if isinstance(_public, type):
+        _public.__module__ = __name__
+
 worker_signals.shield()

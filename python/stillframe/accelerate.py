@@ -3,31 +3,28 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from stillframe._adapters.accelerate.internals import check_setup, inner_optimizer, require
+from stillframe._adapters.accelerate.internals import (
+    PREPARED,
+    check_setup,
+    inner_optimizer,
+    prepared_by,
+    require,
+)
 from stillframe._adapters.accelerate.position import Pass, Position
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
 from stillframe._binding import arguments
 from stillframe._binding.errors import MismatchError, UsageError, warn
 from stillframe._binding.pending import Pending
 from stillframe._core import checkpointer
-from stillframe._core.capture import check_state
+from stillframe._core.preflight import check_state
 
 __all__ = ["Checkpointer"]
-
-# Accelerator's lists of what it has prepared, by their names in the state.
-_PREPARED = {
-    "model": "_models",
-    "optim": "_optimizers",
-    "sched": "_schedulers",
-    "data": "_dataloaders",
-    "custom": "_custom_objects",
-}
 
 
 def _prepared(accelerator: Any) -> dict[str, Any]:
     state = {}
-    for kind, attribute in _PREPARED.items():
-        for number, part in enumerate(getattr(accelerator, attribute)):
+    for kind, parts in prepared_by(accelerator).items():
+        for number, part in enumerate(parts):
             name = f"{kind}_{number}" if number else kind
             state[name] = Position(part) if kind == "data" else inner_optimizer(part)
     if "model" not in state:
@@ -106,7 +103,7 @@ class Checkpointer(checkpointer.Checkpointer):
                 "Checkpointer(location, accelerator)"
             )
         check_setup(accelerator)
-        require("accelerate", accelerator, [*_PREPARED.values(), "step", "scaler"])
+        require("accelerate", accelerator, [*PREPARED.values(), "step", "scaler"])
         others = {} if state is None else state
         check_state(others)
         whole = _prepared(accelerator)
@@ -154,7 +151,7 @@ class Checkpointer(checkpointer.Checkpointer):
         if not self._has_restored:
             self.restore()
         self._leave(self._loop)
-        optimizers = map(inner_optimizer, self._accelerator._optimizers)
+        optimizers = map(inner_optimizer, prepared_by(self._accelerator)["optim"])
         forget_unfinished_step([*optimizers, self._accelerator.scaler])
         if self._progress.epoch >= count:
             return
@@ -199,7 +196,7 @@ class Checkpointer(checkpointer.Checkpointer):
         return default if given is None else arguments.whole_number("the step", given, 0)
 
     def _count_prepared(self) -> list[int]:
-        counts = {kind: len(getattr(self._accelerator, name)) for kind, name in _PREPARED.items()}
+        counts = {kind: len(parts) for kind, parts in prepared_by(self._accelerator).items()}
         # More loaders may be prepared later, for an evaluation, and need no position.
         return list((counts | {"data": min(counts["data"], 1)}).values())
 

@@ -10,19 +10,26 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial
 from typing import Any, Literal
 
-from stillframe._adapters.lightning.checkpoint import LightningCheckpointer
+from stillframe._adapters.lightning.checkpoint import LightningSource
 from stillframe._adapters.lightning.fits import EarlierFit, ending_of
-from stillframe._adapters.lightning.internals import Patches, check_version, is_a, require
+from stillframe._adapters.lightning.internals import (
+    Internals,
+    Patches,
+    check_version,
+    claim_paths,
+    is_a,
+    is_tuning,
+)
 from stillframe._adapters.lightning.loop import FitLoop
 from stillframe._adapters.resume_argument import ResumeArgument
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
-from stillframe._binding import arguments, native, suggestions
+from stillframe._binding import arguments, native
 from stillframe._binding.errors import Error, NotFoundError, UsageError, warn
-from stillframe._core.checkpointer import Checkpointer
-from stillframe._core.origin import origin_of_adapter
+from stillframe._core.checkpointer import Checkpointer, check_options
+from stillframe._core.origin import ORIGIN_OPTIONS, origin_of_adapter
 
 __all__ = ["Checkpoint"]
 
@@ -64,15 +71,13 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._name = native.text(arguments.location(location))
         if mode not in ("min", "max"):
             raise UsageError(f'mode is {mode!r}. Give "min" or "max"')
-        known = set(inspect.signature(Checkpointer).parameters) - {"state", "distributed"}
-        known |= {"monitor", "mode", "start_from", "start_step", "start_tag", "skip"}
-        suggestions.check_keywords("Checkpoint", options, sorted(known))
+        check_options("Checkpoint", options, ["monitor", "mode", *ORIGIN_OPTIONS], ["distributed"])
         self._skip = arguments.paths("skip", skip)
         self._origin = origin_of_adapter(start_from, start_step, start_tag, self._skip)
         self.monitor, self.mode = monitor, mode
         self.best_model_score: float | None = None
         self._location, self._options = location, options
-        self._checkpointer: LightningCheckpointer | None = None
+        self._checkpointer: Checkpointer | None = None
         self._loop: FitLoop | None = None
         self._patches = Patches()
         self._restoring = Patches()  # only until then, since tuners load files of their own later
@@ -99,7 +104,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close(None)
-        if trainer.fast_dev_run or _is_tuning(trainer):
+        if trainer.fast_dev_run or is_tuning(trainer):
             return
         check_version(trainer)
         _check_strategy(trainer.strategy)
@@ -122,7 +127,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                     patches.set(trainer.strategy, "load_checkpoint", lambda *a, **k: checkpoint)
                 method(path, **options)
 
-        self._patches.wrap(trainer._checkpoint_connector, "resume_start", resume_start)
+        self._patches.wrap(Internals(trainer).connector, "resume_start", resume_start)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if any(is_a(optimizer, "ZeroRedundancyOptimizer") for optimizer in trainer.optimizers):
@@ -131,8 +136,10 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 "follow. Shard with ModelParallelStrategy and fully_shard() instead"
             )
         # Lightning's handler would exit before the snapshot, and runs a collective of its own.
-        before = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
-        wanted = self._checkpointer and self._checkpointer._preemption
+        before = Internals(trainer).signal_handlers.get(signal.SIGTERM)
+        wanted = self._checkpointer and arguments.flag(
+            "preemption", self._options.get("preemption", True)
+        )
         if wanted and before is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)
 
@@ -158,7 +165,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close(None)
-        if stage == "fit" and not _is_tuning(trainer):
+        if stage == "fit" and not is_tuning(trainer):
             self._fitted = id(pl_module)
             self._fits.append(ending_of(trainer))
 
@@ -173,53 +180,43 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         step = int(named[1]) if named and named[1] else None
         tag = _BEST if path == _BEST and self.monitor else None
         options = self._options if fitting else self._options | {"fresh": False}
-        checkpointer = self._checkpointer = LightningCheckpointer(
-            self._location, trainer, **options
-        )
+        module = trainer.lightning_module
         # Lightning makes new optimizers for each fit(), which is no way to go on after a failure.
-        may_go_on = fitting and path is None and self._fitted == id(trainer.lightning_module)
+        may_go_on = fitting and path is None and self._fitted == id(module)
+        source = LightningSource(trainer, self._skip if fitting else [], may_go_on=may_go_on)
         if path and not named:
-            checkpointer._starts_from = f"Lightning's checkpoint {path}"
+            source.starts_from = f"Lightning's checkpoint {path}"
         if fitting and self._origin:
             if path and not named:
                 raise UsageError("start_from and ckpt_path each name a start. Leave one out")
-            checkpointer._origin = self._origin
+            source.origin = self._origin
+        options = {"meta": dict(module.hparams) or None} | options
+        checkpointer = self._checkpointer = Checkpointer(self._location, source, **options)
         argument = ResumeArgument(None if named else path, bool(path and not named))
-        checkpoint = checkpointer.load(
-            step, tag, self._skip if fitting else [], may_go_on=may_go_on
-        )
+        checkpointer.restore(step, tag=tag)
+        checkpoint = source.take_loaded()
         if fitting and checkpoint is not None and not named:
             earlier = EarlierFit(trainer, checkpoint, len(self._fits))
             if earlier.has_ended:
-                checkpoint, self._checkpointer = checkpointer.under_live_names(checkpoint), None
+                checkpoint, self._checkpointer = source.under_live_names(checkpoint), None
                 checkpointer.close()
                 return earlier.pass_over(checkpoint, self._name, self._patches)
-        began = None if checkpointer._is_from_origin else checkpointer.began_with
+        began = None if source.is_from_origin else source.began_with
         if checkpoint is not None:
-            self._restore_through(checkpointer, trainer)
+            self._restore_through(source, trainer)
         if fitting:
             self._fitted = None
             forget_unfinished_step([getattr(trainer.precision_plugin, "scaler", None)])
-            self._loop = FitLoop(
-                trainer,
-                self._patches,
-                lambda: self._snapshot(trainer),
-                lambda: self in trainer.callbacks,
+            snapshot = partial(self._snapshot, trainer)
+            loop = FitLoop(source, self._patches, snapshot, lambda: self in trainer.callbacks)
+            self._loop = loop
+            source.additions = lambda: (
+                loop.get() | {"began_with": argument.record, "earlier_fits": self._fits}
             )
-            additions = self._loop.get
-            checkpointer.additions = lambda: (
-                additions()
-                | {
-                    "began_with": argument.record,
-                    "earlier_fits": self._fits,
-                }
-            )
-            self._loop.script = checkpointer._script
-            self._loop._data.check_exactness = checkpointer._check_exactness
         else:
             self._checkpointer = None
             checkpointer.close()
-        self._patches.wrap(trainer.strategy, "setup", _followed_by(checkpointer.after_setup))
+        self._patches.wrap(trainer.strategy, "setup", _followed_by(source.after_setup))
         if checkpoint is None:
             argument.check(began, "ckpt_path", self._name)
             if named and (path != "last" or not fitting):
@@ -235,21 +232,21 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         if not path and trainer.global_step > checkpoint["global_step"] and trainer.is_global_zero:
             warn(f"going back from step {trainer.global_step}, which was not saved, to {name}")
         if self._loop:
-            self._resumes = not checkpointer._is_from_origin
+            self._resumes = not source.is_from_origin
             self._loop.resume_from(checkpoint)
         return name, checkpoint
 
-    def _restore_through(self, checkpointer: LightningCheckpointer, trainer: Any) -> None:
+    def _restore_through(self, source: LightningSource, trainer: Any) -> None:
         """Lightning would load the optimizers by position, unchecked, over the script's changes."""
-        connector, once = trainer._checkpoint_connector, self._restoring
+        connector, once = Internals(trainer).connector, self._restoring
 
         def load_model(method: Callable[..., None], checkpoint: Any, **options: Any) -> None:
-            method(checkpointer.under_live_names(checkpoint), **options)
+            method(source.under_live_names(checkpoint), **options)
 
         def restore_training_state(method: Callable[[], None]) -> None:
             try:
                 method()
-                checkpointer.restore_the_rest(connector._loaded_checkpoint)
+                source.restore_the_rest(Internals(trainer).loaded_checkpoint)
             finally:
                 once.undo()
 
@@ -307,11 +304,6 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                     self._options = self._options | {"fresh": False}
 
 
-def _is_tuning(trainer: Any) -> bool:
-    """Tuner calls fit() only for a search, which must find at each start what it found before."""
-    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
-
-
 def _followed_by(action: Callable[[], None]) -> Callable[..., None]:
     def wrapper(method: Callable[..., None], *arguments: Any) -> None:
         method(*arguments)
@@ -343,29 +335,18 @@ def _check_strategy(strategy: Any) -> None:
         )
 
 
-def _claim_paths(connector: Any) -> None:
-    """Lightning turns "last" and "best" into files before it calls any hook."""
-    require(connector, "_parse_ckpt_path")
-    parse = connector._parse_ckpt_path
-
-    @wraps(parse)
-    def parse_ckpt_path(self: Any, state_fn: Any, ckpt_path: Any, **facts: bool) -> Any:
-        callbacks = self.trainer.checkpoint_callbacks
-        ours = next((callback for callback in callbacks if isinstance(callback, Checkpoint)), None)
-        if ours and not self.trainer.fast_dev_run:
-            if ckpt_path is None and not facts["model_provided"]:
-                ckpt_path = _BEST
-            if ckpt_path == _BEST and not ours.monitor:
-                monitoring = (other for other in callbacks if getattr(other, "monitor", None))
-                return next(filter(None, (other.best_model_path for other in monitoring)), _BEST)
-            if isinstance(ckpt_path, str) and _OUR_PATHS.fullmatch(ckpt_path):
-                return ckpt_path
-        return parse(self, state_fn, ckpt_path, **facts)
-
-    connector._parse_ckpt_path = parse_ckpt_path
+def _claim(trainer: Any, path: Any, has_model: bool) -> str | None:
+    """What a ckpt_path means if the Trainer has our callback. None leaves it to Lightning."""
+    callbacks = trainer.checkpoint_callbacks
+    ours = next((callback for callback in callbacks if isinstance(callback, Checkpoint)), None)
+    if not ours or trainer.fast_dev_run:
+        return None
+    path = _BEST if path is None and not has_model else path
+    if path == _BEST and not ours.monitor:
+        monitoring = (other for other in callbacks if getattr(other, "monitor", None))
+        return next(filter(None, (other.best_model_path for other in monitoring)), _BEST)
+    return path if isinstance(path, str) and _OUR_PATHS.fullmatch(path) else None
 
 
 for _package in _packages():
-    _connectors = importlib.import_module(f"{_package}.trainer.connectors.checkpoint_connector")
-    require(_connectors, "_CheckpointConnector")
-    _claim_paths(_connectors._CheckpointConnector)
+    claim_paths(_package, _claim)

@@ -1,6 +1,5 @@
 """Snapshots and automatic resume for Hugging Face's Trainer. See docs/transformers.md."""
 
-import inspect
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -9,13 +8,14 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
-from stillframe._adapters.accelerate.internals import check_setup, require, unknown_version
+from stillframe._adapters.accelerate.internals import check_setup
 from stillframe._adapters.resume_argument import ResumeArgument
-from stillframe._adapters.transformers.run import HOOKS, Run
-from stillframe._binding import arguments, suggestions
+from stillframe._adapters.transformers.internals import check_hooks
+from stillframe._adapters.transformers.run import Run
+from stillframe._binding import arguments
 from stillframe._binding.errors import UsageError, warn
-from stillframe._core.checkpointer import Checkpointer
-from stillframe._core.origin import origin_of_adapter
+from stillframe._core.checkpointer import check_options
+from stillframe._core.origin import ORIGIN_OPTIONS, origin_of_adapter
 
 __all__ = ["attach"]
 
@@ -50,17 +50,10 @@ def attach(
             "attach(trainer, location)"
         )
     arguments.location(location)
-    known = [
-        *inspect.signature(Checkpointer).parameters,
-        "start_from",
-        "start_step",
-        "start_tag",
-        "skip",
-    ]
-    suggestions.check_keywords("attach", options, known[2:])
+    check_options("attach", options, ORIGIN_OPTIONS)
     skipped = arguments.paths("skip", skip)
     origin = origin_of_adapter(start_from, start_step, start_tag, skipped)
-    _check_hooks(trainer)
+    check_hooks(trainer)
     _check_arguments(trainer)
     own_train = getattr(trainer.train, "__stillframe_own__", trainer.train)
 
@@ -95,15 +88,6 @@ def attach(
 
     vars(train)["__stillframe_own__"] = own_train
     vars(trainer)["train"] = train
-
-
-def _check_hooks(trainer: Trainer) -> None:
-    require("transformers", trainer, HOOKS)
-    for name, needed in HOOKS.items():
-        # A subclass may pass them on as *args.
-        found = inspect.signature(getattr(Trainer, name, getattr(trainer, name))).parameters
-        if tuple(word for word in found if word in needed) != needed:
-            raise unknown_version("transformers", f"Trainer.{name}() has other parameters")
 
 
 def _check_arguments(trainer: Trainer) -> None:

@@ -5,6 +5,7 @@
 #include "restore/reader.h"
 #include "shm/usable.h"
 #include "store/tensor.h"
+#include "volume/directory/misnamed.h"
 
 #include <inttypes.h>
 
@@ -49,7 +50,7 @@ static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
         return SF_OK;
     }
     sf_reader_close(reader);
-    return sf_fail(SF_EMPTY, "the run starts over");
+    return SF_EMPTY;
 }
 
 sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *selector,
@@ -62,8 +63,13 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
         sf_warn(
             "this job was restarted, and its first restore() names a step or a tag. To keep its "
             "progress, name none");
-    return self->start == SF_START_FRESH && !named ? start_over(self, reader)
-                                                   : open_reader(self, selector, reader);
+    bool fresh = self->start == SF_START_FRESH && !named;
+    sf_status status = fresh ? start_over(self, reader) : open_reader(self, selector, reader);
+    if (status == SF_EMPTY)
+        sf_error_set("%s", "");
+    if (status == SF_EMPTY && !fresh && self->ranks.team.rank == 0)
+        sf_suggest_run(self->volume->location);
+    return status;
 }
 
 sf_status sf_origin_reader(sf_checkpointer *self, const char *location,

@@ -8,7 +8,14 @@ from helpers import ROOT
 
 PACKAGE = ROOT / "python/stillframe"
 # The Python package's layers, lowest first. The public modules come above them all.
-LAYERS = ("_binding", "_arrays.backends", "_tree", "_core", "_arrays", "_adapters")
+LAYERS = (
+    "_binding",
+    ("_arrays.protocol", "_arrays.backends"),
+    "_tree",
+    "_core",
+    "_arrays",
+    "_adapters",
+)
 
 
 def test_c_includes_only_the_layers_below_it():
@@ -56,6 +63,33 @@ def test_python_imports_have_no_cycle_and_the_core_knows_no_framework():
         if layer_of(other) > layer_of(module)
     ]
     assert upward == []
+
+
+def private_names_in(path):
+    """Those with one underscore that it uses as attributes of others, or as strings."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+            yield node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def test_an_adapter_names_its_frameworks_private_parts_in_one_file():
+    ours = re.compile(r"_(stillframe_kind|start_over|wait_beside_training)")
+    paths = [*(PACKAGE / "_adapters").rglob("*.py"), *PACKAGE.glob("[a-z]*.py")]
+    users = {
+        module_of(path)
+        for path in paths
+        for name in private_names_in(path)
+        if re.fullmatch(r"_[a-z]\w+", name) and not ours.fullmatch(name)
+    }
+    adapters = ("accelerate", "dcp", "lightning", "transformers")
+    assert users == {f"_adapters.{name}.internals" for name in adapters}
+
+
+def test_each_source_file_opens_with_its_job():
+    paths = [*PACKAGE.rglob("*.py"), *(ROOT / "src").rglob("*.[ch]")]
+    assert [path.name for path in paths if not path.read_text().startswith(('"""', "/*"))] == []
 
 
 def prose_of(page):

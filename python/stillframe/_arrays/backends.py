@@ -1,14 +1,20 @@
-"""Finds the module that knows a value's framework, without importing one that is not in use."""
+"""Finds the backend for a value, without importing an array library that is not in use."""
 
 import functools
 import importlib
 import random
 import sys
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from stillframe._arrays.protocol import ArrayBackend, TrainingBackend
 from stillframe._binding.errors import Error
+
+if TYPE_CHECKING:  # This has mypy check each backend against its protocol.
+    from stillframe._arrays.numpy import backend as numpy_backend
+    from stillframe._arrays.torch import backend as torch_backend
+
+    _CHECKED: tuple[ArrayBackend, TrainingBackend] = (numpy_backend, torch_backend)
 
 NAMES = ("torch", "numpy")
 
@@ -21,9 +27,9 @@ class Stateful(NamedTuple):
 
 
 @functools.cache
-def named(name: str) -> ModuleType:
+def named(name: str) -> ArrayBackend:
     try:
-        return importlib.import_module(f"stillframe._{name}")
+        return cast(ArrayBackend, importlib.import_module(f"{__package__}.{name}.backend"))
     except ImportError as error:
         raise Error(
             f"the snapshot holds {name} values, and {name} cannot be imported ({error}). Run: "
@@ -31,15 +37,24 @@ def named(name: str) -> ModuleType:
         ) from error
 
 
-def if_in_use(name: str) -> ModuleType | None:
+def if_in_use(name: str) -> ArrayBackend | None:
     return named(name) if sys.modules.get(name) else None
 
 
-def in_use() -> list[ModuleType]:
+def training() -> TrainingBackend:
+    """For a value that only it can have made."""
+    return cast(TrainingBackend, named("torch"))
+
+
+def training_in_use() -> TrainingBackend | None:
+    return training() if sys.modules.get("torch") else None
+
+
+def in_use() -> list[ArrayBackend]:
     return [module for name in NAMES if (module := if_in_use(name))]
 
 
-def of_array(value: Any) -> ModuleType | None:
+def of_array(value: Any) -> ArrayBackend | None:
     for name in NAMES:
         if (module := if_in_use(name)) and isinstance(value, module.Array):
             return module

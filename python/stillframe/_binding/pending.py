@@ -1,3 +1,5 @@
+"""What save() returns: a snapshot that can be waited for."""
+
 from collections.abc import Callable
 
 from stillframe._binding.errors import Error
@@ -5,8 +7,6 @@ from stillframe._binding.errors import Error
 
 class Pending:
     """A snapshot on its way to the store."""
-
-    __module__ = "stillframe"
 
     def __init__(self, step: int, settle: Callable[[], None]) -> None:
         self.step = step

@@ -21,12 +21,6 @@ def hint(typed: str, names: Iterable[str]) -> str:
     return f" (did you mean {folded[nearest[0]]!r}?)" if nearest else ""
 
 
-def hint_in(error: Exception) -> str:
-    """The one that the library ended this error with, or ""."""
-    _, start, rest = str(error).partition(" (did you mean ")
-    return start + rest
-
-
 def check_keywords(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
     names = list(known)
     for keyword in given:

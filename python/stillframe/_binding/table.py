@@ -4,7 +4,7 @@ import ctypes
 import math
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stillframe._binding import native
 
@@ -94,12 +94,12 @@ class Table:
         self._names, self._layouts = names, layouts
         return True
 
-    def point_at(self, addresses: list[int]) -> int:
-        """Returns the array's address."""
+    def point_at(self, addresses: list[int]) -> Any:
+        """Returns a pointer to the array."""
         if addresses != self._addresses:
             self._words[_DATA::_WORDS] = array("Q", addresses)
             self._addresses = addresses
-        return self._words.buffer_info()[0]
+        return native.pointer_into(self._words, "sf_tensor")
 
 
 def _entry(layout: Layout) -> native.Tensor:

@@ -10,10 +10,9 @@ from typing import Any
 
 from stillframe._arrays import backends
 from stillframe._binding import native
-from stillframe._binding.errors import UsageError, unstorable
+from stillframe._binding.errors import unstorable
 from stillframe._binding.table import Table
-from stillframe._core import preflight
-from stillframe._tree.encode import Encoder, Memo
+from stillframe._tree.encode import Encoder, Memo, dry_run_of
 from stillframe._tree.json_text import Rendered, to_json
 
 _MAX_EXTRA_BYTES = 4 * 2**20
@@ -29,32 +28,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def check_state(state: Any) -> Encoder:
-    """Returns the rehearsal, which knows what the state holds."""
-    if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
-        raise UsageError(
-            f"the state is a {type(state).__name__} that does not map names to things. Pass a "
-            'dict, such as {"model": model, "optim": optim}'
-        )
-    check_wrappers(state)
-    encoder = rehearsed(state)
-    for name, value in state.items():
-        preflight.check_entry(name, value)
-    preflight.check_parts(state)
-    return encoder
-
-
-def rehearsed(state: Mapping[str, Any]) -> Encoder:
-    rehearsal = Encoder(rehearsal=True)
-    rehearsal.encode_all(dict(state))
-    return rehearsal
-
-
-def check_wrappers(state: Mapping[str, Any]) -> None:
-    if backends.if_in_use("torch"):
-        backends.named("torch_wrappers").refuse_hidden_state(state)
 
 
 def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
@@ -109,11 +82,10 @@ class Capture:
 
     def excuse_non_finite(self, state: Mapping[str, Any]) -> None:
         """Parameters that are non-finite now, and no others, never mark a snapshot as diverged."""
-        encoder = Encoder(rehearsal=True)
-        encoder.encode_all(dict(state))
+        encoder = dry_run_of(state)
         self._excused.clear()
         if encoder.parameters:
-            found = backends.named("torch_finite").non_finite(encoder.parameters)
+            found = backends.training().non_finite(encoder.parameters)
             self._excused.update({id(parameter): parameter for parameter in found})
 
     def excuse(self, tensors: list[Any]) -> None:
@@ -126,7 +98,7 @@ class Capture:
 
     def streams(self) -> native.Streams:
         devices = self._table.devices
-        handles = backends.named("torch").streams(devices) if devices else []
+        handles = backends.training().streams(devices) if devices else []
         return native.Streams((ctypes.c_void_p * len(handles))(*handles), len(handles))
 
     def describe(

@@ -1,4 +1,7 @@
+"""The Checkpointer: its public calls, and how it takes a snapshot and closes."""
+
 import ctypes
+import inspect
 import signal
 import threading
 import time
@@ -23,26 +26,18 @@ from stillframe._binding.handle import Handle
 from stillframe._binding.native import check, lib
 from stillframe._binding.pending import Pending
 from stillframe._core import lifetime, preemption, random_state
-from stillframe._core.capture import (
-    Capture,
-    check_state,
-    check_wrappers,
-    collector_paused,
-    encode_extra,
-    rehearsed,
-)
-from stillframe._core.last_step import LastStep
+from stillframe._core.capture import Capture, collector_paused, encode_extra
 from stillframe._core.origin import Origin, origin
-from stillframe._core.outlines import Outlines
 from stillframe._core.ranks import Ranks
 from stillframe._core.reader import Reader, Reading
-from stillframe._core.resharding import fit_to_rank
 from stillframe._core.restore import Restore
+from stillframe._core.source import StateSource
 from stillframe._core.step_timer import StepTimer
 from stillframe._tree.encode import Encoder
 
 # A copy that takes longer than this goes to a thread, where Ctrl-C can stop it.
 _QUICK_SECONDS = 0.1
+_POLL_SECONDS = 0.01
 
 
 class Checkpointer:
@@ -52,18 +47,11 @@ class Checkpointer:
     load_state_dict(), random generators, tensors, arrays, dicts and lists. See docs/python.md.
     """
 
-    __module__ = "stillframe"
-
-    # A framework's adapter that knows its last step saves that itself.
-    _stores_last_step = True
-    _checks_positions = True  # False for an adapter that does so itself
-    _starts_from = "step 0, with the state as the script built it"
-
     @suggestions.keywords
     def __init__(
         self,
         location: arguments.Location,
-        state: Mapping[str, Any],
+        state: Mapping[str, Any] | StateSource,
         *,
         every: int | str | timedelta = "auto",
         keep: int | Literal["auto"] | None = "auto",
@@ -105,32 +93,13 @@ class Checkpointer:
             timeout_seconds=arguments.whole_seconds("timeout_seconds", timeout_seconds, 1),
             allow_non_finite=not check_finite,
         )
-        rehearsal = check_state(state)
-        self._has_optimizer = bool(rehearsal.optimizers)  # whose steps will fence
-        uses_torch = backends.if_in_use("torch")
-        self._loaders: dict[str, Any] = {}
-        if uses_torch:
-            self._follow_loaders(rehearsal)
-        self._inexact = rehearsal.inexact
-        LastStep.rehearse(state)
         self._location = arguments.canonical(path)
-        self._origin: Origin | None = None
-        self._is_from_origin = False  # whether the latest restore() went there
-        self._outlines = Outlines()
-        self._script: Any = None
-        if uses_torch:
-            self._script = backends.named("torch_script").Script(self._location, self._outlines)
-            self._look(state, rehearsal)
-
-        self.resumed = False
-        self.extra: Any = {}
-        self._state = state
+        source = self._source = state if isinstance(state, StateSource) else StateSource(state)
+        source.open(self._location)
         self._timer = StepTimer()
         self._said_start = False
-        self._random_state: Any = None  # to store in place of the present one
         self._captured: Any = None  # by this step's snapshot, which spares reading it again
         self._failures = lifetime.Failures()
-        self._prepared = False
         self._partly_restored = False
         self._has_begun = False  # until it has taken the run, sf_due() asks the store
         self._first_step = 0
@@ -138,7 +107,7 @@ class Checkpointer:
         self._given_up = False  # Ctrl-C said not to wait for the latest snapshot
         self._capture = Capture()
         if check_finite:
-            self._capture.excuse_non_finite(state)
+            self._capture.excuse_non_finite(source.state)
         self._taken, self._taken_step = 0, 0  # of any kind
         self._unhook: Callable[[], None] | None = None
         self._turn_lock = threading.RLock()
@@ -146,15 +115,27 @@ class Checkpointer:
         lifetime.close_previous(self._location)
         self._ranks = Ranks()
         if distributed:
-            self._ranks.join(state, options)
+            self._ranks.join(source.state, options)
         try:
             with self._ranks.rounds():
                 self._handle = Handle(self._location, path, options)
         except BaseException:
             self._ranks.leave()
             raise
-        self._last_step = LastStep(self._ranks.are_several, self._outlines)
+        source.last_step.among_ranks = self._ranks.are_several
         lifetime.remember(self._location, self._close_for_program)
+
+    @property
+    def resumed(self) -> bool:
+        return self._source.resumed
+
+    @property
+    def extra(self) -> Any:
+        return self._source.extra
+
+    @extra.setter
+    def extra(self, extra: Any) -> None:
+        self._source.extra = extra
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -182,39 +163,31 @@ class Checkpointer:
 
         Returns 0 on a run that never committed one. `skip` names what to leave as it is.
         """
-        skipped = arguments.paths("skip", skip)
+        source, skipped = self._source, arguments.paths("skip", skip)
         with self._turn():
             self.wait()
-            if self._script:
-                self._look(self._state)
-                self._script.settle()
+            if source.script:
+                source.record_script()
+                source.script.settle()
             # The job may only be loading its best weights, and end here.
             if (step is not None or tag is not None) and not self._failures.under_way():
                 self._store_in_passing(native.FOR_LEAVING)
-            self._has_begun = self._is_from_origin = False
+            self._has_begun = source.is_from_origin = False
             try:
-                reader = Reader(
-                    self._location, step, tag, self._handle.get(), in_team=self._ranks.are_several
-                )
-            except EmptyError as empty:
-                check(lib.sf_resume(self._handle.get(), None))
-                self._last_step.forget()
-                self._check_exactness()
-                if self._origin:
-                    return self._load_origin(self._origin)
-                self._say_start(suggestions.hint_in(empty))
+                reader = self._open_reader(step, tag)
+            except EmptyError as remark:
+                self._start_over()
+                source.check_exactness()
+                if source.origin:
+                    return self._load_origin(source.origin)
+                self._say_start(str(remark))
                 return 0
-            with closing(reader), collector_paused():
-                restore = self._load(reader, lambda reading: self._plan(reading, skipped))
-                interruptible.run(
-                    self._location, partial(lib.sf_resume, self._handle.get(), reader.handle)
-                )
-                self._go_on_from(restore, reader)
-            self._check_exactness()
+            restore = self._load(reader, partial(source.plan_restore, skip=skipped))
+            source.check_exactness()
             self._first_step = restore.step
-            source = " from memory" if self.stats()["resumed_from_memory"] else ""
-            self._say(f"resumed step {restore.step} of {reader.location}{source}")
-            self._tell(restore)
+            tier = " from memory" if self.stats()["resumed_from_memory"] else ""
+            self._say(f"resumed step {restore.step} of {reader.location}{tier}")
+            restore.log_changes()
             return restore.step
 
     @suggestions.keywords
@@ -231,26 +204,26 @@ class Checkpointer:
 
         With `keys` it takes just those entries, and returns 0. Without, it is a branch of that run.
         """
-        self._origin = origin(self._state, location, step, tag, keys, skip)
+        self._source.origin = origin(self._source.state, location, step, tag, keys, skip)
         return self.restore()
 
     @suggestions.keywords
     def step(self, n: int, extra: Any = None) -> bool:
         """Counts `n` finished optimizer steps, and snapshots if the schedule says so."""
         n = arguments.whole_number("the step", n, 0)
-        with self._timer, self._turn(), self._outlines.unchanging():
+        with self._timer, self._turn(), self._source.outlines.unchanging():
             if self._preemption:
                 preemption.watch(self._handle.request_stop, self._timer, self._rescue)
             self._captured = None
             taken = self._snapshot(n, native.FOR_STEP, extra, None)
-            if not taken and not self._prepared:
-                self._prepared = True
-                encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
+            if not taken and not self._source.prepared:
+                self._source.prepared = True
+                encoder = Encoder(stable_parameters=self._source.has_optimizer, trained=True)
                 encoder.only_prepares = True
                 state = self._describe(encoder)
                 check(lib.sf_prepare(self._handle.get(), state))
-            if self._stores_last_step:
-                self._note(n, self._state, self._captured)
+            if self._source.stores_last_step:
+                self._source.note_step(n, self._source.state, self._captured)
             self._failures = lifetime.Failures()
             if number := lib.sf_stop_signal(self._handle.get()):
                 self._stop(n, number)
@@ -291,6 +264,15 @@ class Checkpointer:
         self._close(failure=self._failures.under_way())
         preemption.end_if_asked()
 
+    def _wait_beside_training(self, pending: Pending) -> None:
+        """For another thread. It holds no lock while it sleeps, so training is never kept out."""
+        while pending._unsettled:
+            time.sleep(_POLL_SECONDS)
+            with self._turn_lock:
+                if pending._unsettled:
+                    self._handle.settle(native.UNTIL_DURABLE, 0)
+        pending.wait()
+
     def _stop(self, n: int, number: int) -> None:
         try:
             self.wait()
@@ -301,92 +283,67 @@ class Checkpointer:
             warn(f"step {n} of {native.text(self._location)} is saved, after Ctrl-C")
         preemption.note_saved(self._handle.request_stop, number)
 
+    # ---- Restoring ----
+
     def _say(self, message: str) -> None:
         self._said_start = True
-        (announce if self._ranks.own == 0 else note)(message)
+        if self._source.announces_start:
+            (announce if self._ranks.own == 0 else note)(message)
 
-    def _say_start(self, hint: str = "") -> None:
-        """So that a mistyped location shows."""
+    def _say_start(self, remark: str = "") -> None:
+        """The line names the location, so that a mistyped one shows."""
         location = native.text(self._location)
-        self._say(f"starting a new run in {location}, from {self._starts_from}{hint}")
+        self._say(f"starting a new run in {location}, from {self._source.starts_from}{remark}")
+
+    def _start_over(self) -> None:
+        check(lib.sf_resume(self._handle.get(), None))
+        self._source.last_step.forget()
+
+    def _open_reader(self, step: int | None, tag: str | None, run: bytes | None = None) -> Reader:
+        handle, in_team = self._handle.get(), self._ranks.are_several
+        return Reader(self._location, step, tag, handle, in_team=in_team, origin=run)
 
     def _load(self, reader: Reader, plan: Callable[[Reading], Restore]) -> Restore:
+        """Every restore goes through here, under any adapter. It closes the reader."""
+        source = self._source
+
         def plan_to_fill(reading: Reading) -> Restore:
             planned = plan(reading)
             self._partly_restored = True
-            self._last_step.forget()
+            source.last_step.forget()
             return planned
 
-        restore = reader.read_newest_intact(plan_to_fill, self._ranks.own, self._ranks.count)
-        reader.together(restore.apply)
+        with closing(reader), collector_paused():
+            restore = reader.read_newest_intact(plan_to_fill, self._ranks.own, self._ranks.count)
+            reader.together(restore.apply)
+            if not source.is_from_origin:
+                resume = partial(lib.sf_resume, self._handle.get(), reader.handle)
+                interruptible.run(self._location, resume)
+            # Memory that to_empty() left may have looked non-finite.
+            if self._capture.excuses_any and reader.info.status == b"ok":
+                self._capture.excuse_non_finite(source.state)
+            if restore.resumes:
+                self._ranks.resume(restore, reader.info.ranks)
+                source.resumed, source.extra = True, {} if restore.extra is None else restore.extra
+            self._partly_restored = False
         return restore
 
-    def _go_on_from(self, restore: Restore, reader: Reader) -> None:
-        # Memory that to_empty() left may have looked non-finite.
-        if self._capture.excuses_any and reader.info.status == b"ok":
-            self._capture.excuse_non_finite(self._state)
-        if restore.resumes:
-            self._ranks.resume(restore, reader.info.ranks)
-            self.resumed, self.extra = True, {} if restore.extra is None else restore.extra
-        self._partly_restored = False
-
     def _load_origin(self, origin: Origin) -> int:
-        def plan(reading: Reading) -> Restore:
-            if origin.keys is None:
-                return self._plan(reading, origin.skip)
-            entries = {key: self._state[key] for key in origin.keys}
-            fit_to_rank(reading, entries, origin.skip)
-            return Restore(reading, entries, origin.skip, self._script, resumes=False)
-
         # A program that catches the failure must not save the state as it was built.
-        self._partly_restored = self._is_from_origin = True
+        self._partly_restored = self._source.is_from_origin = True
         try:
-            reader = Reader(
-                self._location,
-                origin.step,
-                origin.tag,
-                self._handle.get(),
-                in_team=self._ranks.are_several,
-                origin=origin.location,
-            )
+            reader = self._open_reader(origin.step, origin.tag, origin.location)
         except NotFoundError as error:
             raise NotFoundError(
                 f"the run in {native.text(self._location)} is new, and has nothing to start from: "
                 f"{error}"
             ) from None
-        with closing(reader), collector_paused():
-            restore = self._load(reader, plan)
-            self._go_on_from(restore, reader)
+        restore = self._load(reader, partial(self._source.plan_start, origin=origin))
         entries = f"{', '.join(origin.keys)} in " if origin.keys else ""
-        self._starts_from = f"{entries}step {restore.step} of {reader.location}"
+        self._source.starts_from = f"{entries}step {restore.step} of {reader.location}"
         self._say_start()
-        self._tell(restore)
+        restore.log_changes()
         return restore.step if restore.resumes else 0
-
-    def _check_exactness(self, *reasons: str) -> None:
-        """A new run that could not resume exactly is refused. One that exists must go on."""
-        self._inexact += reasons
-        for path, follower in () if self.resumed else self._loaders.items():
-            self._inexact += follower.try_sampler(path)
-        if self._inexact and not self.resumed and not self._prepared:
-            raise UsageError(self._inexact[0])
-        while self._inexact:
-            warn(f"this run may not resume exactly: {self._inexact.pop(0)}")
-
-    def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
-        fit_to_rank(reading, self._state, skipped, positions=self._checks_positions)
-        return Restore(reading, dict(self._state), skipped, self._script)
-
-    def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
-        """Records how the script has built the state."""
-        self._script.look_at_state(state, rehearsal or rehearsed(state))
-
-    def _follow_loaders(self, rehearsal: Encoder) -> None:
-        self._loaders = backends.named("torch_loaders").follow(rehearsal)
-
-    def _tell(self, restore: Restore) -> None:
-        for change in restore.news:
-            (warn if self._ranks.own == 0 else note)(change)
 
     # ---- Closing ----
 
@@ -418,20 +375,16 @@ class Checkpointer:
                 raise
             self._release()
 
-    def _note(self, n: int, entries: Mapping[str, Any], random: Any = None) -> None:
-        if n != self._last_step.step:
-            self._last_step.note(n, entries, self.extra, random or random_state.capture())
-
     def _store_last_step(self, reason: int) -> str | None:
         """After wait(). Returns why the step stays unstored, if this rank is to say so."""
-        last, n = self._last_step, lib.sf_unstored_step(self._handle.get())
-        if n < 0 or not self._stores_last_step:
+        last, n = self._source.last_step, lib.sf_unstored_step(self._handle.get())
+        if n < 0 or not self._source.stores_last_step:
             return None
         if n != last.step:
             return "the call for that step failed"
-        moved = last.what_has_moved(self._state, self.extra)
+        moved = last.what_has_moved(self._source.state, self.extra)
         if self._ranks.end_together(None if moved else n):
-            with self._as_at_last_step():
+            with self._turn(), self._source.as_at_last_step():
                 self._snapshot(n, reason, None, None)
             self.wait()
             return None
@@ -440,22 +393,12 @@ class Checkpointer:
         others = "another rank is not ending there, or cannot store it. Call save() on all ranks"
         return others if self._ranks.own == 0 else None
 
-    @contextmanager
-    def _as_at_last_step(self) -> Iterator[None]:
-        live = self._state, self.extra
-        with self._turn(), self._last_step.as_it_was(*live) as noted:
-            (self._state, self.extra), self._random_state = noted, self._last_step.random()
-            try:
-                yield
-            finally:
-                (self._state, self.extra), self._random_state = live, None
-
     def _store_in_passing(self, reason: int) -> None:
         """For a call that has another job to do, and goes on whatever comes of this."""
         try:
             self.wait()
             if cause := self._store_last_step(reason):
-                location, step = native.text(self._location), self._last_step.step
+                location, step = native.text(self._location), self._source.last_step.step
                 warn(f"step {step} is not stored in {location}: {cause}")
         except Error as error:
             warn(str(error))
@@ -492,9 +435,8 @@ class Checkpointer:
         try:
             self._handle.close(patient=patient)
         finally:
-            self._capture, self._state, self._script = Capture(), {}, None
-            self._outlines.known.clear()
-            self._last_step.forget()
+            self._capture = Capture()
+            self._source.close()
             self._failures.forget()
             preemption.forget(self._handle.request_stop)
             self._ranks.leave()
@@ -541,12 +483,14 @@ class Checkpointer:
             self.wait()
         return due.value
 
-    def _describe(self, encoder: Encoder) -> native.State:
+    def _describe(self, encoder: Encoder) -> Any:
+        source = self._source
+        tree = source.describe(encoder, self._capture)
         self._captured = random_state.capture()
-        random = (self._random_state or self._captured()) | self._ranks.random_state()
-        records = [self._script.describe] if self._script else []
-        extra = encode_extra(self.extra, only_checks=encoder.only_prepares)
-        return self._capture.describe(encoder, dict(self._state), random, extra, *records)
+        random = (source.random or self._captured()) | self._ranks.random_state()
+        records = [source.script.describe] if source.script else []
+        extra = encode_extra(source.extra, only_checks=encoder.only_prepares)
+        return self._capture.describe(encoder, tree, random, extra, *records)
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:
@@ -554,20 +498,10 @@ class Checkpointer:
                 f"step {n} is not saved: restore() failed and left the state partly filled. "
                 "Restore another step, or build the state again and make a new Checkpointer"
             )
-        if not self._prepared:
-            check_wrappers(self._state)  # One may have been made since.
-            if self._script:
-                self._script.settle()
         if extra is not None:
             encode_extra(extra, only_checks=True)
             self.extra = extra
-        if self._script:
-            self._script.notice(self._state)
-        if not all(follower.is_alive for follower in self._loaders.values()):
-            self._follow_loaders(rehearsed(self._state))
-        for path, follower in self._loaders.items():
-            self._inexact += follower.note(path, self.extra, reason == native.FOR_STEP)
-        self._check_exactness()
+        self._source.note_changes(reason == native.FOR_STEP)
         while True:
             before = self._taken
             try:
@@ -586,7 +520,7 @@ class Checkpointer:
                 streams = capture.streams()
                 check(lib.sf_digest_ahead(self._handle.get(), streams))
             capture.forget()
-            encoder = Encoder(stable_parameters=self._has_optimizer, trained=True)
+            encoder = Encoder(stable_parameters=self._source.has_optimizer, trained=True)
             state = self._describe(encoder)
             self._copied_step = n
             # After an interrupt, the snapshot may be under way all the same, and need its fence.
@@ -597,15 +531,16 @@ class Checkpointer:
             finally:
                 capture.hold(encoder, in_place, taken)
                 self._hook_optimizers()
-            self._has_optimizer = bool(encoder.optimizers)
+            self._source.has_optimizer = bool(encoder.optimizers)
             del encoder, in_place
-        self._prepared, self._taken, self._taken_step = True, self._taken + 1, n
+        self._source.prepared = True
+        self._taken, self._taken_step = self._taken + 1, n
         if durable:
             self._handle.note_durable_snapshot(n)
 
     def _hook_optimizers(self) -> None:
         if self._capture.holding and not self._unhook:
-            self._unhook = backends.named("torch_objects").before_optimizer_steps(self._fence)
+            self._unhook = backends.training().before_optimizer_steps(self._fence)
 
     def _copy(self, state: native.State, reason: int, tag: bytes | None) -> None:
         def note_cancel() -> None:
@@ -635,3 +570,11 @@ class Checkpointer:
                 # Memory was freed under the snapshot, and a kernel that read it would fault.
                 check(lib.sf_fence_without_spare(self._handle.get()))
             capture.let_go()
+
+
+def check_options(
+    owner: str, given: Iterable[str], own: Iterable[str], fixed: Iterable[str] = ()
+) -> None:
+    """For an adapter that takes its `own` options, and the Checkpointer's but the `fixed` ones."""
+    known = {*inspect.signature(Checkpointer).parameters, *own} - {"location", "state", *fixed}
+    suggestions.check_keywords(owner, given, sorted(known))

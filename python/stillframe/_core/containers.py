@@ -12,7 +12,6 @@ from stillframe._tree.decode import Unknown, rebuild
 from stillframe._tree.matching import (
     child,
     children,
-    describe,
     is_immutable,
     memory_of,
     same,
@@ -61,9 +60,7 @@ class Containers:
         are_dicts = isinstance(live, dict) and isinstance(saved, dict)
         if not are_dicts and not (type(live) is type(saved) and type(live) in (list, tuple, deque)):
             if _holds_live_parts(live):
-                self._restore.differs(
-                    path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
-                )
+                self._restore.differs_in_kind(path, live, saved)
                 return live
             return self._reading.new(saved)
         merged = self._merge_items(live, saved, path)

@@ -117,7 +117,7 @@ def load(
     wanted = None if keys is None else arguments.paths("keys", keys)
     own = arguments.optional_number("rank", rank, 0, 0)
     if device is not None and device != "cpu":
-        backends.named("torch").ordinal_of(device)
+        backends.training().ordinal_of(device)
 
     def plan(reading: Reading) -> tuple[Reading, Any]:
         if rank is None:
@@ -136,8 +136,6 @@ def load(
 
 class Snapshot(dict[str, Any]):
     """A row of `stillframe ls --json`. Its keys can be read as attributes too."""
-
-    __module__ = "stillframe"
 
     def __getattr__(self, name: str) -> Any:
         try:

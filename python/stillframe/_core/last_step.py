@@ -53,7 +53,7 @@ class _Walk:
         self.groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # live, and as they are now
         self.models: list[Any] = []  # the outlines of its modules
         self._outlines = outlines
-        self._torch: Any = backends.if_in_use("torch") and backends.named("torch_weights")
+        self._training: Any = backends.training_in_use()
         copied = self._visit(value, 0, False)
         self.copy = copied if copies else None
 
@@ -103,7 +103,7 @@ class _Walk:
 
     def _visit_array(self, array: Any, framework: str, in_object: bool) -> Any:
         """An object's counters, generators and permutations are no weights."""
-        backend = backends.named(f"{framework}_weights")
+        backend = backends.named(framework)
         if not in_object or backend.may_be_weights(array, _FEW_BYTES):
             self.weights.setdefault(framework, []).append(array)
         elif array.nbytes <= _COPIED_BYTES:
@@ -114,19 +114,19 @@ class _Walk:
 
     def _watch(self, value: Any) -> bool:
         """Returns whether it is a module or an optimizer."""
-        tensors = self._torch.weights_of(value, self._outlines) if self._torch else None
+        tensors = self._training.weights_of(value, self._outlines) if self._training else None
         if tensors:
             self.weights.setdefault("torch", []).extend(tensors)
-        if tensors is not None and (outline := self._torch.outline_of(value, self._outlines)):
+        if tensors is not None and (outline := self._training.outline_of(value, self._outlines)):
             self.models.append(outline)
             for metric in outline.metrics.values() if self.copies else ():
-                self.groups.append((vars(metric), self._torch.copy_of_metric(metric)))
+                self.groups.append((vars(metric), self._training.copy_of_metric(metric)))
         return tensors is not None
 
     def detector(self, framework: str) -> Any:
         weights, kind = (
             self.weights[framework],
-            backends.named(f"{framework}_weights").ChangeDetector,
+            backends.named(framework).ChangeDetector,
         )
         if framework == "torch" and self.models and len(self.models[0].trained) == len(weights):
             return kind(weights, self.models[0].trained)
@@ -134,8 +134,8 @@ class _Walk:
 
     def _reader_of(self, value: Any) -> Callable[[], Any] | None:
         stateful = backends.stateful(value)
-        if stateful and self._torch:
-            reader: Callable[[], Any] | None = self._torch.reader_of(value, stateful.get)
+        if stateful and self._training:
+            reader: Callable[[], Any] | None = self._training.reader_of(value, stateful.get)
             return reader
         return stateful.get if stateful else None
 
@@ -156,16 +156,16 @@ class _Entry:
         now = _Walk(value, self.copies, outlines)
         self._arrays[:] = now.arrays
         return len(now.arrays) != self._array_count or not all(
-            detector.finds_unmoved(now.weights.get(name, []))
+            detector.finds_unchanged(now.weights.get(name, []))
             for name, detector in self._detectors.items()
         )
 
 
 class LastStep:
-    def __init__(self, among_ranks: bool, outlines: Outlines) -> None:
+    def __init__(self, outlines: Outlines) -> None:
         self.step: int | None = None
         self.random: Any = None
-        self._among_ranks = among_ranks
+        self.among_ranks = False
         self._entries: dict[Any, _Entry] = {}
         self._slow_times: dict[Any, int] = {}
         self._rests_until: dict[Any, float] = {}
@@ -173,7 +173,7 @@ class LastStep:
         self._noted_at = time.perf_counter()
 
     @staticmethod
-    def rehearse(state: Mapping[str, Any]) -> None:
+    def warm_up(state: Mapping[str, Any]) -> None:
         """Loads the kernel that copies buffers, which waits for the GPU as step() must not."""
         for value in state.values():
             _Entry(_Walk(value, False, Outlines()))
@@ -201,20 +201,20 @@ class LastStep:
 
     def _copy(self, name: Any, value: Any, is_new: bool) -> _Walk | None:
         """Each rank times its own copies, so none may go on with one that needs the others."""
-        team = backends.named("torch_team") if self._among_ranks and is_new else None
-        collectives = team and team.collectives_so_far()
+        training = backends.training() if self.among_ranks and is_new else None
+        collectives = training and training.collectives_so_far()
         # A step that takes no snapshot need not fail because a state cannot be read just now.
         with suppress(Exception):
             walk = _Walk(value, True, self._outlines)
-            if not team or team.collectives_so_far() == collectives:
+            if not training or training.collectives_so_far() == collectives:
                 return walk
         self._rests_until[name] = math.inf
         return None
 
     def what_has_moved(self, state: Mapping[str, Any], extra: Any) -> str | None:
         """The name of an entry whose weights are no longer those of the step, or None."""
-        if backends.if_in_use("torch"):
-            backends.named("torch_weights").reshard(self._outlines)
+        if training := backends.training_in_use():
+            training.reshard(self._outlines)
         live: dict[Any, Any] = {**state, _EXTRA: extra}
         for name in [*self._entries, *live.keys() - self._entries.keys()]:
             entry = self._entries.get(name)

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from stillframe._binding import arguments, suggestions
 from stillframe._binding.errors import UsageError
 
+# What an adapter takes beside the Checkpointer's options, to say where a new run starts.
+ORIGIN_OPTIONS = ("start_from", "start_step", "start_tag", "skip")
+
 
 class Origin(NamedTuple):
     location: bytes

@@ -18,7 +18,7 @@ class Outlines:
             return self.known[which]
         outline = self.known.get(which)
         if not outline or not outline.is_current():
-            outline = self.known[which] = backends.named("torch_outline").Outline(model)
+            outline = self.known[which] = backends.training().Outline(model)
         outline.look()
         if self._seen is not None:
             self._seen.add(which)

@@ -8,13 +8,35 @@ from stillframe._arrays import backends
 from stillframe._binding.errors import UsageError, unstorable
 from stillframe._core import random_state
 from stillframe._tree import classes
-from stillframe._tree.encode import Encoder
+from stillframe._tree.encode import Encoder, dry_run_of
 from stillframe._tree.matching import entries, is_immutable
 
 _MAX_DIMENSIONS = 64
 
 
-def check_entry(name: str, value: Any) -> None:
+def check_state(state: Any) -> Encoder:
+    """Returns the dry run, which knows what the state holds."""
+    if not isinstance(state, Mapping) or not all(type(name) is str for name in state):
+        raise UsageError(
+            f"the state is a {type(state).__name__} that does not map names to things. Pass a "
+            'dict, such as {"model": model, "optim": optim}'
+        )
+    check_wrappers(state)
+    encoder = dry_run_of(state)
+    for name, value in state.items():
+        _check_entry(name, value)
+    # The dry run passes over what is inside the modules, optimizers and objects.
+    for name, value in state.items():
+        _check_part(value, name)
+    return encoder
+
+
+def check_wrappers(state: Mapping[str, Any]) -> None:
+    if training := backends.training_in_use():
+        training.refuse_hidden_state(state)
+
+
+def _check_entry(name: str, value: Any) -> None:
     """An entry at the top has no container that could take a new value in its place."""
     found = _first_immutable(value, name)
     if found and found[0] == name:
@@ -42,12 +64,6 @@ def _first_immutable(value: Any, path: str) -> tuple[str, Any] | None:
     return next(filter(None, (_first_immutable(v, f"{path}/{key}") for key, v in parts)), None)
 
 
-def check_parts(state: Mapping[str, Any]) -> None:
-    """Looks into the modules, optimizers and objects, which the encoder's rehearsal passes over."""
-    for name, value in state.items():
-        _check_part(value, name)
-
-
 def _check_part(value: Any, path: str) -> None:
     if framework := backends.of_array(value):
         if framework.NAME == "numpy" and (problem := framework.why_not_writable(value)):
@@ -55,8 +71,8 @@ def _check_part(value: Any, path: str) -> None:
         _check_state(lambda: value, path)
     elif stateful := backends.stateful(value):
         get = _on_a_copy(stateful.get)
-        if backends.if_in_use("torch"):
-            readers = backends.named("torch_rehearsal").readers(value, get, path)
+        if training := backends.training_in_use():
+            readers = training.readers(value, get, path)
         else:
             readers = [(path, get)]
         for where, read in readers:
@@ -90,7 +106,7 @@ def _check_state(read: Callable[[], Any], path: str) -> None:
     finally:
         if (before := random()) != random_state.state():
             random_state.set_state(before)
-    encoder = Encoder(rehearsal=True)
+    encoder = Encoder(dry_run=True)
     encoder.allows_unfilled = True
     encoder.encode_all(state, path)
     for name, (_, shape, *_) in zip(encoder.names, encoder.layouts, strict=True):

@@ -130,9 +130,8 @@ def _branches(saved: Any) -> bool:
 
 def _is_within_epoch(live: Any, saved: Any) -> bool | None:
     """Whether a loader's position counts for the saved ranks alone. None if this is no loader."""
-    if is_a(live, "stillframe._adapters.accelerate.position", "Position"):
-        # The adapter compares the lengths, which split_batches keeps the same.
-        return bool(child(saved, "pass")) and child(saved, "length") is None
+    if judge := getattr(type(live), "stillframe_is_within_epoch", None):
+        return bool(judge(saved))
     if is_a(live, "torch.utils.data", "DataLoader"):
         has_begun = any(key != "stillframe" for key, _ in entries(saved))
         return has_begun and not child(saved, "_iterator_finished")
@@ -188,7 +187,7 @@ class RankDifferences:
         )
 
     def _in_module(self, module: Any, copies: Copies, path: str) -> Iterator[str]:
-        module = backends.named("torch_objects").unwrapped(module)
+        module = backends.training().unwrapped(module)
         parameters = dict(module.named_parameters(remove_duplicate=False))
         buffers = dict(module.named_buffers(remove_duplicate=False))
         for name, inner in copies_below(copies).items():

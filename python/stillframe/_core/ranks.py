@@ -23,11 +23,11 @@ class Ranks:
 
     def join(self, state: Mapping[str, Any], options: native.Options) -> None:
         """If there are others, it waits for them, and sets `options.team`."""
-        if backends.if_in_use("torch"):
-            self._team = backends.named("torch_team").team_of_job(options.timeout_seconds)
+        if training := backends.training_in_use():
+            self._team = training.team_of_job(options.timeout_seconds)
         if self._team:
             self.own, self.count = self._team.rank, self._team.ranks
-            self._gradient_orders = backends.named("torch_ddp").orders_for(state)
+            self._gradient_orders = backends.training().gradient_orders(state)
             options.team = ctypes.pointer(self._team.native)
 
     @contextmanager

@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from stillframe._arrays import backends
+from stillframe._arrays.protocol import ArrayBackend
 from stillframe._binding import arguments, interruptible, native
 from stillframe._binding.errors import DamagedError, Error, MismatchError
 from stillframe._binding.native import HOST, check, lib
@@ -117,15 +117,21 @@ class Reader:
             if status := lib.sf_reader_rank_contents(self.handle, rank, contents):
                 return int(status)
             words.frombytes(bytes(16 * contents.contents.tensor_count))
-            return int(lib.sf_reader_rank_fingerprints(self.handle, rank, words.buffer_info()[0]))
+            fingerprints = native.pointer_into(words, "sf_fingerprint")
+            return int(lib.sf_reader_rank_fingerprints(self.handle, rank, fingerprints))
 
         interruptible.run(self.subject, call)
         return words
 
-    def union(self, names: set[str]) -> set[str]:
-        """All ranks' names. Within together(), which tells it of a rank that has failed before.
+    def read(self, rank: int, targets: "array[int]") -> int:
+        """Takes the words of some sf_targets, and returns the library's status."""
+        first, count = native.pointer_into(targets, "sf_target"), len(targets) // _TARGET_WORDS
+        return int(lib.sf_reader_rank_read(self.handle, rank, first, count))
 
-        Whoever has the most to add says it, until none has. So ranks that are alike cost nothing.
+    def union(self, names: set[str]) -> set[str]:
+        """The union of all ranks' names. Call it within together(), so that failures are shared.
+
+        The rank with the most to add sends it, until none has any. So equal ranks cost one round.
         """
         known: set[str] = set()
         while True:
@@ -138,7 +144,7 @@ class Reader:
             known.update(json.loads(self._largest(words).tobytes()[:size]))
 
     def _largest(self, words: "array[int]") -> "array[int]":
-        status = lib.sf_reader_max(self.handle, *words.buffer_info())
+        status = lib.sf_reader_max(self.handle, native.pointer_into(words, "uint64_t"), len(words))
         self._failed_in_round = status != native.OK
         check(status)
         return words
@@ -195,7 +201,7 @@ def _memory_and_swap() -> float:
     return 1024 * sum(int(row[1]) for row in rows if row[0] in ("MemTotal:", "SwapTotal:"))
 
 
-def _stored(entry: native.StoredTensor, rank: int) -> Stored:
+def _stored(entry: Any, rank: int) -> Stored:
     tensor, dimensions = entry.tensor, entry.tensor.dimensions
     stored = Stored(
         native.text(tensor.name),
@@ -253,8 +259,8 @@ class Reading:
         self._buffers: dict[Any, Any] = {}
         self._views: dict[Any, Any] = {}
         self._wanted: set[tuple[int, ...]] = set()
-        self._copies: list[tuple[ModuleType, Any, Any]] = []
-        self._written: dict[ModuleType, list[Any]] = {}
+        self._copies: list[tuple[ArrayBackend, Any, Any]] = []
+        self._written: dict[ArrayBackend, list[Any]] = {}
 
     def _tensors_of(self, rank: int) -> list[Stored]:
         if rank not in self._tensors:
@@ -346,13 +352,10 @@ class Reading:
         framework = backends.named(stored.framework)
         buffer, address = self._allocate(framework, stored.span_bytes, HOST)
         target = array("q", (stored.buffer, stored.offset_bytes, stored.span_bytes, address, HOST))
-        call = partial(
-            lib.sf_reader_rank_read, self._reader.handle, stored.rank, target.buffer_info()[0], 1
-        )
-        interruptible.run(self._reader.subject, call)
+        interruptible.run(self._reader.subject, partial(self._reader.read, stored.rank, target))
         return framework.view(buffer, 0, stored)
 
-    def _allocate(self, framework: ModuleType, size: int, device: int) -> Any:
+    def _allocate(self, framework: ArrayBackend, size: int, device: int) -> Any:
         """Linux lends memory that it lacks, and kills the process once the read fills it."""
         self._host_bytes += size if device == HOST else 0
         if self._host_bytes > _memory_and_swap():
@@ -364,7 +367,7 @@ class Reading:
         return framework.allocate(size, device)
 
     def _new_tensor(
-        self, stored: Stored, framework: ModuleType, device: int, *, alone: bool = False
+        self, stored: Stored, framework: ArrayBackend, device: int, *, alone: bool = False
     ) -> Any:
         # A view that starts between two of its items cannot share the whole buffer.
         shares = not alone and stored.offset_bytes % stored.item_bytes == 0
@@ -378,10 +381,12 @@ class Reading:
         which = (where, layout, *map(bool, stored.options.values()))
         if which not in self._views:
             view = framework.view(self._buffers[where], stored.offset_bytes - start, stored)
-            self._views[which] = framework.dress(view, stored.options) if stored.options else view
+            self._views[which] = (
+                framework.with_options(view, stored.options) if stored.options else view
+            )
         return self._views[which]
 
-    def _new_whole(self, stored: Stored, framework: ModuleType, device: int) -> Any:
+    def _new_whole(self, stored: Stored, framework: ArrayBackend, device: int) -> Any:
         shape = stored.whole_shape
         overlaps = self._shards.covering(stored, (0,) * len(shape), shape)
         pieces = [(s.rank, s.buffer, s.offset_bytes, s.shape, s.strides) for s, _ in overlaps]
@@ -391,11 +396,13 @@ class Reading:
             view = framework.view(buffer, 0, replace(stored, shape=shape, strides=row_major(shape)))
             for piece, place in overlaps:
                 self._into(framework.part_of(view, place), piece, framework, alone=True)
-            self._views[which] = framework.dress(view, stored.options) if stored.options else view
+            self._views[which] = (
+                framework.with_options(view, stored.options) if stored.options else view
+            )
         return self._views[which]
 
     def into(
-        self, live: Any, offset: tuple[int, ...], stored: Stored, framework: ModuleType
+        self, live: Any, offset: tuple[int, ...], stored: Stored, framework: ArrayBackend
     ) -> list[tuple[Any, Stored]]:
         """Fills the box at `offset` of the whole tensor. Returns each part and what goes there."""
         origin = (0,) * len(stored.shape)
@@ -408,7 +415,7 @@ class Reading:
             self._into(part, piece, framework, alone=True)
         return parts
 
-    def _into(self, live: Any, stored: Stored, framework: ModuleType, *, alone: bool) -> None:
+    def _into(self, live: Any, stored: Stored, framework: ArrayBackend, *, alone: bool) -> None:
         """Straight into the live tensor if its items lie the same way; else through the host."""
         memory: Memory | None = framework.memory_of(live)
         if memory and lies_alike(memory, stored):
@@ -426,20 +433,15 @@ class Reading:
         progress = Progress(self.name, sum(sizes))
         devices = {d for t in self._targets.values() for d in t[_DEVICE_WORD::_TARGET_WORDS]}
         if gpus := devices - {HOST}:
-            backends.named("torch").await_current_streams(gpus)
-        for rank in self._targets:
-            progress.read(self._reader.subject, partial(self._read_part, rank))
+            backends.training().await_current_streams(gpus)
+        for rank, targets in self._targets.items():
+            progress.read(self._reader.subject, partial(self._reader.read, rank, targets))
         progress.finish()
         for framework, live, loaded in self._copies:
             framework.copy(live, loaded)
         for framework, written in self._written.items():
             framework.note_written(written)
         self.discard()
-
-    def _read_part(self, rank: int) -> int:
-        address, count = self._targets[rank].buffer_info()
-        handle = self._reader.handle
-        return int(lib.sf_reader_rank_read(handle, rank, address, count // _TARGET_WORDS))
 
     def discard(self) -> None:
         for held in (self._buffers, self._views, self._copies, self._written):

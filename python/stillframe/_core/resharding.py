@@ -38,7 +38,7 @@ def fit_to_rank(
         return
     several = max(reading.ranks, reading.saved_ranks) > 1
     random = child(reading.random, "torch")
-    used_gpus = child(random, "device") is not None and backends.if_in_use("torch")
+    used_gpus = child(random, "device") is not None and backends.training_in_use()
     if not (several or used_gpus):
         return
     live = _Live(dict(state), skip)
@@ -49,7 +49,7 @@ def fit_to_rank(
 
 
 def _follow_gpus(reading: Reading, live: "_Live", random: dict[str, Any]) -> None:
-    gpu_moves = backends.named("torch_devices").gpu_moves
+    gpu_moves = backends.training().gpu_moves
     found = [(saved, memory_of(tensor)) for tensor, saved in live.pairs(reading.state)]
     pairs = [(saved.rank, saved.device, memory.device) for saved, memory in found if memory]
     random["moves"] = gpu_moves(random, (p[1:] for p in pairs if p[0] == reading.own.rank))
@@ -77,7 +77,7 @@ class _Live:
     def _add(self, value: Any, path: str) -> bool:
         if is_a(value, "torch.nn", "Module"):
             self.modules.add(path)
-            self._add_module(backends.named("torch_objects").unwrapped(value), path)
+            self._add_module(backends.training().unwrapped(value), path)
         elif backends.of_array(value) or backends.stateful(value):
             self.paths_of.setdefault(id(value), []).append(path)
         elif children(value) and sum(self._add(v, below(path, k)) for k, v in entries(value)):
@@ -89,7 +89,7 @@ class _Live:
 
     def _add_module(self, module: Any, path: str) -> None:
         parameters = dict(module.named_parameters(remove_duplicate=False))
-        for name, item in backends.named("torch_modules").module_state(module).items():
+        for name, item in backends.training().module_state(module).items():
             self.things[_entry(path, name)] = item
             self.paths_of.setdefault(id(parameters.get(name, item)), []).append(_entry(path, name))
 

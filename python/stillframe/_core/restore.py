@@ -5,7 +5,7 @@ from typing import Any
 
 from stillframe._arrays import backends
 from stillframe._arrays.backends import Stateful
-from stillframe._binding.errors import Error, MismatchError, warn
+from stillframe._binding.errors import Error, MismatchError, note, warn
 from stillframe._binding.native import HOST
 from stillframe._binding.table import span
 from stillframe._core import random_state
@@ -63,7 +63,7 @@ class Restore:
         self.finished, self.peek, self.beside = reading.finished, reading.peek, reading.beside
         self.resumes, self.has_own_part = resumes, reading.has_own_part
         self.gradient_orders = (reading.random or {}).get("ddp", {})
-        self.news: list[str] = []  # what the script has changed
+        self.changes: list[str] = []  # what the script has changed
         # What the script's record says, for the optimizers and schedulers:
         self.parameters: dict[str, Any] = {}  # the live ones, by path
         self.as_before: set[str] = set()  # the optimizers that it gives the same parameters
@@ -78,9 +78,7 @@ class Restore:
             if name not in saved:
                 self.differs(name, "is not in the snapshot")
             elif containers.merge(live, saved[name], name) is not live:
-                self.differs(
-                    name, f"is {describe(live)} here, and {describe(saved[name])} in the snapshot"
-                )
+                self.differs_in_kind(name, live, saved[name])
         self.unused = [
             str(name)
             for name, value in saved.items()
@@ -98,8 +96,8 @@ class Restore:
 
     def apply(self) -> None:
         # First, because an object may load gradients.
-        if backends.if_in_use("torch"):
-            backends.named("torch_step").forget_unfinished_step(self._restored, self._skipped)
+        if training := backends.training_in_use():
+            training.forget_unfinished_step(self._restored, self._skipped)
         for path, action in (*self._afterwards, *self._finally):
             try:
                 action()
@@ -119,10 +117,17 @@ class Restore:
         if self._restore_random:
             random_state.set_state(self._reading.random)
 
+    def log_changes(self) -> None:
+        for change in self.changes:
+            (warn if self._reading.rank == 0 else note)(change)
+
     # ---- For the frameworks' planners too ----
 
     def differs(self, path: str, how: str) -> None:
         self._differences.append(f"{path} {how}")
+
+    def differs_in_kind(self, path: str, live: Any, saved: Any) -> None:
+        self.differs(path, f"is {describe(live)} here, and {describe(saved)} in the snapshot")
 
     def afterwards(self, path: str, action: Callable[[], Any]) -> None:
         self._afterwards.append((path, action))
@@ -135,7 +140,7 @@ class Restore:
         self._finally.append((path, action))
 
     def say(self, change: str) -> None:
-        self.news.append(f"in resuming {self._reading.name}, {change}")
+        self.changes.append(f"in resuming {self._reading.name}, {change}")
 
     def conflicts(
         self,
@@ -154,7 +159,7 @@ class Restore:
     def covers(self, path: str, live: Any) -> bool:
         """Whether that object is being restored from that path."""
         found = self._objects.get(path, (None,))[0]
-        return live is not None and backends.named("torch_objects").unwrapped(found) is live
+        return live is not None and backends.training().unwrapped(found) is live
 
     def as_script_says(self, saved: Any, path: str) -> Any:
         return (
@@ -190,11 +195,8 @@ class Restore:
         problem = why_not(live, saved)
         if problem and has_other_indices(live, saved):
             self._restored.append(live)
-            loaded, sparse = (
-                self._reading.new(saved, live.device),
-                backends.named("torch_composites"),
-            )
-            self.afterwards(path, lambda: sparse.overwrite(live, self.finished(loaded)))
+            loaded, overwrite = self._reading.new(saved, live.device), backends.training().overwrite
+            self.afterwards(path, lambda: overwrite(live, self.finished(loaded)))
         elif problem:
             self.differs(path, problem)
         else:
@@ -226,10 +228,10 @@ class Restore:
         if not memory:
             return self._reading.new(saved)
         if box_of(live)[0] is not live:
-            return self.fill(backends.named("torch").empty_like(live), saved, path)
+            return self.fill(backends.training().empty_like(live), saved, path)
         if memory.device == HOST:
             return self._reading.new(saved, "cpu")
-        if why_not(live, saved) or backends.named("torch").has_room_for_a_copy(live):
+        if why_not(live, saved) or backends.training().has_room_for_a_copy(live):
             return self._reading.new(saved, live.device)
         if path not in self._crowded:
             self._crowded.add(path)
@@ -257,11 +259,8 @@ class Restore:
                 source = (piece.rank, piece.buffer, piece.offset_bytes - memory.address)
                 self._claims.append((memory.device, memory.address, end, source, path))
         if (memory := framework.memory_of(live)) and stored.span_bytes:
-            self._adopted[memory.device, memory.address] = (
-                stored.rank,
-                stored.buffer,
-                stored.offset_bytes,
-            )
+            place = memory.device, memory.address
+            self._adopted[place] = stored.rank, stored.buffer, stored.offset_bytes
 
     def _check_ties(self) -> None:
         """Live tensors that share memory cannot take different values."""
@@ -277,8 +276,8 @@ class Restore:
 
     def plan_object(self, live: Any, stateful: Stateful, saved: Any, path: str) -> None:
         self._restored.append(live)
-        torch = backends.if_in_use("torch") and backends.named("torch_restore")
-        if self._skip.reaches_into(path) and not (torch and torch.skips_by_name(live)):
+        training = backends.training_in_use()
+        if self._skip.reaches_into(path) and not (training and training.skips_by_name(live)):
             saved = self.spliced(stateful.get(), saved, path)
         saved = self.as_script_says(saved, path)
         self._objects[path] = live, saved
@@ -289,16 +288,13 @@ class Restore:
             self._plan_object(live, stateful, saved, path)
 
     def _plan_object(self, live: Any, stateful: Stateful, saved: Any, path: str) -> None:
-        if backends.if_in_use("torch"):
-            planner = backends.named("torch_restore").planner_for(live, saved)
-            if planner:
-                if isinstance(saved, dict):
-                    planner(self, live, saved, path)
-                else:
-                    self.differs(
-                        path, f"is {describe(live)} here, and {describe(saved)} in the snapshot"
-                    )
-                return
+        training = backends.training_in_use()
+        if planner := training and training.planner_for(live, saved):
+            if isinstance(saved, dict):
+                planner(self, live, saved, path)
+            else:
+                self.differs_in_kind(path, live, saved)
+            return
         for change in () if hasattr(live, "param_groups") else self.edits.get(path, ()):
             saved = edited(saved, change.keys, change.now)
         planned = self.anew(stateful.get() if holds_tensors(saved) else None, saved, path)

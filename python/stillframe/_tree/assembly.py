@@ -26,16 +26,16 @@ class Assembly:
         if isinstance(saved, Composite):
             return self._composite(saved, self.new(saved.parts, device), device)
         if isinstance(saved, Scalar):
-            return backends.named("torch").new_scalar(saved)
+            return backends.training().new_scalar(saved)
         return rebuild(saved, lambda _, item: self.new(item, device))
 
     def _composite(self, saved: Composite, parts: Any, device: Any) -> Unfinished:
-        composites = backends.named("torch_composites")
-        kind = composites.find_class(saved.kind)
+        training = backends.training()
+        kind = training.find_class(saved.kind)
         details = self.new(saved.details, device)
         self._has_unfinished = True
         return Unfinished(
-            lambda: composites.assemble(
+            lambda: training.assemble(
                 kind, self.finished(parts), self.finished(details), saved.options
             )
         )

@@ -29,7 +29,7 @@ def by_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 class NotBuiltError(Exception):
-    """Its text goes on from "a CLASS, which"."""
+    """Takes a cause that goes on from "a CLASS, which", and a remedy."""
 
 
 def name_of(kind: type) -> str:
@@ -82,7 +82,7 @@ class Finder:
     def find(self, name: str) -> type:
         found = _held.get(name) or _in_modules(name) or self._all.get(name)
         if not found:
-            raise NotBuiltError("is not imported. Import it before loading")
+            raise NotBuiltError("is not imported", "Import it before loading")
         return found
 
 
@@ -106,10 +106,10 @@ def describe_member(member: Any) -> dict[str, Any] | None:
 
 def find_member(kind: Any, node: dict[str, Any], names: list[str]) -> Any:
     if not issubclass(kind, enum.Enum if "name" in node else enum.Flag):
-        raise NotBuiltError("is another kind of class here. Define it as it was")
+        raise NotBuiltError("is another kind of class here", "Define it as it was")
     members = kind._member_map_
     if lacking := [name for name in names if name not in members]:
-        raise NotBuiltError(f"has no member {lacking[0]:.100} here. Define it as it was")
+        raise NotBuiltError(f"has no member {lacking[0]:.100} here", "Define it as it was")
     if "name" in node:
         return members[node["name"]]
     value = int(node["rest"], 16)
@@ -123,7 +123,7 @@ def find_member(kind: Any, node: dict[str, Any], names: list[str]) -> Any:
         known = kind._value2member_map_.get(value)
         return base._missing_.__func__(kind, value) if known is None else known
     except ValueError:
-        raise NotBuiltError("has other flags here. Define it as it was") from None
+        raise NotBuiltError("has other flags here", "Define it as it was") from None
 
 
 # ---- Records ----
@@ -222,12 +222,12 @@ def set_fields(record: Any, fields: Mapping[str, Any]) -> None:
 
 def make(kind: type, fields: Mapping[str, Any]) -> Any:
     if not is_record(kind):
-        raise NotBuiltError("is another kind of class here. Define it as it was")
+        raise NotBuiltError("is another kind of class here", "Define it as it was")
     fields = declared(kind) | dict(fields)
     if lacking := [name for name, value in fields.items() if value is dataclasses.MISSING]:
-        raise NotBuiltError(f"has a new field here, {lacking[0]}. Give that a plain default")
+        raise NotBuiltError(f"has a new field here, {lacking[0]}", "Give that a plain default")
     if not has_room_for(kind, fields):
-        raise NotBuiltError("has fewer fields here. Define it as it was")
+        raise NotBuiltError("has fewer fields here", "Define it as it was")
     if issubclass(kind, tuple):
         record: Any = tuple.__new__(kind, [fields.pop(name) for name in declared(kind)])
     else:

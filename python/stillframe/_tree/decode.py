@@ -66,7 +66,8 @@ class Unknown:
     """A value that this program cannot rebuild. That is an error only once it is asked for."""
 
     kind: str
-    why: str
+    cause: str
+    remedy: str
     fields: dict[str, Any] | None = None
 
     def __hash__(self) -> int:
@@ -110,8 +111,8 @@ _PLAIN: dict[str, Callable[[dict[str, Any]], Any]] = {
         n["$composite"], dict(n["parts"].items()), n["details"], dict(n.get("options", {}).items())
     ),
     "$python": lambda n: standard.BUILDERS[_list(n["$python"])[0]](*n["$python"][1:]),
-    "$scalar": lambda n: backends.named("numpy").decode_scalar(*_list(n["$scalar"])),
-    "$torch": lambda n: backends.named("torch").decode_value(*_list(n["$torch"])),
+    "$scalar": lambda n: backends.named("numpy").decode_value(*_list(n["$scalar"])),
+    "$torch": lambda n: backends.training().decode_value(*_list(n["$torch"])),
 }
 
 
@@ -149,7 +150,7 @@ def _of_a_class(tag: str, node: dict[str, Any], finder: classes.Finder, lenient:
             return " ".join(terms[1:3])
         return unknown[0] if unknown else _PLAIN[tag](node)
     except classes.NotBuiltError as error:
-        return shown if lenient else Unknown(name, str(error), fields)
+        return shown if lenient else Unknown(name, error.args[0], error.args[1], fields)
 
 
 def decode(text: bytes, tensors: Sequence[Stored], what: str, *, lenient: bool = False) -> Any:
@@ -204,7 +205,7 @@ def rebuild(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
         items = [convert(index, item) for index, item in enumerate(value)]
         return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
     if isinstance(value, Unknown):
-        raise Error(f"the snapshot holds a {value.kind:.200}, which {value.why}")
+        raise Error(f"the snapshot holds a {value.kind:.200}, which {value.cause}. {value.remedy}")
     if classes.is_record(type(value)):
         fields = classes.fields_of(value)
         return classes.make(type(value), {key: convert(key, v) for key, v in fields.items()})

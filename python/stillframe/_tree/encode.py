@@ -24,10 +24,10 @@ Memo = dict[Any, tuple[Any, Any]]
 
 
 class Encoder:
-    """One walk."""
+    """One walk over a state, with the rows and the facts that it has found."""
 
     def __init__(
-        self, *, stable_parameters: bool = False, trained: bool = False, rehearsal: bool = False
+        self, *, stable_parameters: bool = False, trained: bool = False, dry_run: bool = False
     ) -> None:
         self.names: list[str] = []
         self.layouts: list[Layout] = []
@@ -42,19 +42,19 @@ class Encoder:
         self.in_module = False
         self.optimizers: dict[str, Any] = {}  # by path
         self.modules: dict[str, Any] = {}  # by path
-        self.objects: dict[str, Any] = {}  # the others with a state that a rehearsal came across
-        self.loaders: dict[str, Any] = {}  # the data loaders that a rehearsal came across
+        self.objects: dict[str, Any] = {}  # the others with a state that a dry run came across
+        self.loaders: dict[str, Any] = {}  # the data loaders that a dry run came across
         self.inexact: list[str] = []  # why a resume could not be exact, with the remedy
         self.optimizer_rows: list[range] = []
         self.memo: Memo = {}
         self.earlier_memo: Memo = {}
         self._tied: set[int] | None = None
-        # A rehearsal only checks, and calls no state_dict() that might have a side effect.
-        self.rehearsal = rehearsal
+        # A dry run only checks, and calls no state_dict() that might have a side effect.
+        self.dry_run = dry_run
         self.only_prepares = False  # no snapshot follows, so nothing may wait for the GPU
         self.allows_unfilled = False  # lazy and meta tensors, which get their values later
         self.scalars: list[Any] | None = None  # in `extra`: its 0-d tensors, each with its node
-        self.parameters: list[Any] = []  # those that a rehearsal came across
+        self.parameters: list[Any] = []  # those that a dry run came across
 
     def encode_all(self, value: Any, path: str = "") -> Any:
         tree = self.encode(value, path, 0)
@@ -131,10 +131,9 @@ class Encoder:
         """A JSON object if the keys allow it, or else pairs."""
         prefix = prefix_of(path, depth)
         is_many = len(values) >= MANY and depth + 1 < MAX_DEPTH and self.scalars is None
-        if is_many and backends.if_in_use("torch"):
-            node = backends.named("torch_bulk").encode(self, values, prefix)
-            if node:
-                return node
+        training = backends.training_in_use() if is_many else None
+        if training and (node := training.encode_many(self, values, prefix)):
+            return node
         depth += 1
         if set(map(type, values)) <= _ONLY_TEXT:
             keys = "".join(values)
@@ -153,6 +152,12 @@ class Encoder:
 
 
 _ONLY_TEXT = {str}
+
+
+def dry_run_of(state: Mapping[str, Any]) -> Encoder:
+    dry_run = Encoder(dry_run=True)
+    dry_run.encode_all(dict(state))
+    return dry_run
 
 
 def _stays_hashable(key: Any) -> bool:
@@ -272,7 +277,7 @@ def _object(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
     if not stateful:
         return _stateless(encoder, value, path, depth)
     prefix_of(path, depth)
-    if encoder.rehearsal:
+    if encoder.dry_run:
         encoder.objects[path] = value
         return None
     return encoder.encode(stateful.get(), path, depth + 1)

@@ -34,8 +34,7 @@ def why_not(live: Any, saved: Any) -> str | None:
     memory = framework.memory_of(live)
     if memory and saved.span_bytes and _repeats_more(memory.strides, saved):
         return "repeats one item along a dimension here, and not in the snapshot. Clone it"
-    problem: str | None = framework.why_not_writable(live)
-    return problem
+    return framework.why_not_writable(live)
 
 
 def _repeats_more(strides: Sequence[int], saved: Stored) -> bool:
@@ -47,8 +46,8 @@ def _repeats_more(strides: Sequence[int], saved: Stored) -> bool:
 
 def box_of(live: Any) -> tuple[Any, tuple[int, ...]]:
     """The part of a tensor that this process holds, and where it starts; () if it has all."""
-    box = backends.if_in_use("torch") and backends.named("torch_shards").box_of(live)
-    return box or (live, ())
+    training = backends.training_in_use()
+    return (training.box_of(live) if training else None) or (live, ())
 
 
 def memory_of(live: Any) -> Any:
@@ -60,8 +59,7 @@ def _taken_apart(live: Any) -> Composite | None:
     framework = backends.of_array(live)
     if not framework or not framework.is_composite(box_of(live)[0]):
         return None
-    parts: Composite = backends.named("torch_composites").take_apart(live, "the state")
-    return parts
+    return backends.training().take_apart(live, "the state")
 
 
 def _same_recipe(ours: Composite, theirs: Composite) -> bool:
@@ -99,11 +97,11 @@ def pairs(live: Any, saved: Any) -> Iterator[tuple[Any, Stored]]:
 
 def has_other_indices(live: Any, saved: Any) -> bool:
     """Whether two sparse tensors are alike but for their parts, which so must be replaced."""
-    if not isinstance(saved, Composite) or not backends.named("torch_composites").is_sparse(live):
+    if not isinstance(saved, Composite) or not backends.training().is_sparse(live):
         return False
     ours, values = _taken_apart(live), saved.parts.get("values")
     assert ours
-    here = ours.kind, tuple(live.shape), backends.named("torch").dtype_name(live)
+    here = ours.kind, tuple(live.shape), backends.training().dtype_name(live)
     there = saved.kind, saved.details.get("shape"), getattr(values, "dtype", None)
     return here == there and not live.is_meta and bool(why_not(live, saved))
 
@@ -191,7 +189,7 @@ def describe(value: Any) -> str:
     if isinstance(value, Composite):
         return f"{value.kind}{list(value.details.get('shape', ()))}"
     if isinstance(value, Unknown):
-        return f"a {value.kind:.200} (which {value.why.partition('.')[0]})"
+        return f"a {value.kind:.200} (which {value.cause})"
     framework = backends.of_array(value)
     if framework and not framework.is_unfillable(value):
         return f"{framework.dtype_name(value)}{list(value.shape)}"

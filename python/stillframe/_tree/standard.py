@@ -35,7 +35,7 @@ def _zone(key: str) -> ZoneInfo:
     try:
         return ZoneInfo(key)
     except ZoneInfoNotFoundError:
-        raise NotBuiltError("this machine lacks. Run: pip install tzdata") from None
+        raise NotBuiltError("this machine lacks", "Run: pip install tzdata") from None
 
 
 def _ratio(*terms: int) -> list[int]:

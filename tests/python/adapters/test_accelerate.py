@@ -232,7 +232,7 @@ def test_the_stored_optimizer_is_the_one_that_runs_the_fence_at_each_real_step(l
     def job():
         hooked, stored = {}, []
         register_optimizer_step_pre_hook(lambda optim, *_: hooked.update({loop.steps + 1: optim}))
-        loop.train(after_epoch=lambda ckpt: stored.append(ckpt._state["optim"]))
+        loop.train(after_epoch=lambda ckpt: stored.append(ckpt._source.state["optim"]))
         return [step for step, optim in hooked.items() if optim is stored[0]]
 
     loop = Loop(location, overflow=3)

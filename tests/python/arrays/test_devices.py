@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stillframe
-from stillframe._arrays.torch import tensors
+from stillframe._arrays.torch import backend
 from stillframe._core import random_state, reader, resharding
 
 
@@ -47,10 +47,10 @@ def test_random_state_and_new_tensors_follow_the_rank(location, monkeypatch, sav
         ckpt.save(1)
 
     gpus, placed = Gpus(monkeypatch, *now[:2]), []
-    stored, allocate = reader._stored, tensors.allocate
+    stored, allocate = reader._stored, backend.allocate
     monkeypatch.setattr(reader, "_stored", lambda *given: replace(stored(*given), device=old))
     monkeypatch.setattr(resharding, "memory_of", lambda _: now[2] and SimpleNamespace(device=new))
-    monkeypatch.setattr(tensors, "allocate", lambda n, gpu: placed.append(gpu) or allocate(n, -1))
+    monkeypatch.setattr(backend, "allocate", lambda n, gpu: placed.append(gpu) or allocate(n, -1))
     monkeypatch.setattr(reader.Reading, "read", lambda _: None)
     with stillframe.Checkpointer(location, {"w": torch.ones(1), "made": []}) as ckpt:
         ckpt.restore()

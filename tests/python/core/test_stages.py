@@ -309,7 +309,7 @@ def test_a_loaders_position_resumes_on_other_ranks_only_between_epochs(location)
 
 
 def test_lightning_refuses_an_expert_on_other_ranks(location):
-    from stillframe._adapters.lightning.checkpoint import LightningCheckpointer
+    from stillframe._adapters.lightning.checkpoint import LightningSource
 
     def main(rank):
         model = nn.Linear(2, 2)
@@ -325,10 +325,10 @@ def test_lightning_refuses_an_expert_on_other_ranks(location):
         lightning_module=module, strategy=None, state=SimpleNamespace(fn="validate")
     )
     with (
-        LightningCheckpointer(location, trainer) as ckpt,
+        stillframe.Checkpointer(location, LightningSource(trainer, [])) as ckpt,
         pytest.raises(stillframe.MismatchError, match=r"another: state_dict/weight\. "),
     ):
-        ckpt.load(None, None, [], may_go_on=False)
+        ckpt.restore()
 
 
 def test_dcp_refuses_an_expert_and_loads_buffers_and_random_state(location):

@@ -7,7 +7,7 @@ import torch
 from helpers import assert_same
 
 import stillframe
-from stillframe._arrays.torch import tensors
+from stillframe._arrays.torch import backend
 from stillframe._core import reader
 
 ELSEWHERE = 40
@@ -15,7 +15,7 @@ ELSEWHERE = 40
 
 @pytest.mark.parametrize("weights_on", ["cuda", "cpu"])
 def test_random_state_and_new_tensors_follow_the_rank(location, monkeypatch, weights_on):
-    made, plain, stored = torch.randn(9, device="cuda"), tensors.plain_random_state, reader._stored
+    made, plain, stored = torch.randn(9, device="cuda"), backend.plain_random_state, reader._stored
 
     def from_elsewhere(raw):
         return plain((raw[0], [torch.zeros_like(raw[1][0])] * ELSEWHERE + raw[1][:1], ELSEWHERE))
@@ -26,7 +26,7 @@ def test_random_state_and_new_tensors_follow_the_rank(location, monkeypatch, wei
 
     state = {"w": torch.ones(3, device=weights_on), "made": [made]}
     with monkeypatch.context() as patch, stillframe.Checkpointer(location, state) as ckpt:
-        patch.setattr(tensors, "plain_random_state", from_elsewhere)
+        patch.setattr(backend, "plain_random_state", from_elsewhere)
         ckpt.save(1)
     expected = torch.randn(9, device="cuda")
 

@@ -1,4 +1,4 @@
-"""What Accelerate and Trainer have in common: the set-ups that work, and wrapped optimizers."""
+"""The private parts of Accelerate that the adapter uses, and the set-ups that it refuses."""
 
 import importlib.metadata
 from collections.abc import Iterable
@@ -9,6 +9,15 @@ from accelerate.optimizer import AcceleratedOptimizer
 from stillframe._binding.errors import UsageError
 
 _TESTED = {"accelerate": "1.16", "transformers": "5.27"}
+
+# Accelerator's lists of what it has prepared, by their names in the state.
+PREPARED = {
+    "model": "_models",
+    "optim": "_optimizers",
+    "sched": "_schedulers",
+    "data": "_dataloaders",
+    "custom": "_custom_objects",
+}
 
 # By Accelerate's DistributedType: the name, the cause, and what to use.
 _REFUSED = {
@@ -42,6 +51,10 @@ def check_setup(accelerator: Any) -> None:
             f"stillframe cannot snapshot a run under {name}: {cause}. Use {other}, or {name}'s own "
             "checkpoints"
         )
+
+
+def prepared_by(accelerator: Any) -> dict[str, list[Any]]:
+    return {kind: getattr(accelerator, name) for kind, name in PREPARED.items()}
 
 
 def inner_optimizer(optimizer: Any) -> Any:

@@ -17,12 +17,19 @@ from torch.utils.data import DataLoader, IterableDataset
 from stillframe._adapters.accelerate.internals import require
 from stillframe._arrays import backends
 from stillframe._arrays.torch.loaders import draws
-from stillframe._arrays.torch.loaders.facts import change_in, has_workers, length_of, start_workers
+from stillframe._arrays.torch.loaders.facts import (
+    change_in,
+    has_workers,
+    length_of,
+    start_workers,
+    stop_workers,
+)
 from stillframe._arrays.torch.loaders.passes import too_short
 from stillframe._arrays.torch.loaders.position import follower_of, resting_workers, resume_workers
 from stillframe._binding.errors import UsageError, warn
 from stillframe._core import random_state
 from stillframe._tree.json_text import Rendered
+from stillframe._tree.matching import child
 
 _SAMPLED_ITEMS = 1024  # of each tensor in a batch, for its fingerprint
 _MAX_DEPTH = 8
@@ -112,6 +119,11 @@ class Position:
             "pass": current,
             "workers": None if current else resting_workers(self._loader),
         }
+
+    @staticmethod
+    def stillframe_is_within_epoch(saved: Any) -> bool:
+        """Asked when the ranks have changed. The adapter compares known lengths by itself."""
+        return bool(child(saved, "pass")) and child(saved, "length") is None
 
     @property
     def change(self) -> str | None:
@@ -243,7 +255,7 @@ class Position:
 
     def _restart(self, this: Pass, skipped: int, given: int) -> Iterator[Any]:
         if has_workers(self._loader) and not this.order["workers"]:
-            getattr(self._loader, "base_dataloader", self._loader)._iterator = None
+            stop_workers(self._loader)
         self._set_order(this.order)
         random_state.set_state(this.random)
         if self._follower:

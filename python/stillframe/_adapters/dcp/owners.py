@@ -1,16 +1,14 @@
 """The models, optimizers and schedulers behind a tree, of which DCP shows only the values."""
 
-import gc
 import weakref
 from collections.abc import Iterator
-from itertools import compress
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from stillframe._adapters.dcp.flat_names import Path
-from stillframe._arrays.torch.objects import unwrapped
+from stillframe._adapters.dcp.internals import RATES, address_of, in_process
 from stillframe._arrays.torch.script.layers import bare, parameters_in
 from stillframe._arrays.torch.script.options import options_of
 from stillframe._arrays.torch.script.record import Script
@@ -19,25 +17,7 @@ from stillframe._core.outlines import Outlines
 from stillframe._tree.encode import MAX_DEPTH
 from stillframe._tree.three_way import same, settings
 
-_KINDS = {torch.nn.Module: "_modules", torch.optim.Optimizer: "state", LRScheduler: "optimizer"}
 _noted: set[bytes] = set()  # the locations for which the script's optimizers have been seen
-
-
-def in_process() -> list[weakref.ref[Any]]:
-    """Every one that is no part of another."""
-    everything = gc.get_objects()
-    types = list(map(type, everything))
-    kinds = {kind for kind in set(types) if issubclass(kind, tuple(_KINDS))}
-    found = list(compress(everything, map(kinds.__contains__, types)))
-    found = [f for f in found if any(isinstance(f, k) and n in vars(f) for k, n in _KINDS.items())]
-    inner = {id(child) for each in found for child in _children(each)}
-    return [weakref.ref(unwrapped(each)) for each in found if id(each) not in inner]
-
-
-def _children(part: Any) -> Any:
-    if isinstance(part, torch.nn.Module):
-        return part._modules.values()
-    return vars(part).get("_schedulers", ())
 
 
 def note_as_built(location: bytes) -> None:
@@ -48,12 +28,6 @@ def note_as_built(location: bytes) -> None:
         _noted.add(location)
     script.look({}, parts)
     script.settle()
-
-
-def _address(value: Any) -> int:
-    local = getattr(value, "_local_tensor", value)
-    is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout == torch.strided
-    return local.data_ptr() if is_plain else 0
 
 
 def _dicts(tree: Any, path: Path = ()) -> Iterator[tuple[Path, dict[Any, Any]]]:
@@ -110,25 +84,25 @@ class Owners:
         return name
 
     def _find_models(self, nodes: list[Any], roots: list[Any]) -> None:
-        leaves = {_address(v): (path, key) for path, node in nodes for key, v in node.items()}
+        leaves = {address_of(v): (path, key) for path, node in nodes for key, v in node.items()}
         leaves.pop(0, None)
         found: list[Any] = []
         for root in roots:
             parameters = parameters_in(self.outlines.of(root))
-            shown = [name for name, p in parameters.items() if _address(p) in leaves]
+            shown = [name for name, p in parameters.items() if address_of(p) in leaves]
             if shown:
                 found.append((-len(shown), shown[0], len(found), root, parameters))
         for _, first, _, root, parameters in sorted(found):
             if id(parameters[first]) in self.names:
                 continue
-            path, key = leaves[_address(parameters[first])]
+            path, key = leaves[address_of(parameters[first])]
             where, prefix = self._add(path, root), bare(first).removesuffix(bare(key))
             for name, parameter in parameters.items():
                 self.names.setdefault(id(parameter), f"{where}/{name}")
                 self.keys.setdefault(id(parameter), bare(name).removeprefix(prefix))
 
     def _find_optimizers(self, path: Path, node: dict[Any, Any], optimizers: list[Any]) -> None:
-        shown = {_address(value) for _, inner in _dicts(node) for value in inner.values()} - {0}
+        shown = {address_of(value) for _, inner in _dicts(node) for value in inner.values()} - {0}
         optimizers = [o for o in optimizers if set(map(id, parameters_of(o))) <= self.names.keys()]
         found = [o for o in optimizers if not shown.isdisjoint(_addresses_in(o))]
         if not found:
@@ -155,11 +129,11 @@ class Owners:
 
     def _find_scheduler(self, nodes: list[Any], scheduler: Any, optimizer: str) -> None:
         state, taken = scheduler.state_dict(), {id(node) for _, node in self.places.values()}
-        rates = settings(state.get("_last_lr"))
+        rates = settings(state.get(RATES))
         for path, node in nodes:
-            if id(node) in taken or "_last_lr" not in node or not node.keys() <= state.keys():
+            if id(node) in taken or RATES not in node or not node.keys() <= state.keys():
                 continue
-            is_alike = same(settings(node["_last_lr"]), rates)
+            is_alike = same(settings(node[RATES]), rates)
             is_alike &= steps_of(node) == steps_of(state)
             recorded = self._built.get("/".join(map(str, path)), {}).get("optimizer", optimizer)
             if is_alike and recorded == optimizer:
@@ -169,4 +143,4 @@ class Owners:
 
 def _addresses_in(optimizer: Any) -> set[int]:
     states = (state for state in optimizer.state.values() if isinstance(state, dict))
-    return {_address(value) for state in states for value in state.values()} - {0}
+    return {address_of(value) for state in states for value in state.values()} - {0}

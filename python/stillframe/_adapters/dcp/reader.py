@@ -23,9 +23,10 @@ from torch.futures import Future
 
 from stillframe._adapters.dcp import flat_names, restore
 from stillframe._adapters.dcp.owners import note_as_built
-from stillframe._adapters.dcp.writer import _ranks, check_checkpoint_id, done, newest_before
-from stillframe._arrays.torch import tensors
+from stillframe._adapters.dcp.writer import check_checkpoint_id, done, newest_before
+from stillframe._arrays.torch import backend
 from stillframe._arrays.torch.composites import is_sparse, overwrite
+from stillframe._arrays.torch.team import place_in_job
 from stillframe._binding import arguments, native
 from stillframe._binding.errors import (
     DamagedError,
@@ -99,7 +100,7 @@ class Reader(StorageReader):
         except NotFoundError:
             if self._named or self.step is not None:
                 raise
-            if _rank() == 0:
+            if place_in_job()[0] == 0:
                 announce(f"{native.text(self._location)} has no snapshot to load")
 
     def _choose(self, step: int | None) -> None:
@@ -107,7 +108,7 @@ class Reader(StorageReader):
             with closing(_Snapshot(self._location, step, self._tag)) as snapshot:
                 self.step, self._name = snapshot.step, snapshot.name
                 try:
-                    snapshot.index(_rank())
+                    snapshot.index(place_in_job()[0])
                 except DamagedError as error:
                     step = self._step_before(str(error))
                     continue
@@ -191,8 +192,8 @@ class Reader(StorageReader):
                     f"step {self.step} of {native.text(self._location)} has been replaced since "
                     "this Reader was made. Make a new one"
                 )
-            snapshot.index(_rank())
-            if _ranks() != len(snapshot.readings):
+            snapshot.index(place_in_job()[0])
+            if place_in_job()[1] != len(snapshot.readings):
                 paths = (snapshot.leaves[item.storage_index.fqn].path for item in items)
                 refuse_rank_differences(
                     snapshot.readings[0], ["/".join(map(str, path)) for path in paths]
@@ -203,16 +204,13 @@ class Reader(StorageReader):
             if tree := getattr(planner, "original_state_dict", None):
                 own = snapshot.readings[0]
                 with own.interpreting():
-                    last_steps.append(restore.plan(tree, own, self._location, _rank() == 0))
+                    last_steps.append(
+                        restore.plan(tree, own, self._location, place_in_job()[0] == 0)
+                    )
             for reading in snapshot.readings:
                 reading.read()
             for last_step in last_steps:
                 last_step()
-
-
-def _rank() -> int:
-    started = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_rank() if started else 0
 
 
 def _metadata_of(name: str, saved: Any) -> TensorStorageMetadata | BytesStorageMetadata:
@@ -238,10 +236,10 @@ def _plan(item: ReadItem, leaf: _Leaf, planner: Any) -> Callable[[], None]:
             f"{item.dest_index.fqn} is {describe(target)} here, and DCP asks for "
             f"{list(item.lengths)} of {reading.name}. Build it as it was"
         )
-    fits = type(target) is torch.Tensor and tensors.dtype_name(target) == saved.dtype
+    fits = type(target) is torch.Tensor and backend.dtype_name(target) == saved.dtype
     place = target if fits else torch.empty(target.shape, dtype=vars(torch)[saved.dtype])
     if place.numel():
-        reading.into(place, tuple(item.storage_offsets), saved, tensors)
+        reading.into(place, tuple(item.storage_offsets), saved, backend)
     return partial(_give_tensor, item, target, place, planner)
 
 

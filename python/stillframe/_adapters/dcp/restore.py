@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from stillframe._adapters.dcp import flat_names
-from stillframe._adapters.dcp.owners import Owners, in_process, parameters_of
+from stillframe._adapters.dcp.internals import in_process
+from stillframe._adapters.dcp.owners import Owners, parameters_of
 from stillframe._arrays.torch.optimizer import undo_rounding
 from stillframe._arrays.torch.script.layers import bare
 from stillframe._binding.errors import MismatchError, warn
@@ -54,7 +55,7 @@ def plan(tree: Any, reading: Reading, location: bytes, is_first_rank: bool) -> C
             layout.write()
         for add in missing:
             add()
-        for change in restore.news if is_first_rank else ():
+        for change in restore.changes if is_first_rank else ():
             warn(change)
 
     return finish

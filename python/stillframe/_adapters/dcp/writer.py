@@ -4,9 +4,7 @@ The snapshot is taken whole, on the thread that called DCP, since that takes the
 So async_save()'s thread gets only a receipt to save, and waits for the snapshot in its place.
 """
 
-import inspect
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -22,73 +20,52 @@ from torch.distributed.checkpoint.storage import StorageWriter
 from torch.futures import Future
 
 from stillframe._adapters.dcp import flat_names
-from stillframe._adapters.dcp.owners import Owners, in_process
+from stillframe._adapters.dcp.internals import in_process
+from stillframe._adapters.dcp.owners import Owners
 from stillframe._adapters.dcp.untrained import untrained
 from stillframe._arrays import backends
 from stillframe._arrays.torch.dtensor import is_dtensor
-from stillframe._binding import arguments, native, suggestions
+from stillframe._arrays.torch.team import place_in_job
+from stillframe._binding import arguments, native
 from stillframe._binding.errors import DamagedError, Error, UsageError, unstorable, warn
-from stillframe._binding.native import check, lib
 from stillframe._binding.pending import Pending
 from stillframe._binding.table import TRAINED
-from stillframe._core.checkpointer import Checkpointer
+from stillframe._core.capture import Capture
+from stillframe._core.checkpointer import Checkpointer, check_options
 from stillframe._core.functions import snapshots
 from stillframe._core.reader import Reading
 from stillframe._core.restore import Restore
+from stillframe._core.source import StateSource
 from stillframe._tree import configs
 from stillframe._tree.encode import Encoder
 from stillframe._tree.matching import children, entries
 
 _FIXED: dict[str, Any] = {"every": 1, "fresh": False, "preemption": False, "check_finite": False}
-_LOOK_SECONDS = 0.01
 _PLANNING = ("create_local_plan", "resolve_data", "lookup_object", "transform_object")
 
 
-class _Run(Checkpointer):
-    """One for each location, whatever the writers, so that its staging memory is used again."""
+class _TreeSource(StateSource):
+    """The tree of one save. It loads nothing, since the Reader does that."""
 
-    def __init__(self, location: bytes, step: int, options: dict[str, Any]) -> None:
-        """It follows the newest snapshot up to `step`. Later ones are abandoned, and so spared."""
-        super().__init__(location, {}, **options, **_FIXED)
-        self._facts = _facts(options)
+    announces_start = False
+
+    def __init__(self, among_ranks: bool) -> None:
+        super().__init__({})
+        self._among_ranks = among_ranks
         self._candidates: list[Any] = []  # for the owners of a tree
         self._found: Any = None
-        try:
-            if self.restore() <= step:
-                return
-            if (earlier := newest_before(location, step + 1)) is not None:
-                self.restore(earlier)
-                return
-        except DamagedError as error:
-            warn(f"{error}. It stays, and step {step} starts the run over")
-        check(lib.sf_resume(self._handle.get(), None))
 
-    def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
+    def describe(self, encoder: Encoder, capture: Capture) -> dict[str, Any]:
+        # DCP does not tell parameters from the rest, so all count as trained that may be.
+        encoder.flags = TRAINED
+        capture.excuse(untrained(self.state) if self._among_ranks else [])
+        return dict(self.state)
+
+    def plan_restore(self, reading: Reading, skip: list[str]) -> Restore:
         reading.state = reading.random = reading.extra = None
-        return Restore(reading, {}, skipped)
+        return Restore(reading, {}, skip)
 
-    def _say(self, message: str) -> None:
-        """It loads nothing. The Reader says where a job starts."""
-        self._said_start = True
-
-    def serves(self, step: int, options: dict[str, Any]) -> bool:
-        return self._handle.is_open and step >= self._taken_step and self._facts == _facts(options)
-
-    def save_tree(self, tree: dict[str, Any], step: int, tag: str | None) -> Pending:
-        with self._turn_lock:
-            # A failure of the one before belongs to its future. Raised here, it might be so on
-            # some ranks only.
-            if self._handle.pending:
-                with suppress(Error):
-                    self._handle.pending.wait()
-            script = self._owners_of(tree).script(self._location, in_training=True)
-            self._state, self._script = tree, script
-            try:
-                return self.save(step, tag=tag)
-            finally:
-                self._state, self._script = {}, None
-
-    def _owners_of(self, tree: dict[str, Any]) -> Owners:
+    def owners_of(self, tree: dict[str, Any]) -> Owners:
         """Searching the process takes long, so that is done only when the tree has changed."""
         owners = Owners(tree, self._candidates)
         if self._found != (list(tree), list(owners.parts), len(owners.unowned)):
@@ -97,24 +74,50 @@ class _Run(Checkpointer):
             self._found = list(tree), list(owners.parts), len(owners.unowned)
         return owners
 
-    def await_in_background(self, pending: Pending) -> None:
-        """Holds no lock while it waits, so the training thread is never kept out."""
-        try:
-            while pending._unsettled:
-                time.sleep(_LOOK_SECONDS)
-                with self._turn_lock:
-                    if pending._unsettled:
-                        self._handle.settle(native.UNTIL_DURABLE, 0)
-            pending.wait()
-        except Error as error:
-            warn(str(error))  # nobody may ever ask the future
-            raise
 
-    def _describe(self, encoder: Encoder) -> native.State:
-        # DCP does not tell parameters from the rest, so all count as trained that may be.
-        encoder.flags = TRAINED
-        self._capture.excuse(untrained(self._state) if self._ranks.are_several else [])
-        return super()._describe(encoder)
+class _Run:
+    """One for each location, whatever the writers, so that its staging memory is used again."""
+
+    def __init__(self, location: bytes, step: int, options: dict[str, Any]) -> None:
+        """It follows the newest snapshot up to `step`. Later ones are abandoned, and so spared."""
+        self._location, self._facts = location, _facts(options)
+        self._source = _TreeSource(_ranks_saving(options) > 1)
+        self.checkpointer = Checkpointer(location, self._source, **options, **_FIXED)
+        self._pending: Pending | None = None
+        try:
+            if self.checkpointer.restore() <= step:
+                return
+            if (earlier := newest_before(location, step + 1)) is not None:
+                self.checkpointer.restore(earlier)
+                return
+        except DamagedError as error:
+            warn(f"{error}. It stays, and step {step} starts the run over")
+        self.checkpointer._start_over()
+
+    def serves(self, step: int, options: dict[str, Any]) -> bool:
+        goes_on = not self._pending or step >= self._pending.step
+        return self._source.is_open and goes_on and self._facts == _facts(options)
+
+    def save(self, tree: dict[str, Any], step: int, tag: str | None) -> Pending:
+        source = self._source
+        # A failure of the save before belongs to its future. Here only some ranks might raise it.
+        if self._pending:
+            with suppress(Error):
+                self._pending.wait()
+        script = source.owners_of(tree).script(self._location, in_training=True)
+        source.state, source.script = tree, script
+        try:
+            self._pending = self.checkpointer.save(step, tag=tag)
+            return self._pending
+        finally:
+            source.state, source.script = {}, None
+
+    def await_in_background(self, pending: Pending) -> None:
+        try:
+            self.checkpointer._wait_beside_training(pending)
+        except Error as error:
+            warn(str(error))  # Nobody may ever ask the future.
+            raise
 
 
 _runs: dict[bytes, _Run] = {}
@@ -125,9 +128,9 @@ def _facts(options: dict[str, Any]) -> Any:
     return options | {"meta": arguments.meta(options.get("meta"))}, id(group)
 
 
-def _ranks() -> int:
-    started = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_world_size() if started else 1
+def _ranks_saving(options: dict[str, Any]) -> int:
+    joins = arguments.flag("distributed", options.get("distributed", True))
+    return place_in_job()[1] if joins else 1
 
 
 class _Receipt:
@@ -156,8 +159,7 @@ class Writer(StorageWriter, AsyncStager):
         self._location = arguments.canonical(arguments.location(location))
         self._step = arguments.whole_number("the step", step, 0)
         arguments.tag(tag)
-        known = set(inspect.signature(Checkpointer).parameters) - {"state", *_FIXED}
-        suggestions.check_keywords("Writer", options, sorted(known | {"tag"}))
+        check_options("Writer", options, ["tag"], _FIXED)
         self._tag, self._options = tag, {"keep": None} | options
         self._thread = threading.current_thread()
         self._collectives = True
@@ -171,7 +173,7 @@ class Writer(StorageWriter, AsyncStager):
 
     def stats(self) -> dict[str, Any]:
         """Checkpointer.stats(), of this process's saves to the location."""
-        return _runs[self._location].stats() if self._location in _runs else {}
+        return _runs[self._location].checkpointer.stats() if self._location in _runs else {}
 
     def _save(self, planner: Any) -> Pending:
         tree: dict[str, Any] = {}
@@ -181,7 +183,7 @@ class Writer(StorageWriter, AsyncStager):
         run = _runs.get(self._location)
         if not run or not run.serves(self._step, self._options):
             run = _runs[self._location] = _Run(self._location, self._step, self._options)
-        return run.save_tree(tree, self._step, self._tag)
+        return run.save(tree, self._step, self._tag)
 
     # ---- AsyncStager ----
 
@@ -194,7 +196,7 @@ class Writer(StorageWriter, AsyncStager):
     def close(self) -> None:
         """Waits for the location's last save, and frees its staging memory. Exit does so too."""
         if run := _runs.get(self._location):
-            run.close()
+            run.checkpointer.close()
 
     # ---- StorageWriter ----
 
@@ -236,12 +238,12 @@ class Writer(StorageWriter, AsyncStager):
                 "a stillframe Writer saves on the thread that made it, and is its own stager. "
                 "Leave async_stager out"
             )
-        joins = arguments.flag("distributed", self._options.get("distributed", True))
-        ranks = _ranks() if joins else 1
+        ranks = _ranks_saving(self._options)
         if self._collectives and count not in (None, ranks):
             raise UsageError(
-                f"DCP is saving on {count} of the job's {_ranks()} ranks, and this Writer on "
-                f"{ranks}. Save on all, or on one with no_dist=True and distributed=False"
+                f"DCP is saving on {count} of the job's {place_in_job()[1]} ranks, and this "
+                f"Writer on {ranks}. Save on all, or on one with no_dist=True and "
+                "distributed=False"
             )
 
 

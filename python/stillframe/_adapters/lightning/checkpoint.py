@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from stillframe._adapters.lightning.internals import Patches, is_a
+from stillframe._adapters.lightning.internals import Internals, Patches, is_a
 from stillframe._arrays import backends
 from stillframe._arrays.torch.modules import module_state
 from stillframe._arrays.torch.script.layers import under_live_names
 from stillframe._arrays.torch.script.record import is_part
-from stillframe._binding import arguments, native
+from stillframe._binding import arguments
 from stillframe._binding.errors import MismatchError, UsageError, warn
-from stillframe._core.capture import check_plain
-from stillframe._core.checkpointer import Checkpointer
+from stillframe._core.capture import Capture, check_plain
 from stillframe._core.reader import Reading
 from stillframe._core.resharding import fit_to_rank
 from stillframe._core.restore import Restore
+from stillframe._core.source import StateSource
 from stillframe._tree.config_changes import merged_value
 from stillframe._tree.encode import Encoder
 from stillframe._tree.three_way import same
@@ -29,28 +29,25 @@ _SCALARS = (bool, int, float, str)
 _IDLE_HOOKS = ("Callback.on_save_checkpoint", "CheckpointHooks.on_save_checkpoint")
 
 
-class LightningCheckpointer(Checkpointer):
-    _stores_last_step = False
+class LightningSource(StateSource):
+    stores_last_step = False
 
-    def __init__(self, location: arguments.Location, trainer: Any, **options: Any) -> None:
-        module = trainer.lightning_module
-        options.setdefault("meta", dict(module.hparams) or None)
-        self._trainer = trainer
+    def __init__(self, trainer: Any, skip: list[str], *, may_go_on: bool = False) -> None:
+        """With `may_go_on`, nothing is loaded if the trainer has already come as far."""
+        super().__init__({"state_dict": trainer.lightning_module})
+        self.trainer, self._skip, self._may_go_on = trainer, skip, may_go_on
         # Shards are read in place. For the rest, hooks may yet change the model or the checkpoint.
         self._reads_in_place = is_a(trainer.strategy, "ModelParallelStrategy")
         self._reading: Reading | None = None  # from the read until the optimizers exist
-        super().__init__(location, {"state_dict": module}, **options)
-        self._has_optimizer = True  # they are made later
         self._hyperparameters: dict[tuple[str, Any], tuple[Any, Any]] = {}
         self._loaded: Callable[[], dict[str, Any] | None] = lambda: None
-        self._may_go_on = False
-        self._skip: list[str] = []
         self._loaded_weights: list[tuple[Any, Any]] = []  # each live one, and a copy
         self.began_with: list[Any] | None = None  # the snapshot's record of ckpt_path
         self.additions: Callable[[], Any] = dict
 
-    def _look(self, state: Mapping[str, Any], rehearsal: Encoder | None = None) -> None:
-        self._record = self._script  # An evaluation needs it after closing.
+    def record_script(self, dry_run: Encoder | None = None) -> None:
+        self.has_optimizer = True  # Lightning makes them later.
+        self._record = self.script  # An evaluation needs it after closing.
         if self._reads_in_place:
             self.look()
 
@@ -62,21 +59,21 @@ class LightningCheckpointer(Checkpointer):
             for number, part in enumerate(found)
             if is_part(part)
         }
-        module = self._trainer.lightning_module
+        module = self.trainer.lightning_module
         self._record.look(parts | {_HPARAMS: module.hparams}, {"state_dict": module})
 
     def after_setup(self) -> None:
         """on_fit_start() comes next, and may initialise weights that have just been loaded."""
         self.look()
-        module = self._trainer.lightning_module
-        hooks = (owner.on_fit_start for owner in (module, *self._trainer.callbacks))
-        is_resuming = self._reading and self._trainer.state.fn == "fit"
+        module = self.trainer.lightning_module
+        hooks = (owner.on_fit_start for owner in (module, *self.trainer.callbacks))
+        is_resuming = self._reading and self.trainer.state.fn == "fit"
         if is_resuming and not all(_is_lightnings(hook) for hook in hooks):
             tensors = (value for value in module_state(module).values() if torch.is_tensor(value))
             self._loaded_weights = [(live, live.detach().to("cpu", copy=True)) for live in tensors]
 
     def _trainers_parts(self) -> dict[str, list[Any]]:
-        trainer = self._trainer
+        trainer = self.trainer
         if trainer.state.fn != "fit":
             return {}
         return {
@@ -86,15 +83,10 @@ class LightningCheckpointer(Checkpointer):
 
     # ---- Saving ----
 
-    def _describe(self, encoder: Encoder) -> native.State:
-        self._record.notice(self._trainers_parts())
-        with Patches() as patches:
-            patches.set(self, "_state", self._checkpoint())
-            return super()._describe(encoder)
-
-    def _checkpoint(self) -> dict[str, Any]:
+    def describe(self, encoder: Encoder, capture: Capture) -> dict[str, Any]:
         """The objects stand in for their state_dict(), which lets their copy overlap training."""
-        trainer = self._trainer
+        self._record.notice(self._trainers_parts())
+        trainer = self.trainer
         module, optimizers = trainer.lightning_module, trainer.optimizers
         hooked = any(
             getattr(owner.on_save_checkpoint, "__qualname__", "") not in _IDLE_HOOKS
@@ -109,7 +101,7 @@ class LightningCheckpointer(Checkpointer):
                 "optimizer_state",
                 lambda optimizer: optimizer.state_dict() if hooked else optimizer,
             )
-            checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
+            checkpoint: dict[str, Any] = Internals(trainer).connector.dump_checkpoint(False)
         if hooked and _same(checkpoint.get("state_dict"), before):
             checkpoint["state_dict"] = module
         if hooked and _same(
@@ -135,7 +127,7 @@ class LightningCheckpointer(Checkpointer):
                 check_plain(value)
         except UsageError:
             stored = arguments.readable(value)
-            if not known and self._trainer.is_global_zero:
+            if not known and self.trainer.is_global_zero:
                 warn(
                     f"{key}[{name!r}] is a {type(value).__name__}, and stillframe stores no code, "
                     "so it is recorded as plain values or text. Pass it to load_from_checkpoint()"
@@ -145,20 +137,13 @@ class LightningCheckpointer(Checkpointer):
 
     # ---- Loading ----
 
-    def load(
-        self, step: int | None, tag: str | None, skip: list[str], *, may_go_on: bool
-    ) -> dict[str, Any] | None:
-        """The checkpoint for Lightning to restore. None if the run is empty.
-
-        Or with `may_go_on`, if the trainer has already come as far.
-        """
-        self._may_go_on, self._skip = may_go_on, skip
-        self.restore(step, tag=tag)
+    def take_loaded(self) -> dict[str, Any] | None:
+        """After the restore: the checkpoint for Lightning, or None if nothing was loaded."""
         loaded, self._loaded = self._loaded, lambda: None
         return loaded()
 
-    def _plan(self, reading: Reading, skipped: list[str]) -> Restore:
-        trainer, saved = self._trainer, reading.state
+    def plan_restore(self, reading: Reading, skip: list[str]) -> Restore:
+        trainer, saved = self.trainer, reading.state
         if not isinstance(saved, dict) or "pytorch-lightning_version" not in saved:
             raise MismatchError(f"{reading.name} was not saved by Lightning. Use a new location")
         self._loaded, self._reading = lambda: None, None
@@ -198,7 +183,7 @@ class LightningCheckpointer(Checkpointer):
                 for number, state in enumerate(saved["lr_schedulers"])
                 if number >= len(live["lr_schedulers"])
             }
-        resumes = self._trainer.state.fn == "fit"
+        resumes = self.trainer.state.fn == "fit"
         skip = [path for path in self._skip if not path.startswith(_HPARAMS)]
         restore = Restore(reading, live, skip, self._record, resumes=resumes)
         if resumes:
@@ -207,7 +192,7 @@ class LightningCheckpointer(Checkpointer):
 
     def _plan_hparams(self, restore: Restore, built: Any, saved: Any) -> None:
         """Those that hooks have changed. One that is an object was stored only as text."""
-        hparams = self._trainer.lightning_module.hparams
+        hparams = self.trainer.lightning_module.hparams
         if not built or not isinstance(saved, dict):
             return
         for name, before in built["config"].items():
@@ -225,9 +210,9 @@ class LightningCheckpointer(Checkpointer):
         record = self._reading and self._reading.beside.get("state_dict")
         if not record:
             return checkpoint
-        saved, live = checkpoint["state_dict"], module_state(self._trainer.lightning_module)
+        saved, live = checkpoint["state_dict"], module_state(self.trainer.lightning_module)
         renamed = under_live_names(OrderedDict(saved), live, record["pruned"])
-        renamed._metadata = getattr(saved, "_metadata", None)  # type: ignore[attr-defined]
+        vars(renamed).update(getattr(saved, "__dict__", {}))  # the modules' versions
         return checkpoint | {"state_dict": renamed}
 
     def restore_the_rest(self, checkpoint: dict[str, Any]) -> None:
@@ -242,7 +227,7 @@ class LightningCheckpointer(Checkpointer):
             with reading.interpreting():
                 restore = self._restore(reading, self._trainers_parts(), checkpoint)
             restore.apply()
-            self._tell(restore)
+            restore.log_changes()
 
 
 def _is_lightnings(hook: Any) -> bool:

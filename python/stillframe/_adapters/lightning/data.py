@@ -9,11 +9,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stillframe._adapters.lightning.internals import Patches, require
+from stillframe._adapters.lightning.internals import Internals, Patches, require
 from stillframe._adapters.lightning.loader_setup import LoaderSetup
 from stillframe._arrays import backends
 from stillframe._arrays.torch.loaders import draws
-from stillframe._arrays.torch.loaders.facts import change_in, has_workers, length_of, start_workers
+from stillframe._arrays.torch.loaders.facts import (
+    change_in,
+    has_workers,
+    iterator_of,
+    length_of,
+    start_workers,
+)
 from stillframe._arrays.torch.loaders.passes import generators_of
 from stillframe._arrays.torch.loaders.position import (
     follower_of,
@@ -22,6 +28,7 @@ from stillframe._arrays.torch.loaders.position import (
     resting_workers,
     resume_workers,
 )
+from stillframe._arrays.torch.loaders.torchdata import FINISHED
 from stillframe._binding.errors import MismatchError, UsageError, warn
 from stillframe._core import random_state
 from stillframe._tree.json_text import Rendered
@@ -30,23 +37,23 @@ _MANY_BATCHES = 100
 
 
 class DataPosition:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._loop = trainer, trainer.fit_loop
+    def __init__(self, trainer: Any, check_exactness: Callable[..., None]) -> None:
+        self._trainer, self._internals = trainer, Internals(trainer)
         self._start: dict[str, Any] = {}  # how this epoch's iterator came about
         self._followers: list[Any] = []  # None for a loader of another kind
         self._shapes: list[dict[str, Any]] = []
         self._training, self._validating = LoaderSetup(trainer), LoaderSetup(trainer)
         self._objections: set[str] = set()
-        self.check_exactness: Callable[..., None] = lambda *reasons: None
+        self._check_exactness = check_exactness
 
     @property
     def _loaders(self) -> list[Any]:
-        loaders: list[Any] = self._loop._combined_loader.flattened
+        loaders: list[Any] = self._internals.loader.flattened
         return loaders
 
     @property
     def _validation(self) -> list[Any]:
-        return getattr(self._loop.epoch_loop.val_loop._combined_loader, "flattened", [])
+        return getattr(self._internals.val_loader, "flattened", [])
 
     @property
     def _stateful(self) -> bool:
@@ -54,7 +61,7 @@ class DataPosition:
 
     @property
     def _batches_done(self) -> int:
-        done: int = self._loop.epoch_loop.batch_progress.current.ready
+        done: int = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         return done
 
     def _generators(self) -> list[backends.Stateful]:
@@ -85,22 +92,22 @@ class DataPosition:
 
     def set_up_training(self, set_up: Callable[[], None], is_resuming: bool) -> None:
         """A reload that is due waits until the run is back in its place."""
-        loop = self._loop
+        fit = self._internals
         if self._training.saved:
-            loop._combined_loader = None
-        if loop._combined_loader is None or (loop._should_reload_train_dl and not is_resuming):
+            fit.loader = None
+        if fit.loader is None or (fit.should_reload and not is_resuming):
             self._training.call(set_up)
         elif not self._followers:  # A setup() has had them made, before they could be followed.
             self.note_new_loaders(not is_resuming)
             random = random_state.state()
-            loop._combined_loader.reset()
-            iter(loop._data_fetcher)
+            fit.loader.reset()
+            iter(fit.fetcher)
             random_state.set_state(random)
 
     def note_new_loaders(self, is_new_run: bool) -> None:
         """Just before Lightning makes their first iterator."""
         self._training.note()
-        require(self._loop._combined_loader, "_iterator", "reset")
+        self._internals.check_loader()
         if not self._stateful and any(map(backends.stateful, self._loaders)):
             raise UsageError(
                 "some training loaders have a state and some have none, so their position cannot "
@@ -114,23 +121,22 @@ class DataPosition:
             if is_new_run:
                 reasons.update(follower.try_sampler("the training loader"))
             self._objections |= reasons
-            self.check_exactness(*reasons)
+            self._check_exactness(*reasons)
         self._start = {"first": True, "iter": self._draws()}
 
     def set_up_validation(self, set_up: Callable[[], None], is_resuming: bool) -> None:
         """Persistent workers must be followed before they start."""
-        loop = self._loop.epoch_loop.val_loop
-        if loop._combined_loader is None or (loop._should_reload_val_dl and not is_resuming):
+        fit = self._internals
+        if fit.val_loader is None or (fit.val_should_reload and not is_resuming):
             self._validating.call(set_up)
         for loader in self._validation:
             resting_workers(loader)
 
     def start_epoch(self, start: Callable[[], None]) -> None:
         """`start` makes a new iterator, unless the first is still unused."""
-        combined = self._loop._combined_loader
-        drawn, iterator = self._draws(), combined._iterator
+        drawn, iterator = self._draws(), self._internals.iterator
         start()
-        if combined._iterator is not iterator:
+        if self._internals.iterator is not iterator:
             self._start = {"first": False, "iter": drawn}
         self._start |= {"fetch": self._draws(), "batch": self._batches_done}
 
@@ -138,7 +144,7 @@ class DataPosition:
         position = {
             "shape": self._shape(),
             "generators": [generator.get() for generator in self._generators()],
-            "reloaded": self._loop._last_train_dl_reload_epoch,
+            "reloaded": self._internals.reload_epoch,
             "made": [self._training.record, self._validating.record],
             "validation": [
                 resting_workers(loader) or has_workers(loader) for loader in self._validation
@@ -146,11 +152,9 @@ class DataPosition:
             "loaders": self._loader_shapes(),
             "others": [draws.texts(f.others) if f else {} for f in self._followers],
         }
-        fetcher = self._loop._data_fetcher
+        fetcher = self._internals.fetcher
         if in_epoch:
-            position["cycled"] = list(
-                getattr(self._loop._combined_loader._iterator, "_consumed", ())
-            )
+            position["cycled"] = list(getattr(self._internals, "cycled", ()))
         if in_epoch and self._stateful:
             # Lightning reads one batch ahead in a loader that has no length.
             position["ahead"] = fetcher.batches
@@ -194,7 +198,9 @@ class DataPosition:
     def _shape_of(self, loader: Any, follower: Any) -> dict[str, Any]:
         if not follower or not self._stateful:
             return follower.shape if follower else {}
-        is_count = not follower.is_stream or follower.counts_batches(loader._iterator.state_dict())
+        is_count = not follower.is_stream or follower.counts_batches(
+            iterator_of(loader).state_dict()
+        )
         return (follower.shape if is_count else {}) | {"number of workers": loader.num_workers}
 
     # ---- Restoring ----
@@ -220,7 +226,7 @@ class DataPosition:
         for loader, state in zip(self._loaders, states, strict=False):
             if is_stateful_loader(type(loader)):
                 # Lightning counts the batches, so the loader never learns that it has ended.
-                load_position(loader, state | {"_iterator_finished": True})
+                load_position(loader, state | {FINISHED: True})
                 continue
             loader.load_state_dict(state)
             iterator = iter(loader)
@@ -232,7 +238,7 @@ class DataPosition:
 
     def set_in_epoch(self, position: dict[str, Any], states: list[Any]) -> None:
         """Once the samplers know the epoch."""
-        fetcher = self._loop._data_fetcher
+        fetcher = self._internals.fetcher
         require(fetcher, "fetched", "batches")
         self._set_others(position)  # Workers begin with copies of them.
         if self._stateful:
@@ -242,18 +248,18 @@ class DataPosition:
         else:
             self._replay(position["start"])
         if position.get("cycled"):
-            self._loop._combined_loader._iterator._consumed = position["cycled"]
+            self._internals.cycled = position["cycled"]
         fetcher.fetched = 0  # Lightning adds the batches that are done
         self._set_the_rest(position)
 
     def _load(self, states: list[Any], ahead: list[Any]) -> None:
-        self._loop._combined_loader.reset()
+        self._internals.loader.reset()
         for loader, state in zip(self._loaders, states, strict=True):
             if is_stateful_loader(type(loader)):
                 load_position(loader, state)
             else:
                 loader.load_state_dict(state)
-        fetcher = self._loop._data_fetcher
+        fetcher = self._internals.fetcher
         with Patches() as patches:
             if ahead:
                 patches.set(fetcher, "prefetch_batches", 0)
@@ -269,11 +275,11 @@ class DataPosition:
                 "loaders are others. Build them as they were, or use a new location"
             )
         self._warn_of_reading(max(record["read"] for record in passes))
-        self._loop._combined_loader.reset()
+        self._internals.loader.reset()
         for follower, record in zip(self._followers, passes, strict=True):
             follower.load(record, read=record["read"])
-        iter(self._loop._data_fetcher)
-        iterators = self._loop._combined_loader._iterator.iterators
+        iter(self._internals.fetcher)
+        iterators = self._internals.iterator.iterators
         for iterator, record in zip(iterators, passes, strict=True):
             if record["ended"]:
                 next(iterator, None)
@@ -287,7 +293,7 @@ class DataPosition:
 
     def _replay(self, start: dict[str, Any]) -> None:
         """The whole epoch, for loaders whose passes are not known."""
-        fetcher, count = self._loop._data_fetcher, self._batches_done - start["batch"]
+        fetcher, count = self._internals.fetcher, self._batches_done - start["batch"]
         self._warn_of_reading(count)
         lengths = {length for length in map(length_of, self._loaders) if length is not None}
         if len(lengths) > 1 and count >= min(lengths):
@@ -296,7 +302,7 @@ class DataPosition:
                 "order than before. A StatefulDataLoader would keep its order"
             )
         if start["first"]:
-            self._loop._combined_loader.reset()
+            self._internals.loader.reset()
         self._start = start | {"iter": self._set_draws(start["iter"])}
         iter(fetcher)
         self._start["fetch"] = self._set_draws(start["fetch"])
@@ -314,13 +320,12 @@ class DataPosition:
     def _set_the_rest(self, position: dict[str, Any]) -> None:
         self._set_generators(position["generators"])
         self._set_others(position)
-        self._loop._last_train_dl_reload_epoch = position["reloaded"]
+        self._internals.reload_epoch = position["reloaded"]
         if not position["validation"] or not self._trainer.enable_validation:
             return
         # Setting validation up draws random numbers, once in a run.
-        loop = self._loop.epoch_loop.val_loop
         self._trainer.validating = True
-        loop.setup_data()
+        self._trainer.fit_loop.epoch_loop.val_loop.setup_data()
         self._trainer.training = True
         for loader, workers in zip(self._validation, position["validation"], strict=False):
             if isinstance(workers, dict):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stillframe._adapters.lightning.checkpoint import OURS
-from stillframe._adapters.lightning.internals import Patches
+from stillframe._adapters.lightning.internals import Internals, Patches
 from stillframe._arrays.torch.modules import module_state
 from stillframe._binding.errors import warn
 from stillframe._core import random_state
@@ -32,7 +32,7 @@ class EarlierFit:
         """The model gets the newest weights, as after any run that has finished."""
         trainer, ending = self._trainer, self._ending
         for step in ("restore_training_state", "restore_callbacks"):
-            patches.set(trainer._checkpoint_connector, step, lambda: None)
+            patches.set(Internals(trainer).connector, step, lambda: None)
         patches.set(
             trainer.fit_loop, "run", lambda: random_state.set_state(ending and ending["random"])
         )

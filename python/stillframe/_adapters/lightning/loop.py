@@ -10,10 +10,16 @@ from typing import Any
 
 import torch
 
-from stillframe._adapters.lightning.checkpoint import OURS
+from stillframe._adapters.lightning.checkpoint import OURS, LightningSource
 from stillframe._adapters.lightning.data import DataPosition
-from stillframe._adapters.lightning.internals import Patches, is_a
-from stillframe._arrays import backends
+from stillframe._adapters.lightning.internals import (
+    LOAD_LOADER_STATES,
+    Internals,
+    Patches,
+    first_weights,
+    is_a,
+)
+from stillframe._arrays.torch.ddp import gradient_orders
 from stillframe._arrays.torch.dtensor import is_dtensor
 from stillframe._binding.errors import UsageError, warn
 from stillframe._core import random_state
@@ -29,14 +35,18 @@ class FitLoop:
     """Calls `pause` at each such place, and with it `get()` gives what Lightning leaves out."""
 
     def __init__(
-        self, trainer: Any, patches: Patches, pause: Callable[[], None], is_on: Callable[[], bool]
+        self,
+        source: LightningSource,
+        patches: Patches,
+        pause: Callable[[], None],
+        is_on: Callable[[], bool],
     ) -> None:
-        self._trainer, self._pause = trainer, pause
-        self._data = DataPosition(trainer)
+        trainer = self._trainer = source.trainer
+        self._internals, self._script, self._pause = Internals(trainer), source.script, pause
+        self._data = DataPosition(trainer, source.check_exactness)
         self._saved: dict[str, Any] | None = None  # until the loop is back in its place
         self._sums: dict[str, Any] = {}  # of the metrics that have yet to be logged again
         self._gradient_order: Any = None
-        self.script: Any = None
         self._patience = [callback.patience for callback in trainer.early_stopping_callbacks]
         self.in_epoch = self.is_last = False
         # The optimizers that have stepped in this batch, and in the one that ended last
@@ -50,7 +60,7 @@ class FitLoop:
             )
 
         loop = trainer.fit_loop
-        wrap(loop, "_load_combined_loader_states", self._set_up_loaders)
+        wrap(loop, LOAD_LOADER_STATES, self._set_up_loaders)
         wrap(loop, "setup_data", lambda m: self._data.set_up_training(m, bool(self._saved)))
         validation = loop.epoch_loop.val_loop
         wrap(validation, "setup_data", lambda m: self._data.set_up_validation(m, bool(self._saved)))
@@ -68,9 +78,8 @@ class FitLoop:
 
     def abandon_validation(self) -> None:
         """Or the next fit() would train with dropout off, and judge by this one's batches too."""
-        loop = self._trainer.fit_loop.epoch_loop.val_loop
-        loop._module_mode.restore(self._trainer.lightning_module)
-        loop._results.reset()
+        self._internals.val_module_mode.restore(self._trainer.lightning_module)
+        self._internals.val_results.reset()
 
     # ---- Saving ----
 
@@ -86,9 +95,12 @@ class FitLoop:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         self.stepped, self._stepping = self._stepping, []
         # An optimizer_step() of the module's own may pass the hook by.
-        if trainer.lightning_module.automatic_optimization and not loop._should_accumulate():
+        if (
+            trainer.lightning_module.automatic_optimization
+            and not self._internals.should_accumulate()
+        ):
             self.stepped = trainer.optimizers
-        self.in_epoch = not loop._num_ready_batches_reached()
+        self.in_epoch = not self._internals.has_read_all_batches()
         if self.in_epoch:
             self.is_last = loop.done
             self._pause()
@@ -115,7 +127,7 @@ class FitLoop:
         trainer = self._trainer
         sums = self._sums | {
             key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
-            for key, metric in trainer.fit_loop.epoch_loop._results.items()
+            for key, metric in self._internals.results.items()
             if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
         }
         # Gradients that are still being added up
@@ -133,21 +145,10 @@ class FitLoop:
             "patience": self._patience,
             "first_weights": [
                 None if first.data_ptr() == live.data_ptr() else first.detach()
-                for first, live in self._first_weights()
+                for first, live in first_weights(trainer)
             ],
             "gradient_order": self._gradient_order and self._gradient_order.get(),
         }
-
-    def _first_weights(self) -> list[tuple[Any, Any]]:
-        """ModelPruning goes back to a copy that it does not save. Each with the live weight."""
-        pairs = []
-        for callback in (each for each in self._trainer.callbacks if is_a(each, "ModelPruning")):
-            for layer in (vars(callback).get("_original_layers") or {}).values():
-                for number, name in layer["names"]:
-                    module, _ = callback._parameters_to_prune[number]
-                    live = getattr(module, f"{name}_orig", getattr(module, name))
-                    pairs.append((getattr(layer["data"], name), live))
-        return pairs
 
     # ---- Restoring ----
 
@@ -166,9 +167,9 @@ class FitLoop:
             self._place(saved)
 
     def _start(self, method: Method) -> None:
-        self.script.before_start_hooks()
+        self._script.before_start_hooks()
         method()
-        self.script.after_start_hooks()
+        self._script.after_start_hooks()
         trainer, saved = self._trainer, self._saved
         if saved and trainer.global_step != saved["step"]:
             raise UsageError(
@@ -176,13 +177,12 @@ class FitLoop:
                 "LearningRateFinder and BatchSizeFinder undo a resume, so leave them out of it"
             )
         if trainer.world_size > 2:
-            orders = backends.named("torch_ddp").orders_for({"": trainer.lightning_module})
-            self._gradient_order = orders.get("")
+            self._gradient_order = gradient_orders({"": trainer.lightning_module}).get("")
         if not saved:
             return
         for name, value in saved["metrics"].items():
             trainer.callback_metrics[name] = self._on_device(value)
-        firsts = zip(self._first_weights(), saved.get("first_weights", ()), strict=False)
+        firsts = zip(first_weights(trainer), saved.get("first_weights", ()), strict=False)
         for (first, live), values in firsts:
             # On the CPU, going back leaves the copy and the live weight in the same memory.
             first.data = live.data if values is None else values.to(first.device)
@@ -230,9 +230,7 @@ class FitLoop:
             method(fetcher)
             self._sums = saved["sums"]
             if self._sums:
-                self._patches.wrap(
-                    trainer.fit_loop.epoch_loop._results, "update_metrics", self._add
-                )
+                self._patches.wrap(self._internals.results, "update_metrics", self._add)
             self._go_on(saved)
         else:
             self._go_on(saved)
@@ -253,7 +251,7 @@ class FitLoop:
     def _add(self, method: Method, key: str, *arguments: Any) -> None:
         """Lightning makes a metric when it is first logged."""
         for name, value in self._sums.pop(key, {}).items():
-            metric = self._trainer.fit_loop.epoch_loop._results[key]
+            metric = self._internals.results[key]
             setattr(metric, name, value.to(getattr(metric, name).device))
         method(key, *arguments)
 

@@ -10,15 +10,12 @@ import torch
 from transformers.trainer_callback import ExportableState
 
 from stillframe._adapters.resume_argument import ResumeArgument
+from stillframe._adapters.transformers.internals import COUNTERS, LOSS, kept_eval_loaders
 from stillframe._arrays.torch.loaders.facts import start_workers
 from stillframe._arrays.torch.loaders.position import resting_workers, resume_workers
 from stillframe._binding.errors import unstorable, warn
 from stillframe._tree.encode import Encoder
 from stillframe._tree.json_text import Rendered, to_json
-
-# Trainer sets these just before on_train_begin, and they are not in its own checkpoints.
-COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
-LOSS = "_tr_loss"
 
 # The fields of TrainerState that come from this job's arguments, or are stored apart.
 _LEFT_OUT = {
@@ -93,10 +90,9 @@ class Progress:
             "log_history": self._history.rendered(trainer.state.log_history),
             # The loss stays a tensor, since reading it would wait for the GPU.
             "counters": {name: getattr(trainer, name, None) for name in (*COUNTERS, LOSS)},
-            "evaluation_workers": list(getattr(trainer, "_eval_dataloaders", ())),
+            "evaluation_workers": list(kept_eval_loaders(trainer)),
             "evaluation_random": {
-                key: resting_workers(loader)
-                for key, loader in getattr(trainer, "_eval_dataloaders", {}).items()
+                key: resting_workers(loader) for key, loader in kept_eval_loaders(trainer).items()
             },
             "callbacks": {
                 name: [callback.state() for callback in callbacks]

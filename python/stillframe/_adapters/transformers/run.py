@@ -1,11 +1,11 @@
 """One call of Trainer.train(): where it resumes, and when it snapshots.
 
-Each step is offered to the Checkpointer once, after its logging and evaluation. An epoch's last
+The Checkpointer is told of each step once, after its logging and evaluation. An epoch's last
 step waits for the epoch's own, so that nothing is left to do for it after a resume.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -13,7 +13,8 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from stillframe._adapters.accelerate.internals import inner_optimizer, require, unknown_version
 from stillframe._adapters.accelerate.position import Pass, Position
 from stillframe._adapters.resume_argument import ResumeArgument
-from stillframe._adapters.transformers.progress import COUNTERS, LOSS, Progress
+from stillframe._adapters.transformers.internals import COUNTERS, HOOKS, LOSS, bypassed
+from stillframe._adapters.transformers.progress import Progress
 from stillframe._arrays.torch.loaders.position import resting_workers
 from stillframe._arrays.torch.script.record import Script
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
@@ -26,31 +27,14 @@ from stillframe._core.origin import Origin
 from stillframe._core.outlines import Outlines
 from stillframe._core.reader import Reader
 from stillframe._core.restore import Restore
-
-# Trainer's methods that Run has one of its own for, with the parameters that it relies on.
-HOOKS = {
-    "set_initial_training_values": ("args", "dataloader"),
-    "_init_training_state": (
-        *("max_steps", "num_update_steps_per_epoch", "num_train_epochs"),
-        *("resume_from_checkpoint", "trial"),
-    ),
-    "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),
-    "_load_optimizer_and_scheduler": ("checkpoint",),
-    "_run_epoch": ("epoch", "resume_from_checkpoint"),
-    "get_resumed_dataloader": ("dataloader", "num_batches"),
-    "get_eval_dataloader": (),
-    "_load_rng_state": ("checkpoint",),
-    "_maybe_log_save_evaluate": (),
-    "_save_checkpoint": (),
-    "_finalize_training": ("trial", "num_train_samples", "start_time"),
-}
+from stillframe._core.source import StateSource
 
 _BEST = "best"
 _NEVER = 2**62
 
 
-def _bypassed(name: str) -> Exception:
-    return unknown_version("transformers", f"this Trainer's loop does not call {name}()")
+class _TrainerSource(StateSource):
+    stores_last_step = checks_positions = False
 
 
 class _Events(TrainerCallback):  # type: ignore[misc]
@@ -78,20 +62,20 @@ class Run:
         origin: Origin | None,
         skip: list[str],
     ) -> None:
-        """`options` are shared with later runs. `gone` is a checkpoint that is named in vain."""
+        """`options` are shared with later runs. `gone` is a named checkpoint that is missing."""
         self._trainer, self._location, self._options = trainer, location, options
         self._stack, self._gone, self._argument, self._origin = stack, gone, argument, origin
         self._skip = skip
-        self._own: dict[str, Callable[..., Any]] = {name: getattr(trainer, name) for name in HOOKS}
+        self._own = SimpleNamespace(**{hook: getattr(trainer, HOOKS[hook][0]) for hook in HOOKS})
         self._loader = self._prepared = self._random = None
         self._in_epoch = False
         self._step = 0  # the latest that Trainer has finished
-        self._offered = 0  # the latest that the Checkpointer has been told of
+        self._reported = 0  # the latest that the Checkpointer has been told of
         self._mark: Pass | None = None  # the data position at this epoch's latest step
         self._asked = False  # whether Trainer wants that one saved
         self._unsaved = False  # whether the store may lack it
-        for name in HOOKS:
-            self._set(trainer, name, getattr(self, name))
+        for hook, (name, _) in HOOKS.items():
+            self._set(trainer, name, getattr(self, hook))
         events = _Events(self)
         trainer.add_callback(events)
         stack.callback(trainer.remove_callback, events)
@@ -107,31 +91,29 @@ class Run:
 
     # ---- Starting ----
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+    def see_loader(self, args: Any, dataloader: Any) -> Any:
         self._loader = dataloader
-        return self._own["set_initial_training_values"](args, dataloader)
+        return self._own.see_loader(args, dataloader)
 
-    def _init_training_state(
+    def start(
         self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
         """The first epoch, and its batches that are done. Those are in the snapshot, whose
         restore needs the optimizer, so that is made here and not afterwards."""
         if self._loader is None:
-            raise _bypassed("set_initial_training_values")
+            raise bypassed("see_loader")
         trainer = self._trainer
-        start = self._own["_init_training_state"](
-            max_steps, steps_per_epoch, epochs, checkpoint, trial
-        )
+        start = self._own.start(max_steps, steps_per_epoch, epochs, checkpoint, trial)
         # Trainer takes these from its own checkpoint, and a later resume from a snapshot would not.
         trainer.state.compute_steps(trainer.args, max_steps)
-        self._prepared = self._own["_prepare_for_training"](max_steps, self._loader, checkpoint)
+        self._prepared = self._own.prepare(max_steps, self._loader, checkpoint)
         self._open(self._prepared[1], steps_per_epoch)
         if checkpoint:
-            self._ckpt._starts_from = f"Trainer's checkpoint {checkpoint}"
+            self._source.starts_from = f"Trainer's checkpoint {checkpoint}"
         self._ckpt.restore(skip=self._skip)
-        self._ckpt._script.before_start_hooks()
-        forget_unfinished_step([self._state["optim"], trainer.accelerator.scaler])
-        self._step = self._offered = trainer.state.global_step
+        self._source.script.before_start_hooks()
+        forget_unfinished_step([self._source.state["optim"], trainer.accelerator.scaler])
+        self._step = self._reported = trainer.state.global_step
         if not self._ckpt.resumed:
             if self._gone:
                 raise NotFoundError(
@@ -139,13 +121,13 @@ class Run:
                     "resume from. Check resume_from_checkpoint, or leave it out"
                 )
             if checkpoint:
-                self._own["_load_optimizer_and_scheduler"](checkpoint)
+                self._own.load_optimizer(checkpoint)
             self._progress.epoch, batches = start
             if batches:
                 self._position.continue_at(*start)
             return self._progress.epoch, batches
 
-        saved = None if self._ckpt._is_from_origin else self._progress.saved_argument
+        saved = None if self._source.is_from_origin else self._progress.saved_argument
         self._argument.check(saved, "resume_from_checkpoint", f"step {self._step} of {self._name}")
         self._random = random_state.state()
         self._check_best()
@@ -159,7 +141,7 @@ class Run:
             return epochs, 0
         return self._place(steps_per_epoch)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def load_optimizer(self, checkpoint: str | None) -> None:
         """Not yet: the Checkpointer must first see them as the script has built them."""
 
     def _open(self, loader: Any, steps_per_epoch: int) -> None:
@@ -180,7 +162,8 @@ class Run:
             "data": self._position,
             "trainer": self._progress,
         }
-        self._state = {name: part for name, part in state.items() if part is not None}
+        state = {name: part for name, part in state.items() if part is not None}
+        self._source = _TrainerSource(state, self._origin)
         periods = {"steps": int(trainer.state.save_steps), "epoch": steps_per_epoch}
         schedule = {} if "every" in self._options else {"keep": None}
         if (args.save_total_limit or 0) > 0:
@@ -188,9 +171,7 @@ class Run:
         every = self._options.get("every", periods.get(args.save_strategy.value) or _NEVER)
         self._every_steps, _ = arguments.every(every)
         options: dict[str, Any] = schedule | self._options | {"every": every}
-        self._ckpt = trainer.checkpointer = Checkpointer(self._location, self._state, **options)
-        self._ckpt._stores_last_step = self._ckpt._checks_positions = False
-        self._ckpt._origin = self._origin
+        self._ckpt = trainer.checkpointer = Checkpointer(self._location, self._source, **options)
         self._stack.callback(self._use_up_fresh)
         self._stack.enter_context(self._ckpt)
         # The program may change its directory before the best model is loaded.
@@ -254,68 +235,68 @@ class Run:
             )
         self._progress.best = state.best_metric = state.best_global_step = None
 
-    def _prepare_for_training(self, *_: Any) -> Any:
+    def prepare(self, *_: Any) -> Any:
         if not self._prepared:
-            raise _bypassed("_init_training_state")
+            raise bypassed("start")
         return self._prepared
 
     def begin(self) -> None:
         """After the other callbacks' on_train_begin."""
         if not self._prepared:
-            raise _bypassed("_init_training_state")
+            raise bypassed("start")
         require("transformers", self._trainer, (*COUNTERS, LOSS))
         self._progress.begin()
-        self._ckpt._script.after_start_hooks()
-        self._ckpt._script.before_start_hooks()
+        self._source.script.after_start_hooks()
+        self._source.script.before_start_hooks()
         if self._ckpt.resumed:
             self._set(self._trainer.args, "eval_on_start", False)
             random_state.set_state(self._random)
 
     # ---- Training ----
 
-    def _run_epoch(self, *, epoch: int, resume_from_checkpoint: str | None, **others: Any) -> Any:
+    def run_epoch(self, *, epoch: int, resume_from_checkpoint: str | None, **others: Any) -> Any:
         if self._ckpt.resumed and self._position.is_pending:
             # This epoch's on_epoch_begin had had its effect before the snapshot.
-            self._ckpt._script.undo_hooks()
+            self._source.script.undo_hooks()
             random_state.set_state(self._random)
             # Trainer starts in mid-epoch only if it has been given some checkpoint.
             resume_from_checkpoint = self._name
         self._progress.epoch, self._in_epoch = epoch, True
         self._mark = self._position.mark()
-        return self._own["_run_epoch"](
+        return self._own.run_epoch(
             epoch=epoch, resume_from_checkpoint=resume_from_checkpoint, **others
         )
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def skip_batches(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
 
-    def get_eval_dataloader(self, *arguments: Any, **named: Any) -> Any:
+    def get_eval_loader(self, *arguments: Any, **named: Any) -> Any:
         """Persistent workers must be followed before they start."""
-        loader = self._own["get_eval_dataloader"](*arguments, **named)
+        loader = self._own.get_eval_loader(*arguments, **named)
         resting_workers(loader)
         return loader
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
+    def load_random_state(self, checkpoint: str | None) -> None:
         if not self._ckpt.resumed:
-            self._own["_load_rng_state"](checkpoint)
+            self._own.load_random_state(checkpoint)
 
     def check_step(self) -> None:
         if not self._in_epoch:
-            raise _bypassed("_run_epoch")
+            raise bypassed("run_epoch")
         if self._position.is_pending:
             raise unknown_version("transformers", "this Trainer's loop reads another loader")
         if self._step != self._trainer.state.global_step:
-            raise _bypassed("_maybe_log_save_evaluate")
+            raise bypassed("end_step")
 
-    def _save_checkpoint(self, *_: Any, **__: Any) -> None:
+    def save_checkpoint(self, *_: Any, **__: Any) -> None:
         state = self._trainer.state
         by_steps = self._trainer.args.save_strategy == "steps" and state.save_steps > 0
         replaced = "every" in self._options and by_steps
         self._asked |= not (replaced and state.global_step % state.save_steps == 0)
 
-    def _maybe_log_save_evaluate(self, *arguments: Any, **named: Any) -> None:
+    def end_step(self, *arguments: Any, **named: Any) -> None:
         """Trainer calls it after each step, and once more after each epoch."""
-        self._own["_maybe_log_save_evaluate"](*arguments, **named)
+        self._own.end_step(*arguments, **named)
         trainer, position = self._trainer, self._position
         stops = trainer.control.should_training_stop
         is_through = (
@@ -336,24 +317,24 @@ class Run:
         elif is_through or not stops:
             self._progress.epoch += 1
             position.end_pass()
-            self._ckpt._last_step.forget()
-        with self._ckpt._as_at_last_step() if stops and self._is_noted else nullcontext():
+            self._source.last_step.forget()
+        with self._source.as_at_last_step() if stops and self._is_noted else nullcontext():
             self._snapshot(is_last=stops)
         if trainer.args.gradient_accumulation_steps > 1:
             self._note()
 
     def _note(self) -> None:
         """A stop in mid-epoch is followed by hooks and batches that a run which goes on lacks."""
-        self._ckpt._note(self._step, {"model": self._trainer.model})
+        self._source.note_step(self._step, {"model": self._trainer.model})
 
     @property
     def _is_noted(self) -> bool:
-        return self._ckpt._last_step.step == self._step
+        return self._source.last_step.step == self._step
 
     def _snapshot(self, is_last: bool) -> None:
         trainer, step = self._trainer, self._step
         asked, self._asked = self._asked, False
-        is_new, self._offered = step != self._offered, step
+        is_new, self._reported = step != self._reported, step
         is_best = trainer.state.best_global_step == step != self._progress.best
         is_due = is_new and self._every_steps != native.AUTO and step % self._every_steps == 0
         if is_best and (asked or trainer.args.load_best_model_at_end or "every" in self._options):
@@ -372,14 +353,14 @@ class Run:
 
     # ---- Ending ----
 
-    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+    def finish(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         if self._unsaved:
             self._snapshot(is_last=True)
         self._ckpt.close()
         if self._trainer.args.load_best_model_at_end and self._progress.best is not None:
             self._load_model(self._progress.best)
         start_time -= self._progress.earlier_seconds
-        return self._own["_finalize_training"](trial, num_train_samples, start_time)
+        return self._own.finish(trial, num_train_samples, start_time)
 
     def _load_model(self, step: int) -> None:
         """In place. restore() would tell `stillframe run` that the job has gone back there."""

@@ -1,4 +1,4 @@
-"""What stillframe knows about NumPy."""
+"""NumPy's ArrayBackend."""
 
 import ast
 import functools
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stillframe._arrays.numpy.weights import ChangeDetector, copy_of, may_be_weights  # noqa: F401
 from stillframe._binding.errors import Error, unstorable
 from stillframe._binding.native import HOST
 from stillframe._binding.table import Memory, has_gaps
@@ -13,7 +14,7 @@ from stillframe._tree.decode import Stored
 from stillframe._tree.encode import Encoder, Handler
 
 NAME = "numpy"
-Array = np.ndarray
+Array: Any = np.ndarray
 
 
 def _parse_dtype(name: str) -> np.dtype[Any]:
@@ -78,7 +79,7 @@ def _encode_scalar(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
     return {"$scalar": [_checked_name(array.dtype, path), array.tobytes().hex()]}
 
 
-def decode_scalar(dtype: str, data: str) -> Any:
+def decode_value(dtype: str, data: str) -> Any:
     return np.frombuffer(bytearray.fromhex(data), _parse_dtype(dtype), count=1)[0]
 
 
@@ -158,7 +159,7 @@ def part_of(array: Any, place: tuple[slice, ...]) -> Any:
     return array[(*place, ...)]
 
 
-def dress(array: Any, options: dict[str, Any]) -> Any:
+def with_options(array: Any, options: dict[str, Any]) -> Any:
     return array
 
 

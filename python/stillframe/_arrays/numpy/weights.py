@@ -29,5 +29,5 @@ class ChangeDetector:
     def __init__(self, arrays: list[Any]) -> None:
         self._samples = _samples(arrays)
 
-    def finds_unmoved(self, arrays: list[Any]) -> bool:
+    def finds_unchanged(self, arrays: list[Any]) -> bool:
         return bool(_samples(arrays) == self._samples)

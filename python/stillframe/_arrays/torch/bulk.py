@@ -10,9 +10,10 @@ from typing import Any, cast
 
 import torch
 
+from stillframe._arrays.torch.devices import NVIDIA
 from stillframe._arrays.torch.dtensor import box_of
 from stillframe._arrays.torch.layout_guard import Guard
-from stillframe._arrays.torch.tensors import NVIDIA, REAL_DTYPES, is_freed
+from stillframe._arrays.torch.tensors import REAL_DTYPES, is_freed
 from stillframe._binding.errors import UsageError
 from stillframe._binding.native import HOST
 from stillframe._binding.table import STABLE, Layout, has_gaps
@@ -129,7 +130,7 @@ def names_and_node(
     return names, Rendered(node)
 
 
-def encode(encoder: Encoder, values: Mapping[Any, Any], prefix: str) -> Any:
+def encode_many(encoder: Encoder, values: Mapping[Any, Any], prefix: str) -> Any:
     """A dict of tensors, or of dicts of them that have the same keys. None for anything else."""
     keys, items, inner = list(values), list(values.values()), None
     if set(map(type, items)) == {dict}:

@@ -110,20 +110,20 @@ def _compressed(layout: Any, parts: dict[str, Any], shape: Any) -> torch.Tensor:
     starts, places, values = (parts[name] for name in (*_COMPRESSED[layout], "values"))
     make = partial(torch.sparse_compressed_tensor, size=shape, layout=layout)
     blank = values.new_empty(values.shape, device="cpu")
+    rows, columns = starts.cpu(), places.cpu()
     try:
-        make(starts.cpu(), places.cpu(), blank, device="cpu", check_invariants=True)
-    except RuntimeError as error:
-        # PyTorch's own products leave indices unsorted. Only their bounds keep memory safe.
-        if "sorted and distinct" not in str(error):
-            raise
+        make(rows, columns, blank, device="cpu", check_invariants=True)
+    except RuntimeError:
+        # PyTorch's own products leave indices unsorted, and only their bounds keep memory safe.
+        # So all else is checked with 0, 1, 2... in their place.
+        count = torch.arange(columns.shape[-1], dtype=rows.dtype).expand_as(columns).contiguous()
+        row_of = (torch.searchsorted(rows.contiguous(), count, right=True) - 1).clamp(min=0)
+        in_order = (count - rows.gather(-1, row_of)).to(columns.dtype)
+        make(rows, in_order, blank, device="cpu", check_invariants=True)
         batch, axis = starts.dim() - 1, int(_COMPRESSED[layout] is _BY_ROW)
         is_blocked = layout in (torch.sparse_bsr, torch.sparse_bsc)
         end = shape[batch + axis] // (values.shape[batch + 1 + axis] if is_blocked else 1)
-        rises = (starts[..., 0] == 0).all() and (starts[..., 1:] >= starts[..., :-1]).all()
-        fits = (
-            starts[..., -1] == places.shape[-1]
-        ).all() and 0 <= places.min() <= places.max() < end
-        if not (rises and fits):
+        if not 0 <= columns.min() <= columns.max() < end:
             raise
     return make(starts, places, values, device=values.device, check_invariants=False)
 

@@ -83,7 +83,7 @@ def _obstacle(ddp: Any, parameters: list[Any]) -> str | None:
     return None
 
 
-def orders_for(state: Mapping[str, Any]) -> dict[str, GradientOrder]:
+def gradient_orders(state: Mapping[str, Any]) -> dict[str, GradientOrder]:
     """By name in the state, which often holds the bare model and not the DDP around it."""
     modules = {name: unwrapped(m) for name, m in state.items() if isinstance(m, torch.nn.Module)}
     if not modules:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stillframe._arrays import backends
+from stillframe._arrays.torch import bulk
 from stillframe._arrays.torch.loaders import position
 from stillframe._arrays.torch.modules import module_state, outline
 from stillframe._binding.errors import unstorable
@@ -38,7 +38,7 @@ def unwrapped(module: Any) -> Any:
 def _encode_module(encoder: Encoder, module: Any, path: str, depth: int) -> Any:
     encoder.modules[path] = unwrapped(module)
     # Lazy and meta modules get their values later, so there is nothing to check yet.
-    if encoder.rehearsal:
+    if encoder.dry_run:
         encoder.parameters += module.parameters()
         return None
     before, encoder.in_module = encoder.in_module, True
@@ -54,7 +54,7 @@ def _encode_ordinary_module(encoder: Encoder, module: Any, path: str, depth: int
     words, tensors = outline(module) or ([], [])
     if len(tensors) < MANY or depth + 2 >= MAX_DEPTH:
         return None
-    bulk, facts = backends.named("torch_bulk"), (path, words)
+    facts = path, words
     known = encoder.recall(outline, facts)
     if not known:
         state = module_state(module)
@@ -111,7 +111,7 @@ def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -
             "and its .param_groups in the state, and each rank saves its own part",
         )
     encoder.optimizers[path] = optimizer
-    if encoder.rehearsal:
+    if encoder.dry_run:
         for group in getattr(optimizer, "param_groups", ()):
             encoder.parameters += group["params"]
         return None

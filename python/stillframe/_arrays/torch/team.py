@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
-from torch._C._distributed_c10d import PrefixStore
 
 from stillframe._binding import native
 from stillframe._binding.errors import RanksError
@@ -25,13 +24,14 @@ _ENDING_SECONDS = 15
 _GLOO_TIMEOUT = timedelta(days=7)
 
 
+def place_in_job() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    started = distributed.is_available() and distributed.is_initialized()
+    return (distributed.get_rank(), distributed.get_world_size()) if started else (0, 1)
+
+
 def team_of_job(timeout_seconds: int) -> "Team | None":
-    several = (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    )
-    return Team(timeout_seconds) if several else None
+    return Team(timeout_seconds) if place_in_job()[1] > 1 else None
 
 
 def collectives_so_far() -> Any:
@@ -43,16 +43,17 @@ def collectives_so_far() -> Any:
         return object()
 
 
+def _below(prefix: str, store: Any) -> Any:
+    return torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+
 class Team:
     def __init__(self, timeout_seconds: int) -> None:
-        self.rank: int = distributed.get_rank()
-        self.ranks: int = distributed.get_world_size()
+        self.rank, self.ranks = place_in_job()
         self._timeout_seconds = timeout_seconds
-        self._call_roll(
-            PrefixStore("stillframe", distributed.distributed_c10d._get_default_store())
-        )
+        self._call_roll(_below("stillframe", distributed.distributed_c10d._get_default_store()))
         self._group: Any = distributed.ProcessGroupGloo(
-            PrefixStore("gloo", self._store), self.rank, self.ranks, _GLOO_TIMEOUT
+            _below("gloo", self._store), self.rank, self.ranks, _GLOO_TIMEOUT
         )
         self._options = distributed.AllreduceOptions()
         self._options.reduceOp = distributed.ReduceOp.MAX  # type: ignore[assignment]
@@ -85,7 +86,7 @@ class Team:
         It is no collective, since a rank may never come. The first verdict holds for all.
         """
         self._endings += 1
-        store = PrefixStore(f"ending {self._endings}", self._store)
+        store = _below(f"ending {self._endings}", self._store)
         deadline = time.monotonic() + min(_ENDING_SECONDS, self._timeout_seconds)
         try:
             all_came = step is not None and store.add(str(step), 1) == self.ranks
@@ -108,7 +109,7 @@ class Team:
             store.set(f"address/{self.rank}", name)
             self._await(lambda: store.check([name]), lambda: "rank 0")
             name = store.get(name).decode()
-        self._store = PrefixStore(name, store)
+        self._store = _below(name, store)
         self._store.set(f"0/{self.rank}", "")
         missing = set(range(1, self.ranks))
 
@@ -143,8 +144,8 @@ class Team:
         names = ", ".join(ranks[:_RANKS_SHOWN]) + more
         return f"rank{'s' * (len(ranks) > 1)} {names}" if ranks else "another rank"
 
-    def _for_c(self, action: Callable[[int, int], None]) -> Any:
-        def call(context: Any, values: int, count: int, problem: int, size: int) -> bool:
+    def _for_c(self, action: Callable[[Any, int], None]) -> Any:
+        def call(context: Any, values: Any, count: int, problem: int, size: int) -> bool:
             try:
                 action(values, count)
                 return True
@@ -157,14 +158,14 @@ class Team:
 
         return native.Round(call)
 
-    def _start(self, values: int, count: int) -> None:
+    def _start(self, values: Any, count: int) -> None:
         self._rounds += 1
         self._values = torch.frombuffer(
             bytearray(ctypes.string_at(values, 8 * count)), dtype=torch.int64
         )
         self._work = self._group.allreduce([self._values], self._options)
 
-    def _finish(self, values: int, count: int) -> None:
+    def _finish(self, values: Any, count: int) -> None:
         since, told = time.monotonic(), False
         while not self._is_done():
             if not told:

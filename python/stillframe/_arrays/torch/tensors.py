@@ -1,4 +1,4 @@
-"""What stillframe knows about PyTorch's tensors, devices and random numbers."""
+"""Describes PyTorch's tensors for a snapshot, and makes and fills them for a restore."""
 
 import re
 from typing import Any
@@ -6,14 +6,8 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from stillframe._arrays.torch import objects
 from stillframe._arrays.torch.composites import encode_composite, is_composite
-from stillframe._arrays.torch.devices import NVIDIA as NVIDIA
-from stillframe._arrays.torch.devices import ordinal_of as ordinal_of
-from stillframe._arrays.torch.devices import place as place
-from stillframe._arrays.torch.devices import plain_random_state as plain_random_state
-from stillframe._arrays.torch.devices import raw_random_state as raw_random_state
-from stillframe._arrays.torch.devices import set_random_state as set_random_state
+from stillframe._arrays.torch.devices import NVIDIA
 from stillframe._arrays.torch.dtensor import box_of, is_dtensor
 from stillframe._binding.errors import Error, unstorable
 from stillframe._binding.native import HOST
@@ -22,7 +16,7 @@ from stillframe._tree.decode import Scalar, Stored
 from stillframe._tree.encode import Encoder, Handler
 
 NAME = "torch"
-Array = torch.Tensor
+Array: Any = torch.Tensor
 
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
@@ -128,9 +122,9 @@ def _add_unusual_tensor(
         raise unstorable(path, "it is on the meta device and has no values. Materialise it first")
     if tensor.dtype not in _DESCRIBED or tensor.is_nested or tensor.layout != torch.strided:
         raise unstorable(path, "it is a quantized, nested or MKL-DNN tensor. Store plain tensors")
-    if not encoder.rehearsal and (tensor.is_cpu or tensor.is_cuda) and is_freed(tensor):
+    if not encoder.dry_run and (tensor.is_cpu or tensor.is_cuda) and is_freed(tensor):
         raise unstorable(path, "its memory has been freed. Materialise it, or leave it out")
-    if memory_of(tensor) is None and encoder.rehearsal:
+    if memory_of(tensor) is None and encoder.dry_run:
         return encoder.add(
             path, (_DESCRIBED[tensor.dtype], tensor.shape, None, HOST, 0, box), 0, tensor
         )
@@ -147,7 +141,7 @@ def _add_unusual_tensor(
         if not encoder.is_tied(index):
             encoder.replace(index, *_row(_compacted(tensor), 0, box))
 
-    if gaps and not encoder.rehearsal:
+    if gaps and not encoder.dry_run:
         encoder.last_steps.append(compact_unless_tied)
     return index
 
@@ -177,7 +171,7 @@ def _encode_shard(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int)
     found = box_of(tensor, path)
     assert found
     local, offset = found
-    if local.shape != tensor.shape and not (encoder.trained or encoder.rehearsal):
+    if local.shape != tensor.shape and not (encoder.trained or encoder.dry_run):
         raise unstorable(
             path,
             "this process holds only a shard of it. Save it with a Checkpointer on every rank, or "
@@ -194,7 +188,7 @@ def _encode_shard(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int)
 
 
 def _node(encoder: Encoder, tensor: torch.Tensor, index: int, parameter: bool) -> Any:
-    if parameter and encoder.rehearsal:
+    if parameter and encoder.dry_run:
         encoder.parameters.append(tensor)
     if encoder.in_module or not (parameter or tensor.requires_grad):
         return {"$tensor": index}
@@ -211,7 +205,7 @@ def _encode_subclass(encoder: Encoder, tensor: torch.Tensor, path: str, depth: i
     return _encode_tensor(encoder, tensor, path, depth)
 
 
-def handler_for(kind: type) -> Handler | None:
+def tensor_handler(kind: type) -> Handler | None:
     if kind in (torch.Tensor, torch.nn.Parameter):
         return _encode_tensor
     if issubclass(kind, torch.Tensor):
@@ -222,7 +216,7 @@ def handler_for(kind: type) -> Handler | None:
         return lambda e, v, p, d: {"$torch": ["version", str(v)]}
     if kind in (torch.dtype, torch.device):
         return lambda e, v, p, d: {"$torch": [kind.__name__, str(v).removeprefix("torch.")]}
-    return objects.handler_for(kind)
+    return None
 
 
 # ---- Loading ----
@@ -275,7 +269,7 @@ def empty_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor)
 
 
-def dress(tensor: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+def with_options(tensor: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
     requires_grad = bool(options.get("requires_grad"))
     if options.get("parameter"):
         return torch.nn.Parameter(tensor, requires_grad)

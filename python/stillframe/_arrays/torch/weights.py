@@ -132,7 +132,7 @@ class ChangeDetector:
                 at: _sample(tensors[at]) for at in among[:: (len(among) - 1) // most + 1]
             }
 
-    def finds_unmoved(self, tensors: list[Any]) -> bool:
+    def finds_unchanged(self, tensors: list[Any]) -> bool:
         if len(tensors) != len(self._marks[0]):
             return False
         with torch.no_grad():

@@ -52,7 +52,7 @@ def _refusal(path: str, why: str) -> UsageError:
 
 
 def _things(value: Any) -> Iterator[tuple[str, Any]]:
-    """All that is in the containers. The rehearsal refuses those that nest without end."""
+    """All that is in the containers. The dry run refuses those that nest without end."""
     waiting, seen = deque([("", value)]), set()
     while waiting:
         path, value = waiting.popleft()

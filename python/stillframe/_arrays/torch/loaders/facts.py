@@ -11,15 +11,24 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
+def iterator_of(loader: Any) -> Any:
+    """The one that the loader keeps, if it has a state or persistent workers."""
+    return getattr(loader, "_iterator", None)
+
+
 def has_workers(loader: Any) -> bool:
     """Persistent ones, which have been started."""
-    return _keeps_workers(loader) and getattr(loader, "_iterator", None) is not None
+    return _keeps_workers(loader) and iterator_of(loader) is not None
 
 
 def start_workers(loader: Any) -> None:
     """Persistent workers draw a seed at their first pass alone, which must not be a later one."""
     if _keeps_workers(loader) and not has_workers(loader):
         iter(getattr(loader, "base_dataloader", loader))
+
+
+def stop_workers(loader: Any) -> None:
+    getattr(loader, "base_dataloader", loader)._iterator = None
 
 
 def _keeps_workers(loader: Any) -> bool:

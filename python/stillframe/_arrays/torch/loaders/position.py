@@ -40,10 +40,10 @@ def follower_of(loader: Any) -> Any:
     return Follower.of(loader) if is_plain and hasattr(loader, "_dataset_kind") else None
 
 
-def follow(rehearsal: Encoder) -> dict[str, Follower]:
+def follow_loaders(dry_run: Encoder) -> dict[str, Follower]:
     """Follows the state's loaders from now on. Returns their followers, by path."""
-    followers = {path: follower_of(loader) for path, loader in rehearsal.loaders.items()}
-    for path, owner in rehearsal.objects.items():
+    followers = {path: follower_of(loader) for path, loader in dry_run.loaders.items()}
+    for path, owner in dry_run.objects.items():
         for part in getattr(owner, "__dict__", {}).values():
             if isinstance(part, Follower):
                 followers[path] = part
@@ -51,7 +51,7 @@ def follow(rehearsal: Encoder) -> dict[str, Follower]:
                 # The object may pass on this loader's state, which is then complete too.
                 follower_of(part)
     for path, follower in followers.items():
-        rehearsal.inexact += follower.objections(path)
+        dry_run.inexact += follower.objections(path)
     return followers
 
 
@@ -89,7 +89,7 @@ def _refuse_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
 
 
 def _encode_loader(encoder: Encoder, loader: Any, path: str, depth: int) -> Any:
-    if encoder.rehearsal:
+    if encoder.dry_run:
         encoder.loaders[path] = loader
         return None
     return encoder.encode(state_of(loader), path, depth + 1)

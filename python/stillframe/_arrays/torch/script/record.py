@@ -78,18 +78,18 @@ class Script:
 
     # ---- Recording ----
 
-    def look_at_state(self, state: Any, rehearsal: Encoder) -> None:
-        parts = rehearsal.modules | rehearsal.optimizers | dict(configs_in(dict(state)))
+    def look_at_state(self, state: Any, dry_run: Encoder) -> None:
+        parts = dry_run.modules | dry_run.optimizers | dict(configs_in(dict(state)))
         held: dict[str, Any] = {}
-        optimizers = {id(unwrapped(optimizer)) for optimizer in rehearsal.optimizers.values()}
-        for path, value in rehearsal.objects.items():
+        optimizers = {id(unwrapped(optimizer)) for optimizer in dry_run.optimizers.values()}
+        for path, value in dry_run.objects.items():
             # One that drives an optimizer which is not in the state may be its wrapper.
             if is_part(value) and (_is_library(value) or id(driven_by(value)) in optimizers):
                 parts[path] = value
             elif not type(value).__module__.startswith("stillframe"):
                 held |= _held_by(value, path)
         if not self._is_settled:
-            rows = zip(rehearsal.names, rehearsal.arrays, strict=False)
+            rows = zip(dry_run.names, dry_run.arrays, strict=False)
             self.loose = {name: p for name, p in rows if isinstance(p, torch.nn.Parameter)}
         self.look(parts, held)
         self.state = state

@@ -1,0 +1,43 @@
+"""PyTorch's TrainingBackend: each name that protocol.py asks for, from the file that has it."""
+
+# ruff: noqa: F401
+from stillframe._arrays.torch import objects, tensors
+from stillframe._arrays.torch.bulk import encode_many
+from stillframe._arrays.torch.composites import (
+    assemble,
+    find_class,
+    is_composite,
+    is_sparse,
+    overwrite,
+    take_apart,
+)
+from stillframe._arrays.torch.ddp import gradient_orders
+from stillframe._arrays.torch.devices import *  # noqa: F403
+from stillframe._arrays.torch.dtensor import box_of
+from stillframe._arrays.torch.finite import non_finite
+from stillframe._arrays.torch.loaders.position import follow_loaders
+from stillframe._arrays.torch.modules import module_state
+from stillframe._arrays.torch.objects import before_optimizer_steps, unwrapped
+from stillframe._arrays.torch.outline import Outline
+from stillframe._arrays.torch.preflight import readers
+from stillframe._arrays.torch.restore import planner_for, skips_by_name
+from stillframe._arrays.torch.script.record import Script
+from stillframe._arrays.torch.team import collectives_so_far, team_of_job
+from stillframe._arrays.torch.tensors import *  # noqa: F403
+from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
+from stillframe._arrays.torch.weights import (
+    ChangeDetector,
+    copy_of,
+    copy_of_metric,
+    may_be_weights,
+    outline_of,
+    reader_of,
+    reshard,
+    weights_of,
+)
+from stillframe._arrays.torch.wrappers import refuse_hidden_state
+from stillframe._tree.encode import Handler
+
+
+def handler_for(kind: type) -> Handler | None:
+    return tensors.tensor_handler(kind) or objects.handler_for(kind)

@@ -183,8 +183,7 @@ SF_API bool sf_parse_bytes(const char *text, uint64_t *bytes);
 /* Such as "90s", "10 min", "1h30m", "00:10:00" or "1-12:00:00". A bare number is refused. */
 SF_API bool sf_parse_duration(const char *text, double *seconds);
 
-/* False if the path's mount hangs for STILLFRAME_TIMEOUT. Ask before a call that would wait on it.
- */
+/* False if the path's mount hangs for STILLFRAME_TIMEOUT. Ask before a call that might wait. */
 SF_API bool sf_path_answers(const char *path);
 
 /* Names a snapshot. NULL, or a negative step with no tag, means the newest intact one. */

@@ -4,7 +4,6 @@
 #include "base/util.h"
 
 #include <endian.h>
-#include <string.h>
 
 void sf_put_bytes(struct sf_encoder *out, const void *data, size_t size)
 {

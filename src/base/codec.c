@@ -6,7 +6,6 @@
 #include "base/util.h"
 
 #include <endian.h>
-#include <string.h>
 
 /* For the name of one parameter. Every function used is in zstd's stable interface. */
 #define ZSTD_STATIC_LINKING_ONLY
@@ -88,8 +87,7 @@ static bool configure(struct sf_codec *codec)
 sf_status sf_codec_open(struct sf_codec **codec)
 {
     struct sf_codec *made = sf_allocate(1, sizeof *made);
-    if (!made)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(made);
     made->ops = sf_planes_fastest();
     made->huffman = ZSTD_createCCtx();
     made->matcher = ZSTD_createCCtx();

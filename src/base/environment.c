@@ -5,12 +5,7 @@
 #include "base/suggest.h"
 #include "base/util.h"
 
-#include <errno.h>
-#include <inttypes.h>
 #include <pwd.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
 
 #define FAMILY "STILLFRAME"
 #define BLANKS " \t\r\n"

@@ -1,10 +1,7 @@
 /* Each thread's error message. */
 #include "base/error.h"
 
-#include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
 
 static _Thread_local char message[SF_MESSAGE_BYTES];
 

@@ -1,6 +1,7 @@
 /* Failures: a status, and a message in thread-local storage that gains context at each level. */
 #pragma once
 
+#include "base/libc.h"
 #include "stillframe.h"
 
 #define SF_PRINTF(position) __attribute__((format(printf, position, (position) + 1)))
@@ -30,6 +31,13 @@ static inline sf_status sf_never_ok(sf_status status)
 #define sf_fail(status, ...) (sf_error_set(__VA_ARGS__), (sf_status)(status))
 #define sf_fail_errno(number, ...) sf_never_ok(sf_error_set_errno(number, __VA_ARGS__))
 #define sf_fail_memory() sf_fail(SF_NO_MEMORY, "out of host memory. Free some, or raise the limit")
+
+/* Gives `status` back. If it is a failure, the text goes in front of its message first. */
+#define sf_in_context(status, ...)                                                                 \
+    ((status) == SF_OK ? SF_OK : (sf_error_prefix(__VA_ARGS__), (status)))
+
+/* Returns that failure unless the allocation, or the condition that stands for it, succeeded. */
+#define SF_CHECK_MEMORY(allocated) SF_TRY((allocated) ? SF_OK : sf_fail_memory())
 
 /* A failure on its way from one thread to another. */
 struct sf_error {

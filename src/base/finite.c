@@ -3,8 +3,6 @@
 
 #include "base/util.h"
 
-#include <string.h>
-
 uint64_t sf_non_finite_mask(const char *dtype)
 {
     static const struct {

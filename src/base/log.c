@@ -3,8 +3,6 @@
 
 #include <pthread.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
 
 enum { QUEUE_LENGTH = 256 };
 

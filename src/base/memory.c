@@ -4,13 +4,9 @@
 #include "base/digest.h"
 #include "base/log.h"
 
-#include <errno.h>
 #include <limits.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum { ADVISE_POPULATE_WRITE = 23, ADVISE_COLLAPSE = 25, SMALL_PAGE_BYTES = 4096 };
 
@@ -169,8 +165,7 @@ static void visit_ancestors(const char *root, const struct hierarchy *kind, cons
     }
 }
 
-/* Visits this process's cgroups from the innermost outward, and returns what they make of `result`.
- */
+/* Visits this process's cgroups from the innermost outward, and returns the updated `result`. */
 static uint64_t visit_cgroups(const char *root, cgroup_visitor visit, uint64_t result)
 {
     FILE *groups = open_in(root, "proc/self/cgroup");

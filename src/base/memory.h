@@ -31,8 +31,7 @@ uint64_t sf_memory_share(struct sf_neighbours neighbours);
 uint64_t sf_machine_id(void);
 uint64_t sf_cgroup_id(void);
 
-/* Counts the processes of this cgroup, or else this machine, that were killed for lack of memory.
- */
+/* Counts the OOM kills in this process's cgroup, or else on this machine. */
 uint64_t sf_oom_kills(void);
 
 /* As above, with /proc and /sys read below `root`. */

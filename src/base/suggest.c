@@ -4,8 +4,6 @@
 #include "base/util.h"
 
 #include <ctype.h>
-#include <stdio.h>
-#include <string.h>
 
 enum { MAX_EDITS = 3, LETTERS_FOR_AN_EDIT = 3 };
 

@@ -1,13 +1,11 @@
 /* Clocks, threads, monitors and random numbers, on POSIX. */
 #include "base/system.h"
 
-#include <errno.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <time.h>
-#include <unistd.h>
 
 double sf_now_seconds(void)
 {

@@ -67,6 +67,20 @@ static inline void sf_notify(struct sf_monitor *monitor)
     pthread_cond_broadcast(&monitor->changed);
 }
 
+static inline void sf_notify_and_unlock(struct sf_monitor *monitor)
+{
+    sf_notify(monitor);
+    sf_unlock(monitor);
+}
+
+/* Sets a flag that the lock guards, and wakes the threads that wait for it. */
+static inline void sf_announce(struct sf_monitor *monitor, bool *flag)
+{
+    sf_lock(monitor);
+    *flag = true;
+    sf_notify_and_unlock(monitor);
+}
+
 static inline void sf_await(struct sf_monitor *monitor)
 {
     pthread_cond_wait(&monitor->changed, &monitor->mutex);

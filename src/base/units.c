@@ -2,7 +2,6 @@
 #include "base/util.h"
 
 #include <ctype.h>
-#include <string.h>
 
 static const char *skip_spaces(const char *text)
 {

@@ -1,11 +1,6 @@
 /* Small helpers for arrays, text and numbers. */
 #include "base/util.h"
 
-#include <errno.h>
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-
 void *sf_duplicate(const void *items, size_t count, size_t item_size)
 {
     void *copy = sf_allocate(count, item_size);
@@ -32,8 +27,7 @@ sf_status sf_grow(void *array, size_t count, size_t *capacity, size_t item_size)
     memcpy(&items, array, sizeof items);
     size_t larger = sf_max(16, 2 * count);
     items = reallocarray(items, larger, item_size);
-    if (!items)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(items);
     memcpy(array, &items, sizeof items);
     *capacity = larger;
     return SF_OK;

@@ -3,8 +3,6 @@
 
 #include "base/error.h"
 
-#include <stdlib.h>
-
 #define SF_KIB ((uint64_t)1 << 10)
 #define SF_MIB ((uint64_t)1 << 20)
 #define SF_GIB ((uint64_t)1 << 30)

@@ -5,13 +5,10 @@
 #include "block/disk.h"
 #include "block/engine.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <linux/fs.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define CLAIM_PAUSE_SECONDS 0.02
 enum { CLAIM_TRIES = 25 };
@@ -125,8 +122,7 @@ static sf_status start(struct kernel_disk *self, const char *path)
 sf_status sf_disk_open_kernel(const char *path, struct sf_disk **disk)
 {
     struct kernel_disk *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     self->base.ops = &kernel_ops;
     atomic_init(&self->direct, true);
     sf_status status = start(self, path);

@@ -6,10 +6,6 @@
 #include "block/disk.h"
 #include "block/spdk_module.h"
 
-#include <errno.h>
-#include <stdio.h>
-#include <string.h>
-
 struct command {
     struct sf_spdk_request request;
     struct spdk_disk *disk;
@@ -85,8 +81,7 @@ static sf_status make_registration(const struct sf_region *region, struct sf_att
                                    struct sf_attachment **made)
 {
     struct registration *self = malloc(sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     *self = (struct registration){.base = wanted,
                                   .size = region->size,
                                   .refusal = spdk->register_memory(region->data, region->size)};
@@ -157,8 +152,7 @@ static void finish(struct sf_spdk_request *request, int error, const char *detai
     if (command->bounced)
         self->buffers[self->buffer_count++] = request->data;
     self->idle[self->idle_count++] = command;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
     io->done(io, status);
 }
 
@@ -309,16 +303,13 @@ static sf_status start(struct spdk_disk *self, const char *address)
 {
     SF_TRY(address[0] == '/' ? hold_path(self, address) : name_controller(self, address));
     sf_status status = open_drive(self);
-    if (status != SF_OK)
-        sf_error_prefix("cannot open %s", self->base.name);
-    return status;
+    return sf_in_context(status, "cannot open %s", self->base.name);
 }
 
 sf_status sf_disk_open_spdk(const char *address, struct sf_disk **disk)
 {
     struct spdk_disk *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     self->base.ops = &spdk_ops;
     sf_monitor_init(&self->monitor);
     sf_status status = start(self, address);

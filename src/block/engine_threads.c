@@ -21,8 +21,7 @@ static void submit(struct sf_engine *engine, struct sf_io *io)
     sf_lock(&self->monitor);
     *(self->first ? &self->last->next : &self->first) = io;
     self->last = io;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
 }
 
 static void *serve(void *context)
@@ -45,10 +44,7 @@ static void *serve(void *context)
 static void destroy(struct sf_engine *engine)
 {
     struct thread_engine *self = (struct thread_engine *)engine;
-    sf_lock(&self->monitor);
-    self->stopping = true;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_announce(&self->monitor, &self->stopping);
     sf_threads_join(self->threads, self->thread_count);
     sf_monitor_destroy(&self->monitor);
     free(self);
@@ -57,8 +53,7 @@ static void destroy(struct sf_engine *engine)
 sf_status sf_engine_open_threads(struct sf_engine **engine)
 {
     struct thread_engine *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     self->base = (struct sf_engine){submit, destroy, false};
     sf_monitor_init(&self->monitor);
     sf_status status =

@@ -4,10 +4,7 @@
 #include "base/util.h"
 #include "block/engine.h"
 
-#include <errno.h>
 #include <liburing.h>
-#include <string.h>
-#include <unistd.h>
 
 enum { DEPTH = 16, SUBMIT_TRIES = 100, PAUSE_US = 1000 };
 
@@ -56,8 +53,7 @@ static void submit(struct sf_engine *engine, struct sf_io *io)
     self->in_flight += queued;
     if (!queued)
         pthread_cond_signal(&self->room);
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
     if (!queued)
         sf_file_transfer(io);
 }
@@ -102,10 +98,7 @@ static void free_engine(struct uring_engine *self)
 static void destroy(struct sf_engine *engine)
 {
     struct uring_engine *self = (struct uring_engine *)engine;
-    sf_lock(&self->monitor);
-    self->stopping = true;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_announce(&self->monitor, &self->stopping);
     pthread_join(self->reaper, NULL);
     free_engine(self);
 }
@@ -113,8 +106,7 @@ static void destroy(struct sf_engine *engine)
 sf_status sf_engine_open_uring(struct sf_engine **engine)
 {
     struct uring_engine *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     int result = io_uring_queue_init(DEPTH, &self->ring, 0);
     if (result != 0) {
         char buffer[128];

@@ -3,12 +3,7 @@
 
 #include "base/log.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/sysmacros.h>
-#include <unistd.h>
 
 /* So that a program which forks without pause cannot hold a read up. Digests catch the rest. */
 enum { MAX_REREADS = 8 };

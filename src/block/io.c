@@ -3,8 +3,6 @@
 
 #include "base/util.h"
 
-#include <string.h>
-
 uint8_t *sf_allocate_for_io(size_t size)
 {
     size = sf_align_up(sf_max(size, 1), SF_IO_ALIGN);
@@ -34,8 +32,7 @@ void sf_io_group_done(struct sf_io *io, sf_status status)
     sf_lock(&group->monitor);
     sf_error_keep(&group->error, status);
     group->pending--;
-    sf_notify(&group->monitor);
-    sf_unlock(&group->monitor);
+    sf_notify_and_unlock(&group->monitor);
 }
 
 sf_status sf_io_group_close(struct sf_io_group *group)

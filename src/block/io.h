@@ -34,8 +34,7 @@ struct sf_io {
     struct sf_io *next;
 };
 
-/* Waits for several. Each is admitted, and then gets sf_io_group_done() and the group as its owner.
- */
+/* Waits for several I/Os. Admit each, with sf_io_group_done() and the group as its owner. */
 struct sf_io_group {
     struct sf_monitor monitor;
     size_t pending;

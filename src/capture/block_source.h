@@ -12,8 +12,7 @@ struct sf_block_source {
 struct sf_block_source_ops {
     /* The writer calls this before next(). After SF_OK, each chunk's `unchanged` is final. */
     sf_status (*await_diff)(struct sf_block_source *source);
-    /* Waits for a block whose bytes are staged and checked. NULL at the end, and after a failure.
-     */
+    /* Waits for a block that is staged and checked. NULL at the end, and after a failure. */
     struct sf_block *(*next)(struct sf_block_source *source);
     /* Gives a block back, with the outcome of writing it. A failure stops the source. */
     void (*release)(struct sf_block_source *source, struct sf_block *block, sf_status status);

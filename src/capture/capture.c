@@ -3,8 +3,6 @@
 
 #include "base/log.h"
 
-#include <string.h>
-
 /*
  * The workers must be able to check bytes faster than PCIe brings them. Pinning holds a lock of the
  * driver's, and with more than three threads at it, training cannot launch its kernels.
@@ -244,8 +242,7 @@ sf_status sf_capture_start(struct sf_capture *capture, struct sf_snapshot *snaps
         snapshot->candidate_count > 0 ? 0 : pipeline->host_blocks;
     for (size_t i = 0; i < capture->gpu_count; i++)
         sf_gpu_capture_start(capture->gpus[i]);
-    sf_notify(&pipeline->monitor);
-    sf_unlock(&pipeline->monitor);
+    sf_notify_and_unlock(&pipeline->monitor);
     return SF_OK;
 }
 
@@ -335,8 +332,7 @@ void sf_capture_report(struct sf_capture *capture, sf_status status)
 {
     sf_lock(&capture->pipeline.monitor);
     sf_error_keep(&capture->pipeline.error, status);
-    sf_notify(&capture->pipeline.monitor);
-    sf_unlock(&capture->pipeline.monitor);
+    sf_notify_and_unlock(&capture->pipeline.monitor);
 }
 
 static sf_status finish(struct sf_block_source *source, sf_status status)
@@ -387,8 +383,7 @@ sf_status sf_capture_open(struct sf_volume *volume, uint64_t staging_limit, uint
                           struct sf_capture **opened)
 {
     struct sf_capture *capture = sf_allocate(1, sizeof *capture);
-    if (!capture)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(capture);
     capture->source.ops = &source_ops;
     sf_monitor_init(&capture->pipeline.monitor);
     capture->pipeline.staging = (struct sf_staging){.monitor = &capture->pipeline.monitor,
@@ -414,8 +409,7 @@ void sf_capture_close(struct sf_capture *capture)
     sf_lock(&pipeline->monitor);
     pipeline->stopping = true;
     sf_staging_move(&pipeline->staging, (struct sf_arena){0}, 0);
-    sf_notify(&pipeline->monitor);
-    sf_unlock(&pipeline->monitor);
+    sf_notify_and_unlock(&pipeline->monitor);
     sf_threads_join(capture->workers, capture->worker_count);
     for (size_t i = 0; i < capture->gpu_count; i++)
         sf_gpu_capture_close(capture->gpus[i]);

@@ -1,5 +1,4 @@
-/* The capture copies a state into staging memory and checks it, block by block. It takes one
- * snapshot at a time. */
+/* The capture copies one snapshot at a time into staging memory, and checks each block. */
 #pragma once
 
 #include "capture/block_source.h"
@@ -32,8 +31,7 @@ struct sf_tensor_set *sf_capture_unstable(struct sf_capture *capture);
 sf_status sf_capture_digest_ahead(struct sf_capture *capture, const struct sf_streams *streams);
 void sf_capture_forget_ahead(struct sf_capture *capture);
 
-/* After SF_OK, a writer must finish the capture's block source. The snapshot must last until then.
- */
+/* After SF_OK, a writer must finish the block source. The snapshot must last until then. */
 sf_status sf_capture_start(struct sf_capture *capture, struct sf_snapshot *snapshot,
                            const struct sf_streams *streams);
 

@@ -1,7 +1,4 @@
-/*
- * Makes one GPU's tensors safe to change, by moving blocks to the spare or by waiting for the
- * drain.
- */
+/* Makes a GPU's tensors safe to change: it moves blocks to the spare, or waits for the drain. */
 #include "capture/gpu_capture.h"
 
 #define POLL_SECONDS 0.0002
@@ -88,10 +85,7 @@ static bool wants_all_in_spare(const struct sf_gpu_capture *gpu)
     return size <= wanted.size && sf_pipeline_reaches(gpu->pipeline, gpu->snapshot, &wanted);
 }
 
-/*
- * Until the digests are done the GPU is still at the program's own work, so that wait is not
- * counted.
- */
+/* The wait for the digests is not counted, since the GPU is still at the program's own work. */
 static void await_drain(struct sf_gpu_capture *gpu, size_t end, bool moved_what_fits)
 {
     bool avoidable = moved_what_fits && gpu->wanted_bytes > 0 && gpu->diffed;

@@ -126,8 +126,7 @@ sf_status sf_gpu_capture_open(struct sf_pipeline *pipeline, int ordinal, uint64_
     SF_TRY(sf_device_get(ordinal, &device));
     SF_TRY(device->ops->load_kernels(device));
     struct sf_gpu_capture *gpu = sf_allocate(1, sizeof *gpu);
-    if (!gpu)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(gpu);
     *gpu = (struct sf_gpu_capture){.pipeline = pipeline, .device = device};
     sf_status status = sf_spare_open(&gpu->spare, device, spare_limit);
     if (status == SF_OK)

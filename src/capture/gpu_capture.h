@@ -11,10 +11,7 @@ struct sf_gpu_capture {
     struct sf_spare spare;
     pthread_t thread;
 
-    /*
-     * There is one task for each chunk, the stable ones last. They stay for the next snapshot to
-     * use.
-     */
+    /* Each chunk has one task, the stable ones last. They stay for the next snapshot. */
     struct sf_task_list list;
     size_t task_count, unstable_tasks, first_chunk;
     void *digested; /* an event */

@@ -3,8 +3,6 @@
  */
 #include "capture/gpu_capture.h"
 
-#include <string.h>
-
 /* The first tasks stay zero, and padding is copied from them. */
 enum { ZERO_TASKS = SF_IO_ALIGN / sizeof(struct sf_kernel_task) + 1 };
 
@@ -40,10 +38,7 @@ static sf_status zero_padding(const struct run *run)
     return run_kernel(run, SF_KERNEL_COPY, task);
 }
 
-/*
- * Digests each chunk, to compare with the call's digest, and then each MiB, for the server to
- * check.
- */
+/* Digests each chunk, to compare with the call's digest, and then each MiB, for the server. */
 static sf_status digest_blocks(const struct run *run)
 {
     const struct sf_plan *plan = run->gpu->snapshot->plan;
@@ -87,8 +82,7 @@ sf_status sf_gpudirect_prepare(struct sf_gpu_capture *gpu, size_t first, size_t 
         spans += sf_divide_up(block->layout->size, SF_MIB);
     }
     free(area->digests);
-    if (!(area->digests = sf_allocate(spans, sizeof *area->digests)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(area->digests = sf_allocate(spans, sizeof *area->digests));
     SF_TRY(sf_task_list_reserve(&gpu->checks, gpu->device, ZERO_TASKS + chunks + spans));
     memset(gpu->checks.tasks, 0, ZERO_TASKS * sizeof *gpu->checks.tasks);
     run.tasks = gpu->checks.tasks + ZERO_TASKS;

@@ -1,8 +1,6 @@
 /* What a snapshot's digests and flags say: what to stage, what is replicated, and what tore. */
 #include "capture/snapshot.h"
 
-#include <string.h>
-
 enum { TORN_NAMES_SHOWN = 3 };
 
 sf_status sf_snapshot_open(struct sf_snapshot *self, const struct sf_plan *plan)
@@ -11,8 +9,7 @@ sf_status sf_snapshot_open(struct sf_snapshot *self, const struct sf_plan *plan)
                                  .chunks =
                                      sf_allocate(plan->manifest.chunk_count, sizeof *self->chunks),
                                  .blocks = sf_allocate(plan->block_count, sizeof *self->blocks)};
-    if (!self->chunks || !self->blocks)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self->chunks && self->blocks);
     for (size_t i = 0; i < plan->block_count; i++)
         self->blocks[i].layout = &plan->blocks[i];
     return SF_OK;

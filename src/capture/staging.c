@@ -2,7 +2,6 @@
 #include "capture/staging.h"
 
 #include "base/log.h"
-#include "base/memory.h"
 
 #define PRESSURE_MARGIN_BYTES (256 * SF_MIB)
 
@@ -42,8 +41,7 @@ static sf_status number_slots(struct sf_staging *staging, size_t count)
         SF_TRY(sf_grow(&staging->numbered, staging->numbered_count, &staging->numbered_capacity,
                        sizeof(struct sf_slot *)));
         struct sf_slot *slot = sf_allocate(1, sizeof *slot);
-        if (!slot)
-            return sf_fail_memory();
+        SF_CHECK_MEMORY(slot);
         slot->place = staging->arena.start + staging->numbered_count * staging->slot_bytes;
         staging->numbered[staging->numbered_count++] = slot;
     }

@@ -5,9 +5,6 @@
 #include "ranks/neighbours.h"
 #include "store/commit.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 static bool appends(const struct sf_options *options)
 {
     return options->start == SF_START_APPEND || options->start == SF_START_EXTEND;
@@ -131,8 +128,7 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
 
 static void free_checkpointer(struct sf_checkpointer *self)
 {
-    /* A job that ends on a step may be unwinding from a crash. Its images stay, for a faster
-     * restore. */
+    /* A job that ends on a step may be unwinding from a crash, so its images stay. */
     bool saved = self->writer && self->decision.reason == SF_FOR_SAVE;
     struct sf_id durable = saved ? sf_writer_status(self->writer).healthy : (struct sf_id){0};
     sf_writer_close(self->writer);
@@ -157,8 +153,7 @@ sf_status sf_open(const char *location, const struct sf_options *given, sf_check
     SF_TRY(read_options(given, &options));
     SF_TRY(sf_ranks_init(&ranks, options.team));
     struct sf_checkpointer *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     *self = (struct sf_checkpointer){
         .ranks = ranks,
         .memory_writer = {.attempt = &self->attempt, .rank = &self->shm, .ranks = ranks.team.ranks},

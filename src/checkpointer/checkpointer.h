@@ -92,14 +92,10 @@ bool sf_decision_may_skip(const struct sf_checkpointer *self);
 /* Turns the decision into a save that the caller waits for. All ranks call it, or none. */
 void sf_decide_on_rollback(struct sf_checkpointer *self);
 
-/*
- * Notes the run's attempts and lease, so that the first step can tell if another job has come
- * since.
- */
+/* Notes the run's attempts and lease, so that the first step can tell if another job has come. */
 sf_status sf_look_at_run(struct sf_checkpointer *self);
 
-/* Takes the run for all ranks. SF_PENDING, on all, means that another job's lease has yet to end.
- */
+/* Takes the run for all ranks. All get SF_PENDING while another job's lease has yet to end. */
 sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round);
 
 /* Fails if the location is too small for a run's first snapshot. */

@@ -2,8 +2,6 @@
 #include "checkpointer/checkpointer.h"
 #include "store/pruning.h"
 
-#include <inttypes.h>
-
 #define LOOK_SECONDS 0.1
 #define PATIENCE_SECONDS 60.0
 
@@ -60,10 +58,7 @@ static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
 {
     struct sf_attempt *attempt = &self->attempt;
     struct sf_catalog *catalog = &attempt->catalog;
-    /*
-     * One quick try comes first, since any other call would hold training up for as long as it
-     * retries.
-     */
+    /* One quick try comes first, since any other call would hold training up while it retries. */
     if (sf_decision_may_skip(self) && self->volume->ops->answers &&
         !self->volume->ops->answers(self->volume))
         return SF_UNREACHABLE;

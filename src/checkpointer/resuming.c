@@ -7,8 +7,6 @@
 #include "store/tensor.h"
 #include "volume/directory/misnamed.h"
 
-#include <inttypes.h>
-
 static sf_status catch_up(struct sf_checkpointer *self)
 {
     SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
@@ -34,10 +32,7 @@ static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selec
     return sf_reader_open_with(self->volume->location, selector, options, reader);
 }
 
-/*
- * With fresh=True only the first start begins anew. After a restart the job resumes from its own
- * snapshots.
- */
+/* With fresh=True only the first start begins anew. A restart resumes the job's own snapshots. */
 static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
 {
     uint64_t since[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->fresh_attempt : 0};
@@ -147,8 +142,7 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
 static sf_status match(const struct sf_checkpointer *self, const sf_reader *reader,
                        const struct sf_state *state, struct sf_target *targets)
 {
-    if (!targets)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(targets);
     if (reader->info.ranks == self->ranks.team.ranks)
         return sf_match(state, sf_reader_contents(reader), targets);
     return sf_fail(SF_MISMATCH,

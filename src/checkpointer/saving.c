@@ -2,8 +2,6 @@
 #include "checkpointer/checkpointer.h"
 #include "store/tensor.h"
 
-#include <inttypes.h>
-
 #define NO_WAIT_SECONDS 0.0001
 
 static sf_status check_never_committed(struct sf_volume *volume)
@@ -92,10 +90,8 @@ static sf_status begin_if_first(struct sf_checkpointer *self, int timeout_ms)
     }
     if (status == SF_SUPERSEDED)
         sf_shm_note_superseded(&self->shm);
-    if (status != SF_OK)
-        sf_error_prefix("cannot save step %" PRId64 " to %s", decision->step,
-                        self->volume->location);
-    return status;
+    return sf_in_context(status, "cannot save step %" PRId64 " to %s", decision->step,
+                         self->volume->location);
 }
 
 sf_status sf_due(sf_checkpointer *self, int64_t step, enum sf_reason reason, int timeout_ms,

@@ -4,9 +4,7 @@
 #include "cli/options.h"
 
 #include <getopt.h>
-#include <inttypes.h>
 #include <stdarg.h>
-#include <string.h>
 
 static int print_help(const struct command *command)
 {

@@ -4,7 +4,6 @@
 #include "cli/load.h"
 #include "volume/remote/settings.h"
 
-#include <string.h>
 #include <sys/resource.h>
 
 #define USUAL_BYTES SF_GIB

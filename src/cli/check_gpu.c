@@ -2,8 +2,6 @@
 #include "base/memory.h"
 #include "cli/checks.h"
 
-#include <unistd.h>
-
 /* Older ones work, but cannot tell whether a collective is running without waiting for it. */
 enum { OLDEST_DRIVER = 12050 };
 

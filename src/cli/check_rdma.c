@@ -3,8 +3,6 @@
 #include "net/nic.h"
 #include "net/sysfs.h"
 
-#include <inttypes.h>
-#include <string.h>
 #include <sys/resource.h>
 
 /* RoCE's largest packets of 4096 bytes, with their headers. */

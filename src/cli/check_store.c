@@ -8,7 +8,6 @@
 #include "volume/remote/remote.h"
 
 #include <limits.h>
-#include <string.h>
 
 #define OWN_RUN "doctor"
 
@@ -39,8 +38,7 @@ static sf_status round_trip(struct sf_volume *volume)
     return sf_error_raise(&error);
 }
 
-/* A run that does not exist yet is not made: its parent directory, or a run of our own, stands in.
- */
+/* A missing run is not created: its parent directory, or a run of our own, stands in. */
 static sf_status open_nearby(const char *location, struct sf_volume **volume)
 {
     char other[PATH_MAX];

@@ -1,8 +1,6 @@
 /* Completion scripts for bash, zsh and fish. */
 #include "cli/options.h"
 
-#include <string.h>
-
 #define PROGRAM_OPTIONS "--help --version --generate"
 
 static bool takes_path(const struct known_option *option)
@@ -10,8 +8,7 @@ static bool takes_path(const struct known_option *option)
     return strcmp(option->value, "DIR") == 0 || strcmp(option->value, "FILE") == 0;
 }
 
-/* For within single quotes. `quote` stands for one, and a backslash goes before each of `special`.
- */
+/* Prints text inside single quotes. `quote` replaces a quote, and `special` is escaped. */
 static void print_quoted(const char *text, const char *quote, const char *special)
 {
     for (; *text; text++)

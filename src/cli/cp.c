@@ -4,8 +4,6 @@
 #include "store/lineage.h"
 #include "store/verify.h"
 
-#include <inttypes.h>
-
 /* A job may prune each snapshot sooner than it can be copied. */
 enum { MAX_ROUNDS = 8 };
 

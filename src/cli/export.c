@@ -3,8 +3,6 @@
 #include "cli/cli.h"
 #include "safetensors/names.h"
 
-#include <inttypes.h>
-
 static sf_status check_exportable(const struct arguments *arguments, const struct sf_wholes *wholes)
 {
     if (json_object_size(wholes->unsupported) > 0 && !(arguments->given & OPTION_SKIP_UNSUPPORTED))

@@ -3,8 +3,6 @@
 #include "server/privacy.h"
 #include "volume/raw/raw.h"
 
-#include <inttypes.h>
-
 static sf_status run(const struct arguments *arguments, bool *failed)
 {
     const char *device = arguments->operands[0];

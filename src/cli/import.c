@@ -3,9 +3,7 @@
 #include "cli/cli.h"
 #include "safetensors/leaves.h"
 
-#include <inttypes.h>
 #include <signal.h>
-#include <unistd.h>
 
 /* Not on the stack, since explain_fault() needs them. */
 static struct sf_input input;

@@ -5,7 +5,6 @@
 #include "server/privacy.h"
 
 #include <sys/stat.h>
-#include <unistd.h>
 
 /* The shell made the file, with the user's umask. */
 static sf_status protect_output(void)

@@ -8,7 +8,6 @@
 
 #include <signal.h>
 #include <stdatomic.h>
-#include <string.h>
 
 /* Piece N of every segment is part N % WINDOW of one source. */
 #define READ_BUFFERS_BYTES SF_GIB
@@ -47,8 +46,7 @@ static void on_done(struct sf_io *io, sf_status status)
     sf_lock(&client->monitor);
     sf_error_keep(&client->error, status);
     io->owner = NULL;
-    sf_notify(&client->monitor);
-    sf_unlock(&client->monitor);
+    sf_notify_and_unlock(&client->monitor);
 }
 
 static sf_status move_all(struct client *client, bool write, struct sf_region *region)

@@ -1,8 +1,6 @@
 /* `stillframe ls`: lists a run's snapshots. */
 #include "cli/cli.h"
 
-#include <inttypes.h>
-
 /* The cause of most of what it added. */
 static const char *why(const struct sf_snapshot_info *info)
 {

@@ -2,9 +2,6 @@
 #include "base/suggest.h"
 #include "cli/cli.h"
 
-#include <errno.h>
-#include <string.h>
-
 const struct command *const commands[] = {
     &ls_command,     &show_command,   &verify_command, &repair_command, &prune_command,
     &cp_command,     &export_command, &import_command, &format_command, &serve_command,

@@ -2,8 +2,6 @@
 #include "cli/cli.h"
 #include "safetensors/names.h"
 
-#include <inttypes.h>
-#include <string.h>
 #include <time.h>
 
 json_t *json_text(const char *text)
@@ -45,8 +43,7 @@ void print_names(const char *label, json_t *names)
 
 sf_status print_json(json_t *json)
 {
-    if (!json)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(json);
     json_dumpf(json, stdout, JSON_INDENT(2));
     json_decref(json);
     putchar('\n');

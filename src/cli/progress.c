@@ -2,8 +2,6 @@
 #include "base/system.h"
 #include "cli/cli.h"
 
-#include <unistd.h>
-
 #define REDRAW_SECONDS 0.1
 #define ERASE_LINE "\r\033[K"
 enum { WIDTH = 24 };

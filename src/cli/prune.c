@@ -3,8 +3,6 @@
 #include "store/retention.h"
 #include "store/verify.h"
 
-#include <inttypes.h>
-
 /* Nothing is removed on the strength of a newest snapshot that has not been read. */
 static sf_status verify_first(struct sf_catalog *catalog, bool all)
 {

@@ -4,10 +4,6 @@
 #include "supervisor/signals.h"
 #include "supervisor/supervisor.h"
 
-#include <errno.h>
-#include <inttypes.h>
-#include <string.h>
-
 static const char *plural(uint64_t count)
 {
     return count == 1 ? "" : "s";

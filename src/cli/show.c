@@ -2,8 +2,6 @@
 #include "cli/cli.h"
 #include "store/tensor.h"
 
-#include <inttypes.h>
-
 static struct sf_short_text format_device(int ordinal)
 {
     struct sf_short_text out = {"cpu"};

@@ -4,7 +4,6 @@
 #include "base/util.h"
 
 #include <dlfcn.h>
-#include <string.h>
 
 #define LIBRARY "libcuda.so.1"
 

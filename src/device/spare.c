@@ -4,8 +4,6 @@
 #include "base/log.h"
 #include "base/util.h"
 
-#include <unistd.h>
-
 #define DEFAULT_BYTES (128 * SF_MIB)
 #define LEFT_FOR_TRAINING_BYTES SF_GIB
 

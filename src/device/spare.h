@@ -27,7 +27,6 @@ struct sf_spare {
 /* The size of a spare that is taken now. `limit_bytes` may be SF_AUTO. */
 uint64_t sf_spare_size(struct sf_device *device, uint64_t limit_bytes);
 
-/* With SF_AUTO, a spare that does not fit is left out with a warning. It must not move afterwards.
- */
+/* With SF_AUTO, a spare that does not fit is left out with a warning. The struct must not move. */
 sf_status sf_spare_open(struct sf_spare *spare, struct sf_device *device, uint64_t limit_bytes);
 void sf_spare_close(struct sf_spare *spare);

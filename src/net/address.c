@@ -3,8 +3,6 @@
 
 #include <arpa/inet.h>
 #include <netdb.h>
-#include <stdio.h>
-#include <string.h>
 
 sf_status sf_host_parse(const char *text, size_t length, struct sf_host *host)
 {

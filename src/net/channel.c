@@ -4,11 +4,8 @@
 #include "base/system.h"
 #include "net/tls.h"
 
-#include <errno.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <string.h>
-#include <unistd.h>
 
 enum { PROGRESS_BYTES = 256 << 10, UNSENT_BYTES = 1 << 20, KEEPALIVE_PROBES = 4 };
 

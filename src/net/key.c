@@ -5,13 +5,10 @@
 #include "base/util.h"
 #include "net/tls.h"
 
-#include <errno.h>
 #include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/hmac.h>
 #include <openssl/rand.h>
-#include <stdio.h>
-#include <string.h>
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 enum { MIN_KEY_BYTES = 16, MAX_KEY_BYTES = 128, ID_BYTES = 8, MAX_FILE_BYTES = 4 << 20 };
@@ -55,8 +52,7 @@ sf_status sf_key_make(const char *tenant, const char *hex, struct sf_key *key)
     if (!valid)
         return sf_fail(SF_INVALID, "the key is not 32 to 256 hexadecimal digits. Make one with "
                                    "`stillframe keygen TENANT`");
-    if (!derived)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(derived);
     snprintf(key->tenant, sizeof key->tenant, "%s", tenant);
     sf_to_hex(id, ID_BYTES,
               key->identity + snprintf(key->identity, sizeof key->identity, "%s:", tenant));
@@ -113,13 +109,12 @@ sf_status sf_key_file_read(const char *typed, sf_key_line_visitor visit, void *c
     char path[PATH_MAX];
     SF_TRY(sf_expand_home(typed, path));
     char *text = sf_allocate(MAX_FILE_BYTES + 1, 1);
-    if (!text)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(text);
     FILE *file = fopen(path, "re");
     size_t size = file ? fread(text, 1, MAX_FILE_BYTES, file) : 0;
     sf_status status = !file || ferror(file) ? sf_fail_errno(errno, "it cannot be read")
                        : size == MAX_FILE_BYTES
-                           ? sf_fail(SF_INVALID, "it has 4 MiB or more. Name a file of keys")
+                           ? sf_fail(SF_INVALID, "it is not under 4 MiB. Name a file of keys")
                            : visit_lines(text, size, visit, context);
     if (file)
         fclose(file);
@@ -148,9 +143,7 @@ sf_status sf_key_from_environment(struct sf_key *key)
     if (given) {
         sf_status status = visit_line(line.text, take_only_key, key);
         OPENSSL_cleanse(&line, sizeof line);
-        if (status != SF_OK)
-            sf_error_prefix("STILLFRAME_KEY is not TENANT:HEX-KEY");
-        SF_TRY(status);
+        SF_TRY(sf_in_context(status, "STILLFRAME_KEY is not TENANT:HEX-KEY"));
     } else if (*path.text) {
         SF_TRY(sf_key_file_read(path.text, take_only_key, key));
     } else {

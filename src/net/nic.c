@@ -4,12 +4,9 @@
 #include "base/environment.h"
 #include "base/module.h"
 
-#include <errno.h>
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <string.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 /* ---- The module ---- */
 
@@ -143,8 +140,7 @@ static sf_status make_registration(const struct sf_region *region, struct sf_att
     const struct sf_nic_domain *domain = wanted.owner;
     size_t left = region->size - (size_t)(wanted.data - region->data);
     struct registration *self = malloc(sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     *self = (struct registration){.base = wanted, .window.size = sf_min(piece_bytes(domain), left)};
     sf_status status =
         region->on_device ? register_device(self, region->device) : register_host(self);

@@ -10,9 +10,6 @@
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
 
 #define REMEDY                                                                                     \
     "Run both as one user on one machine, or make a key with `stillframe keygen TENANT` and give " \
@@ -55,10 +52,7 @@ static bool ask_sock_diag(const union sf_address *from, const union sf_address *
                     recv(fd, &reply, sizeof reply, MSG_DONTWAIT) == sizeof reply &&
                     reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY;
     close(fd);
-    /*
-     * If there is no such connection, the kernel answers with the port's listener, which has no
-     * peer.
-     */
+    /* Without such a connection, the kernel answers with the port's listener, which has no peer. */
     if (!answered || reply.body.id.idiag_dport != request.body.id.idiag_dport ||
         reply.body.idiag_inode == 0)
         return false;

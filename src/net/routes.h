@@ -1,7 +1,4 @@
-/*
- * A client's RDMA routes to one server, and which a stream should take. The caller provides the
- * lock.
- */
+/* A client's RDMA routes to one server, and which a stream should take. The caller locks. */
 #pragma once
 
 #include "net/nic.h"

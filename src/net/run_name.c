@@ -2,8 +2,6 @@
 #include "net/run_name.h"
 
 #include <jansson.h>
-#include <stdio.h>
-#include <string.h>
 
 static const char *fault_of(const char *run)
 {

@@ -8,10 +8,7 @@
 #include <linux/sockios.h>
 #include <net/if.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 enum { MAX_INTERFACE_COUNTERS = 1 << 16 };
 

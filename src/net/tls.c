@@ -3,10 +3,8 @@
 
 #include "base/system.h"
 
-#include <errno.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
-#include <string.h>
 
 /* This is well inside AES-GCM's limit for one key. */
 #define BYTES_PER_KEY (64 * SF_GIB)
@@ -124,8 +122,7 @@ static sf_status shake_hands(struct sf_channel *channel, struct handshake *hands
     SF_TRY(sf_tls_start());
     SSL *tls = channel->tls = SSL_new(shared);
     BIO *bio = tls ? BIO_new(transport) : NULL;
-    if (!bio)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(bio);
     BIO_set_data(bio, channel);
     BIO_set_init(bio, 1);
     SSL_set_bio(tls, bio, bio);

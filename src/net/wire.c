@@ -5,7 +5,6 @@
 #include "base/system.h"
 
 #include <endian.h>
-#include <string.h>
 
 enum { MAGIC = 'S' | 'F' << 8, HEADER_BYTES = 8, SILENCES_TO_WARN = 4 };
 

@@ -5,8 +5,6 @@
 #include "plan/plan.h"
 #include "store/tensor.h"
 
-#include <string.h>
-
 static bool same_list(const int64_t *a, const int64_t *b, uint32_t length)
 {
     return a && b ? memcmp(a, b, length * sizeof *a) == 0 : !a == !b || length == 0;

@@ -36,10 +36,7 @@ static void deal_replicated(struct sf_plan *plan, uint32_t rank)
     }
 }
 
-/*
- * Returns the last block if the chunk is of its kind and comes straight after it, and otherwise
- * NULL.
- */
+/* Returns the last block if the chunk is of its kind and comes straight after it, or NULL. */
 static struct sf_block_layout *open_block(const struct sf_plan *plan,
                                           const struct sf_buffer *buffer, size_t number)
 {
@@ -105,8 +102,7 @@ sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank)
     struct sf_manifest *manifest = &plan->manifest;
     manifest->segments =
         sf_allocate(1 + (size_t)plan->replica_group.count, sizeof *manifest->segments);
-    if (!manifest->segments)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(manifest->segments);
     add_segment(manifest, SF_KIND_DATA, rank);
     deal_replicated(plan, rank);
     size_t capacity = 0;

@@ -1,13 +1,8 @@
-/*
- * Builds a plan: copies the tensors' descriptions, merges them into buffers, and cuts those into
- * chunks.
- */
+/* Builds a plan: merges the tensors into buffers, and cuts those into chunks. */
 #include "plan/plan.h"
 
 #include "base/finite.h"
 #include "store/tensor.h"
-
-#include <string.h>
 
 /* A block wastes up to a chunk of its slot: about 3% at the largest size. */
 #define MIN_SLOT_BYTES (2 * SF_MIB)
@@ -44,8 +39,7 @@ static sf_status copy_tensors(const struct sf_state *state, const struct sf_tens
     int64_t *numbers = manifest->numbers =
         sf_allocate(SF_LISTS_PER_TENSOR * dimensions, sizeof *numbers);
     manifest->tensors = sf_allocate(state->tensor_count, sizeof *manifest->tensors);
-    if (!text || !numbers || !manifest->tensors)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(text && numbers && manifest->tensors);
 
     manifest->tensor_count = state->tensor_count;
     for (size_t i = 0; i < state->tensor_count; i++) {
@@ -141,8 +135,7 @@ static sf_status make_buffers(const struct sf_state *state, const struct sf_plan
     struct sf_manifest *manifest = &plan->manifest;
     struct sf_buffer *ranges = plan->buffers = sf_allocate(state->tensor_count, sizeof *ranges);
     plan->given = sf_allocate(state->tensor_count, sizeof *plan->given);
-    if (!ranges || !plan->given)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(ranges && plan->given);
     for (uint32_t i = 0; i < state->tensor_count; i++) {
         ranges[i] =
             range_of(&state->tensors[i], &manifest->tensors[i], !planning->allow_non_finite);
@@ -192,8 +185,7 @@ static sf_status make_chunks(struct sf_plan *plan)
                        "the state passes the limit of 32 TiB. Check the tensors' shapes");
     SF_TRY(sf_manifest_allocate_chunks(manifest));
     plan->sources = sf_allocate(manifest->chunk_count, sizeof *plan->sources);
-    if (!plan->sources)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(plan->sources);
     size_t number = 0;
     for (uint32_t i = 0; i < manifest->buffer_count; i++) {
         const struct sf_buffer *buffer = &plan->buffers[i];
@@ -222,8 +214,7 @@ sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *
 {
     SF_TRY(sf_check_state(state));
     struct sf_plan *plan = sf_allocate(1, sizeof *plan);
-    if (!plan)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(plan);
     *plan = (struct sf_plan){.manifest.values = "",
                              .replica_group = planning->replica_group,
                              .edition = planning->edition,

@@ -109,8 +109,7 @@ static inline const struct sf_buffer *sf_buffer_led_by(const struct sf_plan *pla
     return buffer->first_tensor == tensor ? buffer : NULL;
 }
 
-/* A chunk's offset is a multiple of this. The GPU copies large chunks faster when they are aligned.
- */
+/* A chunk's offset is a multiple of this, since the GPU copies aligned chunks faster. */
 static inline uint64_t sf_chunk_alignment(size_t size)
 {
     return size < SF_IO_ALIGN ? 16 : 256;

@@ -3,8 +3,6 @@
 
 #include "device/task_list.h"
 
-#include <string.h>
-
 static uint64_t mix(uint64_t sum, uint64_t first, uint64_t second)
 {
     uint64_t words[] = {sum, first, second};

@@ -1,8 +1,6 @@
 /* A sorted array of the hashes of tensors' names. */
 #include "plan/tensor_set.h"
 
-#include <string.h>
-
 static uint64_t hash(const char *name)
 {
     return sf_digest_of(name, strlen(name)).low;

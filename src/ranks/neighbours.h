@@ -7,10 +7,7 @@
 #include "base/memory.h"
 #include "ranks/team.h"
 
-/*
- * Where a rank runs. Ranks with the same `shm` have one supervisor, and can read each other's
- * images.
- */
+/* Where a rank runs. Ranks with the same `shm` share a supervisor and each other's images. */
 struct sf_rank_place {
     uint64_t machine, cgroup, shm;
 };

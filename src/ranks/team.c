@@ -3,10 +3,6 @@
 
 #include "base/util.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-
 enum { MAX_RANKS = 1 << 18, MESSAGE_WORDS = 256 };
 
 /*

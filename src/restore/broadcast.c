@@ -82,8 +82,7 @@ static sf_status get_commit(struct sf_decoder *in, struct sf_listed *listed)
     struct sf_commit *commit = listed->commit;
     size_t count = sf_get_count(in, sizeof(struct sf_digest), UINT32_MAX);
     free(commit->manifests);
-    if (!(commit->manifests = sf_allocate(count, sizeof *commit->manifests)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(commit->manifests = sf_allocate(count, sizeof *commit->manifests));
     in->failed |= count == 0;
     commit->manifest_count = count;
     for (uint32_t rank = 0; rank < count; rank++)
@@ -112,8 +111,7 @@ sf_status sf_selection_decode(struct sf_decoder in, struct sf_selection *selecti
     catalog->highest_attempt = sf_get_u32(&in);
     uint64_t end = sf_get_u64(&in);
     size_t count = sf_get_count(&in, SNAPSHOT_BYTES, SIZE_MAX);
-    if (!(catalog->snapshots = sf_allocate(count, sizeof *catalog->snapshots)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(catalog->snapshots = sf_allocate(count, sizeof *catalog->snapshots));
     catalog->snapshot_count = count;
     for (size_t i = count; i-- > 0;)
         SF_TRY(get_snapshot(&in, &catalog->snapshots[i]));

@@ -8,8 +8,6 @@
 #include "device/task_list.h"
 #include "restore/watch.h"
 
-#include <string.h>
-
 #define QUEUED_WORK_SECONDS 5.0
 
 struct reading {

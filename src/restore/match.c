@@ -3,9 +3,6 @@
 
 #include "store/tensor.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 enum { DIFFERENCES_SHOWN = 8 };
 
 struct candidate {
@@ -107,8 +104,7 @@ sf_status sf_match(const struct sf_state *state, const struct sf_contents *conte
 {
     size_t stored_count = contents->tensor_count;
     struct candidate *candidates = sf_allocate(stored_count, sizeof *candidates);
-    if (!candidates)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(candidates);
     for (size_t i = 0; i < stored_count; i++)
         candidates[i] =
             (struct candidate){contents->tensors[i].tensor.name, &contents->tensors[i], false};

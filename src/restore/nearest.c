@@ -3,9 +3,6 @@
 
 #include "base/suggest.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 enum { TAGS_SHOWN = 8 };
 
 static void suggest_steps(const struct sf_catalog *catalog, int64_t wanted)

@@ -5,9 +5,6 @@
 #include "restore/loading.h"
 #include "store/fingerprint.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-
 static struct sf_contents contents_of(const sf_reader *reader, const struct sf_manifest *manifest)
 {
     return (struct sf_contents){
@@ -167,8 +164,7 @@ sf_status sf_reader_open_with(const char *location, const struct sf_selector *se
                               struct sf_reader_options options, sf_reader **opened)
 {
     struct sf_reader *reader = sf_allocate(1, sizeof *reader);
-    if (!reader)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(reader);
     reader->ranks = options.ranks;
     reader->spare_limit = options.spare_limit;
     sf_status status = agree(reader, choose(reader, location, selector, &options));
@@ -268,8 +264,7 @@ static sf_status open_other(sf_reader *reader, uint32_t rank)
     if (reader->others[rank])
         return SF_OK;
     struct sf_other_part *other = sf_allocate(1, sizeof *other);
-    if (!other)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(other);
     sf_status status = sf_part_read_manifest(selection->catalog.volume, selection->listed->commit,
                                              rank, &other->part);
     /* Opening the segments once bounds what the caller allocates by what the files really hold. */

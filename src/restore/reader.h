@@ -7,8 +7,7 @@
 
 /* A place besides the store that may hold this rank's part of a recent snapshot. */
 struct sf_tier {
-    /* Fills `usable` with its snapshots that continue the run in `store`, and that have as many
-     * ranks. */
+    /* Lists the tier's snapshots that continue the run in `store` and have that many ranks. */
     sf_status (*list)(const void *context, uint32_t ranks, const struct sf_catalog *store,
                       struct sf_catalog *usable);
     const void *context;

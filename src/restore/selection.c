@@ -1,15 +1,9 @@
-/*
- * Walks a catalog from its newest snapshot down, past those that are damaged, diverged or
- * abandoned.
- */
+/* Walks a catalog from the newest snapshot, past damaged, diverged and abandoned ones. */
 #include "restore/selection.h"
 
 #include "base/log.h"
 #include "restore/nearest.h"
 #include "volume/directory/misnamed.h"
-
-#include <inttypes.h>
-#include <string.h>
 
 enum { MAX_RELISTS = 1000, STEPS_SHOWN = 8 };
 

@@ -33,10 +33,7 @@ sf_status sf_selection_make(struct sf_selection *selection, const struct sf_sele
 sf_status sf_selection_make_below(struct sf_selection *selection,
                                   const struct sf_selector *selector, size_t end);
 
-/*
- * Gives up the selected snapshot, and selects the one before. It warns of `damage`, unless that is
- * NULL.
- */
+/* Selects the snapshot before the selected one, and warns of `damage` unless that is NULL. */
 sf_status sf_selection_fall_back(struct sf_selection *selection, const struct sf_error *damage);
 
 void sf_selection_close(struct sf_selection *selection);

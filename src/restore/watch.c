@@ -68,8 +68,7 @@ static void *run_fetch(void *context)
     sf_lock(&self->monitor);
     sf_error_keep(&self->error, status);
     self->ended = true;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
     return NULL;
 }
 

@@ -3,8 +3,6 @@
 
 #include "base/util.h"
 
-#include <string.h>
-
 static const struct sf_dtype dtypes[] = {
     {"BOOL", "bool", 1, 1},
     {"U8", "uint8", 1, 1},

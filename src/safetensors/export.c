@@ -5,7 +5,6 @@
 #include "safetensors/tiles.h"
 
 #include <endian.h>
-#include <string.h>
 
 enum { LARGEST_ITEM_BYTES = 8 };
 #define MAX_FILE_BYTES ((uint64_t)1 << 62)
@@ -30,8 +29,7 @@ static sf_status add_metadata(struct layout *layout, const struct sf_wholes *who
 {
     const json_t *pairs = json_object_get(wholes->imported, "metadata");
     json_t *metadata = wholes->imported ? json_object() : json_pack("{ss}", "format", "pt");
-    if (json_object_set_new(layout->header, SF_HEADER_METADATA, metadata) != 0)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(json_object_set_new(layout->header, SF_HEADER_METADATA, metadata) == 0);
     for (size_t i = 0; i < json_array_size(pairs); i++) {
         const json_t *pair = json_array_get(pairs, i);
         json_t *value = json_array_get(pair, 1);
@@ -71,8 +69,7 @@ static sf_status add_tensor(struct layout *layout, const struct sf_whole *whole)
     json_t *entry =
         json_pack("{ss so s[II]}", "dtype", whole->dtype->code, "shape", shape_json(whole),
                   "data_offsets", (json_int_t)begin, (json_int_t)end);
-    if (json_object_set_new(layout->header, whole->name, entry) != 0)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(json_object_set_new(layout->header, whole->name, entry) == 0);
     for (size_t i = 0; i < whole->shard_count; i++) {
         SF_TRY(sf_grow(&layout->shards, layout->shard_count, &layout->capacity,
                        sizeof *layout->shards));

@@ -6,9 +6,6 @@
 #include "safetensors/dtypes.h"
 #include "store/tensor.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 /* A parsed value takes up to a hundred times its text. This is enough for 400,000 tensors. */
 enum { MAX_JSON_VALUES = 1 << 22 };
 
@@ -136,8 +133,7 @@ static sf_status parse_entries(struct sf_header *header)
         size_count += json_array_size(json_object_get(json, "shape"));
     header->tensors = sf_allocate(json_object_size(header->json), sizeof *header->tensors);
     int64_t *sizes = header->sizes = sf_allocate(size_count, sizeof *sizes);
-    if (!header->tensors || !sizes)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(header->tensors && sizes);
     json_object_foreach (header->json, name, json) {
         if (strcmp(name, SF_HEADER_METADATA) == 0) {
             SF_TRY(parse_metadata(json, header));

@@ -6,11 +6,6 @@
 #include "safetensors/names.h"
 #include "store/tensor.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
-
 #define STAGING_BYTES (32 * SF_MIB)
 #define RELEASE_SECONDS 0.005
 #define ORIGIN "imported_from"
@@ -54,8 +49,7 @@ static sf_status add_tied(struct description *state, const char *key, json_t *me
             strlen(name) > SF_MAX_HEADER_NAME_BYTES)
             continue;
         SF_TRY(add_tensor(state, key, name, state->tensors[number]));
-        if (json_object_set(tied, name, value) != 0)
-            return sf_fail_memory();
+        SF_CHECK_MEMORY(json_object_set(tied, name, value) == 0);
     }
     return SF_OK;
 }
@@ -223,10 +217,7 @@ static sf_status save(const struct sf_import *import, const struct sf_input *inp
     sf_status status = sf_thread_start(&thread, "sf-release", release_pages, &releaser);
     if (status == SF_OK) {
         status = sf_save(checkpointer, import->step, &state, NULL);
-        sf_lock(&releaser.monitor);
-        releaser.stopping = true;
-        sf_notify(&releaser.monitor);
-        sf_unlock(&releaser.monitor);
+        sf_announce(&releaser.monitor, &releaser.stopping);
         sf_threads_join(&thread, 1);
     }
     sf_monitor_destroy(&releaser.monitor);

@@ -6,12 +6,8 @@
 #include "base/util.h"
 
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #define FILE_ENDING ".safetensors"
 #define INDEX_ENDING ".safetensors.index.json"
@@ -22,8 +18,7 @@ enum { MAX_FILES = 16384, MAX_INDEX_VALUES = 1 << 20 };
 static sf_status map_file(char *path, struct sf_input_file *file)
 {
     *file = (struct sf_input_file){.path = path, .fd = -1};
-    if (!path)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(path);
     /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
     file->fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (file->fd < 0 || fstat(file->fd, &file->facts) != 0)
@@ -67,8 +62,7 @@ static sf_status merge_metadata(struct sf_input *input, const struct sf_input_fi
         return SF_OK;
     if (!input->metadata)
         input->metadata = json_object();
-    if (json_object_update_missing(input->metadata, file->header.metadata) != 0)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(json_object_update_missing(input->metadata, file->header.metadata) == 0);
     const char *key;
     json_t *value;
     json_object_foreach (file->header.metadata, key, value)
@@ -114,8 +108,7 @@ static sf_status list_shards(json_t *map, json_t *shards)
             return sf_fail(SF_DAMAGED,
                            "it puts \"%.200s\" in \"%.200s\", which is not a file in its folder",
                            tensor, name ? name : "");
-        if (json_object_set_new(shards, name, json_null()) != 0)
-            return sf_fail_memory();
+        SF_CHECK_MEMORY(json_object_set_new(shards, name, json_null()) == 0);
         if (json_object_size(shards) > MAX_FILES)
             return sf_fail(SF_UNSUPPORTED, "it names over %d files", MAX_FILES);
     }

@@ -28,8 +28,7 @@ sf_status sf_input_open(const char *path, struct sf_input *input);
 /* Gives back the memory that reading has taken. Other threads may go on reading meanwhile. */
 void sf_input_release_pages(const struct sf_input *input);
 
-/* The path of the file that is mapped there, or NULL. Reading one that was cut short is a SIGBUS.
- */
+/* The path of the file that is mapped there, or NULL. If it was cut short, reads get SIGBUS. */
 const char *sf_input_path_at(const struct sf_input *input, const void *address);
 
 sf_status sf_input_check_unchanged(const struct sf_input *input);

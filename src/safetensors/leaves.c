@@ -4,9 +4,6 @@
 #include "base/util.h"
 #include "safetensors/header.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define PYTHON_START "{\"stillframe\":1,"
 #define COMPILE_PREFIX "_orig_mod."
 #define DDP_PREFIX "module."

@@ -7,14 +7,8 @@
 #include "volume/directory/refusal.h"
 #include "volume/directory/typed.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
 #include <libgen.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 /* Reading a gap and writing it back is cheaper than another call, up to about a page. */
 enum { PATCH_BYTES = 256 << 10, MAX_GAP_BYTES = 4096 };
@@ -79,8 +73,7 @@ sf_status sf_output_open(struct sf_output *output, const char *typed, uint64_t s
                        path);
     size_t length = (size_t)(last_part(path) - path);
     char *folder = length > 0 ? strndup(path, length) : strdup(".");
-    if (!folder)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(folder);
     output->folder = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int number = errno;
     free(folder);

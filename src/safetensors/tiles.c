@@ -4,8 +4,6 @@
  */
 #include "safetensors/tiles.h"
 
-#include <string.h>
-
 enum { MAX_AXES = SF_MAX_DIMENSIONS + 1, MAX_QUEUED = 512 };
 
 struct axis {

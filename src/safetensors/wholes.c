@@ -8,8 +8,6 @@
 #include "safetensors/names.h"
 #include "store/tensor.h"
 
-#include <string.h>
-
 /* Takes over `value`. */
 static sf_status note(json_t *names, const char *name, json_t *value)
 {
@@ -116,8 +114,7 @@ static sf_status add_shard(struct sf_whole *whole, struct sf_shard shard)
         /* sf_grow() would start at 16, and most tensors have one shard. */
         size_t capacity = 2 * whole->shard_capacity + 1;
         struct sf_shard *shards = reallocarray(whole->shards, capacity, sizeof shard);
-        if (!shards)
-            return sf_fail_memory();
+        SF_CHECK_MEMORY(shards);
         whole->shards = shards;
         whole->shard_capacity = capacity;
     }
@@ -151,8 +148,7 @@ static sf_status add_leaves(struct gathering *self, const struct sf_leaves *leav
     wholes->unwrapped |= leaves->unwrapped;
     if (rank == 0)
         wholes->imported = json_incref(leaves->imported);
-    if (json_object_update(wholes->beside, leaves->beside) != 0)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(json_object_update(wholes->beside, leaves->beside) == 0);
     json_object_clear(self->seen);
     for (size_t i = 0; i < leaves->count; i++)
         SF_TRY(add_leaf(self, &leaves->items[i], rank));
@@ -168,8 +164,7 @@ static sf_status add_ranks(struct gathering *self, sf_reader *reader)
         SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
         self->tensors = contents->tensors;
         self->fingerprints = sf_allocate(contents->tensor_count, sizeof *self->fingerprints);
-        if (!self->fingerprints)
-            return sf_fail_memory();
+        SF_CHECK_MEMORY(self->fingerprints);
         sf_status status = sf_leaves_list(contents, self->wholes->key, &leaves);
         if (status == SF_OK)
             status = sf_reader_rank_fingerprints(reader, rank, self->fingerprints);
@@ -317,8 +312,7 @@ static int tie_order(const void *a, const void *b)
 static sf_status find_ties(struct sf_wholes *wholes)
 {
     struct sf_whole **sorted = sf_allocate(wholes->count, sizeof(struct sf_whole *));
-    if (!sorted)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(sorted);
     for (size_t i = 0; i < wholes->count; i++)
         sorted[i] = &wholes->items[i];
     sf_sort(sorted, wholes->count, sizeof(struct sf_whole *), tie_order);

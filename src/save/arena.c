@@ -86,10 +86,7 @@ static sf_status size_arena(struct sf_memory_writer *self, const struct sf_plan 
     return status;
 }
 
-/*
- * Of the images of earlier attempts, only the one that this job resumed from is part of its
- * history.
- */
+/* Of earlier attempts' images, only the one that this job resumed from is in its history. */
 static sf_status drop_abandoned(struct sf_memory_writer *self)
 {
     const struct sf_origin *origin = &self->attempt->origin;
@@ -109,7 +106,7 @@ bool sf_arena_fit(struct sf_memory_writer *self, const struct sf_plan *plan, boo
         sf_memory_writer_give_up(self);
     if (sf_memory_writer_is_on(self))
         return true;
-    /* Images that an OOM kill left are the only copy of their work until a durable snapshot starts.
+    /* After an OOM kill, the images are the only copy of the work until a durable snapshot starts.
      */
     if (!writing && (self->image_count > 0 || self->pressure != SF_WANTS_DURABLE))
         leave_arena(self);
@@ -121,10 +118,7 @@ static bool is_older(const struct sf_kept_image *kept, const struct sf_kept_imag
     return !other || sf_id_order(kept->image.id, other->image.id) < 0;
 }
 
-/*
- * Chooses the image to overwrite. It is never the newest whole one, nor one that the store has yet
- * to get.
- */
+/* Chooses the image to overwrite: never the newest whole one, or one that the store awaits. */
 static struct sf_kept_image *choose_image(struct sf_memory_writer *self, bool writing)
 {
     struct sf_kept_image *newest = NULL, *oldest = NULL, *empty = NULL;

@@ -42,8 +42,7 @@ static void release(struct sf_block_source *source, struct sf_block *block, sf_s
     sf_lock(&self->monitor);
     sf_error_keep(&self->error, status);
     self->blocks_out--;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
 }
 
 struct sf_block_source *sf_image_source_start(struct sf_image_source *self,
@@ -65,6 +64,5 @@ void sf_image_source_captured(struct sf_image_source *self, sf_status status)
     sf_lock(&self->monitor);
     sf_error_keep(&self->error, status);
     self->captured = true;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
 }

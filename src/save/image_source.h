@@ -14,8 +14,7 @@ struct sf_image_source {
     struct sf_error error;
 };
 
-/* Starts on a snapshot, once the one before is finished. It hands out no block until the next call.
- */
+/* Starts on a snapshot, after the last is finished. It gives no block until the next call. */
 struct sf_block_source *sf_image_source_start(struct sf_image_source *image,
                                               struct sf_snapshot *snapshot);
 

@@ -5,8 +5,6 @@
 #include "save/placement.h"
 #include "shm/view.h"
 
-#include <inttypes.h>
-
 void sf_memory_writer_give_up(struct sf_memory_writer *self)
 {
     sf_warn("no snapshots are kept in memory, so a restart will resume from the store: %s",
@@ -134,8 +132,7 @@ void sf_memory_writer_submit(struct sf_memory_writer *self, struct sf_save_reque
     }
     sf_lock(&self->monitor);
     self->request = request;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
 }
 
 bool sf_memory_writer_wait(struct sf_memory_writer *self, int timeout_ms)
@@ -197,10 +194,7 @@ void sf_memory_writer_open(struct sf_memory_writer *self, struct sf_neighbours n
 void sf_memory_writer_close(struct sf_memory_writer *self, struct sf_id durable)
 {
     if (self->started) {
-        sf_lock(&self->monitor);
-        self->stopping = true;
-        sf_notify(&self->monitor);
-        sf_unlock(&self->monitor);
+        sf_announce(&self->monitor, &self->stopping);
         pthread_join(self->thread, NULL);
     }
     bool needed = self->image_count == 0 && self->rank->entry->slot_bytes > 0;

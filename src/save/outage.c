@@ -5,9 +5,6 @@
 #include "base/system.h"
 #include "volume/remote/remote.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 #define WARNING_SECONDS 60.0
 
 static double seconds_left(const struct sf_outage *outage)

@@ -16,8 +16,5 @@ struct sf_outage {
 bool sf_outage_allows_drop(struct sf_outage *outage, const struct sf_volume *volume, int64_t step,
                            double called_at);
 
-/*
- * Tries once. It returns SF_OK if the store answers, SF_PENDING if not, and a failure past the
- * limit.
- */
+/* Tries once: SF_OK if the store answers, SF_PENDING if not, and a failure past the limit. */
 sf_status sf_outage_probe(struct sf_outage *outage, struct sf_volume *volume);

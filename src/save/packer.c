@@ -4,8 +4,6 @@
 #include "base/codec.h"
 #include "capture/staging.h"
 
-#include <string.h>
-
 /* Each thread waits for its own write, so there are more of them than compressing needs. */
 enum { MAX_THREADS = 12, THREADS_PER_CPU = 2 };
 #define BATCH_BYTES (4 * SF_MIB - SF_WRITE_GRAIN)
@@ -76,15 +74,12 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     }
     if (most.count == 0)
         return SF_OK;
-    /*
-     * Each batch is padded, and ends when it is nearly full or with a block. So this bounds their
-     * number.
-     */
+    /* This bounds the number of batches, which end with a block or when nearly full, and are
+     * padded. */
     size_t batches = blocks + most.data_bytes / (BATCH_BYTES / 2);
     most.data_bytes = sf_align_up(most.data_bytes + batches * SF_IO_ALIGN, SF_IO_ALIGN);
     self->thread_count += blocks;
-    if (!(self->parts[part].remainder = sf_allocate_for_io(SF_WRITE_GRAIN)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self->parts[part].remainder = sf_allocate_for_io(SF_WRITE_GRAIN));
     return sf_placement_create(self->placement, part + 1, sf_index_segment_bytes(&most),
                                &self->parts[part].segment);
 }

@@ -1,11 +1,9 @@
-/* The packer's threads gather the changed chunks from a snapshot's blocks, compress them, and write
- * them. */
+/* The packer's threads gather a snapshot's changed chunks, compress them, and write them. */
 #pragma once
 
 #include "save/placement.h"
 
-/* Writes start and end at multiples of this, since many disks rewrite a whole unit for a part of
- * it. */
+/* Writes are aligned to this, since many disks rewrite a whole unit for a part of it. */
 enum { SF_WRITE_GRAIN = 64 * SF_IO_ALIGN };
 
 /* Writes and seals the placement's parts. The source's diff must be done, and this finishes the

@@ -6,9 +6,6 @@
 #include "store/pruning.h"
 #include "volume/audit.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 #define DAY_MS 86400000
 
 sf_status sf_placement_open(struct sf_placement *self)
@@ -250,8 +247,7 @@ sf_status sf_placement_seal_as_planned(struct sf_placement *self, struct sf_segm
     struct sf_manifest *manifest = &self->manifest;
     struct sf_index index = {.chunks = sf_allocate(manifest->chunk_count, sizeof *index.chunks),
                              .data_bytes = snapshot->plan->data_bytes};
-    if (!index.chunks)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(index.chunks);
     add_segment(self, own_segment(self, 0), sf_plan_segment_bytes(snapshot->plan));
     add_peers(self);
     for (size_t i = 0; i < manifest->chunk_count; i++) {

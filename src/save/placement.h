@@ -34,8 +34,7 @@ void sf_placement_close(struct sf_placement *placement);
 sf_status sf_placement_create(struct sf_placement *placement, uint32_t part, uint64_t size,
                               struct sf_segment **segment);
 
-/* For a segment into which the blocks were written as they are: fills the manifest, and seals it.
- */
+/* For a segment that holds the blocks as they were staged: fills the manifest, and seals it. */
 sf_status sf_placement_seal_as_planned(struct sf_placement *placement, struct sf_segment *segment);
 
 /* ---- For a repacked snapshot ---- */

@@ -3,9 +3,6 @@
 
 #include "base/log.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-
 void sf_save_request_free(struct sf_save_request *request)
 {
     sf_snapshot_close(&request->snapshot);

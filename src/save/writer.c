@@ -9,13 +9,10 @@
 #include "store/group_commit.h"
 #include "store/pruning.h"
 
-#include <inttypes.h>
-
 #define OUTAGE_PROBE_SECONDS 1.0
 #define LOAD_PROBE_SECONDS 0.25
 
-/* To restore, every rank opens all of each replica's segments. So with many ranks, each has fewer.
- */
+/* Every rank opens all of each replica's segments to restore, so many ranks get fewer each. */
 enum { FEW_RANKS = 32, SEGMENTS_WITH_MANY_RANKS = 6 };
 
 struct sf_writer {
@@ -243,8 +240,7 @@ static bool carry_out(struct sf_writer *writer, struct sf_save_request *request)
     }
     writer->request = NULL;
     writer->status.pruning = true;
-    sf_notify(&writer->monitor);
-    sf_unlock(&writer->monitor);
+    sf_notify_and_unlock(&writer->monitor);
     return committed;
 }
 
@@ -313,8 +309,7 @@ sf_status sf_writer_open(struct sf_attempt *attempt, struct sf_shm_rank *rank, u
                          const struct sf_options *options, struct sf_writer **opened)
 {
     struct sf_writer *writer = sf_allocate(1, sizeof *writer);
-    if (!writer)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(writer);
     *writer = (struct sf_writer){.attempt = attempt,
                                  .volume = attempt->catalog.volume,
                                  .rank = rank,
@@ -338,10 +333,7 @@ void sf_writer_close(struct sf_writer *writer)
 {
     if (!writer)
         return;
-    sf_lock(&writer->monitor);
-    writer->stopping = true;
-    sf_notify(&writer->monitor);
-    sf_unlock(&writer->monitor);
+    sf_announce(&writer->monitor, &writer->stopping);
     pthread_join(writer->thread, NULL);
     sf_monitor_destroy(&writer->monitor);
     sf_history_free(&writer->history);
@@ -391,8 +383,7 @@ void sf_writer_submit(struct sf_writer *writer, struct sf_save_request *request)
 {
     sf_lock(&writer->monitor);
     writer->request = request;
-    sf_notify(&writer->monitor);
-    sf_unlock(&writer->monitor);
+    sf_notify_and_unlock(&writer->monitor);
 }
 
 void sf_writer_probe_load_at(struct sf_writer *writer, double at)
@@ -415,8 +406,7 @@ bool sf_writer_drop_for_outage(struct sf_writer *writer, int64_t step, bool dura
     writer->status.dropped_step = durable ? step : -1;
     writer->status.dropped_for = SF_UNREACHABLE;
     writer->status.dropped += durable;
-    sf_notify(&writer->monitor);
-    sf_unlock(&writer->monitor);
+    sf_notify_and_unlock(&writer->monitor);
     return true;
 }
 

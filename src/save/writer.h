@@ -1,5 +1,4 @@
-/* The writer is the thread that takes a snapshot's blocks to the store, commits it, and then
- * prunes. */
+/* The writer is the thread that takes a snapshot's blocks to the store, commits and prunes. */
 #pragma once
 
 #include "save/request.h"
@@ -33,8 +32,7 @@ struct sf_writer_status {
     bool compressed;
 };
 
-/* It borrows `attempt` and `rank`. The caller may change the attempt only while the writer is idle.
- */
+/* It borrows `attempt` and `rank`. The attempt may change only while the writer is idle. */
 sf_status sf_writer_open(struct sf_attempt *attempt, struct sf_shm_rank *rank, uint32_t ranks,
                          const struct sf_options *options, struct sf_writer **writer);
 
@@ -53,8 +51,7 @@ void sf_writer_probe_load_at(struct sf_writer *writer, double at);
 
 /* ---- For the training thread, while the writer has no request ---- */
 
-/* Starts the job's record afresh: it goes on from `origin` in `catalog`, or with NULL from nothing.
- */
+/* Starts the job's record afresh, from `origin` in `catalog`, or with NULL from nothing. */
 void sf_writer_restart(struct sf_writer *writer, const struct sf_catalog *catalog,
                        const struct sf_commit *origin, int64_t safe_step, double safe_at);
 

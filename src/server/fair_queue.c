@@ -19,10 +19,7 @@ static void admit(struct sf_queued_transfer *transfer)
         link = &(*link)->next;
     *link = transfer->next;
     transfer->queue->taken++;
-    sf_lock(&transfer->monitor);
-    transfer->held = true;
-    sf_notify(&transfer->monitor);
-    sf_unlock(&transfer->monitor);
+    sf_announce(&transfer->monitor, &transfer->held);
 }
 
 static void take(struct sf_queued_transfer *transfer)

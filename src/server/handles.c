@@ -1,8 +1,6 @@
 /* A session's open segments. */
 #include "server/state.h"
 
-#include <inttypes.h>
-
 /* The caller holds the monitor. */
 static void note_writing(struct sf_connection *connection, struct sf_handle *handle)
 {

@@ -1,8 +1,6 @@
 /* GET /metrics and GET /healthz, one request to a connection. */
 #include "server/state.h"
 
-#include <string.h>
-
 static bool read_request(struct sf_channel *channel, char *request, size_t room)
 {
     channel->deadline = sf_now_seconds() + channel->silence_seconds;

@@ -2,9 +2,6 @@
 #include "net/sysfs.h"
 #include "server/state.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 static const double bounds[SF_LATENCY_BUCKETS - 1] = {.001, .0025, .005, .01, .025, .05,
                                                       .1,   .25,   1,    5,   30};
 static const char *const timed_names[SF_TIMEDS] = {"write", "read", "seal", "slot_wait"};

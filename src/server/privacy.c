@@ -8,11 +8,7 @@
 #include "volume/raw/drive.h"
 
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum { NOT_THE_OWNERS = S_IRWXG | S_IRWXO };
 

@@ -3,8 +3,6 @@
 #include "store/name.h"
 #include "volume/audit.h"
 
-#include <string.h>
-
 #define MAX_SEGMENT_BYTES ((uint64_t)1 << 50)
 
 static const char *get_name(struct sf_frame *request)

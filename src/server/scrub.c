@@ -5,10 +5,7 @@
 #include "base/system.h"
 #include "store/run_audit.h"
 
-#include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
-#include <string.h>
 
 #define LOOK_SECONDS 1.0
 #define RETRY_SECONDS 60.0
@@ -184,8 +181,7 @@ sf_status sf_scrub_start(struct sf_volume *store, const struct sf_server_options
                          struct sf_metrics *metrics, struct sf_scrub **scrub)
 {
     struct sf_scrub *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     *self = (struct sf_scrub){.store = store,
                               .metrics = metrics,
                               .bytes_per_second = (double)options->scrub_bytes_per_second,
@@ -205,10 +201,7 @@ void sf_scrub_stop(struct sf_scrub *self)
 {
     if (!self)
         return;
-    sf_lock(&self->monitor);
-    self->stopping = true;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_announce(&self->monitor, &self->stopping);
     pthread_join(self->thread, NULL);
     sf_monitor_destroy(&self->monitor);
     free(self);

@@ -5,9 +5,7 @@
 #include "server/state.h"
 #include "volume/remote/remote.h"
 
-#include <string.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 /* After its commit a client still lists and prunes, with no longer pause than this. */
 #define QUIET_SECONDS 0.5
@@ -154,8 +152,7 @@ static sf_status start(struct sf_server *server)
 sf_status sf_server_start(const struct sf_server_options *options, struct sf_server **started)
 {
     struct sf_server *server = sf_allocate(1, sizeof *server);
-    if (!server)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(server);
     server->options = *options;
     /* On loopback, between one user's processes, encrypting would only cost time. */
     server->options.plain_data |= !options->keys;

@@ -41,8 +41,7 @@ struct sf_server;
 sf_status sf_server_start(const struct sf_server_options *options, struct sf_server **server);
 const struct sf_server_facts *sf_server_facts(const struct sf_server *server);
 
-/* Takes no new client or snapshot from the first call on. Returns whether those under way are done.
- */
+/* Stops taking new clients and snapshots. Returns whether those under way are done. */
 bool sf_server_drain(struct sf_server *server);
 
 /* Ends every connection. What is unsealed stays, for its client to finish with the next server. */

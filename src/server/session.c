@@ -2,7 +2,6 @@
 #include "server/state.h"
 
 #include <search.h>
-#include <string.h>
 
 #define MIN_BEAT_SECONDS 0.1
 enum { BEATS_IN_A_SILENCE = 4 };
@@ -199,8 +198,7 @@ void sf_session_end(struct sf_connection *connection)
     sf_writers_leave(&server->writers, session->writer);
     sf_descriptors_give(server, session->credential->tenant, descriptors_of_session(server));
     connection->session = NULL;
-    sf_notify(&server->monitor);
-    sf_unlock(&server->monitor);
+    sf_notify_and_unlock(&server->monitor);
     free(session);
 }
 

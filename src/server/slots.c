@@ -4,8 +4,6 @@
 #include "base/system.h"
 #include "net/wire.h"
 
-#include <string.h>
-
 #define LOOK_UP_SECONDS 0.5
 
 struct sf_slot_waiter {
@@ -82,8 +80,7 @@ static void hand_out(struct sf_slots *slots)
         waiter->credential->tenant->slots++;
         sf_lock(&waiter->monitor);
         waiter->slot = slot;
-        sf_notify(&waiter->monitor);
-        sf_unlock(&waiter->monitor);
+        sf_notify_and_unlock(&waiter->monitor);
     }
 }
 

@@ -27,7 +27,6 @@
 
 #include "volume/volume.h"
 
-#include <stdio.h>
 #include <sys/queue.h>
 
 enum { SF_MAX_HANDLES = 4096 };

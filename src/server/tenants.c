@@ -5,8 +5,6 @@
 #include "base/log.h"
 #include "base/util.h"
 
-#include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #define QUOTA_WORD "quota="
@@ -19,8 +17,7 @@ static sf_status tenant_named(struct sf_tenants *tenants, const char *name,
     while (*link && strcmp((*link)->name, name) != 0)
         link = &(*link)->next;
     if (!*link) {
-        if (!(*link = sf_allocate(1, sizeof **link)))
-            return sf_fail_memory();
+        SF_CHECK_MEMORY(*link = sf_allocate(1, sizeof **link));
         snprintf((*link)->name, sizeof(*link)->name, "%s", name);
         sf_monitor_init(&(*link)->space);
         (*link)->charged_bytes = INT64_MAX;

@@ -114,10 +114,7 @@ static sf_status use_slot(struct sf_connection *connection, struct exchange *exc
     }
     if (sf_reply(connection, SF_OK, &out) != SF_OK ||
         move_payload(connection, exchange, scratch) != SF_OK) {
-        /*
-         * The queue pair ends before the slot goes to anyone else, or a late WRITE would land in
-         * their bytes.
-         */
+        /* The queue pair ends before the slot is lent again, or a late WRITE would land in it. */
         sf_rdma_detach(connection);
         connection->broken = true;
         sf_error_prefix("a transfer broke off");

@@ -3,9 +3,6 @@
 #include "server/tenants.h"
 #include "store/name.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define SETTLE_SECONDS 30.0
 
 struct runs {
@@ -125,6 +122,5 @@ void sf_tenant_settle(struct sf_tenant *tenant, uint64_t bytes)
     sf_lock(&tenant->space);
     tenant->reserved_bytes -= bytes;
     tenant->charged_bytes += bytes;
-    sf_notify(&tenant->space);
-    sf_unlock(&tenant->space);
+    sf_notify_and_unlock(&tenant->space);
 }

@@ -5,8 +5,6 @@
 #include "volume/volume.h"
 
 #include <search.h>
-#include <stdio.h>
-#include <string.h>
 
 struct sf_writing_run {
     char folder[SF_FOLDER_BYTES]; /* first, so that these sort as names do */
@@ -28,14 +26,12 @@ sf_status sf_writers_join(struct sf_writers *writers, const char *folder,
                           struct sf_writing_run **writer)
 {
     struct sf_writing_run *fresh = sf_allocate(1, sizeof *fresh);
-    if (!fresh)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(fresh);
     snprintf(fresh->folder, sizeof fresh->folder, "%s", folder);
     struct sf_writing_run **found = tsearch(fresh, &writers->runs, folder_order);
     if (!found || *found != fresh)
         free(fresh);
-    if (!found)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(found);
     *writer = *found;
     (*writer)->sessions++;
     return SF_OK;

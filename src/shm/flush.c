@@ -7,10 +7,6 @@
 #include "store/pruning.h"
 #include "store/verify.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <unistd.h>
-
 /* Machines cannot ask each other, and the newest image of one may be a step ahead of another's. */
 enum { CANDIDATES = 2 };
 

@@ -3,9 +3,6 @@
 
 #include "base/bytes.h"
 
-#include <errno.h>
-#include <unistd.h>
-
 enum { RANGE_BYTES = 28, MAX_TABLE_BYTES = 1 << 28 };
 
 struct header {

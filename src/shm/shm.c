@@ -3,20 +3,11 @@
 
 #include "base/system.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-/*
- * The layout's number is added to the size, so that a library with another layout refuses the
- * memory.
- */
+/* The size includes the layout's number, so that a library with another layout refuses it. */
 enum { LAYOUT = 2 };
 #define SHM_BYTES (sf_arena_offset(SF_RANK_ENTRIES) + LAYOUT)
 

@@ -83,10 +83,7 @@ sf_status sf_shm_open(struct sf_shm *shm);
 sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t rank, size_t *entry,
                             bool *restarted);
 
-/*
- * A single save takes no entry. This tells the entries of its run that the attempt is the job's
- * own.
- */
+/* A single save takes no entry. This tells its run's entries that the attempt is the job's. */
 void sf_shm_note_single_save(const char *location, uint32_t attempt);
 
 /*

@@ -1,8 +1,6 @@
 /* The volume operations of a view. */
 #include "shm/view.h"
 
-#include <stdio.h>
-
 static char view_location[] = "the memory of `stillframe run`";
 
 struct file {
@@ -38,8 +36,7 @@ static sf_status open_file(struct sf_volume *volume, const char *text, struct sf
     if (!image)
         return sf_fail(SF_NOT_FOUND, "%s is not in %s", text, volume->location);
     struct file *file = sf_allocate(1, sizeof *file);
-    if (!file)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(file);
     *file =
         (struct file){{.volume = volume, .size = image->file_bytes[name.kind]}, image, name.kind};
     snprintf(file->segment.name, sizeof file->segment.name, "%s", text);
@@ -113,8 +110,7 @@ struct sf_view sf_view_to_fill(struct sf_image *image)
 sf_status sf_view_open(const struct sf_shm *shm, size_t entry, struct sf_view **opened)
 {
     struct sf_view *view = sf_allocate(1, sizeof *view);
-    if (!view)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(view);
     *view = (struct sf_view){
         .volume = {.ops = &view_ops, .location = view_location},
         .entry = entry,

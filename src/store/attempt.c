@@ -5,9 +5,6 @@
 #include "base/system.h"
 #include "volume/record.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 enum { MAX_RACES = 100 };
 
 sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit)
@@ -17,8 +14,7 @@ sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit
     if (!commit)
         return SF_OK;
     origin->gaps = sf_duplicate(commit->gaps, commit->gap_count, sizeof *origin->gaps);
-    if (!origin->gaps)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(origin->gaps);
     origin->gap_count = commit->gap_count;
     origin->id = commit->id;
     origin->began_ms = commit->began_ms;

@@ -4,9 +4,6 @@
 #include "base/log.h"
 #include "base/util.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 enum { MAX_ENTRIES = 1 << 24, MAX_LISTINGS = 16 };
 
 struct listing {

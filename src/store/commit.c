@@ -4,10 +4,7 @@
 #include "base/util.h"
 #include "volume/record.h"
 
-#include <inttypes.h>
 #include <jansson.h>
-#include <stdio.h>
-#include <string.h>
 
 enum { HEX_DIGITS = 16 };
 
@@ -168,8 +165,7 @@ char *sf_commit_format(const struct sf_commit *commit)
 sf_status sf_commit_write(struct sf_volume *volume, const struct sf_commit *commit)
 {
     char *text = sf_commit_format(commit);
-    if (!text)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(text);
     sf_status status =
         strlen(text) > SF_MAX_COMMIT_BYTES
             ? sf_fail(SF_INVALID, "the commit is too large. Keep less in meta and extra")

@@ -1,8 +1,6 @@
 /* Makes a tensor's fingerprint from its chunks' digests. */
 #include "store/fingerprint.h"
 
-#include <string.h>
-
 static uint64_t mix(uint64_t sum, uint64_t first, uint64_t second)
 {
     uint64_t words[] = {sum, first, second};
@@ -42,8 +40,7 @@ sf_status sf_fingerprint_tensors(const struct sf_manifest *manifest,
                                  struct sf_fingerprint *fingerprints)
 {
     uint64_t *sums = sf_allocate(manifest->chunk_count + 1, sizeof *sums);
-    if (!sums)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(sums);
     for (size_t buffer = 0, i = 0; buffer < manifest->buffer_count; buffer++)
         for (uint64_t at = 0; at < manifest->buffer_bytes[buffer]; at += SF_CHUNK_BYTES, i++) {
             struct sf_digest digest = manifest->chunks[i].digest;

@@ -4,10 +4,6 @@
 #include "base/log.h"
 #include "base/system.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-
 #define PAUSE_SECONDS_PER_RANK 0.001
 enum { RANKS_SHOWN = 16 };
 

@@ -4,14 +4,9 @@
 #include "base/log.h"
 #include "volume/record.h"
 
-#include <errno.h>
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #define BEAT_SECONDS 2.0
 #define LEASE_SECONDS 20.0
@@ -210,10 +205,7 @@ void sf_lease_release(struct sf_lease *lease)
 {
     if (!lease->volume)
         return;
-    sf_lock(&lease->monitor);
-    lease->stopping = true;
-    sf_notify(&lease->monitor);
-    sf_unlock(&lease->monitor);
+    sf_announce(&lease->monitor, &lease->stopping);
     pthread_join(lease->thread, NULL);
     give_up(lease);
 }

@@ -5,9 +5,6 @@
  */
 #include "store/lineage.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 #define EACH_COMMIT(each, catalog)                                                                 \
     for (const struct sf_listed *at_ = (catalog)->snapshots;                                       \
          at_ < (catalog)->snapshots + (catalog)->snapshot_count; at_++)                            \
@@ -191,7 +188,5 @@ sf_status sf_check_destination(const struct sf_catalog *from, const struct sf_ca
                                const struct sf_selector *selector)
 {
     sf_status status = check(&(struct merger){.from = from, .to = to, .selector = selector});
-    if (status != SF_OK)
-        sf_error_prefix("cannot copy to %s", to->volume->location);
-    return status;
+    return sf_in_context(status, "cannot copy to %s", to->volume->location);
 }

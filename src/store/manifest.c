@@ -57,8 +57,7 @@ sf_status sf_manifest_encode(const struct sf_manifest *manifest, struct sf_encod
 sf_status sf_manifest_number_chunks(struct sf_manifest *manifest)
 {
     manifest->first_chunk = sf_allocate(manifest->buffer_count, sizeof *manifest->first_chunk);
-    if (!manifest->first_chunk)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(manifest->first_chunk);
     for (size_t i = 0; i < manifest->buffer_count; i++) {
         manifest->first_chunk[i] = manifest->chunk_count;
         manifest->chunk_count +=
@@ -86,8 +85,7 @@ static sf_status get_segments(struct sf_decoder *in, struct sf_manifest *manifes
 {
     manifest->segment_count = sf_get_count(in, MIN_NAME_BYTES, SF_MAX_SEGMENTS);
     manifest->segments = sf_allocate(manifest->segment_count, sizeof *manifest->segments);
-    if (!manifest->segments)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(manifest->segments);
     for (size_t i = 0; i < manifest->segment_count; i++)
         if (!sf_name_parse(sf_get_text(in, SF_SEGMENT_NAME_BYTES - 1), &manifest->segments[i]))
             in->failed = true;
@@ -103,8 +101,7 @@ static sf_status get_buffers(struct sf_decoder *in, struct sf_manifest *manifest
 {
     manifest->buffer_count = sf_get_count(in, sizeof(uint64_t), SF_MAX_TENSORS);
     manifest->buffer_bytes = sf_allocate(manifest->buffer_count, sizeof *manifest->buffer_bytes);
-    if (!manifest->buffer_bytes)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(manifest->buffer_bytes);
     for (size_t i = 0; i < manifest->buffer_count; i++)
         manifest->buffer_bytes[i] = sf_get_u64(in);
     SF_TRY(sf_manifest_number_chunks(manifest));
@@ -172,8 +169,7 @@ static sf_status get_tensors(struct sf_decoder *in, struct sf_manifest *manifest
     size_t dimensions = sf_get_count(in, 2 * sizeof(int64_t), SIZE_MAX);
     manifest->tensors = sf_allocate(manifest->tensor_count, sizeof *manifest->tensors);
     int64_t *room = manifest->numbers = sf_allocate(SF_LISTS_PER_TENSOR * dimensions, sizeof *room);
-    if (!manifest->tensors || !room)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(manifest->tensors && room);
     for (size_t i = 0; i < manifest->tensor_count && !in->failed; i++)
         if (!get_tensor(in, manifest, &room, &dimensions, &manifest->tensors[i]))
             in->failed = true;

@@ -4,10 +4,6 @@
 #include "base/system.h"
 #include "base/util.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-
 #define STEM "step-%010" PRId64 ".%" PRIu32 "-%" PRIu32 "-%08" PRIx32
 
 struct sf_name_text sf_name_format(const struct sf_name *name)

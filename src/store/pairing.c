@@ -1,8 +1,6 @@
 /* Pairs the chunks of two manifests. */
 #include "store/pairing.h"
 
-#include <string.h>
-
 static int key_order(const void *a, const void *b)
 {
     const struct sf_buffer_key *x = a;
@@ -16,8 +14,7 @@ sf_status sf_buffer_keys_of(const struct sf_manifest *manifest, struct sf_buffer
     *keys = (struct sf_buffer_keys){.all = sf_allocate(manifest->buffer_count, sizeof *keys->all),
                                     .count = manifest->buffer_count,
                                     .chunk_count = manifest->chunk_count};
-    if (!keys->all)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(keys->all);
     for (size_t i = manifest->tensor_count; i-- > 0;) {
         const char *name = manifest->tensors[i].tensor.name;
         size_t buffer = manifest->tensors[i].buffer;
@@ -34,8 +31,7 @@ sf_status sf_buffer_keys_of(const struct sf_manifest *manifest, struct sf_buffer
 sf_status sf_pair_chunks(const struct sf_buffer_keys *ours, const struct sf_buffer_keys *theirs,
                          uint32_t **partners)
 {
-    if (!(*partners = sf_allocate(ours->chunk_count, sizeof **partners)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(*partners = sf_allocate(ours->chunk_count, sizeof **partners));
     for (size_t i = 0; i < ours->chunk_count; i++)
         (*partners)[i] = SF_NO_PARTNER;
     for (size_t i = 0, j = 0; i < ours->count && j < theirs->count;) {

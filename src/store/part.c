@@ -42,8 +42,7 @@ sf_status sf_part_open_segments(struct sf_volume *volume, struct sf_part *part)
     size_t count = part->manifest.segment_count;
     part->segments = sf_allocate(count, sizeof(struct sf_segment *));
     part->indexes = sf_allocate(count, sizeof *part->indexes);
-    if (!part->segments || !part->indexes)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(part->segments && part->indexes);
     for (size_t i = 0; i < count; i++) {
         struct sf_name_text name = sf_name_format(&part->manifest.segments[i]);
         sf_status status = volume->ops->open(volume, name.text, &part->segments[i]);

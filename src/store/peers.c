@@ -83,8 +83,7 @@ static sf_status resolve(struct resolution *self, struct sf_volume *volume, size
     SF_TRY(sf_buffer_keys_of(manifest, &self->keys));
     self->chunk_segments =
         sf_duplicate(manifest->chunk_segments, manifest->chunk_count, sizeof(uint32_t));
-    if (!self->chunk_segments)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self->chunk_segments);
     uint32_t number;
     for (size_t i = 0; i < manifest->segment_count; i++)
         SF_TRY(i < data_count ? add_segment(self, &manifest->segments[i], &number)
@@ -118,8 +117,7 @@ static sf_status check_named_once(const struct sf_manifest *manifest)
 {
     struct sf_name *names =
         sf_duplicate(manifest->segments, manifest->segment_count, sizeof *names);
-    if (!names)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(names);
     sf_sort(names, manifest->segment_count, sizeof *names, sf_name_order);
     sf_status status = SF_OK;
     for (size_t i = 1; status == SF_OK && i < manifest->segment_count; i++)

@@ -3,6 +3,5 @@
 
 #include "store/manifest.h"
 
-/* Reads the manifests that this one points to, and leaves it naming data alone, each segment once.
- */
+/* Reads the manifests that this one points to. It then names only data, each segment once. */
 sf_status sf_resolve_peers(struct sf_volume *volume, struct sf_manifest *manifest);

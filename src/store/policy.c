@@ -6,8 +6,6 @@
 #include "base/util.h"
 #include "store/state_keys.h"
 
-#include <string.h>
-
 #define DAY_MS 86400000.0
 /* With this much of the wanted age between them, at most two are younger than the oldest. */
 #define SPACING 0.6
@@ -206,8 +204,7 @@ sf_status sf_policy_choose(const struct sf_catalog *catalog, const struct sf_pol
                         .last_step = -1,
                         .older = sf_allocate(catalog->snapshot_count, sizeof *walk.older),
                         .older_limit = SF_OLDER_KEPT - sf_min(policy->shortage, SF_OLDER_KEPT)};
-    if (!walk.older)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(walk.older);
     *newest = walk.newest = find_newest(&walk);
     for (size_t i = catalog->snapshot_count; i-- > 0;)
         stays[i] = !walk.newest || snapshot_stays(&walk, &catalog->snapshots[i]);

@@ -3,8 +3,6 @@
 
 #include "volume/record.h"
 
-#include <stdio.h>
-
 void sf_receipt_fail(struct sf_receipt *receipt, sf_status status)
 {
     if (status == SF_OK)

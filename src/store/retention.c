@@ -91,8 +91,8 @@ static sf_status plan(const struct sf_catalog *catalog, const struct sf_policy *
 
 static sf_status plan_all(const struct sf_catalog *catalog, struct sf_removals *removals)
 {
-    if (!(removals->entries = sf_allocate(catalog->entry_count, sizeof *removals->entries)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(removals->entries =
+                        sf_allocate(catalog->entry_count, sizeof *removals->entries));
     for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_COMMITTED; kind++)
         for (size_t i = 0; i < catalog->entry_count; i++)
             if (catalog->entries[i].name.kind == kind)

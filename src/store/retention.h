@@ -1,5 +1,4 @@
-/* Finding the files that a run no longer needs, and removing them in an order that is safe to
- * interrupt. */
+/* Finds the files that a run no longer needs, and removes them in an order safe to interrupt. */
 #pragma once
 
 #include "store/policy.h"

@@ -3,8 +3,6 @@
 
 #include "store/part.h"
 
-#include <inttypes.h>
-
 sf_status sf_run_audit_begin(struct sf_run_audit *run_audit, struct sf_volume *volume,
                              struct sf_audit audit)
 {

@@ -5,7 +5,6 @@
 #include "store/manifest.h"
 
 #include <jansson.h>
-#include <string.h>
 
 static sf_status add(struct sf_state_keys *keys, const char *name, size_t length)
 {

@@ -4,10 +4,6 @@
 #include "store/commit.h"
 #include "store/manifest.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-
 void sf_tensor_strides(const struct sf_tensor *tensor, int64_t *strides)
 {
     uint64_t row_major = 1;

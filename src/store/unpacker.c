@@ -1,8 +1,6 @@
 /* Unpacks compressed chunks, and checks the result. */
 #include "store/unpacker.h"
 
-#include <inttypes.h>
-
 #define ROOM_BYTES (4 * SF_CHUNK_BYTES)
 
 bool sf_unpacker_is_full(const struct sf_unpacker *unpacker)

@@ -73,8 +73,7 @@ static sf_status read_segment(const struct scan *scan, struct sf_segment *segmen
                              .deliver = unpack_and_copy,
                              .context = copy,
                              .progress = scan->progress};
-    if (!fetch.pieces)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(fetch.pieces);
     for (size_t i = 0; i < index->count; i++)
         if (!used || used[i] || copy)
             fetch.pieces[fetch.piece_count++] =
@@ -97,8 +96,7 @@ static sf_status read_used(const struct scan *scan, const struct sf_part *part, 
     struct sf_error damage = {0};
     sf_error_keep(&damage, SF_DAMAGED);
     bool *used = sf_allocate(index->count, sizeof *used);
-    if (!used)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(used);
     size_t count = 0;
     for (size_t i = 0; i < part->manifest.chunk_count; i++) {
         if (part->manifest.chunk_segments[i] == number) {

@@ -3,11 +3,8 @@
 
 #include "base/system.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 /* A killed process may take long to give back pinned memory and its GPU. */
 enum { KILL_SECONDS = 120 };

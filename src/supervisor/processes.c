@@ -2,12 +2,7 @@
 #include "supervisor/processes.h"
 
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
 
 #define WORKING_CORES 0.05
 #define WORKING_BYTES_PER_SECOND 65536.0

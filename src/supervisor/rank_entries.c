@@ -4,8 +4,6 @@
 #include "supervisor/processes.h"
 #include "supervisor/signals.h"
 
-#include <unistd.h>
-
 struct sf_entries_view sf_entries_look(const struct sf_shm *shm)
 {
     struct sf_entries_view view = {0};

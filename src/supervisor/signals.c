@@ -1,9 +1,6 @@
 /* Blocks, waits for and names signals. */
 #include "supervisor/signals.h"
 
-#include <stdio.h>
-#include <unistd.h>
-
 void sf_signals_take(struct sf_signals *signals)
 {
     static const int always[] = {SIGCHLD, SIGTERM, SIGUSR1, SIGUSR2};

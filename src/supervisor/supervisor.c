@@ -5,13 +5,10 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "shm/flush.h"
 #include "supervisor/job.h"
 #include "supervisor/signals.h"
 
-#include <errno.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define LOOK_SECONDS 0.05
 

@@ -4,12 +4,9 @@
 #include "base/system.h"
 #include "supervisor/processes.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 enum { MOST_ROUNDS = 500 };
 
@@ -48,8 +45,7 @@ sf_status sf_sweeper_start(struct sf_sweeper *sweeper, const char *variable)
 {
     *sweeper = (struct sf_sweeper){.lifeline = -1};
     char *setting = sf_join(variable, "=", getenv(variable));
-    if (!setting)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(setting);
     int ends[2] = {-1, -1};
     pid_t pid = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
     if (pid == 0) {

@@ -1,8 +1,6 @@
 /* Audits a segment on a volume that has one copy of it. */
 #include "volume/audit.h"
 
-#include <stdio.h>
-
 void sf_verdict_add(struct sf_verdict *verdict, enum sf_health health, uint32_t repaired,
                     const char *finding)
 {

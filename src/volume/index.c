@@ -3,9 +3,6 @@
 
 #include "base/codec.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 #define MAGIC UINT64_C(0x6d72666c6c697473)
 /* The size is limited, or any client could make a server take gigabytes. */
 #define MAX_SERVED_INDEX_BYTES (32 * SF_MIB)
@@ -68,8 +65,7 @@ sf_status sf_index_write(struct sf_segment *segment, const struct sf_index *inde
 {
     size_t size = segment->size - index->data_bytes;
     struct sf_encoder out = {.data = sf_allocate_for_io(size), .capacity = size};
-    if (!out.data)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(out.data);
     for (size_t i = 0; i < index->count; i++)
         sf_put_chunk(&out, &index->chunks[i]);
     size_t trailer = out.size = size - TRAILER_BYTES;

@@ -1,5 +1,4 @@
-/* The kinds of volume, and which of them a location names. A new kind is one more row of `kinds`.
- */
+/* The kinds of volume, and which one a location names. A new kind is one more row of `kinds`. */
 #include "base/environment.h"
 #include "volume/directory/directory.h"
 #include "volume/directory/misnamed.h"
@@ -8,8 +7,6 @@
 #include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
 #include "volume/watchdog/watchdog.h"
-
-#include <string.h>
 
 struct kind {
     bool (*matches)(const char *location);

@@ -3,8 +3,6 @@
 
 #include "base/util.h"
 
-#include <string.h>
-
 enum { MAX_NAMES = 1 << 26 };
 
 sf_status sf_listing_add(void *context, const char *name, bool sealed)

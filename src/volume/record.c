@@ -1,8 +1,6 @@
 /* Writes and reads a segment as one piece. */
 #include "volume/record.h"
 
-#include <string.h>
-
 static struct sf_index shape_of(size_t size)
 {
     return (struct sf_index){.count = sf_divide_up(size, SF_CHUNK_BYTES),

@@ -1,10 +1,6 @@
 /* Helpers that work on any volume or segment. */
 #include "volume/volume.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-
 /* A close often follows a failure, and may fail itself. */
 static struct sf_error callers_failure(void)
 {

@@ -151,10 +151,7 @@ struct sf_volume_ops {
 
     /* ---- Only for a volume that can be away: across a network, or on a mount ---- */
 
-    /*
-     * May be NULL. Whether a NIC can move bytes of this GPU memory; with no `data`, whether it
-     * might.
-     */
+    /* May be NULL. Whether a NIC can move this GPU memory; with no `data`, whether it might. */
     bool (*reaches)(struct sf_volume *volume, struct sf_region *region);
     /* One try. */
     bool (*answers)(struct sf_volume *volume);

@@ -19,7 +19,7 @@ LAYERS = (
 
 
 def test_c_includes_only_the_layers_below_it():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "CONTRIBUTING.md").read_text()
     layers = re.findall(r"^\| `src/(\w+)` \|", page, re.MULTILINE)
     assert sorted(layers) == sorted(folder.name for folder in (ROOT / "src").iterdir())
     upward = [
@@ -43,7 +43,8 @@ def imported_by(path, modules):
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.ImportFrom)
         for name in (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
-        if (module := name.removeprefix("stillframe.")) in modules
+        if name.startswith("stillframe.")
+        and (module := name.removeprefix("stillframe.")) in modules
     }
 
 
@@ -103,7 +104,8 @@ def anchors_of(page):
 
 
 def test_links_and_anchors_resolve_and_every_page_is_linked_to():
-    pages, reached, broken = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], set(), []
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
+    pages, reached, broken = [*pages, *(ROOT / "docs").rglob("*.md")], set(), []
     for page in pages:
         for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose_of(page)):
             name, _, anchor = link.partition("#")
@@ -114,3 +116,10 @@ def test_links_and_anchors_resolve_and_every_page_is_linked_to():
                 reached.add(target.resolve())
     assert broken == []
     assert [page.name for page in pages[1:] if page.resolve() not in reached] == []
+
+
+def test_every_path_that_the_guide_for_contributors_names_exists():
+    page = (ROOT / "CONTRIBUTING.md").read_text()
+    paths = re.findall(r"`((?:src|python|tests|bench|docs|include)/[\w./-]*)`", page)
+    assert len(paths) > 50
+    assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []

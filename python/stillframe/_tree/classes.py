@@ -133,7 +133,7 @@ def find_member(kind: Any, node: dict[str, Any], names: list[str]) -> Any:
 def is_record(kind: type) -> bool:
     if issubclass(kind, enum.Enum) or hasattr(kind, "__del__") or hasattr(kind, "load_state_dict"):
         return False
-    if kind.__module__.partition(".")[0] == __package__:
+    if kind.__module__.partition(".")[0] == "stillframe":
         return False  # a snapshot must not forge the placeholders of its own tensors
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields") and hasattr(kind, "_field_defaults")

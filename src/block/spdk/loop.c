@@ -78,10 +78,7 @@ sf_status sf_loop_start(struct sf_loop *loop, const char *name)
 
 void sf_loop_stop(struct sf_loop *loop)
 {
-    sf_lock(&loop->monitor);
-    loop->stopping = true;
-    sf_notify(&loop->monitor);
-    sf_unlock(&loop->monitor);
+    sf_announce(&loop->monitor, &loop->stopping);
     pthread_join(loop->thread, NULL);
     sf_monitor_destroy(&loop->monitor);
 }
@@ -92,8 +89,7 @@ void sf_loop_post(struct sf_loop *loop, struct sf_spdk_task *task)
     sf_lock(&loop->monitor);
     *loop->end = task;
     loop->end = &task->next;
-    sf_notify(&loop->monitor);
-    sf_unlock(&loop->monitor);
+    sf_notify_and_unlock(&loop->monitor);
 }
 
 struct call {
@@ -110,10 +106,7 @@ static void run_call(struct sf_spdk_task *task)
     struct call *call = (struct call *)task;
     struct sf_monitor *monitor = &call->loop->monitor;
     sf_error_keep(&call->error, call->function(call->context));
-    sf_lock(monitor);
-    call->returned = true;
-    sf_notify(monitor);
-    sf_unlock(monitor);
+    sf_announce(monitor, &call->returned);
 }
 
 sf_status sf_loop_call(struct sf_loop *loop, sf_status (*function)(void *context), void *context)

@@ -7,13 +7,9 @@
  */
 #include "net/nic_module.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
-#include <stdio.h>
-#include <string.h>
 #include <time.h>
 
 /* Soft-RoCE takes a count of 7 to mean for ever. An ACK timeout of N is 4.096 us times 2^N. */

@@ -3,8 +3,6 @@
 
 #include "base/system.h"
 
-#include <string.h>
-
 /*
  * Reused data is read back this often, or a damaged chunk would stay in every second snapshot for
  * as long as the job runs.
@@ -110,10 +108,7 @@ sf_status sf_history_plan_reuse(const struct sf_chunk_history *history,
         .drops_older = replaces && !older_stays,
         .leaves_earlier = !replaces && older_stays,
         .needs_read_back = verified_at == 0 || sf_now_seconds() - verified_at > TRUST_SECONDS};
-    /*
-     * The GPU idles during this call, and in most runs every chunk changes, so those skip the
-     * pairing.
-     */
+    /* The GPU idles during this call, so a run in which every chunk changes skips the pairing. */
     if (!history->known_chunks || !(history->any_to_reuse || (same_step && replaces)))
         return SF_OK;
     struct sf_buffer_keys keys;
@@ -209,8 +204,8 @@ sf_status sf_history_advance(const struct sf_chunk_history *history,
 {
     uint32_t *partners;
     SF_TRY(sf_buffer_keys_of(manifest, &next->keys));
-    if (!(next->known_chunks = sf_allocate(manifest->chunk_count, sizeof *next->known_chunks)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(next->known_chunks =
+                        sf_allocate(manifest->chunk_count, sizeof *next->known_chunks));
     SF_TRY(sf_pair_chunks(&next->keys, &history->keys, &partners));
     fill_known_chunks(history, manifest, partners, reuse, next, bytes_by_cause);
     free(partners);

@@ -14,10 +14,7 @@
 enum sf_age { SF_NEWEST, SF_OLDER, SF_AGES };
 enum { SF_NO_SEGMENT = UINT8_MAX, SF_MAX_REUSED_SEGMENTS = SF_MAX_RANK_SEGMENTS - 2 };
 
-/*
- * Reuse is worth its trouble only if more than one part in this many of a state has stopped
- * changing.
- */
+/* Reuse pays only if more than one part in this many of a state has stopped changing. */
 enum { SF_WORTH_REUSING = 16 };
 
 static inline bool sf_is_mostly_dead(uint64_t live_bytes, uint64_t segment_bytes)

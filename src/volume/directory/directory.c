@@ -10,14 +10,9 @@
 #include "volume/directory/refusal.h"
 
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <unistd.h>
 
 enum { MAX_ENGINES = 8 };
 
@@ -89,8 +84,7 @@ static sf_status open_file(struct directory *self, const char *name, bool sealed
                            struct file_segment **opened)
 {
     struct file_segment *file = sf_allocate(1, sizeof *file);
-    if (!file)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(file);
     int fd = openat(self->fd, file_name(name, sealed).text, flags | O_CLOEXEC, 0666);
     if (fd < 0) {
         sf_status status = flags & O_CREAT ? refuse(&self->base, "create", name,
@@ -529,8 +523,7 @@ static sf_status open_with(const char *path, enum sf_volume_mode mode, struct sf
                            struct sf_volume **volume)
 {
     struct directory *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     self->base = (struct sf_volume){
         .ops = &directory_ops, .served = engine != NULL, .grain_bytes = SF_IO_ALIGN};
     self->fd = -1;

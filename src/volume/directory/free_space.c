@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 /* Linux 5.14 has it, under one number on every architecture that stillframe runs on. */
 #ifndef SYS_quotactl_fd

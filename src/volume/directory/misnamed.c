@@ -5,8 +5,6 @@
 #include "volume/directory/path.h"
 
 #include <dirent.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 
 /* A hint is not worth reading a huge directory for. */

@@ -3,9 +3,6 @@
 
 #include <limits.h>
 #include <mntent.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* Resolves the longest start of the path that exists. Returns whether that is all of it. */
 static bool resolve(const char *path, char resolved[PATH_MAX])

@@ -3,14 +3,9 @@
 
 #include "base/util.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <pwd.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <unistd.h>
 
 bool sf_means_lacking(int number)
 {

@@ -3,11 +3,7 @@
 #include "volume/directory/directory.h"
 
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 static DIR *open_listing(int parent, const char *name)
 {

@@ -6,9 +6,6 @@
 #include "base/log.h"
 #include "volume/mirror/group.h"
 
-#include <stdio.h>
-#include <string.h>
-
 static struct sf_copies *copies_of(struct sf_segment *segment)
 {
     return (struct sf_copies *)segment;

@@ -5,10 +5,6 @@
 #include "volume/listing.h"
 #include "volume/record.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-
 /* A live writer of the same name is about to seal it. */
 #define LEFTOVER_SECONDS 1.0
 enum { VERSION = 1, MAX_LABEL_BYTES = 1 << 16 };

@@ -3,9 +3,6 @@
 
 #include "volume/record.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define RECORD_WORD "stripes"
 enum { VERSION = 1, RECORD_BYTES = 32 };
 

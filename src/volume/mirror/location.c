@@ -4,9 +4,6 @@
 #include "volume/mirror/mirror.h"
 #include "volume/remote/remote.h"
 
-#include <stdio.h>
-#include <string.h>
-
 static bool has_scheme(const char *location)
 {
     return strncmp(location, SF_MIRROR_SCHEME, strlen(SF_MIRROR_SCHEME)) == 0;
@@ -76,9 +73,7 @@ sf_status sf_locations_parse(const char *location, struct sf_locations *location
     sf_status status = has_scheme(location)
                            ? parse_list(location + strlen(SF_MIRROR_SCHEME), locations)
                            : parse_servers(location + strlen(SF_REMOTE_SCHEME), locations);
-    if (status != SF_OK)
-        sf_error_prefix("cannot use %.600s", location);
-    return status;
+    return sf_in_context(status, "cannot use %.600s", location);
 }
 
 void sf_locations_free(struct sf_locations *locations)

@@ -3,9 +3,6 @@
 #include "volume/mirror/group.h"
 #include "volume/remote/remote.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define PROBE_SECONDS 5.0
 
 const char *sf_member_name(const struct sf_member *member)

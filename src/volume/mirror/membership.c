@@ -8,9 +8,6 @@
 #include "base/log.h"
 #include "volume/mirror/group.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define STRIPE_BYTES (4 * SF_MIB)
 
 static enum sf_volume_mode mode_of(const struct sf_group *group, enum sf_volume_mode more)
@@ -456,8 +453,7 @@ sf_status sf_group_update_membership(struct sf_group *group)
 sf_status sf_group_settle(struct sf_group *group, uint64_t changes)
 {
     struct sf_label *label = sf_allocate(1, sizeof *label);
-    if (!label)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(label);
     sf_lock(&group->monitor);
     *label = group->label;
     bool due = label->assured < label->copies && !group->roster.absent_places &&

@@ -4,10 +4,6 @@
 #include "volume/mirror/group.h"
 #include "volume/remote/remote.h"
 
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
-
 static struct sf_mirror *mirror_of(struct sf_volume *volume)
 {
     return (struct sf_mirror *)volume;
@@ -26,8 +22,7 @@ static sf_status enter_folder(struct sf_member_folder *folder, struct sf_volume 
 {
     if (folder->volume && folder->root != root) {
         struct sf_member_folder *earlier = malloc(sizeof *earlier);
-        if (!earlier)
-            return sf_fail_memory();
+        SF_CHECK_MEMORY(earlier);
         *earlier = *folder;
         *folder = (struct sf_member_folder){.earlier = earlier};
     }
@@ -308,8 +303,7 @@ static sf_status start(struct sf_group *group, const char *location, struct sf_l
         sf_is_remote(location)
             ? strdup(location)
             : sf_locations_join((const char *const *)locations->all, locations->count);
-    if (!group->location)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(group->location);
     for (; group->count < locations->count; group->count++) {
         struct sf_member *member = &group->members[group->count];
         *member = (struct sf_member){
@@ -341,8 +335,7 @@ sf_status sf_mirror_open(const char *location, const struct sf_volume_options *o
                          struct sf_volume **volume)
 {
     struct sf_group *group = sf_allocate(1, sizeof *group);
-    if (!group)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(group);
     group->options = *options;
     sf_monitor_init(&group->monitor);
     struct sf_locations locations;

@@ -1,8 +1,6 @@
 /* Audits each copy of a segment, and makes the copies that are missing or damaged. */
 #include "volume/mirror/group.h"
 
-#include <stdio.h>
-
 struct repairing {
     struct sf_mirror *mirror;
     struct sf_copies *source; /* held open, so that a bad copy serves until it has been replaced */

@@ -2,8 +2,6 @@
 #include "volume/listing.h"
 #include "volume/mirror/layout.h"
 
-#include <string.h>
-
 static uint64_t epoch_of(struct sf_mirror *mirror)
 {
     return mirror->leftovers.started + sf_group_census(mirror->group).changes;

@@ -3,8 +3,6 @@
 #include "volume/mirror/layout.h"
 #include "volume/remote/remote.h"
 
-#include <stdio.h>
-
 struct striped {
     struct sf_segment base;
     struct sf_layout layout;
@@ -71,8 +69,7 @@ void sf_stripes_leave(struct sf_segment *segment)
 
 static sf_status begin(struct sf_volume *volume, const char *name, struct striped **self)
 {
-    if (!(*self = sf_allocate(1, sizeof **self)))
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(*self = sf_allocate(1, sizeof **self));
     (*self)->base.volume = volume;
     snprintf((*self)->base.name, sizeof(*self)->base.name, "%s", name);
     pthread_mutex_init(&(*self)->lock, NULL);

@@ -7,8 +7,6 @@
 #include "base/log.h"
 #include "volume/mirror/group.h"
 
-#include <stdio.h>
-
 #define MEASURE_SECONDS 10.0       /* for which a member's pace is believed */
 #define SLOW_SECONDS_PER_MIB 0.002 /* no faster than this is ever called slow */
 enum { SLOW_FACTOR = 4, TASKS_PER_MEMBER = 64 };

@@ -5,8 +5,6 @@
 #include "base/log.h"
 #include "volume/mirror/group.h"
 
-#include <string.h>
-
 #define SPAN_BYTES (SF_CHUNK_BYTES + SF_MAX_PADDING_BYTES + (uint64_t)2 * SF_IO_ALIGN)
 
 void sf_copies_warn_of_damage(struct sf_copies *copies, size_t member)

@@ -2,9 +2,7 @@
 #include "base/log.h"
 #include "volume/raw/drive.h"
 
-#include <inttypes.h>
 #include <search.h>
-#include <string.h>
 
 enum { LABEL_EXTENTS = 2 };
 
@@ -124,8 +122,7 @@ sf_status sf_raw_find_room(const struct sf_raw_drive *drive, struct sf_raw_recor
     record->slot = drive->free_slots.all->start;
     size_t count = drive->free_extents.count;
     struct sf_range *holes = sf_duplicate(drive->free_extents.all, count, sizeof *holes);
-    if (!holes)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(holes);
     bool found =
         (label || record->size <= free_bytes) &&
         choose_runs(holes, count, sf_divide_up(record->size, drive->header.extent_bytes), record);
@@ -202,8 +199,7 @@ sf_status sf_raw_add(struct sf_raw_drive *drive, const struct sf_raw_record *rec
         return sf_fail(SF_EXISTS, "cannot create %s: it exists", record->name);
     size_t name_bytes = strlen(record->name) + 1;
     struct sf_raw_entry *entry = folder ? sf_allocate(1, sizeof *entry + name_bytes) : NULL;
-    if (!entry)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(entry);
     entry->folder = folder;
     entry->failed_flushes = drive->failed_flushes;
     entry->record = *record;

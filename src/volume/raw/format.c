@@ -5,9 +5,6 @@
 #include "volume/raw/drive.h"
 #include "volume/raw/raw.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 /* Of a large disk it reads the tables, both ends, where formats have their marks, and samples. */
 #define PIECE_BYTES SF_MIB
 #define END_BYTES (256 * SF_MIB)

@@ -4,9 +4,6 @@
 #include "base/bytes.h"
 #include "base/util.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define MAX_EXTENT_BYTES ((uint64_t)1 << 40)
 enum { BODY_BYTES = SF_RAW_PAGE - sizeof(struct sf_digest), MAGIC_BYTES = 8, MIN_EXTENTS = 16 };
 _Static_assert(6 * sizeof(uint64_t) + SF_FOLDER_BYTES + SF_SEGMENT_NAME_BYTES +

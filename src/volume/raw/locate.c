@@ -3,8 +3,6 @@
 #include "volume/raw/drive.h"
 #include "volume/raw/raw.h"
 
-#include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 
 static bool is_spdk(const char *location)

@@ -2,10 +2,6 @@
 #include "base/log.h"
 #include "volume/raw/drive.h"
 
-#include <inttypes.h>
-#include <string.h>
-#include <unistd.h>
-
 enum { BATCH_PAGES = 1024, MOST_TORN_SLOTS = 8 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -205,9 +201,7 @@ static sf_status load(struct sf_raw_drive *drive)
         free(findings.all[i].page);
     free(findings.all);
     free(memory);
-    if (status != SF_OK)
-        sf_error_prefix("cannot use %s", drive->disk->name);
-    return status;
+    return sf_in_context(status, "cannot use %s", drive->disk->name);
 }
 
 static void free_drive(struct sf_raw_drive *drive)
@@ -225,8 +219,7 @@ static void free_drive(struct sf_raw_drive *drive)
 static sf_status mount_anew(const struct sf_raw_place *place, struct sf_raw_drive **result)
 {
     struct sf_raw_drive *drive = sf_allocate(1, sizeof *drive);
-    if (!drive)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(drive);
     pthread_mutex_init(&drive->lock, NULL);
     pthread_mutex_init(&drive->writing, NULL);
     pthread_mutex_init(&drive->entering, NULL);

@@ -4,9 +4,6 @@
 #include "volume/raw/drive.h"
 #include "volume/raw/raw.h"
 
-#include <stdio.h>
-#include <string.h>
-
 enum { MAX_WRITTEN_RANGES = 1 << 14 };
 
 struct raw_volume {

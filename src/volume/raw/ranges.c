@@ -1,8 +1,6 @@
 /* Adds ranges to a set, and takes them from it. */
 #include "volume/raw/ranges.h"
 
-#include <string.h>
-
 /* The first range that ends at `number` or later. */
 static size_t reaching(const struct sf_ranges *set, uint64_t number)
 {
@@ -18,8 +16,8 @@ static size_t reaching(const struct sf_ranges *set, uint64_t number)
 }
 
 /* Puts `count` ranges in place of those from `first` to `end`. The set grows by at most one. */
-static sf_status splice(struct sf_ranges *set, size_t first, size_t end,
-                        const struct sf_range *ranges, size_t count)
+static sf_status replace_ranges(struct sf_ranges *set, size_t first, size_t end,
+                                const struct sf_range *ranges, size_t count)
 {
     if (count > end - first)
         SF_TRY(sf_grow(&set->all, set->count, &set->capacity, sizeof *ranges));
@@ -35,7 +33,7 @@ sf_status sf_ranges_add(struct sf_ranges *set, struct sf_range range)
     for (; end < set->count && set->all[end].start <= range.end; end++)
         range = (struct sf_range){sf_min(range.start, set->all[end].start),
                                   sf_max(range.end, set->all[end].end)};
-    return splice(set, first, end, &range, 1);
+    return replace_ranges(set, first, end, &range, 1);
 }
 
 bool sf_ranges_hold(const struct sf_ranges *set, struct sf_range range)
@@ -52,5 +50,5 @@ sf_status sf_ranges_take(struct sf_ranges *set, struct sf_range range)
         rest[count++] = (struct sf_range){set->all[at].start, range.start};
     if (range.end < set->all[at].end)
         rest[count++] = (struct sf_range){range.end, set->all[at].end};
-    return splice(set, at, at + 1, rest, count);
+    return replace_ranges(set, at, at + 1, rest, count);
 }

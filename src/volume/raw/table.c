@@ -9,8 +9,7 @@ sf_status sf_raw_write_slot(struct sf_raw_drive *drive, size_t table, uint64_t s
                             const struct sf_raw_record *record)
 {
     uint8_t *page = sf_allocate_for_io(SF_RAW_PAGE);
-    if (!page)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(page);
     if (record)
         sf_raw_put_record(&drive->header, record, page);
     sf_status status = sf_raw_transfer(

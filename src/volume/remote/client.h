@@ -112,8 +112,7 @@ sf_status sf_session_try(struct sf_remote *remote, sf_request request, void *con
 /* The same, again and again while the server is unreachable and there is patience left. */
 sf_status sf_session_call(struct sf_remote *remote, sf_request request, void *context);
 
-/* After each try that began at `started_at`. `give_up_at` starts as 0. Pauses before it says yes.
- */
+/* Call it after each try. `give_up_at` starts as 0. It pauses before it says to try again. */
 bool sf_session_should_retry(struct sf_remote *remote, sf_status status, double started_at,
                              double *give_up_at);
 
@@ -176,8 +175,7 @@ void sf_route_blame(struct sf_stream *stream);
 /* After a piece of bulk memory has moved. */
 void sf_route_note_use(struct sf_stream *stream, const struct sf_region *region);
 
-/* After a piece of GPU memory has moved. `failure` is why it had to go through the host, or NULL.
- */
+/* Notes that GPU memory has moved. `failure` is why it had to go through the host, or NULL. */
 void sf_route_note_gpudirect(struct sf_remote *remote, const char *failure);
 
 bool sf_route_reaches(struct sf_volume *volume, struct sf_region *region);

@@ -2,9 +2,6 @@
 #include "volume/audit.h"
 #include "volume/remote/client.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define MAX_LISTING_BYTES (256 * SF_MIB)
 
 static struct sf_remote *remote_of(struct sf_volume *volume)
@@ -69,8 +66,7 @@ static sf_status open_or_create(struct sf_volume *volume, const char *name, bool
                                 uint64_t size, struct sf_segment **opened)
 {
     struct sf_remote_segment *segment = sf_allocate(1, sizeof *segment);
-    if (!segment)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(segment);
     segment->base = (struct sf_segment){.volume = volume, .size = size};
     segment->unsealed = unsealed;
     segment->created_bytes = size;
@@ -307,8 +303,7 @@ sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
                          enum sf_transport transport, struct sf_volume **volume)
 {
     struct sf_remote *remote = sf_allocate(1, sizeof *remote);
-    if (!remote)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(remote);
     remote->base = (struct sf_volume){.ops = &remote_ops, .location = strdup(location)};
     remote->mode = mode & SF_VOLUME_CREATE;
     sf_monitor_init(&remote->monitor);

@@ -7,8 +7,6 @@
 #include "base/log.h"
 #include "volume/remote/client.h"
 
-#include <string.h>
-
 /* A request shows no progress until it is done, and a lost packet costs all the rest of it. */
 #define REQUEST_BYTES SF_MIB
 #define BEAT_SECONDS 0.25

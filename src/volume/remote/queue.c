@@ -2,9 +2,6 @@
 #include "base/log.h"
 #include "volume/remote/client.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #define FIRST_PAUSE_SECONDS 0.05
 enum { FIRST_TRIES = 4 };
 
@@ -123,10 +120,7 @@ static sf_status work_on(struct sf_stream *stream, const struct sf_io *io, size_
 
 static void *run_stream(void *context);
 
-/*
- * The caller holds the monitor. With one stream running, a failure to add another only slows
- * things.
- */
+/* The caller holds the monitor. While one stream runs, failing to add another is no error. */
 static sf_status add_stream(struct sf_remote *remote)
 {
     struct sf_stream *stream = &remote->streams[remote->stream_count];
@@ -269,10 +263,7 @@ sf_status sf_queue_start(struct sf_remote *remote)
 
 void sf_queue_stop(struct sf_remote *remote)
 {
-    sf_lock(&remote->monitor);
-    remote->stopping = true;
-    sf_notify(&remote->monitor);
-    sf_unlock(&remote->monitor);
+    sf_announce(&remote->monitor, &remote->stopping);
     for (size_t i = 0; i < remote->stream_count; i++)
         pthread_join(remote->streams[i].thread, NULL);
     for (size_t i = 0; i < SF_MAX_STREAMS && remote->streams[i].remote; i++) {

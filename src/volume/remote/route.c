@@ -3,9 +3,6 @@
 #include "net/sysfs.h"
 #include "volume/remote/client.h"
 
-#include <stdio.h>
-#include <string.h>
-
 enum { USUAL_STREAMS = 8, STREAMS_FOR_THE_NEAREST = 3, GPU_FAILURES_TO_GIVE_UP = 3 };
 
 static void measure_closeness(struct sf_remote *remote)

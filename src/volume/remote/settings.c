@@ -3,8 +3,6 @@
 
 #include "base/environment.h"
 
-#include <string.h>
-
 enum { DEFAULT_PATIENCE_SECONDS = 60, MAX_PATIENCE_SECONDS = 86400, SILENCES_IN_PATIENCE = 4 };
 
 bool sf_is_remote(const char *location)

@@ -6,8 +6,6 @@
 #include "base/util.h"
 
 #include <limits.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/statvfs.h>
 
 enum { DEFAULT_TIMEOUT_SECONDS = 60, MAX_TIMEOUT_SECONDS = 86400, MAX_WORKERS = 8 };
@@ -344,8 +342,7 @@ sf_status sf_calls_open(const char *path, struct sf_calls **calls)
     uint64_t timeout = DEFAULT_TIMEOUT_SECONDS;
     SF_TRY(sf_seconds_from_environment("STILLFRAME_TIMEOUT", 1, MAX_TIMEOUT_SECONDS, &timeout));
     struct sf_calls *self = sf_allocate(1, sizeof *self);
-    if (!self)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(self);
     snprintf(self->path, sizeof self->path, "%s", path);
     self->timeout_seconds = (double)timeout;
     self->queue_end = &self->queued;
@@ -379,8 +376,7 @@ void sf_calls_close(struct sf_calls *self)
     pthread_t watcher = self->watcher;
     bool detached = self->detached = self->queued || self->running;
     self->stopping = true;
-    sf_notify(&self->monitor);
-    sf_unlock(&self->monitor);
+    sf_notify_and_unlock(&self->monitor);
     if (detached) {
         pthread_detach(watcher);
     } else {

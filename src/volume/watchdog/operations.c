@@ -4,10 +4,7 @@
 #include "volume/watchdog/calls.h"
 #include "volume/watchdog/watchdog.h"
 
-#include <stdio.h>
-#include <string.h>
 #include <sys/sysmacros.h>
-#include <unistd.h>
 
 struct watched {
     struct sf_volume base;
@@ -83,8 +80,7 @@ static sf_status ask(struct sf_volume *volume, struct request *request)
     SF_TRY(await_mount(self, request->base.kind));
     request->volume = self->inner;
     struct request *copy = sf_duplicate(request, 1, sizeof *request);
-    if (!copy)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(copy);
     bool kept;
     sf_status status = sf_call_run(self->calls, &copy->base, &kept);
     if (kept) {
@@ -416,8 +412,7 @@ static const struct sf_volume_ops watched_ops = {
 
 /* ---- Opening ---- */
 
-/* Each try at a path that hangs would leave threads behind, and a mirror tries every few seconds.
- */
+/* Each try at a path that hangs would leave threads behind, and a mirror tries often. */
 enum { MAX_HUNG_PATHS = 256 };
 #define RETURN_SECONDS 1.0
 static atomic_uint_fast64_t hung_paths[MAX_HUNG_PATHS];
@@ -478,8 +473,7 @@ static sf_status open_inner(struct watched *self, const char *path, enum sf_volu
                             sf_volume_opener open)
 {
     struct opening *opening = sf_allocate(1, sizeof *opening + strlen(path) + 1);
-    if (!opening)
-        return sf_fail_memory();
+    SF_CHECK_MEMORY(opening);
     *opening = (struct opening){
         .base = {.run = run_opening, .release = release_opening, .let_go = note_hung_path},
         .open = open,

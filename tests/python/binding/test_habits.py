@@ -243,7 +243,7 @@ def test_sizes_and_times_are_read_as_typed(serve, monkeypatch):
         stillframe.load(server.url())
 
 
-# ---- docs/troubleshooting.md ----
+# ---- docs/guides/troubleshooting.md ----
 
 
 def texts_in_source():
@@ -251,13 +251,13 @@ def texts_in_source():
     for path in ROOT.glob("src/**/*.c"):
         joined = re.sub(r'"\s*(PRI\w+\s*)?"', "", path.read_text())
         yield from (text.replace('\\"', '"') for text in re.findall(r'"(?:[^"\\\n]|\\.)*"', joined))
-    for path in ROOT.glob("python/stillframe/*.py"):
+    for path in ROOT.glob("python/stillframe/**/*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
         yield from (str(node.value) for node in nodes if isinstance(node, ast.Constant))
 
 
 def test_every_message_in_the_troubleshooting_page_is_in_the_source():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
+    page = (ROOT / "docs/guides/troubleshooting.md").read_text()
     rows = re.findall(r"^\| (?!Message \|)(.*?) \|", page, re.MULTILINE)
     assert len(rows) >= 25
     source = "\n".join(texts_in_source())

@@ -1,4 +1,4 @@
-"""Snapshots that store only what changed, as users meet them. tests/snapshot has the properties."""
+"""Snapshots that store only what changed, as users meet them. tests/save has the properties."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The schedule on a real clock. tests/snapshot has its arithmetic."""
+"""The schedule on a real clock. tests/checkpointer has its arithmetic."""
 
 import itertools
 import threading

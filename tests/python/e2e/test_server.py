@@ -174,7 +174,7 @@ SECRET = "5e" * 16
         (f"a {SECRET} {SECRET}", "not known"),
         (f"a {SECRET}\na {SECRET}", "stands above"),
         (f"a {SECRET} quota=1G\na {SECRET}00 quota=2G", "another quota"),
-        ("a\0 \0", "not UTF-8"),
+        ("a\0 \0", "it has a zero byte"),
     ],
     ids=range(9),
 )

@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 import stillframe
-from stillframe._core import capture
+from stillframe._core import preflight
 
 
 def save(location, state, extra=None):
@@ -461,7 +461,7 @@ def test_looking_into_a_state_allows_what_is_unfilled_and_leaves_no_trace():
         "others": [Drawing([1]), Drawing([]), Reading([torch.utils.data.DataLoader([1])])],
     }
     before = torch.get_rng_state()
-    capture.check_state(state)
+    preflight.check_state(state)
     assert_same(torch.get_rng_state(), before)
     assert not hasattr(state["others"][0], "was_read")
 

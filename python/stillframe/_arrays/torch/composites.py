@@ -88,7 +88,7 @@ def find_class(name: str) -> Any:
     try:
         kind = classes.Finder().find(name)
     except classes.NotBuiltError as error:
-        raise Error(f"the snapshot holds a {name:.200}, which {error}") from None
+        raise Error(f"the snapshot holds a {name:.200}, which {'. '.join(error.args)}") from None
     if not issubclass(kind, torch.Tensor):
         raise Error(f"the snapshot holds a {name:.200}, which is no tensor. Define it as it was")
     return kind

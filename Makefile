@@ -130,7 +130,7 @@ test-rdma: .venv/ready build/plain/built | $(filter test-python,$(MAKECMDGOALS))
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 tests/rigs/rdma-vm --nvme 2 --mem 2048 --timeout 1500 -- \
 		$(BIN)/python -m pytest -p pytest_timeout -p no:cacheprovider tests/rdma $(PYTEST_FLAGS)
 
-# Needs PKG_CONFIG_PATH to lead to SPDK: see docs/spdk.md.
+# Needs PKG_CONFIG_PATH to lead to SPDK: see docs/guides/spdk.md.
 test-spdk: .venv/ready build/spdk/built
 	$(TIDY) -p build/spdk src/block/spdk/*.c 2>build/tidy.log
 	$(CTEST) --test-dir build/spdk --output-on-failure -R 'test_disk|test_spdk'

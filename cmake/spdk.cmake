@@ -4,7 +4,7 @@ pkg_check_modules(SPDK QUIET spdk_bdev_nvme spdk_bdev_aio spdk_env_dpdk)
 pkg_check_modules(SPDK_SYSTEM QUIET spdk_syslibs)
 pkg_check_modules(DPDK QUIET libdpdk)
 if(NOT SPDK_FOUND OR NOT SPDK_SYSTEM_FOUND OR NOT DPDK_FOUND)
-  message(STATUS "Building without SPDK, which pkg-config does not find. See docs/spdk.md")
+  message(STATUS "Building without SPDK, which pkg-config does not find. See docs/guides/spdk.md")
   return()
 endif()
 

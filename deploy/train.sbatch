@@ -1,5 +1,5 @@
 #!/bin/bash
-# Trains across as many time limits as it takes. See docs/deploy.md.
+# Trains across as many time limits as it takes. See docs/guides/deploy.md.
 #
 #   sbatch deploy/train.sbatch train.py sf://store1/run1
 #

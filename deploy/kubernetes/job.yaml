@@ -1,4 +1,4 @@
-# Training on two nodes, which saves to the server of server.yaml. See docs/deploy.md.
+# Training on two nodes, which saves to the server of server.yaml. See docs/guides/deploy.md.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# The server, as sf://stillframe/RUN. See docs/deploy.md for the Secret that it needs.
+# The server, as sf://stillframe/RUN. See docs/guides/deploy.md for the Secret that it needs.
 apiVersion: v1
 kind: Service
 metadata:

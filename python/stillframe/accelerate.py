@@ -1,4 +1,4 @@
-"""Snapshots and automatic resume for a loop that uses Accelerate. See docs/accelerate.md."""
+"""Snapshots and automatic resume for a loop that uses Accelerate. See docs/guides/accelerate.md."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Storage for torch.distributed.checkpoint. See docs/dcp.md."""
+"""Storage for torch.distributed.checkpoint. See docs/guides/dcp.md."""
 
 from stillframe._adapters.dcp.reader import Reader
 from stillframe._adapters.dcp.writer import Writer

@@ -1,4 +1,4 @@
-"""A callback that snapshots and resumes a Lightning Trainer. See docs/lightning.md."""
+"""A callback that snapshots and resumes a Lightning Trainer. See docs/guides/lightning.md."""
 
 import importlib
 import importlib.util

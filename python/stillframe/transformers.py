@@ -1,4 +1,4 @@
-"""Snapshots and automatic resume for Hugging Face's Trainer. See docs/transformers.md."""
+"""Snapshots and automatic resume for Hugging Face's Trainer. See docs/guides/transformers.md."""
 
 import os
 from collections.abc import Iterable

@@ -1,5 +1,6 @@
 /*
- * The frames that a client and a server exchange. docs/protocol.md gives each one's fields.
+ * The frames that a client and a server exchange. docs/reference/protocol.md gives each one's
+ * fields.
  *
  *   | "SF" | u16 type | u32 size | body, at most 8 KiB |
  */

@@ -58,7 +58,7 @@ static sf_status pass_over(struct walk *walk, const char *rest, const char *entr
                : sf_fail_memory();
 }
 
-/* ---- Python's tree: see "Values" in docs/format.md ---- */
+/* ---- Python's tree: see "Values" in docs/reference/format.md ---- */
 
 /* A value in the tree. With `keys` and no `json`, a dict of consecutive tensors. */
 struct node {

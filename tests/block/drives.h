@@ -16,7 +16,7 @@ static inline void need_spdk(void)
     snprintf(module, sizeof module, "%s/../libstillframe-spdk.so", program);
     setenv("STILLFRAME_SPDK_MODULE", module, true);
     if (access(module, F_OK) != 0) {
-        print_message("SKIPPED: this build has no SPDK module; see docs/spdk.md\n");
+        print_message("SKIPPED: this build has no SPDK module; see docs/guides/spdk.md\n");
         skip();
     }
 }
@@ -27,7 +27,7 @@ static inline const char *need_nvme(void)
     need_spdk();
     const char *address = getenv("STILLFRAME_TEST_NVME");
     if (!address) {
-        print_message("SKIPPED: there is no emulated NVMe drive; see docs/spdk.md\n");
+        print_message("SKIPPED: there is no emulated NVMe drive; see docs/guides/spdk.md\n");
         skip();
     }
     return address;

@@ -1,4 +1,4 @@
-"""These run inside `tests/rigs/rdma-vm --iommu --nvme 2`: see docs/spdk.md."""
+"""These run inside `tests/rigs/rdma-vm --iommu --nvme 2`: see docs/guides/spdk.md."""
 
 import os
 import subprocess
@@ -47,7 +47,7 @@ def pytest_sessionstart():
 def controllers():
     """All of them, blank and bound to vfio-pci."""
     if not (BUILD / "libstillframe-spdk.so").exists():
-        pytest.skip("build/spdk has no SPDK module; see docs/spdk.md")
+        pytest.skip("build/spdk has no SPDK module; see docs/guides/spdk.md")
     found = [
         Controller(device.name)
         for device in sorted((PCI / "devices").iterdir())

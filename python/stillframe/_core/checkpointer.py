@@ -44,7 +44,8 @@ class Checkpointer:
     """Snapshots `state` into `location` as training runs, and restores it in place.
 
     `state` maps names to modules, optimizers, anything else with state_dict() and
-    load_state_dict(), random generators, tensors, arrays, dicts and lists. See docs/python.md.
+    load_state_dict(), random generators, tensors, arrays, dicts and lists.
+    See docs/reference/python.md.
     """
 
     @suggestions.keywords

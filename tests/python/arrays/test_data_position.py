@@ -57,8 +57,10 @@ class Transformed(Augmented):
 
 
 def example(text):
-    """From docs/data.md, so that the advice there is what is tested."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
+    """From docs/guides/data.md, so that the advice there is what is tested."""
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/data.md").read_text(), re.DOTALL
+    )
     return next(block for block in blocks if text in block)
 
 

@@ -40,8 +40,9 @@ def test_the_c_example_resumes_and_python_reads_what_it_wrote(location, tmp_path
 
 def test_the_readmes_first_example_runs_and_resumes(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    for resumed in (False, True):
-        assert run_python(code + "print(ckpt.resumed)", cwd=tmp_path).stdout == f"{resumed}\n"
+    first, second = (run_python(code + "print(ckpt.resumed)", cwd=tmp_path) for _ in range(2))
+    assert first.stdout.startswith("step 500\n") and first.stdout.endswith("step 3000\nFalse\n")
+    assert second.stdout == "True\n" and "resumed step 3000 of" in second.stderr
 
 
 def test_importing_needs_no_framework_and_numpy_needs_no_pytorch(location):

@@ -1,4 +1,4 @@
-"""Input past a limit of docs/limits.md is refused with its cause, in little memory."""
+"""Input past a limit of docs/reference/limits.md is refused with its cause, in little memory."""
 
 import json
 import os

@@ -220,6 +220,7 @@ def test_the_readmes_example_runs_in_a_new_environment(tmp_path, source):
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     code += "print(stillframe.__file__)"
-    assert run([python, "-c", code], cwd=tmp_path, env=BARE).stdout.startswith(str(site))
+    lines = run([python, "-c", code], cwd=tmp_path, env=BARE).stdout.splitlines()
+    assert lines[-1].startswith(str(site))
     export = [python.with_name("stillframe"), "export", "checkpoints/run1", "model.safetensors"]
-    assert run(export, cwd=tmp_path, env=BARE).stdout.startswith("step 1000: exported 2 tensors")
+    assert run(export, cwd=tmp_path, env=BARE).stdout.startswith("step 3000: exported 2 tensors")

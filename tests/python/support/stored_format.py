@@ -1,4 +1,4 @@
-"""Segments, read and written from docs/format.md alone, with libxxhash's digests."""
+"""Segments, read and written from docs/reference/format.md alone, with libxxhash's digests."""
 
 import json
 import struct

@@ -1,7 +1,7 @@
 """The position of a data loader, with the random numbers that making its iterator draws.
 
 torchdata's state_dict() makes an iterator if there is none, and its load_state_dict() leaves one to
-be made later. Either draws numbers that an undisturbed run does not. See docs/data.md.
+be made later. Either draws numbers that an undisturbed run does not. See docs/guides/data.md.
 """
 
 import sys

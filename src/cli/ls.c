@@ -1,7 +1,7 @@
 /* `stillframe ls`: lists a run's snapshots. */
 #include "cli/cli.h"
 
-/* The cause of most of what it added. */
+/* Why the snapshot stored most of the bytes that it added. */
 static const char *why(const struct sf_snapshot_info *info)
 {
     uint64_t most =

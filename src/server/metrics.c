@@ -4,7 +4,7 @@
 
 static const double bounds[SF_LATENCY_BUCKETS - 1] = {.001, .0025, .005, .01, .025, .05,
                                                       .1,   .25,   1,    5,   30};
-static const char *const timed_names[SF_TIMEDS] = {"write", "read", "seal", "slot_wait"};
+static const char *const timed_names[SF_TIMED_KINDS] = {"write", "read", "seal", "slot_wait"};
 static const char *const trouble_names[SF_TROUBLES] = {
     "key",  "token",     "protocol", "connection", "digest",
     "rdma", "read_only", "space",    "drive",      "overload"};
@@ -98,7 +98,7 @@ static void write_counters(struct sf_server *server, FILE *out)
                 (uint64_t)server->metrics.troubles[i]);
 
     head(out, "latency_seconds", "histogram", "Time from a request to its end.");
-    for (size_t i = 0; i < SF_TIMEDS; i++) {
+    for (size_t i = 0; i < SF_TIMED_KINDS; i++) {
         struct sf_latencies *latencies = &server->metrics.latencies[i];
         uint64_t count = 0;
         for (size_t j = 0; j < SF_LATENCY_BUCKETS; j++) {
@@ -137,7 +137,7 @@ static void write_run(void *context, const struct sf_run_usage *usage)
         return;
     run_labels(lines->sizes, "run_bytes", lines->tenant, run);
     fprintf(lines->sizes, "} %" PRIu64 "\n", usage->bytes);
-    /* A job whose every save fails must grow old too. */
+    /* A run with no commit yet gets an age too, so that failing saves raise an alert. */
     int64_t since_ms = usage->newest_commit_ms ? usage->newest_commit_ms : usage->first_attempt_ms;
     if (since_ms == 0)
         return;

@@ -17,7 +17,7 @@ enum sf_trouble {
     SF_TROUBLES
 };
 
-enum sf_timed { SF_TIMED_WRITE, SF_TIMED_READ, SF_TIMED_SEAL, SF_TIMED_SLOT_WAIT, SF_TIMEDS };
+enum sf_timed { SF_TIMED_WRITE, SF_TIMED_READ, SF_TIMED_SEAL, SF_TIMED_SLOT_WAIT, SF_TIMED_KINDS };
 enum { SF_LATENCY_BUCKETS = 12 };
 
 struct sf_metrics {
@@ -25,7 +25,7 @@ struct sf_metrics {
     atomic_uint_fast64_t scrubs, scrubbed_bytes, copies_made, files_short, files_broken;
     struct sf_latencies {
         atomic_uint_fast64_t counts[SF_LATENCY_BUCKETS], sum_us;
-    } latencies[SF_TIMEDS];
+    } latencies[SF_TIMED_KINDS];
 };
 
 void sf_metrics_time(struct sf_metrics *metrics, enum sf_timed timed, double started_at);

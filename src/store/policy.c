@@ -1,13 +1,11 @@
-/*
- * The retention rule: walks the snapshots from the newest down, and says of each whether it stays.
- */
+/* The retention rule: walks the snapshots from the newest down, and decides which stay. */
 #include "store/policy.h"
 
 #include "base/util.h"
 #include "store/state_keys.h"
 
 #define DAY_MS 86400000.0
-/* With this much of the wanted age between them, at most two are younger than the oldest. */
+/* The least gap between older snapshots, as a share of wanted_age_ms(). It lets three suffice. */
 #define SPACING 0.6
 
 struct walk {
@@ -51,9 +49,7 @@ static uint64_t newest_kept(const struct sf_policy *policy)
     return policy->keep == SF_AUTO ? SF_NEWEST_KEPT : policy->keep;
 }
 
-/* A job that answers divergence with restore() leaves one such after another. The last may tell
- * why.
- */
+/* Of the diverged snapshots that a job has gone back from, only the newest stays, for study. */
 static bool abandoned_stays(struct walk *walk, const struct sf_commit *commit)
 {
     if (walk->policy->remove_abandoned)
@@ -155,7 +151,7 @@ static void spread(const struct walk *walk, bool *stays)
 
 /* ---- What a later job has left out of its state ---- */
 
-/* A state changes shape between jobs, so only the last snapshot of each needs a look. */
+/* Keeps a job's last snapshot if it has a key that `covered`, the keys of later ones, lacks. */
 static sf_status spare_left_out(const struct walk *walk, struct sf_state_keys *covered, bool *stays)
 {
     const struct sf_catalog *catalog = walk->catalog;

@@ -16,7 +16,7 @@ struct sf_policy {
     bool remove_all; /* whatever the rest says */
 
     /* The rest is for a job's own pruning, which nobody watches. */
-    bool heeds_other_jobs; /* their milestones stay, and the last copy of what they alone stored */
+    bool heeds_other_jobs; /* keep what earlier jobs wanted kept, or were the last to store */
     unsigned shortage;     /* how many of the older snapshots give way for want of space */
     struct sf_id spared;   /* a snapshot that stays in any case, unless its attempt is 0 */
     uint32_t ended_before; /* attempts below this one have ended, and will commit no more */

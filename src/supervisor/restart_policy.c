@@ -20,6 +20,7 @@ void sf_restart_policy_init(struct sf_restart_policy *policy, double now)
 void sf_restart_policy_note_step(struct sf_restart_policy *policy,
                                  const struct sf_rank_entry *entries, double now)
 {
+    /* The job's step is that of the entry that has reported most often, which `beats` counts. */
     size_t lead = policy->lead;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++)
         if (entries[i].beats > entries[lead].beats)
@@ -52,8 +53,8 @@ void sf_restart_policy_note_failure(struct sf_restart_policy *policy,
         if (entries[i].beats == 0 || step <= policy->best[i])
             continue;
         /*
-         * A script's second stage counts its own steps. But a new entry must beat all others, or a
-         * job that names a new location at each start would seem to advance for ever.
+         * Each checkpointer is compared with its own best step. A new one must pass all the others,
+         * or a job that names a new location at each start would seem to advance for ever.
          */
         further |= policy->best[i] >= 0 || step > best_of_all;
         policy->best[i] = step;

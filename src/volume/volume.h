@@ -7,10 +7,10 @@
 
 enum { SF_SEGMENT_NAME_BYTES = 128, SF_FOLDER_BYTES = 384 };
 
-/* A raw drive keeps room for such names, or a mirror that has filled up could not be repaired. */
+/* A label lists a mirror's members. A raw drive keeps room for it, to allow a repair. */
 #define SF_LABEL_PREFIX "label-"
 
-/* What follows a segment's name in its columns': a client's mark, and then a server's. */
+/* A mirror names a segment's stripes NAME_sK in a client, and NAME+sK in a server. */
 #define SF_STRIPE_MARKS "_+"
 
 enum sf_volume_mode {
@@ -47,7 +47,7 @@ struct sf_volume {
     bool redundant;       /* it keeps more than one copy */
     bool served;          /* it is a server's drive, or a folder on one */
     uint64_t grain_bytes; /* on such a drive, a file takes a multiple of this */
-    /* May be NULL. Asked when it is away: whether its holder will do without it. */
+    /* May be NULL. In an outage, it asks the mirror in `holder` whether to stop retrying. */
     bool (*may_give_up)(void *holder);
     void *holder;
     atomic_uint sharers; /* besides whoever opened it */

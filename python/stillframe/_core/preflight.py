@@ -12,6 +12,8 @@ from stillframe._tree.encode import Encoder, dry_run_of
 from stillframe._tree.matching import entries, is_immutable
 
 _MAX_DIMENSIONS = 64
+# The keys that mark the state_dict() of an optimizer, a scheduler and a GradScaler.
+_COPY_KEYS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
 
 
 def check_state(state: Any) -> Encoder:
@@ -34,6 +36,14 @@ def check_state(state: Any) -> Encoder:
 def check_wrappers(state: Mapping[str, Any]) -> None:
     if training := backends.training_in_use():
         training.refuse_hidden_state(state)
+
+
+def copied_states(value: Any, path: str = "") -> dict[str, list[Any]]:
+    """The dicts in a state that a state_dict() made, each as a list of itself and its values."""
+    if type(value) is dict and any(keys <= value.keys() for keys in _COPY_KEYS):
+        return {path: [value, *value.values()]}
+    inner = ((f"{path}/{key}".lstrip("/"), v) for key, v in value.items() if type(v) is dict)
+    return {at: parts for where, v in inner for at, parts in copied_states(v, where).items()}
 
 
 def _check_entry(name: str, value: Any) -> None:

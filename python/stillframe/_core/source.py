@@ -6,6 +6,7 @@ describe(), plan_restore() or record_script(). The Checkpointer's checks apply t
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from operator import is_
 from typing import Any
 
 from stillframe._arrays import backends
@@ -15,7 +16,7 @@ from stillframe._core.capture import Capture
 from stillframe._core.last_step import LastStep
 from stillframe._core.origin import Origin
 from stillframe._core.outlines import Outlines
-from stillframe._core.preflight import check_state, check_wrappers
+from stillframe._core.preflight import check_state, check_wrappers, copied_states
 from stillframe._core.reader import Reading
 from stillframe._core.resharding import fit_to_rank
 from stillframe._core.restore import Restore
@@ -43,7 +44,7 @@ class StateSource:
         """Refuses a state that could not be stored or restored, and starts to follow it."""
         dry_run, self.is_open = check_state(self.state), True
         self.has_optimizer = bool(dry_run.optimizers)  # If so, its steps will fence.
-        self._inexact = dry_run.inexact
+        self._inexact, self._copies = dry_run.inexact, copied_states(self.state)
         LastStep.warm_up(self.state)
         if training := backends.training_in_use():
             self._loaders = training.follow_loaders(dry_run)
@@ -51,7 +52,7 @@ class StateSource:
             self.record_script(dry_run)
 
     def close(self) -> None:
-        self.state, self.script, self.is_open = {}, None, False
+        self.state, self._copies, self.script, self.is_open = {}, {}, None, False
         self.outlines.known.clear()
         self.last_step.forget()
 
@@ -82,6 +83,8 @@ class StateSource:
             check_wrappers(self.state)  # One may have been made since the start.
             if self.script:
                 self.script.settle()
+        if self._copies and (is_step or self.prepared):  # A first save() may store a loaded file.
+            self._find_stale_copies()
         if self.script:
             self.script.notice(self.state)
         if not all(follower.is_alive for follower in self._loaders.values()):
@@ -89,6 +92,16 @@ class StateSource:
         for path, follower in self._loaders.items():
             self._inexact += follower.note(path, self.extra, is_step)
         self.check_exactness()
+
+    def _find_stale_copies(self) -> None:
+        """An optimizer's state_dict() is a copy, which is of use only if the loop renews it."""
+        before, self._copies = self._copies, {}
+        self._inexact += [
+            f"{path} is the result of a state_dict() from before training, so snapshots would not "
+            "follow the object that it came from. Put that object itself in the state"
+            for path, now in copied_states(self.state).items()
+            if path in before and all(map(is_, now, before[path]))
+        ]
 
     def check_exactness(self, *reasons: str) -> None:
         """A new run that could not resume exactly is refused. One that exists must go on."""

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from helpers import ROOT, Job, assert_same, copy_of, run_python
+from helpers import ROOT, Job, assert_same, copy_of, run_python, steps_in
 from torch import nn
 
 import stillframe
@@ -146,3 +146,25 @@ def test_fsdp_1_resumes_and_a_pipelines_stage_is_refused(location):
             assert_refused(location, {"stage": thing}, r"\.submod")
 
     on_ranks(2, main)
+
+
+@pytest.mark.parametrize("kind", ["optim", "sched", "scaler"])
+def test_a_state_dict_from_before_training_is_refused_unless_the_loop_renews_it(tmp_path, kind):
+    job = Job()
+    sched = torch.optim.lr_scheduler.StepLR(job.optim, 1)
+    owner = {"optim": job.optim, "sched": sched, "scaler": torch.amp.GradScaler("cpu")}[kind]
+    state = {"model": job.model.state_dict(), "parts": {kind: owner.state_dict()}}
+    with (
+        pytest.raises(stillframe.UsageError, match=f"^parts/{kind} is the result of a state_dict"),
+        stillframe.Checkpointer(tmp_path / "stale", state) as ckpt,
+    ):
+        job.train()
+        ckpt.step(1)
+    assert steps_in(tmp_path / "stale") == []
+
+    with stillframe.Checkpointer(tmp_path / "renewed", state) as ckpt:
+        state["parts"][kind] = owner.state_dict()
+        ckpt.step(1)
+    with stillframe.Checkpointer(tmp_path / "converted", state) as ckpt:
+        ckpt.save(1)
+    assert steps_in(tmp_path / "renewed") == steps_in(tmp_path / "converted") == [1]

@@ -7,7 +7,7 @@ from transformers import Trainer
 
 from stillframe._adapters.accelerate.internals import require, unknown_version
 
-# By the method of Run that stands in for it: Trainer's method, and the parameters relied on.
+# Each key is a method in run.py, with the one of Trainer that it replaces and its parameters.
 HOOKS = {
     "see_loader": ("set_initial_training_values", "args dataloader"),
     "start": (

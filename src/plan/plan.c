@@ -209,6 +209,16 @@ static sf_status fill(struct sf_plan *plan, const struct sf_state *state,
     return sf_plan_lay_out(plan, planning->rank);
 }
 
+static void destroy(struct sf_plan *plan)
+{
+    sf_manifest_free(&plan->manifest);
+    free(plan->given);
+    free(plan->buffers);
+    free(plan->sources);
+    free(plan->blocks);
+    free(plan);
+}
+
 sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *planning,
                         const struct sf_plan **built)
 {
@@ -223,7 +233,7 @@ sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *
     if (status == SF_OK)
         *built = plan;
     else
-        sf_plan_release(plan);
+        destroy(plan);
     return status;
 }
 
@@ -236,12 +246,6 @@ const struct sf_plan *sf_plan_retain(const struct sf_plan *plan)
 void sf_plan_release(const struct sf_plan *held)
 {
     struct sf_plan *plan = (struct sf_plan *)held;
-    if (!plan || --plan->references > 0)
-        return;
-    sf_manifest_free(&plan->manifest);
-    free(plan->given);
-    free(plan->buffers);
-    free(plan->sources);
-    free(plan->blocks);
-    free(plan);
+    if (plan && --plan->references == 0)
+        destroy(plan);
 }

@@ -209,7 +209,8 @@ sf_status sf_header_parse(const uint8_t *file, uint64_t file_bytes, struct sf_he
                        file_bytes);
     /* A header is JSON, and its length has zeros in its high bytes, as text has not. */
     bool starts_as_json = in.left == 0 || (*in.at && strchr("{[ \t\r\n", *in.at));
-    if (!starts_as_json || memchr(file, 0, SF_HEADER_PREFIX_BYTES) == NULL)
+    bool only_too_long = length <= in.left && length > SF_MAX_HEADER_BYTES;
+    if (!only_too_long && (!starts_as_json || memchr(file, 0, SF_HEADER_PREFIX_BYTES) == NULL))
         return refuse_other_format(file);
     if (length > in.left || length > SF_MAX_HEADER_BYTES)
         return sf_fail(SF_DAMAGED, "its header claims %" PRIu64 " bytes, and %s", length,

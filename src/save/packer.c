@@ -236,7 +236,7 @@ sf_status sf_pack(struct sf_placement *placement)
     sf_status status =
         self.source->ops->finish(self.source, index.chunks ? run(&self) : sf_fail_memory());
     for (enum sf_part_kind part = 0; part < SF_PARTS; part++) {
-        if (status == SF_OK && self.parts[part].segment)
+        if (status == SF_OK && index.chunks && self.parts[part].segment)
             status = seal_part(&self, part, index);
         sf_segment_close(self.parts[part].segment);
         free(self.parts[part].remainder);

@@ -71,7 +71,7 @@ def test_the_library_exports_its_headers_functions_with_a_version_and_nothing_el
     declared = re.findall(r"^SF_API .*?(sf_\w+)\(", header, re.MULTILINE)
     listing = run(["nm", "-D", "--defined-only", one(prefix, "libstillframe.so.0")]).stdout
     exported = {line.split()[-1] for line in listing.splitlines()} - {"sf_0"}
-    assert exported == {f"{name}sf_0" for name in declared}
+    assert exported == {f"{name}@@sf_0" for name in declared}
 
 
 def test_the_command_finds_the_modules_that_lie_beside_the_library(prefix, tmp_path):

@@ -51,9 +51,7 @@ static bool brings_any(const struct copying *self)
 /* A job there would prune what arrives, or take a later attempt among it for its successor. */
 static sf_status check_no_job(struct copying *self)
 {
-    sf_status status;
-    while ((status = sf_lease_await(&self->lease, &self->to)) == SF_PENDING)
-        SF_TRY(sf_catalog_refresh(&self->to));
+    sf_status status = sf_lease_check_free(&self->lease, &self->to);
     if (status != SF_SUPERSEDED)
         return status;
     return sf_fail(SF_EXISTS,

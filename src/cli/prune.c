@@ -1,5 +1,6 @@
 /* `stillframe prune`: removes snapshots by hand. */
 #include "cli/cli.h"
+#include "store/lease.h"
 #include "store/retention.h"
 #include "store/verify.h"
 
@@ -26,6 +27,15 @@ static sf_status verify_first(struct sf_catalog *catalog, bool all)
         SF_DAMAGED, "nothing was removed from %s: step %" PRId64 " cannot be used: %s. %s",
         catalog->volume->location, newest->id.step, newest->problem,
         all ? "No snapshot is intact; copy one back" : "Add --damaged to remove what is damaged");
+}
+
+static sf_status check_no_job(struct sf_catalog *catalog)
+{
+    sf_status status = sf_lease_check_free(&(struct sf_lease){0}, catalog);
+    if (status != SF_SUPERSEDED)
+        return status;
+    return sf_fail(SF_EXISTS, "nothing was removed from %s: a job is writing there. Stop it first",
+                   catalog->volume->location);
 }
 
 static uint64_t size_of(struct sf_volume *volume, const struct sf_entry *entry)
@@ -77,8 +87,10 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
                                .remove_damaged = arguments->given & OPTION_DAMAGED,
                                .remove_all = arguments->given & OPTION_ALL};
     *damaged = false;
-    /* Both read it. Only the second sees every copy, but it checks columns, and not chunks. */
-    if (!policy.remove_all) {
+    if (policy.remove_all) {
+        SF_TRY(check_no_job(catalog));
+    } else {
+        /* Both read it. Only the second sees every copy, but it checks columns, and not chunks. */
         SF_TRY(verify_first(catalog, policy.remove_damaged));
         SF_TRY(sf_check_newest_has_copies(catalog));
     }

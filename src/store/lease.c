@@ -133,6 +133,14 @@ sf_status sf_lease_await(struct sf_lease *lease, const struct sf_catalog *catalo
     return sf_fail(SF_PENDING, "another job may hold the run");
 }
 
+sf_status sf_lease_check_free(struct sf_lease *lease, struct sf_catalog *catalog)
+{
+    sf_status status;
+    while ((status = sf_lease_await(lease, catalog)) == SF_PENDING)
+        SF_TRY(sf_catalog_refresh(catalog));
+    return status;
+}
+
 /* ---- As the holder ---- */
 
 static void *beat(void *context)

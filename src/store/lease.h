@@ -38,6 +38,9 @@ void sf_lease_watch(struct sf_lease *lease, const struct sf_catalog *catalog);
  */
 sf_status sf_lease_await(struct sf_lease *lease, const struct sf_catalog *catalog);
 
+/* Repeats sf_lease_await() until it knows, listing the run anew each time. */
+sf_status sf_lease_check_free(struct sf_lease *lease, struct sf_catalog *catalog);
+
 /* Starts the heartbeat of an attempt whose marker is sealed, and ends that of any before. */
 sf_status sf_lease_take(struct sf_lease *lease, struct sf_volume *volume, struct sf_id attempt);
 

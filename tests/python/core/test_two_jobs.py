@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import python_command, steps_in
+from helpers import python_command, steps_in, stillframe_command
 
 import stillframe
 from ranks import on_ranks
@@ -54,6 +54,14 @@ def test_a_killed_job_on_this_machine_is_replaced_without_a_wait(held, caplog):
     with Checkpointer(run, {"x": np.zeros(9)}) as ckpt:
         ckpt.step(ckpt.restore() + 1)
     assert steps_in(run) == [1, 2] and "silent" not in caplog.text
+
+
+def test_a_run_can_be_removed_only_once_its_job_has_ended(held):
+    run, job = held
+    assert "a job is writing there" in stillframe_command("prune", run, "--all", status=1).stderr
+    assert steps_in(run) == [1]
+    job.send_signal(signal.SIGKILL), job.wait()
+    assert "removed step 1" in stillframe_command("prune", run, "--all").stdout
 
 
 @pytest.mark.parametrize("held", ["directory"], indirect=True)

@@ -124,7 +124,7 @@ def test_a_snapshot_goes_by_rdma_to_nvme_and_back_with_no_copy(controllers, tmp_
     with serving(tmp_path, *controllers[:drives]) as server:
         before = bytes_in_spdks_heap(server)
         output = save(server.url(), 1, STILLFRAME_TRANSPORT="rdma")
-        assert "durable 1" in output and "RDMA, through" in output
+        assert "durable 1" in output and "RDMA, encrypted" in output
         assert bytes_in_spdks_heap(server) - before < MIB / 4
         server.stop(signal.SIGKILL)
         server.start()

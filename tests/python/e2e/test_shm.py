@@ -36,6 +36,13 @@ def train(ckpt, first, last):
         ckpt.step(step, {"at": step})
     ckpt.wait()
 
+def await_staging(ckpt, size):
+    # Staging grows in the background, and stops early if the job takes the memory first.
+    deadline = time.monotonic() + 60
+    while ckpt.stats()["staging_bytes"] < size:
+        assert time.monotonic() < deadline, ckpt.stats()
+        time.sleep(0.01)
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -369,6 +376,7 @@ def test_after_an_oom_kill_the_images_go_and_their_work_stays(supervise, cgroup,
             os.rename("away", "run")
         ckpt, done = resume(every=1000)
         train(ckpt, done + 1, 7)
+        tries or await_staging(ckpt, 3 * 30e6)
         if tries == 0 and {store == "refuses them"}:
             os.rename("run", "away")
         if tries == 1:
@@ -387,6 +395,10 @@ def test_a_job_that_has_no_room_for_staging_either_finishes_slowly(supervise, cg
         state["big"] = np.zeros(80 * 10**6 // 8)
         ckpt, done = resume(every=1)
         train(ckpt, done + 1, done + 1)
+        if tries:
+            assert ckpt.stats()["staging_bytes"] < 20e6
+        else:
+            await_staging(ckpt, 80e6)
         np.ones(135 * 10**6 // 8)
     """
     _, log = supervise(code, "--no-memory", "--json", "--max-restarts=1", prefix=cgroup)
@@ -406,6 +418,7 @@ GROWING = """
     ckpt, done = resume(every=1000)
     train(ckpt, 1, 4)
     ckpt.save(4).wait()
+    await_staging(ckpt, 30e6)
     ballast = []
     for step in range(5, 5 + {pieces}):
         ballast.append(np.ones(10**7 // 8))

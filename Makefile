@@ -101,11 +101,12 @@ check-python:
 check-lint:
 	$(call lint,$(wildcard $(shell git diff --name-only $(SINCE); git ls-files --others --exclude-standard)))
 
-# Installing PyTorch leaves a core free for compiling. The linters get what the tests leave idle.
+# Installing PyTorch leaves a core free for compiling, and the VM leaves one for the linters.
 test:
 	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	$(MAKE) --no-print-directory --jobs 2 all test-c test-fuzz
-	$(MAKE) --no-print-directory --jobs 2 lint test-python test-rdma
+	$(MAKE) --no-print-directory --jobs 2 test-python
+	$(MAKE) --no-print-directory --jobs 2 lint test-rdma
 
 test-long:
 	STILLFRAME_TEST_LONG=1 $(MAKE) lint test-c test-python test-rdma
@@ -144,7 +145,7 @@ define lint
 	shellcheck deploy/train.sbatch tests/fuzz/run
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
-	$(BIN)/mypy
+	nice -n 19 $(BIN)/mypy
 endef
 
 lint: all build/plain/built

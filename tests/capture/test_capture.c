@@ -308,7 +308,7 @@ TEST(bytes_that_change_on_the_way_to_the_gpu_are_reported)
 TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
 {
     long call = 1;
-    for (bool struck = true; struck; call++) {
+    for (bool struck = true; struck; call += case_stride()) {
         sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
         fake_gpu.copy_delay_us = 1000;
         fake_gpu.fail_countdown = call;

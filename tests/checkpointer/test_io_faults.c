@@ -20,20 +20,10 @@ static sf_status save_next_step(void)
     return status;
 }
 
-/* TSan is slow, and the run under ASan leaves no call out. */
-static long stride(void)
-{
-#ifdef __SANITIZE_THREAD__
-    return is_long_run() ? 1 : 3;
-#else
-    return 1;
-#endif
-}
-
 static void fail_each_call(enum fault_kind kind, int number, int64_t old_step)
 {
     long call = 1;
-    for (bool struck = true; struck; call += stride()) {
+    for (bool struck = true; struck; call += case_stride()) {
         clear_location();
         if (old_step > 0)
             OK(save_next_step());

@@ -234,7 +234,7 @@ static void note_flush(void *step, const struct sf_flushed *flushed)
 TEST(images_outlast_the_ranks_and_are_flushed_as_one_snapshot)
 {
     static const uint32_t shapes[][2] = {{1, 1}, {4, 4}, {4, 2}, {3, 1}};
-    for (uint64_t seed = 0; seed < rounds(SF_COUNT(shapes)); seed++) {
+    for (uint64_t seed = 0; seed < rounds(1) * SF_COUNT(shapes); seed++) {
         const uint32_t *shape = shapes[seed % SF_COUNT(shapes)];
         job = (struct job){seed + 100, shape[0], shape[1], .expected_step = LAST_STEP};
         struct sf_shm shm;

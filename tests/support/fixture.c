@@ -83,9 +83,18 @@ bool is_long_run(void)
     return getenv("STILLFRAME_TEST_LONG") != NULL;
 }
 
+unsigned case_stride(void)
+{
+#ifdef __SANITIZE_THREAD__
+    return is_long_run() ? 1 : 3;
+#else
+    return 1;
+#endif
+}
+
 size_t rounds(size_t usual)
 {
-    return is_long_run() ? 10 * usual : usual;
+    return is_long_run() ? 10 * usual : (usual + case_stride() - 1) / case_stride();
 }
 
 void model_init(struct model *model, size_t large_bytes)

@@ -49,7 +49,9 @@ void fill_random(uint8_t *data, size_t size, uint64_t seed);
 
 /* Under `make test-long`. */
 bool is_long_run(void);
-/* Ten times as many in a long run. */
+/* TSan is slow, so a short run under it tries one case in this many. ASan leaves none out. */
+unsigned case_stride(void);
+/* Ten times as many in a long run, and otherwise one in `case_stride`. */
 size_t rounds(size_t usual);
 
 enum { MODEL_TENSORS = 5 };

@@ -19,6 +19,7 @@ Path = str | bytes | os.PathLike[str]
 Location = Path | Sequence[Path]
 
 _MIRROR = b"mirror:"
+_ADDRESS = re.compile(rb"[a-z0-9+]+://")
 _MAX_NUMBER = 2**63 - 1
 _MAX_META_DEPTH = 100
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict.fromkeys(
@@ -64,7 +65,7 @@ def canonical(path: bytes) -> bytes:
     if path.lower().startswith(b"sf://"):
         hosts, slash, run = path[len(b"sf://") :].rstrip(b"/").partition(b"/")
         return b"sf://" + b",".join(sorted(hosts.split(b","))) + slash + run
-    if path.startswith(b"spdk://"):
+    if _ADDRESS.match(path):
         return path.rstrip(b"/")
     return os.path.realpath(path) if native.lib.sf_path_answers(path) else os.path.abspath(path)
 

@@ -169,6 +169,13 @@ def test_a_failure_in_the_background_reaches_the_future(location):
     assert stillframe.load(location) == {"x": 5}
 
 
+def test_an_address_reaches_the_library_as_it_was_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with refused("cannot use webdav://host/run: "):
+        dcp.save({"x": 1}, storage_writer=Writer("webdav://host/run", 1))
+    assert not list(tmp_path.iterdir())
+
+
 def test_what_cannot_work_is_refused_with_the_remedy(location):
     class Rounding(dcp.DefaultSavePlanner):
         def transform_object(self, item, value):

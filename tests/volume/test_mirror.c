@@ -529,22 +529,35 @@ static void wipe(size_t member)
     remove_tree(member_paths[member]);
 }
 
+static struct sf_group *ring;
+
+/* The others are made to look slow, or the reads might all go to them and never meet the loss. */
+static void stop_the_quickest_server(size_t member)
+{
+    stop_member_server(member);
+    sf_lock(&ring->monitor);
+    for (size_t i = 0; i < ring->count; i++) {
+        ring->members[i].seconds_per_byte = i == member ? 1e-9 : 1;
+        ring->members[i].measured_at = sf_now_seconds();
+    }
+    sf_unlock(&ring->monitor);
+}
+
 TEST(losing_any_server_during_a_write_or_a_read_loses_nothing)
 {
-    size_t noticed[2] = {0};
     for (size_t i = 0; i < 6; i++) {
         start_ring();
-        transfer_around(open_mirror(2), i < 3 ? stop_member_server : nothing,
-                        i < 3 ? nothing : stop_member_server, i % 3);
-        noticed[i / 3] += take_warnings("going on without") > 0;
+        struct sf_volume *volume = open_mirror(2);
+        ring = ((struct sf_mirror *)volume)->group;
+        transfer_around(volume, i < 3 ? stop_member_server : nothing,
+                        i < 3 ? nothing : stop_the_quickest_server, i % 3);
+        REQUIRE(take_warnings("going on without") > 0);
         for (size_t j = 0; j < 3; j++) {
             if (servers[j])
                 stop_member_server(j);
             wipe(j);
         }
     }
-    /* Reads may happen to go to the others. */
-    REQUIRE(noticed[0] == 3 && noticed[1] > 0);
 }
 
 TEST(losing_any_directory_during_a_write_loses_nothing)

@@ -7,6 +7,9 @@ file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_
 set_property(TARGET cli APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
 install(TARGETS stillframe cli ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES include/stillframe.h TYPE INCLUDE)
+# `stillframe run` looks for the standby's code from where it lies itself.
+install(DIRECTORY python/stillframe/_standby DESTINATION ${CMAKE_INSTALL_BINDIR}/../share/stillframe
+        FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
 
 file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(cmake/stillframe.pc.in stillframe.pc @ONLY)

@@ -56,8 +56,8 @@ typedef enum sf_status {
     SF_UNREACHABLE = 15, /* the server did not answer in time */
     SF_DENIED = 16,      /* a wrong key, or one that may only read */
     SF_LOST = 17,        /* the store lost a part of the unfinished snapshot */
-    SF_RANKS = 18,       /* another rank made no call in time, or another call */
-    SF_CANCELLED = 19    /* by sf_cancel(), or by a watcher */
+    SF_RANKS = 18, /* another rank made no call in time or another call, or a collective failed */
+    SF_CANCELLED = 19 /* by sf_cancel(), or by a watcher */
 } sf_status;
 
 /* The thing, the cause and the remedy of this thread's latest failure. */
@@ -169,12 +169,20 @@ struct sf_options {
     double overhead;            /* the share of training time that SF_AUTO may cost; 0 for 1% */
     uint64_t daily_bytes;       /* what SF_AUTO may write a day; 0 for the store's capacity */
     enum sf_compress compress;
+    /* This machine's IP address, as the other ranks reach it; NULL for that of its hostname. */
+    const char *address;
+    /*
+     * May be NULL. Returns false, with the cause and the remedy in `problem`, once a collective of
+     * this process has been aborted and may have left garbage. Another thread asks it when a GPU
+     * has done the work that came before a snapshot, which then fails with SF_RANKS.
+     */
+    bool (*check_collectives)(char *problem, size_t problem_bytes);
 };
 
 #define SF_OPTIONS_DEFAULT                                                                         \
     {                                                                                              \
         sizeof(struct sf_options), SF_AUTO, SF_AUTO, 0, SF_AUTO, SF_AUTO, NULL, SF_START_RESUME,   \
-            1800, 1, NULL, 600, false, 0, 0, 0, SF_COMPRESS_OFF                                    \
+            1800, 1, NULL, 600, false, 0, 0, 0, SF_COMPRESS_OFF, NULL, NULL                        \
     }
 
 /* For options that people type: "512M" or "1.5 TiB" in powers of 1024, "2TB" in powers of 1000. */
@@ -220,6 +228,12 @@ struct sf_stats {
     /* The spare_bytes that would have saved the latest snapshot a wait, or 0; and that wait. */
     uint64_t spare_wanted_bytes;
     double spare_would_save_seconds;
+    /*
+     * The share of the time up to the latest step that made progress, and that time by its use.
+     * Under `stillframe run` they cover every try.
+     */
+    double goodput, progress_seconds;
+    double startup_seconds, snapshot_seconds, restart_seconds, redone_seconds;
 };
 
 typedef struct sf_checkpointer sf_checkpointer;
@@ -267,6 +281,12 @@ SF_API int sf_stop_signal(const sf_checkpointer *checkpointer);
  * SF_CANCELLED. A copy that has not begun is not affected, so repeat it until that call returns.
  */
 SF_API sf_status sf_cancel(sf_checkpointer *checkpointer);
+
+/*
+ * For a rank that is ending on a failure, since the others may be dead. From now on a snapshot
+ * waits only a few seconds for them, and then fails with SF_RANKS.
+ */
+SF_API void sf_give_up_on_ranks(sf_checkpointer *checkpointer);
 
 enum sf_until { SF_UNTIL_DURABLE = 0, SF_UNTIL_PRUNED = 1 };
 

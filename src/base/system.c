@@ -21,6 +21,24 @@ int64_t sf_wall_time_ms(void)
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
+double sf_process_started_at(void)
+{
+    enum { FIELDS_AFTER_NAME = 20 };
+    char text[1024] = "";
+    FILE *file = fopen("/proc/self/stat", "re");
+    const char *at = file && fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
+    if (file)
+        fclose(file);
+    for (int field = 0; at && field < FIELDS_AFTER_NAME; field++)
+        at = strchr(at + 1, ' ');
+    struct timespec uptime;
+    if (!at || clock_gettime(CLOCK_BOOTTIME, &uptime) != 0)
+        return sf_now_seconds();
+    double born = (double)strtoull(at, NULL, 10) / (double)sysconf(_SC_CLK_TCK);
+    return sf_now_seconds() -
+           sf_later(0, (double)uptime.tv_sec + (double)uptime.tv_nsec / 1e9 - born);
+}
+
 uint64_t sf_random(void)
 {
     /* Only uniqueness matters, so the clock and the process id do if the kernel gives nothing. */

@@ -7,6 +7,10 @@
 
 double sf_now_seconds(void);
 int64_t sf_wall_time_ms(void);
+
+/* On the clock of sf_now_seconds(). It is now if the system does not say. */
+double sf_process_started_at(void);
+
 uint64_t sf_random(void);
 
 /* From 0 to 1. */

@@ -127,6 +127,16 @@ static void drain_blocks(struct sf_gpu_capture *gpu)
     pass_on(gpu, &copied);
 }
 
+/* The host runs ahead of the GPU, so a collective may have been aborted since the snapshot's call.
+ */
+static sf_status check_collectives(const struct sf_snapshot *snapshot)
+{
+    char problem[256] = "";
+    bool sound =
+        !snapshot->check_collectives || snapshot->check_collectives(problem, sizeof problem - 1);
+    return sound ? SF_OK : sf_fail(SF_RANKS, "%s", problem);
+}
+
 static void drain(struct sf_gpu_capture *gpu)
 {
     struct sf_pipeline *pipeline = gpu->pipeline;
@@ -153,7 +163,9 @@ static void drain(struct sf_gpu_capture *gpu)
     for (int moment = 0; moment < SF_MOMENTS; moment++)
         if (gpu->spare.areas[moment].filled)
             (void)device->ops->await_event(device, gpu->spare.areas[moment].filled);
+    status = check_collectives(gpu->snapshot);
     sf_lock(&pipeline->monitor);
+    sf_error_keep(&pipeline->error, status);
     gpu->busy = false;
     sf_notify(&pipeline->monitor);
 }

@@ -26,11 +26,15 @@ struct sf_block {
     struct sf_io io;
 };
 
+/* As in struct sf_options. */
+typedef bool (*sf_collectives_check)(char *problem, size_t problem_bytes);
+
 struct sf_snapshot {
     const struct sf_plan *plan;
     struct sf_chunk_state *chunks;
     struct sf_block *blocks;
     size_t candidate_count;
+    sf_collectives_check check_collectives;
     bool stage_all;  /* unchanged chunks are staged too */
     bool repacked;   /* the packer writes it, so the blocks are not written as they are */
     bool may_retake; /* if it is dropped, the next step can take its place */

@@ -2,7 +2,6 @@
 #include "checkpointer/checkpointer.h"
 
 #include "base/log.h"
-#include "ranks/neighbours.h"
 #include "store/commit.h"
 
 static bool appends(const struct sf_options *options)
@@ -12,11 +11,14 @@ static bool appends(const struct sf_options *options)
 
 static sf_status read_options(const struct sf_options *given, struct sf_options *options)
 {
-    if (given && given->size != sizeof *options)
+    if (given &&
+        (given->size < offsetof(struct sf_options, address) || given->size > sizeof *options))
         return sf_fail(SF_INVALID,
                        "the options have the wrong size. Start from SF_OPTIONS_DEFAULT, "
                        "and run with the library that you built against, or a later one");
-    *options = given ? *given : (struct sf_options)SF_OPTIONS_DEFAULT;
+    *options = (struct sf_options)SF_OPTIONS_DEFAULT;
+    if (given)
+        memcpy(options, given, given->size);
     if (options->every == 0)
         return sf_fail(SF_INVALID, "every is 0. Give a number of steps, or SF_AUTO");
     if (!(options->every_seconds >= 0) || (options->every_seconds > 0 && options->every != SF_AUTO))
@@ -79,11 +81,9 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
     return SF_OK;
 }
 
-static sf_status open_capture(struct sf_checkpointer *self, const struct sf_options *options)
+static sf_status open_capture(struct sf_checkpointer *self, const struct sf_options *options,
+                              struct sf_neighbours neighbours)
 {
-    const struct sf_shm_header *header = self->shm.shm.header;
-    struct sf_neighbours neighbours;
-    SF_TRY(sf_find_neighbours(&self->ranks, header ? header->token : 0, &neighbours));
     /* An append is a single save that is waited for, so a spare would gain it nothing. */
     bool single = appends(options) && options->spare_bytes == SF_AUTO;
     bool starved = self->shm.starved && options->staging_bytes == SF_AUTO;
@@ -106,7 +106,11 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
         sf_memory_writer_give_up(&self->memory_writer);
     SF_TRY(open_volume(self, location, options->copies));
     SF_TRY(agree_on_schedule(self, options));
-    SF_TRY(sf_ranks_vote(&self->ranks, round, open_capture(self, options)));
+    const struct sf_shm_header *header = self->shm.shm.header;
+    struct sf_neighbourhood around;
+    SF_TRY(sf_find_neighbours(&self->ranks, header ? header->token : 0, &around));
+    SF_TRY(sf_call_roll(self, &around, options->address));
+    SF_TRY(sf_ranks_vote(&self->ranks, round, open_capture(self, options, around.neighbours)));
     SF_TRY(sf_copy_text(options->meta, &self->meta));
     SF_TRY(sf_copy_text(appends(options) ? location : NULL, &self->appends_to));
     self->attempt = (struct sf_attempt){.catalog.volume = self->volume,
@@ -158,6 +162,7 @@ sf_status sf_open(const char *location, const struct sf_options *given, sf_check
         .ranks = ranks,
         .memory_writer = {.attempt = &self->attempt, .rank = &self->shm, .ranks = ranks.team.ranks},
         .timeout_seconds = (double)options.timeout_seconds,
+        .check_collectives = options.check_collectives,
         .spare_limit = options.spare_bytes,
         .start = options.start,
         .chose_origin = options.start == SF_START_FRESH,
@@ -239,7 +244,7 @@ sf_status sf_close(sf_checkpointer *self)
     return status;
 }
 
-sf_status sf_wait(sf_checkpointer *self, enum sf_until until, int timeout_ms)
+sf_status sf_await_snapshot(struct sf_checkpointer *self, enum sf_until until, int timeout_ms)
 {
     int stop_signal = self->stop_signal;
     if (!sf_memory_writer_wait(&self->memory_writer, timeout_ms))
@@ -250,6 +255,15 @@ sf_status sf_wait(sf_checkpointer *self, enum sf_until until, int timeout_ms)
     /* Even if the snapshot failed, the scheduler wants the job gone. */
     if (status != SF_PENDING && stop_signal)
         sf_shm_note_stopped_by(&self->shm, stop_signal);
+    return status;
+}
+
+sf_status sf_wait(sf_checkpointer *self, enum sf_until until, int timeout_ms)
+{
+    double since = sf_now_seconds();
+    sf_status status = sf_await_snapshot(self, until, timeout_ms);
+    if (pthread_equal(pthread_self(), self->trainer))
+        self->waited_seconds = self->waited_seconds + (sf_now_seconds() - since);
     return status;
 }
 
@@ -269,7 +283,14 @@ void sf_get_stats(sf_checkpointer *self, struct sf_stats *out)
     struct sf_training_figures training = self->published;
     pthread_mutex_unlock(&self->publishing);
     bool at_risk = training.latest_step > writer.safe_step;
+    struct sf_goodput goodput = sf_shm_goodput(&self->shm);
     struct sf_stats stats = {.committed = writer.committed,
+                             .goodput = goodput.share,
+                             .progress_seconds = goodput.seconds[SF_PROGRESS],
+                             .startup_seconds = goodput.seconds[SF_STARTUP],
+                             .snapshot_seconds = goodput.seconds[SF_SNAPSHOTS],
+                             .restart_seconds = goodput.seconds[SF_RESTARTS],
+                             .redone_seconds = goodput.seconds[SF_REDONE],
                              .dropped = writer.dropped,
                              .failed = writer.failed,
                              .durable_step = writer.durable_step,

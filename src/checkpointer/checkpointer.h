@@ -3,6 +3,7 @@
 
 #include "checkpointer/schedule.h"
 #include "plan/replicas.h"
+#include "ranks/neighbours.h"
 #include "save/memory_writer.h"
 #include "store/lease.h"
 
@@ -45,6 +46,7 @@ struct sf_checkpointer {
     struct sf_replicas replicas;
     struct sf_lease lease;
     double timeout_seconds;
+    sf_collectives_check check_collectives;
     char *meta;
     char *appends_to; /* the location as it was given, for a single save; or NULL */
     uint64_t staging_limit, spare_limit;
@@ -65,8 +67,10 @@ struct sf_checkpointer {
     bool status_is_stale; /* the round under way predates a save */
     bool due;             /* sf_due() has asked for that decision's snapshot */
     double due_at;
-    double step_at, held_seconds; /* the latest step's call, and the time spent here since */
-    bool step_is_busy;            /* a durable snapshot has been under way since then */
+    double step_at, held_seconds;  /* the latest step's call, and the time spent here since */
+    _Atomic pthread_t trainer;     /* the thread that made the latest step */
+    _Atomic double waited_seconds; /* by that thread in sf_wait(), since then */
+    bool step_is_busy;             /* a durable snapshot has been under way since then */
 
     struct sf_training_figures figures, published; /* the second is the copy for other threads */
     pthread_mutex_t publishing;
@@ -82,6 +86,19 @@ void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_c
 
 /* Works out the schedule's interval again, and lets sf_get_stats() see `figures`. */
 void sf_publish_figures(struct sf_checkpointer *self);
+
+/* sf_wait(), for a caller that counts the time itself. */
+sf_status sf_await_snapshot(struct sf_checkpointer *self, enum sf_until until, int timeout_ms);
+
+/*
+ * Checks that the ranks share the location, and has their supervisors meet. Every rank must call
+ * it. `address` is that of struct sf_options.
+ */
+sf_status sf_call_roll(struct sf_checkpointer *self, const struct sf_neighbourhood *around,
+                       const char *address);
+
+/* Waits for a while until this rank sees a segment that rank 0 has sealed. */
+sf_status sf_await_sight(struct sf_checkpointer *self, const char *name, double patience_seconds);
 
 /* Fills in `decision`. For a step, every rank must call it. */
 sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason reason);

@@ -20,6 +20,9 @@ static void time_step(struct sf_checkpointer *self, int64_t step)
     if (self->step_at > 0)
         sf_slowdown_note_step(&schedule->slowdown, now - self->step_at - self->held_seconds,
                               self->step_is_busy);
+    self->trainer = pthread_self();
+    sf_shm_count_step(&self->shm, step,
+                      self->held_seconds + atomic_exchange(&self->waited_seconds, 0));
     self->step_at = now;
     self->held_seconds = 0;
     self->step_is_busy = writer.writing || writer.pruning;

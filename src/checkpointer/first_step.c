@@ -2,7 +2,6 @@
 #include "checkpointer/checkpointer.h"
 #include "store/pruning.h"
 
-#define LOOK_SECONDS 0.1
 #define PATIENCE_SECONDS 60.0
 
 sf_status sf_look_at_run(struct sf_checkpointer *self)
@@ -81,33 +80,15 @@ static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
     return SF_OK;
 }
 
-/* A network file system may take a moment to show another machine's file. */
-static sf_status find_attempt(struct sf_checkpointer *self, struct sf_id id)
-{
-    struct sf_volume *volume = self->volume;
-    double deadline = sf_now_seconds() + sf_earlier(PATIENCE_SECONDS, self->timeout_seconds / 2);
-    for (;; sf_sleep(LOOK_SECONDS)) {
-        sf_status status = sf_volume_look_for(volume, sf_name_of(SF_KIND_ATTEMPT, id).text);
-        if (status != SF_NOT_FOUND)
-            return status;
-        if (sf_now_seconds() > deadline)
-            return sf_fail(
-                SF_INVALID,
-                "%s does not show what rank 0 wrote. Give all ranks one shared location, "
-                "or pass distributed=False for a run of each rank's own",
-                volume->location);
-    }
-}
-
 /* Another machine may have the location mounted read-only, or use another key. */
 static sf_status join_run(struct sf_checkpointer *self, struct sf_id id)
 {
     struct sf_segment *trial = NULL;
-    SF_TRY(find_attempt(self, id));
-    sf_status status =
-        self->decision.durable
-            ? SF_OK
-            : self->volume->ops->create(self->volume, sf_name_for_trial().text, 0, &trial);
+    SF_TRY(sf_await_sight(self, sf_name_of(SF_KIND_ATTEMPT, id).text, PATIENCE_SECONDS));
+    sf_status status = self->decision.durable
+                           ? SF_OK
+                           : self->volume->ops->create(
+                                 self->volume, sf_name_for_trial(sf_random()).text, 0, &trial);
     sf_segment_close(trial);
     return status;
 }

@@ -57,7 +57,7 @@ static sf_status await_turn(struct sf_checkpointer *self, int timeout_ms)
     double since = sf_now_seconds();
     sf_status status = SF_OK;
     if (decision->durable)
-        status = sf_wait(self, SF_UNTIL_DURABLE, timeout_ms);
+        status = sf_await_snapshot(self, SF_UNTIL_DURABLE, timeout_ms);
     else if (decision->in_memory && !sf_memory_writer_wait(&self->memory_writer, timeout_ms))
         status = SF_PENDING;
     else if ((status = sf_writer_wait(self->writer, SF_UNTIL_DURABLE, 0)) == SF_PENDING)
@@ -202,6 +202,7 @@ static sf_status fill_request(struct sf_checkpointer *self, const struct sf_stat
     request->id.step = decision->step;
     SF_TRY(plan_snapshot(self, state));
     SF_TRY(sf_snapshot_open(&request->snapshot, self->plan));
+    request->snapshot.check_collectives = self->check_collectives;
     request->snapshot.may_retake = decision->reason == SF_FOR_STEP;
     SF_TRY(sf_check_tag(tag));
     SF_TRY(sf_copy_text(tag, &request->tag));
@@ -342,6 +343,11 @@ void sf_request_stop(sf_checkpointer *self, int signal_number)
 int sf_stop_signal(const sf_checkpointer *self)
 {
     return self->stop_signal;
+}
+
+void sf_give_up_on_ranks(sf_checkpointer *self)
+{
+    sf_writer_give_up_on_ranks(self->writer);
 }
 
 sf_status sf_cancel(sf_checkpointer *self)

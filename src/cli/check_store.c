@@ -26,7 +26,7 @@ static void check_uring(struct findings *findings)
 
 static sf_status round_trip(struct sf_volume *volume)
 {
-    struct sf_name_text trial = sf_name_for_trial();
+    struct sf_name_text trial = sf_name_for_trial(sf_random());
     const char *name = trial.text;
     SF_TRY(sf_record_write(volume, name, name, strlen(name)));
     uint8_t *data = NULL;

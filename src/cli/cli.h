@@ -49,6 +49,8 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 #define OPTION_KEY OPTION_BIT(34)
 #define OPTION_SKIP_UNSUPPORTED OPTION_BIT(35)
 #define OPTION_MAX_OPEN OPTION_BIT(36)
+#define OPTION_NO_STANDBY OPTION_BIT(37)
+#define OPTION_WAIT_FOR_MACHINE OPTION_BIT(38)
 
 struct arguments {
     const char *operands[2];

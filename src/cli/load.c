@@ -177,7 +177,7 @@ static sf_status clear_away(const struct client *client)
 
 static sf_status open_client(struct load *load, struct client *client)
 {
-    memcpy(client->name, sf_name_for_trial().text, sizeof client->name);
+    memcpy(client->name, sf_name_for_trial(sf_random()).text, sizeof client->name);
     struct sf_volume_options options = {.mode = SF_VOLUME_CREATE, .copies = load->copies};
     SF_TRY(is_one_server(load->location) && load->copies <= 1
                ? sf_remote_open(load->location, SF_VOLUME_CREATE, load->transport, &client->volume)

@@ -73,6 +73,11 @@ static const struct known_option known_options[] = {
     {OPTION_GRACE, SECONDS, "grace", "SECONDS",
      "from SIGTERM to SIGKILL, for what the job leaves behind (10s)", AT(run.grace_seconds), 0,
      86400},
+    {OPTION_WAIT_FOR_MACHINE, SECONDS, "wait-for-machine", "SECONDS",
+     "for one to replace a lost one (30m; 0 under Slurm)", AT(run.replacement_seconds), 0,
+     INT64_MAX},
+    {OPTION_NO_STANDBY, FLAG, "no-standby",
+     .help = "keep no interpreter waiting with the imports done"},
     {OPTION_JSON, FLAG, "json", .help = "print JSON"},
     {OPTION_HELP, FLAG, "help", .help = "print this help"},
 };

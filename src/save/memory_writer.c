@@ -88,9 +88,10 @@ static sf_status carry_out(struct sf_memory_writer *self, struct sf_save_request
         sf_capture_hold(self->capture, block, self->filling);
     sf_status status = source->ops->finish(source, SF_OK);
     self->filling->whole = status == SF_OK && keep(self, request);
+    /* After an aborted collective the next call fails, and the restart needs the older images. */
     if (status == SF_TORN && request->snapshot.may_retake && !request->durable)
         sf_save_request_warn_torn(request);
-    else if (status == SF_NO_MEMORY || (status != SF_OK && !request->durable))
+    else if (status == SF_NO_MEMORY || (status != SF_OK && status != SF_RANKS && !request->durable))
         sf_memory_writer_give_up(self);
     return status;
 }

@@ -386,6 +386,11 @@ void sf_writer_submit(struct sf_writer *writer, struct sf_save_request *request)
     sf_notify_and_unlock(&writer->monitor);
 }
 
+void sf_writer_give_up_on_ranks(struct sf_writer *writer)
+{
+    writer->group.given_up_at = sf_now_seconds();
+}
+
 void sf_writer_probe_load_at(struct sf_writer *writer, double at)
 {
     sf_lock(&writer->monitor);

@@ -46,6 +46,9 @@ struct sf_writer_status sf_writer_status(struct sf_writer *writer);
 /* SF_PENDING at the timeout. A background failure is returned once. */
 sf_status sf_writer_wait(struct sf_writer *writer, enum sf_until until, int timeout_ms);
 
+/* See sf_give_up_on_ranks(). */
+void sf_writer_give_up_on_ranks(struct sf_writer *writer);
+
 /* Has it ask a server how busy it is, at that time or soon after. The answer shows in the load. */
 void sf_writer_probe_load_at(struct sf_writer *writer, double at);
 

@@ -70,7 +70,7 @@ static sf_status open_segment(struct sf_connection *connection, struct sf_frame 
     SF_TRY(sf_check_request(connection, request));
     struct sf_segment *segment;
     bool sealed = true;
-    if (request->type == SF_FRAME_RESUME)
+    if (request->type == SF_FRAME_RESUME || sf_is_private(name))
         SF_TRY(check_may_write(connection));
     SF_TRY(request->type == SF_FRAME_RESUME ? volume->ops->resume(volume, name, &segment, &sealed)
                                             : volume->ops->open(volume, name, &segment));

@@ -10,6 +10,9 @@
 /* Machines cannot ask each other, and the newest image of one may be a step ahead of another's. */
 enum { CANDIDATES = 2 };
 
+/* For the store to show what this machine has just written. */
+#define LISTING_SECONDS 15.0
+
 struct flush {
     struct sf_shm *shm;
     enum sf_flush which;
@@ -17,7 +20,7 @@ struct flush {
     struct sf_catalog usable[SF_RANK_ENTRIES];
     uint32_t ranks[SF_RANK_ENTRIES];
     size_t entry_count;
-    double timeout_seconds;
+    const struct sf_flusher *flusher;
 };
 
 static const struct sf_commit *commit_of(const struct sf_catalog *usable, struct sf_id id)
@@ -116,9 +119,13 @@ static sf_status write_part(struct sf_catalog *store, const struct sf_catalog *u
 static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
 {
     struct sf_volume *store = self->attempt.catalog.volume;
+    uint32_t ranks = image_of(self, id)->ranks;
     struct sf_group_commit group = {.attempt = &self->attempt,
-                                    .ranks = image_of(self, id)->ranks,
-                                    .timeout_seconds = self->timeout_seconds};
+                                    .ranks = ranks,
+                                    .timeout_seconds =
+                                        ranks > self->entry_count
+                                            ? self->flusher->await_others(self->flusher->context)
+                                            : LISTING_SECONDS};
     struct sf_receipt receipt;
     SF_TRY(sf_receipt_read(self->usable[leader].volume, id, 0, &receipt));
     if (sf_catalog_has(&self->attempt.catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id},
@@ -203,8 +210,7 @@ static bool is_first_of_run(const struct sf_rank_entry *entries, size_t number)
     return entries[number].used && entries[number].slot_bytes > 0;
 }
 
-void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, double timeout_seconds,
-                  void (*report)(void *context, const struct sf_flushed *flushed), void *context)
+void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, const struct sf_flusher *flusher)
 {
     struct sf_rank_entry *entries = shm->header->entries;
     int here = open(".", O_PATH | O_CLOEXEC);
@@ -212,11 +218,11 @@ void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, double timeout_second
         if (!is_first_of_run(entries, i) || (which == SF_FLUSH_OWED && !may_owe(shm, &entries[i])))
             continue;
         entries[i].location[PATH_MAX - 1] = entries[i].directory[PATH_MAX - 1] = '\0';
-        struct flush self = {.shm = shm, .which = which, .timeout_seconds = timeout_seconds};
+        struct flush self = {.shm = shm, .which = which, .flusher = flusher};
         struct sf_flushed flushed = {.location = entries[i].location, .step = -1};
         flushed.status = flush_run(&self, &entries[i], &flushed);
         if (flushed.status != SF_OK || flushed.step >= 0)
-            report(context, &flushed);
+            flusher->report(flusher->context, &flushed);
         for (size_t entry = 0; entry < self.entry_count; entry++)
             sf_catalog_close(&self.usable[entry]);
         sf_catalog_close(&self.attempt.catalog);

@@ -15,6 +15,13 @@ enum sf_flush {
     SF_FLUSH_NEWEST
 };
 
+struct sf_flusher {
+    void *context;
+    void (*report)(void *context, const struct sf_flushed *flushed);
+    /* Called once this machine's parts are written. Returns how long a commit waits for the rest.
+     */
+    double (*await_others)(void *context);
+};
+
 /* Reports on each run that has such a snapshot in memory, newer than those in its store. */
-void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, double timeout_seconds,
-                  void (*report)(void *context, const struct sf_flushed *flushed), void *context);
+void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, const struct sf_flusher *flusher);

@@ -17,6 +17,8 @@ sf_status sf_shm_rank_open(struct sf_shm_rank *self, const char *location, uint3
     if (status != SF_OK)
         sf_shm_close(&self->shm);
     self->entry = entry_of(self);
+    self->ready_at = sf_now_seconds();
+    self->own_ledger.counted_until = self->shm.header ? 0 : sf_process_started_at();
     entry_of(self)->copies = (uint32_t)copies;
     self->memory_every = self->shm.header ? self->shm.header->memory_every : 0;
     self->starved = self->shm.header && self->shm.header->oom_kills >= SF_OOM_KILLS_TO_STARVE;
@@ -25,8 +27,42 @@ sf_status sf_shm_rank_open(struct sf_shm_rank *self, const char *location, uint3
 
 void sf_shm_rank_close(struct sf_shm_rank *self)
 {
+    uint32_t own = (uint32_t)self->number + 1;
+    if (self->shm.header)
+        atomic_compare_exchange_strong(&self->shm.header->bookkeeper, &own, 0);
     entry_of(self)->pid = 0;
     sf_shm_close(&self->shm);
+}
+
+/* NULL if another of the machine's checkpointers writes to it. */
+static struct sf_ledger *take_ledger(struct sf_shm_rank *self)
+{
+    struct sf_shm_header *header = self->shm.header;
+    uint32_t own = (uint32_t)self->number + 1, found = 0;
+    if (!header)
+        return &self->own_ledger;
+    bool taken = atomic_compare_exchange_strong(&header->bookkeeper, &found, own);
+    return taken || found == own ? &header->ledger : NULL;
+}
+
+void sf_shm_count_step(struct sf_shm_rank *self, int64_t step, double held_seconds)
+{
+    bool again = step <= self->entry->best_step;
+    if (!again)
+        entry_of(self)->best_step = step;
+    struct sf_ledger *ledger = take_ledger(self);
+    if (!ledger)
+        return;
+    double now = sf_now_seconds();
+    bool restarted = self->shm.header && self->shm.header->starts > 1;
+    sf_ledger_count(ledger, restarted ? SF_RESTARTS : SF_STARTUP, self->ready_at);
+    sf_ledger_count(ledger, SF_SNAPSHOTS, sf_earlier(now, ledger->counted_until + held_seconds));
+    sf_ledger_count(ledger, again ? SF_REDONE : SF_PROGRESS, now);
+}
+
+struct sf_goodput sf_shm_goodput(const struct sf_shm_rank *self)
+{
+    return sf_ledger_read(self->shm.header ? &self->shm.header->ledger : &self->own_ledger);
 }
 
 void sf_shm_note_step(struct sf_shm_rank *self, int64_t step)
@@ -40,6 +76,7 @@ void sf_shm_note_step(struct sf_shm_rank *self, int64_t step)
 void sf_shm_note_resume(struct sf_shm_rank *self, int64_t step, bool from_memory)
 {
     struct sf_rank_entry *entry = entry_of(self);
+    self->ready_at = sf_now_seconds();
     entry->from_memory = from_memory;
     if (!from_memory && entry->attempt == 0)
         entry->started_at = sf_now_seconds();

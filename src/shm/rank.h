@@ -11,7 +11,9 @@ struct sf_shm_rank {
     bool restarted;        /* an earlier start of the job had this entry */
     uint64_t memory_every; /* as in the header; 0 with no supervisor */
     bool starved;          /* after repeated OOM kills, staging memory must be small */
+    double ready_at;       /* when it was opened, or last restored */
     struct sf_rank_entry unshared;
+    struct sf_ledger own_ledger; /* for a job with no supervisor */
 };
 
 /* Takes an entry, unless `location` is NULL. After a failure, the job goes on as if it had no
@@ -19,6 +21,10 @@ struct sf_shm_rank {
 sf_status sf_shm_rank_open(struct sf_shm_rank *rank, const char *location, uint32_t number,
                            uint64_t copies);
 void sf_shm_rank_close(struct sf_shm_rank *rank);
+
+/* Counts the time up to a step in the job's ledger. Snapshots took `held_seconds` of it. */
+void sf_shm_count_step(struct sf_shm_rank *rank, int64_t step, double held_seconds);
+struct sf_goodput sf_shm_goodput(const struct sf_shm_rank *rank);
 
 /* Each sets the fields of struct sf_rank_entry that it names. */
 void sf_shm_note_step(struct sf_shm_rank *rank, int64_t step);

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 
 /* The size includes the layout's number, so that a library with another layout refuses it. */
-enum { LAYOUT = 2 };
+enum { LAYOUT = 3 };
 #define SHM_BYTES (sf_arena_offset(SF_RANK_ENTRIES) + LAYOUT)
 
 static sf_status map_header(struct sf_shm *shm, int fd)
@@ -48,7 +48,9 @@ sf_status sf_shm_create(struct sf_shm *shm, uint64_t memory_every)
     }
     shm->header->token = sf_random();
     shm->header->memory_every = memory_every;
+    shm->header->ledger.counted_until = sf_now_seconds();
     sf_shm_clear_progress(shm);
+    shm->header->starts = 0;
     char text[64];
     snprintf(text, sizeof text, "%d:%d:%" PRIu64, getpid(), fd, shm->header->token);
     return setenv(SF_SHM_VARIABLE, text, 1) == 0 ? SF_OK : sf_fail_memory();
@@ -57,6 +59,8 @@ sf_status sf_shm_create(struct sf_shm *shm, uint64_t memory_every)
 void sf_shm_clear_progress(struct sf_shm *shm)
 {
     shm->header->starts++;
+    shm->header->bookkeeper = 0;
+    shm->header->meeting.answered = shm->header->meeting.asked;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         struct sf_rank_entry *entry = &shm->header->entries[i];
         entry->pid = entry->stopped_by = entry->waiting = 0;
@@ -120,6 +124,7 @@ sf_status sf_shm_open(struct sf_shm *shm)
                       path);
     if (status != SF_OK && fd >= 0)
         close(fd);
+    shm->supervisor = (pid_t)pid;
     return status;
 }
 
@@ -152,6 +157,7 @@ static bool take(struct sf_shm *shm, size_t number, const struct sf_rank_entry *
     if (how != OWN) {
         entry->rank = wanted->rank;
         entry->attempt = entry->claimed = entry->fresh_attempt = 0;
+        entry->best_step = 0;
         entry->started_at = sf_now_seconds();
         entry->taken_at_start = shm->header->starts;
         memcpy(entry->location, wanted->location, sizeof entry->location);

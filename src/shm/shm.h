@@ -9,6 +9,8 @@
 
 #include "base/descriptor.h"
 #include "base/util.h"
+#include "shm/ledger.h"
+#include "shm/meeting.h"
 
 #include <limits.h>
 #include <stdatomic.h>
@@ -34,6 +36,7 @@ struct sf_rank_entry {
     _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
+    int64_t best_step;       /* the highest that this entry's jobs have counted */
     uint32_t attempt;        /* the latest that this entry's jobs took */
     uint32_t claimed;        /* the same, or one that they were about to take */
     uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
@@ -49,12 +52,16 @@ struct sf_shm_header {
     uint64_t starts;       /* of the job, so far */
     uint64_t memory_every; /* steps between memory snapshots; SF_AUTO; or 0 for none */
     uint64_t oom_kills;    /* that have made the job take less memory */
+    struct sf_ledger ledger;
+    _Atomic uint32_t bookkeeper; /* 1 + the entry that writes to the ledger, or 0 */
+    struct sf_meeting meeting;
     struct sf_rank_entry entries[SF_RANK_ENTRIES];
 };
 
 struct sf_shm {
     struct sf_descriptor file;
     struct sf_shm_header *header; /* NULL if the job has no supervisor */
+    pid_t supervisor;
 };
 
 /* ---- For the supervisor ---- */

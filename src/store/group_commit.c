@@ -5,6 +5,7 @@
 #include "base/system.h"
 
 #define PAUSE_SECONDS_PER_RANK 0.001
+#define LAST_WAIT_SECONDS 5.0
 enum { RANKS_SHOWN = 16 };
 
 /* Looks less often as the wait grows, and as more ranks do the same. */
@@ -14,16 +15,29 @@ static void pause_after(const struct sf_group_commit *group, double waited)
     sf_sleep(for_ranks + sf_earlier(0.05, waited / 20));
 }
 
-static sf_status fail_for_absent(const struct sf_group_commit *group, const bool *present)
+static bool has_given_up(const struct sf_group_commit *group, double since)
+{
+    double given_up_at = group->given_up_at;
+    return given_up_at > 0 && sf_now_seconds() - sf_later(given_up_at, since) > LAST_WAIT_SECONDS;
+}
+
+static const char *remedy(const struct sf_group_commit *group)
+{
+    return group->given_up_at > 0 ? "" : ", or raise timeout_seconds";
+}
+
+static sf_status fail_for_absent(const struct sf_group_commit *group, const bool *present,
+                                 double waited)
 {
     size_t count = 0;
-    sf_error_set("no part came within %.0f s from rank", group->timeout_seconds);
+    sf_error_set("no part came within %.0f s from rank",
+                 sf_earlier(waited, group->timeout_seconds));
     for (uint32_t rank = 1; rank < group->ranks; rank++)
         if (!present[rank] && count++ < RANKS_SHOWN)
             sf_error_append("%s %" PRIu32, count > 1 ? "," : "", rank);
     if (count > RANKS_SHOWN)
         sf_error_append(" and %zu more", count - RANKS_SHOWN);
-    sf_error_append(". Look at their logs, or raise timeout_seconds");
+    sf_error_append(". Look at their logs%s", remedy(group));
     return SF_RANKS;
 }
 
@@ -92,8 +106,9 @@ static sf_status gather(struct sf_group_commit *group, struct tally *tally)
             SF_TRY(sf_receipt_read(catalog->volume, id, rank, &receipt));
             SF_TRY(add_receipt(tally, rank, &receipt));
         }
-        if (tally->count < group->ranks && waited > group->timeout_seconds)
-            return fail_for_absent(group, tally->present);
+        if (tally->count < group->ranks &&
+            (waited > group->timeout_seconds || has_given_up(group, since)))
+            return fail_for_absent(group, tally->present, waited);
     }
     return SF_OK;
 }
@@ -175,11 +190,9 @@ static sf_status await_verdict(struct sf_group_commit *group, struct sf_id id)
         if (status != SF_NOT_FOUND)
             return status == SF_OK ? raise_receipt(&verdict) : status;
         double waited = sf_now_seconds() - since;
-        if (waited > 2 * group->timeout_seconds)
-            return sf_fail(SF_RANKS,
-                           "rank 0 did not commit it within %.0f s. Look at its log, or raise "
-                           "timeout_seconds",
-                           waited);
+        if (waited > 2 * group->timeout_seconds || has_given_up(group, since))
+            return sf_fail(SF_RANKS, "rank 0 did not commit it within %.0f s. Look at its log%s",
+                           waited, remedy(group));
         if (waited > list_after) {
             list_after = 2 * waited;
             SF_TRY(sf_attempt_check_standing(group->attempt));

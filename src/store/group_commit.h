@@ -11,8 +11,9 @@
 struct sf_group_commit {
     struct sf_attempt *attempt;
     uint32_t ranks;
-    double timeout_seconds; /* for the slowest rank, once this one is done */
-    uint64_t stored_bytes;  /* by all ranks, for the latest commit */
+    double timeout_seconds;     /* for the slowest rank, once this one is done */
+    uint64_t stored_bytes;      /* by all ranks, for the latest commit */
+    _Atomic double given_up_at; /* when this rank began to end on a failure, or 0 */
 
     /* A receipt that the store would not take, and that others are waiting for. */
     bool receipt_pending;

@@ -1,7 +1,6 @@
 /* Formats and parses segments' names. */
 #include "store/name.h"
 
-#include "base/system.h"
 #include "base/util.h"
 
 #define STEM "step-%010" PRId64 ".%" PRIu32 "-%" PRIu32 "-%08" PRIx32
@@ -44,9 +43,8 @@ struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id)
     return sf_name_format(&(struct sf_name){.kind = kind, .id = id});
 }
 
-struct sf_name_text sf_name_for_trial(void)
+struct sf_name_text sf_name_for_trial(uint64_t random)
 {
-    uint64_t random = sf_random();
     return sf_name_of(SF_KIND_DATA, (struct sf_id){.sequence = (uint32_t)(random >> 32),
                                                    .nonce = (uint32_t)random});
 }

@@ -41,8 +41,9 @@ struct sf_name_text {
 
 struct sf_name_text sf_name_format(const struct sf_name *name);
 struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id);
-/* For trying a location out. It is data of no attempt, so any job removes one that is left. */
-struct sf_name_text sf_name_for_trial(void);
+/* For trying a location out. It is private data of no attempt, so any job removes one that is left.
+ */
+struct sf_name_text sf_name_for_trial(uint64_t random);
 
 bool sf_name_parse(const char *text, struct sf_name *name);
 

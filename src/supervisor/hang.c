@@ -62,10 +62,11 @@ static enum sf_hang judge_waiting(const struct sf_hang_watch *watch, double pati
     double longest = larger(watch->longest_start, watch->longest_gap);
     if (watch->quiet <= watch->fixed_limit)
         return SF_NOT_HUNG;
-    if (watch->idle > patience * larger(LEAST_IDLE, 3 * longest))
+    bool restarting = !watch->has_stepped && watch->longest_start > 0;
+    double least_idle = restarting && watch->fixed_limit > 0 ? watch->fixed_limit : LEAST_IDLE;
+    if (watch->idle > patience * larger(least_idle, 3 * longest))
         return SF_HUNG_IDLE;
     /* Nothing says how long a first start, or the work after training, may compute. */
-    bool restarting = !watch->has_stepped && watch->longest_start > 0;
     if (restarting && watch->quiet > patience * larger(2 * HOUR, 20 * longest))
         return SF_HUNG_BUSY;
     return SF_NOT_HUNG;

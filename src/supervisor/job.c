@@ -16,8 +16,8 @@ static sf_status list_members(const struct sf_supervised *job, struct sf_process
     pid_t self = getpid();
     for (size_t i = 0; i < list->count; i++) {
         struct sf_process *process = &list->items[i];
-        process->chosen =
-            process->parent == self && !sf_processes_include(&job->bystanders, process);
+        process->chosen = process->parent == self && process->pid != job->standby &&
+                          !sf_processes_include(&job->bystanders, process);
     }
     sf_processes_keep_families(list);
     return SF_OK;
@@ -26,6 +26,8 @@ static sf_status list_members(const struct sf_supervised *job, struct sf_process
 sf_status sf_supervised_open(struct sf_supervised *job, const char *variable)
 {
     *job = (struct sf_supervised){.sweeper.lifeline = -1};
+    getrlimit(RLIMIT_NOFILE, &job->open_files);
+    sf_raise_limit(RLIMIT_NOFILE);
     SF_TRY(sf_processes_check());
     if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
         return sf_fail_errno(errno, "cannot adopt the job's orphans");
@@ -33,19 +35,25 @@ sf_status sf_supervised_open(struct sf_supervised *job, const char *variable)
     return sf_processes_list(&job->bystanders);
 }
 
-static _Noreturn void become(char *const *words, const sigset_t *mask, pid_t parent, int report)
+static _Noreturn void become(const struct sf_supervised *job, const struct sf_launch *launch,
+                             pid_t parent, int report)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() == parent) {
-        sigprocmask(SIG_SETMASK, mask, NULL);
-        execvp(words[0], words);
+        for (size_t i = 0; i < SF_COUNT(launch->settings) && launch->settings[i]; i++)
+            putenv(launch->settings[i]);
+        if (launch->inherited)
+            fcntl(launch->inherited, F_SETFD, 0);
+        setrlimit(RLIMIT_NOFILE, &job->open_files);
+        sigprocmask(SIG_SETMASK, &launch->mask, NULL);
+        execvp(launch->words[0], launch->words);
     }
     int number = errno;
     _exit(write(report, &number, sizeof number) < 0 ? 126 : 127);
 }
 
-sf_status sf_supervised_start(struct sf_supervised *job, char *const *words, const sigset_t *mask,
-                              int *refusal)
+sf_status sf_supervised_start(const struct sf_supervised *job, const struct sf_launch *launch,
+                              pid_t *started, int *refusal)
 {
     int report[2];
     *refusal = 0;
@@ -53,13 +61,13 @@ sf_status sf_supervised_start(struct sf_supervised *job, char *const *words, con
         return sf_fail_errno(errno, "cannot make a pipe");
     pid_t parent = getpid(), pid = fork();
     if (pid == 0)
-        become(words, mask, parent, report[1]);
+        become(job, launch, parent, report[1]);
     sf_status status = pid > 0 ? SF_OK : sf_fail_errno(errno, "cannot start a process");
     close(report[1]);
     if (read(report[0], refusal, sizeof *refusal) != sizeof *refusal)
         *refusal = 0;
     close(report[0]);
-    job->command = pid > 0 ? pid : 0;
+    *started = pid > 0 ? pid : 0;
     return status;
 }
 
@@ -69,6 +77,8 @@ void sf_supervised_reap(struct sf_supervised *job)
     for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;) {
         if (pid == job->sweeper.pid)
             job->sweeper.pid = 0;
+        if (pid == job->standby)
+            job->standby = 0;
         if (pid == job->command) {
             job->command = 0;
             job->wait_status = wait_status;
@@ -85,6 +95,14 @@ bool sf_supervised_worked(struct sf_supervised *job, double seconds)
     job->members = job->earlier;
     job->earlier = latest;
     return worked;
+}
+
+bool sf_supervised_was_frozen(const struct sf_supervised *job)
+{
+    for (size_t i = 0; i < job->earlier.count; i++)
+        if (job->earlier.items[i].state == 'T')
+            return true;
+    return false;
 }
 
 /* Looks twice, since a listing can miss the child of a process that forks and exits. */

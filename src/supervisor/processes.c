@@ -129,6 +129,15 @@ void sf_processes_keep_families(struct sf_processes *list)
     list->count = kept;
 }
 
+sf_status sf_processes_list_family(struct sf_processes *list, pid_t pid)
+{
+    SF_TRY(sf_processes_list(list));
+    for (size_t i = 0; i < list->count; i++)
+        list->items[i].chosen = list->items[i].pid == pid;
+    sf_processes_keep_families(list);
+    return SF_OK;
+}
+
 void sf_processes_read_io(struct sf_processes *list)
 {
     /* The last counter is for what is read through a mapping. */

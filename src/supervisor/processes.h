@@ -35,6 +35,9 @@ sf_status sf_processes_list(struct sf_processes *list);
 /* Drops all but the chosen ones and their descendants. */
 void sf_processes_keep_families(struct sf_processes *list);
 
+/* Lists that process and its descendants. */
+sf_status sf_processes_list_family(struct sf_processes *list, pid_t pid);
+
 void sf_processes_read_io(struct sf_processes *list);
 bool sf_processes_include(const struct sf_processes *list, const struct sf_process *process);
 void sf_processes_signal(const struct sf_processes *list, int signal);

@@ -16,6 +16,7 @@ struct sf_entries_view sf_entries_look(const struct sf_shm *shm)
         view.waiting |= held && entry->waiting > 0;
         view.superseded |= entry->superseded;
         view.training |= held && entry->beats > 0;
+        view.starting |= held && entry->beats == 0;
         /* A checkpointer clears its pid before it lets go, hence the second look at that. */
         if (sf_signal_preempts(stopped_by))
             view.stopped_by = stopped_by;

@@ -16,6 +16,7 @@ struct sf_rank {
 struct sf_entries_view {
     uint64_t beats;      /* of all entries */
     bool training;       /* a checkpointer that has stepped is open and alive */
+    bool starting;       /* one is open and has yet to step */
     bool waiting;        /* one waits for its store, which has time limits of its own */
     bool superseded;     /* one has found that a later job has its run */
     int stopped_by;      /* the signal for which one has saved, or 0 */

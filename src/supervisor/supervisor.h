@@ -3,11 +3,14 @@
 
 #include "shm/flush.h"
 #include "supervisor/hang.h"
+#include "supervisor/machines.h"
 #include "supervisor/rank_entries.h"
 #include "supervisor/restart_policy.h"
 
 /* How a try ended. */
 struct sf_ending {
+    enum { SF_FAILED_HERE, SF_FAILED_ELSEWHERE, SF_MACHINE_LOST } where;
+    uint32_t machine;   /* the lowest rank on that other machine */
     int exit_status;    /* 128 + `signal` if that is set */
     int signal;         /* that killed the command, or 0 */
     bool ended_here;    /* the supervisor killed the command */
@@ -31,6 +34,11 @@ enum sf_run_event_kind {
     SF_RUN_STOPPED,
     SF_RUN_FLUSHED,
     SF_RUN_SHORT_OF_MEMORY,
+    SF_RUN_AWAITING_MACHINE,
+    SF_RUN_NO_MACHINE,
+    SF_RUN_GAVE_UP_ELSEWHERE,
+    SF_RUN_COLD_START,
+    SF_RUN_SUMMARY,
 };
 
 struct sf_run_event {
@@ -46,6 +54,10 @@ struct sf_run_event {
     bool saved;                       /* STOPPED */
     bool starved;                     /* SHORT_OF_MEMORY: staging is cut too */
     const struct sf_flushed *flushed; /* FLUSHED */
+    uint32_t machine;                 /* AWAITING_MACHINE, NO_MACHINE: the lowest rank on it */
+    bool warm;                        /* RESTARTING: a standby takes over */
+    const char *why_cold;             /* RESTARTING, where it may be NULL; COLD_START */
+    struct sf_goodput goodput;        /* SUMMARY */
 };
 
 struct sf_run_options {
@@ -53,13 +65,15 @@ struct sf_run_options {
     uint64_t max_restarts, memory_every;
     uint64_t hang_seconds; /* SF_AUTO, a fixed limit, or 0 for none */
     uint64_t grace_seconds;
+    uint64_t replacement_seconds; /* how long a lost machine's replacement is awaited */
+    bool standby;
     void (*report)(const struct sf_run_options *options, const struct sf_run_event *event);
 };
 
 #define SF_RUN_OPTIONS_DEFAULT                                                                     \
     {                                                                                              \
         .max_restarts = UINT64_MAX, .memory_every = SF_AUTO, .hang_seconds = SF_AUTO,              \
-        .grace_seconds = 10                                                                        \
+        .grace_seconds = 10, .replacement_seconds = 1800, .standby = true                          \
     }
 
 /* Takes over this process's signals and children. A failure is the supervisor's own. */

@@ -105,7 +105,7 @@ struct sf_volume_ops {
      * unsealed one may stay if someone else started it after this volume's latest list().
      */
     sf_status (*remove)(struct sf_volume *volume, const char *name, bool sealed);
-    /* 0 if unknown. */
+    /* 0 if unknown. Of a cluster's file system, it is only one job's share. */
     uint64_t (*capacity_bytes)(struct sf_volume *volume);
     /* May be NULL. How many more bytes of segments fit, within any quota; UINT64_MAX if unknown. */
     uint64_t (*room_bytes)(struct sf_volume *volume);
@@ -172,6 +172,13 @@ sf_status sf_volume_open_with(const char *location, const struct sf_volume_optio
 /* This one is for a mirror's member or a server's drive, which cannot have members itself. */
 sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
                              struct sf_volume **volume);
+
+/* Whether only the run's owner may read the segment. These are the store's names of no attempt. */
+static inline bool sf_is_private(const char *name)
+{
+    static const char prefix[] = "step-0000000000.0-";
+    return strncmp(name, prefix, sizeof prefix - 1) == 0;
+}
 
 /* Whether a segment of this name shows that its volume is one member of a mirror. */
 bool sf_is_label(const char *name);

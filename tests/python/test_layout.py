@@ -41,7 +41,7 @@ def imported_by(path, modules):
     return {
         module
         for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.ImportFrom)
+        if isinstance(node, ast.ImportFrom) and node.level == 0
         for name in (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
         if name.startswith("stillframe.")
         and (module := name.removeprefix("stillframe.")) in modules

@@ -35,7 +35,8 @@ static _Noreturn void play(const char *role)
 static void keep_event(const struct sf_run_options *options, const struct sf_run_event *event)
 {
     (void)options;
-    last_event = *event;
+    if (event->kind != SF_RUN_SUMMARY)
+        last_event = *event;
 }
 
 static int supervise(const char *role)
@@ -97,14 +98,12 @@ TEST(polling_is_not_work_and_computing_or_reading_is)
 TEST(the_work_of_a_grandchild_in_its_own_session_is_seen)
 {
     struct sf_supervised job;
-    sigset_t mask;
     int refusal;
-    sigemptyset(&mask);
     struct sf_shm shm;
     OK(sf_shm_create(&shm, 0));
     OK(sf_supervised_open(&job, SF_SHM_VARIABLE));
     char *words[] = {"sh", "-c", "setsid sh -c 'while :; do :; done' & wait", NULL};
-    OK(sf_supervised_start(&job, words, &mask, &refusal));
+    OK(sf_supervised_start(&job, &(struct sf_launch){.words = words}, &job.command, &refusal));
     bool worked = false, rested = false;
     for (int i = 0; i < 500 && !worked; i++) {
         sf_sleep(0.02);

@@ -39,6 +39,7 @@ SnapshotInfo: Any = TYPES["sf_snapshot_info"]
 Contents: Any = TYPES["sf_contents"]
 Watcher: Any = TYPES["sf_watcher"]
 Round: Any = dict(Team._fields_)["start_max"]
+CollectivesCheck: Any = dict(Options._fields_)["check_collectives"]
 Visitor: Any = lib.sf_list.argtypes[1]
 
 lib.sf_queue_warnings()

@@ -17,6 +17,7 @@ from stillframe._binding.errors import (
     EmptyError,
     Error,
     NotFoundError,
+    RanksError,
     UsageError,
     announce,
     note,
@@ -25,7 +26,7 @@ from stillframe._binding.errors import (
 from stillframe._binding.handle import Handle
 from stillframe._binding.native import check, lib
 from stillframe._binding.pending import Pending
-from stillframe._core import lifetime, preemption, random_state
+from stillframe._core import collectives, lifetime, preemption, random_state
 from stillframe._core.capture import Capture, collector_paused, encode_extra
 from stillframe._core.origin import Origin, origin
 from stillframe._core.ranks import Ranks
@@ -114,6 +115,7 @@ class Checkpointer:
         self._turn_lock = threading.RLock()
         self._calls = 0  # under way, one within the other
         lifetime.close_previous(self._location)
+        collectives.check_again_later(options)
         self._ranks = Ranks()
         if distributed:
             self._ranks.join(source.state, options)
@@ -299,6 +301,8 @@ class Checkpointer:
     def _start_over(self) -> None:
         check(lib.sf_resume(self._handle.get(), None))
         self._source.last_step.forget()
+        if not self._source.prepared:
+            collectives.excuse()
 
     def _open_reader(self, step: int | None, tag: str | None, run: bytes | None = None) -> Reader:
         handle, in_team = self._handle.get(), self._ranks.are_several
@@ -324,6 +328,7 @@ class Checkpointer:
             if self._capture.excuses_any and reader.info.status == b"ok":
                 self._capture.excuse_non_finite(source.state)
             if restore.resumes:
+                collectives.excuse()
                 self._ranks.resume(restore, reader.info.ranks)
                 source.resumed, source.extra = True, {} if restore.extra is None else restore.extra
             self._partly_restored = False
@@ -361,6 +366,8 @@ class Checkpointer:
             is_clean = not failure or lifetime.is_orderly(failure)
             if not is_clean:
                 self._handle.explain_end(f"the job ended with {type(failure).__name__}")
+            if gives_up := not is_clean and isinstance(failure, Exception):
+                lib.sf_give_up_on_ranks(self._handle.get())
             try:
                 if (interrupted or at_exit) and self._leaves_behind(interrupted):
                     return
@@ -368,9 +375,12 @@ class Checkpointer:
                     self.wait()
                     if is_clean and (cause := self._store_last_step(native.FOR_END)):
                         self._handle.explain_end(cause)
-            except Exception:
+            except Exception as error:
                 self._release()
-                raise
+                # It must not take the place of the failure that is ending the job.
+                if not (gives_up and isinstance(error, RanksError)):
+                    raise
+                warn(str(error))
             except KeyboardInterrupt:
                 self._given_up = True
                 raise
@@ -499,6 +509,9 @@ class Checkpointer:
                 f"step {n} is not saved: restore() failed and left the state partly filled. "
                 "Restore another step, or build the state again and make a new Checkpointer"
             )
+        collectives.check(n)
+        if n > self._first_step:
+            lifetime.note_step()
         if extra is not None:
             encode_extra(extra, only_checks=True)
             self.extra = extra

@@ -12,7 +12,7 @@ from stillframe._arrays import backends
 from stillframe._binding import arguments, interruptible, native, suggestions
 from stillframe._binding.errors import NotFoundError, UsageError
 from stillframe._binding.native import lib
-from stillframe._core import lifetime
+from stillframe._core import collectives, lifetime
 from stillframe._core.capture import Capture, collector_paused
 from stillframe._core.rank_differences import refuse_rank_differences
 from stillframe._core.reader import Reader, Reading
@@ -57,6 +57,8 @@ def save(
         copies=arguments.whole_number("copies", copies, 1),
         compress=arguments.compress(compress),
     )
+    collectives.check(step)
+    collectives.check_again_later(options)
     with collector_paused():
         capture, encoder, handle = Capture(), Encoder(), ctypes.c_void_p()
         state = capture.describe(encoder, obj, None, None)

@@ -50,6 +50,12 @@ def close_previous(location: bytes) -> None:
         close(False)
 
 
+def note_step() -> None:
+    """Under `stillframe run`, the imports up to the first step are those that a standby makes."""
+    if finish_record := getattr(sys.modules.get("_stillframe_standby"), "note_step", None):
+        finish_record()
+
+
 def note_writing(location: bytes) -> None:
     _writing.add(location)
 

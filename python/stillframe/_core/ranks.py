@@ -29,6 +29,7 @@ class Ranks:
             self.own, self.count = self._team.rank, self._team.ranks
             self._gradient_orders = backends.training().gradient_orders(state)
             options.team = ctypes.pointer(self._team.native)
+            options.address = self._team.address.encode()
 
     @contextmanager
     def rounds(self) -> Iterator[None]:

@@ -6,6 +6,7 @@
 #include "base/util.h"
 #include "block/engine.h"
 #include "volume/directory/free_space.h"
+#include "volume/directory/network.h"
 #include "volume/directory/path.h"
 #include "volume/directory/refusal.h"
 
@@ -19,6 +20,7 @@ enum { MAX_ENGINES = 8 };
 struct directory {
     struct sf_volume base;
     int fd;
+    bool on_network;
     struct sf_engine *engine;
     /* These are its own. A server's drive has several, and lends them to its folders in turn. */
     struct sf_engine *engines[MAX_ENGINES];
@@ -85,7 +87,8 @@ static sf_status open_file(struct directory *self, const char *name, bool sealed
 {
     struct file_segment *file = sf_allocate(1, sizeof *file);
     SF_CHECK_MEMORY(file);
-    int fd = openat(self->fd, file_name(name, sealed).text, flags | O_CLOEXEC, 0666);
+    int fd = openat(self->fd, file_name(name, sealed).text, flags | O_CLOEXEC,
+                    sf_is_private(name) ? 0600 : 0666);
     if (fd < 0) {
         sf_status status = flags & O_CREAT ? refuse(&self->base, "create", name,
                                                     "make files that can be written and read")
@@ -215,6 +218,11 @@ static sf_status open_existing(struct sf_volume *volume, const char *name, bool 
 static sf_status open_segment(struct sf_volume *volume, const char *name,
                               struct sf_segment **segment)
 {
+    sf_status status = open_existing(volume, name, true, segment);
+    if (status != SF_NOT_FOUND || !directory_of(volume)->on_network)
+        return status;
+    /* NFS goes on saying that a name is missing for 30 s after another machine has made it. */
+    sf_revalidate(directory_of(volume)->fd);
     return open_existing(volume, name, true, segment);
 }
 
@@ -372,7 +380,8 @@ static uint64_t capacity_bytes(struct sf_volume *volume)
 {
     struct statvfs space;
     bool known = fstatvfs(directory_of(volume)->fd, &space) == 0;
-    return known ? (uint64_t)space.f_blocks * space.f_frsize : 0;
+    uint64_t bytes = known ? (uint64_t)space.f_blocks * space.f_frsize : 0;
+    return directory_of(volume)->on_network ? sf_min(bytes, SF_NETWORK_SHARE_BYTES) : bytes;
 }
 
 static uint64_t room_bytes(struct sf_volume *volume)
@@ -498,6 +507,7 @@ static sf_status start(struct directory *self, const char *path, enum sf_volume_
 {
     struct stat about;
     SF_TRY(sf_path_open(path, mode, &self->base.location, &self->fd));
+    self->on_network = sf_is_on_network(self->fd);
     if (self->engine)
         return SF_OK;
     if (fstat(self->fd, &about) == 0)

@@ -51,6 +51,9 @@ class Run(subprocess.Popen):
         self.out, self.log = (text.decode() for text in self.communicate(timeout=200))
         events = [json.loads(row) for row in self.log.splitlines() if row.startswith('{"event"')]
         assert self.returncode == status, self.log
+        if events:
+            *events, self.summary = events
+            assert self.summary["event"] == "summary", self.log
         assert [event["event"] for event in events] == list(kinds), self.log
         return events
 
@@ -278,7 +281,7 @@ def test_as_a_containers_first_process(start):
     run = start(*job(code), prefix=container)
     run.wait(60)
     events = [json.loads(row)["event"] for row in run.stderr if row.startswith(b"{")]
-    assert (run.returncode, run.line(), events[-1]) == (143, "1", "stopped")
+    assert (run.returncode, run.line(), events[-2]) == (143, "1", "stopped")
     assert "resumed" in events
     run = start("true", prefix=container[:-1])
     run.finish(1)

@@ -3,6 +3,12 @@
 # ruff: noqa: F401
 from stillframe._arrays.torch import objects, tensors
 from stillframe._arrays.torch.bulk import encode_many
+from stillframe._arrays.torch.collectives import (
+    collectives_so_far,
+    excuse_failed_collectives,
+    failed_collective,
+    is_distributed,
+)
 from stillframe._arrays.torch.composites import (
     assemble,
     find_class,
@@ -22,7 +28,7 @@ from stillframe._arrays.torch.outline import Outline
 from stillframe._arrays.torch.preflight import readers
 from stillframe._arrays.torch.restore import planner_for, skips_by_name
 from stillframe._arrays.torch.script.record import Script
-from stillframe._arrays.torch.team import collectives_so_far, team_of_job
+from stillframe._arrays.torch.team import team_of_job
 from stillframe._arrays.torch.tensors import *  # noqa: F403
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
 from stillframe._arrays.torch.weights import (

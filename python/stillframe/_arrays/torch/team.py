@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
+from stillframe._arrays.torch import network
+from stillframe._arrays.torch.collectives import is_distributed
 from stillframe._binding import native
 from stillframe._binding.errors import RanksError
 
@@ -20,27 +22,15 @@ _SLICE = timedelta(milliseconds=native.WAIT_SLICE_MS)
 _RANKS_SHOWN = 16
 _LAST_ROUND_SECONDS = 2
 _ENDING_SECONDS = 15
-# A round may be started long before the slowest rank comes, so only waiting for one is limited.
-_GLOO_TIMEOUT = timedelta(days=7)
 
 
 def place_in_job() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
-    started = distributed.is_available() and distributed.is_initialized()
-    return (distributed.get_rank(), distributed.get_world_size()) if started else (0, 1)
+    return (distributed.get_rank(), distributed.get_world_size()) if is_distributed() else (0, 1)
 
 
 def team_of_job(timeout_seconds: int) -> "Team | None":
     return Team(timeout_seconds) if place_in_job()[1] > 1 else None
-
-
-def collectives_so_far() -> Any:
-    """Differs once this process has started another. Where that is unknown, it always does."""
-    try:
-        groups: Any = distributed.distributed_c10d._world.pg_map
-        return [group._get_sequence_number_for_group() for group in groups]
-    except (AttributeError, RuntimeError):
-        return object()
 
 
 def _below(prefix: str, store: Any) -> Any:
@@ -51,9 +41,11 @@ class Team:
     def __init__(self, timeout_seconds: int) -> None:
         self.rank, self.ranks = place_in_job()
         self._timeout_seconds = timeout_seconds
-        self._call_roll(_below("stillframe", distributed.distributed_c10d._get_default_store()))
-        self._group: Any = distributed.ProcessGroupGloo(
-            _below("gloo", self._store), self.rank, self.ranks, _GLOO_TIMEOUT
+        store = distributed.distributed_c10d._get_default_store()
+        self.address = network.address_toward_master(store)
+        self._call_roll(_below("stillframe", store))
+        self._group: Any = network.connect(
+            _below("gloo", self._store), self.rank, self.ranks, self.address, timeout_seconds
         )
         self._options = distributed.AllreduceOptions()
         self._options.reduceOp = distributed.ReduceOp.MAX  # type: ignore[assignment]
@@ -101,16 +93,16 @@ class Team:
     def _call_roll(self, store: Any) -> None:
         """Gloo would wait for a missing rank without naming it.
 
-        The store may hold the keys of a job before a restart. So each rank leaves a new address,
+        The store may hold the keys of a job before a restart. So each rank leaves a new mailbox,
         to which rank 0 sends a new prefix.
         """
         name = uuid.uuid4().hex
         if self.rank > 0:
-            store.set(f"address/{self.rank}", name)
+            store.set(f"mailbox/{self.rank}", name)
             self._await(lambda: store.check([name]), lambda: "rank 0")
             name = store.get(name).decode()
         self._store = _below(name, store)
-        self._store.set(f"0/{self.rank}", "")
+        self._store.set(f"0/{self.rank}", self.address)
         missing = set(range(1, self.ranks))
 
         def all_have_come() -> bool:
@@ -119,13 +111,15 @@ class Team:
             for rank in list(missing):
                 if self._store.check([f"0/{rank}"]):
                     missing.remove(rank)
-                elif store.check([f"address/{rank}"]):
-                    store.set(store.get(f"address/{rank}").decode(), name)
+                elif store.check([f"mailbox/{rank}"]):
+                    store.set(store.get(f"mailbox/{rank}").decode(), name)
             return not missing
 
         self._await(all_have_come, lambda: self._absent(0))
         if self.rank == 0:
-            self._store.set("all", "")
+            addresses = (self._store.get(f"0/{rank}").decode() for rank in range(self.ranks))
+            self._store.set("all", network.first_public(addresses))
+        self.address = network.public_address(self.address, self._store.get("all").decode())
 
     def _await(self, condition: Callable[[], bool], absent: Callable[[], str]) -> None:
         since = time.monotonic()

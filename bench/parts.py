@@ -78,6 +78,10 @@ PARTS = {
     "kill-stillframe": _killed(),
     "kill-torch.save": _killed("torch.save", TORCH_SAVE),
     "kill-dcp": _killed("dcp-best", DCP_BEST),
+    "restart": _training("restart", tables.print_restarts),
+    "machines": Part(
+        lambda o: _load("restart").measure_machines(o), tables.print_restarts, trains=True
+    ),
     "trainer": _training("trainer", tables.print_frameworks),
     "lightning": _training("lightning", tables.print_frameworks),
     "idle": _training("idle", tables.print_idle),

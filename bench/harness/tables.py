@@ -79,9 +79,11 @@ def print_frameworks(*frameworks: list[Row]) -> None:
 
 
 def print_kills(*jobs: dict[str, Any]) -> None:
+    undisturbed = next(filter(None, (job.get("undisturbed") for job in jobs)), None)
     _print_table(
         [
             "Useful steps an hour",
+            "Of a job never killed",
             "Steps lost to a kill",
             "Restart, s",
             "Saves every, s",
@@ -91,6 +93,7 @@ def print_kills(*jobs: dict[str, Any]) -> None:
             [
                 job["name"],
                 f"{job['steps_per_hour']:,.0f}",
+                f"{job['steps_per_hour'] / undisturbed:.1%}" if undisturbed else "",
                 cell(job["lost_steps"], 1, 0),
                 cell(job["restarts"], 1, 1),
                 f"{job['interval']:.1f}" if job["interval"] else "auto",
@@ -99,6 +102,16 @@ def print_kills(*jobs: dict[str, Any]) -> None:
             for job in jobs
         ],
     )
+
+
+def print_restarts(*parts: dict[str, list[Row]]) -> None:
+    columns = (
+        ("From kill -9 to the next finished step, s", "step", 1, 2),
+        ("The script starts at", "script", 1, 2),
+        ("The model is built at", "built", 1, 2),
+        ("It is restored at", "resumed", 1, 2),
+    )
+    _print_rows(columns, [row for part in parts for row in part["rows"]])
 
 
 def print_idle(found: dict[str, list[float]]) -> None:

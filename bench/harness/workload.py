@@ -19,7 +19,8 @@ def describe_machine() -> dict[str, Any]:
 
 
 class Workload:
-    def __init__(self, shape: Shape | None = None) -> None:
+    def __init__(self, shape: Shape | None = None, kind: str = "alone") -> None:
+        """`kind` is "ddp" or "fsdp" for a rank of torchrun's."""
         self.gpu = torch.cuda.is_available()
         self.device = "cuda" if self.gpu else "cpu"
         self.shape = shape = shape or (ON_GPU if self.gpu else STAND_INS)["reference"]
@@ -35,13 +36,28 @@ class Workload:
         torch.manual_seed(0)
         with torch.device(self.device):
             self.model = GPT2LMHeadModel(config).train()
+        self.forward = self.model if kind == "alone" else self._distribute(kind)
         self.optim = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
         self.state = {"model": self.model, "optim": self.optim}
+
+    def _distribute(self, kind: str) -> torch.nn.Module:
+        from torch.distributed.fsdp import fully_shard
+
+        torch.use_deterministic_algorithms(True)
+        if self.gpu:
+            torch.cuda.set_device(0)
+        torch.distributed.init_process_group("nccl" if self.gpu else "gloo")
+        torch.manual_seed(1 + torch.distributed.get_rank())
+        if kind == "ddp":
+            return torch.nn.parallel.DistributedDataParallel(self.model)
+        for block in self.model.transformer.h:
+            fully_shard(block)
+        return fully_shard(self.model)
 
     def train_step(self, before_update: Callable[[], None] = lambda: None) -> float:
         tokens = torch.randint(self.model.config.vocab_size, self.batch, device=self.device)
         with torch.autocast(self.device, torch.bfloat16, enabled=self.gpu):
-            loss = self.model(tokens, labels=tokens).loss
+            loss = self.forward(tokens, labels=tokens).loss
         loss.backward()
         before_update()
         self.optim.step()
@@ -66,7 +82,8 @@ class Workload:
         return sum(tensor.nbytes for tensor in self.tensors().values())
 
     def fingerprint(self) -> list[int]:
-        sums = [t.view(torch.int32).sum(dtype=torch.int64) for t in self.tensors().values()]
+        held = (t.to_local() if hasattr(t, "to_local") else t for t in self.tensors().values())
+        sums = [t.view(torch.int32).sum(dtype=torch.int64) for t in held]
         return torch.stack(sums).tolist()
 
     def forget(self) -> None:

@@ -5,7 +5,6 @@ at the interval that suits its own cost and these kills best.
 """
 
 import contextlib
-import json
 import os
 import random
 import shutil
@@ -20,6 +19,7 @@ from typing import Any
 import psutil
 
 from bench import savers
+from bench.harness.journal import Journal, await_job
 from bench.harness.options import Options
 from bench.harness.progress import note
 from bench.harness.server import COMMAND
@@ -28,6 +28,7 @@ from bench.harness.workload import Workload
 
 UPTIME_SECONDS = {"reference": 40, "large": 150, "small": 10}
 SHORTEST, LONGEST = 0.5, 1.5  # of the mean
+NO_SAVER = "none"
 
 
 def best_interval(lost: float, durable: float, uptime: float) -> float:
@@ -49,11 +50,8 @@ def best_interval(lost: float, durable: float, uptime: float) -> float:
 class _Job:
     def __init__(self, directory: Path, shape: Shape) -> None:
         self.directory, self.workload = directory, Workload(shape)
-        self.log = (directory / "log").open("a", buffering=1)
+        self.record = Journal(directory).record
         self.step = 0
-
-    def record(self, **facts: Any) -> None:
-        print(json.dumps(facts | {"time": time.monotonic()}), file=self.log)
 
     def begin(self, step: int) -> None:
         counts = {int(state["step"]) for state in self.workload.optim.state.values()} or {0}
@@ -108,20 +106,20 @@ def _train_with_peer(job: _Job, name: str, interval: float) -> None:
             saving = None
 
 
-def _records(directory: Path) -> list[dict[str, Any]]:
-    *whole_lines, _ = (directory / "log").read_text().split("\n")
-    return [json.loads(line) for line in whole_lines]
+def _await_life(number: int, journal: Journal, process: subprocess.Popen) -> dict[str, Any]:
+    return await_job(lambda: journal.read("resumed")[number:], [process])[0]
 
 
-def _await_life(number: int, directory: Path, process: subprocess.Popen) -> dict[str, Any]:
-    while True:
-        ended = process.poll() is not None
-        lives = [record for record in _records(directory) if "resumed" in record]
-        if len(lives) > number:
-            return lives[number]
-        if ended:
-            raise RuntimeError(f"the job ended with status {process.returncode}")
-        time.sleep(0.1)
+def _undisturbed_steps_per_hour(directory: Path, command: list[Any], seconds: float) -> float:
+    """Of a job that never saves, from its third step on."""
+    journal = Journal(directory)
+    with subprocess.Popen([*command, NO_SAVER]) as process:
+        await_job(lambda: journal.read("finished")[2:], [process])
+        time.sleep(seconds)
+        process.kill()
+    _, _, first, *_, last = journal.read("finished")
+    (directory / "log").unlink()
+    return (last["finished"] - first["finished"]) / (last["time"] - first["time"]) * 3600
 
 
 def _kill(pid: int) -> None:
@@ -139,8 +137,9 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
     # Not with -m, or DCP's writing process would import all this again.
     script = f"import sys, {__name__}; {__name__}.train(*sys.argv[1:])"
     command = [sys.executable, "-c", script, directory, options.shape.to_argument()]
-    name, interval = "stillframe run", None
+    name, interval, undisturbed = "stillframe run", None, None
     if not part:
+        undisturbed = _undisturbed_steps_per_hour(directory, command, uptime / 3)
         command = [*COMMAND, "run", "--max-restarts", str(options.kills), "--", *command]
     elif costs := options.earlier.get(part, {}).get("warm"):
         name = costs["name"]
@@ -149,11 +148,11 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
     else:
         raise RuntimeError(f"its interval depends on the part {part}: run that, or --merge it")
 
-    (directory / "log").touch()
+    journal = Journal(directory)
     draw, lost_steps, restarts = random.Random(options.seed), [], []
     uptimes = [uptime * draw.uniform(SHORTEST, LONGEST) for _ in range(options.kills)]
     process = subprocess.Popen(command)
-    first = life = _await_life(0, directory, process)
+    first = life = _await_life(0, journal, process)
     for number, seconds in enumerate(uptimes, 1):
         time.sleep(max(0, life["time"] + seconds - time.monotonic()))
         killed = time.monotonic()
@@ -161,8 +160,8 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
         if part:
             process.wait()
             process = subprocess.Popen(command)
-        life = _await_life(number, directory, process)
-        *_, reached = (it for it in _records(directory) if it["time"] < life["time"])
+        life = _await_life(number, journal, process)
+        *_, reached = (it for it in journal.read() if it["time"] < life["time"])
         lost_steps.append(reached.get("finished", reached.get("resumed")) - life["resumed"])
         restarts.append(life["time"] - killed)
         note(f"kill {number} cost {lost_steps[-1]} steps, and {restarts[-1]:.1f} s to restart")
@@ -171,6 +170,7 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
     return {
         "name": name,
         "steps_per_hour": life["resumed"] / (life["time"] - first["time"]) * 3600,
+        "undisturbed": undisturbed,
         "interval": interval,
         "uptimes": uptimes,
         "lost_steps": lost_steps,
@@ -180,6 +180,8 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
 
 def train(directory: str, shape: str, saver: str = "", interval: str = "") -> None:
     job = _Job(Path(directory), Shape.from_argument(shape))
+    while saver == NO_SAVER:
+        job.train()
     if saver:
         _train_with_peer(job, saver, float(interval))
     else:

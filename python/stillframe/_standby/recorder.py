@@ -1,4 +1,4 @@
-"""Records, in a cold start, each import of an installed module and what the script had set by then."""
+"""Records each import of an installed module in a cold start, and what the script had set."""
 
 from __future__ import annotations
 

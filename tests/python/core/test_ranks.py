@@ -191,9 +191,9 @@ def test_ranks_that_disagree_are_told_how(location):
             told = rf"called save\({rank}\) where another called save\({1 - rank}\)"
             with pytest.raises(stillframe.RanksError, match=told):
                 ckpt.save(rank)
-        ckpt = stillframe.Checkpointer(location / str(rank), {}, timeout_seconds=4)
-        with ckpt, pytest.raises(stillframe.UsageError, match="one shared location"):
-            ckpt.save(1)
+        with pytest.raises(stillframe.UsageError, match=r"one shared location.*ring of servers"):
+            stillframe.Checkpointer(location / str(rank), {}, timeout_seconds=2)
+        assert list((location / str(rank)).iterdir()) == []
 
     on_ranks(2, main)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import Job, assert_same, copy_of, python_command, run
+from machines import ONE_GPU
 
 import stillframe
 
@@ -115,15 +116,7 @@ on_ranks(2, main)
 
 
 def test_no_call_waits_for_a_collective_that_another_rank_has_yet_to_join(location):
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "support"), *sys.path]),
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_NET": "Socket",
-        "NCCL_IB_DISABLE": "1",
-        "NCCL_NET_PLUGIN": "none",
-        "NCCL_NVLS_ENABLE": "0",
-        "NCCL_RAS_ENABLE": "0",
-        "NCCL_MAX_CTAS": "2",
-    }
+    path = os.pathsep.join([str(Path(__file__).parents[1] / "support"), *sys.path])
+    environment = os.environ | ONE_GPU | {"PYTHONPATH": path}
     result = run(python_command(PENDING, location), env=environment)
     assert "stay until a later call" in result.stderr

@@ -45,7 +45,8 @@ def _nccl_backends() -> list[Any]:
 @functools.cache
 def _warn_of_old_pytorch() -> None:
     warn(
-        "this PyTorch cannot tell when NCCL has aborted a collective, so a snapshot could hold its garbage. Upgrade to 2.7 or later"
+        "this PyTorch cannot tell when NCCL has aborted a collective, so a snapshot could "
+        "hold its garbage. Upgrade to 2.7 or later"
     )
 
 

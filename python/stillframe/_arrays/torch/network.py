@@ -53,7 +53,7 @@ def first_public(addresses: Iterable[str]) -> str:
 
 
 def public_address(own: str, another: str) -> str:
-    """On the master's own machine, its name may lead to loopback. Another rank shows the way out."""
+    """On the master's own machine, its name may lead to loopback. Another rank shows the way."""
     return (another and _is_loopback(own) and _route_to(another)) or own
 
 
@@ -85,7 +85,7 @@ def connect(store: Any, rank: int, ranks: int, address: str, timeout_seconds: in
         return outcome[0]
     cause = outcome[0] if outcome else f"no answer within {timeout_seconds} s"
     raise RanksError(
-        f"rank {rank} cannot connect to the other ranks from {interfaces or address} ({cause:.300}). "
-        "Set GLOO_SOCKET_IFNAME to an interface that leads to their machines, and open the "
-        "firewall between them"
+        f"rank {rank} cannot connect to the other ranks from {interfaces or address} "
+        f"({cause:.300}). Set GLOO_SOCKET_IFNAME to an interface that leads to their machines, and "
+        "open the firewall between them"
     )

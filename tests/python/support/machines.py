@@ -1,0 +1,106 @@
+"""Several `stillframe run`, each standing for a machine, and what they leave in their logs."""
+
+import json
+import os
+import socket
+import subprocess
+from pathlib import Path
+
+from helpers import COMMAND, SUPPORT
+from serving import eventually
+
+# With these, and a NCCL_HOSTID for each, NCCL takes ranks on one GPU for ranks on several hosts.
+ONE_GPU = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_MAX_CTAS": "2",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def family_of(pid):
+    """Its descendants."""
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            parents[int(path.parent.name)] = int(path.read_text().rpartition(") ")[2].split()[1])
+        except (OSError, IndexError):
+            continue
+    found = [pid]
+    for member in found:
+        found += [child for child, parent in parents.items() if parent == member]
+    return found[1:]
+
+
+def standbys_of(pid):
+    """Those that have made their imports."""
+
+    def is_ready(member):
+        try:
+            return Path(f"/proc/{member}/comm").read_text() == "sf-standby\n"
+        except OSError:
+            return False
+
+    return list(filter(is_ready, family_of(pid)))
+
+
+class Machine:
+    def __init__(self, log, words, *, prefix=(), cwd=None, **variables):
+        self.log, self.cwd = Path(log), cwd or Path(log).parent
+        self.command = [
+            *prefix,
+            "env",
+            "--default-signal",
+            COMMAND,
+            "run",
+            "--json",
+            *map(str, words),
+        ]
+        inherited = {k: v for k, v in os.environ.items() if k != "SLURM_JOB_ID"}
+        path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
+        self.environment = inherited | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command,
+                env=self.environment,
+                cwd=self.cwd,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def text(self):
+        return self.log.read_text(errors="replace")
+
+    def events(self, *kinds):
+        """The job may have left a line unfinished before one."""
+        rows = (
+            row[row.index('{"event"') :]
+            for row in self.text().split("\n")[:-1]
+            if '{"event"' in row
+        )
+        return [event for event in map(json.loads, rows) if not kinds or event["event"] in kinds]
+
+    def await_event(self, kind):
+        return eventually(lambda: self.events(kind))[0]
+
+    def ends_with(self, status):
+        assert self.process.wait(300) == status, self.text()[-6000:]
+        return self

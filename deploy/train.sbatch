@@ -10,12 +10,12 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=4:00:00
-#SBATCH --signal=USR1@300
+#SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
 
-readonly STOPPED_BY_SIGUSR1=138
+readonly STOPPED_BY_SIGUSR1=138 MACHINE_LOST=200
 
 if (($# == 0)); then
     echo "There is nothing to run. Usage: sbatch train.sbatch SCRIPT [ARGUMENT...]" >&2
@@ -29,23 +29,41 @@ export PET_MASTER_PORT=${PET_MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export PET_NNODES=$SLURM_JOB_NUM_NODES
 export PET_NPROC_PER_NODE=${PET_NPROC_PER_NODE:-gpu}
 
-# Ranks keep their node across restarts, where their memory snapshots are. Slurm signals every
-# process of a step, and SIGUSR1 would kill torchrun before the ranks have saved.
+# Each supervisor leaves its process id in a folder of this name on its own node.
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+
+# Ranks keep their node across restarts, where their memory snapshots are. `scancel --signal=USR1`
+# reaches every process, and would kill torchrun before the ranks have saved unless it is ignored.
 # shellcheck disable=SC2016
-on_each_node='exec stillframe run -- \
-    env --ignore-signal=USR1 torchrun --node-rank="$SLURM_NODEID" "$@"'
+on_each_node='trap "" USR1; (umask 077; mkdir -p "$0") && echo $$ >"$0/$SLURM_NODEID" &&
+    exec stillframe run -- torchrun --node-rank="$SLURM_NODEID" "$@"'
+
+# Before the time limit Slurm signals only this shell, which signals only the supervisors.
+# shellcheck disable=SC2016,SC2317
+pass_on() {
+    srun --overlap --kill-on-bad-exit=0 bash -c 'kill -USR1 "$(<"$0/$SLURM_NODEID")"' "$folder" || :
+}
+trap pass_on USR1
 
 # If this shell died of SIGTERM, the job would end while the ranks are saving.
 trap : TERM
 
 # The first node to exit must not take down the ones that are still writing.
-status=0
 srun --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_ON_NODE" \
-    bash -c "$on_each_node" train "$@" || status=$?
+    bash -c "$on_each_node" "$folder" "$@" &
+training=$!
+
+# A signal cuts `wait` short, so the status is asked for once the step is gone.
+while kill -0 "$training" 2>/dev/null; do
+    wait "$training" || true
+done
+status=0
+wait "$training" || status=$?
 
 # SIGTERM is scancel, which is final, or preemption, after which Slurm requeues by itself.
-if ((status == STOPPED_BY_SIGUSR1)); then
-    echo "Stopped before the time limit. Requeueing job $SLURM_JOB_ID." >&2
+if ((status == STOPPED_BY_SIGUSR1 || status == MACHINE_LOST)); then
+    echo "The time is nearly up, or a node is lost. Requeueing job $SLURM_JOB_ID." >&2
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

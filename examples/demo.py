@@ -22,15 +22,19 @@ def train(location: Path, *options: str, kill_at: str | None = None) -> str:
     """Runs train.py under `stillframe run`, and returns its last line."""
     supervisor = [sys.executable, "-m", "stillframe", "run", "--memory-every", "1", "--"]
     job = [sys.executable, Path(__file__).with_name("train.py"), location, *options]
+    started, killed, cold = time.perf_counter(), None, 0.0
     with subprocess.Popen([*supervisor, *job], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:
             print(f"   {line}", end="", flush=True)
             if line.startswith("process "):
-                trainer = int(line.split()[1])
+                trainer, now = int(line.split()[1]), time.perf_counter()
+                if killed:
+                    print(f"   The restart took {now - killed:.2f} s, and the start {cold:.2f} s.")
+                cold = now - started
             if kill_at and line.startswith(kill_at):
                 print("   *** SIGKILL ***", flush=True)
                 os.kill(trainer, signal.SIGKILL)
-                kill_at = None
+                kill_at, killed = None, time.perf_counter()
     if process.returncode != 0:
         sys.exit(f"train.py failed with status {process.returncode}")
     return line

@@ -25,6 +25,8 @@ spec:
           - {type: DisruptionTarget, status: "True"}
       - action: Ignore  # when one pod is evicted, the others save and stop with it
         onExitCodes: {containerName: train, operator: In, values: [138, 143]}
+      - action: Ignore  # no pod came in place of a lost one, so the rest free their nodes
+        onExitCodes: {containerName: train, operator: In, values: [200]}
   template:
     spec:
       subdomain: train
@@ -58,7 +60,7 @@ spec:
           resources:
             requests: {cpu: "32"}
             limits:
-              memory: 512Gi  # the job's own, and up to three images of each rank's state
+              memory: 512Gi  # the job's own, its standby, and up to three images of each rank's state
               nvidia.com/gpu: 8
               rdma/hca: 1  # as your RDMA device plugin names it
           securityContext:

@@ -85,7 +85,7 @@ sf_status sf_standby_start_job(struct sf_standby *self, struct sf_supervised *jo
     self->note[0] = '\0';
     /* A standby that is woken early has yet to read the records. */
     if (*self->folder && (job->standby || ftruncate(self->records, 0) == 0))
-        self->why_cold = "the try before made no step";
+        self->why_cold = "the try before ended too soon for a standby";
     if (job->standby)
         sf_priority_restore(job->standby, self->lowered);
     /* The letter is None, as Python's marshal writes it. */
@@ -109,14 +109,15 @@ static bool leaves_room(const struct sf_shm *shm, bool parked)
            sf_memory_available() >= (parked ? 1 : 2) * own_bytes + image_bytes / 4;
 }
 
-static void park(struct sf_standby *self, struct sf_supervised *job)
+static bool has_records(const struct sf_standby *self)
 {
     struct stat records;
+    return fstat(self->records, &records) == 0 && records.st_size > 0;
+}
+
+static void park(struct sf_standby *self, struct sf_supervised *job)
+{
     int wake[2], refusal;
-    self->why_cold = "Python recorded no imports: it was told to ignore PYTHONPATH, or the command "
-                     "leaves the training to a process that torchrun did not start";
-    if (fstat(self->records, &records) != 0 || records.st_size == 0)
-        return;
     self->why_cold = "the standby has ended, or could not be started";
     if (pipe2(wake, O_CLOEXEC) != 0)
         return;
@@ -137,8 +138,17 @@ void sf_standby_tend(struct sf_standby *self, struct sf_supervised *job, const s
     self->parked = true;
     if (!leaves_room(shm, !due))
         dismiss(self, job, "the host has too little memory for a standby");
-    else if (due)
+    else if (due && has_records(self))
         park(self, job);
+}
+
+const char *sf_standby_why_cold(const struct sf_standby *self, const struct sf_supervised *job,
+                                bool stepped)
+{
+    if (*self->folder && stepped && !has_records(self))
+        return "Python recorded no imports: it was told to ignore PYTHONPATH, or the command "
+               "leaves the training to a process that torchrun did not start";
+    return job->standby ? NULL : self->why_cold;
 }
 
 const char *sf_standby_next_note(struct sf_standby *self)

@@ -32,6 +32,10 @@ sf_status sf_standby_start_job(struct sf_standby *standby, struct sf_supervised 
 void sf_standby_tend(struct sf_standby *standby, struct sf_supervised *job,
                      const struct sf_shm *shm, bool all_stepped);
 
+/* After a try, which may have `stepped`. NULL if a standby is parked, or none is wanted. */
+const char *sf_standby_why_cold(const struct sf_standby *standby, const struct sf_supervised *job,
+                                bool stepped);
+
 /* The next of the job's own reasons for a cold start that differs from the last, or NULL. */
 const char *sf_standby_next_note(struct sf_standby *standby);
 

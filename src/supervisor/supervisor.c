@@ -173,10 +173,10 @@ static bool plan_restart(struct sf_supervisor *self)
                                               .machine = self->machines.lost_rank});
     self->restarts++;
     sf_hang_restart(&self->watch, self->try.ending.hang && self->policy.vain_tries > 0);
-    sf_standby_tend(&self->standby, &self->job, &self->shm, false);
-    sf_report(self, (struct sf_run_event){
-                        SF_RUN_RESTARTING, .delay_seconds = delay, .warm = self->job.standby != 0,
-                        .why_cold = self->job.standby ? NULL : self->standby.why_cold});
+    const char *why_cold =
+        sf_standby_why_cold(&self->standby, &self->job, self->try.ending.step >= 0);
+    sf_report(self, (struct sf_run_event){SF_RUN_RESTARTING, .delay_seconds = delay,
+                                          .warm = self->job.standby != 0, .why_cold = why_cold});
     for (double until = sf_now_seconds() + delay; !is_stopping(self) && sf_now_seconds() < until;)
         sf_look_around(self, SF_LOOK_SECONDS);
     while (sf_look_around(self, 0))

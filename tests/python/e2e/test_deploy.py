@@ -117,9 +117,13 @@ if ending := os.environ.get("ENDING"):
     if number == signal.SIGUSR1:
         os.kill(os.getpid(), number)
         open("survived", "w").close()
-    os.kill(os.getppid(), number)
-    time.sleep(0.2)
+    got = []
+    signal.signal(number, lambda *_: got.append(number))
+    os.kill(int(os.environ["BATCH_SHELL"]) if number == signal.SIGUSR1 else os.getppid(), number)
+    while not got:
+        time.sleep(0.01)
     sys.exit(128 + number)
+sys.exit(int(os.environ.get("STATUS", 0)))
 """,
     )
     return add
@@ -146,15 +150,24 @@ def test_the_manifests_job_finds_its_first_pod_its_key_and_its_server(tmp_path, 
     assert pod["subdomain"] == service["metadata"]["name"]
     assert options.master_addr == f"{job['metadata']['name']}-0.{pod['subdomain']}"
     assert variables["STILLFRAME_KEY_FILE"] == f"{mount_of_secret(pod)[0]}/key"
+    rules = job["spec"]["podFailurePolicy"]["rules"]
+    ignored = [rule["onExitCodes"]["values"] for rule in rules if "onExitCodes" in rule]
+    assert sorted(status for values in ignored for status in values) == [138, 143, 200]
     server = manifest("server.yaml")[0]["metadata"]["name"]
     assert options.training_script_args[0].startswith(f"sf://{server}/")
 
 
 @pytest.mark.parametrize(
     ("ending", "status", "requeued"),
-    [("", 0, False), ("SIGUSR1", 138, True), ("SIGTERM", 143, False)],
+    [
+        ("", 0, False),
+        ("SIGUSR1", 138, True),
+        ("SIGTERM", 143, False),
+        ("", 200, True),
+        ("", 3, False),
+    ],
 )
-def test_the_batch_script_requeues_only_before_the_time_limit(
+def test_the_batch_script_requeues_only_before_the_time_limit_or_for_a_lost_node(
     tmp_path, tools, monkeypatch, ending, status, requeued
 ):
     tools("srun", '#!/bin/bash\nwhile [[ $1 == -* ]]; do shift; done\nSLURM_NODEID=1 exec "$@"')
@@ -162,10 +175,14 @@ def test_the_batch_script_requeues_only_before_the_time_limit(
     slurm = {"JOB_ID": "42", "JOB_NODELIST": "gpu[1-2]", "JOB_NUM_NODES": "2", "CPUS_ON_NODE": "2"}
     environment = os.environ | {f"SLURM_{name}": value for name, value in slurm.items()}
     awkward = "a b; $(touch x) '*"
-    command = ["bash", DEPLOY / "train.sbatch", "train.py", awkward]
-    run(command, status, env=environment | {"ENDING": ending})
+    batch = ["sh", "-c", 'BATCH_SHELL=$$ exec bash "$@"', "sh", DEPLOY / "train.sbatch"]
+    run(
+        [*batch, "train.py", awkward],
+        status,
+        env=environment | {"ENDING": ending, "STATUS": str(status)},
+    )
     assert ("requeue 42\n" in (tmp_path / "asked").read_text()) == requeued
-    assert (tmp_path / "survived").exists() == requeued
+    assert (tmp_path / "survived").exists() == (ending == "SIGUSR1")
     options = torchruns_options(tmp_path, monkeypatch)
     assert (options.nnodes, options.node_rank, options.master_addr) == ("2", 1, "gpu1")
     assert (options.training_script, options.training_script_args) == ("train.py", [awkward])

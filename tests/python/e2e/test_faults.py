@@ -1,6 +1,5 @@
 """A four-rank torchrun job under `stillframe run` lives through seeded faults, bit for bit."""
 
-import json
 import os
 import random
 import signal
@@ -11,6 +10,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 
 import pytest
+from campaign_log import endings_in, records_in
 from helpers import COMMAND, LONG, SUPPORT, flip_bit, run, stillframe_command
 from serving import eventually
 
@@ -18,15 +18,6 @@ import stillframe
 
 JOB = [sys.executable, SUPPORT / "faulty_job.py"]
 RANKS = 4
-
-
-def records_in(directory):
-    log = directory / "log"
-    return list(map(json.loads, log.read_text().split("\n")[:-1])) if log.exists() else []
-
-
-def endings_in(directory):
-    return {r["rank"]: (r["end"], r["digest"]) for r in records_in(directory) if "end" in r}
 
 
 class Campaign:

@@ -62,7 +62,7 @@ def main(rank):
     nccl = dist.new_group(backend="nccl", timeout=patience)
     weights = torch.ones(2**20, device="cuda")
     dist.all_reduce(weights, group=nccl)
-    ckpt = stillframe.Checkpointer(location, {"w": weights}, every=1, keep=None)
+    ckpt = stillframe.Checkpointer(location, {"w": weights}, every=1, keep=None, timeout_seconds=8)
     ckpt.step(1)
     ckpt.wait()
     if rank == 0:

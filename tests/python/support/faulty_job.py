@@ -1,8 +1,9 @@
-"""A four-rank torchrun job for test_faults.py, which it tells what happens through a log.
+"""A torchrun job for the campaigns of faults, which it tells what happens through a log.
 
     faulty_job.py KIND LOCATION DIRECTORY
 
-It trains until the step that DIRECTORY/last names. With "" for LOCATION it uses no Checkpointer.
+Unless torchrun has started it, it starts four ranks itself. It trains until the step that
+DIRECTORY/last names. With "" for LOCATION it uses no Checkpointer.
 """
 
 import faulthandler
@@ -11,6 +12,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -51,6 +53,8 @@ def is_last(step):
 
 def train():
     job = RankJob(kind, width=131)
+    if "SEVERAL_MACHINES" in os.environ:
+        del os.environ["GLOO_SOCKET_IFNAME"]  # Only the job's own groups are to need it.
     state = {"model": job.model, "trap": Trap(), "optim": job.optim}
     with stillframe.Checkpointer(location, state, every=3) if location else nullcontext() as ckpt:
         step = ckpt.restore() if ckpt else 0
@@ -62,13 +66,18 @@ def train():
             if ckpt:
                 ckpt.step(step)
             tell(step=step)
+            if ckpt and "SEVERAL_MACHINES" in os.environ:
+                time.sleep(0.05)  # The standbys get only the time that is left over.
     held = [*job.own().values(), torch.get_rng_state()]
     tell(end=step, digest=hashlib.sha256(b"".join(t.numpy().tobytes() for t in held)).hexdigest())
 
 
 if "LOCAL_RANK" in os.environ:
     # A rank that is forked from torchrun's threads now and then hangs in PyTorch's TCPStore.
-    faulthandler.dump_traceback_later(60, exit=True)
+    faulthandler.dump_traceback_later(120, exit=True)
+    if (hang := directory / f"hang-{os.environ['RANK']}").exists():
+        hang.unlink()
+        os.kill(os.getpid(), signal.SIGSTOP)
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     faulthandler.dump_traceback_later(90)  # shows where a restore that hangs is stuck

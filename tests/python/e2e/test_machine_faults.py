@@ -1,0 +1,218 @@
+"""A job on three machines, each a network namespace, lives through seeded faults, bit for bit.
+
+Every hostname resolves to loopback, and so does the master's address on its own machine.
+"""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from campaign_log import endings_in, records_in
+from helpers import LONG, SUPPORT, run, stillframe_command
+from machines import Machine, family_of, standbys_of
+from serving import eventually
+
+MACHINES = 3
+TORCHRUN = Path(sys.executable).with_name("torchrun")
+FAULTS = ["kill_rank", "kill_supervisor", "kill_machine", "cut_link", "hang_at_start_up"]
+
+
+def can_make_networks():
+    probe = ["unshare", "--net", "ip", "link", "add", "probe", "type", "bridge"]
+    return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+class Namespace:
+    def __init__(self):
+        script = "hostname localhost; ip link set lo up; echo; exec cat"
+        self.holder = subprocess.Popen(
+            ["unshare", "--net", "--uts", "sh", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self.holder.stdout.readline()
+        self.prefix = ["nsenter", f"--target={self.holder.pid}", "--net", "--uts"]
+
+    def ip(self, *commands):
+        run([*self.prefix, "ip", "-batch", "-"], input="\n".join(commands))
+
+
+@pytest.fixture
+def network():
+    """A switch, and a namespace for each machine."""
+    if not can_make_networks():
+        pytest.skip("making network namespaces needs root")
+    switch, hosts = Namespace(), [Namespace() for _ in range(MACHINES)]
+    switch.ip("link add switch up type bridge")
+    for n, host in enumerate(hosts):
+        switch.ip(
+            f"link add port{n} up master switch type veth peer name eth netns {host.holder.pid}"
+        )
+        host.ip(f"address add 192.0.2.{n + 1}/24 dev eth", "link set eth up")
+    yield switch, hosts
+    for namespace in (switch, *hosts):
+        namespace.holder.communicate()
+
+
+class Campaign:
+    def __init__(self, kind, directory, network, seed):
+        self.directory, self.rng, self.ended = directory, random.Random(seed), set()
+        self.switch, hosts = network
+        job = [SUPPORT / "faulty_job.py", kind, directory / "run", directory]
+        self.machines = [
+            Machine(
+                directory / f"machine-{n}",
+                [
+                    "--memory-every=2",
+                    TORCHRUN,
+                    f"--nnodes={MACHINES}",
+                    f"--node-rank={n}",
+                    f"--master-addr={'192.0.2.1' if n else 'localhost'}",
+                    *job,
+                ],
+                prefix=host.prefix,
+                GLOO_SOCKET_IFNAME="eth",
+                SEVERAL_MACHINES="1",
+            )
+            for n, host in enumerate(hosts)
+        ]
+
+    def await_progress(self):
+        goal = max((r.get("step", 0) for r in records_in(self.directory)), default=0) + 8
+
+        def ranks():
+            for machine in self.machines:
+                assert machine.process.poll() is None, machine.text()[-5000:]
+            records = records_in(self.directory)
+            latest = {
+                r["rank"]: r
+                for r in records
+                if r.get("step", 0) >= goal and r["pid"] not in self.ended
+            }
+            time.sleep(0.1)
+            return len(latest) == MACHINES and [latest[n]["pid"] for n in range(MACHINES)]
+
+        self.pids = eventually(ranks, 300)
+        self.ended |= set(self.pids)
+        self.victim = self.rng.randrange(MACHINES)
+        # Most faults find the standbys still importing.
+        if LONG and self.rng.random() < 0.3:
+            eventually(
+                lambda: all(len(standbys_of(m.process.pid)) == 2 for m in self.machines), 300
+            )
+        time.sleep(self.rng.random() / 10)
+
+    def await_notice(self, fault):
+        """Until every other machine has taken the victim for lost."""
+        others = [machine for n, machine in enumerate(self.machines) if n != self.victim]
+        before = [len(machine.events("waiting")) for machine in others]
+        fault()
+        eventually(
+            lambda: all(len(m.events("waiting")) > n for m, n in zip(others, before, strict=True))
+        )
+
+    def plug(self, on):
+        self.switch.ip(f"link set port{self.victim} {'master switch' if on else 'nomaster'}")
+
+    def kill_rank(self):
+        os.kill(self.pids[self.victim], signal.SIGKILL)
+
+    def kill_supervisor(self):
+        machine = self.machines[self.victim]
+        family = family_of(machine.process.pid)
+        self.await_notice(machine.kill)
+        eventually(lambda: not any(map(is_alive, family)))
+        machine.start()
+
+    def kill_machine(self):
+        """It goes without a word, so no connection to it is closed."""
+        machine = self.machines[self.victim]
+
+        def vanish():
+            self.plug(False)
+            for pid in (machine.process.pid, *family_of(machine.process.pid)):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            machine.process.wait()
+
+        self.await_notice(vanish)
+        self.plug(True)
+        machine.start()
+
+    def cut_link(self):
+        self.await_notice(lambda: self.plug(False))
+        time.sleep(3 * self.rng.random())
+        self.plug(True)
+
+    def hang_at_start_up(self):
+        """A machine knows a hang at start-up from a slow start once its job has trained there."""
+        hang = self.directory / f"hang-{self.rng.randrange(MACHINES)}"
+        hang.touch()
+        self.kill_rank()
+        eventually(lambda: not hang.exists(), 300)
+
+    def finish(self):
+        self.await_progress()
+        (self.directory / "next").write_text("0")
+        (self.directory / "next").rename(self.directory / "last")
+        for machine in self.machines:
+            machine.ends_with(0)
+        return endings_in(self.directory)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.timeout(5000)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_job_on_three_machines_lives_through_faults_and_ends_on_the_same_bits(
+    tmp_path, network, kind
+):
+    if kind == "fsdp" and not LONG:
+        pytest.skip("fsdp on three machines runs under make test-long")
+    seed = f"{kind} {os.environ.get('STILLFRAME_SEED', 0)}"
+    faults = random.Random(seed).sample(FAULTS * (10 if LONG else 1), 50 if LONG else 5)
+    campaign = Campaign(kind, tmp_path, network, seed)
+    try:
+        for fault in faults:
+            campaign.await_progress()
+            getattr(campaign, fault)()
+        endings = campaign.finish()
+    finally:
+        for machine in campaign.machines:
+            machine.kill()
+
+    steps = [r["resumed"] for r in records_in(tmp_path) if "resumed" in r and r["rank"] == 0]
+    assert steps[0] == 0 and 0 not in steps[1:] and len(steps) == len(faults) + 1
+    stillframe_command("verify", tmp_path / "run")
+
+    alone = tmp_path / "alone"
+    alone.mkdir()
+    (alone / "last").write_text(str(endings[0][0]))
+    where = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    run(
+        [
+            TORCHRUN,
+            *where,
+            f"--nproc-per-node={MACHINES}",
+            SUPPORT / "faulty_job.py",
+            kind,
+            "",
+            alone,
+        ],
+        env=os.environ | variables,
+    )
+    assert len(endings) == MACHINES and endings == endings_in(alone)
+    print(f"{Counter(faults)}: the same bits after {endings[0][0]} steps")

@@ -1,0 +1,12 @@
+"""Reads what faulty_job.py has told."""
+
+import json
+
+
+def records_in(directory):
+    log = directory / "log"
+    return list(map(json.loads, log.read_text().split("\n")[:-1])) if log.exists() else []
+
+
+def endings_in(directory):
+    return {r["rank"]: (r["end"], r["digest"]) for r in records_in(directory) if "end" in r}

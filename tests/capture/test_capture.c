@@ -1,5 +1,6 @@
 /* The drain, the fence and the spare under faults and races. tests/python/gpu has the real GPU. */
 #include "capture/capture.h"
+#include "shm/shm.h"
 #include "support/fake_gpu.h"
 #include "support/fixture.h"
 
@@ -328,7 +329,49 @@ TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
     REQUIRE(call > 12);
 }
 
-MAIN(ENTRY(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call),
+static atomic_bool aborted;
+
+static bool check_collectives(char *problem, size_t problem_bytes)
+{
+    snprintf(problem, problem_bytes, "it was aborted");
+    return !aborted;
+}
+
+static void abort_collective(void *context, int64_t step)
+{
+    aborted = true;
+    set_tensor(context, step);
+}
+
+TEST(what_a_collective_leaves_when_it_is_aborted_after_the_call_is_neither_stored_nor_kept)
+{
+    for (uint64_t every = 1; every <= 100; every += 99) {
+        struct sf_shm shm;
+        struct sf_options options = SF_OPTIONS_DEFAULT;
+        options.every = every;
+        options.check_collectives = check_collectives;
+        aborted = false;
+        OK(sf_shm_create(&shm, 1));
+        sf_checkpointer *checkpointer = start(SF_MIB, SF_AUTO, SF_AUTO);
+        OK(sf_close(checkpointer));
+        OK(sf_open(location, &options, &checkpointer));
+        OK(sf_step(checkpointer, 1, &model.state, NULL));
+        OK(sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER));
+        fake_gpu_queue(abort_collective, &model.tensors[WEIGHT], 77, 100000);
+        OK(sf_step(checkpointer, 2, &model.state, NULL));
+        sf_status status = sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER);
+        REQUIRE(status == (every == 1 ? SF_RANKS : SF_OK));
+        int64_t step;
+        OK(sf_restore(checkpointer, &model.state, NULL, &step));
+        REQUIRE(step == 1 && model_is(&model, 1) && stats_of(checkpointer).resumed_from_memory);
+        finish(checkpointer);
+        sf_shm_close(&shm);
+        unsetenv(SF_SHM_VARIABLE);
+    }
+}
+
+MAIN(ENTRY(what_a_collective_leaves_when_it_is_aborted_after_the_call_is_neither_stored_nor_kept),
+     ENTRY(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call),
      ENTRY(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_paced),
      ENTRY(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once),
      ENTRY(the_spare_is_taken_at_the_start_and_no_snapshot_or_restore_takes_more),

@@ -183,7 +183,19 @@ TEST(only_waiting_for_staging_memory_is_a_stall_and_copying_into_it_is_none)
     REQUIRE(stalled_by_later_saves(2 * SF_MIB) > 0);
 }
 
-MAIN(ENTRY(only_waiting_for_staging_memory_is_a_stall_and_copying_into_it_is_none),
+TEST(options_of_the_size_that_an_earlier_release_had_are_taken)
+{
+    sf_checkpointer *checkpointer;
+    struct sf_options defaults = SF_OPTIONS_DEFAULT;
+    defaults.size = offsetof(struct sf_options, address);
+    void *earlier = sf_duplicate(&defaults, 1, defaults.size);
+    OK(sf_open(location, earlier, &checkpointer));
+    OK(sf_close(checkpointer));
+    free(earlier);
+}
+
+MAIN(ENTRY(options_of_the_size_that_an_earlier_release_had_are_taken),
+     ENTRY(only_waiting_for_staging_memory_is_a_stall_and_copying_into_it_is_none),
      ENTRY(a_state_that_differs_is_refused_before_anything_is_overwritten),
      ENTRY(what_a_failed_restore_left_is_never_saved),
      ENTRY(random_overlapping_views_are_stored_once_and_come_back),

@@ -143,6 +143,16 @@ TEST(time_suspended_or_in_a_debugger_does_not_count)
     HANGS_AFTER(idle, HOUR / 2, SF_HUNG_IDLE);
 }
 
+TEST(a_fixed_limit_also_ends_a_restart_that_is_idle_for_far_longer_than_a_start_took)
+{
+    watch = (struct sf_hang_watch){.fixed_limit = 10};
+    REQUIRE(!pass(outside_idle, 20));
+    take_steps(5, 1);
+    sf_hang_restart(&watch, false);
+    REQUIRE(!pass(outside_busy, HOUR));
+    HANGS_AFTER(outside_idle, 63, SF_HUNG_IDLE);
+}
+
 TEST(a_fixed_limit_replaces_those_between_steps)
 {
     begin(10, 1);
@@ -163,4 +173,5 @@ MAIN(ENTRY(limits_have_a_floor_and_grow_with_the_step),
      ENTRY(outside_training_it_is_far_more_patient), ENTRY(limits_double_after_a_restart_in_vain),
      ENTRY(whatever_came_before_a_wait_of_half_an_hour_is_no_hang_and_a_stopped_rank_is),
      ENTRY(time_suspended_or_in_a_debugger_does_not_count),
+     ENTRY(a_fixed_limit_also_ends_a_restart_that_is_idle_for_far_longer_than_a_start_took),
      ENTRY(a_fixed_limit_replaces_those_between_steps))

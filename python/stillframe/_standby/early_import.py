@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _warnings
+import atexit
 import os
 import sys
 
@@ -57,6 +58,7 @@ class EarlyImport:
         self.environment, self.path, self.directory = dict(os.environ), list(sys.path), os.getcwd()
         self._read: set[str] = set()
         self._may_read_any = False
+        self._exit_handlers: list[tuple[Any, Any, Any]] = []
         self._output: list[tuple[str, str]] = []
         self._earlier_filters, earlier_modules = list(filters()), set(sys.modules)
         self.failure = self._run(entry["fails"]) or (
@@ -89,6 +91,14 @@ class EarlyImport:
             listed.update(names := list(iterate(environment)))
             return iter(names)
 
+        register = atexit.register
+
+        def noting_register(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if atexit.register is noting_register:
+                self._exit_handlers.append((function, arguments, keywords))
+            return register(function, *arguments, **keywords)
+
+        atexit.register = noting_register
         streams = [self._hold_back(name) for name in ("stdout", "stderr")]
         kind.__getitem__, kind.__iter__ = noting_get, noting_iterate
         try:
@@ -96,7 +106,7 @@ class EarlyImport:
         except BaseException as error:
             return None if fails else f"it raises {type(error).__name__} when it is made early"
         finally:
-            kind.__getitem__, kind.__iter__ = get, iterate
+            kind.__getitem__, kind.__iter__, atexit.register = get, iterate, register
             for stream in streams:
                 stream.pop("write", None)
         return None
@@ -118,13 +128,21 @@ class EarlyImport:
     def heeds(self, variable: str, late: bool = False) -> bool:
         """Whether its outcome may depend on it. If `late`, the group's opening has been checked."""
         unseen = variable in self._set_in_group if late else not variable.startswith(_RENDEZVOUS)
-        return variable in self._read or (self._may_read_any and unseen)
+        # Any import may start CUDA's driver, which reads its variables once.
+        return variable in self._read or (
+            unseen and (self._may_read_any or variable.startswith("CUDA_"))
+        )
 
     def show(self) -> None:
         """Does now what it did to the process, but for loading its modules."""
         set_variables(self._written)
         sys.path[:0] = [folder for folder in self._later_path[:1] if folder not in self.path]
         sys.path.extend(folder for folder in self._later_path[1:] if folder not in self.path)
+        # They are to run before those that the script has registered so far.
+        for function, _, _ in self._exit_handlers:
+            atexit.unregister(function)
+        for function, arguments, keywords in self._exit_handlers:
+            atexit.register(function, *arguments, **keywords)
         # The script's own filters may be meant to hide the warnings among its output.
         filtered = filters() != self._earlier_filters
         if self._new_filters:

@@ -5,6 +5,7 @@ They are shown in groups, each of which begins where the script itself imports a
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import os
 import sys
@@ -27,7 +28,8 @@ class Preloader:
         self._orders, self._record = orders, record
         self._path, self._filters = list(sys.path), list(early_import.filters())
         self._imports: list[EarlyImport] = []
-        self._hidden: dict[str, tuple[int, Any]] = {}
+        self._hidden: dict[str, Any] = {}
+        self._lock = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
         self._shown = self._checked = 0  # so many of the imports are
         self.stop: str | None = record["stop"]
         set_in_group: set[str] = set()
@@ -69,11 +71,9 @@ class Preloader:
         for folder in [folder for folder, finder in sys.path_importer_cache.items() if not finder]:
             del sys.path_importer_cache[folder]
         early_import.set_filters(self._filters)
-        for number, made in enumerate(self._imports):
+        for made in self._imports:
             self._hidden |= {
-                name: (number, sys.modules.pop(name))
-                for name in made.modules
-                if name in sys.modules
+                name: sys.modules.pop(name) for name in made.modules if name in sys.modules
             }
         self._show_rest_of_group()
         hook.listen(self._before)
@@ -83,7 +83,8 @@ class Preloader:
     def _show_modules(self, made: EarlyImport) -> None:
         for name in made.modules:
             if name in self._hidden:
-                sys.modules.setdefault(name, self._hidden.pop(name)[1])
+                sys.modules.setdefault(name, self._hidden[name])
+                del self._hidden[name]
 
     def _show_all_modules(self) -> None:
         for made in self._imports:
@@ -127,8 +128,11 @@ class Preloader:
         self._show_rest_of_group()
 
     def _before(self, name: str, frame: FrameType | None) -> None:
-        while name in self._hidden and self._shown < len(self._imports):
-            self._open_group()
+        if name not in self._hidden:
+            return
+        with self._lock:
+            while name in self._hidden and self._shown < len(self._imports):
+                self._open_group()
 
     def finish(self) -> None:
         hook.listen(None)

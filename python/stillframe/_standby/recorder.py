@@ -48,7 +48,15 @@ class Recorder:
         if sys.argv[0] == "-c":
             self._surroundings.add_source(sys.orig_argv[-len(sys.argv)])
         self._environment, self._path = dict(os.environ), list(sys.path)
-        hook.listen(self._before)
+        hook.listen(lambda name, frame: self._safely(self._before, name, frame))
+
+    def _safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """A failure to record must not fail the script."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self._stop = f"later imports are made cold, since recording them failed with {error!r}"
+            return None
 
     def _take_new_modules(self) -> dict[str, str]:
         """Stamps their files, and returns those that are the user's own."""
@@ -95,7 +103,7 @@ class Recorder:
         }
         self._folders.update(os.path.abspath(folder) for folder in sys.path)
         since = time.time_ns() - _CLOCK_SLACK_NS
-        return lambda: self._after(entry, since)
+        return lambda: self._safely(self._after, entry, since)
 
     def _after(self, entry: dict[str, Any], since: int) -> None:
         why = self._surroundings.after_import()
@@ -115,6 +123,9 @@ class Recorder:
 
     def finish(self) -> None:
         hook.listen(None)
+        self._safely(self._write)
+
+    def _write(self) -> None:
         self._take_new_modules()
         record = {
             "imports": self._imports,

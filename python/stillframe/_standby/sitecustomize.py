@@ -13,7 +13,8 @@ if sys.hexversion >= 0x030A0000:
     _package = sys.modules["_stillframe_standby"] = type(sys)("_stillframe_standby")
     _package.__path__ = [_folder]
     _start = __import__("_stillframe_standby.startup", fromlist=["start"]).start
-    for _name in set(sys.modules) - _before - {_package.__name__}:
+    # The script and its modules must get the same `atexit` as the standby's code has.
+    for _name in set(sys.modules) - _before - {_package.__name__, "atexit"}:
         del sys.modules[_name]
     _start(_package)
 

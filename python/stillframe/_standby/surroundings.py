@@ -85,6 +85,7 @@ class Surroundings:
         found: dict[str, Any] = {
             "sys.meta_path": len(sys.meta_path),
             "the CPU affinity": os.sched_getaffinity(0),
+            "sys.argv": repr(sys.argv[1:]),
         }
         for name in self._stubbed:
             found[f"sys.modules[{name!r}]"] = (

@@ -5,6 +5,8 @@ import resource
 import signal
 import threading
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -196,6 +198,54 @@ def test_ranks_that_disagree_are_told_how(location):
         assert list((location / str(rank)).iterdir()) == []
 
     on_ranks(2, main)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_leaves_on_an_exception_gives_up_on_one_whose_part_never_comes(
+    location, failing, caplog
+):
+    def main(rank):
+        ckpt = stillframe.Checkpointer(
+            location, {"x": torch.full([4], rank)}, every=2, timeout_seconds="1h"
+        )
+        for step in (1, 2, 3):
+            ckpt.step(step)
+            ckpt.wait()
+        if rank != failing:
+            return dist.barrier()
+        with pytest.raises(ZeroDivisionError), ckpt:
+            ckpt.step(4)
+            raise ZeroDivisionError
+        dist.barrier()
+        return caplog.text
+
+    said = on_ranks(2, main)[failing]
+    assert ("rank 0 did not commit it" if failing else "s from rank 1") in said
+    assert steps_in(location) == [2]
+
+
+@pytest.mark.parametrize("cause", ["TIMEOUT", "abort"])
+def test_after_a_failed_collective_no_step_is_stored_until_a_restore(location, cause, monkeypatch):
+    """tests/python/gpu has NCCL's own failures."""
+    error = SimpleNamespace(name="SUCCESS")
+    nccl = SimpleNamespace(get_error=lambda: error)
+    monkeypatch.setattr("stillframe._arrays.torch.collectives._nccl_backends", lambda: [nccl])
+
+    def main(rank):
+        weights, group = torch.ones(4), dist.new_group()
+        with stillframe.Checkpointer(location, {"w": weights}, every=1, keep=None) as ckpt:
+            ckpt.save(1).wait()
+            weights.fill_(7)
+            group.abort() if cause == "abort" else setattr(error, "name", cause)
+            alone = partial(stillframe.save, weights, location / str(rank))
+            for call in (ckpt.step, ckpt.save, alone):
+                with pytest.raises(stillframe.RanksError, match=f"2 is not saved: .*{cause}"):
+                    call(2)
+            assert ckpt.restore() == 1
+            ckpt.step(2)
+
+    on_ranks(2, main)
+    assert steps_in(location) == [1, 2] and stillframe.load(location)["w"].tolist() == [1] * 4
 
 
 def test_a_signal_to_one_rank_saves_the_same_step_on_all(location):

@@ -6,7 +6,6 @@ Every hostname resolves to loopback, and so does the master's address on its own
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -17,6 +16,7 @@ import pytest
 from campaign_log import endings_in, records_in
 from helpers import LONG, SUPPORT, run, stillframe_command
 from machines import Machine, family_of, standbys_of
+from namespaces import network_of
 from serving import eventually
 
 MACHINES = 3
@@ -24,41 +24,10 @@ TORCHRUN = Path(sys.executable).with_name("torchrun")
 FAULTS = ["kill_rank", "kill_supervisor", "kill_machine", "cut_link", "hang_at_start_up"]
 
 
-def can_make_networks():
-    probe = ["unshare", "--net", "ip", "link", "add", "probe", "type", "bridge"]
-    return subprocess.run(probe, capture_output=True).returncode == 0
-
-
-class Namespace:
-    def __init__(self):
-        script = "hostname localhost; ip link set lo up; echo; exec cat"
-        self.holder = subprocess.Popen(
-            ["unshare", "--net", "--uts", "sh", "-c", script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        self.holder.stdout.readline()
-        self.prefix = ["nsenter", f"--target={self.holder.pid}", "--net", "--uts"]
-
-    def ip(self, *commands):
-        run([*self.prefix, "ip", "-batch", "-"], input="\n".join(commands))
-
-
 @pytest.fixture
 def network():
-    """A switch, and a namespace for each machine."""
-    if not can_make_networks():
-        pytest.skip("making network namespaces needs root")
-    switch, hosts = Namespace(), [Namespace() for _ in range(MACHINES)]
-    switch.ip("link add switch up type bridge")
-    for n, host in enumerate(hosts):
-        switch.ip(
-            f"link add port{n} up master switch type veth peer name eth netns {host.holder.pid}"
-        )
-        host.ip(f"address add 192.0.2.{n + 1}/24 dev eth", "link set eth up")
-    yield switch, hosts
-    for namespace in (switch, *hosts):
-        namespace.holder.communicate()
+    with network_of(MACHINES) as made:
+        yield made
 
 
 class Campaign:

@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, LONG, python_command
+from helpers import COMMAND, LONG, python_command, run_python
 from helpers import stillframe_command as command
 from serving import eventually
 
@@ -91,6 +92,39 @@ def test_a_crash_is_restarted_and_its_cost_is_told(start):
     assert restarting["delay_seconds"] == 0
     assert (resumed["step"], resumed["from"], resumed["lost_steps"]) == (10, "store", 2)
     assert resumed["message"].startswith("resumed from step 10 (store); lost 2 steps and ")
+
+
+def test_goodput_gives_each_second_to_its_cause_in_the_stats_and_at_the_end(start):
+    run = start(
+        *job("""
+        import json
+        time.sleep(0.3)
+        ckpt = stillframe.Checkpointer("run", {"w": np.zeros(4)}, every=5)
+        for step in range(ckpt.restore() + 1, 11):
+            time.sleep(0.1)
+            ckpt.step(step)
+            ckpt.wait()
+            step < 8 or ckpt.resumed or os._exit(1)
+        say(json.dumps(ckpt.stats()))
+        time.sleep(0.2)
+    """)
+    )
+    run.finish(0, "failed", "restarting", "resumed")
+    stats, summary = json.loads(run.out), run.summary
+    least = {"progress": 1.0, "startup": 0.3, "restart": 0.3, "redone": 0.3, "snapshot": 1e-5}
+    for use, seconds in least.items():
+        assert seconds <= stats[f"{use}_seconds"] == pytest.approx(summary[f"{use}_seconds"], 1e-4)
+    whole = sum(stats[f"{use}_seconds"] for use in least)
+    assert stats["goodput"] == pytest.approx(stats["progress_seconds"] / whole)
+    assert summary["ending_seconds"] >= 0.2
+    assert summary["seconds"] == pytest.approx(whole + summary["ending_seconds"], 1e-4)
+    assert summary["goodput"] == pytest.approx(stats["progress_seconds"] / summary["seconds"], 1e-4)
+
+
+def test_without_a_supervisor_start_up_counts_from_the_start_of_the_process(tmp_path):
+    code = "import time; time.sleep(0.3)" + PRELUDE + "say(train(3)[0].stats()['startup_seconds'])"
+    since = time.monotonic()
+    assert 0.3 <= float(run_python(code, cwd=tmp_path).stdout) <= time.monotonic() - since + 0.02
 
 
 def test_max_restarts_holds_even_with_progress(start):

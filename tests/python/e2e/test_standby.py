@@ -16,7 +16,8 @@ from serving import eventually
 
 # An installed package that tells when it loads, and does what such packages do as they load.
 HEAVY = """
-import os, sys, warnings
+import atexit, os, sys, warnings
+atexit.register(print, "heavy ends")
 with open(os.environ["LOADS"], "a") as loads:
     print(os.getpid(), open("/proc/self/comm").read().strip(), file=loads)
 MODE, IS_TERMINAL = os.environ.get("MODE"), sys.stdout.isatty()
@@ -111,7 +112,8 @@ LOOKS_AROUND = """
     import os, sys
     seen = {"early": "heavy" in sys.modules, "variables": dict(os.environ), "path": list(sys.path)}
     del seen["variables"]["STILLFRAME_RUN"]
-    import inspect, signal, warnings
+    import atexit, inspect, signal, warnings
+    atexit.register(sys.stdout.write, "script ends\\n")
     warnings.filterwarnings("error", "the script's")
     print("before")
     os.environ["MODE"] = "set first"
@@ -152,6 +154,7 @@ def test_a_restarted_script_sees_what_it_would_with_no_standby(job, way):
         row for row in job.machine.text().splitlines() if row in ("before", "heavy loads", "after")
     ]
     assert output[-3:] == ["before", "heavy loads", "after"] and len(output) <= 6
+    assert "heavy ends\nscript ends\n" in job.machine.text()
 
     job.start(LOOKS_AROUND, command, ["--no-standby"]).end()
     assert first == second == job.tries()[2][1]
@@ -354,4 +357,4 @@ def test_torchrun_and_its_worker_are_both_warm_and_the_worker_gets_the_new_rende
     assert first.pop("errors") != errors
     assert first | {"port": 0} == second | {"port": 0} and "torchrun" in second["parent"]
     log = (job.directory / errors).with_name("stdout.log")
-    assert log.read_text() == f"heavy loads\nto the log {job.tries()[1][0]}\n"
+    assert log.read_text() == f"heavy loads\nto the log {job.tries()[1][0]}\nheavy ends\n"

@@ -72,6 +72,31 @@ def test_a_killed_job_resumes_from_memory_bit_for_bit(location):
     assert result.stdout in ("12 True\n", "13 True\n")
 
 
+TAKES_A_CONTEXT = """
+import os, signal, sys, time, torch, stillframe
+from machines import standbys_of
+import eager
+
+with stillframe.Checkpointer("run", {"w": eager.ones}, every=1) as ckpt:
+    ckpt.step(ckpt.restore() + 1)
+    while not ckpt.resumed and not standbys_of(os.getppid()):
+        time.sleep(0.1)
+    if not ckpt.resumed:
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_standby_makes_no_import_that_takes_gpu_memory(tmp_path):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "eager.py").write_text("import torch; ones = torch.ones(1, device='cuda')")
+    environment = ENVIRONMENT | {"PYTHONPATH": f"{packages}:{ENVIRONMENT['PYTHONPATH']}"}
+    said = stillframe_command(
+        "run", *python_command(TAKES_A_CONTEXT), env=environment, cwd=tmp_path
+    ).stderr
+    assert "restart 1, from the standby" in said
+    assert "the imports from eager on are made cold, since it takes GPU memory" in said
+
+
 TWO_RANKS = """
 import sys, torch, stillframe
 from helpers import assert_same

@@ -3,12 +3,14 @@
 Gloo itself takes the hostname's address, which on Debian and Ubuntu is a loopback one.
 """
 
+import fcntl
 import ipaddress
+import itertools
 import os
 import socket
 import threading
-from collections.abc import Iterable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as distributed
@@ -18,6 +20,9 @@ from stillframe._binding.errors import RanksError
 # A round may be started long before the slowest rank comes, so only waiting for one is limited.
 _GLOO_TIMEOUT = timedelta(days=7)
 _LOOK_SECONDS = 0.1
+_SIOCGIFADDR = 0x8915
+# Reserved for documentation, so only the default route leads there.
+_ANYWHERE = "203.0.113.1"
 
 
 def _route_to(host: str) -> str | None:
@@ -47,14 +52,36 @@ def address_toward_master(store: Any) -> str:
     return next(filter(None, map(_route_to, filter(None, hosts))), "127.0.0.1")
 
 
-def first_public(addresses: Iterable[str]) -> str:
-    """Of the ranks' addresses, one that is not loopback, or else ""."""
-    return next((address for address in addresses if not _is_loopback(address)), "")
+def _interface_address(name: str) -> str | None:
+    try:
+        with socket.socket() as probe:
+            request = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))
+    except OSError:
+        return None
+    return socket.inet_ntoa(request[20:24])
 
 
-def public_address(own: str, another: str) -> str:
-    """On the master's own machine, its name may lead to loopback. Another rank shows the way."""
-    return (another and _is_loopback(own) and _route_to(another)) or own
+def place_of(address: str) -> str:
+    """With what the processes that share a loopback interface have in common."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{address} {boot}-{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def way_out(places: list[str]) -> str:
+    """An address that ranks on loopback are to find a route to, or "" if loopback serves all."""
+    addresses, networks = zip(*(place.split() for place in places), strict=True)
+    elsewhere = _ANYWHERE if len(set(networks)) > 1 else ""
+    return next((address for address in addresses if not _is_loopback(address)), elsewhere)
+
+
+def public_address(own: str, target: str) -> str:
+    """On the master's own machine its name may lead to loopback, and a job may have no master."""
+    if not target or not _is_loopback(own):
+        return own
+    named = map(_interface_address, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    others = (_interface_address(name) for _, name in socket.if_nameindex())
+    found = filter(None, itertools.chain(named, [_route_to(target)], others))
+    return next((address for address in found if not _is_loopback(address)), own)
 
 
 def connect(store: Any, rank: int, ranks: int, address: str, timeout_seconds: int) -> Any:

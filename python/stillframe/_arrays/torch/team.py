@@ -102,7 +102,7 @@ class Team:
             self._await(lambda: store.check([name]), lambda: "rank 0")
             name = store.get(name).decode()
         self._store = _below(name, store)
-        self._store.set(f"0/{self.rank}", self.address)
+        self._store.set(f"0/{self.rank}", network.place_of(self.address))
         missing = set(range(1, self.ranks))
 
         def all_have_come() -> bool:
@@ -117,8 +117,8 @@ class Team:
 
         self._await(all_have_come, lambda: self._absent(0))
         if self.rank == 0:
-            addresses = (self._store.get(f"0/{rank}").decode() for rank in range(self.ranks))
-            self._store.set("all", network.first_public(addresses))
+            places = [self._store.get(f"0/{rank}").decode() for rank in range(self.ranks)]
+            self._store.set("all", network.way_out(places))
         self.address = network.public_address(self.address, self._store.get("all").decode())
 
     def _await(self, condition: Callable[[], bool], absent: Callable[[], str]) -> None:

@@ -29,15 +29,17 @@ export PET_MASTER_PORT=${PET_MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export PET_NNODES=$SLURM_JOB_NUM_NODES
 export PET_NPROC_PER_NODE=${PET_NPROC_PER_NODE:-gpu}
 
-# Each supervisor leaves its process id in a folder of this name on its own node.
+# Each node keeps its supervisor's process id and exit status in a folder of this name.
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 
 # Ranks keep their node across restarts, where their memory snapshots are. `scancel --signal=USR1`
 # reaches every process, and would kill torchrun before the ranks have saved unless it is ignored.
 # shellcheck disable=SC2016
-on_each_node='trap "" USR1; (umask 077; mkdir -p "$0") && echo $$ >"$0/$SLURM_NODEID" &&
-    exec stillframe run -- torchrun --node-rank="$SLURM_NODEID" "$@"'
+on_each_node='trap "" USR1; trap : TERM; (umask 077; mkdir -p "$0") || exit
+    (echo $BASHPID >"$0/$SLURM_NODEID"
+     exec stillframe run -- torchrun --node-rank="$SLURM_NODEID" "$@")
+    status=$?; echo $status >"$0/status"; exit $status'
 
 # Before the time limit Slurm signals only this shell, which signals only the supervisors.
 # shellcheck disable=SC2016,SC2317
@@ -60,6 +62,10 @@ while kill -0 "$training" 2>/dev/null; do
 done
 status=0
 wait "$training" || status=$?
+# srun reports a task that was killed in place of all others, so this node's own status counts too.
+if [[ $(cat "$folder/status" 2>/dev/null) == "$MACHINE_LOST" ]]; then
+    status=$MACHINE_LOST
+fi
 
 # SIGTERM is scancel, which is final, or preemption, after which Slurm requeues by itself.
 if ((status == STOPPED_BY_SIGUSR1 || status == MACHINE_LOST)); then

@@ -135,6 +135,10 @@ static void describe(FILE *out, const struct sf_run_options *options,
         fputs("giving up: the store keeps refusing the job's snapshots. Fix what is reported above",
               out);
         break;
+    case SF_RUN_PROGRAM_CONSUMED:
+        fputs("giving up: the program came from stdin, and cannot be read again. Put it in a file",
+              out);
+        break;
     case SF_RUN_STOPPING:
         fprintf(out, "got %s; waiting for the job to end", sf_signal_name(event->signal).text);
         break;
@@ -254,6 +258,8 @@ static json_t *event_json(const struct sf_run_event *event)
         return json_pack("{ss ss}", "event", "gave_up", "reason", "superseded");
     case SF_RUN_NOTHING_DURABLE:
         return json_pack("{ss ss}", "event", "gave_up", "reason", "store");
+    case SF_RUN_PROGRAM_CONSUMED:
+        return json_pack("{ss ss}", "event", "gave_up", "reason", "stdin");
     case SF_RUN_NO_MACHINE:
         return json_pack("{ss ss}", "event", "gave_up", "reason", "machine_lost");
     case SF_RUN_GAVE_UP_ELSEWHERE:

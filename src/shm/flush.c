@@ -122,6 +122,7 @@ static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
     uint32_t ranks = image_of(self, id)->ranks;
     struct sf_group_commit group = {.attempt = &self->attempt,
                                     .ranks = ranks,
+                                    .by_supervisor = true,
                                     .timeout_seconds =
                                         ranks > self->entry_count
                                             ? self->flusher->await_others(self->flusher->context)

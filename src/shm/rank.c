@@ -25,11 +25,16 @@ sf_status sf_shm_rank_open(struct sf_shm_rank *self, const char *location, uint3
     return status;
 }
 
-void sf_shm_rank_close(struct sf_shm_rank *self)
+static void leave_ledger(struct sf_shm_rank *self)
 {
     uint32_t own = (uint32_t)self->number + 1;
     if (self->shm.header)
         atomic_compare_exchange_strong(&self->shm.header->bookkeeper, &own, 0);
+}
+
+void sf_shm_rank_close(struct sf_shm_rank *self)
+{
+    leave_ledger(self);
     entry_of(self)->pid = 0;
     sf_shm_close(&self->shm);
 }
@@ -45,6 +50,11 @@ static struct sf_ledger *take_ledger(struct sf_shm_rank *self)
     return taken || found == own ? &header->ledger : NULL;
 }
 
+static bool is_restart(const struct sf_shm_rank *self)
+{
+    return self->shm.header && self->shm.header->starts > 1;
+}
+
 void sf_shm_count_step(struct sf_shm_rank *self, int64_t step, double held_seconds)
 {
     bool again = step <= self->entry->best_step;
@@ -54,8 +64,7 @@ void sf_shm_count_step(struct sf_shm_rank *self, int64_t step, double held_secon
     if (!ledger)
         return;
     double now = sf_now_seconds();
-    bool restarted = self->shm.header && self->shm.header->starts > 1;
-    sf_ledger_count(ledger, restarted ? SF_RESTARTS : SF_STARTUP, self->ready_at);
+    sf_ledger_count(ledger, is_restart(self) ? SF_RESTARTS : SF_STARTUP, self->ready_at);
     sf_ledger_count(ledger, SF_SNAPSHOTS, sf_earlier(now, ledger->counted_until + held_seconds));
     sf_ledger_count(ledger, again ? SF_REDONE : SF_PROGRESS, now);
 }
@@ -76,7 +85,15 @@ void sf_shm_note_step(struct sf_shm_rank *self, int64_t step)
 void sf_shm_note_resume(struct sf_shm_rank *self, int64_t step, bool from_memory)
 {
     struct sf_rank_entry *entry = entry_of(self);
-    self->ready_at = sf_now_seconds();
+    /* A later restore, as of the best weights, is a part of the work. */
+    if (entry->beats == 0)
+        self->ready_at = sf_now_seconds();
+    /* The try may have no step left to make. */
+    struct sf_ledger *ledger = is_restart(self) ? take_ledger(self) : NULL;
+    if (ledger) {
+        sf_ledger_count(ledger, SF_RESTARTS, self->ready_at);
+        leave_ledger(self);
+    }
     entry->from_memory = from_memory;
     if (!from_memory && entry->attempt == 0)
         entry->started_at = sf_now_seconds();

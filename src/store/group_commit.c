@@ -23,7 +23,7 @@ static bool has_given_up(const struct sf_group_commit *group, double since)
 
 static const char *remedy(const struct sf_group_commit *group)
 {
-    return group->given_up_at > 0 ? "" : ", or raise timeout_seconds";
+    return group->given_up_at > 0 || group->by_supervisor ? "" : ", or raise timeout_seconds";
 }
 
 static sf_status fail_for_absent(const struct sf_group_commit *group, const bool *present,

@@ -12,6 +12,7 @@ struct sf_group_commit {
     struct sf_attempt *attempt;
     uint32_t ranks;
     double timeout_seconds;     /* for the slowest rank, once this one is done */
+    bool by_supervisor;         /* the user did not choose that time */
     uint64_t stored_bytes;      /* by all ranks, for the latest commit */
     _Atomic double given_up_at; /* when this rank began to end on a failure, or 0 */
 

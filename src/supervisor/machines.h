@@ -4,7 +4,7 @@
 #include "shm/shm.h"
 #include "supervisor/peers.h"
 
-/* Above 128 + any signal, since `srun` passes on the highest status of its tasks. */
+/* Above 128 + any signal, since `srun` passes on the highest exit status of its tasks. */
 enum { SF_EXIT_MACHINE_LOST = 200 };
 
 struct sf_machines {

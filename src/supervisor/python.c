@@ -1,4 +1,4 @@
-/* Recognises a Python command, and finds the installed folder _standby. */
+/* Recognises an interpreter's command line, and finds the installed folder _standby. */
 #include "supervisor/python.h"
 
 #include "base/util.h"
@@ -49,6 +49,22 @@ bool sf_is_python(const char *command)
         if (names_python(word))
             return true;
     return false;
+}
+
+bool sf_reads_program_from_input(char *const *words)
+{
+    bool python = names_python(words[0]);
+    const char *slash = strrchr(words[0], '/'), *name = slash ? slash + 1 : words[0];
+    if (!python && strcmp(name, "sh") != 0 && strcmp(name, "bash") != 0)
+        return false;
+    for (words++; *words && **words == '-' && (*words)[1]; words++) {
+        /* The first of these letters ends a group of options, or takes the next word. */
+        const char *letter = (*words)[1] == '-' ? NULL : strpbrk(*words, python ? "cmWX" : "cso");
+        if (letter && strchr("cms", *letter))
+            return *letter == 's';
+        words += letter && !letter[1] && words[1];
+    }
+    return !*words || strcmp(*words, "-") == 0 || strcmp(*words, "/dev/stdin") == 0;
 }
 
 bool sf_find_standby_folder(char folder[PATH_MAX])

@@ -19,7 +19,7 @@ void sf_standby_open(struct sf_standby *self, char *const *words, const sigset_t
         .words = words, .mask = *mask, .records = -1, .notes = {-1, -1}, .wake = -1};
     if (!wanted)
         return;
-    if (!sf_is_python(words[0]))
+    if (!sf_is_python(words[0]) || sf_reads_program_from_input(words))
         self->why_cold = "the command is not `python`, `torchrun` or a Python script";
     else if (!sf_find_standby_folder(self->folder))
         self->why_cold = "the folder _standby is not installed with this `stillframe`";
@@ -146,8 +146,8 @@ const char *sf_standby_why_cold(const struct sf_standby *self, const struct sf_s
                                 bool stepped)
 {
     if (*self->folder && stepped && !has_records(self))
-        return "Python recorded no imports: it was told to ignore PYTHONPATH, or the command "
-               "leaves the training to a process that torchrun did not start";
+        return "the process that trains is neither the command nor a worker of torchrun, or its "
+               "Python ignores PYTHONPATH";
     return job->standby ? NULL : self->why_cold;
 }
 

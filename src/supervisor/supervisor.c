@@ -1,6 +1,7 @@
 /* The supervisor's loop: make a try, flush, and agree with the other machines whether to try again.
  */
 #include "base/system.h"
+#include "supervisor/python.h"
 #include "supervisor/state.h"
 
 /* Other machines get this long to write their parts, once this machine's are written. */
@@ -107,6 +108,9 @@ static bool is_worth_a_restart(struct sf_supervisor *self, double *delay)
     /* A restart would take the run back from the job that has it now. */
     if (sf_entries_look(&self->shm).superseded)
         return give_up(self, (struct sf_run_event){.kind = SF_RUN_SUPERSEDED});
+    /* A restart would find its program read already, and end with success. */
+    if (sf_reads_program_from_input(self->options->command) && !isatty(STDIN_FILENO))
+        return give_up(self, (struct sf_run_event){.kind = SF_RUN_PROGRAM_CONSUMED});
     unsigned vain_tries = self->policy.vain_tries;
     sf_restart_policy_note_failure(&self->policy, self->shm.header->entries);
     if (self->machines.lost_at > 0 && self->policy.vain_tries > vain_tries)

@@ -7,7 +7,7 @@ import atexit
 import os
 import sys
 
-from . import files
+from . import files, surroundings
 from .recorder import changes
 
 TYPE_CHECKING = False
@@ -61,8 +61,12 @@ class EarlyImport:
         self._exit_handlers: list[tuple[Any, Any, Any]] = []
         self._output: list[tuple[str, str]] = []
         self._earlier_filters, earlier_modules = list(filters()), set(sys.modules)
-        self.failure = self._run(entry["fails"]) or (
-            "it takes GPU memory" if _holds_gpu() else None
+        shared = surroundings.read_shared()
+        self.failure = (
+            self._run(entry["fails"])
+            # It may set what it left alone in the first try, where the script had set it already.
+            or surroundings.conflict(shared, entry["changed_by_script"])
+            or ("it takes GPU memory" if _holds_gpu() else None)
         )
         self.modules = [name for name in list(sys.modules) if name not in earlier_modules]
         self._may_read_any |= any(

@@ -100,6 +100,7 @@ class Recorder:
             "environment": changes(self._environment, dict(os.environ)),
             "path": [os.fspath(folder) for folder in sys.path] if sys.path != self._path else None,
             "directory": os.getcwd(),
+            "changed_by_script": set(self._surroundings.changed_by_script),
         }
         self._folders.update(os.path.abspath(folder) for folder in sys.path)
         since = time.time_ns() - _CLOCK_SLACK_NS

@@ -170,7 +170,12 @@ def test_the_manifests_job_finds_its_first_pod_its_key_and_its_server(tmp_path, 
 def test_the_batch_script_requeues_only_before_the_time_limit_or_for_a_lost_node(
     tmp_path, tools, monkeypatch, ending, status, requeued
 ):
-    tools("srun", '#!/bin/bash\nwhile [[ $1 == -* ]]; do shift; done\nSLURM_NODEID=1 exec "$@"')
+    # For a node whose task was killed, srun gives 137, whatever the others gave.
+    ending_of_srun = "; exit 137" if status == 200 else ""
+    tools(
+        "srun",
+        '#!/bin/bash\nwhile [[ $1 == -* ]]; do shift; done\nSLURM_NODEID=1 "$@"' + ending_of_srun,
+    )
     tools("scontrol", '#!/bin/sh\necho "$@" >> asked\n[ "$1" != show ] || printf "gpu1\\ngpu2\\n"')
     slurm = {"JOB_ID": "42", "JOB_NODELIST": "gpu[1-2]", "JOB_NUM_NODES": "2", "CPUS_ON_NODE": "2"}
     environment = os.environ | {f"SLURM_{name}": value for name, value in slurm.items()}

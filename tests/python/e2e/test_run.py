@@ -121,6 +121,12 @@ def test_goodput_gives_each_second_to_its_cause_in_the_stats_and_at_the_end(star
     assert summary["goodput"] == pytest.approx(stats["progress_seconds"] / summary["seconds"], 1e-4)
 
 
+def test_a_restart_after_the_last_step_counts_as_one(start):
+    run = start(*job("time.sleep(0.3); train(5)[1] or os._exit(1)"))
+    run.finish(0, "failed", "restarting", "resumed")
+    assert run.summary["restart_seconds"] >= 0.3
+
+
 def test_without_a_supervisor_start_up_counts_from_the_start_of_the_process(tmp_path):
     code = "import time; time.sleep(0.3)" + PRELUDE + "say(train(3)[0].stats()['startup_seconds'])"
     since = time.monotonic()
@@ -138,6 +144,15 @@ def test_a_job_that_never_steps_is_given_up_on_and_keeps_its_words():
     assert result.stdout == "--json a  $b\n" * 2
     assert "stillframe run: the job exited with status 9, before its first step\n" in result.stderr
     assert "stillframe run: giving up: 2 tries in a row" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [[sys.executable], [sys.executable, "-uX", "dev", "-", "a"], ["bash"], ["sh", "-es", "a"]],
+)
+def test_a_program_from_stdin_is_not_restarted_to_a_false_success(words):
+    program = "raise SystemExit(3)" if words[0] == sys.executable else "exit 3"
+    assert "Put it in a file" in command("run", *words, input=program, status=3).stderr
 
 
 def test_what_cannot_start_is_not_tried_again(start, tmp_path):

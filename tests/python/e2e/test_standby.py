@@ -227,8 +227,30 @@ def test_a_variable_that_differs_from_try_to_try_is_never_stale(job, package):
             "import logging; logging.basicConfig(datefmt='mine')",
             "import logging; logging.root.addHandler(logging.NullHandler())\n"
             "VALUE = logging.root.handlers[0].formatter.datefmt",
-            "the root logger",
+            "the logger root",
         ),
+        (
+            "import logging; logging.basicConfig(datefmt='mine')\n"
+            "assert logging.root.handlers[0].formatter.datefmt",
+            "import logging; logging.basicConfig(); VALUE = 'mine'",
+            "the logger root",
+        ),
+        (
+            "import logging; logging.getLogger('a').setLevel(5)",
+            "import logging; logging.getLogger('a').setLevel(9); VALUE = 'mine'",
+            "the logger a",
+        ),
+        (
+            "import torch; torch.set_default_dtype(torch.float64)",
+            "import torch; VALUE = 'mine' if torch.tensor(0.1).item() == 0.1 else 0",
+            "default dtype",
+        ),
+        (
+            "import contextlib, io; contextlib.redirect_stderr(io.StringIO()).__enter__()",
+            "import sys; VALUE = 'mine' if sys.stderr is not sys.__stderr__ else 0",
+            "sys.stderr",
+        ),
+        ("import base, patcher", "from base import Layer as VALUE", "sets base.Layer"),
         (
             "import random; random.seed(1)",
             "import random; VALUE = 'mine' if random.random() == random.Random(1).random() else 0",
@@ -240,12 +262,24 @@ def test_a_variable_that_differs_from_try_to_try_is_never_stale(job, package):
             "raises FileNotFoundError",
         ),
     ],
-    ids=["patch", "stub", "logging", "seed", "failure"],
+    ids=[
+        "patch",
+        "stub",
+        "handler",
+        "config",
+        "level",
+        "dtype",
+        "stream",
+        "patcher",
+        "seed",
+        "failure",
+    ],
 )
 def test_an_import_that_depends_on_what_the_script_did_is_not_made_early(
     job, script, package, reason
 ):
     job.write("site-packages/base.py", "Layer = 'theirs'")
+    job.write("patcher.py", "import base; base.Layer = 'mine'")
     job.write("site-packages/dependent.py", package)
     job.start(f"import heavy\n{script}\nimport dependent\nseen = dependent.VALUE")
     assert job.restart() == ["mine", "mine"]
@@ -281,7 +315,7 @@ def test_a_standby_that_was_killed_costs_only_a_cold_start(job):
     ("prefix", "reason"),
     [
         (["sh", "-c", '"$@"', "sh", sys.executable], "is not `python`"),
-        ([sys.executable, "-E"], "ignore PYTHONPATH"),
+        ([sys.executable, "-E"], "ignores PYTHONPATH"),
     ],
 )
 def test_a_command_that_cannot_be_held_is_never_started_early(job, prefix, reason):

@@ -348,6 +348,8 @@ int sf_stop_signal(const sf_checkpointer *self)
 void sf_give_up_on_ranks(sf_checkpointer *self)
 {
     sf_writer_give_up_on_ranks(self->writer);
+    if (sf_ranks_are_several(&self->ranks))
+        sf_shm_note_failure(&self->shm);
 }
 
 sf_status sf_cancel(sf_checkpointer *self)

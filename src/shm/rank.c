@@ -115,6 +115,11 @@ void sf_shm_note_stopped_by(struct sf_shm_rank *self, int signal_number)
     entry_of(self)->stopped_by = signal_number;
 }
 
+void sf_shm_note_failure(struct sf_shm_rank *self)
+{
+    entry_of(self)->failed_pid = getpid();
+}
+
 void sf_shm_note_superseded(struct sf_shm_rank *self)
 {
     entry_of(self)->superseded = true;

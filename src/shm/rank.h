@@ -32,6 +32,7 @@ void sf_shm_note_resume(struct sf_shm_rank *rank, int64_t step, bool from_memory
 void sf_shm_note_waiting(struct sf_shm_rank *rank, bool waiting);
 void sf_shm_note_writing(struct sf_shm_rank *rank, bool writing);
 void sf_shm_note_stopped_by(struct sf_shm_rank *rank, int signal_number);
+void sf_shm_note_failure(struct sf_shm_rank *rank);
 void sf_shm_note_superseded(struct sf_shm_rank *rank);
 void sf_shm_note_claim(struct sf_shm_rank *rank, uint32_t attempt);
 void sf_shm_note_attempt(struct sf_shm_rank *rank, uint32_t attempt, bool fresh);

@@ -63,7 +63,7 @@ void sf_shm_clear_progress(struct sf_shm *shm)
     shm->header->meeting.answered = shm->header->meeting.asked;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         struct sf_rank_entry *entry = &shm->header->entries[i];
-        entry->pid = entry->stopped_by = entry->waiting = 0;
+        entry->pid = entry->failed_pid = entry->stopped_by = entry->waiting = 0;
         entry->beats = 0;
         entry->step = entry->resumed_step = -1;
         entry->from_memory = entry->superseded = entry->writing = false;
@@ -202,6 +202,7 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
         *restarted = entry->taken_at_start != shm->header->starts || entry->pid != 0;
         entry->taken_at_start = shm->header->starts;
         entry->step = -1;
+        entry->failed_pid = 0;
         entry->pid = getpid();
         return SF_OK;
     }

@@ -26,6 +26,7 @@ enum { SF_OOM_KILLS_TO_STARVE = 2 };
 /* The job writes these fields. A job that has gone wrong may have written anything. */
 struct sf_rank_entry {
     _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
+    _Atomic int32_t failed_pid;   /* of one of several ranks that is closing on a failure, or 0 */
     _Atomic int32_t stopped_by;   /* the signal for which a snapshot was made durable, or 0 */
     _Atomic uint64_t beats;       /* counts the calls that gave a later step */
     _Atomic int64_t step;         /* the latest that was counted or restored, or -1 */

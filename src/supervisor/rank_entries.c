@@ -4,6 +4,20 @@
 #include "supervisor/processes.h"
 #include "supervisor/signals.h"
 
+/* A launcher waits half a minute for the ranks that such a one has left in a collective. */
+static struct sf_rank find_failed(const struct sf_shm *shm)
+{
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
+        const struct sf_rank_entry *entry = &shm->header->entries[i];
+        struct sf_process process;
+        pid_t pid = entry->failed_pid;
+        if (pid > 0 && !entry->stopped_by &&
+            (!sf_process_read(pid, &process) || process.state == 'Z'))
+            return (struct sf_rank){pid, entry->rank};
+    }
+    return (struct sf_rank){0};
+}
+
 struct sf_entries_view sf_entries_look(const struct sf_shm *shm)
 {
     struct sf_entries_view view = {0};
@@ -23,6 +37,8 @@ struct sf_entries_view sf_entries_look(const struct sf_shm *shm)
         else if (pid != 0 && !held && entry->pid == pid && !view.dead.pid)
             view.dead = (struct sf_rank){pid, entry->rank};
     }
+    if (!view.dead.pid && view.training)
+        view.dead = find_failed(shm);
     return view;
 }
 

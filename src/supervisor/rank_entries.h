@@ -20,7 +20,7 @@ struct sf_entries_view {
     bool waiting;        /* one waits for its store, which has time limits of its own */
     bool superseded;     /* one has found that a later job has its run */
     int stopped_by;      /* the signal for which one has saved, or 0 */
-    struct sf_rank dead; /* one that died without closing */
+    struct sf_rank dead; /* one that died without closing, or failed while others train */
 };
 
 struct sf_entries_view sf_entries_look(const struct sf_shm *shm);

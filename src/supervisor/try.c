@@ -8,8 +8,12 @@
 /* Reading all of /proc is costly, so it is done this seldom, and only while no step comes. */
 #define WORK_SAMPLE_SECONDS 2.0
 
-/* A launcher gets this long to notice a dead rank, and to say what it knows. */
-#define LAUNCHER_SECONDS 1.0
+/*
+ * A launcher gets this long to notice a dead rank, and to say what it knows. It gets less if it
+ * must first wait for other ranks, which may be stuck in a collective.
+ */
+#define LAUNCHER_SECONDS 3.0
+#define WAITING_LAUNCHER_SECONDS 1.0
 
 /* What the command left behind, such as a pipe into a log, gets this long to finish by itself. */
 #define SETTLE_SECONDS 0.25
@@ -117,13 +121,18 @@ static void tell_failure(struct sf_supervisor *self)
     sf_machines_tell(&self->machines, SF_FAILED, ~self->machines.rank);
 }
 
+static bool has_told_failure(const struct sf_machines *machines)
+{
+    return machines->peers && machines->own.of[SF_FAILED] >> 32 == machines->try;
+}
+
 /* A failure that this machine has told of already stays the cause. */
 static bool has_failed_elsewhere(struct sf_supervisor *self)
 {
     const struct sf_machines *machines = &self->machines;
     struct sf_ending *ending = &self->try.ending;
     int64_t failed = sf_machines_heard(machines, SF_FAILED);
-    if (machines->own.of[SF_FAILED] >> 32 == machines->try)
+    if (has_told_failure(machines))
         return false;
     if (machines->lost || sf_replacement_is_overdue(self)) {
         ending->where = SF_MACHINE_LOST;
@@ -170,7 +179,8 @@ static void watch_try(struct sf_supervisor *self)
         double now = sf_now_seconds();
         tend_standby(self);
         bool stepped = read_entries(self, now);
-        if (self->try.view.dead.pid)
+        /* A rank may leave by _exit(0), so its death is no failure until something else says so. */
+        if (self->try.view.dead.pid && sf_machines_heard(&self->machines, SF_FAILED) >= 0)
             tell_failure(self);
         if (has_failed_elsewhere(self) || is_left_behind(self, now))
             return;
@@ -179,7 +189,8 @@ static void watch_try(struct sf_supervisor *self)
                       sf_entries_signal(&self->shm, self->stop_signal, self->try.told);
         if (!self->job.command && !saving)
             return;
-        if (self->try.view.dead.pid && now - self->try.dead_since > LAUNCHER_SECONDS)
+        double patience = self->try.view.training ? WAITING_LAUNCHER_SECONDS : LAUNCHER_SECONDS;
+        if (self->try.view.dead.pid && now - self->try.dead_since > patience)
             return;
         if (self->options->hang_seconds != 0 && hangs(self, stepped, now))
             return;
@@ -194,8 +205,9 @@ static sf_status end_try(struct sf_supervisor *self)
     ending->ended_here = job->command != 0;
     bool stopping =
         self->stop_signal || self->try.view.stopped_by || self->machines.heard.of[SF_STOP_SIGNAL];
-    if (ending->where == SF_FAILED_HERE &&
-        (ending->hang || (job->wait_status != 0 && !job->command && !stopping)))
+    bool failed = job->command ? ending->hang || ending->rank.pid
+                               : job->wait_status != 0 && (ending->rank.pid || !stopping);
+    if (ending->where == SF_FAILED_HERE && failed)
         tell_failure(self);
     if (!job->command && !ending->hang && !sf_supervised_ask_to_end(job, 0, SETTLE_SECONDS)) {
         /* After a failure, ranks would take SIGTERM for preemption, and may be stuck besides. */
@@ -210,6 +222,9 @@ static sf_status end_try(struct sf_supervisor *self)
     ending->step = self->policy.latest.step;
     ending->signal = WIFSIGNALED(job->wait_status) ? WTERMSIG(job->wait_status) : 0;
     ending->exit_status = ending->signal ? 128 + ending->signal : WEXITSTATUS(job->wait_status);
+    /* The others have been told, and will not finish this try. */
+    if (ending->exit_status == 0 && has_told_failure(&self->machines))
+        ending->exit_status = EXIT_FAILURE;
     if (ending->where == SF_FAILED_HERE)
         sf_machines_tell(&self->machines, SF_EXIT_STATUS, (uint64_t)ending->exit_status);
     return SF_OK;

@@ -366,7 +366,7 @@ class Checkpointer:
             is_clean = not failure or lifetime.is_orderly(failure)
             if not is_clean:
                 self._handle.explain_end(f"the job ended with {type(failure).__name__}")
-            if gives_up := not is_clean and isinstance(failure, Exception):
+            if gives_up := not is_clean and lifetime.is_own_fault(failure):
                 lib.sf_give_up_on_ranks(self._handle.get())
             try:
                 if (interrupted or at_exit) and self._leaves_behind(interrupted):

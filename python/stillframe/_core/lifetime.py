@@ -45,6 +45,13 @@ def is_orderly(ending: BaseException) -> bool:
     return isinstance(ending, (GeneratorExit, StopIteration))
 
 
+def is_own_fault(ending: BaseException | None) -> bool:
+    """Unlike an ending that a signal has asked for, which the other ranks share."""
+    if isinstance(ending, SystemExit):
+        return not (preemption.is_asked() or (isinstance(ending.code, int) and ending.code > 128))
+    return isinstance(ending, Exception)
+
+
 def close_previous(location: bytes) -> None:
     if close := _closers.get(location):
         close(False)

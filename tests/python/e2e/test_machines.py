@@ -47,6 +47,7 @@ try:
         tell(step=step)
 except (RuntimeError, stillframe.RanksError):
     time.sleep(1000)
+obey("close")
 ckpt.close()
 obey("end")
 """
@@ -143,6 +144,14 @@ def test_a_failure_at_start_up_or_after_the_others_have_finished_restarts_all(st
     job.end()
     assert [event["machine"] for event in job.machines[0].events("failed")] == [None, 1, 1]
     assert len(job.told(0, "started")) == 4
+
+
+def test_a_rank_that_ends_well_without_closing_fails_no_machine(start):
+    job = start()
+    job.order("close", 1, "ckpt.save(step).wait(); os._exit(0)")
+    job.order("close", 0, "ckpt.save(step).wait(); time.sleep(1)")
+    job.end()
+    assert [kinds(machine) for machine in job.machines] == [["summary"]] * 2
 
 
 def test_when_one_machine_gives_up_all_do_with_its_status_and_the_last_image_is_stored(start):

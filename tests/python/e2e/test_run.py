@@ -218,6 +218,22 @@ def test_a_dead_rank_ends_a_launcher_that_does_not_notice(start):
     assert (failed["rank"], failed["signal"], failed["hang"]) == (0, None, None)
 
 
+@pytest.mark.parametrize("failure", ["1 / 0", "sys.exit(1)"])
+def test_a_rank_that_fails_in_good_order_ends_those_that_it_leaves_in_a_collective(start, failure):
+    both = 'export GLOO_SOCKET_IFNAME=lo; RANK=0 "$@" & RANK=1 "$@"; wait'
+    code = f"""
+        import torch.distributed as dist
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("gloo", f"file://{{os.getcwd()}}/store", rank=rank, world_size=2)
+        with train(7)[0]:
+            {failure} if rank else time.sleep(1000)
+    """
+    failed, _ = start("--max-restarts=0", "sh", "-c", both, "sh", *job(code)).finish(
+        137, "failed", "gave_up"
+    )
+    assert (failed["rank"], failed["step"]) == (1, 7)
+
+
 @pytest.mark.parametrize(
     ("stall", "hang"), [("time.sleep(100)", "overdue"), ("os.kill(os.getpid(), 19)", "frozen")]
 )

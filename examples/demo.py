@@ -22,8 +22,12 @@ def train(location: Path, *options: str, kill_at: str | None = None) -> str:
     """Runs train.py under `stillframe run`, and returns its last line."""
     supervisor = [sys.executable, "-m", "stillframe", "run", "--memory-every", "1", "--"]
     job = [sys.executable, Path(__file__).with_name("train.py"), location, *options]
+    # A core is left for the standby, which makes the imports of the next start meanwhile.
+    threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) - 1))}
     started, killed, cold = time.perf_counter(), None, 0.0
-    with subprocess.Popen([*supervisor, *job], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*supervisor, *job], env=os.environ | threads, stdout=subprocess.PIPE, text=True
+    ) as process:
         for line in process.stdout:
             print(f"   {line}", end="", flush=True)
             if line.startswith("process "):

@@ -105,6 +105,9 @@ def _kill_once(
     for paused in directory.glob("paused-*"):
         paused.unlink()
     victim = next_with("step", restart_job.STEPS_BEFORE_PAUSE)["pid"]
+    # A try that gets no further than the one before is restarted only after a pause.
+    best = max((r["step"] for r in journal.read("step") if r["time"] < since), default=0)
+    await_job(lambda: journal.read("step")[-1]["step"] > best + 1, supervisors)
     time.sleep(delay)
     killed = since = time.monotonic()
     os.kill(victim, 9)

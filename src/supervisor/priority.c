@@ -1,4 +1,5 @@
-/* Sets scheduling policies and OOM scores. A refusal only leaves a process as it was. */
+/* Sets scheduling policies, nice values and OOM scores. A refusal only leaves a process as it was.
+ */
 #include "supervisor/priority.h"
 
 #include "base/system.h"
@@ -6,17 +7,26 @@
 
 #include <dirent.h>
 #include <sched.h>
+#include <sys/resource.h>
 
-enum { MOST_PASSES = 16 };
+/* On a busy core that leaves it a quarter. Under SCHED_IDLE it would never be ready there. */
+enum { NICER = 5, MOST_PASSES = 16 };
 
 static bool set_policy(pid_t thread, int policy)
 {
     return sched_setscheduler(thread, policy, &(struct sched_param){0}) == 0;
 }
 
-static void *try_idle(void *reversible)
+static bool set_nice(pid_t thread, int nice)
 {
-    *(bool *)reversible = set_policy(0, SCHED_IDLE) && set_policy(0, SCHED_OTHER);
+    return setpriority(PRIO_PROCESS, (id_t)thread, nice) == 0;
+}
+
+/* Linux keeps a nice value for each thread, so this one's goes with it. */
+static void *try_nice(void *reversible)
+{
+    int own = getpriority(PRIO_PROCESS, 0);
+    *(bool *)reversible = set_nice(0, own + NICER) && set_nice(0, own);
     return NULL;
 }
 
@@ -34,14 +44,18 @@ static void set_oom_score(pid_t pid, const char *score)
 bool sf_priority_lower(pid_t pid)
 {
     set_oom_score(pid, "1000");
-    /* Most users may not undo `nice` or SCHED_IDLE, and the job would train under it. */
+    /* Most users may not undo `nice`, and the job would train under it. */
     bool reversible = false;
     pthread_t thread;
     if (sched_getscheduler(0) != SCHED_OTHER ||
-        sf_thread_start_small(&thread, "sf-idle", try_idle, &reversible) != SF_OK)
+        sf_thread_start_small(&thread, "sf-nice", try_nice, &reversible) != SF_OK)
         return false;
     pthread_join(thread, NULL);
-    return set_policy(pid, reversible ? SCHED_IDLE : SCHED_BATCH);
+    if (!set_policy(pid, SCHED_BATCH))
+        return false;
+    if (reversible)
+        set_nice(pid, getpriority(PRIO_PROCESS, 0) + NICER);
+    return true;
 }
 
 /* Returns whether any thread needed it. */
@@ -54,10 +68,13 @@ static bool restore_policy(pid_t pid)
         return false;
     bool changed = false;
     uint64_t id;
-    for (const struct dirent *entry; (entry = readdir(threads));)
-        if (sf_parse_number(entry->d_name, 1, INT32_MAX, &id) &&
-            sched_getscheduler((pid_t)id) != SCHED_OTHER)
-            changed |= set_policy((pid_t)id, SCHED_OTHER);
+    for (const struct dirent *entry; (entry = readdir(threads));) {
+        if (!sf_parse_number(entry->d_name, 1, INT32_MAX, &id) ||
+            sched_getscheduler((pid_t)id) != SCHED_BATCH)
+            continue;
+        set_nice((pid_t)id, getpriority(PRIO_PROCESS, 0));
+        changed |= set_policy((pid_t)id, SCHED_OTHER);
+    }
     closedir(threads);
     return changed;
 }

@@ -1,4 +1,4 @@
-/* Puts a process last in line for the CPU, and first for the OOM killer, and takes both back. */
+/* Has a process yield the CPU, and be the OOM killer's first choice, and takes both back. */
 #pragma once
 
 #include <stdbool.h>

@@ -361,6 +361,7 @@ TEST(what_a_collective_leaves_when_it_is_aborted_after_the_call_is_neither_store
         OK(sf_step(checkpointer, 2, &model.state, NULL));
         sf_status status = sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER);
         REQUIRE(status == (every == 1 ? SF_RANKS : SF_OK));
+        REQUIRE(take_warnings("no snapshots are kept in memory") == 0);
         int64_t step;
         OK(sf_restore(checkpointer, &model.state, NULL, &step));
         REQUIRE(step == 1 && model_is(&model, 1) && stats_of(checkpointer).resumed_from_memory);

@@ -71,7 +71,7 @@ class Campaign:
         self.pids = eventually(ranks, 300)
         self.ended |= set(self.pids)
         self.victim = self.rng.randrange(MACHINES)
-        # Most faults find the standbys still importing.
+        # The other faults find the standbys still importing.
         if LONG and self.rng.random() < 0.3:
             eventually(
                 lambda: all(len(standbys_of(m.process.pid)) == 2 for m in self.machines), 300

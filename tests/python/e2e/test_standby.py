@@ -290,7 +290,7 @@ def test_a_parked_standby_outlives_signals_and_the_job_then_heeds_them(job):
     job.start("import heavy; seen = None", then="time.sleep(100)").await_try(1)
     (standby,) = job.standbys()
     assert "train.py" not in Path(f"/proc/{standby}/cmdline").read_text()
-    assert os.sched_getscheduler(standby) in (os.SCHED_IDLE, os.SCHED_BATCH)
+    assert os.sched_getscheduler(standby) == os.SCHED_BATCH
     for name in ("USR1", "TERM", "INT", "HUP", "QUIT", "USR2"):
         os.kill(standby, signal.Signals[f"SIG{name}"])
     job.kill()

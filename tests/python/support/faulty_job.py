@@ -67,7 +67,7 @@ def train():
                 ckpt.step(step)
             tell(step=step)
             if ckpt and "SEVERAL_MACHINES" in os.environ:
-                time.sleep(0.05)  # The standbys get only the time that is left over.
+                time.sleep(0.05)  # This leaves the standbys some time.
     held = [*job.own().values(), torch.get_rng_state()]
     tell(end=step, digest=hashlib.sha256(b"".join(t.numpy().tobytes() for t in held)).hexdigest())
 

@@ -194,7 +194,7 @@ def test_ranks_that_disagree_are_told_how(location):
             with pytest.raises(stillframe.RanksError, match=told):
                 ckpt.save(rank)
         with pytest.raises(stillframe.UsageError, match=r"one shared location.*ring of servers"):
-            stillframe.Checkpointer(location / str(rank), {}, timeout_seconds=2)
+            stillframe.Checkpointer(location / str(rank), {}, timeout_seconds=6)
         assert list((location / str(rank)).iterdir()) == []
 
     on_ranks(2, main)

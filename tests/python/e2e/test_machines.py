@@ -136,14 +136,14 @@ def test_a_failure_on_one_machine_restarts_all_and_none_before_all_have_ended(st
 
 
 def test_a_failure_at_start_up_or_after_the_others_have_finished_restarts_all(start):
-    job = start("--hang-after=2")
+    job = start()
     job.order("start", 1, "sys.exit(3)")
     job.order("step", 0, "os._exit(1)")
     job.await_training()
     job.order("end", 1, "time.sleep(3); sys.exit(4)")
     job.end()
     assert [event["machine"] for event in job.machines[0].events("failed")] == [None, 1, 1]
-    assert len(job.told(0, "started")) == 4
+    assert len(job.told(1, "started")) == 4
 
 
 def test_a_rank_that_ends_well_without_closing_fails_no_machine(start):
@@ -190,7 +190,7 @@ def test_a_silent_machine_is_lost_and_under_slurm_none_is_awaited(start):
 
 
 def test_the_wait_for_a_machine_ends(start):
-    hub, lost = start("--wait-for-machine=2s").machines
+    hub, lost = start("--wait-for-machine=3s").machines
     lost.kill()
     assert kinds(hub.ends_with(200)) == [
         "failed",

@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from helpers import COMMAND, SUPPORT
@@ -24,8 +26,11 @@ ONE_GPU = {
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    """Below those that the kernel hands out, since it lies unused between two tries."""
+    while True:
+        port = random.SystemRandom().randrange(10000, 32000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def family_of(pid):

@@ -6,6 +6,7 @@ import os
 import pickle
 import tempfile
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -30,7 +31,9 @@ def on_ranks(count, main):
                 "gloo", store=store, rank=rank, world_size=count, timeout=timeout
             )
             result = True, main(rank)
-            dist.barrier()
+            # A rank that is through may be gone before another has read its last message.
+            with suppress(RuntimeError):
+                dist.barrier()
         except BaseException:
             result = False, traceback.format_exc()
         Path(directory, str(rank)).write_bytes(pickle.dumps(result))

@@ -26,21 +26,21 @@ enum { SF_OOM_KILLS_TO_STARVE = 2 };
 /* The job writes these fields. A job that has gone wrong may have written anything. */
 struct sf_rank_entry {
     _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
-    _Atomic int32_t failed_pid;   /* of one of several ranks that is closing on a failure, or 0 */
     _Atomic int32_t stopped_by;   /* the signal for which a snapshot was made durable, or 0 */
     _Atomic uint64_t beats;       /* counts the calls that gave a later step */
     _Atomic int64_t step;         /* the latest that was counted or restored, or -1 */
     _Atomic int64_t resumed_step; /* -1 until a restore has ended; 0 if there was nothing */
     _Atomic int32_t waiting;      /* calls that are waiting for the store */
+    _Atomic int32_t failed_pid;   /* of one of several ranks that is closing on a failure, or 0 */
     _Atomic bool from_memory;     /* of that restore */
     _Atomic bool writing;         /* an image is meant for the store, and not yet there */
     _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
-    int64_t best_step;       /* the highest that this entry's jobs have counted */
     uint32_t attempt;        /* the latest that this entry's jobs took */
     uint32_t claimed;        /* the same, or one that they were about to take */
     uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
+    int64_t best_step;       /* the highest that this entry's jobs have counted */
     uint64_t taken_at_start; /* the header's `starts` when a job last took it */
     double started_at;       /* when they last started from the store, or from nothing */
     uint64_t slot_bytes;     /* 0 while its arena is empty */

@@ -1,6 +1,5 @@
 """The workload under `stillframe run`, with a memory snapshot at every step, and killed."""
 
-import json
 import os
 import random
 import signal
@@ -9,9 +8,9 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 import stillframe
+from bench.harness.journal import Journal
 from bench.harness.options import Options
 from bench.harness.server import COMMAND
 from bench.harness.shapes import Shape
@@ -22,7 +21,7 @@ KILLS, BLOCKS, BLOCK_STEPS, STEPS_BEFORE_KILL = 3, 4, 8, 8
 
 class Job:
     def __init__(self, directory: Path, shape: Shape) -> None:
-        self.log = directory / "log"
+        self.journal = Journal(directory)
         self.workload = Workload(shape)
         self.workload.synchronize()
         self.checkpointer = stillframe.Checkpointer(directory / "run", self.workload.state, keep=1)
@@ -31,11 +30,9 @@ class Job:
         self.workload.synchronize()
         if self.checkpointer.resumed:
             seconds = time.perf_counter() - start
-            self.record(restore=seconds, resumed=self.step, found=self.workload.fingerprint())
-
-    def record(self, **facts: Any) -> None:
-        with self.log.open("a") as log:
-            print(json.dumps(facts), file=log)
+            self.journal.record(
+                restore=seconds, resumed=self.step, found=self.workload.fingerprint()
+            )
 
     def train(self, steps: int, *, snapshots: bool = True) -> float:
         start = time.perf_counter()
@@ -60,28 +57,25 @@ class Job:
             self.checkpointer.wait()
             if self.checkpointer.stats()["kept"] != kept + BLOCK_STEPS:
                 raise RuntimeError(f"a snapshot was not kept: {self.checkpointer.stats()}")
-            self.record(cost=(saving - plain) / BLOCK_STEPS, step_seconds=plain / (BLOCK_STEPS + 1))
+            self.journal.record(
+                cost=(saving - plain) / BLOCK_STEPS, step_seconds=plain / (BLOCK_STEPS + 1)
+            )
 
     def train_until_killed(self, seed: int) -> None:
         for number in range(10 * STEPS_BEFORE_KILL):
             start = time.perf_counter()
             self.workload.train_step()
             self.step += 1
-            self.record(finished=self.step, expected=self.workload.fingerprint())
+            self.journal.record(finished=self.step, expected=self.workload.fingerprint())
             self.checkpointer.step(self.step)
             if number == STEPS_BEFORE_KILL:
                 delay = random.Random(seed).random() * (time.perf_counter() - start)
                 threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
-def _records(directory: Path) -> list[dict[str, Any]]:
-    log = directory / "log"
-    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-
-
 def _train(directory: Path, shape: Shape) -> None:
     job = Job(directory, shape)
-    restarts = sum("resumed" in record for record in _records(directory))
+    restarts = len(job.journal.read("resumed"))
     if restarts == 0:
         job.measure_throughput()
     if restarts < KILLS:
@@ -95,7 +89,7 @@ def measure_recovery(options: Options) -> dict[str, list[float]]:
     subprocess.run([*COMMAND, "run", *flags, "--", *job], check=True)
     found: dict[str, list[float]] = {"cost": [], "share": [], "restore": [], "lost": []}
     expected, finished = {}, 0
-    for record in _records(directory):
+    for record in Journal(directory).read():
         if "cost" in record:
             found["cost"].append(record["cost"])
             found["share"].append(record["cost"] / (record["step_seconds"] + record["cost"]))

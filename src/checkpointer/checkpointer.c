@@ -45,7 +45,7 @@ static sf_status read_options(const struct sf_options *given, struct sf_options 
 static sf_status open_volume(struct sf_checkpointer *self, const char *location, uint64_t copies)
 {
     struct sf_volume_options options = {.mode = SF_VOLUME_CREATE, .copies = copies};
-    struct sf_round round = {SF_CALL_OPEN, 0};
+    struct sf_round round = SF_OPENING;
     bool leads = self->ranks.team.rank == 0;
     SF_TRY(sf_ranks_vote(&self->ranks, round,
                          leads ? sf_volume_open_with(location, &options, &self->volume) : SF_OK));
@@ -62,7 +62,7 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
     uint64_t facts[] = {options->every, options->keep_every, options->start};
     uint64_t alike = sf_digest_of(facts, sizeof facts).low;
     uint64_t values[SF_ROUND_VALUES] = {alike, ~alike, ~self->shm.memory_every};
-    SF_TRY(sf_ranks_max(&self->ranks, (struct sf_round){SF_CALL_OPEN, 0}, values));
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, values));
     if (values[0] != ~values[1])
         return sf_fail(SF_INVALID,
                        "the ranks differ in every, keep_every or fresh. Give all the same");
@@ -98,7 +98,7 @@ static sf_status open_capture(struct sf_checkpointer *self, const struct sf_opti
 static sf_status start(struct sf_checkpointer *self, const char *location,
                        const struct sf_options *options)
 {
-    struct sf_round round = {SF_CALL_OPEN, 0};
+    struct sf_round round = SF_OPENING;
     uint32_t rank = self->ranks.team.rank;
     /* Appending is a single save, and not a job for the supervisor to watch or to resume. */
     if (sf_shm_rank_open(&self->shm, appends(options) ? NULL : location, rank, options->copies) !=

@@ -9,7 +9,6 @@
 
 #define LOOK_SECONDS 0.1
 #define PATIENCE_SECONDS 10.0
-#define OPENING ((struct sf_round){SF_CALL_OPEN, 0})
 
 /* A job that is running there takes the secret for a leftover, and may remove it too soon. */
 enum { MOST_TRIES = 3 };
@@ -55,20 +54,20 @@ static sf_status pass_secret(struct sf_checkpointer *self, uint8_t *secret)
     struct sf_volume *volume = self->volume;
     bool leads = self->ranks.team.rank == 0;
     uint64_t random[SF_ROUND_VALUES] = {leads ? sf_random() : 0};
-    SF_TRY(sf_ranks_max(&self->ranks, OPENING, random));
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, random));
     struct sf_name_text name = sf_name_for_trial(random[0]);
-    SF_TRY(sf_ranks_vote(&self->ranks, OPENING,
+    SF_TRY(sf_ranks_vote(&self->ranks, SF_OPENING,
                          leads ? write_secret(volume, name.text, secret) : SF_OK));
 
     struct sf_error error = {0};
-    sf_error_keep(&error, sf_ranks_vote(&self->ranks, OPENING,
+    sf_error_keep(&error, sf_ranks_vote(&self->ranks, SF_OPENING,
                                         leads ? SF_OK : read_secret(self, name.text, secret)));
     uint64_t missing[SF_ROUND_VALUES] = {leads && error.status != SF_OK &&
                                              sf_volume_look_for(volume, name.text) == SF_NOT_FOUND,
                                          error.status == SF_INVALID};
     if (leads)
         (void)volume->ops->remove(volume, name.text, true);
-    SF_TRY(sf_ranks_max(&self->ranks, OPENING, missing));
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, missing));
     sf_status status = sf_error_raise(&error);
     return missing[0] ? SF_PENDING : missing[1] ? SF_INVALID : status;
 }
@@ -102,16 +101,16 @@ static sf_status have_supervisors_meet(struct sf_checkpointer *self,
     bool leads = invitation->rank == 0;
     uint64_t values[SF_ROUND_VALUES] = {shm->header &&
                                         shm->header->meeting.roster != around->roster};
-    SF_TRY(sf_ranks_max(&self->ranks, OPENING, values));
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, values));
     if (!values[0])
         return SF_OK;
-    SF_TRY(
-        sf_ranks_vote(&self->ranks, OPENING, leads ? open_hub(shm, address, invitation) : SF_OK));
+    SF_TRY(sf_ranks_vote(&self->ranks, SF_OPENING,
+                         leads ? open_hub(shm, address, invitation) : SF_OK));
     memcpy(values, &invitation->hub, sizeof invitation->hub);
-    SF_TRY(sf_ranks_max(&self->ranks, OPENING, values));
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, values));
     memcpy(&invitation->hub, values, sizeof invitation->hub);
     bool joins = !leads && shm->header && around->first_here;
-    return sf_ranks_vote(&self->ranks, OPENING, joins ? sf_shm_invite(shm, invitation) : SF_OK);
+    return sf_ranks_vote(&self->ranks, SF_OPENING, joins ? sf_shm_invite(shm, invitation) : SF_OK);
 }
 
 sf_status sf_call_roll(struct sf_checkpointer *self, const struct sf_neighbourhood *around,

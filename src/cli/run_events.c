@@ -231,6 +231,11 @@ static json_t *summary_json(const struct sf_goodput *goodput)
     return json;
 }
 
+static json_t *gave_up_json(const char *reason)
+{
+    return json_pack("{ss ss}", "event", "gave_up", "reason", reason);
+}
+
 static json_t *event_json(const struct sf_run_event *event)
 {
     const struct sf_resumption *resumed = &event->resumption;
@@ -251,19 +256,19 @@ static json_t *event_json(const struct sf_run_event *event)
                                  : NULL,
             "lost_steps", (json_int_t)resumed->lost_steps, "lost_seconds", resumed->lost_seconds);
     case SF_RUN_OUT_OF_RESTARTS:
-        return json_pack("{ss ss}", "event", "gave_up", "reason", "max_restarts");
+        return gave_up_json("max_restarts");
     case SF_RUN_NO_PROGRESS:
-        return json_pack("{ss ss}", "event", "gave_up", "reason", "no_progress");
+        return gave_up_json("no_progress");
     case SF_RUN_SUPERSEDED:
-        return json_pack("{ss ss}", "event", "gave_up", "reason", "superseded");
+        return gave_up_json("superseded");
     case SF_RUN_NOTHING_DURABLE:
-        return json_pack("{ss ss}", "event", "gave_up", "reason", "store");
+        return gave_up_json("store");
     case SF_RUN_PROGRAM_CONSUMED:
-        return json_pack("{ss ss}", "event", "gave_up", "reason", "stdin");
+        return gave_up_json("stdin");
     case SF_RUN_NO_MACHINE:
-        return json_pack("{ss ss}", "event", "gave_up", "reason", "machine_lost");
+        return gave_up_json("machine_lost");
     case SF_RUN_GAVE_UP_ELSEWHERE:
-        return json_pack("{ss ss}", "event", "gave_up", "reason", "elsewhere");
+        return gave_up_json("elsewhere");
     case SF_RUN_AWAITING_MACHINE:
         return json_pack("{ss sI}", "event", "waiting", "machine", (json_int_t)event->machine);
     case SF_RUN_COLD_START:

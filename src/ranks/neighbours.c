@@ -38,8 +38,7 @@ sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t shm, struct sf_nei
         return SF_OK;
     /* Each rank fills its own entry and leaves the others zero, so the maximum gathers them. */
     struct sf_rank_place *all = sf_allocate(team->ranks, sizeof *all);
-    sf_status status =
-        sf_ranks_vote(ranks, (struct sf_round){SF_CALL_OPEN, 0}, all ? SF_OK : sf_fail_memory());
+    sf_status status = sf_ranks_vote(ranks, SF_OPENING, all ? SF_OK : sf_fail_memory());
     if (status == SF_OK && all) {
         all[team->rank] = (struct sf_rank_place){sf_machine_id(), sf_cgroup_id(), shm};
         status =

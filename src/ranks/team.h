@@ -17,6 +17,7 @@ struct sf_round {
     int64_t step;
 };
 
+#define SF_OPENING ((struct sf_round){SF_CALL_OPEN, 0})
 #define SF_RESTORING ((struct sf_round){SF_CALL_RESTORE, 0})
 
 struct sf_ranks {

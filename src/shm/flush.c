@@ -7,7 +7,7 @@
 #include "store/pruning.h"
 #include "store/verify.h"
 
-/* Machines cannot ask each other, and the newest image of one may be a step ahead of another's. */
+/* The newest image of one machine may be a step ahead of another's. */
 enum { CANDIDATES = 2 };
 
 /* For the store to show what this machine has just written. */

@@ -6,11 +6,17 @@
 #include <libgen.h>
 #include <sys/auxv.h>
 
+static const char *file_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
 /* Such as python, or /usr/bin/python3.12. */
 static bool names_python(const char *path)
 {
     static const char stem[] = "python";
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    const char *name = file_name(path);
     if (strncmp(name, stem, strlen(stem)) != 0)
         return false;
     const char *version = name + strlen(stem);
@@ -20,7 +26,7 @@ static bool names_python(const char *path)
 static FILE *open_on_path(const char *command)
 {
     if (strchr(command, '/'))
-        return fopen(command, "re");
+        return access(command, X_OK) == 0 ? fopen(command, "re") : NULL;
     for (const char *at = getenv("PATH"); at; at = strchr(at, ':') ? strchr(at, ':') + 1 : NULL) {
         char path[PATH_MAX];
         int length = (int)strcspn(at, ":");
@@ -36,7 +42,7 @@ bool sf_is_python(const char *command)
     if (names_python(command))
         return true;
     char text[1024] = "", *rest = text + 2;
-    FILE *file = access(command, X_OK) == 0 || !strchr(command, '/') ? open_on_path(command) : NULL;
+    FILE *file = open_on_path(command);
     if (!file)
         return false;
     bool script = fread(text, 1, sizeof text - 1, file) > 2 && strncmp(text, "#!", 2) == 0;
@@ -54,7 +60,7 @@ bool sf_is_python(const char *command)
 bool sf_reads_program_from_input(char *const *words)
 {
     bool python = names_python(words[0]);
-    const char *slash = strrchr(words[0], '/'), *name = slash ? slash + 1 : words[0];
+    const char *name = file_name(words[0]);
     if (!python && strcmp(name, "sh") != 0 && strcmp(name, "bash") != 0)
         return false;
     for (words++; *words && **words == '-' && (*words)[1]; words++) {

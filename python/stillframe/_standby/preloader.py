@@ -12,7 +12,7 @@ import sys
 
 from . import early_import, hook
 from .early_import import EarlyImport, set_variables
-from .recorder import changes
+from .recorder import changes, made_cold
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ class Preloader:
         set_in_group: set[str] = set()
         for entry in record["imports"]:
             if len(self._imports) == orders.limit:
-                self.stop = (
-                    f"the imports from {entry['name']} on are made cold, since {orders.why_limited}"
-                )
+                self.stop = made_cold(entry["name"], orders.why_limited)
                 break
             set_in_group = (
                 set() if entry["opens_group"] else set_in_group | entry["environment"].keys()

@@ -8,7 +8,7 @@ import sys
 import time
 
 from . import files, hook
-from .surroundings import Surroundings
+from .surroundings import Surroundings, differing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,9 +23,11 @@ _CLOCK_SLACK_NS = 20_000_000
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
-    return {
-        name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)
-    }
+    return {name: after.get(name) for name in differing(before, after)}
+
+
+def made_cold(name: str, why: str) -> str:
+    return f"the imports from {name} on are made cold, since {why}"
 
 
 def _is_users_frame(frame: FrameType | None) -> bool:
@@ -120,7 +122,7 @@ class Recorder:
         self._environment, self._path = dict(os.environ), list(sys.path)
 
     def _stop_at(self, name: str, why: str) -> None:
-        self._stop = f"the imports from {name} on are made cold, since {why}"
+        self._stop = made_cold(name, why)
 
     def finish(self) -> None:
         hook.listen(None)

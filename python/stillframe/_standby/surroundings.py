@@ -11,7 +11,7 @@ from .files import namespace_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
     from typing import Any
 
     # What each is called, the module that has it, and how to read it from that.
@@ -100,7 +100,7 @@ def read_shared() -> dict[str, Any]:
     return found
 
 
-def differing(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
+def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> set[str]:
     return {what for what in {*before, *after} if before.get(what) != after.get(what)}
 
 

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 
 import pytest
-from campaign_log import endings_in, records_in
+from campaign_log import ask_to_end, endings_in, records_in
 from helpers import COMMAND, LONG, SUPPORT, flip_bit, run, stillframe_command
 from serving import eventually
 
@@ -121,8 +121,7 @@ class Campaign:
 
     def finish(self):
         self.await_progress()
-        (self.directory / "next").write_text("0")
-        (self.directory / "next").rename(self.directory / "last")
+        ask_to_end(self.directory)
         assert self.supervisor.wait(300) == 0
         return endings_in(self.directory)
 

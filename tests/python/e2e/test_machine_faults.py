@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from campaign_log import endings_in, records_in
+from campaign_log import ask_to_end, endings_in, records_in
 from helpers import LONG, SUPPORT, run, stillframe_command
-from machines import Machine, family_of, standbys_of
+from machines import Machine, family_of, standbys_of, state_of
 from namespaces import network_of
 from serving import eventually
 
@@ -97,7 +97,7 @@ class Campaign:
         machine = self.machines[self.victim]
         family = family_of(machine.process.pid)
         self.await_notice(machine.kill)
-        eventually(lambda: not any(map(is_alive, family)))
+        eventually(lambda: all(state_of(pid) in (None, "Z") for pid in family))
         machine.start()
 
     def kill_machine(self):
@@ -129,18 +129,10 @@ class Campaign:
 
     def finish(self):
         self.await_progress()
-        (self.directory / "next").write_text("0")
-        (self.directory / "next").rename(self.directory / "last")
+        ask_to_end(self.directory)
         for machine in self.machines:
             machine.ends_with(0)
         return endings_in(self.directory)
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 @pytest.mark.timeout(5000)

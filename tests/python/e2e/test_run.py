@@ -6,11 +6,11 @@ import subprocess
 import sys
 import textwrap
 import time
-from pathlib import Path
 
 import pytest
 from helpers import COMMAND, LONG, python_command, run_python
 from helpers import stillframe_command as command
+from machines import state_of
 from serving import eventually
 
 PRELUDE = """
@@ -35,13 +35,6 @@ DEAF = ["sh", "-c", '"$@" & wait; test -e done || exec sleep 100', "sh"]
 
 def job(code):
     return python_command(PRELUDE + textwrap.dedent(code))
-
-
-def state_of(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
-    except (FileNotFoundError, ProcessLookupError):
-        return None
 
 
 class Run(subprocess.Popen):

@@ -1,4 +1,4 @@
-"""Reads what faulty_job.py has told."""
+"""Reads what faulty_job.py has told, and tells it when to end."""
 
 import json
 
@@ -10,3 +10,8 @@ def records_in(directory):
 
 def endings_in(directory):
     return {r["rank"]: (r["end"], r["digest"]) for r in records_in(directory) if "end" in r}
+
+
+def ask_to_end(directory):
+    (directory / "next").write_text("0")
+    (directory / "next").rename(directory / "last")

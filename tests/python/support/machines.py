@@ -25,6 +25,13 @@ ONE_GPU = {
 }
 
 
+def state_of(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
 def free_port():
     """Below those that the kernel hands out, since it lies unused between two tries."""
     while True:

@@ -50,7 +50,7 @@ file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(server OBJECT ${server_sources})
 target_link_libraries(server PUBLIC core)
 
-file(GLOB supervisor_sources CONFIGURE_DEPENDS src/supervisor/*.c)
+file(GLOB supervisor_sources CONFIGURE_DEPENDS src/supervisor/*.c src/supervisor/ring/*.c)
 add_library(supervisor OBJECT ${supervisor_sources})
 target_link_libraries(supervisor PUBLIC core)
 

@@ -234,6 +234,9 @@ struct sf_stats {
      */
     double goodput, progress_seconds;
     double startup_seconds, snapshot_seconds, restart_seconds, redone_seconds;
+    const char *resumed_from;    /* "store", "memory" or "peer"; NULL if nothing was restored */
+    int64_t protected_step;      /* the newest whose every part is on two machines, or -1 */
+    uint64_t machine_loss_steps; /* that losing one machine would cost now */
 };
 
 typedef struct sf_checkpointer sf_checkpointer;

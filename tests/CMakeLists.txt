@@ -15,9 +15,12 @@ add_library(loopback-nic MODULE rigs/loopback_nic.c)
 target_include_directories(loopback-nic PRIVATE ../include ../src)
 target_compile_definitions(support PRIVATE LOOPBACK_NIC="$<TARGET_FILE:loopback-nic>")
 
-add_executable(saver rdma/saver.c)
-target_link_libraries(saver PRIVATE support server core)
-target_link_options(saver PRIVATE ${wrapped})
+foreach(source rdma/saver.c rigs/rank.c)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE support server core)
+  target_link_options(${name} PRIVATE ${wrapped})
+endforeach()
 
 set(threaded test_encryption test_keyless test_room_and_stamps test_first_step
              test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect

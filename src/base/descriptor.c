@@ -1,6 +1,7 @@
 /* Keeps the list of descriptors that a forked child closes. */
 #include "base/descriptor.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -51,4 +52,17 @@ void sf_descriptor_close(struct sf_descriptor *descriptor)
     descriptor->next->previous = descriptor->previous;
     unlock_all();
     close(descriptor->fd);
+}
+
+int sf_move_at(int fd, bool write, void *data, size_t size, uint64_t offset)
+{
+    for (size_t done = 0; done < size;) {
+        uint8_t *at = (uint8_t *)data + done;
+        ssize_t moved = write ? pwrite(fd, at, size - done, (off_t)(offset + done))
+                              : pread(fd, at, size - done, (off_t)(offset + done));
+        if (moved <= 0)
+            return moved < 0 ? errno : EIO;
+        done += (size_t)moved;
+    }
+    return 0;
 }

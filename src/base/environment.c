@@ -10,9 +10,9 @@
 #define FAMILY "STILLFRAME"
 #define BLANKS " \t\r\n"
 
-static const char *const known[] = {"KEY",         "KEY_FILE",      "RDMA_DEVICES", "RDMA_MODULE",
-                                    "SPDK_MODULE", "RUN",           "STANDBY",      "STREAMS",
-                                    "TIMEOUT",     "TRAFFIC_CLASS", "TRANSPORT"};
+static const char *const known[] = {
+    "KEY",     "KEY_FILE", "RDMA_DEVICES",       "RDMA_MODULE", "SPDK_MODULE",   "RUN",
+    "STANDBY", "STREAMS",  "PEER_TRAFFIC_CLASS", "TIMEOUT",     "TRAFFIC_CLASS", "TRANSPORT"};
 
 struct sf_value sf_trimmed(const char *text)
 {

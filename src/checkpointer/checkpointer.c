@@ -109,6 +109,7 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     const struct sf_shm_header *header = self->shm.shm.header;
     struct sf_neighbourhood around;
     SF_TRY(sf_find_neighbours(&self->ranks, header ? header->token : 0, &around));
+    self->first_here = around.first_here;
     SF_TRY(sf_call_roll(self, &around, options->address));
     SF_TRY(sf_ranks_vote(&self->ranks, round, open_capture(self, options, around.neighbours)));
     SF_TRY(sf_copy_text(options->meta, &self->meta));
@@ -283,30 +284,36 @@ void sf_get_stats(sf_checkpointer *self, struct sf_stats *out)
     struct sf_training_figures training = self->published;
     pthread_mutex_unlock(&self->publishing);
     bool at_risk = training.latest_step > writer.safe_step;
+    int64_t protected_step = self->shm.entry->protection.step;
+    int64_t kept_step = protected_step > writer.safe_step ? protected_step : writer.safe_step;
     struct sf_goodput goodput = sf_shm_goodput(&self->shm);
-    struct sf_stats stats = {.committed = writer.committed,
-                             .goodput = goodput.share,
-                             .progress_seconds = goodput.seconds[SF_PROGRESS],
-                             .startup_seconds = goodput.seconds[SF_STARTUP],
-                             .snapshot_seconds = goodput.seconds[SF_SNAPSHOTS],
-                             .restart_seconds = goodput.seconds[SF_RESTARTS],
-                             .redone_seconds = goodput.seconds[SF_REDONE],
-                             .dropped = writer.dropped,
-                             .failed = writer.failed,
-                             .durable_step = writer.durable_step,
-                             .durable_seconds = writer.durable_seconds,
-                             .written_bytes = writer.written_bytes,
-                             .unchanged_bytes = writer.unchanged_bytes,
-                             .compressed = writer.compressed,
-                             .state_bytes = training.state_bytes,
-                             .blocked_seconds = training.blocked_seconds,
-                             .stalled_seconds = training.stalled_seconds,
-                             .interval_seconds = training.interval.seconds,
-                             .interval_reason = training.interval.reason,
-                             .resumed_from_memory = training.resumed_from_memory,
-                             .at_risk_steps =
-                                 at_risk ? (uint64_t)(training.latest_step - writer.safe_step) : 0,
-                             .at_risk_seconds = at_risk ? sf_now_seconds() - writer.safe_at : 0};
+    struct sf_stats stats = {
+        .committed = writer.committed,
+        .goodput = goodput.share,
+        .progress_seconds = goodput.seconds[SF_PROGRESS],
+        .startup_seconds = goodput.seconds[SF_STARTUP],
+        .snapshot_seconds = goodput.seconds[SF_SNAPSHOTS],
+        .restart_seconds = goodput.seconds[SF_RESTARTS],
+        .redone_seconds = goodput.seconds[SF_REDONE],
+        .dropped = writer.dropped,
+        .failed = writer.failed,
+        .durable_step = writer.durable_step,
+        .durable_seconds = writer.durable_seconds,
+        .written_bytes = writer.written_bytes,
+        .unchanged_bytes = writer.unchanged_bytes,
+        .compressed = writer.compressed,
+        .state_bytes = training.state_bytes,
+        .blocked_seconds = training.blocked_seconds,
+        .stalled_seconds = training.stalled_seconds,
+        .interval_seconds = training.interval.seconds,
+        .interval_reason = training.interval.reason,
+        .resumed_from_memory = training.resumed_from_memory,
+        .resumed_from = training.resumed_from,
+        .protected_step = protected_step,
+        .machine_loss_steps =
+            training.latest_step > kept_step ? (uint64_t)(training.latest_step - kept_step) : 0,
+        .at_risk_steps = at_risk ? (uint64_t)(training.latest_step - writer.safe_step) : 0,
+        .at_risk_seconds = at_risk ? sf_now_seconds() - writer.safe_at : 0};
     sf_capture_add_stats(self->capture, &stats);
     sf_memory_writer_add_stats(&self->memory_writer, &stats);
     sf_volume_describe_route(self->volume, &stats);

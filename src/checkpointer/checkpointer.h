@@ -31,6 +31,7 @@ struct sf_training_figures {
     uint64_t state_bytes;
     double blocked_seconds, stalled_seconds;
     struct sf_interval interval;
+    const char *resumed_from;
     bool resumed_from_memory;
 };
 
@@ -53,6 +54,7 @@ struct sf_checkpointer {
     enum sf_start start;
     bool may_write, allow_non_finite;
     bool partly_restored;
+    bool first_here;       /* no lower rank has this one's supervisor */
     bool chose_origin;     /* it starts over, or from a snapshot that was named */
     bool prepared;         /* a state has been planned, for a snapshot or ahead of one */
     const char *end_cause; /* why the latest step is not stored at the close; NULL to say nothing */
@@ -70,6 +72,7 @@ struct sf_checkpointer {
     double step_at, held_seconds;  /* the latest step's call, and the time spent here since */
     _Atomic pthread_t trainer;     /* the thread that made the latest step */
     _Atomic double waited_seconds; /* by that thread in sf_wait(), since then */
+    uint32_t copies_seen;          /* the supervisor's count of them, at that call */
     bool step_is_busy;             /* a durable snapshot has been under way since then */
 
     struct sf_training_figures figures, published; /* the second is the copy for other threads */
@@ -91,8 +94,8 @@ void sf_publish_figures(struct sf_checkpointer *self);
 sf_status sf_await_snapshot(struct sf_checkpointer *self, enum sf_until until, int timeout_ms);
 
 /*
- * Checks that the ranks share the location, and has their supervisors meet. Every rank must call
- * it. `address` is that of struct sf_options.
+ * Checks that the ranks share the location, has their supervisors meet, and joins those in a
+ * ring. Every rank must call it. `address` is that of struct sf_options.
  */
 sf_status sf_call_roll(struct sf_checkpointer *self, const struct sf_neighbourhood *around,
                        const char *address);

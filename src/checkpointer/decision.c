@@ -12,14 +12,28 @@ enum { FOR_WANT_OF_MEMORY = 2 };
 /* The server is probed this long before a snapshot is due, so that its answer is fresh. */
 #define PROBE_AHEAD_SECONDS 0.5
 
+/* Steps beside a durable snapshot say nothing about the copies to the next machine. */
+static void time_copies(struct sf_checkpointer *self, double step_seconds)
+{
+    struct sf_ring_entry *protection = sf_shm_protection(&self->shm);
+    uint32_t copies = protection->copies;
+    if (step_seconds > 0 && !self->step_is_busy && protection->role == SF_IN_RING) {
+        sf_slowdown_note_step(&self->schedule.copy_slowdown, step_seconds,
+                              copies % 2 || copies != self->copies_seen);
+        protection->rest_seconds = sf_schedule_rest_between_copies(&self->schedule, step_seconds);
+    }
+    self->copies_seen = copies;
+}
+
 static void time_step(struct sf_checkpointer *self, int64_t step)
 {
     struct sf_writer_status writer = sf_writer_status(self->writer);
     struct sf_schedule *schedule = &self->schedule;
     double now = sf_now_seconds();
+    double step_seconds = self->step_at > 0 ? now - self->step_at - self->held_seconds : 0;
     if (self->step_at > 0)
-        sf_slowdown_note_step(&schedule->slowdown, now - self->step_at - self->held_seconds,
-                              self->step_is_busy);
+        sf_slowdown_note_step(&schedule->slowdown, step_seconds, self->step_is_busy);
+    time_copies(self, step_seconds);
     self->trainer = pthread_self();
     sf_shm_count_step(&self->shm, step,
                       self->held_seconds + atomic_exchange(&self->waited_seconds, 0));

@@ -99,7 +99,10 @@ static bool leaves_work_behind(const struct sf_checkpointer *self)
     const struct sf_attempt *attempt = &self->attempt;
     bool stored = attempt->rank == 0 &&
                   sf_id_order(sf_catalog_last(&attempt->catalog), attempt->origin.id) > 0;
-    return self->chose_origin && (stored || self->shm.entry->slot_bytes > 0);
+    const struct sf_shm_rank *own = &self->shm;
+    bool in_memory = own->entry->slot_bytes > 0 ||
+                     (own->shm.header && sf_shm_inherited_bytes(&own->shm, own->number) > 0);
+    return self->chose_origin && (stored || in_memory);
 }
 
 sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
@@ -124,7 +127,7 @@ sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
         sf_decide_on_rollback(self);
     self->id = attempt->last;
     self->id.sequence = sf_decision_takes(&self->decision);
-    sf_shm_note_attempt(&self->shm, self->id.attempt, self->start == SF_START_FRESH);
+    sf_shm_note_attempt(&self->shm, self->id, self->start == SF_START_FRESH);
     return SF_OK;
 }
 

@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "checkpointer/checkpointer.h"
 #include "restore/match.h"
+#include "restore/peer_search.h"
 #include "restore/reader.h"
 #include "shm/usable.h"
 #include "store/tensor.h"
@@ -13,23 +14,30 @@ static sf_status catch_up(struct sf_checkpointer *self)
     return sf_look_at_run(self);
 }
 
-static sf_status list_images(const void *context, uint32_t ranks, const struct sf_catalog *store,
+static sf_status list_images(void *context, const struct sf_catalog *store,
                              struct sf_catalog *usable)
 {
-    const struct sf_shm_rank *rank = context;
-    return sf_list_usable(&rank->shm, rank->number, ranks, store, usable);
+    const struct sf_checkpointer *self = context;
+    return sf_list_usable(&self->shm.shm, self->shm.number, self->ranks.team.ranks, store, usable);
 }
 
 static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selector *selector,
                              sf_reader **reader)
 {
+    struct sf_peer_volume *peers = NULL;
+    sf_status status = sf_search_peers(&self->ranks, &self->shm, self->first_here, &peers);
+    const struct sf_tier tiers[] = {{sf_peer_volume_list_usable, peers, .has_all_parts = true},
+                                    {list_images, self, .has_all_parts = false}};
     struct sf_reader_options options = {.ranks = &self->ranks,
                                         .volume = self->volume,
-                                        .tiers = &(struct sf_tier){list_images, &self->shm},
-                                        .tier_count = self->shm.shm.header ? 1 : 0,
+                                        .tiers = tiers,
+                                        .tier_count = self->shm.shm.header ? SF_COUNT(tiers) : 0,
                                         .spare_limit = self->spare_limit,
                                         .allow_non_finite = self->allow_non_finite};
-    return sf_reader_open_with(self->volume->location, selector, options, reader);
+    if (status == SF_OK)
+        status = sf_reader_open_with(self->volume->location, selector, options, reader);
+    sf_volume_close((struct sf_volume *)peers);
+    return status;
 }
 
 /* With fresh=True only the first start begins anew. A restart resumes the job's own snapshots. */
@@ -126,8 +134,13 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
                              : self->start == SF_START_FRESH;
     self->id = self->attempt.last = self->memory_writer.own = (struct sf_id){0};
     self->attempt.follow_newest = false;
-    self->figures.resumed_from_memory = selection && selection != &reader->tiers[SF_STORE_TIER];
-    if (self->figures.resumed_from_memory)
+    bool from_image = selection && selection != &reader->tiers[SF_STORE_TIER];
+    enum sf_source_of_restore source = !from_image          ? SF_FROM_STORE
+                                       : reader->from_peers ? SF_FROM_PEER
+                                                            : SF_FROM_MEMORY;
+    self->figures.resumed_from_memory = from_image;
+    self->figures.resumed_from = selection ? sf_name_of_source(source) : NULL;
+    if (from_image)
         start_from_image(self, reader);
     else
         sf_start_from(self, step, selection ? &selection->catalog : NULL, origin, step,
@@ -135,7 +148,7 @@ sf_status sf_resume(sf_checkpointer *self, const sf_reader *reader)
     self->may_write = true;
     self->partly_restored &= !selection;
     self->due = self->decision.made = false;
-    sf_shm_note_resume(&self->shm, step, self->figures.resumed_from_memory);
+    sf_shm_note_resume(&self->shm, self->attempt.origin.id, source);
     return SF_OK;
 }
 

@@ -87,9 +87,11 @@ static sf_status find_address(const char *given, union sf_address *address)
     return SF_OK;
 }
 
-static sf_status open_hub(struct sf_shm *shm, const char *address, struct sf_invitation *invitation)
+static sf_status invite(struct sf_shm *shm, const char *address, struct sf_invitation *invitation)
 {
-    SF_TRY(find_address(address, &invitation->hub));
+    SF_TRY(find_address(address, &invitation->server));
+    if (invitation->rank == 0)
+        invitation->hub = invitation->server;
     return sf_shm_invite(shm, invitation);
 }
 
@@ -104,13 +106,49 @@ static sf_status have_supervisors_meet(struct sf_checkpointer *self,
     SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, values));
     if (!values[0])
         return SF_OK;
-    SF_TRY(sf_ranks_vote(&self->ranks, SF_OPENING,
-                         leads ? open_hub(shm, address, invitation) : SF_OK));
+    SF_TRY(
+        sf_ranks_vote(&self->ranks, SF_OPENING, leads ? invite(shm, address, invitation) : SF_OK));
     memcpy(values, &invitation->hub, sizeof invitation->hub);
     SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, values));
     memcpy(&invitation->hub, values, sizeof invitation->hub);
     bool joins = !leads && shm->header && around->first_here;
-    return sf_ranks_vote(&self->ranks, SF_OPENING, joins ? sf_shm_invite(shm, invitation) : SF_OK);
+    return sf_ranks_vote(&self->ranks, SF_OPENING,
+                         joins ? invite(shm, address, invitation) : SF_OK);
+}
+
+/* The first rank in that direction that speaks for a supervisor. */
+static uint32_t neighbour_of(const union sf_address *servers, const struct sf_team *team, bool next)
+{
+    uint32_t rank = team->rank;
+    do
+        rank = (rank + (next ? 1 : team->ranks - 1)) % team->ranks;
+    while (!servers[rank].any.sa_family);
+    return rank;
+}
+
+/* The ring goes in the order of the machines' lowest ranks. */
+static sf_status form_ring(struct sf_checkpointer *self, const struct sf_neighbourhood *around)
+{
+    struct sf_shm_header *header = self->shm.shm.header;
+    union sf_address own = {0}, *servers = NULL;
+    uint64_t unfit[SF_ROUND_VALUES] = {!header || !header->meeting.ring.own.any.sa_family};
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, unfit));
+    if (!header || unfit[0] || self->schedule.memory_every == 0)
+        return SF_OK;
+    struct sf_ring_place *ring = &header->meeting.ring;
+    sf_status status =
+        sf_ranks_gather(&self->ranks, SF_OPENING, around->first_here ? &ring->own : &own,
+                        sizeof own, (void **)&servers);
+    if (status == SF_OK && around->first_here) {
+        ring->next_rank = neighbour_of(servers, &self->ranks.team, true);
+        ring->next = servers[ring->next_rank];
+        ring->previous = servers[neighbour_of(servers, &self->ranks.team, false)];
+    }
+    free(servers);
+    SF_TRY(status);
+    sf_shm_protection(&self->shm)->ranks_here = around->ranks_here;
+    sf_shm_protection(&self->shm)->role = SF_IN_RING;
+    return SF_OK;
 }
 
 sf_status sf_call_roll(struct sf_checkpointer *self, const struct sf_neighbourhood *around,
@@ -126,6 +164,8 @@ sf_status sf_call_roll(struct sf_checkpointer *self, const struct sf_neighbourho
         return status;
     if (status == SF_OK && around->roster)
         status = have_supervisors_meet(self, around, address, &invitation);
+    if (status == SF_OK && around->roster)
+        status = form_ring(self, around);
     explicit_bzero(invitation.secret, sizeof invitation.secret);
     /* A job that only evaluates may be unable to write. One that trains is told at its first step.
      */

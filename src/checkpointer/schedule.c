@@ -59,13 +59,22 @@ bool sf_schedule_is_early(const struct sf_schedule *schedule, double now)
 
 /*
  * The cheaper of the last two counts, since one costly snapshot, such as the first, says little of
- * the next.
+ * the next. Copies to the next machine take up to half of the budget.
  */
 bool sf_schedule_is_early_for_memory(const struct sf_schedule *schedule, double now)
 {
-    return now - schedule->kept_at <
-           sf_earlier(schedule->cost_seconds, schedule->earlier_cost_seconds) /
-               overhead_of(schedule);
+    double cost = sf_earlier(schedule->cost_seconds, schedule->earlier_cost_seconds);
+    cost += sf_earlier(cost, sf_slowdown_seconds(&schedule->copy_slowdown));
+    return now - schedule->kept_at < cost / overhead_of(schedule);
+}
+
+/* A rest of two steps holds one whole quiet step, with which the others are compared. */
+double sf_schedule_rest_between_copies(const struct sf_schedule *schedule, double step_seconds)
+{
+    const struct sf_slowdown *slowdown = &schedule->copy_slowdown;
+    double for_comparing = 2 * (slowdown->quiet_steps > 0 ? slowdown->mean : step_seconds);
+    double for_budget = sf_slowdown_seconds(slowdown) / (overhead_of(schedule) / 2);
+    return sf_earlier(sf_later(for_comparing, for_budget), MAX_INTERVAL_SECONDS);
 }
 
 /* A multiple that the caller steps over still counts. */

@@ -16,7 +16,7 @@ struct sf_schedule {
 
     int64_t last_step; /* the latest that was counted, saved or not */
     struct sf_store_load store;
-    struct sf_slowdown slowdown;
+    struct sf_slowdown slowdown, copy_slowdown; /* the second is by copies to the next machine */
 
     /* These are of the latest durable snapshot. Before the first, `taken_at` is the job's start. */
     bool any_taken;
@@ -43,6 +43,9 @@ static inline bool sf_schedule_keeps(const struct sf_schedule *schedule, int64_t
 /* Whether the automatic schedule would still wait. */
 bool sf_schedule_is_early(const struct sf_schedule *schedule, double now);
 bool sf_schedule_is_early_for_memory(const struct sf_schedule *schedule, double now);
+
+/* For the supervisor. `step_seconds` is the time of the latest step. */
+double sf_schedule_rest_between_copies(const struct sf_schedule *schedule, double step_seconds);
 
 /* Whether a step after last_step is due. `wait` holds back only the automatic schedule. */
 bool sf_schedule_due(const struct sf_schedule *schedule, int64_t step, bool wait);

@@ -45,15 +45,46 @@ static void describe_ending(FILE *out, const struct sf_ending *ending)
         fputs(", before its first step", out);
 }
 
-static void describe_resumption(FILE *out, const struct sf_resumption *resumed)
+static const char *source_of(const struct sf_resumption *resumed)
 {
-    if (resumed->step > 0 || resumed->from_memory)
-        fprintf(out, "resumed from step %" PRId64 " (%s)", resumed->step,
-                resumed->from_memory ? "memory" : "store");
+    return resumed->step > 0 || resumed->source != SF_FROM_STORE
+               ? sf_name_of_source(resumed->source)
+               : NULL;
+}
+
+/* A machine that has come as a replacement does not know how far the job had got. */
+static void describe_resumption(FILE *out, const struct sf_run_event *event)
+{
+    const struct sf_resumption *resumed = &event->resumption;
+    if (source_of(resumed))
+        fprintf(out, "resumed from step %" PRId64 " (%s)", resumed->step, source_of(resumed));
     else
         fputs("started over from step 0", out);
-    fprintf(out, "; lost %" PRId64 " step%s and %.1f s", resumed->lost_steps,
-            plural((uint64_t)resumed->lost_steps), resumed->lost_seconds);
+    if (event->restarts > 0)
+        fprintf(out, "; lost %" PRId64 " step%s and %.1f s", resumed->lost_steps,
+                plural((uint64_t)resumed->lost_steps), resumed->lost_seconds);
+}
+
+static void describe_protection(FILE *out, const struct sf_run_event *event)
+{
+    fprintf(out,
+            "step %" PRId64 " is on the machine of rank %" PRIu32 " too, by %s (%s); losing a "
+            "machine would now cost %" PRId64 " step%s",
+            event->step, event->machine, strcmp(event->transport, "rdma") == 0 ? "RDMA" : "TCP",
+            sf_format_bytes(event->sent_bytes).text, event->lost_steps,
+            plural((uint64_t)event->lost_steps));
+}
+
+static void describe_lack_of_protection(FILE *out, const struct sf_run_event *event)
+{
+    fputs("snapshots are not copied to other machines, so losing one would cost the work since the "
+          "last durable snapshot: ",
+          out);
+    if (event->why_unprotected)
+        print_text(out, event->why_unprotected);
+    else
+        fprintf(out, "memory is short. The log of the machine of rank %" PRIu32 " says more",
+                event->machine);
 }
 
 static void describe_flush(FILE *out, const struct sf_flushed *flushed)
@@ -115,7 +146,7 @@ static void describe(FILE *out, const struct sf_run_options *options,
             fprintf(out, "; it is cold, since %s", event->why_cold);
         break;
     case SF_RUN_RESUMED:
-        describe_resumption(out, &event->resumption);
+        describe_resumption(out, event);
         break;
     case SF_RUN_OUT_OF_RESTARTS:
         fprintf(out, "giving up: --max-restarts is %" PRIu64, options->max_restarts);
@@ -176,6 +207,12 @@ static void describe(FILE *out, const struct sf_run_options *options,
         break;
     case SF_RUN_COLD_START:
         print_text(out, event->why_cold);
+        break;
+    case SF_RUN_PROTECTED:
+        describe_protection(out, event);
+        break;
+    case SF_RUN_UNPROTECTED:
+        describe_lack_of_protection(out, event);
         break;
     case SF_RUN_SUMMARY:
         describe_goodput(out, &event->goodput);
@@ -249,12 +286,18 @@ static json_t *event_json(const struct sf_run_event *event)
         return json_pack("{ss sf sb}", "event", "restarting", "delay_seconds", event->delay_seconds,
                          "standby", (int)event->warm);
     case SF_RUN_RESUMED:
-        return json_pack(
-            "{ss sI ss? sI sf}", "event", "resumed", "step", (json_int_t)resumed->step, "from",
-            resumed->from_memory ? "memory"
-            : resumed->step > 0  ? "store"
-                                 : NULL,
-            "lost_steps", (json_int_t)resumed->lost_steps, "lost_seconds", resumed->lost_seconds);
+        return json_pack("{ss sI ss? so so}", "event", "resumed", "step", (json_int_t)resumed->step,
+                         "from", source_of(resumed), "lost_steps",
+                         number_or_null(event->restarts > 0 ? resumed->lost_steps : -1),
+                         "lost_seconds",
+                         event->restarts > 0 ? json_real(resumed->lost_seconds) : json_null());
+    case SF_RUN_PROTECTED:
+        return json_pack("{ss sI sI sI ss sI}", "event", "protected", "step",
+                         (json_int_t)event->step, "machine_loss_steps",
+                         (json_int_t)event->lost_steps, "machine", (json_int_t)event->machine,
+                         "transport", event->transport, "bytes", (json_int_t)event->sent_bytes);
+    case SF_RUN_UNPROTECTED:
+        return json_pack("{ss}", "event", "unprotected");
     case SF_RUN_OUT_OF_RESTARTS:
         return gave_up_json("max_restarts");
     case SF_RUN_NO_PROGRESS:

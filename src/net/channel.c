@@ -60,6 +60,13 @@ void sf_channel_adopt(struct sf_channel *channel, int fd, double silence_seconds
     set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)(2 * silence_seconds * 1000));
 }
 
+/* The option of the other IP version fails, or does nothing. */
+void sf_channel_set_traffic_class(struct sf_channel *channel, uint8_t traffic_class)
+{
+    set_option(channel->socket.fd, IPPROTO_IP, IP_TOS, traffic_class);
+    set_option(channel->socket.fd, IPPROTO_IPV6, IPV6_TCLASS, traffic_class);
+}
+
 static bool await(struct sf_channel *channel, short events, double deadline)
 {
     for (;;) {

@@ -28,6 +28,8 @@ sf_status sf_channel_connect(struct sf_channel *channel, const union sf_address 
 /* `fd` must not block. */
 void sf_channel_adopt(struct sf_channel *channel, int fd, double silence_seconds);
 
+void sf_channel_set_traffic_class(struct sf_channel *channel, uint8_t traffic_class);
+
 sf_status sf_channel_send(struct sf_channel *channel, const void *data, size_t size);
 sf_status sf_channel_receive(struct sf_channel *channel, void *data, size_t size);
 

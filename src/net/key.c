@@ -59,6 +59,16 @@ sf_status sf_key_make(const char *tenant, const char *hex, struct sf_key *key)
     return SF_OK;
 }
 
+sf_status sf_key_of_secret(const char *tenant, const uint8_t secret[SF_SECRET_BYTES],
+                           struct sf_key *key)
+{
+    char hex[2 * SF_SECRET_BYTES + 1];
+    sf_to_hex(secret, SF_SECRET_BYTES, hex);
+    sf_status status = sf_key_make(tenant, hex, key);
+    OPENSSL_cleanse(hex, sizeof hex);
+    return status;
+}
+
 sf_status sf_key_make_keyless(struct sf_key *key)
 {
     SF_TRY(sf_key_make(SF_KEYLESS_TENANT, "00000000000000000000000000000000", key));

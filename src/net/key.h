@@ -18,6 +18,8 @@ sf_status sf_check_tenant(const char *tenant);
 
 /* No message quotes `hex`. */
 sf_status sf_key_make(const char *tenant, const char *hex, struct sf_key *key);
+sf_status sf_key_of_secret(const char *tenant, const uint8_t secret[SF_SECRET_BYTES],
+                           struct sf_key *key);
 sf_status sf_key_make_keyless(struct sf_key *key);
 
 /* From STILLFRAME_KEY or STILLFRAME_KEY_FILE, or else the keyless one. */

@@ -23,6 +23,7 @@ struct sf_neighbourhood sf_neighbourhood_of(const struct sf_rank_place *all, uin
         if (rank > 0 && all[rank].shm != all[rank - 1].shm)
             found.node_ranks = common_divisor(found.node_ranks, rank);
         found.first_here &= rank >= own || all[rank].shm != all[own].shm;
+        found.ranks_here += all[rank].shm == all[own].shm;
         found.roster = found.roster * 31 + all[rank].shm;
         several |= all[0].shm && all[rank].shm && all[rank].shm != all[0].shm;
     }
@@ -33,18 +34,13 @@ struct sf_neighbourhood sf_neighbourhood_of(const struct sf_rank_place *all, uin
 sf_status sf_find_neighbours(struct sf_ranks *ranks, uint64_t shm, struct sf_neighbourhood *found)
 {
     struct sf_team *team = &ranks->team;
-    *found = (struct sf_neighbourhood){.neighbours = SF_ALONE, .node_ranks = 1};
+    *found = (struct sf_neighbourhood){
+        .neighbours = SF_ALONE, .node_ranks = 1, .ranks_here = 1, .first_here = true};
     if (!sf_ranks_are_several(ranks))
         return SF_OK;
-    /* Each rank fills its own entry and leaves the others zero, so the maximum gathers them. */
-    struct sf_rank_place *all = sf_allocate(team->ranks, sizeof *all);
-    sf_status status = sf_ranks_vote(ranks, SF_OPENING, all ? SF_OK : sf_fail_memory());
-    if (status == SF_OK && all) {
-        all[team->rank] = (struct sf_rank_place){sf_machine_id(), sf_cgroup_id(), shm};
-        status =
-            sf_ranks_max_many(ranks, (uint64_t *)all, team->ranks * sizeof *all / sizeof(uint64_t));
-    }
-    if (status == SF_OK && all) {
+    struct sf_rank_place own = {sf_machine_id(), sf_cgroup_id(), shm}, *all;
+    sf_status status = sf_ranks_gather(ranks, SF_OPENING, &own, sizeof own, (void **)&all);
+    if (status == SF_OK) {
         *found = sf_neighbourhood_of(all, team->ranks, team->rank);
         if (team->node_ranks == 1)
             team->node_ranks = found->node_ranks;

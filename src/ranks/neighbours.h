@@ -16,7 +16,8 @@ struct sf_neighbourhood {
     struct sf_neighbours neighbours;
     uint32_t node_ranks; /* the largest group of consecutive ranks that always has one supervisor */
     uint64_t roster; /* stands for each rank's supervisor; 0 unless rank 0's has others to meet */
-    bool first_here; /* no lower rank has this one's supervisor */
+    uint32_t ranks_here; /* that have this one's supervisor */
+    bool first_here;     /* no lower rank has this one's supervisor */
 };
 
 struct sf_neighbourhood sf_neighbourhood_of(const struct sf_rank_place *all, uint32_t ranks,

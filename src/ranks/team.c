@@ -125,6 +125,8 @@ sf_status sf_ranks_max(struct sf_ranks *ranks, struct sf_round round,
 
 sf_status sf_ranks_max_many(struct sf_ranks *ranks, uint64_t *values, size_t count)
 {
+    if (!sf_ranks_are_several(ranks))
+        return SF_OK;
     SF_TRY(send_words(ranks, values, count));
     return receive_words(ranks, values, count);
 }
@@ -192,4 +194,16 @@ sf_status sf_ranks_broadcast(struct sf_ranks *ranks, struct sf_round round,
     *bytes = (struct sf_encoder){.data = (uint8_t *)words, .size = size[0], .capacity = size[0]};
     SF_TRY(sf_ranks_vote(ranks, round, words ? SF_OK : sf_fail_memory()));
     return sf_ranks_max_many(ranks, words, count);
+}
+
+/* Each rank fills its own place and leaves the others zero, so the maximum gathers them. */
+sf_status sf_ranks_gather(struct sf_ranks *ranks, struct sf_round round, const void *own,
+                          size_t size, void **all)
+{
+    size_t count = sf_divide_up(ranks->team.ranks * size, sizeof(uint64_t));
+    uint8_t *bytes = *all = sf_allocate(count, sizeof(uint64_t));
+    SF_TRY(sf_ranks_vote(ranks, round, bytes ? SF_OK : sf_fail_memory()));
+    SF_CHECK_MEMORY(bytes);
+    memcpy(bytes + ranks->team.rank * size, own, size);
+    return sf_ranks_max_many(ranks, *all, count);
 }

@@ -45,6 +45,11 @@ sf_status sf_ranks_max(struct sf_ranks *ranks, struct sf_round round,
  */
 sf_status sf_ranks_max_many(struct sf_ranks *ranks, uint64_t *values, size_t count);
 
+/* Gives every rank an array of each one's `size` bytes. The caller frees it, after a failure too.
+ */
+sf_status sf_ranks_gather(struct sf_ranks *ranks, struct sf_round round, const void *own,
+                          size_t size, void **all);
+
 /*
  * These are a round in two halves, and other rounds may come between them. `found` is false if none
  * was started.
@@ -59,6 +64,6 @@ sf_status sf_ranks_collect(struct sf_ranks *ranks, uint64_t values[SF_ROUND_VALU
  */
 sf_status sf_ranks_vote(struct sf_ranks *ranks, struct sf_round round, sf_status status);
 
-/* Gives every rank the bytes of rank 0. The others' start empty. */
+/* Gives every rank the bytes of one of them. The others' start empty. */
 sf_status sf_ranks_broadcast(struct sf_ranks *ranks, struct sf_round round,
                              struct sf_encoder *bytes);

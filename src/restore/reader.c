@@ -22,11 +22,16 @@ static bool is_store(const sf_reader *reader, const struct sf_selection *tier)
     return tier == &reader->tiers[SF_STORE_TIER];
 }
 
+static bool has_all_parts(const sf_reader *reader, const struct sf_selection *tier)
+{
+    return is_store(reader, tier) || reader->has_all_parts[tier - reader->tiers];
+}
+
 static void present(struct sf_reader *reader)
 {
     const struct sf_selection *selection = reader->selection;
     reader->info = sf_catalog_info(&selection->catalog, selection->listed, &reader->name);
-    if (!is_store(reader, selection))
+    if (!has_all_parts(reader, selection))
         reader->info.ranks = reader->ranks->team.ranks;
     reader->contents = contents_of(reader, &selection->part.manifest);
 }
@@ -83,7 +88,8 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
         struct sf_selection *newest = reader->tiers;
         for (struct sf_selection *tier = newest + 1; tier < reader->tiers + SF_MAX_TIERS; tier++)
             newest = tier->listed && age_of(tier) >= age_of(newest) ? tier : newest;
-        uint64_t ages[SF_ROUND_VALUES] = {age_of(newest), ~age_of(newest), !newest->listed};
+        uint64_t ages[SF_ROUND_VALUES] = {age_of(newest), ~age_of(newest), !newest->listed,
+                                          reader->has_all_parts[newest - reader->tiers]};
         SF_TRY(sf_ranks_max(reader->ranks, SF_RESTORING, ages));
         if (ages[0] != ~ages[1]) {
             status = go_back_to(reader, ~ages[1]);
@@ -92,6 +98,7 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
             return sf_never_ok(status);
         } else {
             reader->selection = newest;
+            reader->from_peers = ages[3];
             present(reader);
             return SF_OK;
         }
@@ -152,8 +159,9 @@ static sf_status choose(struct sf_reader *reader, const char *location,
     for (size_t i = 0; options->ranks && i < options->tier_count && !sf_names_one(selector); i++) {
         const struct sf_tier *tier = &options->tiers[i];
         struct sf_selection *own = &reader->tiers[1 + i];
-        SF_TRY(
-            tier->list(tier->context, options->ranks->team.ranks, &stored->catalog, &own->catalog));
+        SF_TRY(tier->list(tier->context, &stored->catalog, &own->catalog));
+        reader->has_all_parts[1 + i] = tier->has_all_parts;
+        own->rank = tier->has_all_parts ? stored->rank : 0;
         own->unwatched = true;
         SF_TRY(note_end(reader, own, sf_selection_make(own, NULL)));
     }
@@ -199,8 +207,7 @@ sf_status sf_reader_vote(sf_reader *reader, sf_status status, const char *messag
 sf_status sf_reader_max(sf_reader *reader, uint64_t *values, size_t count)
 {
     SF_TRY(sf_reader_vote(reader, SF_OK, NULL));
-    return sf_ranks_are_several(reader->ranks) ? sf_ranks_max_many(reader->ranks, values, count)
-                                               : SF_OK;
+    return sf_ranks_max_many(reader->ranks, values, count);
 }
 
 sf_status sf_reader_fall_back(sf_reader *reader)
@@ -254,7 +261,7 @@ static sf_status blame(sf_reader *reader, sf_status status)
 static sf_status open_other(sf_reader *reader, uint32_t rank)
 {
     const struct sf_selection *selection = reader->selection;
-    if (!is_store(reader, selection))
+    if (!has_all_parts(reader, selection))
         return sf_fail(SF_DAMAGED,
                        "a rank can read only its own part there, and needs rank %" PRIu32 "'s",
                        rank);

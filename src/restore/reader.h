@@ -5,12 +5,12 @@
 #include "ranks/team.h"
 #include "restore/selection.h"
 
-/* A place besides the store that may hold this rank's part of a recent snapshot. */
+/* A place besides the store that may hold a recent snapshot. */
 struct sf_tier {
-    /* Lists the tier's snapshots that continue the run in `store` and have that many ranks. */
-    sf_status (*list)(const void *context, uint32_t ranks, const struct sf_catalog *store,
-                      struct sf_catalog *usable);
-    const void *context;
+    /* Lists the tier's snapshots that continue the run in `store` and that this job can read. */
+    sf_status (*list)(void *context, const struct sf_catalog *store, struct sf_catalog *usable);
+    void *context;
+    bool has_all_parts; /* and not only this rank's: it is on other machines */
 };
 
 enum { SF_STORE_TIER = 0, SF_MAX_TIERS = 4 };
@@ -25,9 +25,11 @@ struct sf_reader {
     struct sf_selection
         tiers[SF_MAX_TIERS];        /* the newest snapshot left in each, the store's first */
     struct sf_selection *selection; /* the newest of those; NULL once none is left */
-    struct sf_error unstored;       /* why the store has none left */
-    struct sf_error damage;         /* of the selected snapshot */
-    struct sf_ranks *ranks;         /* or NULL */
+    bool has_all_parts[SF_MAX_TIERS];
+    bool from_peers;          /* some rank reads the selection from another machine */
+    struct sf_error unstored; /* why the store has none left */
+    struct sf_error damage;   /* of the selected snapshot */
+    struct sf_ranks *ranks;   /* or NULL */
     uint64_t spare_limit;
     struct sf_name_text name;
     struct sf_snapshot_info info;

@@ -2,7 +2,10 @@
 #include "base/log.h"
 #include "save/memory_writer.h"
 
-enum { FEWEST_IMAGES = 2 };
+/* In a ring, two images are pinned beside the one to fill. So are two of the neighbour's copies. */
+enum { FEWEST_IMAGES = 2, FEWEST_IMAGES_IN_RING = SF_PINS + 1 };
+/* A copy also has a manifest, and is held in whole pages. */
+#define COPY_MARGIN_BYTES (2 * SF_MIB)
 #define PRESSURE_CHECK_SECONDS 0.25
 
 size_t sf_arena_slot_bytes(struct sf_memory_writer *self)
@@ -13,6 +16,7 @@ size_t sf_arena_slot_bytes(struct sf_memory_writer *self)
 static sf_status drop(struct sf_memory_writer *self, struct sf_kept_image *kept)
 {
     kept->whole = false;
+    sf_shm_protection(self->rank)->offered[kept - self->images] = 0;
     SF_TRY(sf_image_revoke(&kept->image));
     struct sf_staging *staging = sf_capture_staging(self->capture);
     sf_lock(staging->monitor);
@@ -62,10 +66,45 @@ static void leave_arena(struct sf_memory_writer *self)
         sf_shm_free_arena(&self->rank->shm, self->rank->number);
 }
 
+void sf_arena_leave_ring(struct sf_memory_writer *self, uint64_t lacking_bytes)
+{
+    struct sf_ring_entry *protection = sf_shm_protection(self->rank);
+    if (protection->role != SF_IN_RING)
+        return;
+    protection->lacking_bytes = lacking_bytes;
+    protection->role = SF_TOO_SMALL_FOR_RING;
+}
+
+/* It takes the neighbour's ranks to be like this one. What is replicated needs no copy. */
+static uint64_t bytes_of_copy(const struct sf_plan *plan)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < plan->manifest.buffer_count; i++)
+        bytes += plan->buffers[i].replicated ? 0 : plan->buffers[i].size;
+    return bytes + bytes / 64 + COPY_MARGIN_BYTES;
+}
+
+/* Returns how many images fit the budget, and leaves the rest of that to the supervisor. */
+static size_t share_budget(struct sf_memory_writer *self, const struct sf_plan *plan,
+                           uint64_t bytes)
+{
+    struct sf_ring_entry *protection = sf_shm_protection(self->rank);
+    uint64_t budget = self->budget_bytes;
+    uint64_t copies = protection->role == SF_IN_RING ? SF_PINS * bytes_of_copy(plan) : 0;
+    if (budget < FEWEST_IMAGES_IN_RING * bytes + copies)
+        sf_arena_leave_ring(self, FEWEST_IMAGES_IN_RING * bytes + copies - budget);
+    if (protection->role != SF_IN_RING)
+        return sf_min(SF_IMAGES_ALONE, budget / bytes);
+    size_t images = sf_min(SF_IMAGES, (budget - copies) / bytes);
+    protection->room_bytes =
+        budget - sf_min(budget - copies, sf_max(images * bytes, self->rank->entry->arena_bytes));
+    return images;
+}
+
 static sf_status size_arena(struct sf_memory_writer *self, const struct sf_plan *plan)
 {
     uint64_t bytes = sf_max(plan->slot_count, 1) * plan->slot_bytes;
-    size_t images = sf_min(SF_IMAGES, self->budget_bytes / bytes);
+    size_t images = share_budget(self, plan, bytes);
     if (images < FEWEST_IMAGES)
         return sf_fail(SF_NO_MEMORY,
                        "two images take %s, and %s may be used. Raise staging_bytes, or the job's "
@@ -86,16 +125,27 @@ static sf_status size_arena(struct sf_memory_writer *self, const struct sf_plan 
     return status;
 }
 
-/* Of earlier attempts' images, only the one that this job resumed from is in its history. */
+static bool is_pinned(const struct sf_memory_writer *self, const struct sf_kept_image *kept)
+{
+    const struct sf_ring_entry *protection = &self->rank->entry->protection;
+    return kept->whole && protection->role == SF_IN_RING &&
+           sf_is_pinned(protection, sf_serial_of(kept->image.id));
+}
+
+/*
+ * Of earlier attempts' images, this job needs the one that it resumed from, and a pinned one before
+ * that.
+ */
 static sf_status drop_abandoned(struct sf_memory_writer *self)
 {
     const struct sf_origin *origin = &self->attempt->origin;
-    for (struct sf_kept_image *kept = self->images; kept < self->images + SF_IMAGES; kept++)
-        if (kept->whole &&
-            (kept->image.id.attempt != self->own.attempt ||
-             kept->image.id.nonce != self->own.nonce) &&
-            !(origin->resumed && sf_id_order(kept->image.id, origin->id) == 0))
+    for (struct sf_kept_image *kept = self->images; kept < self->images + SF_IMAGES; kept++) {
+        struct sf_id id = kept->image.id;
+        int order = origin->resumed ? sf_id_order(id, origin->id) : 1;
+        bool own = id.attempt == self->own.attempt && id.nonce == self->own.nonce;
+        if (kept->whole && !own && (order > 0 || (order < 0 && !is_pinned(self, kept))))
             SF_TRY(drop(self, kept));
+    }
     return SF_OK;
 }
 
@@ -118,8 +168,11 @@ static bool is_older(const struct sf_kept_image *kept, const struct sf_kept_imag
     return !other || sf_id_order(kept->image.id, other->image.id) < 0;
 }
 
-/* Chooses the image to overwrite: never the newest whole one, or one that the store awaits. */
-static struct sf_kept_image *choose_image(struct sf_memory_writer *self, bool writing)
+/*
+ * Chooses the image to overwrite: never a pinned one, or one that the store awaits. The newest
+ * whole one gives way only to a durable snapshot, which would else need memory beyond the budget.
+ */
+static struct sf_kept_image *choose_image(struct sf_memory_writer *self, bool writing, bool durable)
 {
     struct sf_kept_image *newest = NULL, *oldest = NULL, *empty = NULL;
     size_t in_use = 0;
@@ -128,13 +181,13 @@ static struct sf_kept_image *choose_image(struct sf_memory_writer *self, bool wr
         in_use += kept->whole || read;
         if (kept->whole && (!newest || !is_older(kept, newest)))
             newest = kept;
-        if (kept->whole && !read && is_older(kept, oldest))
+        if (kept->whole && !read && !is_pinned(self, kept) && is_older(kept, oldest))
             oldest = kept;
         /* An image that failed still holds its slots, so it goes before one that was never used. */
         if (!kept->whole && !read && (!empty || kept == self->filling || kept == self->for_writer))
             empty = kept;
     }
-    return in_use < self->image_count ? empty : oldest != newest ? oldest : NULL;
+    return in_use < self->image_count ? empty : oldest != newest || durable ? oldest : NULL;
 }
 
 bool sf_arena_admit(struct sf_memory_writer *self, const struct sf_save_request *request,
@@ -145,8 +198,10 @@ bool sf_arena_admit(struct sf_memory_writer *self, const struct sf_save_request 
         self->pressure = SF_AWAITS_DURABLE;
     if (!sf_arena_fit(self, request->snapshot.plan, writing))
         return false;
-    struct sf_kept_image *victim =
-        choose_image(self, writing || (self->rank->entry->writing && !request->durable));
+    bool awaited = writing || (self->rank->entry->writing && !request->durable);
+    struct sf_kept_image *victim = choose_image(self, awaited, request->durable);
+    if (victim && !sf_shm_withdraw_image(self->rank, (size_t)(victim - self->images)))
+        victim = choose_image(self, awaited, request->durable);
     if (!victim)
         return false;
     if (drop(self, victim) != SF_OK) {
@@ -176,9 +231,7 @@ void sf_arena_relieve(struct sf_memory_writer *self, bool writing)
 {
     bool idle = !writing && sf_memory_writer_wait(self, 0);
     if (self->pressure == SF_AWAITS_DURABLE && idle) {
-        sf_lock(&self->monitor);
-        self->off = true;
-        sf_unlock(&self->monitor);
+        sf_memory_writer_turn_off(self);
         self->pressure = SF_NO_PRESSURE;
         leave_arena(self);
         sf_regions_reclaim(SF_RECLAIM_SECONDS);

@@ -9,9 +9,15 @@ void sf_memory_writer_give_up(struct sf_memory_writer *self)
 {
     sf_warn("no snapshots are kept in memory, so a restart will resume from the store: %s",
             sf_error_message());
+    sf_memory_writer_turn_off(self);
+}
+
+void sf_memory_writer_turn_off(struct sf_memory_writer *self)
+{
     sf_lock(&self->monitor);
     self->off = true;
     sf_unlock(&self->monitor);
+    sf_arena_leave_ring(self, 0);
 }
 
 /* The data stays in its slots, so only its index is written. */
@@ -88,6 +94,9 @@ static sf_status carry_out(struct sf_memory_writer *self, struct sf_save_request
         sf_capture_hold(self->capture, block, self->filling);
     sf_status status = source->ops->finish(source, SF_OK);
     self->filling->whole = status == SF_OK && keep(self, request);
+    /* One that is on its way to the store needs no copy. */
+    if (self->filling->whole && !request->durable)
+        sf_shm_offer_image(self->rank, (size_t)(self->filling - self->images), request->id);
     /* After an aborted collective the next call fails, and the restart needs the older images. */
     if (status == SF_TORN && request->snapshot.may_retake && !request->durable)
         sf_save_request_warn_torn(request);
@@ -183,9 +192,12 @@ void sf_memory_writer_open(struct sf_memory_writer *self, struct sf_neighbours n
         self->pressure = entry->slot_bytes > 0 ? SF_WANTS_DURABLE : SF_NO_PRESSURE;
         return;
     }
+    uint64_t held_bytes =
+        entry->arena_bytes +
+        sf_shm_inherited_bytes(&self->rank->shm, self->rank->number) / neighbours.on_machine;
     self->budget_bytes = staging->limit_bytes != SF_AUTO
                              ? staging->limit_bytes
-                             : (sf_memory_share(neighbours) + entry->arena_bytes) / 2;
+                             : (sf_memory_share(neighbours) + held_bytes) / 2;
     self->off = false;
     self->started = sf_thread_start(&self->thread, "sf-memory", run, self) == SF_OK;
     if (!self->started)

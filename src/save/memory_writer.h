@@ -56,6 +56,7 @@ void sf_memory_writer_close(struct sf_memory_writer *self, struct sf_id durable)
 
 /* Turns it off, with a warning that gives this thread's failure as the cause. */
 void sf_memory_writer_give_up(struct sf_memory_writer *self);
+void sf_memory_writer_turn_off(struct sf_memory_writer *self);
 bool sf_memory_writer_is_on(struct sf_memory_writer *self);
 
 /* Returns whether it became idle in time. */
@@ -77,6 +78,9 @@ void sf_memory_writer_submit(struct sf_memory_writer *self, struct sf_save_reque
  * snapshot. It may be called at every step. The other functions need the thread to be idle.
  */
 void sf_arena_relieve(struct sf_memory_writer *self, bool writing);
+
+/* Tells the supervisor that this rank takes no part in copies. Any thread may call it. */
+void sf_arena_leave_ring(struct sf_memory_writer *self, uint64_t lacking_bytes);
 
 /* The size that a plan's slots must have, or 0 if any will do. */
 size_t sf_arena_slot_bytes(struct sf_memory_writer *self);

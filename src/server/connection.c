@@ -15,7 +15,7 @@ sf_status sf_complain(struct sf_connection *connection, enum sf_trouble trouble,
     double now = sf_now_seconds();
     double earliest = now - COMPLAINTS_IN_A_BURST * COMPLAINT_SECONDS;
     sf_lock(&server->monitor);
-    bool logged = server->complained_at < now && !server->stopping;
+    bool logged = server->complained_at < now && !server->stopping && !server->options.memory;
     if (logged)
         server->complained_at =
             (server->complained_at > earliest ? server->complained_at : earliest) +
@@ -68,7 +68,7 @@ sf_status sf_reply(struct sf_connection *connection, sf_status status, struct sf
 
 sf_status sf_check_user(struct sf_connection *connection)
 {
-    sf_status status = connection->server->options.keys
+    sf_status status = sf_has_keys(connection->server)
                            ? SF_OK
                            : sf_check_same_user(&connection->channel, "client");
     return status == SF_DENIED ? sf_complain(connection, SF_TROUBLE_KEY, status) : status;

@@ -125,7 +125,7 @@ static sf_status listen_as_asked(struct sf_server *server, const char *text)
     union sf_address address;
     if (!sf_address_parse(text, 0, &address))
         return sf_fail(SF_INVALID, "it is no IP address");
-    if (!server->options.keys && !sf_address_is_loopback(&address))
+    if (!sf_has_keys(server) && !sf_address_is_loopback(&address))
         return sf_fail(SF_INVALID, "a server with no --keys listens on loopback only");
     if (!server->nic)
         SF_TRY(sf_nic_load(&server->nic));
@@ -141,7 +141,7 @@ static sf_status listen_where_covered(struct sf_server *server)
     SF_TRY(sf_nic_addresses(local, &count));
     sf_error_set("no RDMA port has the address %s", sf_address_host(covering).text);
     for (size_t i = 0; i < count; i++)
-        if ((sf_address_is_wildcard(covering) ||
+        if ((server->options.memory || sf_address_is_wildcard(covering) ||
              sf_address_matches(covering, &local[i].address, NULL)) &&
             listen_on(server, local[i].address) != SF_OK)
             sf_warn("cannot use %s: %s", local[i].nic, sf_error_message());

@@ -30,8 +30,9 @@ static sf_status choose_addresses(struct sf_server *server)
     SF_TRY(resolve(options->listen, &server->facts.address));
     if (options->metrics)
         SF_TRY(resolve(options->metrics, &server->facts.metrics));
-    if (options->keys || (sf_address_is_loopback(&server->facts.address) &&
-                          (!options->metrics || sf_address_is_loopback(&server->facts.metrics))))
+    if (sf_has_keys(server) ||
+        (sf_address_is_loopback(&server->facts.address) &&
+         (!options->metrics || sf_address_is_loopback(&server->facts.metrics))))
         return SF_OK;
     return sf_fail(SF_INVALID, "with no keys, a server listens on loopback only. Make one with "
                                "`stillframe keygen TENANT`, and pass --keys FILE");
@@ -92,6 +93,8 @@ static sf_status open_lone_drive(struct sf_server *server)
 static sf_status open_drives(struct sf_server *server)
 {
     const struct sf_server_options *options = &server->options;
+    if (options->memory)
+        server->store = sf_volume_share(options->memory);
     for (size_t i = 0; i < options->drive_count; i++)
         if (!*options->drives[i] || sf_is_remote(options->drives[i]) ||
             sf_is_mirror(options->drives[i]))
@@ -131,7 +134,8 @@ static void share_out_descriptors(struct sf_server *server)
 static sf_status start(struct sf_server *server)
 {
     SF_TRY(choose_addresses(server));
-    SF_TRY(sf_tenants_load(&server->tenants, server->options.keys));
+    SF_TRY(server->options.key ? sf_tenants_of_key(&server->tenants, server->options.key)
+                               : sf_tenants_load(&server->tenants, server->options.keys));
     SF_TRY(check_pool(server));
     SF_TRY(open_drives(server));
     for (size_t i = 0; i < server->options.drive_count; i++)
@@ -146,7 +150,9 @@ static sf_status start(struct sf_server *server)
         SF_TRY(sf_listen(&server->facts.metrics, &server->metrics_fd));
     SF_TRY(sf_thread_start(&server->acceptor, "sf-door", sf_acceptor_run, server));
     server->acceptor_started = true;
-    return sf_scrub_start(server->store, &server->options, &server->metrics, &server->scrub);
+    return server->options.memory
+               ? SF_OK
+               : sf_scrub_start(server->store, &server->options, &server->metrics, &server->scrub);
 }
 
 sf_status sf_server_start(const struct sf_server_options *options, struct sf_server **started)
@@ -155,7 +161,7 @@ sf_status sf_server_start(const struct sf_server_options *options, struct sf_ser
     SF_CHECK_MEMORY(server);
     server->options = *options;
     /* On loopback, between one user's processes, encrypting would only cost time. */
-    server->options.plain_data |= !options->keys;
+    server->options.plain_data |= !sf_has_keys(server);
     server->timeout_seconds = (double)options->timeout_seconds;
     server->listen_fd = server->metrics_fd = -1;
     sf_monitor_init(&server->monitor);

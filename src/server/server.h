@@ -1,6 +1,7 @@
 /* A server of the runs on one or more drives. */
 #pragma once
 
+#include "net/key.h"
 #include "net/wire.h"
 #include "volume/mirror/mirror.h"
 
@@ -17,6 +18,13 @@ struct sf_server_options {
     uint64_t max_open; /* connections and files; each connection takes memory and a thread */
     uint64_t scrub_bytes_per_second, scrub_seconds; /* the second is from one pass to the next */
     bool plain_data;
+
+    /*
+     * A supervisor gives these in place of drives and keys. Its server shares the volume, takes
+     * RDMA on every port, has no scrub, and logs nothing of its clients.
+     */
+    struct sf_volume *memory;
+    const struct sf_key *key;
 };
 
 #define SF_SERVER_OPTIONS_DEFAULT                                                                  \

@@ -116,6 +116,11 @@ struct sf_server {
     double complained_at;
 };
 
+static inline bool sf_has_keys(const struct sf_server *server)
+{
+    return server->options.keys || server->options.key;
+}
+
 static inline sf_status sf_check_not_draining(const struct sf_server *server)
 {
     return server->draining ? sf_fail(SF_UNREACHABLE, "the server is shutting down") : SF_OK;

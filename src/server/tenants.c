@@ -107,12 +107,17 @@ static void hide_keys(const char *typed)
         sf_warn("every user can read the keys in %s. Run `chmod 600` on it", path);
 }
 
+sf_status sf_tenants_of_key(struct sf_tenants *tenants, const struct sf_key *key)
+{
+    return add_credential(tenants, (struct sf_credential){.key = *key}, NULL, 0);
+}
+
 sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path)
 {
     if (!keys_path) {
-        struct sf_credential credential = {0};
-        SF_TRY(sf_key_make_keyless(&credential.key));
-        return add_credential(tenants, credential, NULL, 0);
+        struct sf_key key;
+        SF_TRY(sf_key_make_keyless(&key));
+        return sf_tenants_of_key(tenants, &key);
     }
     SF_TRY(sf_key_file_read(keys_path, add_line, tenants));
     if (tenants->count == 0)

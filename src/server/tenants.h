@@ -39,6 +39,7 @@ struct sf_tenants {
 
 /* With no `keys_path` there is one tenant, the server's own user. Free them after a failure too. */
 sf_status sf_tenants_load(struct sf_tenants *tenants, const char *keys_path);
+sf_status sf_tenants_of_key(struct sf_tenants *tenants, const struct sf_key *key);
 void sf_tenants_free(struct sf_tenants *tenants);
 
 /* An sf_key_finder. The key is the start of its credential. */

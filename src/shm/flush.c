@@ -8,7 +8,7 @@
 #include "store/verify.h"
 
 /* The newest image of one machine may be a step ahead of another's. */
-enum { CANDIDATES = 2 };
+enum { NEWEST_CANDIDATES = 2, CANDIDATES = NEWEST_CANDIDATES + SF_PINS };
 
 /* For the store to show what this machine has just written. */
 #define LISTING_SECONDS 15.0
@@ -18,9 +18,16 @@ struct flush {
     enum sf_flush which;
     struct sf_attempt attempt; /* its catalog is the store's */
     struct sf_catalog usable[SF_RANK_ENTRIES];
-    uint32_t ranks[SF_RANK_ENTRIES];
+    const struct sf_rank_entry *entries[SF_RANK_ENTRIES];
     size_t entry_count;
     const struct sf_flusher *flusher;
+    bool made_room;
+};
+
+struct candidate {
+    struct sf_id id;
+    uint32_t ranks, parts;    /* the second are those that are here */
+    struct sf_volume *leader; /* has rank 0's part, if this machine is to commit; or else NULL */
 };
 
 static const struct sf_commit *commit_of(const struct sf_catalog *usable, struct sf_id id)
@@ -39,37 +46,76 @@ static sf_status list_entries(struct flush *self, const struct sf_rank_entry *fi
             continue;
         self->attempt.last.attempt =
             (uint32_t)sf_max(self->attempt.last.attempt, entries[i].attempt);
-        self->ranks[self->entry_count] = entries[i].rank;
+        self->entries[self->entry_count] = &entries[i];
         SF_TRY(sf_list_usable(self->shm, i, 0, &self->attempt.catalog,
                               &self->usable[self->entry_count++]));
     }
     return SF_OK;
 }
 
-static const struct sf_image *image_of(const struct flush *self, struct sf_id id)
+static const struct sf_image *image_of(const struct flush *self, size_t entry, struct sf_id id)
 {
-    return sf_view_find((struct sf_view *)self->usable[0].volume, id, self->ranks[0]);
+    return sf_view_find((struct sf_view *)self->usable[entry].volume, id,
+                        self->entries[entry]->rank);
+}
+
+/* A rank that the job had left behind by then has no part in it. */
+static bool is_whole_here(const struct flush *self, struct sf_id id)
+{
+    bool whole = true;
+    for (size_t entry = 0; entry < self->entry_count; entry++)
+        whole &= self->entries[entry]->attempt < id.attempt || commit_of(&self->usable[entry], id);
+    return whole;
+}
+
+/* The newest snapshot of any entry that comes before `id` and after the store's newest. */
+static bool find_before(const struct flush *self, const struct sf_commit *newest, struct sf_id *id,
+                        size_t *entry)
+{
+    struct sf_id limit = *id;
+    *id = newest ? newest->id : (struct sf_id){0};
+    bool found = false;
+    for (size_t at = 0; at < self->entry_count; at++) {
+        for (size_t i = 0; i < self->usable[at].snapshot_count; i++) {
+            struct sf_id other = self->usable[at].snapshots[i].id;
+            if (sf_id_order(other, *id) <= 0 || sf_id_order(other, limit) >= 0)
+                continue;
+            *id = other;
+            *entry = at;
+            found = true;
+        }
+    }
+    return found;
 }
 
 /*
- * Finds, newest first, the snapshots that every entry has and that come after the store's newest.
+ * Finds them newest first. Where a machine is lost only the pinned ones can be whole, and where one
+ * has been replaced the newest may not be.
  */
 static size_t find_candidates(const struct flush *self, const struct sf_commit *newest,
-                              struct sf_id *candidates)
+                              struct candidate *candidates)
 {
-    size_t count = 0;
-    for (size_t i = self->usable[0].snapshot_count; i-- > 0 && count < CANDIDATES;) {
-        struct sf_id id = self->usable[0].snapshots[i].id;
-        struct sf_name name = {.kind = SF_KIND_COMMIT, .id = id};
-        bool wanted = (!newest || sf_id_order(id, newest->id) > 0) &&
-                      !sf_catalog_has(&self->attempt.catalog, &name, true) &&
-                      (self->which == SF_FLUSH_NEWEST || image_of(self, id)->owed);
-        for (size_t entry = 1; wanted && entry < self->entry_count; entry++)
-            wanted = commit_of(&self->usable[entry], id);
-        if (wanted)
-            candidates[count++] = id;
+    struct candidate pinned[CANDIDATES];
+    size_t count = 0, pinned_count = 0, whole_count = 0, entry = 0;
+    for (struct sf_id id = {.attempt = UINT32_MAX, .sequence = UINT32_MAX};
+         count < CANDIDATES && find_before(self, newest, &id, &entry);) {
+        const struct sf_ring_entry *protection = &self->entries[entry]->protection;
+        struct candidate found = {id, .ranks = image_of(self, entry, id)->ranks};
+        if (sf_catalog_has(&self->attempt.catalog,
+                           &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id}, true) ||
+            (self->which == SF_FLUSH_OWED && !image_of(self, entry, id)->owed))
+            continue;
+        bool in_doubt = self->flusher->copies && protection->step < 0 &&
+                        sf_is_pinned(protection, sf_serial_of(id));
+        if (in_doubt)
+            pinned[pinned_count++] = found;
+        if ((is_whole_here(self, id) && whole_count++ < NEWEST_CANDIDATES) || in_doubt)
+            candidates[count++] = found;
     }
-    return count;
+    if (!self->flusher->lacks_machine || pinned_count == 0)
+        return count;
+    memcpy(candidates, pinned, pinned_count * sizeof *pinned);
+    return pinned_count;
 }
 
 /* The job may have been writing this very snapshot when it ended, and have packed it otherwise. */
@@ -96,87 +142,144 @@ static sf_status remove_listed(const struct sf_catalog *store, struct sf_name na
     return SF_OK;
 }
 
-static sf_status write_part(struct sf_catalog *store, const struct sf_catalog *usable,
-                            struct sf_id id, uint32_t rank)
+static sf_status write_part(struct sf_catalog *store, struct sf_volume *from, struct sf_id id,
+                            uint32_t rank)
 {
     struct sf_name manifest = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = id};
     struct sf_receipt receipt;
+    struct sf_commit part = {.id = id};
+    struct sf_manifest_link link;
     if (has_whole_part(store, id, rank))
         return SF_OK;
+    SF_TRY(sf_receipt_read(from, id, rank, &receipt));
+    sf_commit_one_part(&part, rank, &receipt, &link);
     if (rank > 0)
         SF_TRY(remove_listed(store, sf_receipt_name(id, rank)));
     if (sf_catalog_has(store, &manifest, true)) {
         SF_TRY(remove_listed(store, manifest));
         SF_TRY(sf_catalog_refresh(store));
     }
-    SF_TRY(sf_copy_parts(usable->volume, commit_of(usable, id), store));
-    if (rank == 0)
-        return SF_OK;
-    SF_TRY(sf_receipt_read(usable->volume, id, rank, &receipt));
-    return sf_receipt_write(store->volume, id, rank, &receipt);
-}
-
-static sf_status commit(struct flush *self, size_t leader, struct sf_id id)
-{
-    struct sf_volume *store = self->attempt.catalog.volume;
-    uint32_t ranks = image_of(self, id)->ranks;
-    struct sf_group_commit group = {.attempt = &self->attempt,
-                                    .ranks = ranks,
-                                    .by_supervisor = true,
-                                    .timeout_seconds =
-                                        ranks > self->entry_count
-                                            ? self->flusher->await_others(self->flusher->context)
-                                            : LISTING_SECONDS};
-    struct sf_receipt receipt;
-    SF_TRY(sf_receipt_read(self->usable[leader].volume, id, 0, &receipt));
-    if (sf_catalog_has(&self->attempt.catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id},
-                       false))
-        SF_TRY(store->ops->remove(store, sf_name_of(SF_KIND_COMMIT, id).text, false));
-    return sf_group_commit_write(&group, *commit_of(&self->usable[leader], id), &receipt);
+    SF_TRY(sf_copy_parts(from, &part, store));
+    return rank == 0 ? SF_OK : sf_receipt_write(store->volume, id, rank, &receipt);
 }
 
 /* An image's commit has the job's retention, which holds for the flush as for the job. */
-static sf_status make_arena(struct flush *self, const struct sf_commit *image)
+static sf_status make_room(struct flush *self, struct sf_volume *leader, struct sf_id id)
 {
+    struct sf_commit *image;
+    if (self->made_room)
+        return SF_OK;
+    SF_TRY(sf_commit_read(leader, id, &image));
+    self->made_room = true;
     self->attempt.confirmed = sf_catalog_last(&self->attempt.catalog);
     self->attempt.keep = image->keep;
     self->attempt.keep_every = image->keep_every;
-    SF_TRY(sf_origin_set(&self->attempt.origin, image));
+    sf_status status = sf_origin_set(&self->attempt.origin, image);
+    sf_commit_free(image);
+    SF_TRY(status);
     sf_prune_to_fit(&self->attempt);
     return sf_catalog_refresh(&self->attempt.catalog);
 }
 
+static sf_status add_part(struct flush *self, struct candidate *candidate, struct sf_volume *from,
+                          uint32_t rank)
+{
+    candidate->parts++;
+    if (rank == 0) {
+        candidate->leader = from;
+        SF_TRY(make_room(self, from, candidate->id));
+    }
+    return write_part(&self->attempt.catalog, from, candidate->id, rank);
+}
+
+/* The store is listed after the question, since the maker may have written them and left. */
+static sf_status write_orphans(struct flush *self, struct candidate *candidate)
+{
+    struct sf_catalog held = {.volume = self->flusher->copies}, *store = &self->attempt.catalog;
+    struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = candidate->id};
+    sf_status status = held.volume ? sf_catalog_refresh(&held) : SF_OK;
+    for (size_t i = 0, found = 0; status == SF_OK && i < held.entry_count; i++) {
+        const struct sf_name *name = &held.entries[i].name;
+        if (name->kind != SF_KIND_RECEIPT || !held.entries[i].sealed ||
+            sf_id_order(name->id, candidate->id) != 0)
+            continue;
+        if (found++ == 0 &&
+            (self->flusher->is_at_its_maker(self->shm, name) ||
+             (status = sf_catalog_refresh(store)) != SF_OK || sf_catalog_has(store, &commit, true)))
+            break;
+        status = add_part(self, candidate, held.volume, name->rank);
+    }
+    sf_catalog_free(&held);
+    return status;
+}
+
+static sf_status write_parts(struct flush *self, struct candidate *candidate)
+{
+    /* Rank 0's part goes first, since room is made for it. */
+    for (int others = 0; others < 2; others++)
+        for (size_t entry = 0; entry < self->entry_count; entry++)
+            if ((self->entries[entry]->rank > 0) == others &&
+                commit_of(&self->usable[entry], candidate->id))
+                SF_TRY(add_part(self, candidate, self->usable[entry].volume,
+                                self->entries[entry]->rank));
+    return write_orphans(self, candidate);
+}
+
+static sf_status commit(struct flush *self, const struct candidate *candidate)
+{
+    struct sf_volume *store = self->attempt.catalog.volume;
+    struct sf_id id = candidate->id;
+    struct sf_group_commit group = {.attempt = &self->attempt,
+                                    .ranks = candidate->ranks,
+                                    .by_supervisor = true,
+                                    .timeout_seconds =
+                                        candidate->parts < candidate->ranks
+                                            ? self->flusher->await_others(self->flusher->context)
+                                            : LISTING_SECONDS};
+    struct sf_receipt receipt;
+    struct sf_commit *image;
+    SF_TRY(sf_receipt_read(candidate->leader, id, 0, &receipt));
+    if (sf_catalog_has(&self->attempt.catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id},
+                       false))
+        SF_TRY(store->ops->remove(store, sf_name_of(SF_KIND_COMMIT, id).text, false));
+    SF_TRY(sf_commit_read(candidate->leader, id, &image));
+    sf_status status = sf_group_commit_write(&group, *image, &receipt);
+    sf_commit_free(image);
+    return status;
+}
+
 static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
 {
-    struct sf_id candidates[CANDIDATES];
+    struct candidate candidates[CANDIDATES];
     const struct sf_commit *newest;
     SF_TRY(sf_catalog_newest_healthy(&self->attempt.catalog, &newest));
     size_t count = find_candidates(self, newest, candidates);
     if (count == 0)
         return SF_OK;
-    flushed->step = candidates[0].step;
+    flushed->step = candidates[0].id.step;
     SF_TRY(sf_attempt_check_standing(&self->attempt));
-    if (image_of(self, candidates[0])->ranks == self->entry_count)
-        count = 1;
-    size_t leader = 0;
-    while (leader < self->entry_count && self->ranks[leader] != 0)
-        leader++;
-    flushed->whole = leader < self->entry_count;
-    if (flushed->whole)
-        SF_TRY(make_arena(self, commit_of(&self->usable[leader], candidates[0])));
-    for (size_t i = 0; i < count; i++)
-        for (size_t entry = 0; entry < self->entry_count; entry++)
-            SF_TRY(write_part(&self->attempt.catalog, &self->usable[entry], candidates[i],
-                              self->ranks[entry]));
-
-    sf_status status = flushed->whole ? SF_RANKS : SF_OK;
-    for (size_t i = 0; status == SF_RANKS && i < count; i++) {
-        flushed->step = candidates[i].step;
-        status = commit(self, leader, candidates[i]);
+    /* A snapshot that cannot be written may have a damaged copy, and an older one may stand in. */
+    struct sf_error failure = {0};
+    for (size_t i = 0; i < count; i++) {
+        sf_status status = write_parts(self, &candidates[i]);
+        SF_TRY(status == SF_DAMAGED ? SF_OK : status);
+        sf_error_keep(&failure, status);
+        if (status != SF_OK)
+            candidates[i].leader = NULL;
+        else if (candidates[i].parts == candidates[i].ranks)
+            count = i + 1;
     }
-    if (flushed->whole && status == SF_OK)
+    sf_status status = SF_PENDING;
+    for (size_t i = 0; (status == SF_PENDING || status == SF_RANKS) && i < count; i++) {
+        if (!candidates[i].leader)
+            continue;
+        flushed->whole = true;
+        flushed->step = candidates[i].id.step;
+        status = commit(self, &candidates[i]);
+    }
+    if (status == SF_OK)
         sf_prune_after_commit(&self->attempt);
-    return status;
+    return status == SF_PENDING ? sf_error_raise(&failure) : status;
 }
 
 /*

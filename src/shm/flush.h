@@ -21,6 +21,12 @@ struct sf_flusher {
     /* Called once this machine's parts are written. Returns how long a commit waits for the rest.
      */
     double (*await_others)(void *context);
+
+    /* The copies that this machine holds for another, or NULL. It writes those that have no maker.
+     */
+    struct sf_volume *copies;
+    bool (*is_at_its_maker)(const struct sf_shm *shm, const struct sf_name *name);
+    bool lacks_machine;
 };
 
 /* Reports on each run that has such a snapshot in memory, newer than those in its store. */

@@ -28,17 +28,10 @@ void sf_image_free(struct sf_image *image)
 static sf_status move_bytes(const struct sf_image *image, bool write, void *data, size_t size,
                             uint64_t place)
 {
-    for (size_t done = 0; done < size;) {
-        uint8_t *at = (uint8_t *)data + done;
-        ssize_t moved = write ? pwrite(image->fd, at, size - done, (off_t)(place + done))
-                              : pread(image->fd, at, size - done, (off_t)(place + done));
-        if (moved <= 0)
-            return sf_fail_errno(moved < 0 ? errno : EIO,
-                                 "cannot %s the memory of `stillframe run`",
-                                 write ? "write to" : "read");
-        done += (size_t)moved;
-    }
-    return SF_OK;
+    int failure = sf_move_at(image->fd, write, data, size, place);
+    return failure ? sf_fail_errno(failure, "cannot %s the memory of `stillframe run`",
+                                   write ? "write to" : "read")
+                   : SF_OK;
 }
 
 sf_status sf_image_revoke(struct sf_image *image)
@@ -169,4 +162,39 @@ sf_status sf_image_read(const struct sf_image *image, enum sf_kind kind, const s
         done += size;
     }
     return SF_OK;
+}
+
+static int place_order(const void *a, const void *b)
+{
+    return SF_COMPARE(((const struct sf_image_range *)a)->place,
+                      ((const struct sf_image_range *)b)->place);
+}
+
+void sf_arena_trim(const struct sf_shm *shm, size_t entry, uint64_t wanted)
+{
+    struct sf_image kept = {0};
+    sf_status status = SF_OK;
+    for (size_t number = 0; number < SF_IMAGES; number++) {
+        struct sf_image image = sf_image_at(shm, entry, number);
+        uint64_t serial = sf_image_load(&image) == SF_OK ? sf_serial_of(image.id) : 0;
+        bool stays =
+            serial == wanted || sf_is_pinned(&shm->header->entries[entry].protection, serial);
+        for (size_t i = 0; stays && status == SF_OK && i < image.range_count; i++)
+            status = sf_image_add(&kept, image.ranges[i]);
+        if (serial && !stays && status == SF_OK)
+            status = sf_image_revoke(&image);
+        sf_image_free(&image);
+    }
+    sf_sort(kept.ranges, kept.range_count, sizeof *kept.ranges, place_order);
+    uint64_t from = sf_slots_offset(entry), end = sf_arena_offset(entry + 1);
+    for (size_t i = 0; status == SF_OK && i <= kept.range_count; i++) {
+        uint64_t to = i < kept.range_count ? kept.ranges[i].place : end;
+        if (to < from)
+            continue;
+        sf_shm_free_range(shm, from, to - from);
+        from = to + (i < kept.range_count ? kept.ranges[i].size : 0);
+    }
+    if (status == SF_OK && kept.range_count == 0)
+        sf_shm_free_arena(shm, entry);
+    free(kept.ranges);
 }

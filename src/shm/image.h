@@ -2,7 +2,7 @@
  * An image: one rank's files of one snapshot, in a shared arena. The data stays in the slots
  * that the capture filled. The rest goes into a description, whose header is written last.
  *
- *   arena:       | description 0 | 1 | 2 | slot 0 | slot 1 | ...
+ *   arena:       | description 0 | 1 | 2 | 3 | slot 0 | slot 1 | ...
  *   description: | header | the data's index, manifest, receipt, commit | table of ranges |
  */
 #pragma once
@@ -10,8 +10,7 @@
 #include "shm/shm.h"
 #include "store/name.h"
 
-/* There is one image to fill, the newest whole one, and one for the store's writer to read. */
-enum { SF_IMAGES = 3, SF_IMAGE_FILES = SF_KIND_RECEIPT + 1 };
+enum { SF_IMAGE_FILES = SF_KIND_RECEIPT + 1 };
 #define SF_DESCRIPTION_BYTES (8 * SF_GIB)
 
 static inline uint64_t sf_slots_offset(size_t entry)
@@ -54,3 +53,9 @@ sf_status sf_image_write(struct sf_image *image, enum sf_kind kind, const struct
 sf_status sf_image_publish(struct sf_image *image);
 
 sf_status sf_image_read(const struct sf_image *image, enum sf_kind kind, const struct sf_io *io);
+
+/*
+ * Frees an arena that no process uses, but for the images that are pinned or have the serial
+ * `wanted`.
+ */
+void sf_arena_trim(const struct sf_shm *shm, size_t entry, uint64_t wanted);

@@ -13,7 +13,15 @@ struct sf_invitation {
     uint64_t roster; /* as in struct sf_neighbourhood */
     uint32_t rank;   /* the lowest on this machine, so 0 at the hub */
     uint8_t secret[SF_SECRET_BYTES];
-    union sf_address hub; /* the hub fills in the port */
+    union sf_address hub;    /* the hub fills in the port */
+    union sf_address server; /* this machine's address, at which to serve its memory */
+};
+
+/* Where the supervisors serve their memory. An address with no family stands for none. */
+struct sf_ring_place {
+    union sf_address own;            /* the supervisor writes it */
+    union sf_address next, previous; /* the machine's first rank writes these */
+    uint32_t next_rank;
 };
 
 /* The rank writes the invitation and counts `asked` up. The supervisor then answers. */
@@ -21,6 +29,7 @@ struct sf_meeting {
     _Atomic uint64_t roster; /* of the latest meeting; 0 once a machine of it is lost */
     _Atomic uint32_t asked, answered;
     struct sf_invitation invitation;
+    struct sf_ring_place ring;
     char problem[256]; /* "" after a success */
 };
 

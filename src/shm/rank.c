@@ -3,6 +3,8 @@
 
 #include "base/system.h"
 
+#include <signal.h>
+
 static struct sf_rank_entry *entry_of(struct sf_shm_rank *self)
 {
     return self->shm.header ? &self->shm.header->entries[self->number] : &self->unshared;
@@ -17,6 +19,7 @@ sf_status sf_shm_rank_open(struct sf_shm_rank *self, const char *location, uint3
     if (status != SF_OK)
         sf_shm_close(&self->shm);
     self->entry = entry_of(self);
+    self->unshared.protection.step = -1;
     self->ready_at = sf_now_seconds();
     self->own_ledger.counted_until = self->shm.header ? 0 : sf_process_started_at();
     entry_of(self)->copies = (uint32_t)copies;
@@ -82,7 +85,8 @@ void sf_shm_note_step(struct sf_shm_rank *self, int64_t step)
     }
 }
 
-void sf_shm_note_resume(struct sf_shm_rank *self, int64_t step, bool from_memory)
+void sf_shm_note_resume(struct sf_shm_rank *self, struct sf_id origin,
+                        enum sf_source_of_restore source)
 {
     struct sf_rank_entry *entry = entry_of(self);
     /* A later restore, as of the best weights, is a part of the work. */
@@ -94,10 +98,14 @@ void sf_shm_note_resume(struct sf_shm_rank *self, int64_t step, bool from_memory
         sf_ledger_count(ledger, SF_RESTARTS, self->ready_at);
         leave_ledger(self);
     }
-    entry->from_memory = from_memory;
-    if (!from_memory && entry->attempt == 0)
+    entry->protection.nonce = 0;
+    entry->protection.origin = sf_serial_of(origin);
+    if (entry->protection.step > origin.step)
+        entry->protection.step = -1;
+    entry->resumed_from = (uint8_t)source;
+    if (source == SF_FROM_STORE && entry->attempt == 0)
         entry->started_at = sf_now_seconds();
-    entry->resumed_step = entry->step = step;
+    entry->resumed_step = entry->step = origin.step;
 }
 
 void sf_shm_note_waiting(struct sf_shm_rank *self, bool waiting)
@@ -108,6 +116,8 @@ void sf_shm_note_waiting(struct sf_shm_rank *self, bool waiting)
 void sf_shm_note_writing(struct sf_shm_rank *self, bool writing)
 {
     entry_of(self)->writing = writing;
+    if (!writing)
+        entry_of(self)->protection.milestone = 0;
 }
 
 void sf_shm_note_stopped_by(struct sf_shm_rank *self, int signal_number)
@@ -130,15 +140,41 @@ void sf_shm_note_claim(struct sf_shm_rank *self, uint32_t attempt)
     entry_of(self)->claimed = attempt;
 }
 
-void sf_shm_note_attempt(struct sf_shm_rank *self, uint32_t attempt, bool fresh)
+void sf_shm_note_attempt(struct sf_shm_rank *self, struct sf_id id, bool fresh)
 {
-    entry_of(self)->attempt = attempt;
+    entry_of(self)->attempt = id.attempt;
+    entry_of(self)->protection.nonce = id.nonce;
     if (fresh)
-        entry_of(self)->fresh_attempt = attempt;
+        entry_of(self)->fresh_attempt = id.attempt;
 }
 
 void sf_shm_note_arena(struct sf_shm_rank *self, uint64_t slot_bytes, uint64_t arena_bytes)
 {
     entry_of(self)->slot_bytes = slot_bytes;
     entry_of(self)->arena_bytes = sf_max(self->entry->arena_bytes, arena_bytes);
+}
+
+struct sf_ring_entry *sf_shm_protection(struct sf_shm_rank *self)
+{
+    return &entry_of(self)->protection;
+}
+
+void sf_shm_offer_image(struct sf_shm_rank *self, size_t image, struct sf_id id)
+{
+    struct sf_ring_entry *protection = sf_shm_protection(self);
+    protection->offered[image] = sf_serial_of(id);
+    /* The supervisor sleeps until it has news of a child. */
+    if (protection->role == SF_IN_RING)
+        kill(self->shm.supervisor, SIGCHLD);
+}
+
+/* The supervisor pins first and then looks for the offer, so one of the two sees the other. */
+bool sf_shm_withdraw_image(struct sf_shm_rank *self, size_t image)
+{
+    struct sf_ring_entry *protection = sf_shm_protection(self);
+    uint64_t serial = atomic_exchange(&protection->offered[image], 0);
+    bool pinned = protection->role == SF_IN_RING && sf_is_pinned(protection, serial);
+    if (pinned)
+        protection->offered[image] = serial;
+    return !pinned;
 }

@@ -28,12 +28,22 @@ struct sf_goodput sf_shm_goodput(const struct sf_shm_rank *rank);
 
 /* Each sets the fields of struct sf_rank_entry that it names. */
 void sf_shm_note_step(struct sf_shm_rank *rank, int64_t step);
-void sf_shm_note_resume(struct sf_shm_rank *rank, int64_t step, bool from_memory);
+void sf_shm_note_resume(struct sf_shm_rank *rank, struct sf_id origin,
+                        enum sf_source_of_restore source);
 void sf_shm_note_waiting(struct sf_shm_rank *rank, bool waiting);
 void sf_shm_note_writing(struct sf_shm_rank *rank, bool writing);
 void sf_shm_note_stopped_by(struct sf_shm_rank *rank, int signal_number);
 void sf_shm_note_failure(struct sf_shm_rank *rank);
 void sf_shm_note_superseded(struct sf_shm_rank *rank);
 void sf_shm_note_claim(struct sf_shm_rank *rank, uint32_t attempt);
-void sf_shm_note_attempt(struct sf_shm_rank *rank, uint32_t attempt, bool fresh);
+void sf_shm_note_attempt(struct sf_shm_rank *rank, struct sf_id id, bool fresh);
 void sf_shm_note_arena(struct sf_shm_rank *rank, uint64_t slot_bytes, uint64_t arena_bytes);
+
+/* Its half of this is the rank's to write. */
+struct sf_ring_entry *sf_shm_protection(struct sf_shm_rank *rank);
+
+/* Lets the supervisor copy a whole image. */
+void sf_shm_offer_image(struct sf_shm_rank *rank, size_t image, struct sf_id id);
+
+/* Takes that offer back, before the image is overwritten. False if it has just been pinned. */
+bool sf_shm_withdraw_image(struct sf_shm_rank *rank, size_t image);

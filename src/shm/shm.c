@@ -2,13 +2,14 @@
 #include "shm/shm.h"
 
 #include "base/system.h"
+#include "shm/image.h"
 
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
 /* The size includes the layout's number, so that a library with another layout refuses it. */
-enum { LAYOUT = 3 };
+enum { LAYOUT = 4 };
 #define SHM_BYTES (sf_arena_offset(SF_RANK_ENTRIES) + LAYOUT)
 
 static sf_status map_header(struct sf_shm *shm, int fd)
@@ -66,7 +67,10 @@ void sf_shm_clear_progress(struct sf_shm *shm)
         entry->pid = entry->failed_pid = entry->stopped_by = entry->waiting = 0;
         entry->beats = 0;
         entry->step = entry->resumed_step = -1;
-        entry->from_memory = entry->superseded = entry->writing = false;
+        entry->resumed_from = SF_FROM_STORE;
+        entry->protection.milestone = 0;
+        entry->protection.role = SF_NO_RING;
+        entry->superseded = entry->writing = false;
     }
 }
 
@@ -89,6 +93,14 @@ bool sf_shm_is_held(const struct sf_shm *shm, size_t entry)
 {
     struct flock lock = lock_of(entry, F_WRLCK);
     return fcntl(shm->file.fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+bool sf_shm_pins(const struct sf_shm *shm, uint64_t serial)
+{
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++)
+        if (sf_is_pinned(&shm->header->entries[i].protection, serial))
+            return true;
+    return false;
 }
 
 static bool set_lock(const struct sf_shm *shm, size_t entry, short type)
@@ -158,6 +170,7 @@ static bool take(struct sf_shm *shm, size_t number, const struct sf_rank_entry *
         entry->rank = wanted->rank;
         entry->attempt = entry->claimed = entry->fresh_attempt = 0;
         entry->best_step = 0;
+        sf_unpin(&entry->protection);
         entry->started_at = sf_now_seconds();
         entry->taken_at_start = shm->header->starts;
         memcpy(entry->location, wanted->location, sizeof entry->location);
@@ -203,6 +216,8 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
         entry->taken_at_start = shm->header->starts;
         entry->step = -1;
         entry->failed_pid = 0;
+        entry->protection.nonce = entry->protection.role = 0;
+        entry->protection.origin = entry->protection.lacking_bytes = 0;
         entry->pid = getpid();
         return SF_OK;
     }
@@ -211,27 +226,56 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
                    SF_RANK_ENTRIES);
 }
 
+void sf_shm_free_range(const struct sf_shm *shm, uint64_t offset, uint64_t size)
+{
+    (void)fallocate(shm->file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
+                    (off_t)size);
+}
+
 void sf_shm_free_arena(const struct sf_shm *shm, size_t number)
 {
     struct sf_rank_entry *entry = &shm->header->entries[number];
+    for (size_t i = 0; i < SF_IMAGES; i++)
+        entry->protection.offered[i] = 0;
+    sf_unpin(&entry->protection);
     if (entry->slot_bytes > 0)
-        (void)fallocate(shm->file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                        (off_t)sf_arena_offset(number), (off_t)SF_ARENA_BYTES);
+        sf_shm_free_range(shm, sf_arena_offset(number), SF_ARENA_BYTES);
     entry->slot_bytes = 0;
     entry->arena_bytes = 0;
+}
+
+void sf_shm_free_if_absent(const struct sf_shm *shm, size_t number)
+{
+    if (!set_lock(shm, number, F_WRLCK))
+        return;
+    sf_shm_free_arena(shm, number);
+    set_lock(shm, number, F_UNLCK);
 }
 
 void sf_shm_clear_absent(struct sf_shm *shm, size_t own)
 {
     struct sf_rank_entry *entries = shm->header->entries;
+    uint64_t needed =
+        entries[own].resumed_from == SF_FROM_PEER ? entries[own].protection.origin : 0;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         if (i == own || !entries[i].used || !set_lock(shm, i, F_WRLCK))
             continue;
-        if (sf_entries_share_run(&entries[i], &entries[own]) ||
-            (entries[i].pid == 0 && entries[i].taken_at_start == shm->header->starts))
+        if (sf_entries_share_run(&entries[i], &entries[own]))
+            sf_arena_trim(shm, i, needed);
+        else if (entries[i].pid == 0 && entries[i].taken_at_start == shm->header->starts)
             sf_shm_free_arena(shm, i);
         set_lock(shm, i, F_UNLCK);
     }
+}
+
+uint64_t sf_shm_inherited_bytes(const struct sf_shm *shm, size_t own)
+{
+    const struct sf_rank_entry *entries = shm->header->entries;
+    uint64_t bytes = shm->header->copy_bytes;
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++)
+        if (i != own && sf_entries_share_run(&entries[i], &entries[own]) && !sf_shm_is_held(shm, i))
+            bytes += entries[i].arena_bytes;
+    return bytes;
 }
 
 void sf_shm_close(struct sf_shm *shm)

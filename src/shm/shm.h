@@ -11,6 +11,7 @@
 #include "base/util.h"
 #include "shm/ledger.h"
 #include "shm/meeting.h"
+#include "shm/protection.h"
 
 #include <limits.h>
 #include <stdatomic.h>
@@ -23,6 +24,14 @@ enum { SF_RANK_ENTRIES = 256 };
 enum { SF_OOM_KILLS_TO_STARVE = 2 };
 #define SF_STARVED_STAGING_BYTES (16 * SF_MIB)
 
+/* Where a restore came from. It is from a peer if any rank read its part by the network. */
+enum sf_source_of_restore { SF_FROM_STORE, SF_FROM_MEMORY, SF_FROM_PEER };
+
+static inline const char *sf_name_of_source(enum sf_source_of_restore source)
+{
+    return source == SF_FROM_PEER ? "peer" : source == SF_FROM_MEMORY ? "memory" : "store";
+}
+
 /* The job writes these fields. A job that has gone wrong may have written anything. */
 struct sf_rank_entry {
     _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
@@ -32,7 +41,7 @@ struct sf_rank_entry {
     _Atomic int64_t resumed_step; /* -1 until a restore has ended; 0 if there was nothing */
     _Atomic int32_t waiting;      /* calls that are waiting for the store */
     _Atomic int32_t failed_pid;   /* of one of several ranks that is closing on a failure, or 0 */
-    _Atomic bool from_memory;     /* of that restore */
+    _Atomic uint8_t resumed_from; /* an enum sf_source_of_restore */
     _Atomic bool writing;         /* an image is meant for the store, and not yet there */
     _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
     _Atomic bool used;            /* what follows is set */
@@ -45,14 +54,16 @@ struct sf_rank_entry {
     double started_at;       /* when they last started from the store, or from nothing */
     uint64_t slot_bytes;     /* 0 while its arena is empty */
     uint64_t arena_bytes;    /* about how much memory its arena holds */
+    struct sf_ring_entry protection;
     char location[PATH_MAX], directory[PATH_MAX];
 };
 
 struct sf_shm_header {
     uint64_t token;
-    uint64_t starts;       /* of the job, so far */
-    uint64_t memory_every; /* steps between memory snapshots; SF_AUTO; or 0 for none */
-    uint64_t oom_kills;    /* that have made the job take less memory */
+    uint64_t starts;             /* of the job, so far */
+    uint64_t memory_every;       /* steps between memory snapshots; SF_AUTO; or 0 for none */
+    uint64_t oom_kills;          /* that have made the job take less memory */
+    _Atomic uint64_t copy_bytes; /* that the supervisor holds for other machines */
     struct sf_ledger ledger;
     _Atomic uint32_t bookkeeper; /* 1 + the entry that writes to the ledger, or 0 */
     struct sf_meeting meeting;
@@ -79,6 +90,9 @@ bool sf_shm_ask_for_less_memory(struct sf_shm *shm);
 /* Whether a living process has the entry. An entry with a pid that is not held was never closed. */
 bool sf_shm_is_held(const struct sf_shm *shm, size_t entry);
 
+/* Whether any entry has that serial pinned. */
+bool sf_shm_pins(const struct sf_shm *shm, uint64_t serial);
+
 /* ---- For the job ---- */
 
 /* Leaves `header` NULL if the job has no supervisor. */
@@ -96,12 +110,17 @@ void sf_shm_note_single_save(const char *location, uint32_t attempt);
 
 /*
  * Frees the arenas that the job has moved on from: those of its closed runs, and of this run's
- * former ranks.
+ * former ranks. Of the second, the images stay that a restart may yet need.
  */
 void sf_shm_clear_absent(struct sf_shm *shm, size_t entry);
 
-/* Gives an arena's memory back to the system. */
+/* These give memory back to the system. The last does nothing while a process has the entry. */
+void sf_shm_free_range(const struct sf_shm *shm, uint64_t offset, uint64_t size);
 void sf_shm_free_arena(const struct sf_shm *shm, size_t entry);
+void sf_shm_free_if_absent(const struct sf_shm *shm, size_t entry);
+
+/* What the run's former ranks and the supervisor's copies take, until newer ones replace them. */
+uint64_t sf_shm_inherited_bytes(const struct sf_shm *shm, size_t entry);
 
 void sf_shm_close(struct sf_shm *shm);
 

@@ -1,9 +1,8 @@
 /* Lists the images that belong to the same history as the store. */
 #include "shm/usable.h"
 
-/* The store may have been emptied, or taken over by a job elsewhere, since the image was made. */
-static bool continues(const struct sf_commit *image, const struct sf_catalog *store,
-                      const struct sf_commit *newest)
+bool sf_image_continues(const struct sf_commit *image, const struct sf_catalog *store,
+                        const struct sf_commit *newest)
 {
     return image->id.attempt <= store->highest_attempt &&
            (!newest || (image->run == newest->run && image->id.attempt >= newest->id.attempt));
@@ -26,7 +25,7 @@ sf_status sf_list_usable(const struct sf_shm *shm, size_t entry, uint32_t ranks,
         const struct sf_image *image =
             sf_view_find(view, listed.id, shm->header->entries[entry].rank);
         if (listed.commit && image && (ranks == 0 || image->ranks == ranks) &&
-            continues(listed.commit, store, newest) && listed.status == SF_OK) {
+            sf_image_continues(listed.commit, store, newest) && listed.status == SF_OK) {
             usable->snapshots[count++] = listed;
         } else {
             sf_commit_free(listed.commit);

@@ -48,6 +48,9 @@ struct sf_commit {
     /* Not stored: the snapshots that were keeping the older of those segments from being pruned. */
     const struct sf_id *bases;
     size_t base_count;
+    /* Not stored: it was put together from images, so only their own digests check its manifests.
+     */
+    bool lacks_digests;
 };
 
 /* Their keys in a commit, and in listings. */

@@ -8,8 +8,8 @@ sf_status sf_part_read_manifest(struct sf_volume *volume, const struct sf_commit
 {
     *part = (struct sf_part){0};
     const struct sf_manifest_link *link = &commit->manifests[rank];
-    SF_TRY(sf_manifest_read(volume, &link->name, &link->digest, &part->manifest,
-                            &part->manifest_bytes));
+    SF_TRY(sf_manifest_read(volume, &link->name, commit->lacks_digests ? NULL : &link->digest,
+                            &part->manifest, &part->manifest_bytes));
     return sf_resolve_peers(volume, &part->manifest);
 }
 

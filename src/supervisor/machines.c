@@ -3,7 +3,8 @@
 
 #include "base/system.h"
 
-static void meet(struct sf_machines *self, struct sf_shm *shm, struct sf_invitation *invitation)
+void sf_machines_meet(struct sf_machines *self, struct sf_shm *shm,
+                      struct sf_invitation *invitation)
 {
     struct sf_peers *peers = NULL, *former = self->peers;
     sf_status status = sf_peers_meet(invitation, &peers);
@@ -14,9 +15,6 @@ static void meet(struct sf_machines *self, struct sf_shm *shm, struct sf_invitat
 
 void sf_machines_look(struct sf_machines *self, struct sf_shm *shm)
 {
-    struct sf_invitation invitation;
-    if (sf_shm_take_invitation(shm, &invitation))
-        meet(self, shm, &invitation);
     uint64_t losses = self->heard.of[SF_LOSSES];
     self->heard = sf_peers_heard(self->peers);
     if (self->heard.of[SF_LOSSES] == losses)

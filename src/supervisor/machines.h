@@ -18,7 +18,11 @@ struct sf_machines {
     uint32_t lost_rank;
 };
 
-/* Answers a rank's invitation, if there is one, and brings the rest up to date. */
+/* Answers a rank's invitation. */
+void sf_machines_meet(struct sf_machines *machines, struct sf_shm *shm,
+                      struct sf_invitation *invitation);
+
+/* Takes in what the others have told. */
 void sf_machines_look(struct sf_machines *machines, struct sf_shm *shm);
 
 void sf_machines_begin_try(struct sf_machines *machines);

@@ -262,9 +262,7 @@ static sf_status join(struct sf_peers *self, const union sf_address *hub)
 
 static sf_status start(struct sf_peers *self, struct sf_invitation *invitation)
 {
-    char hex[2 * SF_SECRET_BYTES + 1];
-    sf_to_hex(invitation->secret, SF_SECRET_BYTES, hex);
-    SF_TRY(sf_key_make("supervisor", hex, &self->key));
+    SF_TRY(sf_key_of_secret("supervisor", invitation->secret, &self->key));
     SF_CHECK_MEMORY(self->polls = sf_allocate(FIRST_LINK, sizeof *self->polls));
     if ((self->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
         return sf_fail_errno(errno, "cannot make an eventfd");

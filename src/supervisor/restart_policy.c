@@ -96,6 +96,6 @@ bool sf_restart_policy_find_resumption(const struct sf_restart_policy *policy,
                                          .lost_steps = lost,
                                          .lost_seconds = now - policy->failed.at +
                                                          (double)lost * policy->seconds_per_step,
-                                         .from_memory = entry->from_memory};
+                                         .source = (enum sf_source_of_restore)entry->resumed_from};
     return true;
 }

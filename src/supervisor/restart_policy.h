@@ -28,7 +28,7 @@ struct sf_restart_policy {
 struct sf_resumption {
     int64_t step, lost_steps;
     double lost_seconds; /* since the last step before the failure, and the steps to do again */
-    bool from_memory;
+    enum sf_source_of_restore source;
 };
 
 void sf_restart_policy_init(struct sf_restart_policy *policy, double now);

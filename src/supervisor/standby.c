@@ -100,7 +100,7 @@ sf_status sf_standby_start_job(struct sf_standby *self, struct sf_supervised *jo
 /* It never takes more than it leaves, and it gives way well before the images have to. */
 static bool leaves_room(const struct sf_shm *shm, bool parked)
 {
-    uint64_t own_bytes = INTERPRETER_BYTES, image_bytes = 0;
+    uint64_t own_bytes = INTERPRETER_BYTES, image_bytes = shm->header->copy_bytes;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         own_bytes += shm->header->entries[i].pid ? INTERPRETER_BYTES : 0;
         image_bytes += shm->header->entries[i].arena_bytes;

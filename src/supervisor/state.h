@@ -1,6 +1,7 @@
 /* The state of a supervisor, which supervisor.c and try.c share. */
 #pragma once
 
+#include "supervisor/ring/ring.h"
 #include "supervisor/signals.h"
 #include "supervisor/standby.h"
 #include "supervisor/supervisor.h"
@@ -24,6 +25,7 @@ struct sf_supervisor {
     struct sf_supervised job;
     struct sf_standby standby;
     struct sf_machines machines;
+    struct sf_ring ring;
     struct sf_restart_policy policy;
     struct sf_hang_watch watch;
     struct sf_try try;

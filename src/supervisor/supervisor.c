@@ -1,6 +1,7 @@
 /* The supervisor's loop: make a try, flush, and agree with the other machines whether to try again.
  */
 #include "base/system.h"
+#include "shm/peer_memory.h"
 #include "supervisor/python.h"
 #include "supervisor/state.h"
 
@@ -39,14 +40,22 @@ static double await_parts(void *context)
     for (double since = sf_now_seconds();
          machines->heard.of[SF_ENDED] < ended && sf_now_seconds() - since < FLUSH_SECONDS;)
         sf_look_around(self, SF_LOOK_SECONDS);
+    /* Without the hub, nobody hears when the others have written theirs. */
+    if (flushing->last && machines->lost_at > 0 && machines->rank > 0)
+        return FLUSH_SECONDS;
     return machines->lost_at > 0 ? LOST_PART_SECONDS : WRITTEN_PART_SECONDS;
 }
 
 static void flush(struct sf_supervisor *self, enum sf_flush which, bool last)
 {
     self->flush_failed = self->flush_partial = false;
-    sf_shm_flush(&self->shm, which,
-                 &(struct sf_flusher){&(struct flushing){self, last}, note_flush, await_parts});
+    struct sf_flusher flusher = {.context = &(struct flushing){self, last},
+                                 .report = note_flush,
+                                 .await_others = await_parts,
+                                 .copies = (struct sf_volume *)self->ring.served,
+                                 .is_at_its_maker = sf_ring_previous_has,
+                                 .lacks_machine = self->machines.lost_at > 0};
+    sf_shm_flush(&self->shm, which, &flusher);
 }
 
 /*
@@ -247,6 +256,7 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
         self.watch.fixed_limit = (double)options->hang_seconds;
     sf_restart_policy_init(&self.policy, sf_now_seconds());
     sf_signals_take(&self.signals);
+    SF_TRY(sf_peer_traffic_class(&(uint64_t){0}));
     SF_TRY(sf_shm_create(&self.shm, options->memory_every));
     sf_standby_open(&self.standby, options->command, &self.signals.original, options->standby);
     sf_status status = sf_supervised_open(&self.job, SF_SHM_VARIABLE);
@@ -260,6 +270,7 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
         flush(&self, SF_FLUSH_OWED, true);
         flush(&self, SF_FLUSH_NEWEST, true);
     }
+    sf_ring_close(&self.ring);
     /* A machine on which the supervisor itself has failed needs replacing. */
     sf_peers_leave(self.machines.peers, status == SF_OK);
     if (status == SF_OK)

@@ -39,26 +39,33 @@ enum sf_run_event_kind {
     SF_RUN_NO_MACHINE,
     SF_RUN_GAVE_UP_ELSEWHERE,
     SF_RUN_COLD_START,
+    SF_RUN_PROTECTED,
+    SF_RUN_UNPROTECTED,
     SF_RUN_SUMMARY,
 };
 
 struct sf_run_event {
     enum sf_run_event_kind kind;
     uint64_t restarts;
-    int error;                        /* CANNOT_START */
-    struct sf_ending ending;          /* FAILED */
-    double delay_seconds;             /* RESTARTING */
-    struct sf_resumption resumption;  /* RESUMED */
-    unsigned vain_tries;              /* NO_PROGRESS */
-    int64_t step;                     /* NO_PROGRESS: the best; STOPPED: the latest; or -1 */
-    int signal;                       /* STOPPING, STOPPED */
-    bool saved;                       /* STOPPED */
-    bool starved;                     /* SHORT_OF_MEMORY: staging is cut too */
+    int error;                       /* CANNOT_START */
+    struct sf_ending ending;         /* FAILED */
+    double delay_seconds;            /* RESTARTING */
+    struct sf_resumption resumption; /* RESUMED */
+    unsigned vain_tries;             /* NO_PROGRESS */
+    int64_t step; /* NO_PROGRESS: the best; STOPPED: the latest; PROTECTED; or -1 */
+    int signal;   /* STOPPING, STOPPED */
+    bool saved;   /* STOPPED */
+    bool starved; /* SHORT_OF_MEMORY: staging is cut too */
     const struct sf_flushed *flushed; /* FLUSHED */
-    uint32_t machine;                 /* AWAITING_MACHINE, NO_MACHINE: the lowest rank on it */
-    bool warm;                        /* RESTARTING: a standby takes over */
-    const char *why_cold;             /* RESTARTING, where it may be NULL; COLD_START */
-    struct sf_goodput goodput;        /* SUMMARY */
+    uint32_t machine; /* the lowest rank on the one that is lost, holds the copies, or has no room
+                         for them */
+    bool warm;        /* RESTARTING: a standby takes over */
+    const char *why_cold;        /* RESTARTING, where it may be NULL; COLD_START */
+    int64_t lost_steps;          /* PROTECTED: that losing a machine would cost */
+    uint64_t sent_bytes;         /* PROTECTED */
+    const char *transport;       /* PROTECTED */
+    const char *why_unprotected; /* UNPROTECTED; NULL if `machine` is the cause */
+    struct sf_goodput goodput;   /* SUMMARY */
 };
 
 struct sf_run_options {

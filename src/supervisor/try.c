@@ -28,10 +28,24 @@ static void pass_on(struct sf_supervisor *self, struct sf_signal signal)
         kill(command, signal.number);
 }
 
+static void look_at_machines(struct sf_supervisor *self)
+{
+    struct sf_invitation invitation;
+    struct sf_run_event event;
+    if (sf_shm_take_invitation(&self->shm, &invitation)) {
+        if (self->options->memory_every != 0)
+            sf_ring_serve(&self->ring, &self->shm, &invitation);
+        sf_machines_meet(&self->machines, &self->shm, &invitation);
+    }
+    sf_machines_look(&self->machines, &self->shm);
+    if (sf_ring_look(&self->ring, &self->shm, &self->machines, &event))
+        sf_report(self, event);
+}
+
 bool sf_look_around(struct sf_supervisor *self, double seconds)
 {
     struct sf_signal signal = sf_signals_wait(&self->signals, seconds);
-    sf_machines_look(&self->machines, &self->shm);
+    look_at_machines(self);
     if (!signal.number)
         return false;
     if (signal.number != SIGUSR2 && !self->stop_signal) {
@@ -69,8 +83,9 @@ static bool read_entries(struct sf_supervisor *self, double now)
     try->view = view;
 
     struct sf_run_event event = {.kind = SF_RUN_RESUMED};
-    if (self->restarts > 0 && !try->resumption_told &&
-        sf_restart_policy_find_resumption(&self->policy, entries, now, &event.resumption)) {
+    if (!try->resumption_told &&
+        sf_restart_policy_find_resumption(&self->policy, entries, now, &event.resumption) &&
+        (self->restarts > 0 || event.resumption.source == SF_FROM_PEER)) {
         try->resumption_told = true;
         sf_report(self, event);
     }

@@ -243,10 +243,10 @@ TEST(images_outlast_the_ranks_and_are_flushed_as_one_snapshot)
         on_ranks(train);
         sf_shm_clear_progress(&shm);
         on_ranks(resume);
-        REQUIRE(shm.header->entries[0].from_memory);
+        REQUIRE(shm.header->entries[0].resumed_from == SF_FROM_MEMORY);
         assert_string_equal(listing(), "3 6");
         int64_t flushed = -1;
-        sf_shm_flush(&shm, SF_FLUSH_NEWEST, &(struct sf_flusher){&flushed, note_flush, NULL});
+        sf_shm_flush(&shm, SF_FLUSH_NEWEST, &(struct sf_flusher){&flushed, .report = note_flush});
         sf_shm_close(&shm);
         unsetenv(SF_SHM_VARIABLE);
         REQUIRE(flushed == LAST_STEP);
@@ -281,7 +281,7 @@ TEST(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way)
         REQUIRE(unlink(file_path(".commit", 2)) == 0);
         sf_shm_clear_progress(&shm);
         int64_t flushed = -1;
-        sf_shm_flush(&shm, SF_FLUSH_NEWEST, &(struct sf_flusher){&flushed, note_flush, NULL});
+        sf_shm_flush(&shm, SF_FLUSH_NEWEST, &(struct sf_flusher){&flushed, .report = note_flush});
         sf_shm_close(&shm);
         unsetenv(SF_SHM_VARIABLE);
         REQUIRE(flushed == LAST_STEP);

@@ -38,7 +38,8 @@ SF_API struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t len
 {
     if (is_clients(pd->context)) {
         largest_client_registration = sf_max(largest_client_registration, length);
-        open_client_registrations += access != IBV_ACCESS_LOCAL_WRITE;
+        open_client_registrations +=
+            access != (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING);
     }
     return ((__typeof__(ibv_reg_mr_iova2) *)real("ibv_reg_mr_iova2"))(pd, addr, length, iova,
                                                                       access);

@@ -11,7 +11,7 @@ static void clear_entries(void)
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         entries[i].beats = 0;
         entries[i].step = entries[i].resumed_step = -1;
-        entries[i].from_memory = false;
+        entries[i].resumed_from = SF_FROM_STORE;
     }
 }
 
@@ -84,9 +84,9 @@ TEST(the_loss_is_the_pause_and_the_steps_to_do_again)
     entries[0].resumed_step = 77;
     REQUIRE(!sf_restart_policy_find_resumption(&policy, entries, 125, &resumed));
     entries[3].resumed_step = 7;
-    entries[3].from_memory = true;
+    entries[3].resumed_from = SF_FROM_MEMORY;
     REQUIRE(sf_restart_policy_find_resumption(&policy, entries, 130, &resumed));
-    REQUIRE(resumed.step == 7 && resumed.from_memory && resumed.lost_steps == 3);
+    REQUIRE(resumed.step == 7 && resumed.source == SF_FROM_MEMORY && resumed.lost_steps == 3);
     REQUIRE(resumed.lost_seconds == 10 + 3 * 2);
 }
 

@@ -95,7 +95,9 @@ class Handle:
                 self._stats = {name: getattr(stats, name) for name, *_ in stats._fields_[1:]}
                 for name in ("io", "transport", "route", "interval_reason"):
                     self._stats[name] = native.text(self._stats[name])
-                for name in ("durable_step", "kept_step"):
+                if source := self._stats["resumed_from"]:
+                    self._stats["resumed_from"] = native.text(source)
+                for name in ("durable_step", "kept_step", "protected_step"):
                     if self._stats[name] < 0:
                         self._stats[name] = None
             return dict(self._stats)

@@ -188,7 +188,8 @@ class Checkpointer:
             restore = self._load(reader, partial(source.plan_restore, skip=skipped))
             source.check_exactness()
             self._first_step = restore.step
-            tier = " from memory" if self.stats()["resumed_from_memory"] else ""
+            tiers = {"memory": " from memory", "peer": " from the machines' memory"}
+            tier = tiers.get(self.stats()["resumed_from"], "")
             self._say(f"resumed step {restore.step} of {reader.location}{tier}")
             restore.log_changes()
             return restore.step

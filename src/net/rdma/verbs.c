@@ -143,7 +143,12 @@ static sf_status register_memory(const struct sf_nic_domain *base, uint8_t *data
                                  int dma_buf, struct sf_nic_memory *memory)
 {
     struct ibv_pd *pd = ((const struct domain *)base)->pd;
-    unsigned access = IBV_ACCESS_LOCAL_WRITE |
+    /*
+     * Relaxed ordering lets PCIe reorder the NIC's writes, which some hosts need for their full
+     * rate. A NIC or kernel without it ignores the flag. Nobody polls this memory, and every
+     * transfer is checked by its digests.
+     */
+    unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING |
                       (base->owner ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ : 0U);
     struct ibv_mr *registered =
         dma_buf < 0 ? ibv_reg_mr_iova2(pd, data, size, (uintptr_t)data, access)

@@ -299,29 +299,38 @@ static const struct sf_volume_ops remote_ops = {
     .describe_route = sf_route_describe,
 };
 
-sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
-                         enum sf_transport transport, struct sf_volume **volume)
+sf_status sf_remote_open_with(const char *name, const struct sf_remote_settings *settings,
+                              enum sf_volume_mode mode, struct sf_volume **volume)
 {
     struct sf_remote *remote = sf_allocate(1, sizeof *remote);
     SF_CHECK_MEMORY(remote);
-    remote->base = (struct sf_volume){.ops = &remote_ops, .location = strdup(location)};
+    remote->base = (struct sf_volume){.ops = &remote_ops, .location = strdup(name)};
+    remote->settings = *settings;
     remote->mode = mode & SF_VOLUME_CREATE;
     sf_monitor_init(&remote->monitor);
     pthread_mutex_init(&remote->turn, NULL);
     pthread_mutex_init(&remote->load_probe.lock, NULL);
     pthread_mutex_init(&remote->stamp_probe.lock, NULL);
-    sf_status status = remote->base.location
-                           ? sf_remote_settings_read(location, transport, &remote->settings)
-                           : sf_fail_memory();
+    sf_status status = remote->base.location ? sf_queue_start(remote) : sf_fail_memory();
     if (status == SF_OK)
-        status = sf_queue_start(remote);
-    if (status == SF_OK) {
         *volume = &remote->base;
+    else
+        destroy(&remote->base);
+    return status;
+}
+
+sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
+                         enum sf_transport transport, struct sf_volume **volume)
+{
+    struct sf_remote_settings settings;
+    sf_status status = sf_remote_settings_read(location, transport, &settings);
+    if (status == SF_OK)
+        status = sf_remote_open_with(location, &settings, mode, volume);
+    explicit_bzero(&settings.key, sizeof settings.key);
+    if (status == SF_OK)
         return SF_OK;
-    }
     sf_error_prefix("cannot %s %.600s", status == SF_UNREACHABLE ? "reach" : "use", location);
     if (status == SF_UNREACHABLE)
         sf_error_append(". Check the address, and that `stillframe serve` runs there");
-    destroy(&remote->base);
     return status;
 }

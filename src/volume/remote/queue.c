@@ -244,7 +244,7 @@ static sf_status connect_first(struct sf_remote *remote)
         if (status != SF_UNREACHABLE || !remote->dialled || tries == FIRST_TRIES ||
             sf_now_seconds() - started_at >= remote->settings.silence_seconds)
             return status;
-        if (tries == 1)
+        if (tries == 1 && !remote->settings.in_background)
             sf_warn("cannot reach %s yet: %s. Trying again", remote->base.location,
                     sf_error_message());
         sf_sleep(FIRST_PAUSE_SECONDS * tries * (1 + sf_random_share()));

@@ -154,7 +154,7 @@ void sf_route_note_use(struct sf_stream *stream, const struct sf_region *region)
         remote->gpu = region->device;
         measure_closeness(remote);
     }
-    if (region && !remote->route_announced)
+    if (region && !remote->route_announced && !remote->settings.in_background)
         announce(remote);
     remote->route_announced |= region != NULL;
     sf_unlock(&remote->monitor);

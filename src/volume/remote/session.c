@@ -160,7 +160,7 @@ bool sf_session_should_retry(struct sf_remote *remote, sf_status status, double 
     if (!unreachable && *give_up_at == 0)
         return false;
     sf_lock(&remote->monitor);
-    bool changed = remote->troubled != unreachable;
+    bool changed = remote->troubled != unreachable && !settings->in_background;
     remote->troubled = unreachable;
     sf_unlock(&remote->monitor);
     if (changed && status == SF_OK)

@@ -39,13 +39,12 @@ static sf_status read_transport(enum sf_transport *transport)
     return sf_fail(SF_INVALID, "STILLFRAME_TRANSPORT is \"%.100s\". Give rdma, tcp or auto", text);
 }
 
-sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,
-                                  struct sf_remote_settings *settings)
+sf_status sf_remote_settings_of_environment(enum sf_transport transport,
+                                            struct sf_remote_settings *settings)
 {
     *settings =
         (struct sf_remote_settings){.transport = transport, .traffic_class = SF_NO_TRAFFIC_CLASS};
     uint64_t patience = DEFAULT_PATIENCE_SECONDS;
-    SF_TRY(read_location(location, settings));
     SF_TRY(read_transport(&settings->transport));
     settings->forced_by_user = settings->transport != transport;
     SF_TRY(sf_seconds_from_environment("STILLFRAME_TIMEOUT", SILENCES_IN_PATIENCE,
@@ -55,5 +54,13 @@ sf_status sf_remote_settings_read(const char *location, enum sf_transport transp
                                       &settings->traffic_class));
     settings->patience_seconds = (double)patience;
     settings->silence_seconds = (double)patience / SILENCES_IN_PATIENCE;
+    return SF_OK;
+}
+
+sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,
+                                  struct sf_remote_settings *settings)
+{
+    SF_TRY(sf_remote_settings_of_environment(transport, settings));
+    SF_TRY(read_location(location, settings));
     return sf_key_from_environment(&settings->key);
 }

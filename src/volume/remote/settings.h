@@ -15,7 +15,16 @@ struct sf_remote_settings {
     double silence_seconds;  /* after which a connection counts as dead */
     uint64_t streams;        /* or 0: enough for the routes */
     uint64_t traffic_class;  /* or SF_NO_TRAFFIC_CLASS: the server's */
+    bool in_background; /* TCP has the traffic class too, and the caller reports what happens */
 };
+
+/* All but the host, the run and the key. */
+sf_status sf_remote_settings_of_environment(enum sf_transport transport,
+                                            struct sf_remote_settings *settings);
 
 sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,
                                   struct sf_remote_settings *settings);
+
+/* Like sf_remote_open(). Messages call the volume `name`. */
+sf_status sf_remote_open_with(const char *name, const struct sf_remote_settings *settings,
+                              enum sf_volume_mode mode, struct sf_volume **volume);

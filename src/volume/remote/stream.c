@@ -124,6 +124,8 @@ static sf_status join(struct sf_stream *stream, const struct ticket *ticket)
     stream->generation = ticket->welcome.generation;
     SF_TRY(sf_channel_connect(&stream->channel, &ticket->welcome.address,
                               remote->settings.silence_seconds));
+    if (remote->settings.in_background)
+        sf_channel_set_traffic_class(&stream->channel, (uint8_t)remote->settings.traffic_class);
     /* Under RDMA the channel carries the keys to the server's slots. */
     if (!ticket->welcome.plain_data || route_count > 0)
         SF_TRY(sf_tls_connect(&stream->channel, &remote->settings.key));

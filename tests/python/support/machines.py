@@ -67,13 +67,13 @@ def standbys_of(pid):
 
 
 class Machine:
-    def __init__(self, log, words, *, prefix=(), cwd=None, **variables):
+    def __init__(self, log, words, *, prefix=(), cwd=None, command=None, **variables):
         self.log, self.cwd = Path(log), cwd or Path(log).parent
         self.command = [
             *prefix,
             "env",
             "--default-signal",
-            COMMAND,
+            command or COMMAND,
             "run",
             "--json",
             *map(str, words),

@@ -1,0 +1,131 @@
+"""A job of tests/rigs/rank.c on several machines, which starts and restarts in milliseconds."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from campaign_log import records_in
+from machines import Machine, family_of
+from serving import eventually
+
+BUILDS = Path(__file__).parents[3] / "build"
+# It reads the machine's ranks anew at each start, so that a test can renumber them.
+LAUNCHER = """
+read total ranks < "ranks-$1"
+for rank in $ranks; do "$0" "$rank" "$total" & pids="$pids $!"; done
+for pid in $pids; do wait "$pid" || exit; done
+"""
+
+
+def memory_of(pid, name):
+    """The paths of a process's memfds of that name."""
+    paths = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            paths += [path] * os.readlink(path).startswith(f"/memfd:{name} ")
+    return paths
+
+
+def held_bytes(pid, name):
+    return sum(path.stat().st_blocks * 512 for path in memory_of(pid, name))
+
+
+class Ring:
+    def __init__(self, directory, layout, options=(), *, build="plain", hosts=(), **settings):
+        """`layout` has each machine's ranks, and `hosts` any further arguments for its Machine."""
+        self.directory, self.command, self.seen = directory, BUILDS / build / "stillframe", 0
+        self.lay_out(layout)
+        variables = {f"RIG_{name.upper()}": str(value) for name, value in settings.items()}
+        words = [*options, "sh", "-c", LAUNCHER, BUILDS / build / "tests/rank"]
+        self.machines = [
+            Machine(
+                directory / f"log-{n}",
+                [*words, n],
+                command=self.command,
+                **variables | (hosts[n] if hosts else {}),
+            )
+            for n in range(len(layout))
+        ]
+
+    def lay_out(self, layout):
+        self.ranks = sum(map(len, layout))
+        for n, ranks in enumerate(layout):
+            (self.directory / f"ranks-{n}").write_text(
+                " ".join(map(str, [self.ranks, *ranks])) + "\n"
+            )
+
+    def records(self, key, run=0):
+        return [r for r in records_in(self.directory)[self.seen :] if key in r and r["run"] == run]
+
+    def mark(self):
+        """From here on, only later records count."""
+        self.seen = len(records_in(self.directory))
+
+    def await_all(self, key, condition=lambda record: True, run=0):
+        """The first such record of each rank."""
+
+        def found():
+            for machine in self.machines:
+                assert machine.process.poll() in (None, -signal.SIGKILL), machine.text()
+            first = {r["rank"]: r for r in reversed(self.records(key, run)) if condition(r)}
+            return len(first) == self.ranks and [first[rank] for rank in range(self.ranks)]
+
+        return eventually(found)
+
+    def await_protection(self, after=10, run=0):
+        return self.await_all("step", lambda record: record["protected"] > after, run)
+
+    def lose(self, *victims):
+        """Returns the last step that any rank had made."""
+        lost = [self.machines[n] for n in victims]
+        others = [m for m in self.machines if m not in lost and m.process.poll() is None]
+        before = [len(machine.events("failed")) for machine in others]
+        pids = [pid for m in lost for pid in (m.process.pid, *family_of(m.process.pid))]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        for machine in lost:
+            machine.process.wait()
+        eventually(
+            lambda: all(len(m.events("failed")) > n for m, n in zip(others, before, strict=True))
+        )
+        last = max((record["step"] for record in self.records("step")), default=0)
+        self.mark()
+        return last
+
+    def replace(self, *victims):
+        """Returns the step that all have resumed from, and where that was."""
+        for n in victims:
+            self.machines[n].start()
+        return self.resumption()
+
+    def resumption(self, run=0):
+        (found,) = {(r["resumed"], r["from"]) for r in self.await_all("resumed", run=run)}
+        return found
+
+    def end_at(self, step):
+        (self.directory / "next").write_text(str(step))
+        (self.directory / "next").rename(self.directory / "last")
+
+    def finish(self):
+        self.end_at(self.await_all("step") and self.records("step")[-1]["step"] + 40)
+        for machine in self.machines:
+            if machine.process.poll() != -signal.SIGKILL:
+                machine.ends_with(0)
+        self.stillframe("verify")
+
+    def stillframe(self, command):
+        words = [self.command, command, self.directory / "run", "--json"]
+        return json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
+
+    def close(self):
+        for machine in self.machines:
+            machine.kill()
+        for machine in self.machines:
+            assert "WRONG BYTES" not in machine.text() and "Sanitizer" not in machine.text(), (
+                machine.text()
+            )

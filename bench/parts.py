@@ -82,6 +82,7 @@ PARTS = {
     "machines": Part(
         lambda o: _load("restart").measure_machines(o), tables.print_restarts, trains=True
     ),
+    "replacement": _training("replacement", tables.print_replacement),
     "trainer": _training("trainer", tables.print_frameworks),
     "lightning": _training("lightning", tables.print_frameworks),
     "idle": _training("idle", tables.print_idle),

@@ -25,7 +25,7 @@ endforeach()
 set(threaded test_encryption test_keyless test_room_and_stamps test_first_step
              test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
              test_protocol test_fair_queue test_mirror test_raw test_disk test_writers test_watchdog
-             test_peers)
+             test_peers test_memory)
 # `make check` leaves these campaigns out.
 set(slow test_histories test_mirror test_incremental test_io_faults test_kills test_remote test_capture test_damage
          test_shorten)

@@ -1,12 +1,18 @@
-"""Network namespaces, joined by links of a set rate. They need root."""
+"""Network namespaces, joined by links of a set rate, which need root; and loopback's own speed."""
 
 import contextlib
 import os
+import socket
 import subprocess
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench.harness.cleanup import undone_by
+
+# As many as a stillframe client opens.
+STREAMS, PIECE_BYTES = 8, 2**20
 
 
 def run(*words: str | Path) -> str:
@@ -35,3 +41,24 @@ def link(client: str, server: str, number: int, rate: str) -> str:
         run("ip", "-n", inside, "link", "set", name, "up")
         set_rate(inside, number, rate)
     return f"10.0.{number}.2"
+
+
+def loopback_seconds(size_bytes: int) -> float:
+    """Bare TCP, from one small buffer to another, with no encryption and no checks."""
+    pieces = -(-size_bytes // (STREAMS * PIECE_BYTES))
+
+    def move(end: socket.socket, sending: bool) -> None:
+        buffer = bytearray(PIECE_BYTES)
+        with end:
+            for _ in range(pieces):
+                if sending:
+                    end.sendall(buffer)
+                elif end.recv_into(buffer, 0, socket.MSG_WAITALL) != PIECE_BYTES:
+                    raise OSError("the connection was closed")
+
+    with socket.create_server(("127.0.0.1", 0)) as door, ThreadPoolExecutor(2 * STREAMS) as pool:
+        ends = [socket.create_connection(door.getsockname()) for _ in range(STREAMS)]
+        ends += [door.accept()[0] for _ in range(STREAMS)]
+        since = time.perf_counter()
+        list(pool.map(move, ends, [True] * STREAMS + [False] * STREAMS))
+        return time.perf_counter() - since

@@ -1,7 +1,7 @@
 """The benchmark's results, as Markdown."""
 
 from collections.abc import Callable
-from statistics import harmonic_mean, median
+from statistics import harmonic_mean, mean, median
 from types import SimpleNamespace
 from typing import Any
 
@@ -112,6 +112,35 @@ def print_restarts(*parts: dict[str, list[Row]]) -> None:
         ("It is restored at", "resumed", 1, 2),
     )
     _print_rows(columns, [row for part in parts for row in part["rows"]])
+
+
+def print_replacement(found: dict[str, Any]) -> None:
+    rows, link = found["rows"], median(found["link"])
+    _print_table(
+        [
+            "Step, s",
+            "Throughput lost",
+            "Copies",
+            "State back, s",
+            "Of the link's time",
+            "Steps lost",
+        ],
+        [
+            [
+                row["name"],
+                cell(row["step"], 1, 3, mean),
+                f"{1 - rows[0]['mean'] / row['mean']:.1%}",
+                f"{row['copies']} in {len(row['step'])} steps",
+                cell(row["seconds"], 1, 2),
+                cell(row["seconds"], 1 / link, 2),
+                cell(row["lost_steps"], 1, 0),
+            ]
+            for row in rows
+        ],
+    )
+    print(
+        f"\nThe link alone moves {rows[0]['bytes'] / 1e9:.2f} GB in {cell(found['link'], 1, 2)} s."
+    )
 
 
 def print_idle(found: dict[str, list[float]]) -> None:

@@ -8,7 +8,6 @@ import contextlib
 import os
 import random
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -18,23 +17,12 @@ from typing import Any
 import psutil
 
 from bench.harness.journal import Journal, await_job
+from bench.harness.machines import free_port, start_machine
 from bench.harness.options import Options
 from bench.harness.progress import note
 from bench.harness.server import COMMAND
 from bench.scenarios import restart_job
 
-# With these, NCCL takes two ranks on one GPU for two hosts, and connects them by TCP.
-ONE_GPU = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_NET_PLUGIN": "none",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_RAS_ENABLE": "0",
-    "NCCL_MAX_CTAS": "2",
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-}
 COLD_KILLS = 2
 
 
@@ -54,23 +42,8 @@ def _start(
     job = ["-m", restart_job.__name__, directory, options.shape.to_argument(), kind]
     if kind == "alone":
         return [subprocess.Popen([*COMMAND, "run", *flags, "--", sys.executable, *job])]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    return [
-        subprocess.Popen(
-            [*COMMAND, "run", *flags, "--", *torchrun, f"--node-rank={node}", *job],
-            env=os.environ | ONE_GPU | {"NCCL_HOSTID": f"rank-{node}"},
-        )
-        for node in range(2)
-    ]
+    port = free_port()
+    return [start_machine(node, port, flags, job) for node in range(2)]
 
 
 def _finish(directory: Path, supervisors: list[subprocess.Popen], step: int) -> dict[int, Any]:

@@ -131,9 +131,14 @@ static sf_status form_ring(struct sf_checkpointer *self, const struct sf_neighbo
 {
     struct sf_shm_header *header = self->shm.shm.header;
     union sf_address own = {0}, *servers = NULL;
-    uint64_t unfit[SF_ROUND_VALUES] = {!header || !header->meeting.ring.own.any.sa_family};
-    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, unfit));
-    if (!header || unfit[0] || self->schedule.memory_every == 0)
+    bool served = header && header->meeting.ring.own.any.sa_family;
+    uint64_t unserved[SF_ROUND_VALUES] = {served ? 0 : self->ranks.team.rank + 1};
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, unserved));
+    if (served && unserved[0] && around->first_here)
+        sf_warn("snapshots are not copied to other machines, since the machine of rank %" PRIu64
+                " takes no copies. Give all the same `stillframe run` options, and see its log",
+                unserved[0] - 1);
+    if (!served || unserved[0] || self->schedule.memory_every == 0)
         return SF_OK;
     struct sf_ring_place *ring = &header->meeting.ring;
     sf_status status =

@@ -51,6 +51,7 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 #define OPTION_MAX_OPEN OPTION_BIT(36)
 #define OPTION_NO_STANDBY OPTION_BIT(37)
 #define OPTION_WAIT_FOR_MACHINE OPTION_BIT(38)
+#define OPTION_NO_PEER_COPIES OPTION_BIT(39)
 
 struct arguments {
     const char *operands[2];

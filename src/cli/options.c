@@ -76,6 +76,8 @@ static const struct known_option known_options[] = {
     {OPTION_WAIT_FOR_MACHINE, SECONDS, "wait-for-machine", "SECONDS",
      "for one to replace a lost one (30m; 0 under Slurm)", AT(run.replacement_seconds), 0,
      INT64_MAX},
+    {OPTION_NO_PEER_COPIES, FLAG, "no-peer-copies",
+     .help = "copy no snapshots to the next machine's memory"},
     {OPTION_NO_STANDBY, FLAG, "no-standby",
      .help = "keep no interpreter waiting with the imports done"},
     {OPTION_JSON, FLAG, "json", .help = "print JSON"},

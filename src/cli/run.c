@@ -10,6 +10,7 @@ static sf_status supervise(const struct arguments *arguments, int *exit_status)
     if (arguments->given & OPTION_NO_MEMORY)
         options.memory_every = 0;
     options.standby = !(arguments->given & OPTION_NO_STANDBY);
+    options.peer_copies = !(arguments->given & (OPTION_NO_PEER_COPIES | OPTION_NO_MEMORY));
     /* Slurm adds no node to a job that is running. */
     if (!(arguments->given & OPTION_WAIT_FOR_MACHINE) && *sf_variable("SLURM_JOB_ID").text)
         options.replacement_seconds = 0;
@@ -27,6 +28,6 @@ const struct command run_command = {
     .least_operands = 1,
     .most_operands = SIZE_MAX,
     .options = OPTION_MAX_RESTARTS | OPTION_MEMORY_EVERY | OPTION_NO_MEMORY | OPTION_HANG_AFTER |
-               OPTION_GRACE | OPTION_WAIT_FOR_MACHINE | OPTION_NO_STANDBY,
+               OPTION_GRACE | OPTION_WAIT_FOR_MACHINE | OPTION_NO_STANDBY | OPTION_NO_PEER_COPIES,
     .run_job = supervise,
 };

@@ -74,14 +74,14 @@ struct sf_run_options {
     uint64_t hang_seconds; /* SF_AUTO, a fixed limit, or 0 for none */
     uint64_t grace_seconds;
     uint64_t replacement_seconds; /* how long a lost machine's replacement is awaited */
-    bool standby;
+    bool standby, peer_copies;
     void (*report)(const struct sf_run_options *options, const struct sf_run_event *event);
 };
 
 #define SF_RUN_OPTIONS_DEFAULT                                                                     \
     {                                                                                              \
         .max_restarts = UINT64_MAX, .memory_every = SF_AUTO, .hang_seconds = SF_AUTO,              \
-        .grace_seconds = 10, .replacement_seconds = 1800, .standby = true                          \
+        .grace_seconds = 10, .replacement_seconds = 1800, .standby = true, .peer_copies = true     \
     }
 
 /* Takes over this process's signals and children. A failure is the supervisor's own. */

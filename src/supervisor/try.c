@@ -33,8 +33,7 @@ static void look_at_machines(struct sf_supervisor *self)
     struct sf_invitation invitation;
     struct sf_run_event event;
     if (sf_shm_take_invitation(&self->shm, &invitation)) {
-        if (self->options->memory_every != 0)
-            sf_ring_serve(&self->ring, &self->shm, &invitation);
+        sf_ring_join(&self->ring, &self->shm, &invitation, self->options->peer_copies);
         sf_machines_meet(&self->machines, &self->shm, &invitation);
     }
     sf_machines_look(&self->machines, &self->shm);

@@ -113,6 +113,22 @@ TEST(steps_that_a_save_slows_count_but_noise_and_one_evaluation_do_not)
     REQUIRE(interval_is(&schedule, 50, "overhead"));
 }
 
+TEST(images_and_their_copies_share_one_budget_whatever_a_copy_costs)
+{
+    for (int power = 0; power < 6; power++) {
+        uint64_t seed = 1;
+        double copy = 0.03 * (1 << power), image = 0.25, between_images = 0;
+        struct sf_schedule schedule = {.cost_seconds = image, .earlier_cost_seconds = image};
+        for (int round = 0; round < 3; round++)
+            train(&schedule.copy_slowdown, &seed, 0, copy);
+        while (sf_schedule_is_early_for_memory(&schedule, between_images))
+            between_images += 0.5;
+        double between_copies = fmax(between_images, sf_schedule_rest_between_copies(&schedule, 1));
+        double share = image / between_images + copy / between_copies;
+        REQUIRE(share > 0.0095 && share < 0.0101);
+    }
+}
+
 /* Of 200 snapshots that each last 300 steps and cost nothing. */
 static int false_alarms(double noise, double drift)
 {
@@ -168,5 +184,6 @@ MAIN(ENTRY(every_nth_step_counts_a_multiple_that_was_stepped_over),
      ENTRY(a_crowded_server_delays_a_snapshot_but_not_for_ever),
      ENTRY(jobs_that_are_alike_drift_apart_within_their_budgets),
      ENTRY(steps_that_a_save_slows_count_but_noise_and_one_evaluation_do_not),
+     ENTRY(images_and_their_copies_share_one_budget_whatever_a_copy_costs),
      ENTRY(a_long_save_is_not_blamed_for_noise_or_for_a_slowness_that_outlasts_it),
      ENTRY(auto_compresses_only_while_that_is_faster))

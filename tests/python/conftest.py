@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import COMMAND
 from serving import Server
+from settings import COMMAND
 
 from stillframe._core import lifetime
 

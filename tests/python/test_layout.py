@@ -4,7 +4,7 @@ import ast
 import graphlib
 import re
 
-from helpers import ROOT
+from settings import ROOT
 
 PACKAGE = ROOT / "python/stillframe"
 # The Python package's layers, lowest first. The public modules come above them all.

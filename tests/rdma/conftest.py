@@ -14,6 +14,11 @@ def shell(script):
     subprocess.run(["sh", "-ec", script], check=True)
 
 
+def packets(nic):
+    with open(f"/sys/class/infiniband/{nic}/ports/1/hw_counters/rcvd_pkts") as counter:
+        return int(counter.read())
+
+
 def pytest_sessionstart():
     if not Path("/sys/class/infiniband/rxe1").exists() or not Path("/run/kernel").exists():
         pytest.exit("these tests format a drive and break links: run `make test-rdma`", 2)

@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 import pytest
-from conftest import BUILD, shell
+from conftest import BUILD, packets, shell
 from serving import eventually
 
 MIB = 2**20
@@ -48,11 +48,6 @@ def shape(rule, links=("veth0", "veth1")):
 def dropped_packets():
     listing = subprocess.check_output(["tc", "-s", "-j", "qdisc", "show", "dev", "veth0"])
     return json.loads(listing)[0]["drops"]
-
-
-def packets(nic):
-    with open(f"/sys/class/infiniband/{nic}/ports/1/hw_counters/rcvd_pkts") as counter:
-        return int(counter.read())
 
 
 def sectors_trimmed():

@@ -8,6 +8,7 @@
  */
 #include "base/environment.h"
 #include "base/system.h"
+#include "checkpointer/checkpointer.h"
 #include "support/fixture.h"
 
 #include <sys/socket.h>
@@ -39,6 +40,12 @@ static uint64_t setting(const char *name, uint64_t value)
 {
     check(sf_number_from_environment(name, 0, INT64_MAX, &value) == SF_OK, name);
     return value;
+}
+
+static const char *text(const char *name, const char *otherwise)
+{
+    const char *value = getenv(name);
+    return value ? value : otherwise;
 }
 
 static void meet(struct run *run)
@@ -146,12 +153,14 @@ static int64_t resume(struct run *run, const struct sf_state *state)
     int64_t step;
     meet(run);
     options.team = &team;
-    options.address = *sf_variable("RIG_ADDRESS").text ? getenv("RIG_ADDRESS") : "127.0.0.1";
+    options.address = text("RIG_ADDRESS", "127.0.0.1");
     options.every = setting("RIG_EVERY", 1000000);
     options.keep_every = setting("RIG_KEEP_EVERY", 0);
     options.staging_bytes =
         setting("RIG_STAGING_MIB", 0) ? setting("RIG_STAGING_MIB", 0) * SF_MIB : SF_AUTO;
-    check(sf_open(run == runs ? "run" : "other", &options, &run->checkpointer) == SF_OK, "open");
+    check(sf_open(run == runs ? text("RIG_LOCATION", "run") : "other", &options,
+                  &run->checkpointer) == SF_OK,
+          "open");
     check(sf_restore(run->checkpointer, state, NULL, &step) == SF_OK, "restore");
     for (size_t i = 0; step > 0 && i < TENSORS; i++) {
         uint8_t *expected = sf_allocate((size_t)sizes[i], 1);
@@ -165,12 +174,22 @@ static int64_t resume(struct run *run, const struct sf_state *state)
 
 static bool is_last(int64_t step)
 {
-    char text[32] = "";
+    char line[32] = "";
     FILE *file = fopen("last", "re");
-    bool last = file && fgets(text, sizeof text, file) && step >= strtoll(text, NULL, 10);
+    bool last = file && fgets(line, sizeof line, file) && step >= strtoll(line, NULL, 10);
     if (file)
         fclose(file);
     return last;
+}
+
+/* RIG_CONTENTION_MS stands for collectives that a copy holds up. */
+static void compute(void)
+{
+    const struct sf_checkpointer *own = runs->checkpointer;
+    sf_sleep((double)setting("RIG_STEP_MS", 20) / 1e3);
+    uint32_t copies = own->shm.entry->protection.copies;
+    if (copies % 2 || copies != own->copies_seen)
+        sf_sleep((double)setting("RIG_CONTENTION_MS", 0) / 1e3);
 }
 
 int main(int count, char **words)
@@ -191,7 +210,7 @@ int main(int count, char **words)
         step = resumed > step ? resumed : step;
     }
     while (!is_last(step++)) {
-        sf_sleep((double)setting("RIG_STEP_MS", 20) / 1e3);
+        compute();
         for (size_t i = 0; i < TENSORS; i++)
             fill(i, step, tensors[i].data);
         for (struct run *run = runs; run < end; run++) {

@@ -16,12 +16,10 @@ enum { LAGGING_ROUNDS = 3, LAGGING_IMAGES = 3 };
 enum { MISSES_BEFORE_LEAD = 2, MOST_LEAD_BITS = 10, SHARE_FOR_POOL = 16 };
 
 static sf_status serve(struct sf_ring *self, struct sf_shm *shm,
-                       const struct sf_invitation *invitation, struct sf_key *key)
+                       const struct sf_invitation *invitation, const struct sf_key *key)
 {
     struct sf_short_text host = sf_address_text(&invitation->server);
     struct sf_server_options options = SF_SERVER_OPTIONS_DEFAULT;
-    SF_TRY(sf_key_of_secret("ring", invitation->secret, key));
-    SF_TRY(sf_peer_memory_set_key(shm, key));
     if (!self->served)
         SF_TRY(sf_served_open(shm, &self->served));
     options.listen = host.text;
@@ -41,7 +39,8 @@ static void stop_serving(struct sf_ring *self)
     self->server = NULL;
 }
 
-void sf_ring_serve(struct sf_ring *self, struct sf_shm *shm, const struct sf_invitation *invitation)
+void sf_ring_join(struct sf_ring *self, struct sf_shm *shm, const struct sf_invitation *invitation,
+                  bool serves)
 {
     struct sf_key key;
     self->sender.cancelled = true;
@@ -51,7 +50,11 @@ void sf_ring_serve(struct sf_ring *self, struct sf_shm *shm, const struct sf_inv
     shm->header->meeting.ring = (struct sf_ring_place){0};
     sf_pins_doubt(shm);
     stop_serving(self);
-    sf_status status = serve(self, shm, invitation, &key);
+    sf_status status = sf_key_of_secret("ring", invitation->secret, &key);
+    if (status == SF_OK)
+        status = sf_peer_memory_set_key(shm, &key);
+    if (status == SF_OK && serves)
+        status = serve(self, shm, invitation, &key);
     sf_error_keep(&self->trouble, sf_in_context(status, "this machine cannot serve its memory"));
     explicit_bzero(&key, sizeof key);
 }

@@ -39,9 +39,10 @@ struct sf_ring {
     bool told_protected, told_unprotected;
 };
 
-/* Serves this machine's memory under a new meeting's secret. */
-void sf_ring_serve(struct sf_ring *ring, struct sf_shm *shm,
-                   const struct sf_invitation *invitation);
+/* Takes a new meeting's secret. Unless this machine `serves` its memory, it only reads the others'.
+ */
+void sf_ring_join(struct sf_ring *ring, struct sf_shm *shm, const struct sf_invitation *invitation,
+                  bool serves);
 
 /* Moves the round on, and never waits. Returns whether it has filled in an event. */
 bool sf_ring_look(struct sf_ring *ring, struct sf_shm *shm, struct sf_machines *machines,

@@ -23,7 +23,8 @@ from finetuning import (
     overflow_at,
     samples,
 )
-from helpers import LONG, steps_in
+from helpers import steps_in
+from settings import LONG
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, WeightedRandomSampler
 

@@ -16,7 +16,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from finetuning import KILLED, die_once_durable, digest, example_command, forked, gpt2, samples
 from helpers import (
-    LONG,
     Job,
     assert_same,
     copy_of,
@@ -26,6 +25,7 @@ from helpers import (
     stillframe_command,
     stored_file,
 )
+from settings import LONG
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torchdata.stateful_dataloader import StatefulDataLoader

@@ -21,9 +21,10 @@ from finetuning import (
     gpt2,
     samples,
 )
-from helpers import LONG, assert_same, bits, flip_bit, run_python, steps_in, stored_file
+from helpers import assert_same, bits, flip_bit, run_python, steps_in, stored_file
 from lightning.pytorch import callbacks, plugins, strategies
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from settings import LONG
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor

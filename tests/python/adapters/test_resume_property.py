@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import stacks
 import torch
-from helpers import LONG, assert_same, steps_in
+from helpers import assert_same, steps_in
 from random_jobs import (
     OPTIMIZERS,
     SCHEDULERS,
@@ -23,6 +23,7 @@ from random_jobs import (
     undisturbed,
     unfreeze,
 )
+from settings import LONG
 from torch import optim
 from torch.optim import lr_scheduler as schedules
 

@@ -26,7 +26,8 @@ from finetuning import (
     overflow_at,
     samples,
 )
-from helpers import LONG, python_command, steps_in, stillframe_command
+from helpers import python_command, steps_in, stillframe_command
+from settings import LONG
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 import stillframe

@@ -15,7 +15,8 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from helpers import LONG, ROOT, steps_in
+from helpers import steps_in
+from settings import LONG, ROOT
 from torch.utils import data
 from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader

@@ -4,7 +4,8 @@ import os
 
 import pytest
 import torch
-from helpers import ROOT, Job, assert_same, copy_of, run_python, steps_in
+from helpers import Job, assert_same, copy_of, run_python, steps_in
+from settings import ROOT
 from torch import nn
 
 import stillframe

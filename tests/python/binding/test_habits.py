@@ -8,8 +8,9 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, run_python, stillframe_command, stored_file
+from helpers import run_python, stillframe_command, stored_file
 from serving import ALICE, BOB, eventually
+from settings import ROOT
 
 import stillframe
 from stillframe import Checkpointer

@@ -3,7 +3,8 @@
 import ctypes
 import re
 
-from helpers import ROOT, run
+from helpers import run
+from settings import ROOT
 
 from stillframe._binding import header, native
 

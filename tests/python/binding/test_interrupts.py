@@ -13,8 +13,9 @@ import traceback
 import numpy as np
 import pytest
 import torch
-from helpers import COMMAND, python_command, steps_in, stillframe_command
+from helpers import python_command, steps_in, stillframe_command
 from serving import eventually
+from settings import COMMAND
 from valve import Valve
 
 import stillframe

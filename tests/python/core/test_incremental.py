@@ -5,7 +5,8 @@ import json
 import numpy as np
 import peft
 import torch
-from helpers import LONG, assert_same, copy_of, flip_bit, stillframe_command, stored_file
+from helpers import assert_same, copy_of, flip_bit, stillframe_command, stored_file
+from settings import LONG
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import stillframe

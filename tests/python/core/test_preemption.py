@@ -6,7 +6,8 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import SUPPORT, end_lease, python_command, run_python, steps_in
+from helpers import end_lease, python_command, run_python, steps_in
+from settings import SUPPORT
 
 import stillframe
 

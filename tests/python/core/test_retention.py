@@ -7,8 +7,9 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Job, assert_same, run_python, steps_in
+from helpers import Job, assert_same, run_python, steps_in
 from serving import ALICE
+from settings import ROOT
 
 import stillframe
 from ranks import on_ranks

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import LONG, assert_same, stillframe_command
+from helpers import assert_same, stillframe_command
+from settings import LONG
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh

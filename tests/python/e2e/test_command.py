@@ -5,8 +5,9 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import COMMAND, assert_same, flip_bit, steps_in, stored_file
+from helpers import assert_same, flip_bit, steps_in, stored_file
 from helpers import stillframe_command as command
+from settings import COMMAND
 
 import stillframe
 

@@ -5,8 +5,9 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import COMMAND, steps_in
+from helpers import steps_in
 from helpers import stillframe_command as command
+from settings import COMMAND
 from valve import Valve
 
 import stillframe

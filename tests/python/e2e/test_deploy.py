@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 import pytest
 import yaml
-from helpers import COMMAND, ROOT, run, stillframe_command, write_program
+from helpers import run, stillframe_command, write_program
+from settings import COMMAND, ROOT
 
 import stillframe
 

@@ -9,7 +9,8 @@ import zipfile
 
 import numpy as np
 import pytest
-from helpers import ROOT, run, run_python
+from helpers import run, run_python
+from settings import ROOT
 
 import stillframe
 

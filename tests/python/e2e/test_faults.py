@@ -11,8 +11,9 @@ from contextlib import suppress
 
 import pytest
 from campaign_log import ask_to_end, endings_in, records_in
-from helpers import COMMAND, LONG, SUPPORT, flip_bit, run, stillframe_command
+from helpers import flip_bit, run, stillframe_command
 from serving import eventually
+from settings import COMMAND, LONG, SUPPORT
 
 import stillframe
 

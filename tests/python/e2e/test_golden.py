@@ -8,7 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same, steps_in, stillframe_command
+from helpers import assert_same, steps_in, stillframe_command
+from settings import ROOT
 
 import stillframe
 

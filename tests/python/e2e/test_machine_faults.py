@@ -6,21 +6,19 @@ Every hostname resolves to loopback, and so does the master's address on its own
 import os
 import random
 import signal
-import sys
 import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from campaign_log import ask_to_end, endings_in, records_in
-from helpers import LONG, SUPPORT, run, stillframe_command
+from campaign_log import TORCHRUN, ask_to_end, endings_in, records_in, undisturbed
+from helpers import stillframe_command
 from machines import Machine, family_of, standbys_of, state_of
 from namespaces import network_of
 from serving import eventually
+from settings import LONG, SUPPORT
 
 MACHINES = 3
-TORCHRUN = Path(sys.executable).with_name("torchrun")
 FAULTS = ["kill_rank", "kill_supervisor", "kill_machine", "cut_link", "hang_at_start_up"]
 
 
@@ -158,22 +156,7 @@ def test_a_job_on_three_machines_lives_through_faults_and_ends_on_the_same_bits(
     assert steps[0] == 0 and 0 not in steps[1:] and len(steps) == len(faults) + 1
     stillframe_command("verify", tmp_path / "run")
 
-    alone = tmp_path / "alone"
-    alone.mkdir()
-    (alone / "last").write_text(str(endings[0][0]))
-    where = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    run(
-        [
-            TORCHRUN,
-            *where,
-            f"--nproc-per-node={MACHINES}",
-            SUPPORT / "faulty_job.py",
-            kind,
-            "",
-            alone,
-        ],
-        env=os.environ | variables,
+    assert len(endings) == MACHINES and endings == undisturbed(
+        kind, tmp_path, endings[0][0], MACHINES
     )
-    assert len(endings) == MACHINES and endings == endings_in(alone)
     print(f"{Counter(faults)}: the same bits after {endings[0][0]} steps")

@@ -10,8 +10,9 @@ import time
 
 import pytest
 import torch
-from helpers import LONG, Job, assert_same, copy_of, flip_bit, steps_in, stillframe_command
+from helpers import Job, assert_same, copy_of, flip_bit, steps_in, stillframe_command
 from serving import ALICE, eventually
+from settings import LONG
 
 import stillframe
 from stillframe import Checkpointer

@@ -8,8 +8,9 @@ import threading
 
 import pytest
 import torch
-from helpers import COMMAND, LONG, assert_same, steps_in, stillframe_command
+from helpers import assert_same, steps_in, stillframe_command
 from serving import ALICE, eventually
+from settings import COMMAND, LONG
 from valve import Valve
 
 import stillframe

@@ -10,7 +10,8 @@ import sysconfig
 import tarfile
 
 import pytest
-from helpers import LONG, ROOT, run, run_python
+from helpers import run, run_python
+from settings import LONG, ROOT
 
 import stillframe
 

@@ -5,8 +5,9 @@ import stat
 import struct
 
 import pytest
-from helpers import COMMAND, run, stillframe_command
+from helpers import run, stillframe_command
 from serving import ALICE, BOB
+from settings import COMMAND
 
 import stillframe
 

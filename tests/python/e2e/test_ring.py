@@ -8,10 +8,11 @@ import sys
 import time
 
 import pytest
-from helpers import LONG, run
+from helpers import run
 from namespaces import network_of
 from rings import BUILDS, Ring, held_bytes, memory_of
-from serving import eventually
+from serving import Server, eventually
+from settings import COMMAND, LONG
 
 MIB = 2**20
 EACH_STEP = "--memory-every=1"
@@ -47,14 +48,10 @@ def test_any_machine_may_go_at_any_moment_and_the_protected_step_is_never_lost(s
         records = ring.await_protection(step)
         if rng.random() < 0.3:
             os.kill(rng.choice(records)["pid"], signal.SIGKILL)
-            eventually(
-                lambda old=records[0]["pid"]: (
-                    ring.records("resumed")[-1:]
-                    and any(r["rank"] == 0 and r["pid"] != old for r in ring.records("resumed"))
-                )
-            )
+            ring.mark()
+            ring.resumption()
         time.sleep(rng.random() / 20)
-        promised = max(record["protected"] for record in ring.records("step"))
+        promised = max(record["protected"] for record in records + ring.records("step"))
         ring.lose(victim := rng.randrange(3))
         step, source = ring.replace(victim)
         assert step >= promised and source == "peer"
@@ -184,14 +181,38 @@ def test_a_job_that_gives_up_on_a_new_machine_stores_what_its_peers_hold(start):
 
 
 def test_no_step_past_a_milestone_is_protected_until_that_is_stored(start, tmp_path):
-    """The store takes its time, since a rank's receipt is withheld."""
-    ring = start(keep_every=20, own_kib=20000, step_ms=0)
-    for milestone in (20, 40, 60):
-        ring.await_all("step", lambda record, goal=milestone: record["step"] >= goal)
-        ring.lose(1)
-        ring.replace(1)
+    server = Server(COMMAND, tmp_path)
+    try:
+        ring = start(keep_every=60, location=server.url())
+        ring.await_protection(5)
+        server.process.send_signal(signal.SIGSTOP)
+        assert ring.records("step")[-1]["step"] < 60
+        assert max(r["protected"] for r in ring.await_all("step", lambda r: r["step"] == 80)) < 60
+        server.process.send_signal(signal.SIGCONT)
+        ring.await_protection(80)
+        assert 60 in stored_steps(ring)
+        ring.finish()
+    finally:
+        server.stop()
+
+
+def test_copies_that_slow_the_steps_are_made_less_often(start):
+    """A copy costs 10 ms and may take half of 1%, so one comes every hundred steps of 20 ms."""
+    ring = start([[0], [1]], options=(), contention_ms=10, own_kib=1, frozen_kib=1, shared_kib=1)
+    ring.await_all("step", lambda record: record["step"] > 500)
+    late = {r["protected"] for r in ring.records("step") if r["rank"] == 0 and r["step"] > 250}
+    assert 1 <= len(late) <= 10 and min(late) > 1
     ring.finish()
-    assert {20, 40, 60} <= set(stored_steps(ring))
+
+
+def test_without_copies_on_one_machine_the_others_say_so(start):
+    ring = start([[0], [1]])
+    ring.await_protection()
+    ring.lose(1)
+    ring.machines[1].command.insert(ring.machines[1].command.index("--json"), "--no-peer-copies")
+    assert ring.replace(1)[1] == "peer"
+    assert "the machine of rank 1 takes no copies" in ring.machines[0].text()
+    ring.finish()
 
 
 def test_two_runs_of_one_job_are_both_protected(start):
@@ -259,7 +280,7 @@ def test_a_wrong_traffic_class_is_refused_before_the_job_starts(start):
 
 @pytest.fixture
 def linked():
-    with network_of(2) as (switch, hosts):
+    with network_of(2) as (_, hosts):
         yield (
             hosts,
             [{"prefix": h.prefix, "RIG_ADDRESS": f"192.0.2.{n + 1}"} for n, h in enumerate(hosts)],

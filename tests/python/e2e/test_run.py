@@ -8,10 +8,11 @@ import textwrap
 import time
 
 import pytest
-from helpers import COMMAND, LONG, python_command, run_python
+from helpers import python_command, run_python
 from helpers import stillframe_command as command
 from machines import state_of
 from serving import eventually
+from settings import COMMAND, LONG
 
 PRELUDE = """
 import os, signal, subprocess, sys, time

@@ -18,21 +18,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import (
-    COMMAND,
-    LONG,
-    ROOT,
-    Job,
-    assert_same,
-    copy_of,
-    flip_bit,
-    run,
-    steps_in,
-    stored_file,
-)
+from helpers import Job, assert_same, copy_of, flip_bit, run, steps_in, stored_file
 from helpers import stillframe_command as command
 from pages import examples
 from safetensors.torch import load_file, load_model, save_file, save_model
+from settings import COMMAND, LONG, ROOT
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import DeviceMesh

@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, SUPPORT, python_command, run, steps_in, stillframe_command
+from helpers import python_command, run, steps_in, stillframe_command
 from serving import ALICE, eventually
+from settings import COMMAND, SUPPORT
 
 import stillframe
 

@@ -13,8 +13,9 @@ from statistics import median
 
 import pytest
 import soak_job
-from helpers import LONG, needs_mounts, stillframe_command
+from helpers import needs_mounts, stillframe_command
 from serving import ALICE, BOB, eventually
+from settings import LONG
 from valve import Valve
 
 import stillframe

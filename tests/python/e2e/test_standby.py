@@ -10,9 +10,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, python_command, write_program
+from helpers import python_command, write_program
 from machines import Machine, family_of, standbys_of
 from serving import eventually
+from settings import COMMAND
 
 # An installed package that tells when it loads, and does what such packages do as they load.
 HEAVY = """

@@ -13,8 +13,6 @@ import pytest
 import stored_format
 import torch
 from helpers import (
-    LONG,
-    ROOT,
     Job,
     assert_same,
     copy_of,
@@ -26,6 +24,7 @@ from helpers import (
     steps_in,
     stored_file,
 )
+from settings import LONG, ROOT
 
 import stillframe
 

@@ -2,7 +2,8 @@
 
 import subprocess
 
-from helpers import ROOT, write_program
+from helpers import write_program
+from settings import ROOT
 
 # Like the real one, this apt-get fails rather than wait for another.
 PROGRAMS = {

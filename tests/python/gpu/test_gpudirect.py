@@ -5,7 +5,8 @@ import os
 import shlex
 
 import pytest
-from helpers import ROOT, run, run_python, stillframe_command
+from helpers import run, run_python, stillframe_command
+from settings import ROOT
 
 JOB = """
 import ctypes, json, os, sys

@@ -4,8 +4,9 @@ import os
 import sys
 
 import pytest
-from helpers import SUPPORT, python_command, run, steps_in
+from helpers import python_command, run, steps_in
 from machines import ONE_GPU, Machine, free_port
+from settings import SUPPORT
 
 import stillframe
 

@@ -1,6 +1,14 @@
 """Reads what faulty_job.py has told, and tells it when to end."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from settings import SUPPORT
+
+TORCHRUN = Path(sys.executable).with_name("torchrun")
 
 
 def records_in(directory):
@@ -15,3 +23,17 @@ def endings_in(directory):
 def ask_to_end(directory):
     (directory / "next").write_text("0")
     (directory / "next").rename(directory / "last")
+
+
+def undisturbed(kind, directory, last, ranks):
+    """The endings of the same job with no Checkpointer."""
+    (alone := directory / "alone").mkdir()
+    (alone / "last").write_text(str(last))
+    where = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    job = [SUPPORT / "faulty_job.py", kind, "", alone]
+    subprocess.run(
+        [TORCHRUN, *where, f"--nproc-per-node={ranks}", *job],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        check=True,
+    )
+    return endings_in(alone)

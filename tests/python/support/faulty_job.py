@@ -3,7 +3,8 @@
     faulty_job.py KIND LOCATION DIRECTORY
 
 Unless torchrun has started it, it starts four ranks itself. It trains until the step that
-DIRECTORY/last names. With "" for LOCATION it uses no Checkpointer.
+DIRECTORY/last names. With "" for LOCATION it uses no Checkpointer. With ONLY_MEMORY set, no step
+after the first is durable, and each tells a digest of the whole parameters and optimizer state.
 """
 
 import faulthandler
@@ -24,6 +25,7 @@ import stillframe
 from ranks import RankJob
 
 kind, location, directory = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+only_memory = "ONLY_MEMORY" in os.environ
 
 
 def tell(**facts):
@@ -33,7 +35,7 @@ def tell(**facts):
 
 
 class Trap:
-    """Kills its rank in the middle of a restore, once, if the test has asked for that."""
+    """Kills or holds its rank in the middle of a restore, once, if the test has asked for that."""
 
     def state_dict(self):
         return {}
@@ -42,6 +44,17 @@ class Trap:
         if (directory / f"trap-{rank}").exists():
             (directory / f"trap-{rank}").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
+        if (directory / f"hold-{rank}").exists():
+            (directory / f"hold-{rank}").unlink()
+            time.sleep(1000)
+
+
+def digest_of(tensors):
+    return hashlib.sha256(b"".join(t.numpy().tobytes() for t in tensors)).hexdigest()
+
+
+def wholes_of(job, step):
+    return digest_of(job.wholes().values()) if only_memory and step else None
 
 
 def is_last(step):
@@ -56,20 +69,34 @@ def train():
     if "SEVERAL_MACHINES" in os.environ:
         del os.environ["GLOO_SOCKET_IFNAME"]  # Only the job's own groups are to need it.
     state = {"model": job.model, "trap": Trap(), "optim": job.optim}
-    with stillframe.Checkpointer(location, state, every=3) if location else nullcontext() as ckpt:
-        step = ckpt.restore() if ckpt else 0
+    every = 10**9 if only_memory else 3
+    with (
+        stillframe.Checkpointer(location, state, every=every) if location else nullcontext() as ckpt
+    ):
+        step = ckpt.restore(skip=filter(None, os.environ.get("SKIP", "").split(","))) if ckpt else 0
         faulthandler.cancel_dump_traceback_later()
-        tell(resumed=step, memory=bool(ckpt) and ckpt.stats()["resumed_from_memory"])
+        tell(
+            resumed=step,
+            memory=bool(ckpt) and ckpt.stats()["resumed_from_memory"],
+            source=ckpt and ckpt.stats()["resumed_from"],
+            wholes=wholes_of(job, step),
+        )
         while not is_last(step):
             job.train()
             step += 1
-            if ckpt:
+            if ckpt and only_memory and step == 1:
+                ckpt.save(step).wait()
+            elif ckpt:
                 ckpt.step(step)
-            tell(step=step)
+            tell(
+                step=step,
+                protected=ckpt and ckpt.stats()["protected_step"],
+                wholes=wholes_of(job, step),
+            )
             if ckpt and "SEVERAL_MACHINES" in os.environ:
-                time.sleep(0.05)  # This leaves the standbys some time.
+                time.sleep(0.15 if only_memory else 0.05)  # This leaves the standbys some time.
     held = [*job.own().values(), torch.get_rng_state()]
-    tell(end=step, digest=hashlib.sha256(b"".join(t.numpy().tobytes() for t in held)).hexdigest())
+    tell(end=step, digest=digest_of(held))
 
 
 if "LOCAL_RANK" in os.environ:
@@ -84,6 +111,7 @@ if "LOCAL_RANK" in os.environ:
     rank = dist.get_rank()
     train()
     dist.barrier()
+    os._exit(0)  # gloo's threads now and then abort an interpreter that is ending
 else:
     # The ranks are forked from torchrun, so that PyTorch is imported once and not five times.
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 import torch._dynamo  # or each job would, at its first optimizer step
 import transformers
-from helpers import LONG, ROOT, bits, steps_in
+from helpers import bits, steps_in
+from settings import LONG, ROOT
 from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
 
 PRETRAINED = "distilbert/distilgpt2"

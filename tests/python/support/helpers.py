@@ -1,5 +1,4 @@
 import math
-import os
 import subprocess
 import sys
 import textwrap
@@ -9,13 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from settings import COMMAND
 
 import stillframe
-
-SUPPORT = Path(__file__).parent
-ROOT = SUPPORT.parents[2]
-COMMAND = os.environ.get("STILLFRAME_COMMAND") or Path(sys.executable).with_name("stillframe")
-LONG = bool(os.environ.get("STILLFRAME_TEST_LONG"))
 
 
 def can_mount():

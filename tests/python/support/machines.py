@@ -3,13 +3,14 @@
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from helpers import COMMAND, SUPPORT
 from serving import eventually
+from settings import COMMAND, SUPPORT
 
 # With these, and a NCCL_HOSTID for each, NCCL takes ranks on one GPU for ranks on several hosts.
 ONE_GPU = {
@@ -116,3 +117,14 @@ class Machine:
     def ends_with(self, status):
         assert self.process.wait(300) == status, self.text()[-6000:]
         return self
+
+
+def kill_at_once(machines):
+    """Every process stops first, so that none acts on another's death."""
+    pids = [pid for m in machines for pid in (m.process.pid, *family_of(m.process.pid))]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+    for machine in machines:
+        machine.process.wait()

@@ -2,7 +2,7 @@
 
 import re
 
-from helpers import ROOT
+from settings import ROOT
 
 
 def examples(page):

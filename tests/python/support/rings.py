@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from campaign_log import records_in
-from machines import Machine, family_of
+from machines import Machine, kill_at_once
 from serving import eventually
+from settings import ROOT
 
-BUILDS = Path(__file__).parents[3] / "build"
+BUILDS = ROOT / "build"
 # It reads the machine's ranks anew at each start, so that a test can renumber them.
 LAUNCHER = """
 read total ranks < "ranks-$1"
@@ -37,6 +38,7 @@ class Ring:
     def __init__(self, directory, layout, options=(), *, build="plain", hosts=(), **settings):
         """`layout` has each machine's ranks, and `hosts` any further arguments for its Machine."""
         self.directory, self.command, self.seen = directory, BUILDS / build / "stillframe", 0
+        self.location = settings.get("location", directory / "run")
         self.lay_out(layout)
         variables = {f"RIG_{name.upper()}": str(value) for name, value in settings.items()}
         words = [*options, "sh", "-c", LAUNCHER, BUILDS / build / "tests/rank"]
@@ -83,13 +85,7 @@ class Ring:
         lost = [self.machines[n] for n in victims]
         others = [m for m in self.machines if m not in lost and m.process.poll() is None]
         before = [len(machine.events("failed")) for machine in others]
-        pids = [pid for m in lost for pid in (m.process.pid, *family_of(m.process.pid))]
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in pids:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
-        for machine in lost:
-            machine.process.wait()
+        kill_at_once(lost)
         eventually(
             lambda: all(len(m.events("failed")) > n for m, n in zip(others, before, strict=True))
         )
@@ -104,8 +100,9 @@ class Ring:
         return self.resumption()
 
     def resumption(self, run=0):
-        (found,) = {(r["resumed"], r["from"]) for r in self.await_all("resumed", run=run)}
-        return found
+        records = self.await_all("resumed", run=run)
+        (step,) = {record["resumed"] for record in records}
+        return step, max(record["from"] for record in records)
 
     def end_at(self, step):
         (self.directory / "next").write_text(str(step))
@@ -119,7 +116,7 @@ class Ring:
         self.stillframe("verify")
 
     def stillframe(self, command):
-        words = [self.command, command, self.directory / "run", "--json"]
+        words = [self.command, command, self.location, "--json"]
         return json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
 
     def close(self):

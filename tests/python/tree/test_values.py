@@ -14,7 +14,8 @@ import zoneinfo
 import numpy as np
 import pytest
 import torch
-from helpers import LONG, assert_same, run_python
+from helpers import assert_same, run_python
+from settings import LONG
 
 import stillframe
 

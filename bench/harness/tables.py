@@ -122,6 +122,7 @@ def print_replacement(found: dict[str, Any]) -> None:
             "Throughput lost",
             "Copies",
             "State back, s",
+            "Reading and checking, s",
             "Of the link's time",
             "Steps lost",
         ],
@@ -132,6 +133,7 @@ def print_replacement(found: dict[str, Any]) -> None:
                 f"{1 - rows[0]['mean'] / row['mean']:.1%}",
                 f"{row['copies']} in {len(row['step'])} steps",
                 cell(row["seconds"], 1, 2),
+                cell(row["reading"], 1, 2),
                 cell(row["seconds"], 1 / link, 2),
                 cell(row["lost_steps"], 1, 0),
             ]

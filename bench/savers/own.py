@@ -14,6 +14,20 @@ from stillframe._core.reader import Reading
 LEFT_FREE_BYTES = 2**30
 
 
+def timed_restore(checkpointer: stillframe.Checkpointer) -> tuple[int, float]:
+    """The step, and the seconds that went into reading and checking its bytes."""
+    read, seconds = Reading.read, 0.0
+
+    def timed_read(reading: Reading) -> None:
+        nonlocal seconds
+        start = time.perf_counter()
+        read(reading)
+        seconds = time.perf_counter() - start
+
+    with mock.patch.object(Reading, "read", timed_read):
+        return checkpointer.restore(), seconds
+
+
 class Stillframe(Saver):
     """It removes the snapshot before by itself, inside the timing."""
 
@@ -57,15 +71,7 @@ class Stillframe(Saver):
         """As a new process would: a new Checkpointer, and an optimizer with no state."""
         self.workload.optim.state.clear()
         self.checkpointer = self.open()
-        read = Reading.read
-
-        def timed_read(reading: Reading) -> None:
-            start = time.perf_counter()
-            read(reading)
-            self.reading_seconds = time.perf_counter() - start
-
-        with mock.patch.object(Reading, "read", timed_read):
-            self.checkpointer.restore()
+        _, self.reading_seconds = timed_restore(self.checkpointer)
 
 
 class Compressed(Stillframe):

@@ -86,7 +86,7 @@ def _measure(options: Options, name: str, flags: list[str], restores: int) -> di
         row = {"name": name, "step": times, "mean": mean(times), "bytes": steps[0]["bytes"]}
         row["copies"] = len({step["protected"] for step in steps}) - 1
         replaced = [job.replace_machine() for _ in range(restores)]
-    row |= {key: [found[key] for found in replaced] for key in ("seconds", "lost_steps")}
+    row |= {key: [found[key] for found in replaced] for key in ("seconds", "reading", "lost_steps")}
     note(str(row))
     return row
 

@@ -17,6 +17,7 @@ SHARDS_IN_BUDGET, MARGIN_BYTES = 6.5, 2**26
 def train(directory: Path, shape: Shape) -> None:
     import stillframe
     from bench.harness.workload import Workload
+    from bench.savers.own import timed_restore
 
     record = partial(Journal(directory).record, rank=int(os.environ["RANK"]), pid=os.getpid())
     workload = Workload(shape, "fsdp")
@@ -26,9 +27,16 @@ def train(directory: Path, shape: Shape) -> None:
         location, workload.state, every=10**9, staging_bytes=budget
     ) as ckpt:
         since = time.monotonic()
-        if first := ckpt.restore():
+        first, reading = timed_restore(ckpt)
+        if first:
             seconds, source = time.monotonic() - since, ckpt.stats()["resumed_from"]
-            record(resumed=first, seconds=seconds, source=source, bits=workload.fingerprint())
+            record(
+                resumed=first,
+                seconds=seconds,
+                reading=reading,
+                source=source,
+                bits=workload.fingerprint(),
+            )
         for step in itertools.count(first + 1):
             workload.train_step()
             bits = workload.fingerprint()

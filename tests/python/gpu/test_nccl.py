@@ -11,7 +11,7 @@ from settings import SUPPORT
 import stillframe
 
 
-def start(directory, stack, kill_at):
+def start(directory, stack, kill_at, **variables):
     directory.mkdir()
     torchrun = [
         sys.executable,
@@ -27,26 +27,40 @@ def start(directory, stack, kill_at):
             directory / f"log-{n}",
             ["--memory-every=1", *torchrun, f"--node-rank={n}", *job],
             NCCL_HOSTID=f"rank-{n}",
-            **ONE_GPU,
+            **ONE_GPU | variables,
         )
         for n in range(2)
     ]
 
 
-@pytest.mark.parametrize("stack", ["ddp", "fsdp", "trainer", "lightning"])
-def test_two_supervisors_restart_together_and_end_on_the_same_bits(tmp_path, stack):
-    killed, alone = start(tmp_path / "killed", stack, 14), start(tmp_path / "alone", stack, 0)
+def assert_same_bits(tmp_path, killed, alone):
     try:
         for machine in (*killed, *alone):
             machine.ends_with(0)
     finally:
         for machine in (*killed, *alone):
             machine.kill()
+    for name in ("bits-0", "bits-1"):
+        assert (tmp_path / "killed" / name).read_text() == (tmp_path / "alone" / name).read_text()
+
+
+@pytest.mark.parametrize("stack", ["ddp", "fsdp", "trainer", "lightning"])
+def test_two_supervisors_restart_together_and_end_on_the_same_bits(tmp_path, stack):
+    killed, alone = start(tmp_path / "killed", stack, 14), start(tmp_path / "alone", stack, 0)
+    assert_same_bits(tmp_path, killed, alone)
     assert [len(machine.events("restarting")) for machine in killed] == [1, 1]
     assert killed[0].events("failed")[0]["machine"] == 1
     assert 10 <= killed[0].events("resumed")[0]["step"] <= 14
-    for name in ("bits-0", "bits-1"):
-        assert (tmp_path / "killed" / name).read_text() == (tmp_path / "alone" / name).read_text()
+
+
+@pytest.mark.parametrize("stack", ["ddp", "fsdp"])
+def test_a_new_machine_resumes_from_its_peer_and_ends_on_the_same_bits(tmp_path, stack):
+    killed = start(tmp_path / "killed", stack, 14, WITH_ITS_MACHINE="1")
+    alone = start(tmp_path / "alone", stack, 0)
+    killed[1].ends_with(-9).start()
+    assert_same_bits(tmp_path, killed, alone)
+    (resumed,) = killed[1].events("resumed")
+    assert resumed["from"] == "peer" and 11 <= resumed["step"] <= 14
 
 
 ABORTED = """

@@ -6,6 +6,7 @@ nccl_job.py ddp|fsdp|trainer|lightning DIRECTORY KILL_AT
 import hashlib
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -22,6 +23,9 @@ torch.use_deterministic_algorithms(True)
 def note(step):
     if rank == 1 and step == kill_at and not (directory / "killed").exists():
         (directory / "killed").touch()
+        if "WITH_ITS_MACHINE" in os.environ:
+            time.sleep(2)  # These steps are much quicker than a copy.
+            os.kill(int(os.environ["STILLFRAME_RUN"].partition(":")[0]), 9)
         os.kill(os.getpid(), 9)
     with open(directory / f"steps-{rank}", "a") as steps:
         print(step, file=steps)

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "base/bytes.h"
 #include "base/descriptor.h"
 #include "net/address.h"
 
@@ -14,7 +15,8 @@ struct sf_channel {
     double deadline;
     int cause; /* errno of the latest failure; 0 if the peer hung up */
     bool open;
-    uint64_t sent_bytes; /* under the present TLS key */
+    struct sf_encoder *records; /* where TLS gathers what it is about to send; or NULL */
+    uint64_t sent_bytes;        /* under the present TLS key */
     /* May be NULL. Called before and after each wait for the peer. Its time is no silence. */
     void (*on_wait)(void *waiter, bool waiting);
     void *waiter;

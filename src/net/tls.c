@@ -21,7 +21,11 @@ static BIO_METHOD *transport;
 /* OpenSSL's own socket code has no deadline, and raises SIGPIPE. */
 static int transport_write(BIO *bio, const char *data, size_t size, size_t *moved)
 {
-    return (*moved = sf_channel_send_raw(BIO_get_data(bio), data, size)) > 0;
+    struct sf_channel *channel = BIO_get_data(bio);
+    if (!channel->records)
+        return (*moved = sf_channel_send_raw(channel, data, size)) > 0;
+    sf_put_bytes(channel->records, data, *moved = size);
+    return !channel->records->failed;
 }
 
 static int transport_read(BIO *bio, char *data, size_t size, size_t *moved)
@@ -169,6 +173,21 @@ bool sf_tls_export(struct sf_channel *channel, bool sending, uint8_t secret[SF_S
                                       NULL, 0, 0) == 1;
 }
 
+/* A record holds 16 KiB, and a system call for each would cost more than encrypting it. */
+static bool write_records_at_once(struct sf_channel *channel, const uint8_t *data, size_t size)
+{
+    size_t capacity = size + size / 64, moved = 0;
+    struct sf_encoder records = {.data = malloc(capacity), .capacity = capacity};
+    channel->records = records.data ? &records : NULL;
+    bool sound = SSL_write_ex(channel->tls, data, size, &moved);
+    channel->records = NULL;
+    for (size_t sent = 0; sound && sent < records.size; sent += moved)
+        sound =
+            (moved = sf_channel_send_raw(channel, records.data + sent, records.size - sent)) > 0;
+    free(records.data);
+    return sound;
+}
+
 size_t sf_tls_move(struct sf_channel *channel, bool sending, uint8_t *data, size_t size)
 {
     size_t moved = 0;
@@ -177,8 +196,10 @@ size_t sf_tls_move(struct sf_channel *channel, bool sending, uint8_t *data, size
         SSL_key_update(channel->tls, SSL_KEY_UPDATE_NOT_REQUESTED);
         channel->sent_bytes = 0;
     }
-    if (sending ? SSL_write_ex(channel->tls, data, size, &moved)
-                : SSL_read_ex(channel->tls, data, size, &moved))
+    if (sending && size > SSL3_RT_MAX_PLAIN_LENGTH
+            ? write_records_at_once(channel, data, moved = size)
+        : sending ? SSL_write_ex(channel->tls, data, size, &moved)
+                  : SSL_read_ex(channel->tls, data, size, &moved))
         return moved;
     /* The program may use the same OpenSSL on this thread. */
     ERR_clear_error();

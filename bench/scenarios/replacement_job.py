@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,8 @@ def train(directory: Path, shape: Shape) -> None:
     from bench.savers.own import timed_restore
 
     record = partial(Journal(directory).record, rank=int(os.environ["RANK"]), pid=os.getpid())
-    workload = Workload(shape, "fsdp")
+    # The two ranks share one GPU, so they share the batch too.
+    workload = Workload(replace(shape, rows=-(-shape.rows // 2)), "fsdp")
     budget = int(SHARDS_IN_BUDGET * shape.state_bytes() / 2) + MARGIN_BYTES
     location = directory / "run"
     with stillframe.Checkpointer(

@@ -28,7 +28,8 @@ static uint64_t age_of(struct sf_id id)
 static const struct sf_image *newest_before(const struct search *self, uint64_t age)
 {
     const struct sf_image *newest = NULL;
-    for (size_t i = 0; self->server.any.sa_family && i < self->view->image_count; i++) {
+    for (size_t i = 0; self->view && self->server.any.sa_family && i < self->view->image_count;
+         i++) {
         const struct sf_image *image = &self->view->images[i];
         if (sf_entries_share_run(&self->own->shm.header->entries[image->entry], self->own->entry) &&
             age_of(image->id) < age && (!newest || age_of(image->id) > age_of(newest->id)))

@@ -194,7 +194,7 @@ static void compute(void)
 
 int main(int count, char **words)
 {
-    uint64_t number, total;
+    uint64_t number = 0, total = 1;
     check(count == 3 && sf_parse_number(words[1], 0, MOST_RANKS, &number) &&
               sf_parse_number(words[2], 1, MOST_RANKS, &total),
           "usage");

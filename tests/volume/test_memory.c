@@ -74,7 +74,7 @@ TEST(generations_that_share_pages_read_as_a_model_says_and_take_no_more_room)
 {
     static uint8_t model[SEGMENT_BYTES], before[SEGMENT_BYTES];
     uint8_t *data = sf_allocate_for_io(SEGMENT_BYTES);
-    struct sf_volume *volume = open_memory(2 * SEGMENT_BYTES);
+    struct sf_volume *volume = open_memory(2 * SF_PAGE_BYTES * PAGES);
     struct sf_segment *previous = NULL, *segment;
     uint64_t seed = 1;
     for (size_t round = 0; round < rounds(200); round++) {

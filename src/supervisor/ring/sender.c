@@ -159,10 +159,12 @@ static sf_status connect_to_next(struct sf_sender *self)
         disconnect(self);
     if (self->connection)
         return SF_OK;
-    SF_TRY(sf_peer_memory_open(self->served->shm, &self->next, SF_TO_COPY, &self->connection));
+    struct sf_volume *next;
+    SF_TRY(sf_peer_memory_open(self->served->shm, &self->next, SF_TO_COPY, &next));
+    next->may_give_up = is_cancelled;
+    next->holder = self;
+    self->connection = next;
     self->connected_to = self->next;
-    self->connection->may_give_up = is_cancelled;
-    self->connection->holder = self;
     return SF_OK;
 }
 

@@ -12,6 +12,8 @@ enum { NEWEST_CANDIDATES = 2, CANDIDATES = NEWEST_CANDIDATES + SF_PINS };
 
 /* For the store to show what this machine has just written. */
 #define LISTING_SECONDS 15.0
+/* For it to show a part that was written before others which it shows already. */
+#define EARLIER_PART_SECONDS 1.0
 
 struct flush {
     struct sf_shm *shm;
@@ -225,17 +227,21 @@ static sf_status write_parts(struct flush *self, struct candidate *candidate)
     return write_orphans(self, candidate);
 }
 
-static sf_status commit(struct flush *self, const struct candidate *candidate)
+static double await_others(const struct flush *self, const struct candidate *candidate)
+{
+    return candidate->parts < candidate->ranks ? self->flusher->await_others(self->flusher->context)
+                                               : LISTING_SECONDS;
+}
+
+static sf_status commit(struct flush *self, const struct candidate *candidate,
+                        double timeout_seconds)
 {
     struct sf_volume *store = self->attempt.catalog.volume;
     struct sf_id id = candidate->id;
     struct sf_group_commit group = {.attempt = &self->attempt,
                                     .ranks = candidate->ranks,
                                     .by_supervisor = true,
-                                    .timeout_seconds =
-                                        candidate->parts < candidate->ranks
-                                            ? self->flusher->await_others(self->flusher->context)
-                                            : LISTING_SECONDS};
+                                    .timeout_seconds = timeout_seconds};
     struct sf_receipt receipt;
     struct sf_commit *image;
     SF_TRY(sf_receipt_read(candidate->leader, id, 0, &receipt));
@@ -248,38 +254,71 @@ static sf_status commit(struct flush *self, const struct candidate *candidate)
     return status;
 }
 
+/* These return SF_PENDING if another machine is to commit. */
+static sf_status commit_newest(struct flush *self, const struct candidate *candidates, size_t count,
+                               int64_t *step)
+{
+    sf_status status = SF_PENDING;
+    for (size_t i = 0; (status == SF_PENDING || status == SF_RANKS) && i < count; i++) {
+        if (!candidates[i].leader)
+            continue;
+        *step = candidates[i].id.step;
+        status = commit(self, &candidates[i], await_others(self, &candidates[i]));
+    }
+    return status;
+}
+
+/*
+ * A lost machine has often left the copy of the newer one unfinished, so the older is made safe
+ * first. All machines write that last, so there is no need to wait long for the newer.
+ */
+static sf_status commit_each(struct flush *self, const struct candidate *candidates, size_t count,
+                             int64_t *step)
+{
+    sf_status status = SF_PENDING;
+    for (const struct candidate *at = candidates + count; at-- > candidates;) {
+        if (!at->leader)
+            continue;
+        sf_status outcome =
+            commit(self, at, status == SF_PENDING ? await_others(self, at) : EARLIER_PART_SECONDS);
+        if (status == SF_OK && outcome != SF_OK)
+            continue;
+        status = outcome;
+        *step = at->id.step;
+    }
+    return status;
+}
+
 static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
 {
     struct candidate candidates[CANDIDATES];
     const struct sf_commit *newest;
     SF_TRY(sf_catalog_newest_healthy(&self->attempt.catalog, &newest));
-    size_t count = find_candidates(self, newest, candidates);
+    size_t count = find_candidates(self, newest, candidates), written = 0;
     if (count == 0)
         return SF_OK;
     flushed->step = candidates[0].id.step;
     SF_TRY(sf_attempt_check_standing(&self->attempt));
-    /* A snapshot that cannot be written may have a damaged copy, and an older one may stand in. */
-    struct sf_error failure = {0};
-    for (size_t i = 0; i < count; i++) {
-        sf_status status = write_parts(self, &candidates[i]);
-        SF_TRY(status == SF_DAMAGED ? SF_OK : status);
-        sf_error_keep(&failure, status);
-        if (status != SF_OK)
-            candidates[i].leader = NULL;
-        else if (candidates[i].parts == candidates[i].ranks)
-            count = i + 1;
-    }
-    sf_status status = SF_PENDING;
-    for (size_t i = 0; (status == SF_PENDING || status == SF_RANKS) && i < count; i++) {
-        if (!candidates[i].leader)
+    sf_status status = SF_OK;
+    for (struct candidate *at = candidates; at < candidates + count; at++) {
+        status = write_parts(self, at);
+        /* An older snapshot may stand in for one whose copy is damaged or unfinished. */
+        if (status == SF_DAMAGED || status == SF_NOT_FOUND)
             continue;
-        flushed->whole = true;
-        flushed->step = candidates[i].id.step;
-        status = commit(self, &candidates[i]);
+        SF_TRY(status);
+        candidates[written++] = *at;
+        if (at->parts == at->ranks)
+            break;
     }
+    if (written == 0)
+        return status;
+    flushed->step = candidates[0].id.step;
+    status = (self->flusher->lacks_machine ? commit_each : commit_newest)(self, candidates, written,
+                                                                          &flushed->step);
+    flushed->whole = status != SF_PENDING;
     if (status == SF_OK)
         sf_prune_after_commit(&self->attempt);
-    return status == SF_PENDING ? sf_error_raise(&failure) : status;
+    return status == SF_PENDING ? SF_OK : status;
 }
 
 /*

@@ -113,7 +113,7 @@ def kinds(machine):
     return [
         event["event"]
         for event in machine.events()
-        if event["event"] not in ("flushed", "cold_start")
+        if event["event"] not in ("flushed", "cold_start", "protected")
     ]
 
 
@@ -217,20 +217,23 @@ def listening_ports_of(pid):
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
 
 
-def test_only_the_hub_listens_and_it_heeds_nobody_without_the_secret(start):
+def test_they_listen_only_at_the_jobs_address_and_heed_nobody_without_the_secret(start):
     job = start()
     hub, member = job.machines
-    assert listening_ports_of(member.process.pid) == []
-    ((host, port),) = (address.split(":") for address in listening_ports_of(hub.process.pid))
-    assert host == "0100007F"
-    failure = b"SF\x30\x00\x48\x00\x00\x00" + bytes(8) + b"\x01" * 8 + bytes(56)
-    with socket.create_connection(("127.0.0.1", int(port, 16))) as plain:
-        plain.sendall(failure)
-        with pytest.raises(OSError):
-            while True:
-                plain.sendall(failure)
-    with socket.create_connection(("127.0.0.1", int(port, 16))) as raw, pytest.raises(OSError):
-        ssl._create_unverified_context().wrap_socket(raw)
+    addresses = [listening_ports_of(machine.process.pid) for machine in job.machines]
+    assert list(map(len, addresses)) == [2, 1]
+    failure = b"SF\x30\x00\x70\x00\x00\x00" + bytes(8) + b"\x01" * 8 + bytes(96)
+    for host, port in (address.split(":") for address in (*addresses[0], *addresses[1])):
+        assert host == "0100007F"
+        with socket.create_connection(("127.0.0.1", int(port, 16))) as plain:
+            plain.sendall(failure)
+            with pytest.raises(OSError):
+                while True:
+                    plain.sendall(failure)
+        with socket.create_connection(("127.0.0.1", int(port, 16))) as raw, pytest.raises(OSError):
+            ssl._create_unverified_context().wrap_socket(raw)
+    with pytest.raises(stillframe.Error, match="needs a key"):
+        stillframe.snapshots(f"sf://127.0.0.1:{int(port, 16)}/memory")
     assert list((job.directory / "run").glob("step-0000000000.0-*")) == []
     job.end()
     assert kinds(hub) == kinds(member) == ["summary"]

@@ -158,13 +158,16 @@ def test_one_machine_takes_over_the_ranks_of_two_and_then_frees_the_copies(start
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
 def test_a_job_that_gives_up_stores_the_lost_machines_part_too(start, victim):
-    ring = start([[0, 1], [2, 3], [4, 5]], [EACH_STEP, "--wait-for-machine=0"])
-    promised = ring.await_protection()[0]["protected"]
-    ring.lose(victim)
-    for n, machine in enumerate(ring.machines):
-        assert n == victim or machine.ends_with(200)
-    assert stored_steps(ring)[-1] >= promised
-    assert ring.replace(0, 1, 2) == (stored_steps(ring)[-1], "store")
+    """A copy is under way most of the time, so the newer of the pinned steps is often not whole."""
+    options, step = [EACH_STEP, "--wait-for-machine=0"], 10
+    ring = start([[1, 0], [3, 2], [5, 4]], options, own_kib=2000, step_ms=0)
+    for _ in range(10 if LONG else 2):
+        promised = ring.await_protection(step)[0]["protected"]
+        ring.lose(victim)
+        for n, machine in enumerate(ring.machines):
+            assert n == victim or machine.ends_with(200)
+        assert (step := stored_steps(ring)[-1]) >= promised
+        assert ring.replace(0, 1, 2) == (step, "store")
     ring.finish()
 
 

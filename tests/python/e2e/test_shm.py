@@ -136,7 +136,7 @@ def test_nothing_is_flushed_into_a_run_that_another_job_has_taken(supervise, loc
 def test_a_damaged_image_gives_way_to_the_one_before(supervise):
     lines, log = supervise("""
         if tries:
-            slots, newest = 2**44 + 3 * 2**33, np.full(8, 6.0).tobytes()
+            slots, newest = 2**44 + 4 * 2**33, np.full(8, 6.0).tobytes()
             with board() as file:
                 file.seek(slots)
                 file.seek(slots + file.read(2**26).index(newest))

@@ -11,7 +11,7 @@ static int print_help(const struct command *command)
     printf("Usage: stillframe %s [OPTIONS] %s\n\n%s.\n%s\n\nOptions:\n", command->name,
            command->operands, command->summary, command->details);
     EACH_OPTION (option, command)
-        printf("  --%s %-*s%s\n", option->name, 21 - (int)strlen(option->name),
+        printf("  --%s %-*s %s\n", option->name, 23 - (int)strlen(option->name),
                option->value ? option->value : "", option->help);
     return 0;
 }

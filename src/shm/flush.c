@@ -1,46 +1,11 @@
-/* Copies images to the store and commits them, as their job would have. */
-#include "shm/flush.h"
-
+/* Copies images to the store, as their job would have. */
 #include "base/log.h"
+#include "shm/flushing.h"
 #include "shm/usable.h"
-#include "store/group_commit.h"
 #include "store/pruning.h"
 #include "store/verify.h"
 
-/* The newest image of one machine may be a step ahead of another's. */
-enum { NEWEST_CANDIDATES = 2, CANDIDATES = NEWEST_CANDIDATES + SF_PINS };
-
-/* For the store to show what this machine has just written. */
-#define LISTING_SECONDS 15.0
-/* For it to show a part that was written before others which it shows already. */
-#define EARLIER_PART_SECONDS 1.0
-
-struct flush {
-    struct sf_shm *shm;
-    enum sf_flush which;
-    struct sf_attempt attempt; /* its catalog is the store's */
-    struct sf_catalog usable[SF_RANK_ENTRIES];
-    const struct sf_rank_entry *entries[SF_RANK_ENTRIES];
-    size_t entry_count;
-    const struct sf_flusher *flusher;
-    bool made_room;
-};
-
-struct candidate {
-    struct sf_id id;
-    uint32_t ranks, parts;    /* the second are those that are here */
-    struct sf_volume *leader; /* has rank 0's part, if this machine is to commit; or else NULL */
-};
-
-static const struct sf_commit *commit_of(const struct sf_catalog *usable, struct sf_id id)
-{
-    for (size_t i = 0; i < usable->snapshot_count; i++)
-        if (sf_id_order(usable->snapshots[i].id, id) == 0)
-            return usable->snapshots[i].commit;
-    return NULL;
-}
-
-static sf_status list_entries(struct flush *self, const struct sf_rank_entry *first)
+static sf_status list_entries(struct sf_flushing *self, const struct sf_rank_entry *first)
 {
     const struct sf_rank_entry *entries = self->shm->header->entries;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
@@ -53,71 +18,6 @@ static sf_status list_entries(struct flush *self, const struct sf_rank_entry *fi
                               &self->usable[self->entry_count++]));
     }
     return SF_OK;
-}
-
-static const struct sf_image *image_of(const struct flush *self, size_t entry, struct sf_id id)
-{
-    return sf_view_find((struct sf_view *)self->usable[entry].volume, id,
-                        self->entries[entry]->rank);
-}
-
-/* A rank that the job had left behind by then has no part in it. */
-static bool is_whole_here(const struct flush *self, struct sf_id id)
-{
-    bool whole = true;
-    for (size_t entry = 0; entry < self->entry_count; entry++)
-        whole &= self->entries[entry]->attempt < id.attempt || commit_of(&self->usable[entry], id);
-    return whole;
-}
-
-/* The newest snapshot of any entry that comes before `id` and after the store's newest. */
-static bool find_before(const struct flush *self, const struct sf_commit *newest, struct sf_id *id,
-                        size_t *entry)
-{
-    struct sf_id limit = *id;
-    *id = newest ? newest->id : (struct sf_id){0};
-    bool found = false;
-    for (size_t at = 0; at < self->entry_count; at++) {
-        for (size_t i = 0; i < self->usable[at].snapshot_count; i++) {
-            struct sf_id other = self->usable[at].snapshots[i].id;
-            if (sf_id_order(other, *id) <= 0 || sf_id_order(other, limit) >= 0)
-                continue;
-            *id = other;
-            *entry = at;
-            found = true;
-        }
-    }
-    return found;
-}
-
-/*
- * Finds them newest first. Where a machine is lost only the pinned ones can be whole, and where one
- * has been replaced the newest may not be.
- */
-static size_t find_candidates(const struct flush *self, const struct sf_commit *newest,
-                              struct candidate *candidates)
-{
-    struct candidate pinned[CANDIDATES];
-    size_t count = 0, pinned_count = 0, whole_count = 0, entry = 0;
-    for (struct sf_id id = {.attempt = UINT32_MAX, .sequence = UINT32_MAX};
-         count < CANDIDATES && find_before(self, newest, &id, &entry);) {
-        const struct sf_ring_entry *protection = &self->entries[entry]->protection;
-        struct candidate found = {id, .ranks = image_of(self, entry, id)->ranks};
-        if (sf_catalog_has(&self->attempt.catalog,
-                           &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id}, true) ||
-            (self->which == SF_FLUSH_OWED && !image_of(self, entry, id)->owed))
-            continue;
-        bool in_doubt = self->flusher->copies && protection->step < 0 &&
-                        sf_is_pinned(protection, sf_serial_of(id));
-        if (in_doubt)
-            pinned[pinned_count++] = found;
-        if ((is_whole_here(self, id) && whole_count++ < NEWEST_CANDIDATES) || in_doubt)
-            candidates[count++] = found;
-    }
-    if (!self->flusher->lacks_machine || pinned_count == 0)
-        return count;
-    memcpy(candidates, pinned, pinned_count * sizeof *pinned);
-    return pinned_count;
 }
 
 /* The job may have been writing this very snapshot when it ended, and have packed it otherwise. */
@@ -166,7 +66,7 @@ static sf_status write_part(struct sf_catalog *store, struct sf_volume *from, st
 }
 
 /* An image's commit has the job's retention, which holds for the flush as for the job. */
-static sf_status make_room(struct flush *self, struct sf_volume *leader, struct sf_id id)
+static sf_status make_room(struct sf_flushing *self, struct sf_volume *leader, struct sf_id id)
 {
     struct sf_commit *image;
     if (self->made_room)
@@ -183,8 +83,8 @@ static sf_status make_room(struct flush *self, struct sf_volume *leader, struct 
     return sf_catalog_refresh(&self->attempt.catalog);
 }
 
-static sf_status add_part(struct flush *self, struct candidate *candidate, struct sf_volume *from,
-                          uint32_t rank)
+static sf_status add_part(struct sf_flushing *self, struct sf_candidate *candidate,
+                          struct sf_volume *from, uint32_t rank)
 {
     candidate->parts++;
     if (rank == 0) {
@@ -195,7 +95,7 @@ static sf_status add_part(struct flush *self, struct candidate *candidate, struc
 }
 
 /* The store is listed after the question, since the maker may have written them and left. */
-static sf_status write_orphans(struct flush *self, struct candidate *candidate)
+static sf_status write_orphans(struct sf_flushing *self, struct sf_candidate *candidate)
 {
     struct sf_catalog held = {.volume = self->flusher->copies}, *store = &self->attempt.catalog;
     struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = candidate->id};
@@ -215,93 +115,35 @@ static sf_status write_orphans(struct flush *self, struct candidate *candidate)
     return status;
 }
 
-static sf_status write_parts(struct flush *self, struct candidate *candidate)
+static sf_status write_parts(struct sf_flushing *self, struct sf_candidate *candidate)
 {
     /* Rank 0's part goes first, since room is made for it. */
     for (int others = 0; others < 2; others++)
         for (size_t entry = 0; entry < self->entry_count; entry++)
             if ((self->entries[entry]->rank > 0) == others &&
-                commit_of(&self->usable[entry], candidate->id))
+                sf_flush_has_image(self, entry, candidate->id))
                 SF_TRY(add_part(self, candidate, self->usable[entry].volume,
                                 self->entries[entry]->rank));
     return write_orphans(self, candidate);
 }
 
-static double await_others(const struct flush *self, const struct candidate *candidate)
+static sf_status write_newest(struct sf_flushing *self, struct sf_flushed *flushed)
 {
-    return candidate->parts < candidate->ranks ? self->flusher->await_others(self->flusher->context)
-                                               : LISTING_SECONDS;
-}
-
-static sf_status commit(struct flush *self, const struct candidate *candidate,
-                        double timeout_seconds)
-{
-    struct sf_volume *store = self->attempt.catalog.volume;
-    struct sf_id id = candidate->id;
-    struct sf_group_commit group = {.attempt = &self->attempt,
-                                    .ranks = candidate->ranks,
-                                    .by_supervisor = true,
-                                    .timeout_seconds = timeout_seconds};
-    struct sf_receipt receipt;
-    struct sf_commit *image;
-    SF_TRY(sf_receipt_read(candidate->leader, id, 0, &receipt));
-    if (sf_catalog_has(&self->attempt.catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = id},
-                       false))
-        SF_TRY(store->ops->remove(store, sf_name_of(SF_KIND_COMMIT, id).text, false));
-    SF_TRY(sf_commit_read(candidate->leader, id, &image));
-    sf_status status = sf_group_commit_write(&group, *image, &receipt);
-    sf_commit_free(image);
-    return status;
-}
-
-/* These return SF_PENDING if another machine is to commit. */
-static sf_status commit_newest(struct flush *self, const struct candidate *candidates, size_t count,
-                               int64_t *step)
-{
-    sf_status status = SF_PENDING;
-    for (size_t i = 0; (status == SF_PENDING || status == SF_RANKS) && i < count; i++) {
-        if (!candidates[i].leader)
-            continue;
-        *step = candidates[i].id.step;
-        status = commit(self, &candidates[i], await_others(self, &candidates[i]));
-    }
-    return status;
-}
-
-/*
- * A lost machine has often left the copy of the newer one unfinished, so the older is made safe
- * first. All machines write that last, so there is no need to wait long for the newer.
- */
-static sf_status commit_each(struct flush *self, const struct candidate *candidates, size_t count,
-                             int64_t *step)
-{
-    sf_status status = SF_PENDING;
-    for (const struct candidate *at = candidates + count; at-- > candidates;) {
-        if (!at->leader)
-            continue;
-        sf_status outcome =
-            commit(self, at, status == SF_PENDING ? await_others(self, at) : EARLIER_PART_SECONDS);
-        if (status == SF_OK && outcome != SF_OK)
-            continue;
-        status = outcome;
-        *step = at->id.step;
-    }
-    return status;
-}
-
-static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
-{
-    struct candidate candidates[CANDIDATES];
+    struct sf_candidate candidates[SF_CANDIDATES];
     const struct sf_commit *newest;
     SF_TRY(sf_catalog_newest_healthy(&self->attempt.catalog, &newest));
-    size_t count = find_candidates(self, newest, candidates), written = 0;
+    size_t count = sf_flush_find(self, newest, candidates), written = 0;
     if (count == 0)
         return SF_OK;
     flushed->step = candidates[0].id.step;
     SF_TRY(sf_attempt_check_standing(&self->attempt));
     sf_status status = SF_OK;
-    for (struct candidate *at = candidates; at < candidates + count; at++) {
+    for (struct sf_candidate *at = candidates; at < candidates + count; at++) {
         status = write_parts(self, at);
+        /* A machine that has committed a newer one clears away what is written of this. */
+        if (status != SF_OK && written > 0 && sf_catalog_refresh(&self->attempt.catalog) == SF_OK &&
+            sf_flush_is_overtaken(self, at->id))
+            break;
         /* An older snapshot may stand in for one whose copy is damaged or unfinished. */
         if (status == SF_DAMAGED || status == SF_NOT_FOUND)
             continue;
@@ -313,11 +155,8 @@ static sf_status write_newest(struct flush *self, struct sf_flushed *flushed)
     if (written == 0)
         return status;
     flushed->step = candidates[0].id.step;
-    status = (self->flusher->lacks_machine ? commit_each : commit_newest)(self, candidates, written,
-                                                                          &flushed->step);
+    status = sf_flush_commit(self, candidates, written, &flushed->step);
     flushed->whole = status != SF_PENDING;
-    if (status == SF_OK)
-        sf_prune_after_commit(&self->attempt);
     return status == SF_PENDING ? SF_OK : status;
 }
 
@@ -334,7 +173,7 @@ static bool may_owe(const struct sf_shm *shm, const struct sf_rank_entry *first)
     return owes;
 }
 
-static sf_status flush_run(struct flush *self, const struct sf_rank_entry *entry,
+static sf_status flush_run(struct sf_flushing *self, const struct sf_rank_entry *entry,
                            struct sf_flushed *flushed)
 {
     if (*entry->directory && chdir(entry->directory) != 0)
@@ -361,7 +200,7 @@ void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, const struct sf_flush
         if (!is_first_of_run(entries, i) || (which == SF_FLUSH_OWED && !may_owe(shm, &entries[i])))
             continue;
         entries[i].location[PATH_MAX - 1] = entries[i].directory[PATH_MAX - 1] = '\0';
-        struct flush self = {.shm = shm, .which = which, .flusher = flusher};
+        struct sf_flushing self = {.shm = shm, .which = which, .flusher = flusher};
         struct sf_flushed flushed = {.location = entries[i].location, .step = -1};
         flushed.status = flush_run(&self, &entries[i], &flushed);
         if (flushed.status != SF_OK || flushed.step >= 0)

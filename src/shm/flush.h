@@ -7,7 +7,7 @@ struct sf_flushed {
     const char *location;
     sf_status status; /* a failure has this thread's message */
     int64_t step;
-    bool whole; /* or else only this machine's ranks are written, and rank 0's will commit */
+    bool whole; /* or else only this machine's ranks are written, and another will commit */
 };
 
 enum sf_flush {

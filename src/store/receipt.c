@@ -26,8 +26,8 @@ struct sf_name sf_receipt_name(struct sf_id id, uint32_t rank)
     return (struct sf_name){.kind = SF_KIND_RECEIPT, .rank = rank, .id = id};
 }
 
-sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t rank,
-                           const struct sf_receipt *receipt)
+static sf_status write_named(struct sf_volume *volume, struct sf_name name,
+                             const struct sf_receipt *receipt, const char *commit)
 {
     struct sf_encoder out = {0};
     sf_put_u32(&out, receipt->status);
@@ -43,11 +43,28 @@ sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t r
     sf_put_u64(&out, receipt->segment_count);
     for (size_t i = 0; i < receipt->segment_count; i++)
         sf_put_text(&out, sf_name_format(&receipt->segments[i]).text);
-    struct sf_name name = sf_receipt_name(id, rank);
+    if (commit)
+        sf_put_text(&out, commit);
     sf_status status =
         out.failed ? sf_fail_memory()
                    : sf_record_write(volume, sf_name_format(&name).text, out.data, out.size);
     free(out.data);
+    return status;
+}
+
+sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t rank,
+                           const struct sf_receipt *receipt)
+{
+    return write_named(volume, sf_receipt_name(id, rank), receipt, NULL);
+}
+
+sf_status sf_draft_write(struct sf_volume *volume, const struct sf_commit *commit,
+                         const struct sf_receipt *receipt)
+{
+    char *text = sf_commit_format(commit);
+    SF_CHECK_MEMORY(text);
+    sf_status status = write_named(volume, sf_draft_name(commit->id), receipt, text);
+    free(text);
     return status;
 }
 
@@ -59,13 +76,12 @@ static struct sf_name get_name(struct sf_decoder *in, enum sf_kind kind)
     return name;
 }
 
-sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
-                          struct sf_receipt *receipt)
+static sf_status read_named(struct sf_volume *volume, struct sf_name name,
+                            struct sf_receipt *receipt, struct sf_commit **commit)
 {
-    struct sf_name name = sf_receipt_name(id, rank);
     uint8_t *data;
-    size_t size;
-    SF_TRY(sf_record_read(volume, sf_name_format(&name).text, SF_IO_ALIGN, &data, &size));
+    size_t size, limit = SF_IO_ALIGN + (commit ? SF_MAX_COMMIT_BYTES : 0);
+    SF_TRY(sf_record_read(volume, sf_name_format(&name).text, limit, &data, &size));
     struct sf_decoder in = {.at = data, .left = size};
     uint32_t status = sf_get_u32(&in);
     snprintf(receipt->text, sizeof receipt->text, "%s",
@@ -81,9 +97,24 @@ sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t ra
     receipt->segment_count = sf_get_count(&in, 1, SF_MAX_RANK_SEGMENTS);
     for (size_t i = 0; i < receipt->segment_count; i++)
         receipt->segments[i] = get_name(&in, SF_KIND_DATA);
-    free(data);
-    if (in.failed || status > SF_RANKS || status == SF_PENDING)
-        return sf_fail(SF_DAMAGED, "%s is not a receipt", sf_name_format(&name).text);
+    const char *text = commit ? sf_get_text(&in, SF_MAX_COMMIT_BYTES) : NULL;
     receipt->status = (sf_status)status;
-    return SF_OK;
+    sf_status outcome = in.failed || status > SF_RANKS || status == SF_PENDING
+                            ? sf_fail(SF_DAMAGED, "%s is not a receipt", sf_name_format(&name).text)
+                        : commit ? sf_commit_parse(text, name.id, commit)
+                                 : SF_OK;
+    free(data);
+    return outcome;
+}
+
+sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
+                          struct sf_receipt *receipt)
+{
+    return read_named(volume, sf_receipt_name(id, rank), receipt, NULL);
+}
+
+sf_status sf_draft_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit,
+                        struct sf_receipt *receipt)
+{
+    return read_named(volume, sf_draft_name(id), receipt, commit);
 }

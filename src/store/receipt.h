@@ -33,3 +33,17 @@ sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t r
                            const struct sf_receipt *receipt);
 sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
                           struct sf_receipt *receipt);
+
+/*
+ * A draft holds rank 0's receipt and what it would commit, so that another machine can finish the
+ * snapshot. It is named as a receipt, and is pruned as one.
+ */
+static inline struct sf_name sf_draft_name(struct sf_id id)
+{
+    return sf_receipt_name(id, UINT32_MAX);
+}
+
+sf_status sf_draft_write(struct sf_volume *volume, const struct sf_commit *commit,
+                         const struct sf_receipt *receipt);
+sf_status sf_draft_read(struct sf_volume *volume, struct sf_id id, struct sf_commit **commit,
+                        struct sf_receipt *receipt);

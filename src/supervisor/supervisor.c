@@ -40,9 +40,6 @@ static double await_parts(void *context)
     for (double since = sf_now_seconds();
          machines->heard.of[SF_ENDED] < ended && sf_now_seconds() - since < FLUSH_SECONDS;)
         sf_look_around(self, SF_LOOK_SECONDS);
-    /* Without the hub, nobody hears when the others have written theirs. */
-    if (flushing->last && machines->lost_at > 0 && machines->rank > 0)
-        return FLUSH_SECONDS;
     return machines->lost_at > 0 ? LOST_PART_SECONDS : WRITTEN_PART_SECONDS;
 }
 
@@ -207,7 +204,8 @@ static int status_after_failure(struct sf_supervisor *self)
                                               .step = ending->step,
                                               .saved = self->try.view.stopped_by != 0});
         bool by_signal = sf_signal_preempts(self->stop_signal) ||
-                         (ending->ended_here && self->machines.heard.of[SF_STOP_SIGNAL]);
+                         (ending->ended_here &&
+                          (self->machines.heard.of[SF_STOP_SIGNAL] || self->try.short_of_machine));
         return by_signal ? 128 + self->stop_signal : ending->exit_status;
     }
     if (self->machines.lost_at > 0 || no_machine_comes(self))

@@ -198,6 +198,9 @@ static void watch_try(struct sf_supervisor *self)
             tell_failure(self);
         if (has_failed_elsewhere(self) || is_left_behind(self, now))
             return;
+        /* There is nothing to save, and torchrun ignores signals while it waits for a machine. */
+        if (self->stop_signal && self->try.short_of_machine && self->try.view.beats == 0)
+            return;
         /* Reaches ranks that have only now stepped. They may outlive a shell that started them. */
         bool saving = sf_signal_preempts(self->stop_signal) &&
                       sf_entries_signal(&self->shm, self->stop_signal, self->try.told);

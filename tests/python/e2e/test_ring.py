@@ -9,6 +9,7 @@ import time
 
 import pytest
 from helpers import run
+from machines import family_of
 from namespaces import network_of
 from rings import BUILDS, Ring, held_bytes, memory_of
 from serving import Server, eventually
@@ -166,9 +167,28 @@ def test_a_job_that_gives_up_stores_the_lost_machines_part_too(start, victim):
         ring.lose(victim)
         for n, machine in enumerate(ring.machines):
             assert n == victim or machine.ends_with(200)
-        assert (step := stored_steps(ring)[-1]) >= promised
+        step = stored_steps(ring)[-1]
+        assert step >= promised
         assert ring.replace(0, 1, 2) == (step, "store")
     ring.finish()
+
+
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_survivors_that_have_no_link_may_be_stopped_one_by_one(start, order, stop):
+    ring = start(own_kib=2000, step_ms=0)
+    promised = ring.await_protection()[0]["protected"]
+    ring.lose(0)
+    for machine in (ring.machines[n] for n in order):
+        assert stored_steps(ring) == [1]
+        eventually(lambda machine=machine: len(family_of(machine.process.pid)) > 2)
+        machine.process.send_signal(stop)
+        assert machine.ends_with(128 + stop) and "cannot write" not in machine.text()
+    step = stored_steps(ring)[-1]
+    assert step >= promised and machine.events("flushed")[-1]["saved"]
+    assert ring.replace(0, 1, 2) == (step, "store")
+    ring.finish()
+    assert not list(ring.location.glob("*.4294967295.*"))
 
 
 def test_a_job_that_gives_up_on_a_new_machine_stores_what_its_peers_hold(start):
@@ -312,6 +332,19 @@ def test_over_a_link_cut_to_a_tenth_images_are_skipped_and_training_never_waits(
     step, source = ring.replace(1)
     assert step >= promised and source == "peer"
     ring.finish()
+
+
+def test_a_crash_in_a_slow_copy_does_not_end_the_copies(start, linked):
+    hosts, arguments = linked
+    set_rate(hosts, "40mbit")
+    ring = start([[0], [1]], hosts=arguments, own_kib=10000, frozen_kib=10000, step_ms=50)
+    pid = ring.await_all("step", lambda record: record["step"] == 5)[1]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    ring.mark()
+    step, source = ring.resumption()
+    assert source == "memory" and ring.await_all("step", lambda record: record["step"] > step + 20)
+    ring.await_protection(step)
+    assert not any(machine.events("unprotected") for machine in ring.machines)
 
 
 TAP = """

@@ -14,7 +14,9 @@ from settings import ROOT
 
 BUILDS = ROOT / "build"
 # It reads the machine's ranks anew at each start, so that a test can renumber them.
+# It ignores SIGINT, as torchrun does while it waits for a machine.
 LAUNCHER = """
+trap '' INT
 read total ranks < "ranks-$1"
 for rank in $ranks; do "$0" "$rank" "$total" & pids="$pids $!"; done
 for pid in $pids; do wait "$pid" || exit; done

@@ -200,7 +200,7 @@ bool sf_arena_admit(struct sf_memory_writer *self, const struct sf_save_request 
         return false;
     bool awaited = writing || (self->rank->entry->writing && !request->durable);
     struct sf_kept_image *victim = choose_image(self, awaited, request->durable);
-    if (victim && !sf_shm_withdraw_image(self->rank, (size_t)(victim - self->images)))
+    while (victim && !sf_shm_withdraw_image(self->rank, (size_t)(victim - self->images)))
         victim = choose_image(self, awaited, request->durable);
     if (!victim)
         return false;

@@ -92,10 +92,11 @@ static void note_failure(struct sf_ring *self, const struct sf_shm *shm,
     sf_error_keep(&self->trouble, status);
 }
 
-static void collect_copy(struct sf_ring *self, const struct sf_shm *shm,
-                         struct sf_machines *machines)
+/* A job that has restarted meanwhile may have overwritten the images that were being read. */
+static void collect_copy(struct sf_ring *self, struct sf_shm *shm, struct sf_machines *machines)
 {
-    if (!sf_sender_collect(&self->sender) || self->sender.cancelled)
+    if (!sf_sender_collect(&self->sender) || self->sender.cancelled ||
+        !sf_pins_hold(shm, serial_of(&self->round)).ready)
         return;
     self->round.copied = self->sender.error.status == SF_OK;
     if (self->round.copied)
@@ -190,11 +191,24 @@ static bool pin_wanted(struct sf_ring *self, struct sf_shm *shm, struct sf_machi
     return sf_pins_hold(shm, serial_of(&self->round)).ready;
 }
 
+/* It is set only as a copy starts, since a restart would else take it from one that is under way.
+ */
+static uint64_t room_for_copies(const struct sf_shm *shm)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
+        const struct sf_rank_entry *entry = &shm->header->entries[i];
+        bytes += entry->pid != 0 && entry->slot_bytes > 0 ? entry->protection.room_bytes : 0;
+    }
+    return bytes;
+}
+
 static void start_copy(struct sf_ring *self, struct sf_shm *shm, struct sf_machines *machines)
 {
     struct sf_sender *sender = &self->sender;
     if (sender->running || sf_now_seconds() < self->round.retry_at)
         return;
+    sf_memory_volume_resize(self->served->copies, room_for_copies(shm));
     sender->served = self->served;
     sender->next = shm->header->meeting.ring.next;
     sender->serial = serial_of(&self->round);
@@ -230,22 +244,15 @@ static void check_budgets(struct sf_ring *self, const struct sf_shm *shm,
     }
 }
 
-static void fit_copies(struct sf_ring *self, struct sf_shm *shm)
+static void prune_copies(struct sf_ring *self, struct sf_shm *shm)
 {
-    struct sf_volume *copies = self->served->copies;
-    uint64_t room_bytes = 0, pins = 0;
-    for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
-        const struct sf_ring_entry *protection = &shm->header->entries[i].protection;
-        room_bytes += shm->header->entries[i].slot_bytes > 0 && protection->nonce
-                          ? protection->room_bytes
-                          : 0;
-        pins =
-            (pins * 31 + protection->pinned[SF_PROTECTED]) * 31 + protection->pinned[SF_IN_TRANSIT];
-    }
-    sf_memory_volume_resize(copies, room_bytes);
-    if (pins != self->pins_seen && sf_copies_prune(copies, shm) == SF_OK)
+    uint64_t pins = 0;
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++)
+        for (enum sf_pin pin = 0; pin < SF_PINS; pin++)
+            pins = pins * 31 + shm->header->entries[i].protection.pinned[pin];
+    if (pins != self->pins_seen && sf_copies_prune(self->served->copies, shm) == SF_OK)
         self->pins_seen = pins;
-    shm->header->copy_bytes = sf_memory_volume_held_bytes(copies);
+    shm->header->copy_bytes = sf_memory_volume_held_bytes(self->served->copies);
 }
 
 /* ---- For the supervisor ---- */
@@ -295,7 +302,7 @@ bool sf_ring_look(struct sf_ring *self, struct sf_shm *shm, struct sf_machines *
     bool ready = turning && pin_wanted(self, shm, machines);
     sf_pins_tend(shm, too_small < 0);
     /* The older copies make way before the machine before is offered the room. */
-    fit_copies(self, shm);
+    prune_copies(self, shm);
     if (ready)
         start_copy(self, shm, machines);
     if (!turning)

@@ -112,13 +112,14 @@ static sf_status write_file(struct sending *self, const struct sf_name *name,
     if (name->kind == SF_KIND_DATA)
         SF_TRY(leave_out_offered(self, offer, name->rank));
     sf_status status = next->ops->create(next, text, self->from->size, &self->to);
-    /* An earlier try may have left a part of it, or have sealed it. */
+    /* An earlier try may have sealed it, or have left a part of it. */
+    if (status == SF_EXISTS && sf_volume_look_for(next, text) == SF_OK)
+        return SF_OK;
     if (status == SF_EXISTS && (status = next->ops->remove(next, text, false)) == SF_OK)
         status = next->ops->create(next, text, self->from->size, &self->to);
     SF_TRY(status);
     SF_TRY(send_on_threads(self));
-    status = next->ops->seal(self->to);
-    return status == SF_EXISTS ? sf_volume_look_for(next, text) : status;
+    return next->ops->seal(self->to);
 }
 
 static sf_status send_file(struct sf_sender *sender, struct sf_view *view,

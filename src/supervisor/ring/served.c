@@ -56,6 +56,8 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
 {
     struct sf_served *self = (struct sf_served *)volume;
     struct file *file;
+    if (sf_volume_look_for(self->copies, name) == SF_OK)
+        return sf_fail(SF_EXISTS, "it has %s already", name);
     SF_TRY(make_file(volume, name, &file));
     bool awaited = file->name.part == 0 && sf_shm_pins(self->shm, sf_serial_of(file->name.id));
     return hand_over(file,
@@ -64,21 +66,16 @@ static sf_status create(struct sf_volume *volume, const char *name, uint64_t siz
                      segment);
 }
 
-static sf_status open_view(struct sf_served *self, struct file *file)
-{
-    return sf_view_open(self->shm, 0, &file->view);
-}
-
 static sf_status open_inner(struct sf_served *self, const char *name, struct file *file)
 {
     sf_status status = self->copies->ops->open(self->copies, name, &file->inner);
     if (status == SF_OK && is_data(file)) {
         SF_TRY(sf_loans_read(self->copies, file->name, &file->loans));
-        return open_view(self, file);
+        return sf_view_open(self->shm, 0, &file->view);
     }
     if (status != SF_NOT_FOUND || file->name.part != 0)
         return status;
-    SF_TRY(open_view(self, file));
+    SF_TRY(sf_view_open(self->shm, 0, &file->view));
     /* A commit's name has no rank, and rank 0's image has the one that counts. */
     const struct sf_image *image = sf_view_find(file->view, file->name.id, file->name.rank);
     if (!image)

@@ -91,15 +91,15 @@ class Campaign:
         records = records_in(self.directory)
         self.seen = len(records)
         latest = max(place for place, record in enumerate(records) if "resumed" in record)
-        return max(record.get("step", record.get("resumed", 0)) for record in records[latest:])
+        return max(record.get("made", record.get("resumed", 0)) for record in records[latest:])
 
     def await_resumption(self, last):
         records = self.await_all(lambda record: "resumed" in record)
         ((step, wholes),) = {(record["resumed"], record["wholes"]) for record in records}
-        assert {r["wholes"] for r in records_in(self.directory) if r.get("step") == step} == {
+        assert {r["wholes"] for r in records_in(self.directory) if r.get("made") == step} == {
             wholes
         }
-        assert last - MOST_LOST <= step <= last + 1
+        assert last - MOST_LOST <= step <= last
         self.losses.append(last - step)
         return {record["source"] for record in records}
 
@@ -138,7 +138,7 @@ class Campaign:
         (hold := self.directory / f"hold-{victim}").touch()
         os.kill(self.rng.choice(self.await_protection())["pid"], signal.SIGKILL)
         eventually(lambda: not hold.exists(), 300)
-        last = max(r.get("step", 0) for r in records_in(self.directory)[self.seen :])
+        last = max(r.get("made", 0) for r in records_in(self.directory)[self.seen :])
         self.lose(victim)
         return last
 

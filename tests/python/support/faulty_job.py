@@ -84,15 +84,13 @@ def train():
         while not is_last(step):
             job.train()
             step += 1
+            if only_memory:
+                tell(made=step, wholes=wholes_of(job, step))
             if ckpt and only_memory and step == 1:
                 ckpt.save(step).wait()
             elif ckpt:
                 ckpt.step(step)
-            tell(
-                step=step,
-                protected=ckpt and ckpt.stats()["protected_step"],
-                wholes=wholes_of(job, step),
-            )
+            tell(step=step, protected=ckpt and ckpt.stats()["protected_step"])
             if ckpt and "SEVERAL_MACHINES" in os.environ:
                 time.sleep(0.15 if only_memory else 0.05)  # This leaves the standbys some time.
     held = [*job.own().values(), torch.get_rng_state()]

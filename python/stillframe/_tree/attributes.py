@@ -4,6 +4,7 @@ A scheduler loads with __dict__.update(). It would get a dict where it had Hydra
 state where it had another scheduler or a generator.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +28,9 @@ def find(value: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[
     """Before the load: each config and object, with the attributes and keys that lead to it."""
     seen = seen or {id(value)}
     for key, item in list((_inside(value) or {}).items()):
-        if type(item) in classes.ATOMS or backends.of_array(item):
+        # Each module has a dozen empty dicts of hooks.
+        is_empty = type(item) in (dict, OrderedDict, set) and not item
+        if is_empty or type(item) in classes.ATOMS or backends.of_array(item):
             continue
         is_config = configs.is_config(type(item))
         if is_config or backends.stateful(item):

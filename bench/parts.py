@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -82,7 +82,7 @@ PARTS = {
     "machines": Part(
         lambda o: _load("restart").measure_machines(o), tables.print_restarts, trains=True
     ),
-    "replacement": _training("replacement", tables.print_replacement),
+    "replacement": replace(_training("replacement", tables.print_replacement), needs_root=True),
     "trainer": _training("trainer", tables.print_frameworks),
     "lightning": _training("lightning", tables.print_frameworks),
     "idle": _training("idle", tables.print_idle),

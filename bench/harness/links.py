@@ -1,6 +1,7 @@
-"""Network namespaces, joined by links of a set rate, which need root; and loopback's own speed."""
+"""Links of a set rate: between network namespaces, or on the loopback of one. They need root."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from bench.harness.cleanup import undone_by
 
 # As many as a stillframe client opens.
 STREAMS, PIECE_BYTES = 8, 2**20
+CLONE_NEWNET = 0x40000000
 
 
 def run(*words: str | Path) -> str:
@@ -41,6 +43,24 @@ def link(client: str, server: str, number: int, rate: str) -> str:
         run("ip", "-n", inside, "link", "set", name, "up")
         set_rate(inside, number, rate)
     return f"10.0.{number}.2"
+
+
+def enter_own_network() -> None:
+    """This thread, and all that it starts from now on, get a loopback interface of their own."""
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET) != 0:
+        raise OSError(ctypes.get_errno(), "cannot make a network namespace")
+    run("ip", "link", "set", "lo", "up")
+
+
+@contextlib.contextmanager
+def loopback_at(gbits: int | None) -> Iterator[None]:
+    """Only after enter_own_network(). None leaves it as fast as it is."""
+    limit = ["tbf", "rate", f"{gbits}gbit", "burst", "4m", "latency", "50ms"]
+    if gbits:
+        run("tc", "qdisc", "add", "dev", "lo", "root", *limit)
+    yield
+    if gbits:
+        run("tc", "qdisc", "delete", "dev", "lo", "root")
 
 
 def loopback_seconds(size_bytes: int) -> float:

@@ -114,34 +114,29 @@ def print_restarts(*parts: dict[str, list[Row]]) -> None:
     _print_rows(columns, [row for part in parts for row in part["rows"]])
 
 
-def print_replacement(found: dict[str, Any]) -> None:
-    rows, link = found["rows"], median(found["link"])
+def print_replacement(found: dict[str, list[Row]]) -> None:
+    steps, restores = found["steps"], found["restores"]
+    for row in restores[1:]:
+        row["ratio"] = [seconds / median(row["link"]) for seconds in row["seconds"]]
+    columns = (
+        (f"{steps[0]['bytes'] / 1e9:.2f} GB are back after, s", "seconds", 1, 2),
+        ("Reading and checking, s", "reading", 1, 2),
+        ("The link alone, s", "link", 1, 2),
+        ("Times the link's", "ratio", 1, 2),
+        ("Steps lost", "lost_steps", 1, 0),
+    )
+    _print_rows(columns, restores)
     _print_table(
-        [
-            "Step, s",
-            "Throughput lost",
-            "Copies",
-            "State back, s",
-            "Reading and checking, s",
-            "Of the link's time",
-            "Steps lost",
-        ],
+        ["Step, s", "Throughput lost", "Copies"],
         [
             [
                 row["name"],
                 cell(row["step"], 1, 3, mean),
-                f"{1 - rows[0]['mean'] / row['mean']:.1%}",
+                f"{1 - mean(steps[0]['step']) / mean(row['step']):.1%}",
                 f"{row['copies']} in {len(row['step'])} steps",
-                cell(row["seconds"], 1, 2),
-                cell(row["reading"], 1, 2),
-                cell(row["seconds"], 1 / link, 2),
-                cell(row["lost_steps"], 1, 0),
             ]
-            for row in rows
+            for row in steps
         ],
-    )
-    print(
-        f"\nThe link alone moves {rows[0]['bytes'] / 1e9:.2f} GB in {cell(found['link'], 1, 2)} s."
     )
 
 

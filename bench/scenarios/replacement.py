@@ -18,6 +18,8 @@ from bench.scenarios import replacement_job
 
 # The images and the copies take their memory during these.
 WARM_UP_STEPS = 7
+# In Gbit/s. Loopback as it is goes from one core's cache to another's, faster than most networks.
+LINKS = (25, None)
 EACH_STEP, NO_COPIES = "--memory-every=1", "--no-peer-copies"
 
 
@@ -50,7 +52,7 @@ class _Job:
             lambda: len(self.told(key)) >= count and self.told(key)[:count], self.machines
         )
 
-    def replace_machine(self) -> dict[str, Any]:
+    def replace_machine(self, gbits: int | None) -> dict[str, Any]:
         """Once the job has made a step, and has protected one if it makes copies."""
 
         def is_ready() -> bool:
@@ -60,8 +62,9 @@ class _Job:
         await_job(is_ready, self.machines)
         _kill(self.machines[1])
         earlier, last = len(self.told("resumed")), self.told("step")[-1]["step"]
-        self.machines[1] = start_machine(1, self.port, self.flags, self.words)
-        resumed = self.await_told("resumed", earlier + 1)[-1]
+        with links.loopback_at(gbits):
+            self.machines[1] = start_machine(1, self.port, self.flags, self.words)
+            resumed = self.await_told("resumed", earlier + 1)[-1]
         made = [
             record["bits"] for record in self.told("step") if record["step"] == resumed["resumed"]
         ]
@@ -79,25 +82,34 @@ class _Job:
         shutil.rmtree(self.directory)
 
 
-def _measure(options: Options, name: str, flags: list[str], restores: int) -> dict[str, Any]:
-    with contextlib.closing(_Job(options, flags)) as job:
-        steps = job.await_told("step", WARM_UP_STEPS + options.rounds + 1)[WARM_UP_STEPS:]
-        times = [after["time"] - before["time"] for before, after in itertools.pairwise(steps)]
-        row = {"name": name, "step": times, "mean": mean(times), "bytes": steps[0]["bytes"]}
-        row["copies"] = len({step["protected"] for step in steps}) - 1
-        replaced = [job.replace_machine() for _ in range(restores)]
-    row |= {key: [found[key] for found in replaced] for key in ("seconds", "reading", "lost_steps")}
-    note(str(row))
-    return row
+def _time_steps(job: _Job, name: str, count: int) -> dict[str, Any]:
+    steps = job.await_told("step", WARM_UP_STEPS + count + 1)[WARM_UP_STEPS:]
+    times = [after["time"] - before["time"] for before, after in itertools.pairwise(steps)]
+    copies = len({step["protected"] for step in steps}) - 1
+    note(f"{name}: steps of {mean(times):.3f} s, and {copies} copies")
+    return {"name": name, "step": times, "copies": copies, "bytes": steps[0]["bytes"]}
+
+
+def _time_restores(job: _Job, name: str, count: int, gbits: int | None = None) -> dict[str, Any]:
+    replaced = [job.replace_machine(gbits) for _ in range(count)]
+    row = {key: [found[key] for found in replaced] for key in ("seconds", "reading", "lost_steps")}
+    note(f"{name}: {row}")
+    return row | {"name": name}
 
 
 def measure_replacement(options: Options) -> dict[str, Any]:
-    rows = [
-        _measure(
-            options, "Images at each step, no copies", [EACH_STEP, NO_COPIES], options.restores
-        ),
-        _measure(options, "Images and copies at each step", [EACH_STEP], options.restores),
-        _measure(options, "Default settings", [], 0),
-    ]
-    link = [links.loopback_seconds(rows[0]["bytes"]) for _ in range(3)]
-    return {"rows": rows, "link": link}
+    links.enter_own_network()
+    with contextlib.closing(_Job(options, [EACH_STEP, NO_COPIES])) as job:
+        steps = [_time_steps(job, "An image at each step, and no copies", options.rounds)]
+        restores = [_time_restores(job, "From the disk", options.restores)]
+    with contextlib.closing(_Job(options, [EACH_STEP])) as job:
+        steps.append(_time_steps(job, "An image and a copy at each step", options.rounds))
+        for gbits in LINKS:
+            name = f"From a peer, at {gbits} Gbit/s" if gbits else "From a peer, on bare loopback"
+            restores.append(_time_restores(job, name, options.restores, gbits))
+    with contextlib.closing(_Job(options, [])) as job:
+        steps.append(_time_steps(job, "Default settings", options.rounds))
+    for row, gbits in zip(restores[1:], LINKS, strict=True):
+        with links.loopback_at(gbits):
+            row["link"] = [links.loopback_seconds(steps[0]["bytes"]) for _ in range(3)]
+    return {"steps": steps, "restores": restores}

@@ -161,6 +161,7 @@ static int64_t resume(struct run *run, const struct sf_state *state)
     check(sf_open(run == runs ? text("RIG_LOCATION", "run") : "other", &options,
                   &run->checkpointer) == SF_OK,
           "open");
+    sf_sleep((double)setting("RIG_SETUP_MS", 0) / 1e3);
     check(sf_restore(run->checkpointer, state, NULL, &step) == SF_OK, "restore");
     for (size_t i = 0; step > 0 && i < TENSORS; i++) {
         uint8_t *expected = sf_allocate((size_t)sizes[i], 1);

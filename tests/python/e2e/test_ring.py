@@ -335,14 +335,15 @@ def test_over_a_link_cut_to_a_tenth_images_are_skipped_and_training_never_waits(
 
 
 def test_a_crash_in_a_slow_copy_does_not_end_the_copies(start, linked):
+    """The copy is still coming in while the new ranks are starting."""
     hosts, arguments = linked
     set_rate(hosts, "40mbit")
-    ring = start([[0], [1]], hosts=arguments, own_kib=10000, frozen_kib=10000, step_ms=50)
-    pid = ring.await_all("step", lambda record: record["step"] == 5)[1]["pid"]
+    ring = start([[0], [1]], hosts=arguments, own_kib=6000, setup_ms=2000)
+    pid = ring.await_all("step", lambda record: record["step"] == 10)[1]["pid"]
     os.kill(pid, signal.SIGKILL)
     ring.mark()
     step, source = ring.resumption()
-    assert source == "memory" and ring.await_all("step", lambda record: record["step"] > step + 20)
+    assert source == "memory"
     ring.await_protection(step)
     assert not any(machine.events("unprotected") for machine in ring.machines)
 

@@ -10,6 +10,7 @@ after the first is durable, and each tells a digest of the whole parameters and 
 import faulthandler
 import hashlib
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -109,7 +110,9 @@ if "LOCAL_RANK" in os.environ:
     rank = dist.get_rank()
     train()
     dist.barrier()
-    os._exit(0)  # gloo's threads now and then abort an interpreter that is ending
+    # gloo's threads now and then abort an interpreter that is ending. A forked rank must return.
+    if not multiprocessing.parent_process():
+        os._exit(0)
 else:
     # The ranks are forked from torchrun, so that PyTorch is imported once and not five times.
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -132,7 +132,9 @@ state["data"] = loader = StatefulDataLoader(range(99), num_workers=1)
 with open_run() as ckpt:
     for step, _ in enumerate(loader, 1):
         if step == 4:
-            os.system(f"kill -TERM {os.getpid()} {loader._iterator._workers[0].pid}; sleep 0.3")
+            # system() blocks signals as it starts a shell, and Python may then see one late.
+            os.kill(os.getpid(), signal.SIGTERM)
+            os.system(f"kill -TERM {loader._iterator._workers[0].pid}; sleep 0.3")
         ckpt.step(step)
 """
     run_python(START + code, location, status=143)

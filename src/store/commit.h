@@ -32,6 +32,8 @@ struct sf_commit {
     int64_t time_ms;
     int64_t began_ms; /* when the first job of its history did */
     bool has_policy;  /* the retention of the job that took it is known */
+    /* Not stored: it is made of images, so only their own digests check its manifests. */
+    bool lacks_digests;
     uint64_t keep, keep_every;
     uint64_t tensor_count, bytes, stored_bytes;
     uint64_t bytes_by_cause[SF_CAUSES];
@@ -48,9 +50,6 @@ struct sf_commit {
     /* Not stored: the snapshots that were keeping the older of those segments from being pruned. */
     const struct sf_id *bases;
     size_t base_count;
-    /* Not stored: it was put together from images, so only their own digests check its manifests.
-     */
-    bool lacks_digests;
 };
 
 /* Their keys in a commit, and in listings. */

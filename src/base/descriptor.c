@@ -60,9 +60,10 @@ int sf_move_at(int fd, bool write, void *data, size_t size, uint64_t offset)
         uint8_t *at = (uint8_t *)data + done;
         ssize_t moved = write ? pwrite(fd, at, size - done, (off_t)(offset + done))
                               : pread(fd, at, size - done, (off_t)(offset + done));
-        if (moved <= 0)
+        if (moved > 0)
+            done += (size_t)moved;
+        else if (moved == 0 || errno != EINTR)
             return moved < 0 ? errno : EIO;
-        done += (size_t)moved;
     }
     return 0;
 }

@@ -191,17 +191,14 @@ static sf_status fill_request(struct sf_checkpointer *self, const struct sf_stat
                               const char *tag, struct sf_save_request *request)
 {
     const struct sf_decision *decision = &self->decision;
-    *request =
-        (struct sf_save_request){.source = sf_capture_blocks(self->capture),
-                                 .id = self->id,
-                                 .meta = self->meta,
-                                 .reason = decision->cause,
-                                 .durable = decision->durable,
-                                 .prunes = decision->asked != SF_FOR_LEAVING,
-                                 .milestone = decision->reason != SF_FOR_STEP ||
-                                              sf_schedule_keeps(&self->schedule, decision->step),
-                                 .may_skip = sf_decision_may_skip(self),
-                                 .called_at = self->due_at};
+    *request = (struct sf_save_request){.source = sf_capture_blocks(self->capture),
+                                        .id = self->id,
+                                        .meta = self->meta,
+                                        .reason = decision->cause,
+                                        .durable = decision->durable,
+                                        .prunes = decision->asked != SF_FOR_LEAVING,
+                                        .may_skip = sf_decision_may_skip(self),
+                                        .called_at = self->due_at};
     request->id.step = decision->step;
     SF_TRY(plan_snapshot(self, state));
     SF_TRY(sf_snapshot_open(&request->snapshot, self->plan));
@@ -237,8 +234,9 @@ static sf_status start_request(struct sf_checkpointer *self, const struct sf_sta
     if (self->decision.asked != SF_FOR_STEP)
         self->step_at = 0;
     self->figures.state_bytes = self->plan->state_bytes;
-    /* A job that resumed past it from its peers would never store it. */
-    if (durable && request->milestone)
+    /* It was asked for, and a job that resumed past it from its peers would never store it. */
+    if (durable && (self->decision.reason != SF_FOR_STEP ||
+                    sf_schedule_keeps(&self->schedule, self->decision.step)))
         sf_shm_protection(&self->shm)->milestone = request->id.sequence;
     if (kept)
         sf_memory_writer_submit(&self->memory_writer, request);

@@ -174,12 +174,15 @@ bool sf_tls_export(struct sf_channel *channel, bool sending, uint8_t secret[SF_S
 }
 
 /* A record holds 16 KiB, and a system call for each would cost more than encrypting it. */
-static bool write_records_at_once(struct sf_channel *channel, const uint8_t *data, size_t size)
+static bool write_records(struct sf_channel *channel, const uint8_t *data, size_t size,
+                          size_t *written)
 {
+    if (size <= SSL3_RT_MAX_PLAIN_LENGTH)
+        return SSL_write_ex(channel->tls, data, size, written);
     size_t capacity = size + size / 64, moved = 0;
     struct sf_encoder records = {.data = malloc(capacity), .capacity = capacity};
     channel->records = records.data ? &records : NULL;
-    bool sound = SSL_write_ex(channel->tls, data, size, &moved);
+    bool sound = SSL_write_ex(channel->tls, data, size, written);
     channel->records = NULL;
     for (size_t sent = 0; sound && sent < records.size; sent += moved)
         sound =
@@ -196,10 +199,8 @@ size_t sf_tls_move(struct sf_channel *channel, bool sending, uint8_t *data, size
         SSL_key_update(channel->tls, SSL_KEY_UPDATE_NOT_REQUESTED);
         channel->sent_bytes = 0;
     }
-    if (sending && size > SSL3_RT_MAX_PLAIN_LENGTH
-            ? write_records_at_once(channel, data, moved = size)
-        : sending ? SSL_write_ex(channel->tls, data, size, &moved)
-                  : SSL_read_ex(channel->tls, data, size, &moved))
+    if (sending ? write_records(channel, data, size, &moved)
+                : SSL_read_ex(channel->tls, data, size, &moved))
         return moved;
     /* The program may use the same OpenSSL on this thread. */
     ERR_clear_error();

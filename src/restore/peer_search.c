@@ -20,11 +20,6 @@ struct search {
     struct sf_peer_volume *found;
 };
 
-static uint64_t age_of(struct sf_id id)
-{
-    return (uint64_t)id.attempt << 32 | id.sequence;
-}
-
 static const struct sf_image *newest_before(const struct search *self, uint64_t age)
 {
     const struct sf_image *newest = NULL;
@@ -32,7 +27,7 @@ static const struct sf_image *newest_before(const struct search *self, uint64_t 
          i++) {
         const struct sf_image *image = &self->view->images[i];
         if (sf_entries_share_run(&self->own->shm.header->entries[image->entry], self->own->entry) &&
-            age_of(image->id) < age && (!newest || age_of(image->id) > age_of(newest->id)))
+            sf_id_age(image->id) < age && (!newest || sf_id_age(image->id) > sf_id_age(newest->id)))
             newest = image;
     }
     return newest;
@@ -42,9 +37,10 @@ static const struct sf_image *newest_before(const struct search *self, uint64_t 
 static sf_status name_next(struct search *self, uint64_t before, struct sf_peer_snapshot *next)
 {
     const struct sf_image *image = newest_before(self, before);
-    uint64_t age[SF_ROUND_VALUES] = {image ? age_of(image->id) : 0}, facts[SF_ROUND_VALUES] = {0};
+    uint64_t age[SF_ROUND_VALUES] = {image ? sf_id_age(image->id) : 0},
+             facts[SF_ROUND_VALUES] = {0};
     SF_TRY(sf_ranks_max(self->ranks, SF_RESTORING, age));
-    if (image && age_of(image->id) == age[0]) {
+    if (image && sf_id_age(image->id) == age[0]) {
         facts[0] = image->id.nonce;
         facts[1] = (uint64_t)image->id.step;
         facts[2] = image->ranks;
@@ -136,7 +132,7 @@ static sf_status search(struct search *self)
         SF_TRY(name_next(self, before, next));
         if (next->ranks == 0)
             break;
-        before = age_of(next->id);
+        before = sf_id_age(next->id);
         sf_status status = examine(self, next);
         if (next->commit)
             found->snapshot_count++;

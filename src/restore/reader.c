@@ -50,8 +50,7 @@ static void close_others(struct sf_reader *reader)
 /* Snapshots are numbered alike in all tiers. 0 stands for none. */
 static uint64_t age_of(const struct sf_selection *selection)
 {
-    const struct sf_listed *listed = selection->listed;
-    return listed ? (uint64_t)listed->id.attempt << 32 | listed->id.sequence : 0;
+    return selection->listed ? sf_id_age(selection->listed->id) : 0;
 }
 
 /* One tier running out of snapshots is no failure yet. */

@@ -1,6 +1,7 @@
 /* Writes a draft file, and renames it once it is durable. */
 #include "safetensors/output.h"
 
+#include "base/descriptor.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "volume/directory/path.h"
@@ -92,16 +93,8 @@ sf_status sf_output_open(struct sf_output *output, const char *typed, uint64_t s
 static sf_status transfer(const struct sf_output *output, bool write, uint64_t offset,
                           uint8_t *data, size_t size)
 {
-    for (size_t done = 0; done < size;) {
-        off_t at = (off_t)(offset + done);
-        ssize_t moved = write ? pwrite(output->fd, data + done, size - done, at)
-                              : pread(output->fd, data + done, size - done, at);
-        if (moved > 0)
-            done += (size_t)moved;
-        else if (moved == 0 || errno != EINTR)
-            return fail_to_write(output, moved == 0 ? EIO : errno);
-    }
-    return SF_OK;
+    int failure = sf_move_at(output->fd, write, data, size, offset);
+    return failure ? fail_to_write(output, failure) : SF_OK;
 }
 
 static sf_status flush(struct sf_output *output)

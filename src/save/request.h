@@ -12,10 +12,9 @@ struct sf_save_request {
     const char *meta, *reason; /* borrowed */
     struct sf_reuse_plan reuse;
     bool compress;
-    bool durable;   /* it goes to the store */
-    bool prunes;    /* older snapshots may be removed for it */
-    bool milestone; /* it was asked for, and a later snapshot cannot stand in for it */
-    bool may_skip;  /* it is dropped if the store is away */
+    bool durable;  /* it goes to the store */
+    bool prunes;   /* older snapshots may be removed for it */
+    bool may_skip; /* it is dropped if the store is away */
     double called_at;
 };
 

@@ -38,10 +38,8 @@ static bool has_whole_part(const struct sf_catalog *store, struct sf_id id, uint
 
 static sf_status remove_listed(const struct sf_catalog *store, struct sf_name name)
 {
-    for (int sealed = 0; sealed < 2; sealed++)
-        if (sf_catalog_has(store, &name, sealed))
-            SF_TRY(store->volume->ops->remove(store->volume, sf_name_format(&name).text, sealed));
-    return SF_OK;
+    SF_TRY(sf_flush_remove(store, name, false));
+    return sf_flush_remove(store, name, true);
 }
 
 static sf_status write_part(struct sf_catalog *store, struct sf_volume *from, struct sf_id id,

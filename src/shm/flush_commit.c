@@ -14,13 +14,6 @@ static double await_others(const struct sf_flushing *self, const struct sf_candi
                                                : LISTING_SECONDS;
 }
 
-static sf_status remove_unsealed(const struct sf_catalog *store, struct sf_name name)
-{
-    return sf_catalog_has(store, &name, false)
-               ? store->volume->ops->remove(store->volume, sf_name_format(&name).text, false)
-               : SF_OK;
-}
-
 static sf_status read_leader(const struct sf_candidate *candidate, struct sf_commit **image,
                              struct sf_receipt *receipt)
 {
@@ -38,7 +31,7 @@ static bool has_draft(const struct sf_flushing *self, struct sf_id id)
 static sf_status clear_way(const struct sf_flushing *self, struct sf_id id)
 {
     struct sf_name name = {.kind = SF_KIND_COMMIT, .id = id};
-    return has_draft(self, id) ? SF_OK : remove_unsealed(&self->attempt.catalog, name);
+    return has_draft(self, id) ? SF_OK : sf_flush_remove(&self->attempt.catalog, name, false);
 }
 
 static sf_status commit(struct sf_flushing *self, const struct sf_candidate *candidate,
@@ -83,7 +76,7 @@ static sf_status leave_draft(const struct sf_flushing *self, const struct sf_can
     if (has_draft(self, candidate->id))
         return SF_OK;
     SF_TRY(clear_way(self, candidate->id));
-    SF_TRY(remove_unsealed(store, sf_draft_name(candidate->id)));
+    SF_TRY(sf_flush_remove(store, sf_draft_name(candidate->id), false));
     SF_TRY(read_leader(candidate, &image, &receipt));
     sf_status status = sf_draft_write(store->volume, image, &receipt);
     sf_commit_free(image);

@@ -34,6 +34,14 @@ size_t sf_flush_find(const struct sf_flushing *self, const struct sf_commit *new
 sf_status sf_flush_commit(struct sf_flushing *self, const struct sf_candidate *candidates,
                           size_t count, int64_t *step);
 
+static inline sf_status sf_flush_remove(const struct sf_catalog *store, struct sf_name name,
+                                        bool sealed)
+{
+    return sf_catalog_has(store, &name, sealed)
+               ? store->volume->ops->remove(store->volume, sf_name_format(&name).text, sealed)
+               : SF_OK;
+}
+
 /* As of the store's latest listing. */
 static inline bool sf_flush_is_overtaken(const struct sf_flushing *self, struct sf_id id)
 {

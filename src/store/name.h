@@ -53,3 +53,9 @@ bool sf_name_is(const char *text, enum sf_kind kind);
 /* Oldest first. Steps never fall within an attempt, so this is by attempt and then by step. */
 int sf_id_order(struct sf_id a, struct sf_id b);
 int sf_name_order(const void *a, const void *b);
+
+/* The attempt and the sequence as one number, for the ranks to compare. A later one is larger. */
+static inline uint64_t sf_id_age(struct sf_id id)
+{
+    return (uint64_t)id.attempt << 32 | id.sequence;
+}

@@ -1,5 +1,6 @@
 """Two machines, each with one of the NICs, keep each other's images."""
 
+from campaign_log import ask_to_end
 from conftest import BUILD, packets
 from rings import Ring
 
@@ -34,7 +35,7 @@ def test_the_copies_and_the_restore_cross_by_rdma(tmp_path):
             assert now - earlier > 5 * MIB / MTU
         ring.lose(0)
         # With no step to make, only the restore crosses.
-        ring.end_at(0)
+        ask_to_end(tmp_path)
         before = counts()
         step, source = ring.replace(0)
         assert step >= promised and source == "peer"

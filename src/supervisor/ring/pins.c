@@ -93,15 +93,23 @@ static void release_former_ranks(struct sf_shm *shm, const struct sf_rank_entry 
     }
 }
 
+/* Returns whether that serial was the entry's one in transit. */
+static bool protect(struct sf_ring_entry *protection, uint64_t serial)
+{
+    if (protection->pinned[SF_IN_TRANSIT] != serial)
+        return false;
+    protection->pinned[SF_PROTECTED] = serial;
+    protection->pinned[SF_IN_TRANSIT] = 0;
+    return true;
+}
+
 void sf_pins_promote(struct sf_shm *shm, struct sf_id id)
 {
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         struct sf_rank_entry *entry = &shm->header->entries[i];
         struct sf_ring_entry *protection = &entry->protection;
-        if (protection->pinned[SF_IN_TRANSIT] != sf_serial_of(id))
+        if (!protect(protection, sf_serial_of(id)))
             continue;
-        protection->pinned[SF_PROTECTED] = sf_serial_of(id);
-        protection->pinned[SF_IN_TRANSIT] = 0;
         protection->step = is_of(entry, id.nonce) || entry->step >= id.step ? id.step : -1;
         release_former_ranks(shm, entry, id.attempt);
     }
@@ -125,13 +133,8 @@ void sf_pins_doubt(struct sf_shm *shm)
 /* The copy was whole, although this machine never heard so. */
 static void follow_origin(struct sf_shm *shm, uint64_t origin)
 {
-    for (size_t i = 0; origin != 0 && i < SF_RANK_ENTRIES; i++) {
-        struct sf_ring_entry *protection = &shm->header->entries[i].protection;
-        if (protection->pinned[SF_IN_TRANSIT] != origin)
-            continue;
-        protection->pinned[SF_PROTECTED] = origin;
-        protection->pinned[SF_IN_TRANSIT] = 0;
-    }
+    for (size_t i = 0; origin != 0 && i < SF_RANK_ENTRIES; i++)
+        protect(&shm->header->entries[i].protection, origin);
 }
 
 static bool has_moved_on(const struct sf_shm *shm, const struct sf_rank_entry *entry)

@@ -12,9 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from campaign_log import TORCHRUN, ask_to_end, endings_in, records_in, undisturbed
+from campaign_log import (
+    TORCHRUN,
+    ask_to_end,
+    endings_in,
+    first_of_each_rank,
+    records_in,
+    undisturbed,
+)
 from helpers import stillframe_command
-from machines import Machine, family_of, free_port, kill_at_once
+from machines import Machine, family_of, free_port, lose
 from serving import eventually
 from settings import LONG, SUPPORT
 
@@ -71,9 +78,8 @@ class Campaign:
     def await_all(self, condition):
         def found():
             records = records_in(self.directory)[self.seen :]
-            first = {r["rank"]: r for r in reversed(records) if condition(r)}
             time.sleep(0.02)
-            return len(first) == self.ranks and [first[rank] for rank in range(self.ranks)]
+            return first_of_each_rank(records, self.ranks, condition)
 
         return eventually(found, 300)
 
@@ -83,11 +89,7 @@ class Campaign:
     def lose(self, victim):
         """Returns the last step that any rank has made."""
         others = [machine for n, machine in enumerate(self.machines) if n != victim]
-        before = [len(machine.events("failed")) for machine in others]
-        kill_at_once([self.machines[victim]])
-        eventually(
-            lambda: all(len(m.events("failed")) > n for m, n in zip(others, before, strict=True))
-        )
+        lose([self.machines[victim]], others)
         records = records_in(self.directory)
         self.seen = len(records)
         latest = max(place for place, record in enumerate(records) if "resumed" in record)

@@ -20,8 +20,14 @@ def endings_in(directory):
     return {r["rank"]: (r["end"], r["digest"]) for r in records_in(directory) if "end" in r}
 
 
-def ask_to_end(directory):
-    (directory / "next").write_text("0")
+def first_of_each_rank(records, ranks, condition):
+    """Or False, while some rank has none."""
+    first = {r["rank"]: r for r in reversed(records) if condition(r)}
+    return len(first) == ranks and [first[rank] for rank in range(ranks)]
+
+
+def ask_to_end(directory, step=0):
+    (directory / "next").write_text(str(step))
     (directory / "next").rename(directory / "last")
 
 

@@ -119,7 +119,7 @@ class Machine:
         return self
 
 
-def kill_at_once(machines):
+def _kill_at_once(machines):
     """Every process stops first, so that none acts on another's death."""
     pids = [pid for m in machines for pid in (m.process.pid, *family_of(m.process.pid))]
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -128,3 +128,12 @@ def kill_at_once(machines):
                 os.kill(pid, number)
     for machine in machines:
         machine.process.wait()
+
+
+def lose(lost, others):
+    """Returns once each of the others has noticed."""
+    before = [len(machine.events("failed")) for machine in others]
+    _kill_at_once(lost)
+    eventually(
+        lambda: all(len(m.events("failed")) > n for m, n in zip(others, before, strict=True))
+    )

@@ -7,8 +7,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from campaign_log import records_in
-from machines import Machine, kill_at_once
+from campaign_log import ask_to_end, first_of_each_rank, records_in
+from machines import Machine, lose
 from serving import eventually
 from settings import ROOT
 
@@ -74,8 +74,7 @@ class Ring:
         def found():
             for machine in self.machines:
                 assert machine.process.poll() in (None, -signal.SIGKILL), machine.text()
-            first = {r["rank"]: r for r in reversed(self.records(key, run)) if condition(r)}
-            return len(first) == self.ranks and [first[rank] for rank in range(self.ranks)]
+            return first_of_each_rank(self.records(key, run), self.ranks, condition)
 
         return eventually(found)
 
@@ -86,11 +85,7 @@ class Ring:
         """Returns the last step that any rank had made."""
         lost = [self.machines[n] for n in victims]
         others = [m for m in self.machines if m not in lost and m.process.poll() is None]
-        before = [len(machine.events("failed")) for machine in others]
-        kill_at_once(lost)
-        eventually(
-            lambda: all(len(m.events("failed")) > n for m, n in zip(others, before, strict=True))
-        )
+        lose(lost, others)
         last = max((record["step"] for record in self.records("step")), default=0)
         self.mark()
         return last
@@ -106,12 +101,9 @@ class Ring:
         (step,) = {record["resumed"] for record in records}
         return step, max(record["from"] for record in records)
 
-    def end_at(self, step):
-        (self.directory / "next").write_text(str(step))
-        (self.directory / "next").rename(self.directory / "last")
-
     def finish(self):
-        self.end_at(self.await_all("step") and self.records("step")[-1]["step"] + 40)
+        self.await_all("step")
+        ask_to_end(self.directory, self.records("step")[-1]["step"] + 40)
         for machine in self.machines:
             if machine.process.poll() != -signal.SIGKILL:
                 machine.ends_with(0)

@@ -35,7 +35,14 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
                               PROPERTIES COMPILE_OPTIONS "-mavx2;-O3")
 endif()
 set_source_files_properties(src/base/planes.c PROPERTIES COMPILE_OPTIONS -O3)
-add_library(core OBJECT ${sources} kernels_ptx.c)
+# The script is built in, so that it is there wherever the library is.
+set(ask_botocore ${PROJECT_SOURCE_DIR}/src/volume/s3/ask_botocore.py)
+add_custom_command(
+  OUTPUT ask_botocore.c
+  COMMAND ${CMAKE_COMMAND} -DINPUT=${ask_botocore} -DOUTPUT=ask_botocore.c -DSYMBOL=sf_ask_botocore
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${ask_botocore} VERBATIM)
+add_library(core OBJECT ${sources} kernels_ptx.c ask_botocore.c)
 target_include_directories(core PUBLIC include src ${XXHASH_INCLUDE_DIRS})
 target_link_libraries(core PUBLIC PkgConfig::URING PkgConfig::JANSSON PkgConfig::ZSTD PkgConfig::OPENSSL
                       Threads::Threads m ${CMAKE_DL_LIBS})
@@ -63,6 +70,12 @@ if(RDMA_FOUND)
   add_library(stillframe-rdma MODULE src/net/rdma/verbs.c)
   target_include_directories(stillframe-rdma PRIVATE include src)
   target_link_libraries(stillframe-rdma PRIVATE PkgConfig::RDMA Threads::Threads)
+endif()
+if(S3_FOUND)
+  list(APPEND modules stillframe-s3)
+  add_library(stillframe-s3 MODULE src/volume/s3/module/http.c src/volume/s3/module/xml.c)
+  target_include_directories(stillframe-s3 PRIVATE include src)
+  target_link_libraries(stillframe-s3 PRIVATE PkgConfig::S3)
 endif()
 include(cmake/spdk.cmake)
 

@@ -7,12 +7,13 @@ FUZZ_SECONDS ?= 600
 SINCE ?= HEAD
 BIN := .venv/bin
 BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjansson-dev \
-                  libxxhash-dev libzstd-dev libssl-dev libibverbs-dev librdmacm-dev
+                  libxxhash-dev libzstd-dev libssl-dev libibverbs-dev librdmacm-dev \
+                  libcurl4-openssl-dev libexpat1-dev libdeflate-dev
 TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs util-linux shellcheck bindfs \
                  qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers groff-base zsh fish
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
-NATIVE_FILES := libstillframe.so libstillframe-rdma.so stillframe
+NATIVE_FILES := libstillframe.so libstillframe-rdma.so libstillframe-s3.so stillframe
 QUICK_TESTS := layout habits typed_options flags values checkpointer compression divergence ending restore retention \
                two_jobs command golden
 CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
@@ -46,6 +47,14 @@ all: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ $(DEEPSPEED)
 	touch $@
 
+# A real S3 server: MinIO where conda-forge can be reached, and otherwise moto's.
+.venv/object-store: .venv/ready
+	rm -rf $@ .venv/moto
+	command -v micromamba >/dev/null && micromamba create --yes --quiet --prefix $(abspath .venv/minio) \
+		--override-channels --channel conda-forge minio-server >/dev/null || \
+		$(BIN)/pip install --quiet --no-compile --target .venv/moto 'moto[s3]>=5.1' flask flask-cors
+	touch $@
+
 # The package finds its library, header and command beside itself, so links lead from there to the build.
 .venv/editable: .venv/ready pyproject.toml
 	rm -f .venv/installed
@@ -54,17 +63,17 @@ all: .venv/installed
 	ln -sf $(addprefix ../../build/plain/,$(NATIVE_FILES)) ../../include/stillframe.h python/stillframe/
 	touch $@
 
-editable: .venv/editable build/plain/build.ninja
+editable: .venv/editable .venv/object-store build/plain/build.ninja
 	cmake --build build/plain --target $(NATIVE_FILES) example -- --quiet
 
 demo: all
 	$(BIN)/python examples/demo.py
 
-bench: all
+bench: all .venv/object-store
 	scripts/system-packages fio iproute2
 	$(BIN)/python -m bench
 
-# A wheel that carries liburing, Jansson, zstd and OpenSSL. rdma-core must match the host's drivers.
+# A wheel that carries the libraries that it needs. rdma-core must match the host's drivers.
 wheel: .venv/ready
 	rm -rf build/bare dist/*.whl
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/bare .
@@ -123,7 +132,7 @@ test-fuzz: build/fuzz/built
 fuzz: build/fuzz/built
 	tests/fuzz/run build/fuzz build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS)
 
-test-python: all .venv/deepspeed wheel build/plain/built
+test-python: all .venv/deepspeed .venv/object-store wheel build/plain/built
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # In a VM with Soft-RoCE and emulated NVMe drives. Beside the other tests it could miss its timeouts.

@@ -52,3 +52,10 @@ if(NOT RDMA_FOUND)
   message(WARNING "Building without RDMA. For it, as root, run one of:\n"
                   "  apt-get install librdmacm-dev libibverbs-dev\n" "  dnf install rdma-core-devel\n")
 endif()
+
+pkg_check_modules(S3 IMPORTED_TARGET libcurl>=7.62 expat libdeflate)
+if(NOT S3_FOUND)
+  message(WARNING "Building without s3://. For it, as root, run one of:\n"
+                  "  apt-get install libcurl4-openssl-dev libexpat1-dev libdeflate-dev\n"
+                  "  dnf install libcurl-devel expat-devel libdeflate-devel\n")
+endif()

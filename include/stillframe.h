@@ -214,12 +214,15 @@ struct sf_stats {
     double durable_seconds;    /* the latest snapshot's time from call to commit */
     double interval_seconds;   /* what the schedule now leaves between snapshots */
     const char *io;            /* how files are written, such as "io_uring, direct" */
-    const char *transport;     /* "local", "rdma" or "tcp" */
+    const char *transport;     /* "local", "rdma", "tcp" or "s3" */
     char route[512];           /* the way that the bytes take, and why */
     uint64_t kept;             /* snapshots that went into the memory of `stillframe run` */
     int64_t kept_step;         /* the newest there, or -1 */
     bool resumed_from_memory;
-    /* What sets the interval: "every", "overhead", "daily_bytes", "store", "server" or "limit". */
+    /*
+     * What sets the interval: "every", "overhead", "daily_bytes", "requests", "store", "server" or
+     * "limit".
+     */
     const char *interval_reason;
     uint64_t at_risk_steps; /* since the newest snapshot in the store, or the job's start */
     double at_risk_seconds;
@@ -237,13 +240,15 @@ struct sf_stats {
     const char *resumed_from;    /* "store", "memory" or "peer"; NULL if nothing was restored */
     int64_t protected_step;      /* the newest whose every part is on two machines, or -1 */
     uint64_t machine_loss_steps; /* that losing one machine would cost now */
+    /* This rank's requests to an object store, and how many of them repeated one that failed. */
+    uint64_t requests, retried_requests;
 };
 
 typedef struct sf_checkpointer sf_checkpointer;
 
 /*
- * `location` is a directory, RAW-DRIVE/RUN or sf://HOST/RUN; or several, as mirror:A,B or
- * sf://A,B/RUN. It is created if missing. `options` may be NULL.
+ * `location` is a directory, RAW-DRIVE/RUN, sf://HOST/RUN or s3://BUCKET/PREFIX; or several, as
+ * mirror:A,B or sf://A,B/RUN. It is created if missing. `options` may be NULL.
  */
 SF_API sf_status sf_open(const char *location, const struct sf_options *options,
                          sf_checkpointer **checkpointer);

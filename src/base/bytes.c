@@ -4,6 +4,7 @@
 #include "base/util.h"
 
 #include <endian.h>
+#include <stdarg.h>
 
 void sf_put_bytes(struct sf_encoder *out, const void *data, size_t size)
 {
@@ -21,6 +22,21 @@ void sf_put_bytes(struct sf_encoder *out, const void *data, size_t size)
     }
     memcpy(out->data + out->size, data, size);
     out->size += size;
+}
+
+void sf_put_format(struct sf_encoder *out, const char *format, ...)
+{
+    char *text;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    out->failed |= length < 0;
+    if (length < 0)
+        return;
+    sf_put_bytes(out, text, (size_t)length + 1);
+    out->size -= !out->failed;
+    free(text);
 }
 
 void sf_put_u32(struct sf_encoder *out, uint32_t value)

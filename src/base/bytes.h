@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/digest.h"
+#include "base/error.h"
 
 struct sf_encoder {
     uint8_t *data; /* malloc'd; the caller frees it */
@@ -14,6 +15,9 @@ void sf_put_u32(struct sf_encoder *out, uint32_t value);
 void sf_put_u64(struct sf_encoder *out, uint64_t value);
 void sf_put_digest(struct sf_encoder *out, struct sf_digest digest);
 void sf_put_text(struct sf_encoder *out, const char *text);
+
+/* Appends as printf() does. A zero byte follows, which `size` does not count. */
+void sf_put_format(struct sf_encoder *out, const char *format, ...) SF_PRINTF(2);
 
 struct sf_decoder {
     const uint8_t *at;

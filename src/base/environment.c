@@ -8,26 +8,21 @@
 #include <pwd.h>
 
 #define FAMILY "STILLFRAME"
-#define BLANKS " \t\r\n"
 
 static const char *const known[] = {
-    "KEY",     "KEY_FILE", "RDMA_DEVICES",       "RDMA_MODULE", "SPDK_MODULE",   "RUN",
-    "STANDBY", "STREAMS",  "PEER_TRAFFIC_CLASS", "TIMEOUT",     "TRAFFIC_CLASS", "TRANSPORT"};
+    "KEY",       "KEY_FILE", "RDMA_DEVICES",       "RDMA_MODULE", "SPDK_MODULE",   "RUN",
+    "STANDBY",   "STREAMS",  "PEER_TRAFFIC_CLASS", "TIMEOUT",     "TRAFFIC_CLASS", "TRANSPORT",
+    "S3_MODULE", "PYTHON",   "CREDENTIAL_PROCESS"};
 
 struct sf_value sf_trimmed(const char *text)
 {
     struct sf_value value;
-    text = text ? text + strspn(text, BLANKS) : "";
+    text = text ? text + strspn(text, SF_BLANKS) : "";
     size_t length = strlen(text);
-    while (length > 0 && strchr(BLANKS, text[length - 1]))
+    while (length > 0 && strchr(SF_BLANKS, text[length - 1]))
         length--;
     snprintf(value.text, sizeof value.text, "%.*s", (int)sf_min(length, PATH_MAX), text);
     return value;
-}
-
-struct sf_value sf_variable(const char *name)
-{
-    return sf_trimmed(getenv(name));
 }
 
 sf_status sf_expand_home(const char *path, char expanded[PATH_MAX])

@@ -57,7 +57,7 @@ static sf_status load(struct sf_module *module)
 
 bool sf_module_is_inherited(const struct sf_module *module)
 {
-    return module->ops && module->forks_when_loaded != forks;
+    return module->ops && !module->survives_forks && module->forks_when_loaded != forks;
 }
 
 sf_status sf_module_load(struct sf_module *module)

@@ -12,6 +12,7 @@ struct sf_module {
     const char *symbol;
     /* Calls the symbol as its true type. Returns the module's table, or NULL with a message. */
     const void *(*start)(sf_module_entry entry);
+    bool survives_forks; /* it has no threads or devices of its own */
 
     const void *ops;
     unsigned forks_when_loaded;

@@ -15,8 +15,10 @@ enum { MOST_TRIES = 3 };
 
 sf_status sf_await_sight(struct sf_checkpointer *self, const char *name, double patience_seconds)
 {
-    double deadline = sf_now_seconds() + sf_earlier(patience_seconds, self->timeout_seconds / 2);
-    for (;; sf_sleep(LOOK_SECONDS)) {
+    double since = sf_now_seconds();
+    double deadline = since + sf_earlier(patience_seconds, self->timeout_seconds / 2);
+    for (;;
+         sf_sleep(sf_volume_pause_seconds(self->volume, LOOK_SECONDS, sf_now_seconds() - since))) {
         sf_status status = sf_volume_look_for(self->volume, name);
         if (status != SF_NOT_FOUND)
             return status;

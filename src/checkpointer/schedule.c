@@ -6,6 +6,8 @@
 #define DEFAULT_OVERHEAD 0.01
 #define DAY_SECONDS 86400.0
 #define MAX_INTERVAL_SECONDS 600.0
+/* However small it is, a snapshot takes some twenty requests. */
+#define METERED_INTERVAL_SECONDS 30.0
 /* The rest of the store's time is for data loaders, restores and other jobs. */
 #define STORE_SHARE 0.5
 /* Jobs that are alike, and start together, drift apart by up to this much of an interval. */
@@ -34,6 +36,7 @@ struct sf_interval sf_schedule_interval(const struct sf_schedule *schedule)
                            : DAY_SECONDS * (double)store->bytes / (double)schedule->daily_bytes;
     struct sf_interval interval = {.reason = "overhead", .seconds = for_training};
     lengthen(&interval, for_drive, "daily_bytes");
+    lengthen(&interval, schedule->metered ? METERED_INTERVAL_SECONDS : 0, "requests");
     lengthen(&interval, store->seconds / STORE_SHARE, "store");
     lengthen(&interval, store->seconds / STORE_SHARE * (1.0 + store->other_writers), "server");
     interval.seconds *= 1 + SPREAD * schedule->spread;

@@ -12,6 +12,7 @@ struct sf_schedule {
     double overhead;       /* 0 for the default */
     uint64_t daily_bytes;  /* 0 for no limit */
     bool daily_bytes_given;
+    bool metered; /* the store charges for each request */
     bool spreads; /* adds random jitter; only one rank does, or the largest of many would win */
 
     int64_t last_step; /* the latest that was counted, saved or not */

@@ -6,6 +6,7 @@
 #include "volume/raw/raw.h"
 #include "volume/record.h"
 #include "volume/remote/remote.h"
+#include "volume/s3/s3.h"
 
 #include <limits.h>
 
@@ -92,8 +93,35 @@ static void check_route(struct findings *findings, struct sf_volume *volume, str
          "run `stillframe doctor DRIVE` on the server to check its drive");
 }
 
+/* Each failure of a bucket has its remedy in its message. */
+static void check_bucket(struct findings *findings, const char *location)
+{
+    struct sf_volume *volume = NULL;
+    sf_status status = sf_volume_open(location, SF_VOLUME_CREATE, &volume);
+    if (status == SF_OK)
+        status = round_trip(volume);
+    /* This takes the rights that clearing away a killed job's upload does. */
+    if (status == SF_OK)
+        status = volume->ops->remove(volume, sf_name_for_trial(sf_random()).text, false);
+    if (status == SF_OK)
+        find(findings, "location", VERDICT_OK, NULL,
+             "wrote to %s, and read it back; it enforces conditional writes", location);
+    else
+        find(findings, "location", VERDICT_FAIL, NULL, "%s", sf_error_message());
+    if (volume) {
+        struct sf_stats stats;
+        sf_volume_describe_route(volume, &stats);
+        find(findings, "route", VERDICT_OK, NULL, "%s", stats.route);
+    }
+    sf_volume_close(volume);
+}
+
 static void check_member(struct findings *findings, const char *location, struct sf_device *gpu)
 {
+    if (sf_is_s3(location)) {
+        check_bucket(findings, location);
+        return;
+    }
     bool remote = sf_is_remote(location);
     struct sf_volume *volume = NULL;
     sf_status status = open_nearby(location, &volume);

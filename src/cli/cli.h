@@ -88,7 +88,8 @@ extern const struct command *const commands[];
 
 #define ABOUT_PROGRAM "Looks after the snapshots of a training run"
 #define ABOUT_LOCATIONS                                                                            \
-    "A location is a directory, RAW-DRIVE/RUN or sf://HOST[:PORT]/RUN;\nor several, as "           \
+    "A location is a directory, RAW-DRIVE/RUN, sf://HOST[:PORT]/RUN or\ns3://BUCKET/PREFIX; or "   \
+    "several, as "                                                                                 \
     "mirror:A,B or sf://A,B/RUN."
 #define ABOUT_EXIT_STATUS "0 success, 1 failure or damage found, 2 wrong usage."
 #define ABOUT_GENERATE "prints the man page, or a shell's completion script."

@@ -215,8 +215,12 @@ sf_status sf_reader_fall_back(sf_reader *reader)
     if (reader->damage.status != SF_DAMAGED || !selection)
         return sf_fail(SF_INVALID, "no damage was found. Fall back only after SF_DAMAGED");
     close_others(reader);
-    sf_status status = agree(
-        reader, note_end(reader, selection, sf_selection_fall_back(selection, &reader->damage)));
+    /* A bucket does not keep what is being read, and then what came before it has gone too. */
+    bool pruned = selection->catalog.volume->metered && !sf_ranks_are_several(reader->ranks) &&
+                  sf_catalog_was_pruned(&selection->catalog, selection->listed->id);
+    sf_status status = pruned ? sf_selection_catch_up(selection)
+                              : sf_selection_fall_back(selection, &reader->damage);
+    status = agree(reader, note_end(reader, selection, status));
     /* The tensors may be partly filled, so this must never read as a run that starts afresh. */
     if (status == SF_EMPTY)
         return sf_fail(SF_DAMAGED,

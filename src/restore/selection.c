@@ -5,7 +5,7 @@
 #include "restore/nearest.h"
 #include "volume/directory/misnamed.h"
 
-enum { MAX_RELISTS = 1000, STEPS_SHOWN = 8 };
+enum { MAX_CATCH_UPS = 8, MAX_RELISTS = 1000, STEPS_SHOWN = 8 };
 
 sf_status sf_fail_unselected(const struct sf_catalog *catalog, const struct sf_selector *selector)
 {
@@ -164,6 +164,21 @@ sf_status sf_selection_fall_back(struct sf_selection *selection, const struct sf
     if (damage)
         pass_over(selection, selection->listed, damage->message);
     return choose(selection, (size_t)(selection->listed - selection->catalog.snapshots));
+}
+
+sf_status sf_selection_catch_up(struct sf_selection *selection)
+{
+    struct sf_catalog *catalog = &selection->catalog;
+    int64_t step = selection->listed->id.step;
+    selection->listed = NULL;
+    if (++selection->catch_ups > MAX_CATCH_UPS)
+        return sf_fail(SF_IO,
+                       "the snapshots of %s are pruned faster than they can be read. Raise keep",
+                       catalog->volume->location);
+    sf_note("step %" PRId64 " of %s was pruned while it was being read", step,
+            catalog->volume->location);
+    SF_TRY(sf_catalog_refresh(catalog));
+    return choose(selection, catalog->snapshot_count);
 }
 
 void sf_selection_close(struct sf_selection *selection)

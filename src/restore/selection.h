@@ -13,6 +13,7 @@ struct sf_selection {
     bool unwatched;           /* lost commits are not reported, as another rank or tier does that */
     struct sf_listed *listed; /* NULL once nothing is left */
     struct sf_part part;
+    unsigned catch_ups;
     struct sf_error first_damage;
     const struct sf_commit *newest;
 };
@@ -35,6 +36,9 @@ sf_status sf_selection_make_below(struct sf_selection *selection,
 
 /* Selects the snapshot before the selected one, and warns of `damage` unless that is NULL. */
 sf_status sf_selection_fall_back(struct sf_selection *selection, const struct sf_error *damage);
+
+/* Chooses anew, after the snapshot was pruned while it was being read. */
+sf_status sf_selection_catch_up(struct sf_selection *selection);
 
 void sf_selection_close(struct sf_selection *selection);
 

@@ -262,6 +262,12 @@ static void probe_load(struct sf_writer *writer)
         writer->status.load.crowded_until = now + LOAD_PROBE_SECONDS * (2 + 4 * sf_random_share());
 }
 
+static double next_outage_probe_at(const struct sf_writer *writer)
+{
+    double now = sf_now_seconds(), waited = writer->status.offline ? now - writer->outage.since : 0;
+    return now + sf_volume_pause_seconds(writer->volume, OUTAGE_PROBE_SECONDS, waited);
+}
+
 /* Sleeps, or does what is due while idle. The caller holds writer->monitor. */
 static void await_request(struct sf_writer *writer)
 {
@@ -272,7 +278,7 @@ static void await_request(struct sf_writer *writer)
         else if (!sf_await_until(&writer->monitor, writer->probe_at) && !writer->request &&
                  !writer->stopping)
             probe_load(writer);
-    } else if (!sf_await_until(&writer->monitor, sf_now_seconds() + OUTAGE_PROBE_SECONDS)) {
+    } else if (!sf_await_until(&writer->monitor, next_outage_probe_at(writer))) {
         sf_unlock(&writer->monitor);
         sf_group_commit_retry_receipt(&writer->group);
         sf_status status = offline ? sf_outage_probe(&writer->outage, writer->volume) : SF_OK;
@@ -367,6 +373,7 @@ sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *re
                                    .tag = sf_tag_digest(request->tag),
                                    .keep = request->prunes ? writer->attempt->keep : 0,
                                    .keep_every = writer->attempt->keep_every,
+                                   .metered = writer->volume->metered,
                                    .most_segments = writer->group.ranks <= FEW_RANKS
                                                         ? SF_MAX_REUSED_SEGMENTS
                                                         : SEGMENTS_WITH_MANY_RANKS};

@@ -4,6 +4,7 @@
 #include "server/privacy.h"
 #include "server/state.h"
 #include "volume/remote/remote.h"
+#include "volume/s3/s3.h"
 
 #include <sys/resource.h>
 
@@ -97,10 +98,10 @@ static sf_status open_drives(struct sf_server *server)
         server->store = sf_volume_share(options->memory);
     for (size_t i = 0; i < options->drive_count; i++)
         if (!*options->drives[i] || sf_is_remote(options->drives[i]) ||
-            sf_is_mirror(options->drives[i]))
+            sf_is_s3(options->drives[i]) || sf_is_mirror(options->drives[i]))
             return sf_fail(SF_INVALID,
                            "--drive is %s. Give it once for each directory or raw drive",
-                           *options->drives[i] ? "another server, or a list" : "empty");
+                           *options->drives[i] ? "another server, a bucket or a list" : "empty");
     if (options->drive_count == 1 && options->mirror.copies <= 1)
         SF_TRY(open_lone_drive(server));
     if (server->store)

@@ -200,7 +200,9 @@ void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, const struct sf_flush
         entries[i].location[PATH_MAX - 1] = entries[i].directory[PATH_MAX - 1] = '\0';
         struct sf_flushing self = {.shm = shm, .which = which, .flusher = flusher};
         struct sf_flushed flushed = {.location = entries[i].location, .step = -1};
+        sf_store_variables_borrow(entries[i].variables);
         flushed.status = flush_run(&self, &entries[i], &flushed);
+        sf_store_variables_borrow(NULL);
         if (flushed.status != SF_OK || flushed.step >= 0)
             flusher->report(flusher->context, &flushed);
         for (size_t entry = 0; entry < self.entry_count; entry++)

@@ -8,6 +8,17 @@
 /* For it to show a part that was written before others which it shows already. */
 #define EARLIER_PART_SECONDS 1.0
 
+bool sf_flush_is_overtaken(const struct sf_flushing *self, struct sf_id id)
+{
+    const struct sf_catalog *store = &self->attempt.catalog;
+    const struct sf_commit *healthy = NULL;
+    struct sf_error callers = {0};
+    sf_error_keep(&callers, SF_IO);
+    (void)sf_catalog_newest_healthy(store, &healthy);
+    sf_error_raise(&callers);
+    return healthy && sf_id_order(healthy->id, id) >= 0;
+}
+
 static double await_others(const struct sf_flushing *self, const struct sf_candidate *candidate)
 {
     return candidate->parts < candidate->ranks ? self->flusher->await_others(self->flusher->context)

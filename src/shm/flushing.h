@@ -42,8 +42,5 @@ static inline sf_status sf_flush_remove(const struct sf_catalog *store, struct s
                : SF_OK;
 }
 
-/* As of the store's latest listing. */
-static inline bool sf_flush_is_overtaken(const struct sf_flushing *self, struct sf_id id)
-{
-    return sf_id_order(sf_catalog_last(&self->attempt.catalog), id) >= 0;
-}
+/* Whether a restore would get that snapshot or a later one, as of the store's latest listing. */
+bool sf_flush_is_overtaken(const struct sf_flushing *self, struct sf_id id);

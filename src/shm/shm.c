@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 
 /* The size includes the layout's number, so that a library with another layout refuses it. */
-enum { LAYOUT = 4 };
+enum { LAYOUT = 5 };
 #define SHM_BYTES (sf_arena_offset(SF_RANK_ENTRIES) + LAYOUT)
 
 static sf_status map_header(struct sf_shm *shm, int fd)
@@ -206,6 +206,7 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
 {
     struct sf_rank_entry wanted = {.used = true, .rank = rank};
     SF_TRY(name_run(&wanted, location));
+    SF_TRY(sf_store_variables_pack(wanted.variables));
     for (size_t i = 0; i < (size_t)PREFERENCES * SF_RANK_ENTRIES; i++) {
         *number = i % SF_RANK_ENTRIES;
         if (!take(shm, *number, &wanted, (enum preference)(i / SF_RANK_ENTRIES)))
@@ -214,6 +215,7 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
         /* A launcher that restarts its ranks by itself leaves an entry that was never closed. */
         *restarted = entry->taken_at_start != shm->header->starts || entry->pid != 0;
         entry->taken_at_start = shm->header->starts;
+        memcpy(entry->variables, wanted.variables, sizeof entry->variables);
         entry->step = -1;
         entry->failed_pid = 0;
         entry->protection.nonce = entry->protection.role = 0;

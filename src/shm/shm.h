@@ -8,6 +8,7 @@
 #pragma once
 
 #include "base/descriptor.h"
+#include "base/environment.h"
 #include "base/util.h"
 #include "shm/ledger.h"
 #include "shm/meeting.h"
@@ -56,6 +57,7 @@ struct sf_rank_entry {
     uint64_t arena_bytes;    /* about how much memory its arena holds */
     struct sf_ring_entry protection;
     char location[PATH_MAX], directory[PATH_MAX];
+    char variables[SF_STORE_VARIABLES_BYTES]; /* with which the job reaches its store */
 };
 
 struct sf_shm_header {

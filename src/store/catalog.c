@@ -138,10 +138,9 @@ bool sf_catalog_has(const struct sf_catalog *catalog, const struct sf_name *name
     return sf_find(&wanted, catalog->entries, catalog->entry_count, sizeof wanted, entry_order);
 }
 
-/* Pruning removes the commit first, so a file that is missing under a commit is damage. */
-static bool was_pruned(struct sf_volume *volume, struct sf_id id)
+bool sf_catalog_was_pruned(const struct sf_catalog *catalog, struct sf_id id)
 {
-    return sf_volume_look_for(volume, sf_name_of(SF_KIND_COMMIT, id).text) == SF_NOT_FOUND;
+    return sf_volume_look_for(catalog->volume, sf_name_of(SF_KIND_COMMIT, id).text) == SF_NOT_FOUND;
 }
 
 sf_status sf_catalog_blame(const struct sf_catalog *catalog, struct sf_listed *listed,
@@ -151,8 +150,9 @@ sf_status sf_catalog_blame(const struct sf_catalog *catalog, struct sf_listed *l
         return status;
     free(listed->problem);
     listed->problem = strdup(sf_error_message());
-    if (status == SF_NOT_FOUND && !was_pruned(catalog->volume, listed->id))
-        status = SF_DAMAGED;
+    /* In a bucket, a file that is pruned cannot be read to its end. */
+    if (status == SF_NOT_FOUND || (status == SF_DAMAGED && catalog->volume->metered))
+        status = sf_catalog_was_pruned(catalog, listed->id) ? SF_NOT_FOUND : SF_DAMAGED;
     listed->status = status;
     return listed->problem ? SF_OK : sf_fail_memory();
 }

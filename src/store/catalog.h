@@ -47,6 +47,9 @@ void sf_catalog_close(struct sf_catalog *catalog);
 sf_status sf_catalog_load(const struct sf_catalog *catalog, struct sf_listed *listed);
 sf_status sf_catalog_load_all(const struct sf_catalog *catalog);
 
+/* Pruning removes the commit first, so a file that is missing under a commit is damage. */
+bool sf_catalog_was_pruned(const struct sf_catalog *catalog, struct sf_id id);
+
 /* Records this thread's failure against `listed` if it is about the snapshot; else returns it. */
 sf_status sf_catalog_blame(const struct sf_catalog *catalog, struct sf_listed *listed,
                            sf_status status);

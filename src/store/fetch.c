@@ -8,7 +8,7 @@
 
 #define EXTENT_BYTES (8 * SF_MIB)
 #define MAX_GAP_BYTES (256 * SF_KIB)
-enum { READERS = 12 };
+enum { USUAL_READERS = 12, MAX_READERS = 32 };
 
 struct fetching {
     struct sf_fetch *fetch;
@@ -140,7 +140,8 @@ sf_status sf_fetch_run(struct sf_fetch *fetch)
         next += extent.piece_count;
     }
 
-    size_t readers = sf_min(READERS, extent_count);
+    size_t wanted = extent_count > 0 ? fetch->pieces->segment->volume->readers : 0;
+    size_t readers = sf_min(wanted > 0 ? sf_min(wanted, MAX_READERS) : USUAL_READERS, extent_count);
     if (readers > 0 && fetch->pin_for &&
         readers * sf_align_up(self.buffer_bytes, SF_HUGE_PAGE_BYTES) <= fetch->spare_bytes &&
         sf_volume_reaches(fetch->pieces->segment->volume,
@@ -148,7 +149,7 @@ sf_status sf_fetch_run(struct sf_fetch *fetch)
         self.gpudirect_to = fetch->pin_for;
 
     sf_monitor_init(&self.monitor);
-    pthread_t threads[READERS];
+    pthread_t threads[MAX_READERS];
     size_t started;
     sf_status status = sf_threads_start(threads, readers, &started, "sf-read", read_extents, &self);
     sf_threads_join(threads, started);

@@ -12,7 +12,8 @@ enum { RANKS_SHOWN = 16 };
 static void pause_after(const struct sf_group_commit *group, double waited)
 {
     double for_ranks = sf_earlier(2, (group->ranks - 1) * PAUSE_SECONDS_PER_RANK);
-    sf_sleep(for_ranks + sf_earlier(0.05, waited / 20));
+    sf_sleep(sf_volume_pause_seconds(group->attempt->catalog.volume,
+                                     for_ranks + sf_earlier(0.05, waited / 20), waited));
 }
 
 static bool has_given_up(const struct sf_group_commit *group, double since)

@@ -9,8 +9,15 @@
 #include <sys/un.h>
 
 #define BEAT_SECONDS 2.0
+#define METERED_BEAT_SECONDS 5.0
 #define LEASE_SECONDS 20.0
 #define LOOK_SECONDS 0.25
+#define METERED_LOOK_SECONDS 1.0
+
+static double beat_seconds(const struct sf_volume *volume)
+{
+    return volume->metered ? METERED_BEAT_SECONDS : BEAT_SECONDS;
+}
 
 /* The same for processes that can see each other's abstract sockets. It is 0 if unknown. */
 static int64_t this_machine(void)
@@ -121,15 +128,15 @@ sf_status sf_lease_await(struct sf_lease *lease, const struct sf_catalog *catalo
                        "Stop that job first, or give this one a location of its own",
                        rival->id.attempt);
     double silence = sf_now_seconds() - lease->silent_since;
-    if (silence > 2 * BEAT_SECONDS && !lease->told)
+    if (silence > 2 * beat_seconds(catalog->volume) && !lease->told)
         sf_warn("the job that holds %s has fallen silent. This one takes over once that has lasted "
                 "%.0f s",
                 catalog->volume->location, LEASE_SECONDS);
-    lease->told = silence > 2 * BEAT_SECONDS;
+    lease->told = silence > 2 * beat_seconds(catalog->volume);
     if (silence >= LEASE_SECONDS)
         return SF_OK;
     lease->waiting = true;
-    sf_sleep(LOOK_SECONDS);
+    sf_sleep(catalog->volume->metered ? METERED_LOOK_SECONDS : LOOK_SECONDS);
     return sf_fail(SF_PENDING, "another job may hold the run");
 }
 
@@ -147,14 +154,14 @@ static void *beat(void *context)
 {
     struct sf_lease *lease = context;
     sf_lock(&lease->monitor);
-    for (double next = sf_now_seconds() + BEAT_SECONDS; !lease->stopping;) {
+    for (double next = sf_now_seconds() + beat_seconds(lease->volume); !lease->stopping;) {
         if (sf_await_until(&lease->monitor, next))
             continue;
         sf_unlock(&lease->monitor);
         int64_t time_ms;
         /* The next snapshot reports an outage, or a marker that a later job has removed. */
         (void)stamp_marker(lease->volume, lease->holder.id, true, &time_ms);
-        next = sf_now_seconds() + BEAT_SECONDS;
+        next = sf_now_seconds() + beat_seconds(lease->volume);
         sf_lock(&lease->monitor);
     }
     sf_unlock(&lease->monitor);

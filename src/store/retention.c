@@ -148,11 +148,35 @@ static sf_status spare_reused(const struct sf_catalog *catalog, struct sf_remova
     return status;
 }
 
+static sf_status remove_together(struct sf_volume *volume, const struct sf_entry *entries,
+                                 size_t count)
+{
+    struct sf_name_text *texts = sf_allocate(count, sizeof *texts);
+    const char **names = sf_allocate(count, sizeof *names);
+    for (size_t i = 0; texts && names && i < count; i++) {
+        texts[i] = sf_name_format(&entries[i].name);
+        names[i] = texts[i].text;
+    }
+    sf_status status =
+        texts && names ? volume->ops->remove_many(volume, names, count) : sf_fail_memory();
+    free(texts);
+    free(names);
+    return status;
+}
+
+/* Each kind must be gone before the next is begun, so only files of one kind go together. */
 static sf_status remove_range(struct sf_volume *volume, const struct sf_removals *removals,
                               size_t first, size_t end)
 {
-    for (const struct sf_entry *at = removals->entries + first; first++ < end; at++)
-        SF_TRY(volume->ops->remove(volume, sf_name_format(&at->name).text, at->sealed));
+    for (size_t count; first < end; first += count) {
+        const struct sf_entry *at = removals->entries + first;
+        count = 1;
+        while (volume->ops->remove_many && first + count < end && at->sealed && at[count].sealed &&
+               at[count].name.kind == at->name.kind)
+            count++;
+        SF_TRY(count > 1 ? remove_together(volume, at, count)
+                         : volume->ops->remove(volume, sf_name_format(&at->name).text, at->sealed));
+    }
     return SF_OK;
 }
 

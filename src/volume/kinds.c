@@ -6,6 +6,7 @@
 #include "volume/mirror/mirror.h"
 #include "volume/raw/raw.h"
 #include "volume/remote/remote.h"
+#include "volume/s3/s3.h"
 #include "volume/watchdog/watchdog.h"
 
 struct kind {
@@ -19,6 +20,12 @@ static sf_status open_server(const char *location, const struct sf_volume_option
                              struct sf_volume **volume)
 {
     return sf_remote_open(location, options->mode, SF_TRANSPORT_AUTO, volume);
+}
+
+static sf_status open_bucket(const char *location, const struct sf_volume_options *options,
+                             struct sf_volume **volume)
+{
+    return sf_s3_open(location, options->mode, volume);
 }
 
 /* Leaves `volume` NULL for a raw drive. It runs under the watchdog, since even telling the two
@@ -53,6 +60,7 @@ static sf_status open_path(const char *location, const struct sf_volume_options 
 static const struct kind kinds[] = {
     {sf_is_mirror, sf_mirror_open, .has_members = true},
     {sf_is_remote, open_server, .has_members = false},
+    {sf_is_s3, open_bucket, .has_members = false},
     {NULL, open_path, .has_members = false},
 };
 

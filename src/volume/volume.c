@@ -1,6 +1,9 @@
 /* Helpers that work on any volume or segment. */
 #include "volume/volume.h"
 
+#define METERED_LEAST_SECONDS 0.1
+#define METERED_MOST_SECONDS 5.0
+
 /* A close often follows a failure, and may fail itself. */
 static struct sf_error callers_failure(void)
 {
@@ -22,9 +25,17 @@ void sf_volume_describe_route(struct sf_volume *volume, struct sf_stats *stats)
 {
     stats->io = volume->ops->describe(volume);
     stats->transport = "local";
+    stats->requests = stats->retried_requests = 0;
     snprintf(stats->route, sizeof stats->route, "a directory of this machine");
     if (volume->ops->describe_route)
         volume->ops->describe_route(volume, stats);
+}
+
+double sf_volume_pause_seconds(const struct sf_volume *volume, double usual_seconds,
+                               double waited_seconds)
+{
+    double least = sf_later(METERED_LEAST_SECONDS, waited_seconds / 4);
+    return sf_later(usual_seconds, volume->metered ? sf_earlier(least, METERED_MOST_SECONDS) : 0);
 }
 
 static void let_go(struct sf_segment *segment, bool discard)

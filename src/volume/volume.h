@@ -46,6 +46,8 @@ struct sf_volume {
     uint64_t hardware;    /* the same for volumes that would fail together: a drive, or a host */
     bool redundant;       /* it keeps more than one copy */
     bool served;          /* it is a server's drive, or a folder on one */
+    bool metered;         /* each request costs money, and so may each byte that is read */
+    size_t readers;       /* how many reads at once it takes to be fast, or 0 for the usual */
     uint64_t grain_bytes; /* on such a drive, a file takes a multiple of this */
     /* May be NULL. In an outage, it asks the mirror in `holder` whether to stop retrying. */
     bool (*may_give_up)(void *holder);
@@ -78,9 +80,12 @@ struct sf_volume_ops {
     /* Starts a segment and reserves its space. SF_EXISTS if it was started before. */
     sf_status (*create)(struct sf_volume *volume, const char *name, uint64_t size,
                         struct sf_segment **segment);
-    /* Opens a sealed segment, which stays readable even if it is then removed. */
+    /* Opens a sealed segment. Unless it is in a bucket, it stays readable if it is then removed. */
     sf_status (*open)(struct sf_volume *volume, const char *name, struct sf_segment **segment);
-    /* Queues a read or a write; may wait for room. A read that cannot be served is SF_DAMAGED. */
+    /*
+     * Queues a read or a write; may wait for room. A read that cannot be served is SF_DAMAGED. In a
+     * bucket, a page may be written again only with the same bytes.
+     */
     void (*submit)(struct sf_segment *segment, struct sf_io *io);
     /*
      * Makes a created segment `size` long, and gives back the rest of its space. Needs all I/O to
@@ -105,6 +110,8 @@ struct sf_volume_ops {
      * unsealed one may stay if someone else started it after this volume's latest list().
      */
     sf_status (*remove)(struct sf_volume *volume, const char *name, bool sealed);
+    /* May be NULL. The same for several sealed segments, in any order. */
+    sf_status (*remove_many)(struct sf_volume *volume, const char *const *names, size_t count);
     /* 0 if unknown. Of a cluster's file system, it is only one job's share. */
     uint64_t (*capacity_bytes)(struct sf_volume *volume);
     /* May be NULL. How many more bytes of segments fit, within any quota; UINT64_MAX if unknown. */
@@ -114,7 +121,7 @@ struct sf_volume_ops {
      * clock. With `renew` it first sets that time to now, on every file that holds a part or a copy
      * of the segment and on the volume's labels, so that a purge by age spares them. Renewing needs
      * no free space and need not survive a power cut. One try, with no waiting for a store that is
-     * away.
+     * away. A bucket renews only empty segments, and the rest are SF_UNSUPPORTED.
      */
     sf_status (*stamp)(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
     /* How I/O is done, as a static string. */
@@ -161,7 +168,7 @@ struct sf_volume_ops {
      * that is away; 0 if unknown.
      */
     uint32_t (*other_writers)(struct sf_volume *volume);
-    /* May be NULL. Fills in `transport` and `route`. */
+    /* May be NULL. Fills in `transport` and `route`, and any counts of requests. */
     void (*describe_route)(struct sf_volume *volume, struct sf_stats *stats);
 };
 
@@ -226,6 +233,10 @@ static inline sf_status sf_volume_stamp(struct sf_volume *volume, const char *na
     return volume->ops->stamp ? volume->ops->stamp(volume, name, renew, time_ms)
                               : sf_fail(SF_UNSUPPORTED, "it keeps no times");
 }
+
+/* How long to pause between two looks. On a metered volume that grows with the wait. */
+double sf_volume_pause_seconds(const struct sf_volume *volume, double usual_seconds,
+                               double waited_seconds);
 
 /* SF_OK if it is there and sealed, and SF_NOT_FOUND if not. */
 sf_status sf_volume_look_for(struct sf_volume *volume, const char *name);

@@ -100,7 +100,7 @@ TEST(wrong_arguments_are_refused_and_the_checkpointer_lives_on)
 {
     sf_checkpointer *checkpointer;
     FAILS(sf_open(location, &(struct sf_options){0}, &checkpointer), SF_INVALID, "DEFAULT");
-    FAILS(sf_open("s3://bucket/run", NULL, &checkpointer), SF_UNSUPPORTED, "no such kind");
+    FAILS(sf_open("hdfs://host/run", NULL, &checkpointer), SF_UNSUPPORTED, "no such kind");
     checkpointer = open_run(1, SF_START_RESUME);
     struct model model;
     model_init(&model, 10);

@@ -29,9 +29,10 @@ static void enter_location(void)
 TEST(what_is_no_path_is_refused_with_its_cause_and_makes_no_folder)
 {
     const char *const cases[][2] = {
-        {"s3:/bucket/run", "no such kind"},
-        {"S3://bucket/run", "no such kind"},
-        {"gs:/bucket", "no such kind"},
+        {"s3:/bucket/run", "s3://bucket/run?"},
+        {"s3a://bucket/run", "s3://bucket/run?"},
+        {"gs:/bucket", "as s3://bucket. Put its address in AWS_ENDPOINT_URL"},
+        {"hdfs://host/run", "no such kind"},
         {"node1:/data/run", "no such kind"},
         {"dbfs:/x/run", "/dbfs/x/run?"},
         {"file:///data/run", "mean /data/run?"},

@@ -7,6 +7,7 @@ import math
 import operator
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from decimal import Decimal
@@ -19,6 +20,7 @@ Path = str | bytes | os.PathLike[str]
 Location = Path | Sequence[Path]
 
 _MIRROR = b"mirror:"
+_BUCKET = b"s3://"
 _ADDRESS = re.compile(rb"[a-z0-9+]+://")
 _MAX_NUMBER = 2**63 - 1
 _MAX_META_DEPTH = 100
@@ -49,6 +51,9 @@ def _path(given: Any) -> bytes:
     path = os.fsencode(os.path.expanduser(given))
     if b"\0" in path:
         raise UsageError(f"the location {given!r} holds a zero byte. Name a directory")
+    if _BUCKET in path.lower() and sys.executable:
+        # The library asks botocore for the keys, and that is installed where this is.
+        os.putenv("STILLFRAME_PYTHON", sys.executable)
     return path
 
 
@@ -65,6 +70,9 @@ def canonical(path: bytes) -> bytes:
     if path.lower().startswith(b"sf://"):
         hosts, slash, run = path[len(b"sf://") :].rstrip(b"/").partition(b"/")
         return b"sf://" + b",".join(sorted(hosts.split(b","))) + slash + run
+    if path.lower().startswith(_BUCKET):
+        bucket, *names = path[len(_BUCKET) :].split(b"/")
+        return _BUCKET + b"/".join([bucket, *(name for name in names if name not in (b"", b"."))])
     if _ADDRESS.match(path):
         return path.rstrip(b"/")
     return os.path.realpath(path) if native.lib.sf_path_answers(path) else os.path.abspath(path)

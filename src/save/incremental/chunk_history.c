@@ -8,6 +8,7 @@
  * as long as the job runs.
  */
 #define TRUST_SECONDS 3600.0
+#define METERED_TRUST_SECONDS 86400.0
 
 void sf_history_free(struct sf_chunk_history *history)
 {
@@ -107,7 +108,9 @@ sf_status sf_history_plan_reuse(const struct sf_chunk_history *history,
         .age = age,
         .drops_older = replaces && !older_stays,
         .leaves_earlier = !replaces && older_stays,
-        .needs_read_back = verified_at == 0 || sf_now_seconds() - verified_at > TRUST_SECONDS};
+        .needs_read_back =
+            verified_at == 0 || sf_now_seconds() - verified_at >
+                                    (terms->metered ? METERED_TRUST_SECONDS : TRUST_SECONDS)};
     /* The GPU idles during this call, so a run in which every chunk changes skips the pairing. */
     if (!history->known_chunks || !(history->any_to_reuse || (same_step && replaces)))
         return SF_OK;

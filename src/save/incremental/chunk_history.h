@@ -65,6 +65,7 @@ struct sf_reuse_terms {
     uint64_t tag;              /* its digest */
     uint64_t keep, keep_every; /* SF_AUTO keeps the two newest, like any number above 1 */
     size_t most_segments;      /* that it may reuse */
+    bool metered;              /* so reading back costs money */
 };
 
 /* Fills in `reuse`, and marks the snapshot's candidates. */

@@ -46,11 +46,6 @@ static struct file_segment *file_of(struct sf_segment *segment)
     return (struct file_segment *)segment;
 }
 
-static const char *suffix(bool sealed)
-{
-    return sealed ? ".sf" : ".sf.part";
-}
-
 struct file_name {
     char text[SF_SEGMENT_NAME_BYTES + sizeof ".sf.part"];
 };
@@ -58,7 +53,7 @@ struct file_name {
 static struct file_name file_name(const char *name, bool sealed)
 {
     struct file_name out;
-    snprintf(out.text, sizeof out.text, "%s%s", name, suffix(sealed));
+    snprintf(out.text, sizeof out.text, "%s%s", name, sf_file_suffix(sealed));
     return out;
 }
 
@@ -328,9 +323,9 @@ static sf_status replace(struct sf_segment *segment)
 
 bool sf_segment_of_file(const char *file, bool sealed, char name[SF_SEGMENT_NAME_BYTES])
 {
-    size_t length = strlen(file), tail = strlen(suffix(sealed));
+    size_t length = strlen(file), tail = strlen(sf_file_suffix(sealed));
     if (length <= tail || length - tail >= SF_SEGMENT_NAME_BYTES ||
-        strcmp(file + length - tail, suffix(sealed)) != 0)
+        strcmp(file + length - tail, sf_file_suffix(sealed)) != 0)
         return false;
     snprintf(name, SF_SEGMENT_NAME_BYTES, "%.*s", (int)(length - tail), file);
     return true;

@@ -5,6 +5,11 @@
 
 sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume);
 
+static inline const char *sf_file_suffix(bool sealed)
+{
+    return sealed ? ".sf" : ".sf.part";
+}
+
 bool sf_segment_of_file(const char *file, bool sealed, char name[SF_SEGMENT_NAME_BYTES]);
 
 /* The volume's survey(), of the directory that is open as `drive`. */

@@ -51,6 +51,16 @@ static sf_status check_scheme(const char *part, bool is_file)
                        "a server's address starts with sf:// (did you mean sf://%s?). Pass it as a "
                        "string, since a path drops the second slash",
                        rest);
+    if (starts_with(part, "s3:") || starts_with(part, "s3a:") || starts_with(part, "s3n:"))
+        return sf_fail(SF_INVALID,
+                       "a bucket's address starts with s3:// (did you mean s3://%s?). Pass it as a "
+                       "string, since a path drops the second slash",
+                       rest);
+    if (starts_with(part, "gs:") || starts_with(part, "gcs:") || starts_with(part, "r2:"))
+        return sf_fail(SF_UNSUPPORTED,
+                       "stillframe reaches that store as s3://%s. Put its address "
+                       "in AWS_ENDPOINT_URL",
+                       rest);
     if (starts_with(part, "spdk:"))
         return sf_fail(SF_INVALID, "a drive's address starts with spdk://. Pass it as a string, "
                                    "since a path drops the second slash");
@@ -59,8 +69,8 @@ static sf_status check_scheme(const char *part, bool is_file)
                        "a list starts with mirror: in lower case (did you mean "
                        "mirror:/%s?). Pass it as a string",
                        rest);
-    return sf_fail(SF_UNSUPPORTED, "stillframe has no such kind of store. Name a directory, or a "
-                                   "server as sf://HOST/RUN");
+    return sf_fail(SF_UNSUPPORTED, "stillframe has no such kind of store. Name a directory, a "
+                                   "server as sf://HOST/RUN, or a bucket as s3://BUCKET/PREFIX");
 }
 
 /* The length of the $NAME, ${...}, $(...) or %NAME% that the text starts with; or 0. */
@@ -108,6 +118,11 @@ static sf_status check_name(const char *name, bool is_first, bool exists)
     return SF_OK;
 }
 
+sf_status sf_check_typed_name(const char *name)
+{
+    return check_name(name, false, false);
+}
+
 static sf_status check_parts(char *path, bool is_file)
 {
     for (char *part = path, *end; *part; part = end + strspn(end, "/")) {
@@ -137,8 +152,7 @@ static bool holds_a_run(const char *path, bool served)
     return found;
 }
 
-/* A control character in a message would garble the line. */
-static void name_in_failure(const char *verb, const char *path)
+void sf_name_in_failure(const char *verb, const char *path)
 {
     char shown[PATH_MAX / 2];
     size_t length = 0;
@@ -161,12 +175,12 @@ sf_status sf_check_typed_location(const char *location, enum sf_volume_mode mode
     if (status == SF_OK)
         return SF_OK;
     if (!sf_is_address(location) && holds_a_run(path, mode & SF_VOLUME_SERVE)) {
-        name_in_failure("be sure what is meant by", location);
+        sf_name_in_failure("be sure what is meant by", location);
         sf_warn_once("using the local folder of that name, which holds a run, but %s",
                      sf_error_message());
         return SF_OK;
     }
-    name_in_failure("use", location);
+    sf_name_in_failure("use", location);
     return status;
 }
 
@@ -176,6 +190,6 @@ sf_status sf_check_typed_file(const char *path)
     SF_TRY(sf_path_expand(path, expanded));
     sf_status status = check_parts(expanded, true);
     if (status != SF_OK)
-        name_in_failure("write", path);
+        sf_name_in_failure("write", path);
     return status;
 }

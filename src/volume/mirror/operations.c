@@ -79,6 +79,18 @@ static const char *describe(struct sf_volume *volume)
     return member ? member->ops->describe(member) : "none";
 }
 
+static void count_requests(struct sf_group *group, struct sf_stats *stats)
+{
+    SF_EACH (member, sf_group_roster(group).present) {
+        struct sf_volume *root = sf_group_root(group, member);
+        struct sf_stats own = {0};
+        if (root && root->metered)
+            sf_volume_describe_route(root, &own);
+        stats->requests += own.requests;
+        stats->retried_requests += own.retried_requests;
+    }
+}
+
 static void describe_route(struct sf_volume *volume, struct sf_stats *stats)
 {
     struct sf_volume *member = any_member(mirror_of(volume)->group);
@@ -87,6 +99,7 @@ static void describe_route(struct sf_volume *volume, struct sf_stats *stats)
         sf_volume_describe_route(member, &first);
     struct sf_census census = sf_volume_census(volume);
     stats->transport = first.transport;
+    count_requests(mirror_of(volume)->group, stats);
     snprintf(stats->route, sizeof stats->route,
              "%u cop%s on %zu member%s, %zu absent, with no GPUDirect; the first is %.400s",
              census.copies, census.copies == 1 ? "y" : "ies", census.members,
@@ -227,6 +240,7 @@ static struct sf_mirror *new_mirror(struct sf_group *group)
     SF_EACH (member, roster.present) {
         const struct sf_volume *root = sf_group_root(group, member);
         mirror->base.redundant |= root && root->redundant;
+        mirror->base.metered |= root && root->metered;
         mirror->base.grain_bytes = sf_max(mirror->base.grain_bytes, root ? root->grain_bytes : 0);
     }
     mirror->whole = mirror->base;

@@ -60,7 +60,7 @@ static void renew_labels(struct stamping *self)
         struct sf_short_text label = sf_label_name(group->members[member].generation);
         sf_unlock(&group->monitor);
         int64_t unused;
-        if (root)
+        if (root && !root->metered)
             (void)stamp_on(self, member, root, label.text, &unused);
     }
 }

@@ -2,6 +2,7 @@
 #include "volume/mirror/column.h"
 #include "volume/mirror/layout.h"
 #include "volume/remote/remote.h"
+#include "volume/s3/s3.h"
 
 struct striped {
     struct sf_segment base;
@@ -32,12 +33,13 @@ static struct sf_file_name file_name(const struct striped *self, size_t file)
 /*
  * On drives the record is kept up to date, to resume from. On servers it is written once, at the
  * seal: after a break they check every write, and one that was written over would count as lost.
+ * A bucket could not take it twice either.
  */
 static bool may_be_resumed(const struct striped *self)
 {
     const struct sf_group *group = mirror_of(self)->group;
     for (size_t i = 0; i < group->count; i++)
-        if (sf_is_remote(group->members[i].given))
+        if (sf_is_remote(group->members[i].given) || sf_is_s3(group->members[i].given))
             return false;
     return true;
 }

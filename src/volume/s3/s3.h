@@ -1,0 +1,12 @@
+/* A volume in object storage: s3://BUCKET/PREFIX. */
+#pragma once
+
+#include "volume/volume.h"
+
+#define SF_S3_SCHEME "s3://"
+
+bool sf_is_s3(const char *location);
+
+/* A prefix exists while it has objects. So creating one writes nothing, and never makes a bucket.
+ */
+sf_status sf_s3_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);

@@ -31,6 +31,17 @@ sf_status sf_attempt_look(struct sf_attempt *attempt)
     return SF_OK;
 }
 
+/*
+ * Whether another job has the marker that this one could not write. One that is unsealed may be
+ * this job's own, from before a broken connection. On a mirror, each of two jobs may have sealed a
+ * copy.
+ */
+static bool was_beaten(const struct sf_catalog *catalog, struct sf_id id)
+{
+    struct sf_name marker = {.kind = SF_KIND_ATTEMPT, .id.attempt = id.attempt};
+    return sf_catalog_has(catalog, &marker, true) && sf_volume_census(catalog->volume).members == 1;
+}
+
 static sf_status take_number(struct sf_attempt *attempt, struct sf_id *id)
 {
     struct sf_catalog *catalog = &attempt->catalog;
@@ -39,7 +50,8 @@ static sf_status take_number(struct sf_attempt *attempt, struct sf_id *id)
         SF_TRY(sf_catalog_refresh(catalog));
         if (catalog->highest_attempt == UINT32_MAX)
             return sf_fail(SF_INVALID, "the run has used every attempt number. Use a new location");
-        if (attempt->watchful && catalog->highest_attempt > attempt->seen)
+        if (attempt->watchful &&
+            (catalog->highest_attempt > attempt->seen || (race > 0 && was_beaten(catalog, *id))))
             return sf_fail(SF_SUPERSEDED,
                            "another job has taken over this run since this one started (attempt "
                            "%" PRIu32 "). Stop this job, or give it a location of its own",

@@ -10,7 +10,7 @@ BUILD_PACKAGES := gcc g++ clang cmake ninja-build pkg-config liburing-dev libjan
                   libxxhash-dev libzstd-dev libssl-dev libibverbs-dev librdmacm-dev \
                   libcurl4-openssl-dev libexpat1-dev libdeflate-dev
 TEST_PACKAGES := libcmocka-dev libclang-rt-dev clang-format clang-tidy e2fsprogs util-linux shellcheck bindfs \
-                 qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers groff-base zsh fish
+                 qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers groff-base zsh fish openssl
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -type f -not -name '*.pyc')
 C_FILES = $(shell find bench include src tests examples -name '*.[ch]' -o -name '*.cu')
 NATIVE_FILES := libstillframe.so libstillframe-rdma.so libstillframe-s3.so stillframe

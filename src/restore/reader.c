@@ -111,11 +111,15 @@ static sf_status choose_alone(struct sf_reader *reader, const struct sf_selector
     return note_end(reader, stored, sf_selection_make(stored, selector));
 }
 
-static sf_status lead(struct sf_reader *reader, const char *location,
+/* A bucket is not opened anew, since its keys are slow to get and its requests are counted. */
+static sf_status lead(struct sf_reader *reader, const char *location, struct sf_volume *volume,
                       const struct sf_selector *selector, struct sf_encoder *broadcast)
 {
     struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
-    SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &stored->catalog.volume));
+    if (volume && volume->metered)
+        stored->catalog.volume = sf_volume_share(volume);
+    else
+        SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &stored->catalog.volume));
     SF_TRY(choose_alone(reader, selector));
     return sf_ranks_are_several(reader->ranks) ? sf_selection_encode(broadcast, stored) : SF_OK;
 }
@@ -137,8 +141,9 @@ static sf_status choose_stored(struct sf_reader *reader, const char *location,
 {
     struct sf_encoder broadcast = {0};
     bool leads = reader->tiers[SF_STORE_TIER].rank == 0;
-    sf_status status = sf_ranks_vote(reader->ranks, SF_RESTORING,
-                                     leads ? lead(reader, location, selector, &broadcast) : SF_OK);
+    sf_status status =
+        sf_ranks_vote(reader->ranks, SF_RESTORING,
+                      leads ? lead(reader, location, volume, selector, &broadcast) : SF_OK);
     if (status == SF_OK && sf_ranks_are_several(reader->ranks))
         status = sf_ranks_broadcast(reader->ranks, SF_RESTORING, &broadcast);
     if (status == SF_OK && !leads)

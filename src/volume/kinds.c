@@ -25,7 +25,8 @@ static sf_status open_server(const char *location, const struct sf_volume_option
 static sf_status open_bucket(const char *location, const struct sf_volume_options *options,
                              struct sf_volume **volume)
 {
-    return sf_s3_open(location, options->mode, volume);
+    (void)options;
+    return sf_s3_open(location, volume);
 }
 
 /* Leaves `volume` NULL for a raw drive. It runs under the watchdog, since even telling the two

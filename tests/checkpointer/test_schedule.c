@@ -34,6 +34,14 @@ TEST(a_duration_counts_from_the_start_and_never_waits_for_the_store)
     REQUIRE(interval_is(&schedule, 3600, "every") && !due(&schedule, 2, 9999, true));
 }
 
+TEST(auto_leaves_a_metered_store_half_a_minute_and_a_fixed_schedule_does_not)
+{
+    struct sf_schedule schedule = {.every = SF_AUTO, .metered = true, .any_taken = true};
+    REQUIRE(interval_is(&schedule, 30, "requests"));
+    schedule.every_seconds = 2;
+    REQUIRE(interval_is(&schedule, 2, "every"));
+}
+
 TEST(auto_starts_at_once_and_then_keeps_to_the_tightest_budget)
 {
     struct sf_schedule schedule = {.every = SF_AUTO, .daily_bytes = 86400000};
@@ -179,6 +187,7 @@ TEST(auto_compresses_only_while_that_is_faster)
 
 MAIN(ENTRY(every_nth_step_counts_a_multiple_that_was_stepped_over),
      ENTRY(a_duration_counts_from_the_start_and_never_waits_for_the_store),
+     ENTRY(auto_leaves_a_metered_store_half_a_minute_and_a_fixed_schedule_does_not),
      ENTRY(auto_starts_at_once_and_then_keeps_to_the_tightest_budget),
      ENTRY(only_a_budget_that_the_user_set_passes_ten_minutes),
      ENTRY(a_crowded_server_delays_a_snapshot_but_not_for_ever),

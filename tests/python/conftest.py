@@ -1,10 +1,13 @@
+import contextlib
 import gc
 import shutil
 
+import object_store
 import pytest
 import torch
 from serving import Server
 from settings import COMMAND
+from store_proxy import Proxy
 
 from stillframe._core import lifetime
 
@@ -50,3 +53,39 @@ def serve(tmp_path, monkeypatch):
     for server in servers:
         server.stop()
         shutil.rmtree(server.drive, ignore_errors=True)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"The S3 server of the tests is {object_store.NAME}.")
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("object-store")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        object_store.isolate(monkeypatch, directory)
+        started = object_store.ObjectStore(directory)
+    yield started
+    started.stop()
+    shutil.rmtree(directory)
+
+
+@pytest.fixture
+def bucket(s3_server, tmp_path, monkeypatch):
+    """A new one, which this process and its children then reach."""
+    object_store.isolate(monkeypatch, tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
+    made = object_store.Bucket(s3_server)
+    yield made
+    lifetime._close_all()
+    made.remove()
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    """The bucket is then reached through it."""
+    with contextlib.closing(Proxy(bucket.store)) as started:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", started.endpoint)
+        yield started
+        started.fault = lambda request: None
+        lifetime._close_all()

@@ -42,8 +42,10 @@ static void names_and_seals(struct sf_volume *volume)
     OK(volume->ops->remove(volume, "one", true));
     OK(volume->ops->remove(volume, "one", true));
     require_listed(volume, 0, 0);
-    OK(sf_segment_read(segment, SF_MIB, data, SF_MIB));
-    assert_memory_equal(data, written + SF_MIB, SF_MIB);
+    /* A bucket keeps nothing that is removed, and must say so. */
+    sf_status status = sf_segment_read(segment, SF_MIB, data, SF_MIB);
+    REQUIRE(status == SF_OK ? memcmp(data, written + SF_MIB, SF_MIB) == 0
+                            : status == SF_DAMAGED && volume->metered);
     FAILS(sf_segment_read(segment, segment->size, data, SF_IO_ALIGN), SF_DAMAGED, "cut short");
     free(data);
     sf_segment_close(segment);
@@ -74,9 +76,9 @@ static void replacing(struct sf_volume *volume)
 static void times_and_room(struct sf_volume *volume)
 {
     int64_t written_ms, renewed_ms, read_ms;
-    REQUIRE(volume->ops->room_bytes(volume) > 0);
+    REQUIRE(sf_volume_room_bytes(volume) > 0);
     REQUIRE(volume->ops->stamp(volume, "one", true, &read_ms) == SF_NOT_FOUND);
-    OK(sf_record_write(volume, "one", "old", 3));
+    OK(sf_record_write(volume, "one", "old", volume->metered ? 0 : 3));
     OK(volume->ops->stamp(volume, "one", false, &written_ms));
     REQUIRE(llabs(written_ms - sf_wall_time_ms()) < 600000);
     sf_sleep(0.02);

@@ -85,8 +85,8 @@ void sf_s3_read(struct sf_s3_segment *segment, struct sf_io *io);
 /* Adds the segments that are right under the prefix. */
 sf_status sf_s3_list(struct sf_s3 *self, struct sf_listing *listing);
 
-/* SF_NOT_FOUND if the bucket is missing. */
-sf_status sf_s3_look(struct sf_s3 *self, bool brief, bool *has_objects);
+/* Asks for the shortest listing. SF_NOT_FOUND if the bucket is missing. */
+sf_status sf_s3_look(struct sf_s3 *self, bool brief);
 
 /* Visits the ids of the unfinished uploads to exactly that key. */
 sf_status sf_s3_list_uploads(struct sf_s3 *self, const char *key, bool brief,

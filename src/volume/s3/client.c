@@ -210,9 +210,12 @@ static sf_status persist(struct sf_s3_client *self, struct try *try,
     double give_up_at = 0;
     for (unsigned corrections = 0; !is_stopped(request);) {
         double started_at = sf_now_seconds();
-        free(reply->xml.data);
         *reply = (struct sf_s3_reply){.tries = reply->tries + 1};
         struct sf_s3_verdict verdict = try_once(self, try, request, reply);
+        if (verdict.status != SF_OK || !request->root) {
+            free(reply->xml.data);
+            reply->xml = (struct sf_encoder){0};
+        }
         if (correct(self, try, reply, &verdict) && corrections++ < MAX_CORRECTIONS)
             continue;
         if (verdict.cure != SF_S3_WAIT)
@@ -236,10 +239,6 @@ sf_status sf_s3_send(struct sf_s3_client *self, const struct sf_s3_request *requ
     sf_status status = persist(self, try, request, reply);
     explicit_bzero(&try->keys, sizeof try->keys);
     free(try);
-    if (status != SF_OK || !request->root) {
-        free(reply->xml.data);
-        reply->xml = (struct sf_encoder){0};
-    }
     return status;
 }
 

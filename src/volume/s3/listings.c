@@ -8,8 +8,7 @@ enum { MAX_PAGES = 1 << 15 };
 
 struct page {
     struct sf_s3 *volume;
-    struct sf_listing *listing; /* or NULL, to count alone */
-    size_t count;
+    struct sf_listing *listing;
     bool truncated, encoded;
     char next[SF_XML_TEXT_BYTES];
 
@@ -32,8 +31,7 @@ static bool read_key(struct page *page, const char *text, char key[SF_XML_TEXT_B
     for (char *at = key; page->encoded && (at = strchr(at, '+'));)
         *at = ' ';
     bool read = !page->encoded || page->volume->client.module->unescape(key);
-    if (page->listing)
-        page->listing->failed |= !read;
+    page->listing->failed |= !read;
     return read;
 }
 
@@ -45,10 +43,7 @@ static void take_object(void *context, const char *path, const char *text)
         page->truncated = strcmp(text, "true") == 0;
     if (strcmp(path, "ListBucketResult/NextContinuationToken") == 0)
         snprintf(page->next, sizeof page->next, "%s", text);
-    page->count += strcmp(path, "ListBucketResult/Contents") == 0 ||
-                   strcmp(path, "ListBucketResult/CommonPrefixes") == 0;
-    if (!page->listing || strcmp(path, "ListBucketResult/Contents/Key") != 0 ||
-        !read_key(page, text, key))
+    if (strcmp(path, "ListBucketResult/Contents/Key") != 0 || !read_key(page, text, key))
         return;
     const char *slash = strrchr(key, '/'), *file = slash ? slash + 1 : key;
     bool sealed = sf_segment_of_file(file, true, name);
@@ -69,15 +64,16 @@ static void take_upload(void *context, const char *path, const char *text)
 }
 
 static sf_status read_page(const struct sf_s3_request *request, sf_xml_visitor take,
-                           struct page *page, struct sf_s3_reply *reply)
+                           struct page *page)
 {
     const struct sf_s3_module_ops *module = page->volume->client.module;
-    SF_TRY(sf_s3_send(&page->volume->client, request, reply));
+    struct sf_s3_reply reply;
+    SF_TRY(sf_s3_send(&page->volume->client, request, &reply));
     /* The encoding may be named after the keys. */
-    bool parsed = module->parse_xml(reply->xml.data, reply->xml.size, note_encoding, page) &&
-                  module->parse_xml(reply->xml.data, reply->xml.size, take, page);
-    free(reply->xml.data);
-    return parsed && !(page->listing && page->listing->failed) ? SF_OK : sf_fail_memory();
+    bool parsed = module->parse_xml(reply.xml.data, reply.xml.size, note_encoding, page) &&
+                  module->parse_xml(reply.xml.data, reply.xml.size, take, page);
+    free(reply.xml.data);
+    return parsed && !page->listing->failed ? SF_OK : sf_fail_memory();
 }
 
 /* Keys are asked for encoded, since another program's may hold what XML cannot. */
@@ -100,8 +96,7 @@ sf_status sf_s3_list(struct sf_s3 *self, struct sf_listing *listing)
     for (int number = 0; number < MAX_PAGES; number++) {
         struct page page = {.volume = self, .listing = listing};
         struct sf_s3_request request = for_objects(self, *token ? token : NULL, NULL);
-        struct sf_s3_reply reply;
-        SF_TRY(read_page(&request, take_object, &page, &reply));
+        SF_TRY(read_page(&request, take_object, &page));
         if (!page.truncated)
             return SF_OK;
         if (!*page.next || strcmp(page.next, token) == 0)
@@ -112,14 +107,13 @@ sf_status sf_s3_list(struct sf_s3 *self, struct sf_listing *listing)
                           "give the run a prefix of its own");
 }
 
-sf_status sf_s3_look(struct sf_s3 *self, bool brief, bool *has_objects)
+sf_status sf_s3_look(struct sf_s3 *self, bool brief)
 {
-    struct page page = {.volume = self};
     struct sf_s3_request request = for_objects(self, NULL, "1");
     struct sf_s3_reply reply;
     request.brief = brief;
-    sf_status status = read_page(&request, take_object, &page, &reply);
-    *has_objects = page.count > 0 || page.truncated;
+    sf_status status = sf_s3_send(&self->client, &request, &reply);
+    free(reply.xml.data);
     return strcmp(reply.code, "NoSuchBucket") == 0 ? SF_NOT_FOUND : status;
 }
 
@@ -133,5 +127,5 @@ sf_status sf_s3_list_uploads(struct sf_s3 *self, const char *key, bool brief,
         .query = {{"encoding-type", "url"}, {"prefix", key}, {"uploads", ""}},
         .root = "ListMultipartUploadsResult",
         .brief = brief};
-    return read_page(&request, take_upload, &page, &(struct sf_s3_reply){0});
+    return read_page(&request, take_upload, &page);
 }

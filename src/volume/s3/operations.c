@@ -190,8 +190,7 @@ static void describe_route(struct sf_volume *volume, struct sf_stats *stats)
 
 static bool answers(struct sf_volume *volume)
 {
-    bool unused;
-    return sf_s3_look(sf_s3_of(volume), true, &unused) != SF_UNREACHABLE;
+    return sf_s3_look(sf_s3_of(volume), true) != SF_UNREACHABLE;
 }
 
 static void destroy(struct sf_volume *volume)
@@ -224,24 +223,20 @@ static const struct sf_volume_ops s3_ops = {
     .describe_route = describe_route,
 };
 
-static sf_status start(struct sf_s3 *self, enum sf_volume_mode mode)
+static sf_status start(struct sf_s3 *self)
 {
     struct sf_s3_client *client = &self->client;
-    bool has_objects;
     SF_TRY(sf_s3_client_open(client));
     SF_CHECK_MEMORY(self->base.location);
     self->base.hardware = sf_digest_of(client->endpoint.host, strlen(client->endpoint.host)).low;
     self->deletes_singly = client->endpoint.dialect == &sf_s3_google;
-    sf_status status = sf_s3_look(self, false, &has_objects);
+    sf_status status = sf_s3_look(self, false);
     if (status == SF_UNREACHABLE)
         sf_error_append(". Check the network, and AWS_ENDPOINT_URL");
-    SF_TRY(status);
-    return has_objects || mode & SF_VOLUME_CREATE
-               ? SF_OK
-               : sf_fail(SF_NOT_FOUND, "the bucket has nothing under that prefix. Check it");
+    return status;
 }
 
-sf_status sf_s3_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume)
+sf_status sf_s3_open(const char *location, struct sf_volume **volume)
 {
     struct sf_s3_location parsed;
     struct sf_remote_settings settings;
@@ -260,7 +255,7 @@ sf_status sf_s3_open(const char *location, enum sf_volume_mode mode, struct sf_v
     pthread_mutex_init(&self->probing, NULL);
     pthread_mutex_init(&self->lock, NULL);
     sf_s3_workers_open(&self->workers, streams);
-    sf_status status = start(self, mode);
+    sf_status status = start(self);
     if (status == SF_OK)
         *volume = &self->base;
     else

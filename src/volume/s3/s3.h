@@ -7,6 +7,5 @@
 
 bool sf_is_s3(const char *location);
 
-/* A prefix exists while it has objects. So creating one writes nothing, and never makes a bucket.
- */
-sf_status sf_s3_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);
+/* Every prefix is there, as an empty run at least. It writes nothing, and never makes a bucket. */
+sf_status sf_s3_open(const char *location, struct sf_volume **volume);

@@ -22,9 +22,9 @@ RANKS = 4
 
 
 class Campaign:
-    def __init__(self, kind, directory, server, seed):
-        self.kind, self.directory, self.server = kind, directory, server
-        self.location = server.url() if server else directory / "run"
+    def __init__(self, kind, directory, server, bucket, seed):
+        self.kind, self.directory, self.server, self.bucket = kind, directory, server, bucket
+        self.location = (server or bucket).url() if server or bucket else directory / "run"
         self.rng = random.Random(seed)
         self.ended = set()  # the launchers that have been dealt a fault that ends them
         self.start()
@@ -113,8 +113,11 @@ class Campaign:
         name = (
             f"{newest.name}.{self.rng.randrange(RANKS)}.{self.rng.choice(['0.data', 'manifest'])}"
         )
-        (path,) = (self.server.drive if self.server else self.directory).rglob(f"{name}.sf")
-        flip_bit(path, self.rng.randrange(32))
+        if self.bucket:
+            self.bucket.flip_bit(f"run/{name}.sf", self.rng.randrange(32))
+        else:
+            (path,) = (self.server.drive if self.server else self.directory).rglob(f"{name}.sf")
+            flip_bit(path, self.rng.randrange(32))
         seen = len(records_in(self.directory))
         self.start()
         resumed = eventually(lambda: records_in(self.directory)[seen:], 300)[0]["resumed"]
@@ -131,19 +134,22 @@ FAULTS = ["kill_one", "kill_all", "freeze_one", "kill_during_restore", "damage_o
 IN_SMALL = {
     ("ddp", "server"): ["kill_server", "kill_one", "damage_one_part"],
     ("fsdp", "directory"): ["freeze_one", "kill_during_restore"],
+    ("fsdp", "bucket"): ["kill_one", "damage_one_part"],
 }
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("store", ["directory", "server"])
+@pytest.mark.parametrize("store", ["directory", "server", "bucket"])
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_a_job_lives_through_faults_and_ends_on_the_same_bits(tmp_path, serve, kind, store):
+def test_a_job_lives_through_faults_and_ends_on_the_same_bits(tmp_path, request, kind, store):
     seed = f"{kind} {store} {os.environ.get('STILLFRAME_SEED', 0)}"
     kinds = FAULTS + ["kill_server"] * (store == "server")
     faults = random.Random(seed).sample(kinds * 10, 50) if LONG else IN_SMALL.get((kind, store))
     if not faults:
         pytest.skip(f"{kind} on a {store} runs under make test-long")
-    campaign = Campaign(kind, tmp_path, serve() if store == "server" else None, seed)
+    server = request.getfixturevalue("serve")() if store == "server" else None
+    bucket = request.getfixturevalue("bucket") if store == "bucket" else None
+    campaign = Campaign(kind, tmp_path, server, bucket, seed)
     try:
         for fault in faults:
             campaign.await_progress()

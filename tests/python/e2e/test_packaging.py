@@ -199,11 +199,35 @@ def test_the_sdist_has_the_sources_and_nothing_built(tmp_path):
 
 def test_the_wheel_carries_every_library_but_the_systems_own(tmp_path):
     shutil.unpack_archive(one(ROOT / "dist", "*.whl"), tmp_path, "zip")
-    for name in ("stillframe", "libstillframe.so"):
+    for name in ("stillframe", "libstillframe.so", "libstillframe-s3.so"):
         (tmp_path / "stillframe" / name).chmod(0o755)
         needed = run(["ldd", tmp_path / "stillframe" / name], env=BARE).stdout
         outside = re.findall(rf"(\w+)\S* => (?!{re.escape(str(tmp_path))})", needed)
-        assert {"libc"} <= set(outside) <= {"libc", "libm", "libdl", "libpthread", "librt", "libz"}
+        own = {"libc", "libm", "libdl", "libpthread", "librt", "libresolv", "libz", "libexpat"}
+        assert {"libc"} <= set(outside) <= own
+
+
+def test_the_installed_wheel_saves_to_a_bucket_with_a_profile(bucket, tmp_path):
+    run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"])
+    python, site = tmp_path / "env/bin/python", one(tmp_path / "env", "site-packages")
+    wheel = one(ROOT / "dist", "*.whl")
+    run([sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel])
+    assert "botocore" in one(site, "METADATA").read_text().partition("Provides-Extra: s3")[2]
+    # NumPy and botocore are borrowed, from further down the path.
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    own = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    keys = [
+        f"{name} = {own.pop(name)}\n" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+    ]
+    (tmp_path / "credentials").write_text("".join(["[default]\n", *keys]))
+    code = """import sys, numpy, stillframe
+stillframe.save({"x": numpy.ones(2**21)}, sys.argv[1], 1)
+assert stillframe.load(sys.argv[1])["x"].sum() == 2**21
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "curl" in line or "-s3" in line})"""
+    loaded = run([python, "-c", code, bucket.url()], cwd=tmp_path, env=BARE | own).stdout.split()
+    assert len(loaded) == 2 and all(path.startswith(str(site)) for path in loaded)
+    verify = [python.with_name("stillframe"), "verify", bucket.url()]
+    assert "step 1: ok" in run(verify, cwd=tmp_path, env=BARE | own).stdout
 
 
 @pytest.mark.skipif(not LONG, reason="it downloads and compiles: set STILLFRAME_TEST_LONG=1")

@@ -100,9 +100,6 @@ static void check_bucket(struct findings *findings, const char *location)
     sf_status status = sf_volume_open(location, SF_VOLUME_CREATE, &volume);
     if (status == SF_OK)
         status = round_trip(volume);
-    /* This takes the rights that clearing away a killed job's upload does. */
-    if (status == SF_OK)
-        status = volume->ops->remove(volume, sf_name_for_trial(sf_random()).text, false);
     if (status == SF_OK)
         find(findings, "location", VERDICT_OK, NULL,
              "wrote to %s, and read it back; it enforces conditional writes", location);

@@ -39,22 +39,27 @@ static sf_status read_transport(enum sf_transport *transport)
     return sf_fail(SF_INVALID, "STILLFRAME_TRANSPORT is \"%.100s\". Give rdma, tcp or auto", text);
 }
 
+sf_status sf_remote_settings_read_patience(struct sf_remote_settings *settings)
+{
+    uint64_t patience = DEFAULT_PATIENCE_SECONDS;
+    SF_TRY(sf_seconds_from_environment("STILLFRAME_TIMEOUT", SILENCES_IN_PATIENCE,
+                                       MAX_PATIENCE_SECONDS, &patience));
+    settings->patience_seconds = (double)patience;
+    settings->silence_seconds = (double)patience / SILENCES_IN_PATIENCE;
+    return SF_OK;
+}
+
 sf_status sf_remote_settings_of_environment(enum sf_transport transport,
                                             struct sf_remote_settings *settings)
 {
     *settings =
         (struct sf_remote_settings){.transport = transport, .traffic_class = SF_NO_TRAFFIC_CLASS};
-    uint64_t patience = DEFAULT_PATIENCE_SECONDS;
     SF_TRY(read_transport(&settings->transport));
     settings->forced_by_user = settings->transport != transport;
-    SF_TRY(sf_seconds_from_environment("STILLFRAME_TIMEOUT", SILENCES_IN_PATIENCE,
-                                       MAX_PATIENCE_SECONDS, &patience));
+    SF_TRY(sf_remote_settings_read_patience(settings));
     SF_TRY(sf_number_from_environment("STILLFRAME_STREAMS", 1, SF_MAX_STREAMS, &settings->streams));
-    SF_TRY(sf_number_from_environment("STILLFRAME_TRAFFIC_CLASS", 0, UINT8_MAX,
-                                      &settings->traffic_class));
-    settings->patience_seconds = (double)patience;
-    settings->silence_seconds = (double)patience / SILENCES_IN_PATIENCE;
-    return SF_OK;
+    return sf_number_from_environment("STILLFRAME_TRAFFIC_CLASS", 0, UINT8_MAX,
+                                      &settings->traffic_class);
 }
 
 sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,

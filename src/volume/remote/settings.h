@@ -18,6 +18,9 @@ struct sf_remote_settings {
     bool in_background; /* TCP has the traffic class too, and the caller reports what happens */
 };
 
+/* Sets only the two times. */
+sf_status sf_remote_settings_read_patience(struct sf_remote_settings *settings);
+
 /* All but the host, the run and the key. */
 sf_status sf_remote_settings_of_environment(enum sf_transport transport,
                                             struct sf_remote_settings *settings);

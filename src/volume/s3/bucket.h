@@ -76,6 +76,9 @@ void sf_s3_put_xml_text(struct sf_encoder *out, const char *text);
 
 /* ---- reading.c ---- */
 
+/* A store limits each connection's rate, so a long read is split to use more of them. */
+enum { SF_S3_RANGES_IN_READ = 2 };
+
 /* Sets the segment's size and its tail. */
 sf_status sf_s3_read_tail(struct sf_s3_segment *segment);
 void sf_s3_read(struct sf_s3_segment *segment, struct sf_io *io);

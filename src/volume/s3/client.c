@@ -127,7 +127,7 @@ static struct sf_s3_verdict try_once(struct sf_s3_client *self, struct try *try,
         .ca_bundle = try->endpoint.ca_bundle,
         .proxy = try->endpoint.proxy,
         .no_proxy = try->endpoint.no_proxy,
-        .silence_seconds = request->slow ? self->patience_seconds : self->silence_seconds,
+        .silence_seconds = request->completes ? self->patience_seconds : self->silence_seconds,
         .most_seconds = PATIENCES_IN_A_TRY * self->patience_seconds +
                         (double)(request->body_bytes + request->capacity) / LEAST_BYTES_PER_SECOND};
     double since = sf_now_seconds();

@@ -240,14 +240,16 @@ sf_status sf_s3_open(const char *location, struct sf_volume **volume)
 {
     struct sf_s3_location parsed;
     struct sf_remote_settings settings;
+    uint64_t streams = SF_S3_MAX_WORKERS;
     SF_TRY(sf_s3_location_parse(location, &parsed));
-    SF_TRY(sf_remote_settings_of_environment(SF_TRANSPORT_TCP, &settings));
-    size_t streams =
-        settings.streams > 0 ? sf_min(settings.streams, SF_S3_MAX_WORKERS) : SF_S3_MAX_WORKERS;
+    SF_TRY(sf_remote_settings_read_patience(&settings));
+    SF_TRY(sf_number_from_environment("STILLFRAME_STREAMS", 1, SF_S3_MAX_WORKERS, &streams));
     struct sf_s3 *self = sf_allocate(1, sizeof *self);
     SF_CHECK_MEMORY(self);
-    self->base = (struct sf_volume){
-        .ops = &s3_ops, .location = strdup(location), .metered = true, .readers = streams};
+    self->base = (struct sf_volume){.ops = &s3_ops,
+                                    .location = strdup(location),
+                                    .metered = true,
+                                    .readers = sf_divide_up(streams, SF_S3_RANGES_IN_READ)};
     self->client.volume = &self->base;
     self->client.location = parsed;
     self->client.patience_seconds = settings.patience_seconds;

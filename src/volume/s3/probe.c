@@ -1,5 +1,5 @@
 /* Tries a store out before the first write. A store may ignore a header that it does not know. */
-#include "volume/s3/bucket.h"
+#include "volume/s3/upload.h"
 
 struct trial {
     struct sf_s3 *volume;
@@ -22,7 +22,7 @@ static sf_status put_if_absent(struct trial *trial, enum sf_s3_checksum kind, bo
     return status;
 }
 
-/* CRC-32 is thirty times as fast as MD5, but only MD5 has always been part of S3. */
+/* CRC-32 is far faster than MD5, but only MD5 has always been part of S3. */
 static sf_status choose_checksum(struct trial *trial, bool may_have_crc, enum sf_s3_checksum *kind)
 {
     sf_status status = may_have_crc ? put_if_absent(trial, SF_S3_CRC32, true) : SF_OK;
@@ -42,6 +42,17 @@ static sf_status check_fencing(struct trial *trial, enum sf_s3_checksum kind)
                    "could take one run. Upgrade it, or name another location");
 }
 
+/* Without these rights all would go well until a kill, and then the next job could not begin. */
+static sf_status check_clearing(const struct trial *trial)
+{
+    struct sf_listing ids = {0};
+    sf_status status = sf_s3_list_uploads(trial->volume, trial->key.text, false, &ids);
+    sf_listing_free(&ids);
+    SF_TRY(status);
+    status = sf_s3_abort(trial->volume, trial->key.text, "none", false);
+    return status == SF_DENIED || status == SF_UNREACHABLE ? status : SF_OK;
+}
+
 static sf_status probe(struct sf_s3 *self)
 {
     struct trial trial = {.volume = self};
@@ -54,6 +65,8 @@ static sf_status probe(struct sf_s3 *self)
                   choose_checksum(&trial, self->client.endpoint.dialect == &sf_s3_amazon, &kind));
     if (error.status == SF_OK)
         sf_error_keep(&error, check_fencing(&trial, kind));
+    if (error.status == SF_OK)
+        sf_error_keep(&error, check_clearing(&trial));
     /* Keys that may not delete could never prune, so that is refused too. */
     if (trial.exists)
         sf_error_keep(&error, sf_s3_delete(self, trial.key.text, error.status == SF_UNREACHABLE));

@@ -2,8 +2,9 @@
 #include "base/util.h"
 #include "volume/s3/bucket.h"
 
-/* It holds a commit, a receipt or a small manifest, or the index of about 2 GB of data. */
-#define TAIL_BYTES (64 * SF_KIB)
+/* It holds a commit, a receipt or a small manifest, or the index of about 8 GB of data. */
+#define TAIL_BYTES (256 * SF_KIB)
+#define UNSPLIT_BYTES (4 * SF_MIB)
 
 static sf_status get(struct sf_s3_segment *segment, const char *range, uint8_t *into,
                      size_t capacity, struct sf_s3_reply *reply)
@@ -66,15 +67,8 @@ static void run_read(struct sf_s3_task *task)
     io->done(io, sf_in_context(status, "cannot read %s", self.segment->base.name));
 }
 
-void sf_s3_read(struct sf_s3_segment *segment, struct sf_io *io)
+static void queue_read(struct sf_s3_segment *segment, struct sf_io *io)
 {
-    uint64_t tail_at = segment->base.size - segment->tail_bytes;
-    if (io->offset >= tail_at || io->size == 0) {
-        if (io->size > 0)
-            memcpy(io->data, segment->tail + (io->offset - tail_at), io->size);
-        io->done(io, SF_OK);
-        return;
-    }
     struct read *read = sf_allocate(1, sizeof *read);
     if (read)
         *read = (struct read){.task.run = run_read, .segment = segment, .io = io};
@@ -85,4 +79,24 @@ void sf_s3_read(struct sf_s3_segment *segment, struct sf_io *io)
         return;
     free(read);
     io->done(io, status);
+}
+
+void sf_s3_read(struct sf_s3_segment *segment, struct sf_io *io)
+{
+    uint64_t tail_at = segment->base.size - segment->tail_bytes;
+    if (io->offset >= tail_at || io->size == 0) {
+        if (io->size > 0)
+            memcpy(io->data, segment->tail + (io->offset - tail_at), io->size);
+        io->done(io, SF_OK);
+        return;
+    }
+    size_t count = io->size > UNSPLIT_BYTES ? SF_S3_RANGES_IN_READ : 1,
+           size = sf_divide_up(io->size, count);
+    struct sf_io_parts *ranges = sf_io_split(io, count);
+    if (!ranges)
+        return;
+    for (size_t done = 0; done < io->size; done += size)
+        queue_read(segment,
+                   sf_io_next_part(ranges, done, sf_min(size, io->size - done), io->offset + done));
+    sf_io_join(ranges);
 }

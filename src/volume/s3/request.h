@@ -30,7 +30,7 @@ struct sf_s3_request {
 
     bool brief;                 /* it waits for no store that is away */
     bool corrupt;               /* its checksum is wrong on purpose, so a refusal is final */
-    bool slow;                  /* the store may think for long before it answers */
+    bool completes;             /* an upload, over which the store may think for long */
     const atomic_bool *stopped; /* may be NULL; it ends the request with SF_CANCELLED */
 };
 

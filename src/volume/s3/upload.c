@@ -100,7 +100,7 @@ sf_status sf_s3_upload_complete(struct sf_s3_upload *self, const struct sf_s3_ti
                                     .body = body.data,
                                     .body_bytes = body.size,
                                     .root = "CompleteMultipartUploadResult",
-                                    .slow = true};
+                                    .completes = true};
     sf_status status = body.failed ? sf_fail_memory() : send_completion(self->volume, &request);
     free(body.data);
     /* To repeat a completion whose reply was lost gives either of these. */
@@ -112,7 +112,7 @@ sf_status sf_s3_upload_complete(struct sf_s3_upload *self, const struct sf_s3_ti
     return SF_OK;
 }
 
-static sf_status abort_upload(struct sf_s3 *volume, const char *key, const char *id, bool brief)
+sf_status sf_s3_abort(struct sf_s3 *volume, const char *key, const char *id, bool brief)
 {
     struct sf_s3_request request = {
         .method = "DELETE", .key = key, .query = {{"uploadId", id}}, .brief = brief};
@@ -127,7 +127,7 @@ sf_status sf_s3_remove_unsealed(struct sf_s3 *volume, const char *name, bool bri
     struct sf_listing ids = {0};
     sf_status status = sf_s3_list_uploads(volume, key.text, brief, &ids);
     for (size_t i = 0; status == SF_OK && i < ids.count; i++)
-        status = abort_upload(volume, key.text, ids.all[i].name, brief);
+        status = sf_s3_abort(volume, key.text, ids.all[i].name, brief);
     sf_listing_free(&ids);
     SF_TRY(status);
     return sf_s3_delete(volume, sf_s3_key_of(volume, name, false).text, brief);
@@ -140,8 +140,8 @@ void sf_s3_upload_end(struct sf_s3_upload *self)
     if (self->marked && self->repeated)
         (void)sf_s3_remove_unsealed(volume, self->name, true);
     else if (self->marked &&
-             (!self->id || abort_upload(volume, sf_s3_key_of(volume, self->name, true).text,
-                                        self->id, true) == SF_OK))
+             (!self->id || sf_s3_abort(volume, sf_s3_key_of(volume, self->name, true).text,
+                                       self->id, true) == SF_OK))
         (void)sf_s3_delete(volume, sf_s3_key_of(volume, self->name, false).text, true);
     free(self->id);
 }

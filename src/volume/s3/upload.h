@@ -36,5 +36,8 @@ sf_status sf_s3_upload_complete(struct sf_s3_upload *upload, const struct sf_s3_
 /* Aborts it unless it is complete. It waits for no store that is away. */
 void sf_s3_upload_end(struct sf_s3_upload *upload);
 
+/* An upload that is not there is no failure. */
+sf_status sf_s3_abort(struct sf_s3 *volume, const char *key, const char *id, bool brief);
+
 /* Aborts every upload of a segment, whoever began it. */
 sf_status sf_s3_remove_unsealed(struct sf_s3 *volume, const char *name, bool brief);

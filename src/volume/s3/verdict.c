@@ -49,7 +49,7 @@ static bool is_success(const struct sf_s3_request *request, const struct sf_s3_r
         return false;
     if (request->root)
         return strcmp(reply->root, request->root) == 0;
-    return *reply->etag || strcmp(request->method, "DELETE") == 0;
+    return strcmp(request->method, "DELETE") == 0 ? reply->xml.size == 0 : *reply->etag != '\0';
 }
 
 static struct rule by_status(const struct sf_s3_request *request, const struct sf_s3_reply *reply)
@@ -79,6 +79,9 @@ static struct rule by_status(const struct sf_s3_request *request, const struct s
 
 static struct rule find_rule(const struct sf_s3_request *request, const struct sf_s3_reply *reply)
 {
+    /* S3 wants such an upload begun anew. */
+    if (request->completes && strcmp(reply->code, "ConditionalRequestConflict") == 0)
+        return (struct rule){.status = SF_LOST, .remedy = "Check what else uses the location"};
     for (size_t i = 0; i < SF_COUNT(rules); i++)
         if (strcmp(rules[i].code, reply->code) == 0)
             return rules[i];

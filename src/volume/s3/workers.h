@@ -3,7 +3,7 @@
 
 #include "base/system.h"
 
-enum { SF_S3_MAX_WORKERS = 32 };
+enum { SF_S3_MAX_WORKERS = 64 };
 
 struct sf_s3_task {
     void (*run)(struct sf_s3_task *task);

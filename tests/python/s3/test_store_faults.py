@@ -74,9 +74,7 @@ FAULTS = {
     "a conflict": lambda r: error(409, "ConditionalRequestConflict") if r.kind == "put" else None,
     "a timeout": lambda r: error(400, "RequestTimeout") if r.method == "PUT" else None,
     "an error in a 200": lambda request: error(200, "InternalError"),
-    "a page in a 200": lambda request: (
-        None if request.method == "DELETE" else Reply(200, b"<html>Please log in</html>")
-    ),
+    "a page in a 200": lambda request: Reply(200, b"<html>Please log in</html>"),
     "a page in a 404": lambda r: None if r.method == "HEAD" else Reply(404, b"no backend"),
     "a reset": reset,
     "a lost reply": lose_reply,
@@ -244,9 +242,12 @@ def test_a_store_that_stays_away_is_an_error_and_never_a_fresh_start(bucket, pro
         stillframe.load(bucket.url())
 
 
-def test_a_snapshot_whose_upload_is_aborted_is_retaken(bucket, proxy):
+@pytest.mark.parametrize("how", ["aborted", "in conflict"])
+def test_a_snapshot_whose_upload_cannot_be_completed_is_retaken(bucket, proxy, how):
     def abort(request):
         if request.kind == "complete" and proxy.count("complete") == 1:
+            if how == "in conflict":
+                return error(409, "ConditionalRequestConflict")
             where = {"Key": request.key, "UploadId": request.query["uploadId"]}
             bucket.client.abort_multipart_upload(Bucket=bucket.name, **where)
             return error(404, "NoSuchUpload")
@@ -293,12 +294,22 @@ def ignore_conditions(request):
             "AccessDenied.*s3:PutObject",
         ),
         (
-            lambda r: error(403, "AccessDenied") if r.method == "DELETE" else None,
+            lambda r: error(403, "AccessDenied") if r.kind == "delete" else None,
             stillframe.DeniedError,
             "s3:DeleteObject",
         ),
+        (
+            lambda r: error(403, "AccessDenied") if r.kind == "list uploads" else None,
+            stillframe.DeniedError,
+            "s3:ListBucketMultipartUploads",
+        ),
+        (
+            lambda r: error(403, "AccessDenied") if r.kind == "abort" else None,
+            stillframe.DeniedError,
+            "s3:AbortMultipartUpload",
+        ),
     ],
-    ids=["ignored", "not implemented", "read-only", "no deleting"],
+    ids=["ignored", "not implemented", "read-only", "no deleting", "no uploads", "no aborts"],
 )
 def test_a_store_that_is_unfit_to_write_can_be_read_and_is_refused_by_the_first_step(
     bucket, proxy, fault, kind, words
@@ -411,7 +422,7 @@ def test_only_the_next_holder_aborts_uploads_and_only_its_runs_own(bucket, proxy
             ckpt.save(1)
         job.kill()
     stillframe_command("ls", bucket.url())
-    assert own in bucket.uploads(own) and proxy.count("abort") == 0
+    assert own in bucket.uploads(own) and ("abort", own) not in proxy.seen
     save_steps(bucket.url(), 1, 1)
     assert bucket.uploads() == others and bucket.keys(".part") == []
 

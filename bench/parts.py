@@ -92,6 +92,7 @@ PARTS = {
     "clients": Part(_plain("clients", 3), tables.print_clients),
     "drives": Part(_plain("drives", 5), tables.print_drives, needs_root=True),
     "scale": Part(_plain("scale", 3), lambda found: _load("scale").print_scale(found)),
+    "bucket": Part(_plain("bucket", 5), tables.print_bucket),
     "codec": Part(_plain("codec", 5), tables.print_codec),
     "lora": Part(lambda o: _load("lora").measure_lora(o.directory), tables.print_lora),
     "schedule": Part(_schedule, tables.print_phases, needs_root=True),

@@ -150,6 +150,22 @@ def print_host(results: dict[str, list[float]]) -> None:
         print(f"| {way} | {cell(times, 1, 3)} |")
 
 
+def print_bucket(results: dict[str, Any]) -> None:
+    for route, ways in results["times"].items():
+        lines = [
+            [way, *(cell(times[key], 1, 2) for key in ("save", "restore"))]
+            for way, times in ways.items()
+        ]
+        _print_table([f"Save {route}, s", "Restore, s"], lines)
+    for way in results["missing"]:
+        print(f"\n{way} did not run: it is not installed.")
+    lines = [
+        [size, *(f"{found[key] / 1e6:,.0f}" for key in ("save", "restore"))]
+        for size, found in results["memory"].items()
+    ]
+    _print_table(["Memory beyond staging in a save, MB", "In a restore, MB"], lines)
+
+
 def print_clients(results: dict[str, dict[str, list[float]]]) -> None:
     print(
         "\n| Clients over TCP | Save, GB/s | Restore, GB/s | Server's peak, MB |\n|---|---|---|---|"

@@ -11,7 +11,7 @@ RUN apt-get update \
 
 FROM runtime AS python
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates python3-venv \
+    && apt-get install -y --no-install-recommends ca-certificates libcurl4 libdeflate0 python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
@@ -20,7 +20,7 @@ FROM python AS build
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
         clang cmake g++ gcc libibverbs-dev libjansson-dev librdmacm-dev libssl-dev liburing-dev \
-        libxxhash-dev libzstd-dev ninja-build pkg-config \
+        libcurl4-openssl-dev libdeflate-dev libexpat1-dev libxxhash-dev libzstd-dev ninja-build pkg-config \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY CMakeLists.txt README.md pyproject.toml ./
@@ -36,7 +36,7 @@ FROM python AS job
 ARG PACKAGES="numpy torch==2.11.0 torchdata==0.11.0"
 RUN pip install --no-cache-dir ${PACKAGES}
 COPY --from=build /wheels /wheels
-RUN pip install --no-cache-dir /wheels/*.whl
+RUN pip install --no-cache-dir /wheels/*.whl botocore
 WORKDIR /app
 COPY examples/*.py examples/
 ENTRYPOINT ["stillframe", "run", "--"]

@@ -115,6 +115,17 @@ static sf_status read_used(const struct scan *scan, const struct sf_part *part, 
     return SF_OK;
 }
 
+/* A bucket may finish a killed job's upload of this very file while it is being copied. */
+static sf_status seal_copy(struct sf_segment *copy, const struct sf_index *index, bool *made)
+{
+    struct sf_volume *volume = copy->volume;
+    sf_status status = sf_index_seal(copy, index);
+    *made = status == SF_OK;
+    return status == SF_EXISTS && volume->metered && !volume->redundant
+               ? sf_volume_look_for(volume, copy->name)
+               : status;
+}
+
 static sf_status scan_segment(const struct scan *scan, const struct sf_part *part, size_t number)
 {
     struct sf_segment *segment = part->segments[number];
@@ -135,7 +146,7 @@ static sf_status scan_segment(const struct scan *scan, const struct sf_part *par
     if (status == SF_DAMAGED)
         status = read_used(scan, part, number, copy);
     if (status == SF_OK && copy)
-        status = at_destination(scan, sf_index_seal(copy, &part->indexes[number]));
+        status = at_destination(scan, seal_copy(copy, &part->indexes[number], &needed));
     sf_segment_close(copy);
     if (status != SF_OK || !whole)
         return status;

@@ -7,7 +7,6 @@ import pytest
 import torch
 from serving import Server
 from settings import COMMAND
-from store_proxy import Proxy
 
 from stillframe._core import lifetime
 
@@ -84,6 +83,8 @@ def bucket(s3_server, tmp_path, monkeypatch):
 @pytest.fixture
 def proxy(bucket, monkeypatch):
     """The bucket is then reached through it."""
+    from store_proxy import Proxy
+
     with contextlib.closing(Proxy(bucket.store)) as started:
         monkeypatch.setenv("AWS_ENDPOINT_URL", started.endpoint)
         yield started

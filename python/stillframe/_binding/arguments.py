@@ -51,7 +51,7 @@ def _path(given: Any) -> bytes:
     path = os.fsencode(os.path.expanduser(given))
     if b"\0" in path:
         raise UsageError(f"the location {given!r} holds a zero byte. Name a directory")
-    if _BUCKET in path.lower() and sys.executable:
+    if _BUCKET in path.lower() and sys.executable and not hasattr(sys, "frozen"):
         # The library asks botocore for the keys, and that is installed where this is.
         os.putenv("STILLFRAME_PYTHON", sys.executable)
     return path

@@ -1,7 +1,9 @@
 """Behind a proxy that injects faults, nothing acknowledged is lost and nothing hangs."""
 
 import json
+import os
 import random
+import signal
 import subprocess
 import threading
 import time
@@ -425,6 +427,25 @@ def test_only_the_next_holder_aborts_uploads_and_only_its_runs_own(bucket, proxy
     assert own in bucket.uploads(own) and ("abort", own) not in proxy.seen
     save_steps(bucket.url(), 1, 1)
     assert bucket.uploads() == others and bucket.keys(".part") == []
+
+
+def test_a_flush_goes_on_if_the_store_completes_the_killed_jobs_upload(bucket, proxy, tmp_path):
+    held = []
+
+    def complete_late(request):
+        if request.kind == "complete" and not held:
+            held.append(request)
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+            raise Reset
+        if request.kind == "list uploads" and held and request.query["prefix"] == held[0].key:
+            held.append(held[0].forward())
+
+    proxy.fault = complete_late
+    code = f"import os; open('pid', 'w').write(str(os.getpid()))\n{UPLOADER}"
+    job = python_command(code, bucket.url())
+    log = stillframe_command("run", "--max-restarts=0", *job, cwd=tmp_path, status=137).stderr
+    assert held[1].status == 200 and "wrote step 1 from memory" in log
+    assert stillframe.load(bucket.url())["x"].min() == 1 and bucket.uploads() == []
 
 
 def test_a_job_that_wakes_beside_its_successor_reports_nothing_and_deletes_nothing(bucket):

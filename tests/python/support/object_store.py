@@ -7,8 +7,6 @@ import socket
 import subprocess
 import sys
 
-import botocore.session
-from botocore.config import Config
 from serving import eventually
 from settings import ROOT
 
@@ -36,6 +34,10 @@ def isolate(monkeypatch, home):
 
 class ObjectStore:
     def __init__(self, directory):
+        # Only here, so that the other tests run where it is not installed.
+        import botocore.session
+        from botocore.config import Config
+
         with socket.create_server(("127.0.0.1", 0)) as holder:
             self.port = holder.getsockname()[1]
         self.directory, self.endpoint = directory, f"http://127.0.0.1:{self.port}"

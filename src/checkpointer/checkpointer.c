@@ -102,8 +102,7 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
     struct sf_round round = SF_OPENING;
     uint32_t rank = self->ranks.team.rank;
     /* Appending is a single save, and not a job for the supervisor to watch or to resume. */
-    if (sf_shm_rank_open(&self->shm, appends(options) ? NULL : location, rank, options->copies) !=
-        SF_OK)
+    if (sf_shm_rank_open(&self->shm, appends(options) ? NULL : location, rank, options) != SF_OK)
         sf_memory_writer_give_up(&self->memory_writer);
     SF_TRY(open_volume(self, location, options->copies));
     SF_TRY(agree_on_schedule(self, options));
@@ -256,7 +255,7 @@ sf_status sf_await_snapshot(struct sf_checkpointer *self, enum sf_until until, i
     sf_shm_note_waiting(&self->shm, false);
     /* Even if the snapshot failed, the scheduler wants the job gone. */
     if (status != SF_PENDING && stop_signal)
-        sf_shm_note_stopped_by(&self->shm, stop_signal);
+        sf_shm_note_stopped_by(&self->shm, stop_signal, status == SF_OK);
     return status;
 }
 

@@ -177,7 +177,7 @@ static void describe(FILE *out, const struct sf_run_options *options,
         fprintf(out, "stopped by %s", sf_signal_name(event->signal).text);
         if (event->step >= 0)
             fprintf(out, " after step %" PRId64 "%s", event->step,
-                    event->saved ? ", which is saved" : "");
+                    event->saved ? ", which is saved" : ", which the job has not saved");
         break;
     case SF_RUN_FLUSHED:
         describe_flush(out, event->flushed);
@@ -196,6 +196,13 @@ static void describe(FILE *out, const struct sf_run_options *options,
     case SF_RUN_AWAITING_MACHINE:
         fprintf(out, "waiting up to %" PRIu64 " s for a machine to replace that of rank %" PRIu32,
                 options->replacement_seconds, event->machine);
+        break;
+    case SF_RUN_AWAITING_STORE:
+        fprintf(out, "keeping what is in memory for up to %" PRIu64 " s, until ",
+                event->flushed->outage_seconds);
+        print_text(out, event->flushed->location);
+        fputs(" answers: ", out);
+        print_text(out, sf_error_message());
         break;
     case SF_RUN_NO_MACHINE:
         fprintf(out,
@@ -314,6 +321,9 @@ static json_t *event_json(const struct sf_run_event *event)
         return gave_up_json("elsewhere");
     case SF_RUN_AWAITING_MACHINE:
         return json_pack("{ss sI}", "event", "waiting", "machine", (json_int_t)event->machine);
+    case SF_RUN_AWAITING_STORE:
+        return json_pack("{ss so}", "event", "outage", "location",
+                         json_text(event->flushed->location));
     case SF_RUN_COLD_START:
         return json_pack("{ss}", "event", "cold_start");
     case SF_RUN_SUMMARY:

@@ -178,6 +178,8 @@ static sf_status flush_run(struct sf_flushing *self, const struct sf_rank_entry 
         return sf_fail_errno(errno, "cannot enter %s", entry->directory);
     SF_TRY(sf_catalog_open_with(&self->attempt.catalog, entry->location,
                                 &(struct sf_volume_options){.copies = entry->copies}));
+    if (self->which == SF_FLUSH_NOTHING)
+        return SF_OK;
     SF_TRY(list_entries(self, entry));
     return write_newest(self, flushed);
 }
@@ -199,7 +201,9 @@ void sf_shm_flush(struct sf_shm *shm, enum sf_flush which, const struct sf_flush
             continue;
         entries[i].location[PATH_MAX - 1] = entries[i].directory[PATH_MAX - 1] = '\0';
         struct sf_flushing self = {.shm = shm, .which = which, .flusher = flusher};
-        struct sf_flushed flushed = {.location = entries[i].location, .step = -1};
+        struct sf_flushed flushed = {.location = entries[i].location,
+                                     .step = -1,
+                                     .outage_seconds = entries[i].outage_seconds};
         sf_store_variables_borrow(entries[i].variables);
         flushed.status = flush_run(&self, &entries[i], &flushed);
         sf_store_variables_borrow(NULL);

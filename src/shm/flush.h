@@ -7,12 +7,14 @@ struct sf_flushed {
     const char *location;
     sf_status status; /* a failure has this thread's message */
     int64_t step;
+    uint64_t outage_seconds; /* as the job has it */
     bool whole; /* or else only this machine's ranks are written, and another will commit */
 };
 
 enum sf_flush {
     SF_FLUSH_OWED, /* what the job was writing when it ended */
-    SF_FLUSH_NEWEST
+    SF_FLUSH_NEWEST,
+    SF_FLUSH_NOTHING /* it only finds out whether the stores answer */
 };
 
 struct sf_flusher {

@@ -11,7 +11,7 @@ static struct sf_rank_entry *entry_of(struct sf_shm_rank *self)
 }
 
 sf_status sf_shm_rank_open(struct sf_shm_rank *self, const char *location, uint32_t rank,
-                           uint64_t copies)
+                           const struct sf_options *options)
 {
     sf_status status = location ? sf_shm_open(&self->shm) : SF_OK;
     if (self->shm.header)
@@ -22,7 +22,8 @@ sf_status sf_shm_rank_open(struct sf_shm_rank *self, const char *location, uint3
     self->unshared.protection.step = -1;
     self->ready_at = sf_now_seconds();
     self->own_ledger.counted_until = self->shm.header ? 0 : sf_process_started_at();
-    entry_of(self)->copies = (uint32_t)copies;
+    entry_of(self)->copies = (uint32_t)options->copies;
+    entry_of(self)->outage_seconds = options->outage_seconds;
     self->memory_every = self->shm.header ? self->shm.header->memory_every : 0;
     self->starved = self->shm.header && self->shm.header->oom_kills >= SF_OOM_KILLS_TO_STARVE;
     return status;
@@ -120,8 +121,10 @@ void sf_shm_note_writing(struct sf_shm_rank *self, bool writing)
         entry_of(self)->protection.milestone = 0;
 }
 
-void sf_shm_note_stopped_by(struct sf_shm_rank *self, int signal_number)
+void sf_shm_note_stopped_by(struct sf_shm_rank *self, int signal_number, bool saved)
 {
+    if (!saved)
+        entry_of(self)->stop_failed = true;
     entry_of(self)->stopped_by = signal_number;
 }
 

@@ -19,7 +19,7 @@ struct sf_shm_rank {
 /* Takes an entry, unless `location` is NULL. After a failure, the job goes on as if it had no
  * supervisor. */
 sf_status sf_shm_rank_open(struct sf_shm_rank *rank, const char *location, uint32_t number,
-                           uint64_t copies);
+                           const struct sf_options *options);
 void sf_shm_rank_close(struct sf_shm_rank *rank);
 
 /* Counts the time up to a step in the job's ledger. Snapshots took `held_seconds` of it. */
@@ -32,7 +32,7 @@ void sf_shm_note_resume(struct sf_shm_rank *rank, struct sf_id origin,
                         enum sf_source_of_restore source);
 void sf_shm_note_waiting(struct sf_shm_rank *rank, bool waiting);
 void sf_shm_note_writing(struct sf_shm_rank *rank, bool writing);
-void sf_shm_note_stopped_by(struct sf_shm_rank *rank, int signal_number);
+void sf_shm_note_stopped_by(struct sf_shm_rank *rank, int signal_number, bool saved);
 void sf_shm_note_failure(struct sf_shm_rank *rank);
 void sf_shm_note_superseded(struct sf_shm_rank *rank);
 void sf_shm_note_claim(struct sf_shm_rank *rank, uint32_t attempt);

@@ -70,7 +70,7 @@ void sf_shm_clear_progress(struct sf_shm *shm)
         entry->resumed_from = SF_FROM_STORE;
         entry->protection.milestone = 0;
         entry->protection.role = SF_NO_RING;
-        entry->superseded = entry->writing = false;
+        entry->superseded = entry->writing = entry->stop_failed = false;
     }
 }
 

@@ -36,7 +36,7 @@ static inline const char *sf_name_of_source(enum sf_source_of_restore source)
 /* The job writes these fields. A job that has gone wrong may have written anything. */
 struct sf_rank_entry {
     _Atomic int32_t pid;          /* 0 unless a checkpointer has opened and not closed */
-    _Atomic int32_t stopped_by;   /* the signal for which a snapshot was made durable, or 0 */
+    _Atomic int32_t stopped_by;   /* the signal for which a last snapshot has ended, or 0 */
     _Atomic uint64_t beats;       /* counts the calls that gave a later step */
     _Atomic int64_t step;         /* the latest that was counted or restored, or -1 */
     _Atomic int64_t resumed_step; /* -1 until a restore has ended; 0 if there was nothing */
@@ -45,6 +45,7 @@ struct sf_rank_entry {
     _Atomic uint8_t resumed_from; /* an enum sf_source_of_restore */
     _Atomic bool writing;         /* an image is meant for the store, and not yet there */
     _Atomic bool superseded;      /* a later job, elsewhere, has taken over the run */
+    _Atomic bool stop_failed;     /* the snapshot for `stopped_by` is not durable after all */
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
     uint32_t attempt;        /* the latest that this entry's jobs took */
@@ -53,6 +54,7 @@ struct sf_rank_entry {
     int64_t best_step;       /* the highest that this entry's jobs have counted */
     uint64_t taken_at_start; /* the header's `starts` when a job last took it */
     double started_at;       /* when they last started from the store, or from nothing */
+    uint64_t outage_seconds; /* for which the job would go on without its store */
     uint64_t slot_bytes;     /* 0 while its arena is empty */
     uint64_t arena_bytes;    /* about how much memory its arena holds */
     struct sf_ring_entry protection;

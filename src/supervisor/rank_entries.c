@@ -28,6 +28,7 @@ struct sf_entries_view sf_entries_look(const struct sf_shm *shm)
         int stopped_by = entry->stopped_by;
         view.beats += entry->beats;
         view.waiting |= held && entry->waiting > 0;
+        view.stop_failed |= entry->stop_failed;
         view.superseded |= entry->superseded;
         view.training |= held && entry->beats > 0;
         view.starting |= held && entry->beats == 0;

@@ -19,7 +19,8 @@ struct sf_entries_view {
     bool starting;       /* one is open and has yet to step */
     bool waiting;        /* one waits for its store, which has time limits of its own */
     bool superseded;     /* one has found that a later job has its run */
-    int stopped_by;      /* the signal for which one has saved, or 0 */
+    bool stop_failed;    /* one's last snapshot is not durable */
+    int stopped_by;      /* the signal for which one has taken that, or 0 */
     struct sf_rank dead; /* one that died without closing, or failed while others train */
 };
 

@@ -29,8 +29,11 @@ struct sf_supervisor {
     struct sf_restart_policy policy;
     struct sf_hang_watch watch;
     struct sf_try try;
-    uint64_t restarts, excused_restarts; /* the second are of tries that lacked a machine */
+    uint64_t restarts,
+        excused_restarts; /* the second are of tries that lacked a machine or the store */
     bool flush_failed, flush_partial;
+    bool awaits_store;       /* the latest flush found one away, and it may yet come back */
+    double away_since;       /* or 0 if the job has got further since */
     unsigned failed_flushes; /* in a row, each before a restart */
     int stop_signal;         /* once it is set, nothing is restarted */
 };

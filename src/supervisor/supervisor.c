@@ -13,16 +13,35 @@
 #define LOST_PART_SECONDS 3.0
 /* A launcher that cannot reach a lost machine may fail at once, again and again. */
 #define SHORT_OF_MACHINE_DELAY_SECONDS 4.0
+#define OUTAGE_PROBE_SECONDS 2.0
 enum { MAX_FAILED_FLUSHES = 3 };
 
 struct flushing {
     struct sf_supervisor *self;
     bool last; /* the others leave once they have flushed */
+    bool probes;
 };
+
+/* Returns whether the store is to be waited for. */
+static bool note_outage(struct sf_supervisor *self, const struct sf_flushed *flushed)
+{
+    if (flushed->status != SF_UNREACHABLE || self->stop_signal)
+        return false;
+    if (self->away_since == 0) {
+        self->away_since = sf_now_seconds();
+        sf_report(self, (struct sf_run_event){SF_RUN_AWAITING_STORE, .flushed = flushed});
+    }
+    bool waits = sf_now_seconds() - self->away_since < (double)flushed->outage_seconds;
+    self->awaits_store |= waits;
+    return waits;
+}
 
 static void note_flush(void *context, const struct sf_flushed *flushed)
 {
-    struct sf_supervisor *self = ((struct flushing *)context)->self;
+    const struct flushing *flushing = context;
+    struct sf_supervisor *self = flushing->self;
+    if (((flushing->last || flushing->probes) && note_outage(self, flushed)) || flushing->probes)
+        return;
     /* A part that another machine had yet to capture says nothing against the store. */
     self->flush_failed |= flushed->status != SF_OK && flushed->status != SF_RANKS;
     self->flush_partial |= !flushed->whole || flushed->status == SF_RANKS;
@@ -45,8 +64,9 @@ static double await_parts(void *context)
 
 static void flush(struct sf_supervisor *self, enum sf_flush which, bool last)
 {
-    self->flush_failed = self->flush_partial = false;
-    struct sf_flusher flusher = {.context = &(struct flushing){self, last},
+    self->flush_failed = self->flush_partial = self->awaits_store = false;
+    struct sf_flusher flusher = {.context =
+                                     &(struct flushing){self, last, which == SF_FLUSH_NOTHING},
                                  .report = note_flush,
                                  .await_others = await_parts,
                                  .copies = (struct sf_volume *)self->ring.served,
@@ -86,6 +106,38 @@ static bool is_stopping(struct sf_supervisor *self)
     return self->stop_signal != 0;
 }
 
+static void pause_unless_stopping(struct sf_supervisor *self, double seconds)
+{
+    for (double until = sf_now_seconds() + seconds; !is_stopping(self) && sf_now_seconds() < until;)
+        sf_look_around(self, SF_LOOK_SECONDS);
+}
+
+/* No try can resume while the store is away. Returns whether it was, and so was waited for. */
+static bool outwait_outage(struct sf_supervisor *self)
+{
+    bool waited = false;
+    for (flush(self, SF_FLUSH_NOTHING, false); self->awaits_store;
+         flush(self, SF_FLUSH_NOTHING, false)) {
+        waited = true;
+        pause_unless_stopping(self, OUTAGE_PROBE_SECONDS);
+        if (is_stopping(self))
+            break;
+    }
+    return waited;
+}
+
+/* The images end with this process, so it stays for as long as the job would have trained on. */
+static void flush_at_end(struct sf_supervisor *self)
+{
+    do {
+        flush(self, SF_FLUSH_OWED, true);
+        if (!self->awaits_store)
+            flush(self, SF_FLUSH_NEWEST, true);
+        if (self->awaits_store)
+            pause_unless_stopping(self, OUTAGE_PROBE_SECONDS);
+    } while (self->awaits_store);
+}
+
 /* Tells why the try ended, unless it is no failure, and finds out whether the job is to stop. */
 static void explain_ending(struct sf_supervisor *self)
 {
@@ -119,9 +171,14 @@ static bool is_worth_a_restart(struct sf_supervisor *self, double *delay)
         return give_up(self, (struct sf_run_event){.kind = SF_RUN_PROGRAM_CONSUMED});
     unsigned vain_tries = self->policy.vain_tries;
     sf_restart_policy_note_failure(&self->policy, self->shm.header->entries);
-    if (self->machines.lost_at > 0 && self->policy.vain_tries > vain_tries)
+    bool vain = self->policy.vain_tries > vain_tries;
+    self->away_since = vain ? self->away_since : 0;
+    bool lacked_store = vain && outwait_outage(self);
+    if (vain && (self->machines.lost_at > 0 || lacked_store))
         self->policy.vain_tries = vain_tries;
-    self->excused_restarts += try->short_of_machine;
+    self->excused_restarts += try->short_of_machine || lacked_store;
+    if (self->stop_signal)
+        return false;
     if (self->restarts >= self->options->max_restarts + self->excused_restarts &&
         self->options->max_restarts != UINT64_MAX)
         return give_up(self, (struct sf_run_event){.kind = SF_RUN_OUT_OF_RESTARTS});
@@ -155,7 +212,7 @@ static bool agree_on_restart(struct sf_supervisor *self, double *delay)
 {
     struct sf_machines *machines = &self->machines;
     bool willing = !no_machine_comes(self) && is_worth_a_restart(self, delay);
-    if (!willing)
+    if (!willing && !self->stop_signal)
         sf_machines_tell(machines, SF_GAVE_UP, no_machine_comes(self) ? SF_EXIT_MACHINE_LOST : 1);
     sf_machines_tell(machines, SF_DELAY_MS, (uint64_t)(*delay * 1e3));
     sf_machines_tell(machines, SF_ENDED, machines->try);
@@ -187,8 +244,7 @@ static bool plan_restart(struct sf_supervisor *self)
         sf_standby_why_cold(&self->standby, &self->job, self->try.ending.step >= 0);
     sf_report(self, (struct sf_run_event){SF_RUN_RESTARTING, .delay_seconds = delay,
                                           .warm = self->job.standby != 0, .why_cold = why_cold});
-    for (double until = sf_now_seconds() + delay; !is_stopping(self) && sf_now_seconds() < until;)
-        sf_look_around(self, SF_LOOK_SECONDS);
+    pause_unless_stopping(self, delay);
     while (sf_look_around(self, 0))
         continue;
     return !is_stopping(self);
@@ -202,7 +258,8 @@ static int status_after_failure(struct sf_supervisor *self)
     if (self->stop_signal) {
         sf_report(self, (struct sf_run_event){SF_RUN_STOPPED, .signal = self->stop_signal,
                                               .step = ending->step,
-                                              .saved = self->try.view.stopped_by != 0});
+                                              .saved = self->try.view.stopped_by &&
+                                                       !sf_entries_look(&self->shm).stop_failed});
         bool by_signal = sf_signal_preempts(self->stop_signal) ||
                          (ending->ended_here &&
                           (self->machines.heard.of[SF_STOP_SIGNAL] || self->try.short_of_machine));
@@ -264,10 +321,8 @@ sf_status sf_supervise(const struct sf_run_options *options, int *exit_status)
     /*
      * It flushes after a success too, since the job may have ended without storing its last steps.
      */
-    if (status == SF_OK && !sf_entries_look(&self.shm).superseded) {
-        flush(&self, SF_FLUSH_OWED, true);
-        flush(&self, SF_FLUSH_NEWEST, true);
-    }
+    if (status == SF_OK && !sf_entries_look(&self.shm).superseded)
+        flush_at_end(&self);
     sf_ring_close(&self.ring);
     /* A machine on which the supervisor itself has failed needs replacing. */
     sf_peers_leave(self.machines.peers, status == SF_OK);

@@ -36,6 +36,7 @@ enum sf_run_event_kind {
     SF_RUN_FLUSHED,
     SF_RUN_SHORT_OF_MEMORY,
     SF_RUN_AWAITING_MACHINE,
+    SF_RUN_AWAITING_STORE,
     SF_RUN_NO_MACHINE,
     SF_RUN_GAVE_UP_ELSEWHERE,
     SF_RUN_COLD_START,
@@ -56,7 +57,7 @@ struct sf_run_event {
     int signal;   /* STOPPING, STOPPED */
     bool saved;   /* STOPPED */
     bool starved; /* SHORT_OF_MEMORY: staging is cut too */
-    const struct sf_flushed *flushed; /* FLUSHED */
+    const struct sf_flushed *flushed; /* FLUSHED, AWAITING_STORE */
     uint32_t machine; /* the lowest rank on the one that is lost, holds the copies, or has no room
                          for them */
     bool warm;        /* RESTARTING: a standby takes over */

@@ -417,7 +417,8 @@ class Checkpointer:
 
     def _rescue(self) -> None:
         """From a signal handler, which the other ranks would not be in."""
-        if not (self._ranks.are_several or self._calls or self._partly_restored):
+        is_idle = self._handle.is_open and not self._calls
+        if is_idle and not (self._ranks.are_several or self._partly_restored):
             with self._timer:
                 self._store_in_passing(native.FOR_END)
 

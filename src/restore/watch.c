@@ -123,7 +123,7 @@ sf_status sf_fetch_watched(struct sf_fetch *fetch)
     struct watching self = {.fetch = *fetch, .given = fetch};
     self.fetch.deliver = deliver;
     self.fetch.context = &self;
-    self.fetch.progress = (struct sf_progress){advance, &self};
+    self.fetch.progress = (struct sf_progress){.advance = advance, .context = &self};
     for (size_t i = 0; i < fetch->piece_count; i++) {
         const struct sf_piece *piece = &fetch->pieces[i];
         self.total_bytes += piece->size_bytes;

@@ -129,6 +129,9 @@ static int64_t last_intact_step(const struct sf_writer *writer, sf_status failur
     const struct sf_attempt *attempt = writer->attempt;
     struct sf_id id = writer->status.durable_step >= 0 ? writer->committed : attempt->origin.id;
     bool can_tell = id.attempt > 0 && (attempt->rank == 0 || failure != SF_UNREACHABLE);
+    /* The latest listing may be from before the bucket was deleted. */
+    if (can_tell && writer->volume->metered && failure != SF_UNREACHABLE)
+        can_tell = sf_volume_look_for(writer->volume, sf_name_of(SF_KIND_COMMIT, id).text) == SF_OK;
     return can_tell && sf_attempt_sees(attempt, id) ? id.step : -1;
 }
 

@@ -117,6 +117,8 @@ static void *read_extents(void *context)
         status = read_extent(fetch, &extent, &gpudirect, &dirty);
         sf_lock(&self->monitor);
         sf_error_keep(&self->error, status);
+        if (fetch->progress.stopped && *fetch->progress.stopped)
+            sf_error_keep(&self->error, sf_fail(SF_CANCELLED, "interrupted"));
         if (dirty)
             fetch->dirty_padding = extent.pieces->segment;
         if (fetch->progress.advance)

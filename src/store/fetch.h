@@ -48,6 +48,7 @@ static inline struct sf_io sf_extent_io(const struct sf_extent *extent, bool wri
 struct sf_progress {
     void (*advance)(void *context, uint64_t bytes); /* or NULL; never two calls at once */
     void *context;
+    const atomic_int *stopped; /* or NULL; once it is not 0, the reading ends with SF_CANCELLED */
 };
 
 struct sf_fetch {

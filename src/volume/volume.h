@@ -10,6 +10,9 @@ enum { SF_SEGMENT_NAME_BYTES = 128, SF_FOLDER_BYTES = 384 };
 /* A label lists a mirror's members. A raw drive keeps room for it, to allow a repair. */
 #define SF_LABEL_PREFIX "label-"
 
+/* The store's names of no attempt start so. Any job removes such a segment that is left. */
+#define SF_TRIAL_PREFIX "step-0000000000.0-"
+
 /* A mirror names a segment's stripes NAME_sK in a client, and NAME+sK in a server. */
 #define SF_STRIPE_MARKS "_+"
 
@@ -180,11 +183,10 @@ sf_status sf_volume_open_with(const char *location, const struct sf_volume_optio
 sf_status sf_volume_open_one(const char *location, enum sf_volume_mode mode,
                              struct sf_volume **volume);
 
-/* Whether only the run's owner may read the segment. These are the store's names of no attempt. */
+/* Whether only the run's owner may read the segment. */
 static inline bool sf_is_private(const char *name)
 {
-    static const char prefix[] = "step-0000000000.0-";
-    return strncmp(name, prefix, sizeof prefix - 1) == 0;
+    return strncmp(name, SF_TRIAL_PREFIX, strlen(SF_TRIAL_PREFIX)) == 0;
 }
 
 /* Whether a segment of this name shows that its volume is one member of a mirror. */

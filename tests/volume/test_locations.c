@@ -30,6 +30,9 @@ TEST(what_is_no_path_is_refused_with_its_cause_and_makes_no_folder)
 {
     const char *const cases[][2] = {
         {"s3:/bucket/run", "s3://bucket/run?"},
+        {" s3://bucket/run", "stray space"},
+        {"s3:bucket/run", "starts with s3://"},
+        {"s3:\\\\bucket\\run", "starts with s3://"},
         {"s3a://bucket/run", "s3://bucket/run?"},
         {"gs:/bucket", "as s3://bucket. Put its address in AWS_ENDPOINT_URL"},
         {"hdfs://host/run", "no such kind"},

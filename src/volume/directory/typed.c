@@ -29,8 +29,12 @@ static bool starts_with(const char *text, const char *start)
 /* `part` runs on to the end of the path. */
 static sf_status check_scheme(const char *part, bool is_file)
 {
-    size_t length = strspn(part, LETTERS DIGITS "+.-");
-    if (length == 0 || part[length] != ':' ||
+    size_t blanks = strspn(part, " "), length = strspn(part + blanks, LETTERS DIGITS "+.-");
+    if (blanks > 0 && length > 0 && starts_with(part + blanks + length, ":/"))
+        return sf_fail(SF_INVALID, "it has a stray space before an address. Remove that");
+    if (starts_with(part, "s3:") && part[strlen("s3:")] != '/')
+        return sf_fail(SF_INVALID, "a bucket's address starts with s3://, and has only slashes");
+    if (blanks > 0 || length == 0 || part[length] != ':' ||
         !(part[length + 1] == '/' || (length == 1 && part[2] == '\\')))
         return SF_OK;
     const char *rest = part + length + 1 + strspn(part + length + 1, "/");
@@ -125,6 +129,9 @@ sf_status sf_check_typed_name(const char *name)
 
 static sf_status check_parts(char *path, bool is_file)
 {
+    if (starts_with(path, "s3//") || starts_with(path, "sf//"))
+        return sf_fail(SF_INVALID, "an address has a colon (did you mean %.2s:%s?)", path,
+                       path + 2);
     for (char *part = path, *end; *part; part = end + strspn(end, "/")) {
         end = part + strcspn(part, "/");
         SF_TRY(check_scheme(part, is_file));

@@ -88,7 +88,7 @@ void sf_s3_read(struct sf_s3_segment *segment, struct sf_io *io);
 /* Adds the segments that are right under the prefix. */
 sf_status sf_s3_list(struct sf_s3 *self, struct sf_listing *listing);
 
-/* Asks for the shortest listing. SF_NOT_FOUND if the bucket is missing. */
+/* Asks for the shortest listing. A missing bucket is SF_IO, which nobody takes for a new run. */
 sf_status sf_s3_look(struct sf_s3 *self, bool brief);
 
 /* Visits the ids of the unfinished uploads to exactly that key. */

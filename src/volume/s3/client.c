@@ -10,6 +10,7 @@
 #define FIRST_PAUSE_SECONDS 0.05
 #define LONGEST_PAUSE_SECONDS 5.0
 #define BRIEF_SECONDS 1.0
+#define WARNING_SECONDS 60.0
 /* EC2 offers a role's new keys five minutes before the old ones expire. */
 #define RENEW_AHEAD_SECONDS 240.0
 #define RENEW_REST_SECONDS 1.0
@@ -204,10 +205,24 @@ static double patience_for(struct sf_s3_client *self, const struct sf_s3_request
                           : self->silence_seconds;
 }
 
+/* A few failures are normal, so it speaks up only when the pauses have grown long. */
+static void warn_of_delay(struct sf_s3_client *self, double failing_since, double give_up_at)
+{
+    double now = sf_now_seconds();
+    sf_lock(&self->monitor);
+    if (give_up_at - now > BRIEF_SECONDS && now - failing_since > LONGEST_PAUSE_SECONDS &&
+        (self->warned_at == 0 || now - self->warned_at > WARNING_SECONDS)) {
+        self->warned_at = now;
+        sf_warn("lost touch with %s: %s. Trying again for up to %.0f s", self->volume->location,
+                sf_error_message(), give_up_at - now);
+    }
+    sf_unlock(&self->monitor);
+}
+
 static sf_status persist(struct sf_s3_client *self, struct try *try,
                          const struct sf_s3_request *request, struct sf_s3_reply *reply)
 {
-    double give_up_at = 0;
+    double failing_since = 0, give_up_at = 0;
     for (unsigned corrections = 0; !is_stopped(request);) {
         double started_at = sf_now_seconds();
         *reply = (struct sf_s3_reply){.tries = reply->tries + 1};
@@ -221,9 +236,12 @@ static sf_status persist(struct sf_s3_client *self, struct try *try,
         if (verdict.cure != SF_S3_WAIT)
             return verdict.status;
         /* On a slow link, the time for which the bytes were moving is no outage. */
-        if (give_up_at == 0)
-            give_up_at = sf_later(started_at, sf_now_seconds() - self->silence_seconds) +
-                         patience_for(self, request, reply);
+        if (failing_since == 0) {
+            failing_since = sf_later(started_at, sf_now_seconds() - self->silence_seconds);
+            give_up_at = failing_since + patience_for(self, request, reply);
+        }
+        if (!is_stopped(request))
+            warn_of_delay(self, failing_since, give_up_at);
         if (!pause_before_retry(self, request, reply->tries, give_up_at))
             return verdict.status;
     }

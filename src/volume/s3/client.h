@@ -19,6 +19,8 @@ struct sf_s3_client {
     void **idle;     /* connections */
     size_t idle_count, idle_capacity;
 
+    double warned_at; /* of requests that keep failing */
+
     bool renewing;
     double renewed_at;
     uint64_t edition;        /* of the keys */

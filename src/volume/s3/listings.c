@@ -114,7 +114,7 @@ sf_status sf_s3_look(struct sf_s3 *self, bool brief)
     request.brief = brief;
     sf_status status = sf_s3_send(&self->client, &request, &reply);
     free(reply.xml.data);
-    return strcmp(reply.code, "NoSuchBucket") == 0 ? SF_NOT_FOUND : status;
+    return status;
 }
 
 /* One page is enough, since each upload after the first took a lost reply or a kill. */

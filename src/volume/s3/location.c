@@ -36,6 +36,8 @@ static sf_status add_folder(struct sf_s3_location *location, const char *name)
     if (strcmp(name, "..") == 0)
         return sf_fail(SF_INVALID, "a bucket has no folder above another. Write it without ..");
     SF_TRY(sf_check_typed_name(name));
+    if (name[0] == ' ' || sf_has_suffix(name, " "))
+        return sf_fail(SF_INVALID, "it has a stray space at the edge of a name. Remove that");
     if ((size_t)snprintf(location->prefix + used, room, "%s/", name) >= room)
         return sf_fail(SF_INVALID, "the prefix is over %d bytes long. Shorten it",
                        SF_S3_PREFIX_BYTES - 2);

@@ -1,6 +1,9 @@
 /* Tries a store out before the first write. A store may ignore a header that it does not know. */
 #include "volume/s3/upload.h"
 
+/* Two would do, but a job that prunes may remove the object in between. */
+enum { MAX_WRITES = 4 };
+
 struct trial {
     struct sf_s3 *volume;
     struct sf_s3_key key;
@@ -32,8 +35,8 @@ static sf_status choose_checksum(struct trial *trial, bool may_have_crc, enum sf
 
 static sf_status check_fencing(struct trial *trial, enum sf_s3_checksum kind)
 {
-    sf_status status = trial->exists ? SF_OK : put_if_absent(trial, kind, false);
-    if (status == SF_OK)
+    sf_status status = SF_OK;
+    for (int writes = 0; status == SF_OK && writes < MAX_WRITES; writes++)
         status = put_if_absent(trial, kind, false);
     if (status != SF_OK && status != SF_UNSUPPORTED)
         return status == SF_EXISTS ? SF_OK : status;
@@ -57,9 +60,10 @@ static sf_status probe(struct sf_s3 *self)
 {
     struct trial trial = {.volume = self};
     enum sf_s3_checksum kind;
-    /* It is no segment's name, or a job that prunes could remove it between the two writes. */
-    snprintf(trial.key.text, sizeof trial.key.text, "%sprobe-%s", self->client.location.prefix,
-             sf_s3_new_label().text);
+    char name[SF_SEGMENT_NAME_BYTES];
+    snprintf(name, sizeof name, SF_TRIAL_PREFIX "%" PRIu32 "-%08" PRIx32 ".0.0.data",
+             (uint32_t)sf_random(), (uint32_t)sf_random());
+    trial.key = sf_s3_key_of(self, name, false);
     struct sf_error error = {0};
     sf_error_keep(&error,
                   choose_checksum(&trial, self->client.endpoint.dialect == &sf_s3_amazon, &kind));

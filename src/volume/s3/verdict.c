@@ -79,6 +79,8 @@ static struct rule by_status(const struct sf_s3_request *request, const struct s
 
 static struct rule find_rule(const struct sf_s3_request *request, const struct sf_s3_reply *reply)
 {
+    if (!request->key && strcmp(reply->code, "NoSuchKey") == 0)
+        return (struct rule){.status = SF_IO, .remedy = "Leave the bucket out of AWS_ENDPOINT_URL"};
     /* S3 wants such an upload begun anew. */
     if (request->completes && strcmp(reply->code, "ConditionalRequestConflict") == 0)
         return (struct rule){.status = SF_LOST, .remedy = "Check what else uses the location"};

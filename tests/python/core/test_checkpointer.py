@@ -283,7 +283,9 @@ def test_mistakes_are_refused_early(location, options, message):
     assert not location.exists()
 
 
-@pytest.mark.parametrize("address", ["sf:/host/run", "s3:/bucket/run", "hdfs://host/run"])
+@pytest.mark.parametrize(
+    "address", ["sf:/host/run", "s3:/bucket/run", "s3//bucket/run", "hdfs://host/run"]
+)
 def test_an_address_is_not_taken_for_a_path(tmp_path, monkeypatch, address):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(stillframe.Error, match=address):

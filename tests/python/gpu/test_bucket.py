@@ -19,7 +19,8 @@ def test_a_job_resumes_from_a_bucket_on_the_same_bits(bucket, options):
     for seed, last in enumerate((3, 6)):
         job = Job(seed, width=4096, device="cuda")
         with Checkpointer(bucket.url(), job.state, every=1, **options) as ckpt:
-            assert (done := ckpt.restore()) == last - 3
+            done = ckpt.restore()
+            assert done == last - 3
             for step in range(done + 1, last + 1):
                 job.train()
                 ckpt.step(step)

@@ -34,7 +34,7 @@ def test_the_volume_suite_and_the_kills_pass_in_c(bucket, tmp_path, build):
     module = program.parents[1] / "libstillframe-s3.so"
     own = {"TEST_BUCKET": bucket.name, "STILLFRAME_S3_MODULE": str(module)}
     print(run([program], cwd=tmp_path, env=os.environ | own).stdout)
-    assert bucket.uploads() == [] and bucket.keys("probe-") == []
+    assert bucket.uploads() == bucket.keys(".part") == []
 
 
 def test_a_c_program_saves_and_resumes(bucket):

@@ -9,16 +9,18 @@ import threading
 import time
 from collections import Counter
 from email.utils import formatdate
+from functools import partial
 
 import numpy as np
 import pytest
 from helpers import python_command, run_python, steps_in, stillframe_command
 from object_store import IS_MINIO
 from serving import eventually
-from settings import LONG
+from settings import COMMAND, LONG
 from store_proxy import Reply, Reset, error
 
 import stillframe
+import stillframe.dcp
 from ranks import on_ranks
 from stillframe import Checkpointer
 
@@ -65,7 +67,7 @@ def fail_after_doing_it(request):
 
 
 def flip_a_bit(request):
-    if request.kind in ("put", "part") and request.body and "probe-" not in request.key:
+    if request.kind in ("put", "part") and request.body and ".part" not in request.key:
         request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
 
 
@@ -88,7 +90,7 @@ FAULTS = {
 
 def check_nothing_is_left(bucket, step):
     assert bucket.uploads() == [] and steps_in(bucket.url()) == [step]
-    assert len(bucket.keys("step-")) == 3 and bucket.keys("probe-") == []
+    assert len(bucket.keys("step-")) == 3
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -322,15 +324,46 @@ def test_a_store_that_is_unfit_to_write_can_be_read_and_is_refused_by_the_first_
         assert ckpt.restore() == 1
         with pytest.raises(kind, match=words):
             ckpt.step(2)
-    assert sorted(set(bucket.keys()) - set(bucket.keys("probe-"))) == before
+    assert sorted(set(bucket.keys()) - set(bucket.keys(".part"))) == before
     assert "fail    location" in stillframe_command("doctor", bucket.url(), status=1).stdout
 
 
-def test_a_missing_bucket_is_refused_and_never_made(bucket):
-    with pytest.raises(stillframe.NotFoundError, match=r"NoSuchBucket.*aws s3 mb"):
-        Checkpointer("s3://missing/run", {})
+def test_a_missing_bucket_is_refused_and_never_taken_for_a_new_run(bucket, monkeypatch):
+    for opening in (partial(Checkpointer, state={}), stillframe.dcp.Reader):
+        with pytest.raises(stillframe.Error, match=r"NoSuchBucket.*aws s3 mb"):
+            opening("s3://missing/run")
     with pytest.raises(stillframe.NotFoundError, match="Check the path"):
         stillframe.load(bucket.url())
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{bucket.store.endpoint}/{bucket.name}")
+    with pytest.raises(stillframe.Error, match="Leave the bucket out"):
+        stillframe.dcp.Reader(bucket.url())
+
+
+def test_no_step_is_called_intact_once_the_bucket_is_gone(bucket, proxy):
+    with Checkpointer(bucket.url(), {}) as ckpt:
+        ckpt.save(1), ckpt.wait()
+        proxy.fault = lambda request: error(404, "NoSuchBucket")
+        with pytest.raises(stillframe.Error, match="NoSuchBucket") as failure:
+            ckpt.save(2).wait()
+        proxy.fault = lambda request: None
+    assert "intact" not in str(failure.value)
+
+
+def test_an_interrupted_cp_aborts_its_upload(bucket, proxy, tmp_path, monkeypatch):
+    def interrupt(request):
+        if request.kind == "part" and proxy.count("part") == 1:
+            copy.terminate()
+            time.sleep(0.5)
+
+    stillframe.save({"x": np.ones(40 * MIB, np.uint8)}, tmp_path / "run", 1)
+    stillframe_command("cp", tmp_path / "run", bucket.url("first"))
+    # With one connection, it is still reading when the signal comes.
+    monkeypatch.setenv("STILLFRAME_STREAMS", "1")
+    proxy.seen.clear()
+    proxy.fault = interrupt
+    with subprocess.Popen([COMMAND, "cp", bucket.url("first"), bucket.url()]) as copy:
+        assert copy.wait(120) == -signal.SIGTERM
+    assert bucket.uploads() == bucket.keys("run/") == []
 
 
 def test_a_store_that_knows_only_the_oldest_requests_gets_those(bucket, proxy):
@@ -425,7 +458,14 @@ def test_only_the_next_holder_aborts_uploads_and_only_its_runs_own(bucket, proxy
         job.kill()
     stillframe_command("ls", bucket.url())
     assert own in bucket.uploads(own) and ("abort", own) not in proxy.seen
+
+    def list_as_aws_does(request):
+        """MinIO takes the prefix for a whole key."""
+        request.query |= {"prefix": ""} if request.kind == "list uploads" else {}
+
+    proxy.fault = list_as_aws_does
     save_steps(bucket.url(), 1, 1)
+    assert proxy.seen.count(("abort", own)) == 1
     assert bucket.uploads() == others and bucket.keys(".part") == []
 
 
@@ -444,7 +484,7 @@ def test_a_flush_goes_on_if_the_store_completes_the_killed_jobs_upload(bucket, p
     code = f"import os; open('pid', 'w').write(str(os.getpid()))\n{UPLOADER}"
     job = python_command(code, bucket.url())
     log = stillframe_command("run", "--max-restarts=0", *job, cwd=tmp_path, status=137).stderr
-    assert held[1].status == 200 and "wrote step 1 from memory" in log
+    assert held[1].status == 200 and "wrote step 1 from" in log and "cannot write" not in log
     assert stillframe.load(bucket.url())["x"].min() == 1 and bucket.uploads() == []
 
 

@@ -99,9 +99,14 @@ class Bucket:
         return [key for key in pages.search("Contents[].Key") if key and words in key]
 
     def uploads(self, key=""):
-        """The keys of the unfinished uploads. MinIO lists all of a bucket's, or one key's."""
+        """The keys of the unfinished uploads. MinIO lists one key's, or those of all buckets."""
         found = self.client.list_multipart_uploads(Bucket=self.name, Prefix=key)
-        return sorted(upload["Key"] for upload in found.get("Uploads", []))
+        return sorted(it["Key"] for it in found.get("Uploads", []) if self._is_own(it))
+
+    def _is_own(self, upload):
+        with contextlib.suppress(self.client.exceptions.NoSuchUpload):
+            where = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+            return self.client.list_parts(Bucket=self.name, **where)
 
     def read(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()

@@ -75,7 +75,7 @@ def _peak_of(work: Callable[[], Any]) -> int:
     return peak
 
 
-def _measure_memory(port: int, size_gib: int) -> dict[str, int]:
+def _measure_memory(port: int, size_gib: int, compress: bool) -> dict[str, int]:
     """The tensors map one file of 1 GiB many times, so that the state need not fit in memory."""
     os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
     file = os.memfd_create("state")
@@ -84,11 +84,14 @@ def _measure_memory(port: int, size_gib: int) -> dict[str, int]:
         f"layer{n}": torch.from_file(f"/proc/self/fd/{file}", shared=True, size=GIB // 4)
         for n in range(size_gib)
     }
+    state["layer0"].normal_()
     for tensor in state.values():
-        tensor.fill_(1)
+        tensor.sum()
     before = psutil.Process().memory_info().rss
     url = f"s3://{BUCKET}/memory"
-    with stillframe.Checkpointer(url, state, staging_bytes=STAGING_BYTES) as checkpointer:
+    with stillframe.Checkpointer(
+        url, state, staging_bytes=STAGING_BYTES, compress=compress
+    ) as checkpointer:
         saving = _peak_of(lambda: checkpointer.save(1).wait())
         restoring = _peak_of(checkpointer.restore)
         base = before + checkpointer.stats()["staging_bytes"]
@@ -105,6 +108,14 @@ def _apart(work: Callable[..., Any], *arguments: Any) -> Any:
     for entry in client.list_objects_v2(Bucket=BUCKET).get("Contents", []):
         client.delete_object(Bucket=BUCKET, Key=entry["Key"])
     return found
+
+
+def _measure_memories(port: int) -> dict[str, dict[str, int]]:
+    return {
+        f"{size} GiB{', compressed' * compress}": _apart(_measure_memory, port, size, compress)
+        for compress in (False, True)
+        for size in (STATE_GIB, 10 * STATE_GIB)
+    }
 
 
 def measure_bucket(directory: Path, rounds: int) -> dict[str, Any]:
@@ -132,6 +143,5 @@ def measure_bucket(directory: Path, rounds: int) -> dict[str, Any]:
                 found["restore"].append(seconds[1])
                 missing.discard(name)
                 note(f"{name} {route}: {seconds[0]:.2f} s and {seconds[1]:.2f} s")
-        sizes = (STATE_GIB, 10 * STATE_GIB)
-        memory = {f"{size} GiB": _apart(_measure_memory, port, size) for size in sizes}
+        memory = _measure_memories(port)
     return {"times": times, "memory": memory, "missing": sorted(missing)}

@@ -46,10 +46,14 @@ static sf_status check_fencing(struct trial *trial, enum sf_s3_checksum kind)
 }
 
 /* Without these rights all would go well until a kill, and then the next job could not begin. */
-static sf_status check_clearing(const struct trial *trial)
+static sf_status check_resuming(const struct trial *trial)
 {
+    struct sf_s3_request get = {.method = "GET", .key = trial->key.text};
+    sf_status status = sf_s3_send(&trial->volume->client, &get, &(struct sf_s3_reply){0});
+    if (status != SF_NOT_FOUND)
+        SF_TRY(status);
     struct sf_listing ids = {0};
-    sf_status status = sf_s3_list_uploads(trial->volume, trial->key.text, false, &ids);
+    status = sf_s3_list_uploads(trial->volume, trial->key.text, false, &ids);
     sf_listing_free(&ids);
     SF_TRY(status);
     status = sf_s3_abort(trial->volume, trial->key.text, "none", false);
@@ -70,7 +74,7 @@ static sf_status probe(struct sf_s3 *self)
     if (error.status == SF_OK)
         sf_error_keep(&error, check_fencing(&trial, kind));
     if (error.status == SF_OK)
-        sf_error_keep(&error, check_clearing(&trial));
+        sf_error_keep(&error, check_resuming(&trial));
     /* Keys that may not delete could never prune, so that is refused too. */
     if (trial.exists)
         sf_error_keep(&error, sf_s3_delete(self, trial.key.text, error.status == SF_UNREACHABLE));

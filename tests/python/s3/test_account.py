@@ -6,17 +6,20 @@ import hmac
 import itertools
 import json
 import os
+import re
 import ssl
 import sys
 import time
 from datetime import datetime, timedelta, timezone
 from urllib.parse import quote, urlencode
 
+import botocore.session
 import numpy as np
 import pytest
 from helpers import run, steps_in, stillframe_command, write_program
 from object_store import IS_MINIO, KEY, SECRET
 from serving import eventually
+from settings import ROOT
 from store_proxy import Proxy, error
 
 import stillframe
@@ -65,6 +68,34 @@ def test_a_role_is_assumed_and_its_session_token_is_signed(bucket, no_keys, tmp_
     role = "role_arn = arn:minio:iam:::role/anything-long-enough\nsource_profile = base\n"
     (tmp_path / "config").write_text(f"[default]\nregion = us-east-1\n{role}")
     assert round_trip(bucket.url())["retried_requests"] == 0
+
+
+GUIDES_POLICY = re.search(r"```json(.*?)```", (ROOT / "docs/guides/s3.md").read_text(), re.DOTALL)[
+    1
+]
+
+
+@checks_keys
+@pytest.mark.parametrize("lacking", ["nothing", *re.findall(r'"(s3:\w+)"', GUIDES_POLICY)])
+def test_the_guides_policy_is_enough_and_no_less_is(bucket, monkeypatch, lacking):
+    policy = json.loads(GUIDES_POLICY.replace("my-bucket", bucket.name))
+    for statement in policy["Statement"]:
+        statement["Action"] = [action for action in statement["Action"] if action != lacking]
+    sts = botocore.session.Session().create_client("sts", region_name="us-east-1")
+    role = {"RoleArn": "arn:minio:iam:::role/anything-long-enough", "RoleSessionName": "test"}
+    keys = sts.assume_role(**role, Policy=json.dumps(policy))["Credentials"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", keys["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", keys["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", keys["SessionToken"])
+    url, state = bucket.url("runs/one"), {"x": np.ones(9 << 20, np.uint8)}
+    if lacking != "nothing":
+        with pytest.raises(stillframe.DeniedError, match=lacking), Checkpointer(url, state) as ckpt:
+            ckpt.step(ckpt.restore() + 1)
+        return
+    for step in (1, 2):
+        with Checkpointer(url, state, keep=1) as ckpt:
+            ckpt.save(ckpt.restore() + 1)
+        assert steps_in(url) == [step]
 
 
 def test_keys_as_a_file_from_windows_leaves_them_work(bucket, monkeypatch):

@@ -191,14 +191,18 @@ static bool pin_wanted(struct sf_ring *self, struct sf_shm *shm, struct sf_machi
     return sf_pins_hold(shm, serial_of(&self->round)).ready;
 }
 
-/* It is set only as a copy starts, since a restart would else take it from one that is under way.
+/*
+ * A copy may start after ranks have ended, and they still count then. Otherwise the machine before
+ * would find no room, and the next try would go unprotected.
  */
-static uint64_t room_for_copies(const struct sf_shm *shm)
+static uint64_t room_for_copies(const struct sf_shm *shm, uint32_t nonce)
 {
     uint64_t bytes = 0;
+    bool between_tries = !sf_pins_open_entry(shm, nonce);
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         const struct sf_rank_entry *entry = &shm->header->entries[i];
-        bytes += entry->pid != 0 && entry->slot_bytes > 0 ? entry->protection.room_bytes : 0;
+        bool counts = between_tries || entry->protection.nonce == nonce || entry->pid != 0;
+        bytes += counts && entry->slot_bytes > 0 ? entry->protection.room_bytes : 0;
     }
     return bytes;
 }
@@ -208,7 +212,7 @@ static void start_copy(struct sf_ring *self, struct sf_shm *shm, struct sf_machi
     struct sf_sender *sender = &self->sender;
     if (sender->running || sf_now_seconds() < self->round.retry_at)
         return;
-    sf_memory_volume_resize(self->served->copies, room_for_copies(shm));
+    sf_memory_volume_resize(self->served->copies, room_for_copies(shm, self->round.nonce));
     sender->served = self->served;
     sender->next = shm->header->meeting.ring.next;
     sender->serial = serial_of(&self->round);

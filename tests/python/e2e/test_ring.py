@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+from campaign_log import records_in
 from helpers import run
 from machines import family_of
 from namespaces import network_of
@@ -56,6 +57,20 @@ def test_any_machine_may_go_at_any_moment_and_the_protected_step_is_never_lost(s
         ring.lose(victim := rng.randrange(3))
         step, source = ring.replace(victim)
         assert step >= promised and source == "peer"
+    ring.finish()
+
+
+def test_a_copy_that_starts_between_two_tries_takes_no_room_from_the_neighbours(start):
+    ring = start(step_ms=0, own_kib=1500)
+    for crash in range(200 if LONG else 25):
+        # The try before has ended once all have resumed, so the steps after that are this one's.
+        ring.resumption()
+        best = max((record.get("step", 0) for record in records_in(ring.directory)), default=0)
+        records = ring.await_all("step", lambda record, best=best: record["step"] > best + 3)
+        ring.mark()
+        os.kill(records[crash % len(records)]["pid"], signal.SIGKILL)
+    ring.resumption()
+    assert [machine.events("unprotected") for machine in ring.machines] == [[], [], []]
     ring.finish()
 
 

@@ -8,19 +8,27 @@
 #include <pwd.h>
 
 #define FAMILY "STILLFRAME"
+#define BLANKS " \t\r\n"
 
 static const char *const known[] = {
     "KEY",       "KEY_FILE", "RDMA_DEVICES",       "RDMA_MODULE", "SPDK_MODULE",   "RUN",
     "STANDBY",   "STREAMS",  "PEER_TRAFFIC_CLASS", "TIMEOUT",     "TRAFFIC_CLASS", "TRANSPORT",
     "S3_MODULE", "PYTHON",   "CREDENTIAL_PROCESS"};
 
+size_t sf_trim(const char **text)
+{
+    *text += strspn(*text, BLANKS);
+    size_t length = strlen(*text);
+    while (length > 0 && strchr(BLANKS, (*text)[length - 1]))
+        length--;
+    return length;
+}
+
 struct sf_value sf_trimmed(const char *text)
 {
     struct sf_value value;
-    text = text ? text + strspn(text, SF_BLANKS) : "";
-    size_t length = strlen(text);
-    while (length > 0 && strchr(SF_BLANKS, text[length - 1]))
-        length--;
+    text = text ? text : "";
+    size_t length = sf_trim(&text);
     snprintf(value.text, sizeof value.text, "%.*s", (int)sf_min(length, PATH_MAX), text);
     return value;
 }

@@ -5,8 +5,6 @@
 
 #include <limits.h>
 
-#define SF_BLANKS " \t\r\n"
-
 /* What does not fit is cut, to what is still too long for a path. */
 struct sf_value {
     char text[PATH_MAX + 1];
@@ -14,6 +12,9 @@ struct sf_value {
 
 /* Without the blanks around it, or the CR that a file from Windows leaves. NULL gives "". */
 struct sf_value sf_trimmed(const char *text);
+
+/* The same for a text of any length: it moves `text` past the blanks, and returns the length. */
+size_t sf_trim(const char **text);
 
 /* Trimmed, and "" if it is not set. */
 struct sf_value sf_variable(const char *name);

@@ -99,10 +99,7 @@ static void add(struct copy *copy, const char *setting)
         return;
     int name_length = (int)(++value - setting);
     bool trims = leads_to_store(setting);
-    value += trims ? strspn(value, SF_BLANKS) : 0;
-    size_t length = strlen(value);
-    while (trims && length > 0 && strchr(SF_BLANKS, value[length - 1]))
-        length--;
+    size_t length = trims ? sf_trim(&value) : strlen(value);
     if (trims && length == 0)
         return;
     char *text;

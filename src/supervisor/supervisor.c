@@ -40,7 +40,8 @@ static void note_flush(void *context, const struct sf_flushed *flushed)
 {
     const struct flushing *flushing = context;
     struct sf_supervisor *self = flushing->self;
-    if (((flushing->last || flushing->probes) && note_outage(self, flushed)) || flushing->probes)
+    bool awaited = (flushing->last || flushing->probes) && note_outage(self, flushed);
+    if (awaited || flushing->probes)
         return;
     /* A part that another machine had yet to capture says nothing against the store. */
     self->flush_failed |= flushed->status != SF_OK && flushed->status != SF_RANKS;

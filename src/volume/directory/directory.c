@@ -331,7 +331,7 @@ bool sf_segment_of_file(const char *file, bool sealed, char name[SF_SEGMENT_NAME
     return true;
 }
 
-static sf_status visit_file(const char *file, sf_segment_visitor visit, void *context)
+sf_status sf_visit_file(const char *file, sf_segment_visitor visit, void *context)
 {
     char name[SF_SEGMENT_NAME_BYTES];
     bool sealed = sf_segment_of_file(file, true, name);
@@ -357,7 +357,7 @@ static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *
             status = errno ? sf_fail_errno(errno, "cannot list %s", volume->location) : SF_OK;
             break;
         }
-        status = visit_file(entry->d_name, visit, context);
+        status = sf_visit_file(entry->d_name, visit, context);
     }
     closedir(stream);
     return status;

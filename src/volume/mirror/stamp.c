@@ -60,6 +60,7 @@ static void renew_labels(struct stamping *self)
         struct sf_short_text label = sf_label_name(group->members[member].generation);
         sf_unlock(&group->monitor);
         int64_t unused;
+        /* A bucket renews only empty objects, and a label is not one. */
         if (root && !root->metered)
             (void)stamp_on(self, member, root, label.text, &unused);
     }

@@ -91,7 +91,7 @@ sf_status sf_s3_list(struct sf_s3 *self, struct sf_listing *listing);
 /* Asks for the shortest listing. A missing bucket is SF_IO, which nobody takes for a new run. */
 sf_status sf_s3_look(struct sf_s3 *self, bool brief);
 
-/* Visits the ids of the unfinished uploads to exactly that key. */
+/* Lists the ids of the unfinished uploads to exactly that key. */
 sf_status sf_s3_list_uploads(struct sf_s3 *self, const char *key, bool brief,
                              struct sf_listing *ids);
 

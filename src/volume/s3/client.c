@@ -73,8 +73,7 @@ static bool replace_keys(struct sf_s3_client *self, uint64_t refused)
 /* ---- One try ---- */
 
 /* What a try was made with. Other threads may change the client's own meanwhile. */
-struct
-try {
+struct sending {
     struct sf_s3_keys keys;
     struct sf_s3_endpoint endpoint;
     struct sf_s3_signer signer;
@@ -82,23 +81,23 @@ try {
     void *connection;
 };
 
-static void prepare(struct sf_s3_client *self, struct try *try)
+static void prepare(struct sf_s3_client *self, struct sending *sending)
 {
     sf_lock(&self->monitor);
     if (is_renewal_due(self))
         renew(self);
-    try->keys = self->account.keys;
-    try->endpoint = self->endpoint;
-    try->edition = self->edition;
-    try->signer = (struct sf_s3_signer){.module = self->module,
-                                        .endpoint = &try->endpoint,
-                                        .keys = &try->keys,
-                                        .bucket = self->location.bucket,
-                                        .time_ms = sf_wall_time_ms() + self->skew_ms};
-    try->connection = self->idle_count > 0 ? self->idle[--self->idle_count] : NULL;
+    sending->keys = self->account.keys;
+    sending->endpoint = self->endpoint;
+    sending->edition = self->edition;
+    sending->signer = (struct sf_s3_signer){.module = self->module,
+                                            .endpoint = &sending->endpoint,
+                                            .keys = &sending->keys,
+                                            .bucket = self->location.bucket,
+                                            .time_ms = sf_wall_time_ms() + self->skew_ms};
+    sending->connection = self->idle_count > 0 ? self->idle[--self->idle_count] : NULL;
     sf_unlock(&self->monitor);
-    if (!try->connection)
-        try->connection = self->module->open();
+    if (!sending->connection)
+        sending->connection = self->module->open();
 }
 
 static void put_back(struct sf_s3_client *self, void *connection)
@@ -111,44 +110,44 @@ static void put_back(struct sf_s3_client *self, void *connection)
     sf_unlock(&self->monitor);
 }
 
-static struct sf_s3_verdict try_once(struct sf_s3_client *self, struct try *try,
+static struct sf_s3_verdict try_once(struct sf_s3_client *self, struct sending *sending,
                                      const struct sf_s3_request *request, struct sf_s3_reply *reply)
 {
     struct sf_s3_signed wire;
-    prepare(self, try);
-    if (!try->connection)
+    prepare(self, sending);
+    if (!sending->connection)
         return (struct sf_s3_verdict){.status = sf_fail_memory()};
-    sf_status status = sf_s3_sign(&try->signer, request, &wire);
+    sf_status status = sf_s3_sign(&sending->signer, request, &wire);
     /* Asking first costs a round trip, but shows a refusal that a hang-up may have hidden. */
     bool asks_first = reply->tries > 1 && request->body_bytes > SF_MIB;
     sf_put_format(&wire.headers, "expect:%s%c", asks_first ? " 100-continue" : "", '\0');
     struct sf_http_request http = {
         .url = (char *)wire.url.data,
         .headers = (char *)wire.headers.data,
-        .ca_bundle = try->endpoint.ca_bundle,
-        .proxy = try->endpoint.proxy,
-        .no_proxy = try->endpoint.no_proxy,
+        .ca_bundle = sending->endpoint.ca_bundle,
+        .proxy = sending->endpoint.proxy,
+        .no_proxy = sending->endpoint.no_proxy,
         .silence_seconds = request->completes ? self->patience_seconds : self->silence_seconds,
         .most_seconds = PATIENCES_IN_A_TRY * self->patience_seconds +
                         (double)(request->body_bytes + request->capacity) / LEAST_BYTES_PER_SECOND};
     double since = sf_now_seconds();
     bool ready = status == SF_OK && !wire.headers.failed;
     enum sf_http_outcome outcome =
-        ready ? sf_s3_exchange(self->module, try->connection, http, request, reply)
+        ready ? sf_s3_exchange(self->module, sending->connection, http, request, reply)
               : SF_HTTP_BROKEN;
-    try->signer.time_ms += (int64_t)((sf_now_seconds() - since) * 1000);
+    sending->signer.time_ms += (int64_t)((sf_now_seconds() - since) * 1000);
     sf_s3_signed_free(&wire);
-    put_back(self, try->connection);
+    put_back(self, sending->connection);
     self->requests++;
     self->retries += reply->tries > 1;
-    return ready ? sf_s3_judge(&try->signer, request, outcome, reply)
+    return ready ? sf_s3_judge(&sending->signer, request, outcome, reply)
                  : (struct sf_s3_verdict){.status = sf_fail_memory()};
 }
 
 /* ---- Trying again ---- */
 
 /* Returns whether to try again at once. Otherwise it may turn the verdict into an outage. */
-static bool correct(struct sf_s3_client *self, const struct try *try,
+static bool correct(struct sf_s3_client *self, const struct sending *sending,
                     const struct sf_s3_reply *reply, struct sf_s3_verdict *verdict)
 {
     bool corrected = false;
@@ -163,7 +162,7 @@ static bool correct(struct sf_s3_client *self, const struct try *try,
     } else if (verdict->cure == SF_S3_MOVE_REGION) {
         corrected = sf_s3_endpoint_move(&self->endpoint, reply->region);
     } else if (verdict->cure == SF_S3_RENEW_KEYS) {
-        corrected = replace_keys(self, try->edition);
+        corrected = replace_keys(self, sending->edition);
         /* Keys that have worked may come back, as after a new login, so training should go on. */
         if (!corrected && self->accepted && self->account.renewable)
             *verdict = (struct sf_s3_verdict){SF_UNREACHABLE, SF_S3_WAIT};
@@ -219,19 +218,19 @@ static void warn_of_delay(struct sf_s3_client *self, double failing_since, doubl
     sf_unlock(&self->monitor);
 }
 
-static sf_status persist(struct sf_s3_client *self, struct try *try,
+static sf_status persist(struct sf_s3_client *self, struct sending *sending,
                          const struct sf_s3_request *request, struct sf_s3_reply *reply)
 {
     double failing_since = 0, give_up_at = 0;
     for (unsigned corrections = 0; !is_stopped(request);) {
         double started_at = sf_now_seconds();
         *reply = (struct sf_s3_reply){.tries = reply->tries + 1};
-        struct sf_s3_verdict verdict = try_once(self, try, request, reply);
+        struct sf_s3_verdict verdict = try_once(self, sending, request, reply);
         if (verdict.status != SF_OK || !request->root) {
             free(reply->xml.data);
             reply->xml = (struct sf_encoder){0};
         }
-        if (correct(self, try, reply, &verdict) && corrections++ < MAX_CORRECTIONS)
+        if (correct(self, sending, reply, &verdict) && corrections++ < MAX_CORRECTIONS)
             continue;
         if (verdict.cure != SF_S3_WAIT)
             return verdict.status;
@@ -251,12 +250,12 @@ static sf_status persist(struct sf_s3_client *self, struct try *try,
 sf_status sf_s3_send(struct sf_s3_client *self, const struct sf_s3_request *request,
                      struct sf_s3_reply *reply)
 {
-    struct try *try = sf_allocate(1, sizeof *try);
+    struct sending *sending = sf_allocate(1, sizeof *sending);
     *reply = (struct sf_s3_reply){0};
-    SF_CHECK_MEMORY(try);
-    sf_status status = persist(self, try, request, reply);
-    explicit_bzero(&try->keys, sizeof try->keys);
-    free(try);
+    SF_CHECK_MEMORY(sending);
+    sf_status status = persist(self, sending, request, reply);
+    explicit_bzero(&sending->keys, sizeof sending->keys);
+    free(sending);
     return status;
 }
 

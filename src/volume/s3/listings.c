@@ -38,17 +38,15 @@ static bool read_key(struct page *page, const char *text, char key[SF_XML_TEXT_B
 static void take_object(void *context, const char *path, const char *text)
 {
     struct page *page = context;
-    char key[SF_XML_TEXT_BYTES], name[SF_SEGMENT_NAME_BYTES];
+    char key[SF_XML_TEXT_BYTES];
     if (strcmp(path, "ListBucketResult/IsTruncated") == 0)
         page->truncated = strcmp(text, "true") == 0;
     if (strcmp(path, "ListBucketResult/NextContinuationToken") == 0)
         snprintf(page->next, sizeof page->next, "%s", text);
     if (strcmp(path, "ListBucketResult/Contents/Key") != 0 || !read_key(page, text, key))
         return;
-    const char *slash = strrchr(key, '/'), *file = slash ? slash + 1 : key;
-    bool sealed = sf_segment_of_file(file, true, name);
-    if (sealed || sf_segment_of_file(file, false, name))
-        (void)sf_listing_add(page->listing, name, sealed);
+    const char *slash = strrchr(key, '/');
+    (void)sf_visit_file(slash ? slash + 1 : key, sf_listing_add, page->listing);
 }
 
 static void take_upload(void *context, const char *path, const char *text)

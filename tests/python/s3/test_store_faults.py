@@ -283,6 +283,10 @@ def ignore_conditions(request):
     request.headers.pop("if-none-match", None)
 
 
+def deny(*kinds):
+    return lambda request: error(403, "AccessDenied") if request.kind in kinds else None
+
+
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
     [
@@ -292,26 +296,10 @@ def ignore_conditions(request):
             stillframe.Error,
             "does not enforce conditional writes",
         ),
-        (
-            lambda r: error(403, "AccessDenied") if r.method == "PUT" else None,
-            stillframe.DeniedError,
-            "AccessDenied.*s3:PutObject",
-        ),
-        (
-            lambda r: error(403, "AccessDenied") if r.kind == "delete" else None,
-            stillframe.DeniedError,
-            "s3:DeleteObject",
-        ),
-        (
-            lambda r: error(403, "AccessDenied") if r.kind == "list uploads" else None,
-            stillframe.DeniedError,
-            "s3:ListBucketMultipartUploads",
-        ),
-        (
-            lambda r: error(403, "AccessDenied") if r.kind == "abort" else None,
-            stillframe.DeniedError,
-            "s3:AbortMultipartUpload",
-        ),
+        (deny("put", "part"), stillframe.DeniedError, "AccessDenied.*s3:PutObject"),
+        (deny("delete"), stillframe.DeniedError, "s3:DeleteObject"),
+        (deny("list uploads"), stillframe.DeniedError, "s3:ListBucketMultipartUploads"),
+        (deny("abort"), stillframe.DeniedError, "s3:AbortMultipartUpload"),
     ],
     ids=["ignored", "not implemented", "read-only", "no deleting", "no uploads", "no aborts"],
 )

@@ -3,6 +3,7 @@
 #include "store/pruning.h"
 
 #define PATIENCE_SECONDS 60.0
+enum { MAX_RACES = 100 };
 
 sf_status sf_look_at_run(struct sf_checkpointer *self)
 {
@@ -18,7 +19,7 @@ sf_status sf_look_at_run(struct sf_checkpointer *self)
 static sf_status check_not_overtaken(const struct sf_attempt *attempt)
 {
     const struct sf_catalog *catalog = &attempt->catalog;
-    if (!attempt->watchful || catalog->highest_attempt > attempt->seen || sf_lease_holder(catalog))
+    if (!attempt->watchful || sf_lease_holder(catalog))
         return SF_OK;
     struct sf_id newest = sf_catalog_last(catalog);
     if (sf_id_order(newest, attempt->newest_seen) <= 0 ||
@@ -41,19 +42,8 @@ static sf_status check_not_rewinding(const struct sf_catalog *catalog, int64_t s
                    newest.step);
 }
 
-/*
- * The supervisor learns the number before the marker is written, or a crash in between would look
- * like another job's takeover.
- */
-static void claim(struct sf_checkpointer *self, uint32_t attempt)
-{
-    sf_shm_note_claim(&self->shm, attempt);
-    if (self->appends_to)
-        sf_shm_note_single_save(self->appends_to, attempt);
-}
-
 /* `claimed` is the latest attempt of an earlier start of this job, or 0. */
-static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
+static sf_status choose_number(struct sf_checkpointer *self, uint32_t claimed, uint32_t *number)
 {
     struct sf_attempt *attempt = &self->attempt;
     struct sf_catalog *catalog = &attempt->catalog;
@@ -69,15 +59,51 @@ static sf_status take_run(struct sf_checkpointer *self, uint32_t claimed)
      */
     if (claimed > 0)
         attempt->seen = (uint32_t)sf_min(attempt->seen, claimed);
-    if (!attempt->watchful || catalog->highest_attempt <= attempt->seen) {
-        SF_TRY(sf_lease_await(&self->lease, catalog));
-        SF_TRY(check_not_overtaken(attempt));
-        claim(self, catalog->highest_attempt + 1);
-    }
-    SF_TRY(sf_attempt_begin(attempt, self->decision.step));
-    SF_TRY(sf_lease_take(&self->lease, self->volume, attempt->last));
-    sf_prune_leftovers(attempt);
+    SF_TRY(sf_attempt_choose(attempt, number));
+    SF_TRY(sf_lease_await(&self->lease, catalog));
+    return check_not_overtaken(attempt);
+}
+
+/*
+ * Every machine's supervisor learns the number before the marker is written. Otherwise a crash, or
+ * the loss of rank 0's machine, would leave a marker that looks like another job's takeover.
+ */
+static sf_status claim_number(struct sf_checkpointer *self, struct sf_round round, uint32_t *number)
+{
+    uint64_t claimed[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->claimed : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, round, claimed));
+    *number = 0;
+    SF_TRY(sf_ranks_vote(&self->ranks, round,
+                         self->attempt.rank == 0 ? choose_number(self, (uint32_t)claimed[0], number)
+                                                 : SF_OK));
+    uint64_t chosen[SF_ROUND_VALUES] = {*number};
+    SF_TRY(sf_ranks_max(&self->ranks, round, chosen));
+    *number = (uint32_t)chosen[0];
+    sf_shm_note_claim(&self->shm, *number);
+    if (self->appends_to)
+        sf_shm_note_single_save(self->appends_to, *number);
+    /* Rank 0 may leave a round before the others do, so it waits for them once more. */
+    return sf_ranks_vote(&self->ranks, round, SF_OK);
+}
+
+static sf_status take_number(struct sf_checkpointer *self, uint32_t number)
+{
+    SF_TRY(sf_attempt_begin(&self->attempt, number, self->decision.step));
+    SF_TRY(sf_lease_take(&self->lease, self->volume, self->attempt.last));
+    sf_prune_leftovers(&self->attempt);
     return SF_OK;
+}
+
+static sf_status take_run(struct sf_checkpointer *self, struct sf_round round)
+{
+    sf_status status = SF_EXISTS;
+    for (int race = 0; status == SF_EXISTS && race < MAX_RACES; race++) {
+        uint32_t number;
+        SF_TRY(claim_number(self, round, &number));
+        status = sf_ranks_vote(&self->ranks, round,
+                               self->attempt.rank == 0 ? take_number(self, number) : SF_OK);
+    }
+    return status;
 }
 
 /* Another machine may have the location mounted read-only, or use another key. */
@@ -109,10 +135,7 @@ sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
 {
     struct sf_attempt *attempt = &self->attempt;
     bool leader = attempt->rank == 0;
-    uint64_t claimed[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->claimed : 0};
-    SF_TRY(sf_ranks_max(&self->ranks, round, claimed));
-    SF_TRY(
-        sf_ranks_vote(&self->ranks, round, leader ? take_run(self, (uint32_t)claimed[0]) : SF_OK));
+    SF_TRY(take_run(self, round));
 
     uint64_t facts[SF_ROUND_VALUES] = {leader ? attempt->last.attempt : 0,
                                        leader ? attempt->last.nonce : 0, leader ? attempt->run : 0,
@@ -120,14 +143,15 @@ sf_status sf_begin(struct sf_checkpointer *self, struct sf_round round)
     SF_TRY(sf_ranks_max(&self->ranks, round, facts));
     attempt->last = (struct sf_id){.attempt = (uint32_t)facts[0], .nonce = (uint32_t)facts[1]};
     attempt->run = facts[2];
-    sf_shm_note_claim(&self->shm, attempt->last.attempt);
     SF_TRY(sf_ranks_vote(&self->ranks, round, leader ? SF_OK : join_run(self, attempt->last)));
 
     if (facts[3] && self->decision.asked == SF_FOR_STEP)
         sf_decide_on_rollback(self);
     self->id = attempt->last;
     self->id.sequence = sf_decision_takes(&self->decision);
-    sf_shm_note_attempt(&self->shm, self->id, self->start == SF_START_FRESH);
+    sf_shm_note_attempt(&self->shm, self->id);
+    if (self->start == SF_START_FRESH)
+        sf_shm_note_fresh_attempt(&self->shm, self->id.attempt);
     return SF_OK;
 }
 

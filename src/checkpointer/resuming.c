@@ -46,8 +46,11 @@ static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
     uint64_t since[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->fresh_attempt : 0};
     SF_TRY(sf_ranks_max(&self->ranks, SF_RESTORING, since));
     sf_reader *reader = NULL;
-    if (since[0] > 0)
+    if (since[0] > 0) {
+        /* A new machine may outlast all those that saw the job start over. */
+        sf_shm_note_fresh_attempt(&self->shm, (uint32_t)since[0]);
         SF_TRY(open_reader(self, NULL, &reader));
+    }
     if (reader && reader->info.attempt >= since[0]) {
         *opened = reader;
         return SF_OK;
@@ -62,7 +65,7 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
     SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, catch_up(self)));
     bool named = sf_names_one(selector);
     const struct sf_rank_entry *entry = self->shm.entry;
-    if (named && self->shm.restarted && entry->attempt > 0 && entry->resumed_step < 0)
+    if (named && self->shm.restarted && entry->claimed > 0 && entry->resumed_step < 0)
         sf_warn(
             "this job was restarted, and its first restore() names a step or a tag. To keep its "
             "progress, name none");

@@ -9,10 +9,12 @@ static sf_status list_entries(struct sf_flushing *self, const struct sf_rank_ent
 {
     const struct sf_rank_entry *entries = self->shm->header->entries;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
-        if (!sf_entries_share_run(&entries[i], first) || entries[i].slot_bytes == 0)
+        if (!sf_entries_share_run(&entries[i], first))
             continue;
         self->attempt.last.attempt =
-            (uint32_t)sf_max(self->attempt.last.attempt, entries[i].attempt);
+            (uint32_t)sf_max(self->attempt.last.attempt, entries[i].claimed);
+        if (entries[i].slot_bytes == 0)
+            continue;
         self->entries[self->entry_count] = &entries[i];
         SF_TRY(sf_list_usable(self->shm, i, 0, &self->attempt.catalog,
                               &self->usable[self->entry_count++]));

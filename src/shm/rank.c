@@ -143,12 +143,15 @@ void sf_shm_note_claim(struct sf_shm_rank *self, uint32_t attempt)
     entry_of(self)->claimed = attempt;
 }
 
-void sf_shm_note_attempt(struct sf_shm_rank *self, struct sf_id id, bool fresh)
+void sf_shm_note_attempt(struct sf_shm_rank *self, struct sf_id id)
 {
     entry_of(self)->attempt = id.attempt;
     entry_of(self)->protection.nonce = id.nonce;
-    if (fresh)
-        entry_of(self)->fresh_attempt = id.attempt;
+}
+
+void sf_shm_note_fresh_attempt(struct sf_shm_rank *self, uint32_t attempt)
+{
+    entry_of(self)->fresh_attempt = attempt;
 }
 
 void sf_shm_note_arena(struct sf_shm_rank *self, uint64_t slot_bytes, uint64_t arena_bytes)

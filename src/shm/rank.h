@@ -36,7 +36,8 @@ void sf_shm_note_stopped_by(struct sf_shm_rank *rank, int signal_number, bool sa
 void sf_shm_note_failure(struct sf_shm_rank *rank);
 void sf_shm_note_superseded(struct sf_shm_rank *rank);
 void sf_shm_note_claim(struct sf_shm_rank *rank, uint32_t attempt);
-void sf_shm_note_attempt(struct sf_shm_rank *rank, struct sf_id id, bool fresh);
+void sf_shm_note_attempt(struct sf_shm_rank *rank, struct sf_id id);
+void sf_shm_note_fresh_attempt(struct sf_shm_rank *rank, uint32_t attempt);
 void sf_shm_note_arena(struct sf_shm_rank *rank, uint64_t slot_bytes, uint64_t arena_bytes);
 
 /* Its half of this is the rank's to write. */

@@ -201,6 +201,25 @@ void sf_shm_note_single_save(const char *location, uint32_t attempt)
     sf_shm_close(&shm);
 }
 
+/*
+ * A launcher may renumber the ranks at each start, so all of a run's entries share one past.
+ * Returns whether an earlier start of the job left any of them.
+ */
+static bool inherit_attempts(const struct sf_shm *shm, struct sf_rank_entry *own)
+{
+    bool earlier = false;
+    for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
+        const struct sf_rank_entry *other = &shm->header->entries[i];
+        if (other == own || !sf_entries_share_run(other, own))
+            continue;
+        own->claimed = (uint32_t)sf_max(own->claimed, other->claimed);
+        own->fresh_attempt = (uint32_t)sf_max(own->fresh_attempt, other->fresh_attempt);
+        earlier |= other->taken_at_start != shm->header->starts ||
+                   (other->pid != 0 && !sf_shm_is_held(shm, i));
+    }
+    return earlier;
+}
+
 sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t rank, size_t *number,
                             bool *restarted)
 {
@@ -209,11 +228,13 @@ sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t r
     SF_TRY(sf_store_variables_pack(wanted.variables));
     for (size_t i = 0; i < (size_t)PREFERENCES * SF_RANK_ENTRIES; i++) {
         *number = i % SF_RANK_ENTRIES;
-        if (!take(shm, *number, &wanted, (enum preference)(i / SF_RANK_ENTRIES)))
+        enum preference how = (enum preference)(i / SF_RANK_ENTRIES);
+        if (!take(shm, *number, &wanted, how))
             continue;
         struct sf_rank_entry *entry = &shm->header->entries[*number];
+        bool renumbered = inherit_attempts(shm, entry) && how != OWN;
         /* A launcher that restarts its ranks by itself leaves an entry that was never closed. */
-        *restarted = entry->taken_at_start != shm->header->starts || entry->pid != 0;
+        *restarted = renumbered || entry->taken_at_start != shm->header->starts || entry->pid != 0;
         entry->taken_at_start = shm->header->starts;
         memcpy(entry->variables, wanted.variables, sizeof entry->variables);
         entry->step = -1;

@@ -49,7 +49,7 @@ struct sf_rank_entry {
     _Atomic bool used;            /* what follows is set */
     uint32_t rank, copies;
     uint32_t attempt;        /* the latest that this entry's jobs took */
-    uint32_t claimed;        /* the same, or one that they were about to take */
+    uint32_t claimed;        /* the latest that the job took, or was about to take */
     uint32_t fresh_attempt;  /* the one with which a job started the run over, or 0 */
     int64_t best_step;       /* the highest that this entry's jobs have counted */
     uint64_t taken_at_start; /* the header's `starts` when a job last took it */
@@ -104,7 +104,7 @@ sf_status sf_shm_open(struct sf_shm *shm);
 
 /*
  * Takes the entry that this rank of this location had before, or else another. `restarted` says
- * that an earlier start of the job had it last.
+ * that an earlier start of the job had it last, or had another of the run's if this one is new.
  */
 sf_status sf_shm_take_entry(struct sf_shm *shm, const char *location, uint32_t rank, size_t *entry,
                             bool *restarted);

@@ -5,8 +5,6 @@
 #include "base/system.h"
 #include "volume/record.h"
 
-enum { MAX_RACES = 100 };
-
 sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit)
 {
     free(origin->gaps);
@@ -42,24 +40,35 @@ static bool was_beaten(const struct sf_catalog *catalog, struct sf_id id)
     return sf_catalog_has(catalog, &marker, true) && sf_volume_census(catalog->volume).members == 1;
 }
 
-static sf_status take_number(struct sf_attempt *attempt, struct sf_id *id)
+static sf_status fail_as_superseded(const struct sf_catalog *catalog)
+{
+    return sf_fail(SF_SUPERSEDED,
+                   "another job has taken over this run since this one started (attempt %" PRIu32
+                   "). Stop this job, or give it a location of its own",
+                   catalog->highest_attempt);
+}
+
+sf_status sf_attempt_choose(const struct sf_attempt *attempt, uint32_t *number)
+{
+    const struct sf_catalog *catalog = &attempt->catalog;
+    if (catalog->highest_attempt == UINT32_MAX)
+        return sf_fail(SF_INVALID, "the run has used every attempt number. Use a new location");
+    if (attempt->watchful && catalog->highest_attempt > attempt->seen)
+        return fail_as_superseded(catalog);
+    *number = catalog->highest_attempt + 1;
+    return SF_OK;
+}
+
+static sf_status write_marker(struct sf_attempt *attempt, struct sf_id id)
 {
     struct sf_catalog *catalog = &attempt->catalog;
-    sf_status status = SF_EXISTS;
-    for (int race = 0; status == SF_EXISTS && race < MAX_RACES; race++) {
-        SF_TRY(sf_catalog_refresh(catalog));
-        if (catalog->highest_attempt == UINT32_MAX)
-            return sf_fail(SF_INVALID, "the run has used every attempt number. Use a new location");
-        if (attempt->watchful &&
-            (catalog->highest_attempt > attempt->seen || (race > 0 && was_beaten(catalog, *id))))
-            return sf_fail(SF_SUPERSEDED,
-                           "another job has taken over this run since this one started (attempt "
-                           "%" PRIu32 "). Stop this job, or give it a location of its own",
-                           catalog->highest_attempt);
-        attempt->seen = id->attempt = catalog->highest_attempt + 1;
-        status = sf_record_write(catalog->volume, sf_name_of(SF_KIND_ATTEMPT, *id).text, NULL, 0);
-    }
-    return status;
+    attempt->seen = id.attempt;
+    sf_status status =
+        sf_record_write(catalog->volume, sf_name_of(SF_KIND_ATTEMPT, id).text, NULL, 0);
+    if (status != SF_EXISTS || !attempt->watchful)
+        return status;
+    SF_TRY(sf_catalog_refresh(catalog));
+    return was_beaten(catalog, id) ? fail_as_superseded(catalog) : status;
 }
 
 /* Adds this attempt's gap, and forgets the gaps that hold no snapshot. */
@@ -165,11 +174,11 @@ static sf_status clear_leftovers(const struct sf_catalog *catalog, uint32_t atte
     return status == SF_IO ? SF_OK : status;
 }
 
-sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step)
+sf_status sf_attempt_begin(struct sf_attempt *attempt, uint32_t number, int64_t step)
 {
     struct sf_catalog *catalog = &attempt->catalog;
-    struct sf_id id = {.nonce = (uint32_t)sf_random()};
-    SF_TRY(take_number(attempt, &id));
+    struct sf_id id = {.attempt = number, .nonce = (uint32_t)sf_random()};
+    SF_TRY(write_marker(attempt, id));
     /* From here on an older job reports nothing, so this listing has all that it ever will. */
     SF_TRY(check_not_superseded(attempt, id.attempt));
 

@@ -38,8 +38,14 @@ struct sf_attempt {
 /* Notes which attempts there are now, as the job reads its run or starts over. */
 sf_status sf_attempt_look(struct sf_attempt *attempt);
 
-/* Takes the attempt's number from the store, and sets `last`. `step` is the first to be saved. */
-sf_status sf_attempt_begin(struct sf_attempt *attempt, int64_t step);
+/* Gives the next number as last listed, or SF_SUPERSEDED if another job has come first. */
+sf_status sf_attempt_choose(const struct sf_attempt *attempt, uint32_t *number);
+
+/*
+ * Takes that number in the store, and sets `last`. `step` is the first to be saved. After
+ * SF_EXISTS, list the store and choose again.
+ */
+sf_status sf_attempt_begin(struct sf_attempt *attempt, uint32_t number, int64_t step);
 
 /* Makes way for a snapshot that the caller has named, within the attempt. */
 sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id);

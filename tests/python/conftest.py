@@ -5,6 +5,7 @@ import shutil
 import object_store
 import pytest
 import torch
+from rings import BUILDS, EACH_STEP, Ring
 from serving import Server
 from settings import COMMAND
 
@@ -52,6 +53,21 @@ def serve(tmp_path, monkeypatch):
     for server in servers:
         server.stop()
         shutil.rmtree(server.drive, ignore_errors=True)
+
+
+@pytest.fixture
+def start_ring(tmp_path):
+    rings = []
+
+    def start(layout=([0], [1], [2]), options=(EACH_STEP,), build="plain", **settings):
+        if not (BUILDS / build / "tests/rank").exists():
+            pytest.skip(f"`make build/{build}/built` builds the ranks")
+        rings.append(Ring(tmp_path, layout, options, build=build, **settings))
+        return rings[-1]
+
+    yield start
+    for ring in rings:
+        ring.close()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -5,6 +5,7 @@
  * It works in the current directory. It saves to "run", appends what it does to "log" as JSON, and
  * ends at the step that "last" names. It has a tensor of its own, a frozen one of its own, and one
  * that all ranks share; their bytes say which step they are at. RIG_ variables set the rest.
+ * If "halt" names a number, the job halts after that many rounds, counted from its restore.
  */
 #include "base/environment.h"
 #include "base/system.h"
@@ -20,6 +21,7 @@ struct run {
     int sockets[MOST_RANKS]; /* a star around rank 0 */
     int64_t values[MOST_VALUES];
     sf_checkpointer *checkpointer;
+    int64_t rounds, halt_after;
 };
 
 static uint32_t rank, ranks;
@@ -46,6 +48,37 @@ static const char *text(const char *name, const char *otherwise)
 {
     const char *value = getenv(name);
     return value ? value : otherwise;
+}
+
+static void tell(const struct run *run, const char *key, int64_t step)
+{
+    struct sf_stats stats = {.size = sizeof stats};
+    sf_get_stats(run->checkpointer, &stats);
+    fprintf(
+        log_file,
+        "{\"rank\": %" PRIu32 ", \"pid\": %d, \"run\": %d, \"%s\": %" PRId64 ", \"from\": \"%s\", "
+        "\"protected\": %" PRId64 ", \"cost\": %" PRIu64 ", \"stalled\": %f, \"time\": %f}\n",
+        rank, getpid(), (int)(run - runs), key, step, stats.resumed_from ? stats.resumed_from : "",
+        stats.protected_step, stats.machine_loss_steps, stats.stalled_seconds, sf_now_seconds());
+}
+
+static int64_t number_in(const char *path)
+{
+    char line[32];
+    FILE *file = fopen(path, "re");
+    int64_t number = file && fgets(line, sizeof line, file) ? strtoll(line, NULL, 10) : INT64_MAX;
+    if (file)
+        fclose(file);
+    return number;
+}
+
+/* Rank 0 does all that it can before the next round, and the others do nothing. */
+static void halt_if_asked(const struct run *run)
+{
+    if (run->rounds != run->halt_after)
+        return;
+    tell(run, "halted", run->rounds);
+    sf_sleep(1000);
 }
 
 static void meet(struct run *run)
@@ -87,6 +120,8 @@ static bool start_max(void *context, const int64_t *values, size_t count, char *
     memcpy(run->values, values, count * sizeof *values);
     if (rank > 0)
         move(run->sockets[0], true, run->values, count);
+    else
+        halt_if_asked(run);
     return true;
 }
 
@@ -100,8 +135,11 @@ static bool finish_max(void *context, int64_t *values, size_t count, char *probl
     }
     for (uint32_t i = 1; rank == 0 && i < ranks; i++)
         move(run->sockets[i], true, run->values, count);
-    if (rank > 0)
+    run->rounds++;
+    if (rank > 0) {
         move(run->sockets[0], false, run->values, count);
+        halt_if_asked(run);
+    }
     memcpy(values, run->values, count * sizeof *values);
     return true;
 }
@@ -134,24 +172,14 @@ static struct sf_state make_state(void)
     return (struct sf_state){.tensors = tensors, .tensor_count = TENSORS};
 }
 
-static void tell(const struct run *run, const char *key, int64_t step)
-{
-    struct sf_stats stats = {.size = sizeof stats};
-    sf_get_stats(run->checkpointer, &stats);
-    fprintf(
-        log_file,
-        "{\"rank\": %" PRIu32 ", \"pid\": %d, \"run\": %d, \"%s\": %" PRId64 ", \"from\": \"%s\", "
-        "\"protected\": %" PRId64 ", \"cost\": %" PRIu64 ", \"stalled\": %f, \"time\": %f}\n",
-        rank, getpid(), (int)(run - runs), key, step, stats.resumed_from ? stats.resumed_from : "",
-        stats.protected_step, stats.machine_loss_steps, stats.stalled_seconds, sf_now_seconds());
-}
-
 static int64_t resume(struct run *run, const struct sf_state *state)
 {
     struct sf_team team = {rank, ranks, 1, run, start_max, finish_max};
     struct sf_options options = SF_OPTIONS_DEFAULT;
     int64_t step;
+    run->halt_after = INT64_MAX;
     meet(run);
+    options.start = setting("RIG_FRESH", 0) ? SF_START_FRESH : SF_START_RESUME;
     options.team = &team;
     options.address = text("RIG_ADDRESS", "127.0.0.1");
     options.every = setting("RIG_EVERY", 1000000);
@@ -169,18 +197,10 @@ static int64_t resume(struct run *run, const struct sf_state *state)
         check(memcmp(expected, tensors[i].data, (size_t)sizes[i]) == 0, "WRONG BYTES");
         free(expected);
     }
+    run->rounds = 0;
+    run->halt_after = number_in("halt");
     tell(run, "resumed", step);
     return step;
-}
-
-static bool is_last(int64_t step)
-{
-    char line[32] = "";
-    FILE *file = fopen("last", "re");
-    bool last = file && fgets(line, sizeof line, file) && step >= strtoll(line, NULL, 10);
-    if (file)
-        fclose(file);
-    return last;
 }
 
 /* RIG_CONTENTION_MS stands for collectives that a copy holds up. */
@@ -210,7 +230,7 @@ int main(int count, char **words)
         int64_t resumed = resume(run, &state);
         step = resumed > step ? resumed : step;
     }
-    while (!is_last(step++)) {
+    while (step++ < number_in("last")) {
         compute();
         for (size_t i = 0; i < TENSORS; i++)
             fill(i, step, tensors[i].data);

@@ -23,8 +23,12 @@ static void save_and_close(sf_checkpointer *checkpointer, int64_t first, int64_t
 
 static void start_snapshot(struct sf_attempt *attempt, int64_t step, struct sf_id *id)
 {
-    if (attempt->last.attempt == 0)
-        OK(sf_attempt_begin(attempt, step));
+    uint32_t number;
+    if (attempt->last.attempt == 0) {
+        OK(sf_catalog_refresh(&attempt->catalog));
+        OK(sf_attempt_choose(attempt, &number));
+        OK(sf_attempt_begin(attempt, number, step));
+    }
     *id = attempt->last;
     id->sequence++;
     id->step = step;

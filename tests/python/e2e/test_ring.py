@@ -12,39 +12,20 @@ from campaign_log import records_in
 from helpers import run
 from machines import family_of
 from namespaces import network_of
-from rings import BUILDS, Ring, held_bytes, memory_of
+from rings import EACH_STEP, held_bytes, memory_of
 from serving import Server, eventually
 from settings import COMMAND, LONG
 
 MIB = 2**20
-EACH_STEP = "--memory-every=1"
-THREE = [[0], [1], [2]]
 IMAGES, COPIES = "stillframe-run", "stillframe-copies"
 
 
-@pytest.fixture
-def start(tmp_path):
-    rings = []
-
-    def start(layout=THREE, options=(EACH_STEP,), build="plain", **settings):
-        if not (BUILDS / build / "tests/rank").exists():
-            pytest.skip(f"`make build/{build}/built` builds the ranks")
-        rings.append(Ring(tmp_path, layout, options, build=build, **settings))
-        return rings[-1]
-
-    yield start
-    for ring in rings:
-        ring.close()
-
-
-def stored_steps(ring):
-    return [snapshot["step"] for snapshot in ring.stillframe("ls")]
-
-
 @pytest.mark.parametrize("build", ["plain", "asan", "tsan"])
-def test_any_machine_may_go_at_any_moment_and_the_protected_step_is_never_lost(start, build):
+def test_any_machine_may_go_at_any_moment_and_the_protected_step_is_never_lost(start_ring, build):
     rng = random.Random(f"{build} {os.environ.get('STILLFRAME_SEED', 0)}")
-    ring = start([[0, 1], [2], [3, 4]], build=build, step_ms=rng.choice([0, 5, 20]), own_kib=1500)
+    ring = start_ring(
+        [[0, 1], [2], [3, 4]], build=build, step_ms=rng.choice([0, 5, 20]), own_kib=1500
+    )
     step = 1
     for _ in range(40 if LONG else 4):
         records = ring.await_protection(step)
@@ -60,8 +41,8 @@ def test_any_machine_may_go_at_any_moment_and_the_protected_step_is_never_lost(s
     ring.finish()
 
 
-def test_a_copy_that_starts_between_two_tries_takes_no_room_from_the_neighbours(start):
-    ring = start(step_ms=0, own_kib=1500)
+def test_a_copy_that_starts_between_two_tries_takes_no_room_from_the_neighbours(start_ring):
+    ring = start_ring(step_ms=0, own_kib=1500)
     for crash in range(200 if LONG else 25):
         # The try before has ended once all have resumed, so the steps after that are this one's.
         ring.resumption()
@@ -74,8 +55,8 @@ def test_a_copy_that_starts_between_two_tries_takes_no_room_from_the_neighbours(
     ring.finish()
 
 
-def test_the_default_settings_protect_and_say_what_a_loss_would_cost(start):
-    ring = start(options=())
+def test_the_default_settings_protect_and_say_what_a_loss_would_cost(start_ring):
+    ring = start_ring(options=())
     records = ring.await_protection()
     assert all(r["cost"] == r["step"] - r["protected"] for r in records)
     assert ring.records("step")[0]["protected"] == -1
@@ -93,8 +74,8 @@ def test_the_default_settings_protect_and_say_what_a_loss_would_cost(start):
     ring.finish()
 
 
-def test_what_is_replicated_or_unchanged_is_neither_sent_nor_held_again(start):
-    ring = start([[0, 1], [2, 3]], own_kib=1024, frozen_kib=8192, shared_kib=16384)
+def test_what_is_replicated_or_unchanged_is_neither_sent_nor_held_again(start_ring):
+    ring = start_ring([[0, 1], [2, 3]], own_kib=1024, frozen_kib=8192, shared_kib=16384)
     ring.await_protection(30)
     for machine in ring.machines:
         assert 18 * MIB < machine.await_event("protected")["bytes"] < 20 * MIB
@@ -107,16 +88,16 @@ def test_what_is_replicated_or_unchanged_is_neither_sent_nor_held_again(start):
     ring.finish()
 
 
-def test_with_two_neighbours_lost_it_falls_back_to_the_store(start):
-    ring = start()
+def test_with_two_neighbours_lost_it_falls_back_to_the_store(start_ring):
+    ring = start_ring()
     ring.await_protection()
     ring.lose(1, 2)
     assert ring.replace(1, 2) == (1, "store")
     ring.finish()
 
 
-def test_two_machines_that_are_no_neighbours_may_go_at_once(start):
-    ring = start([[0], [1], [2], [3]])
+def test_two_machines_that_are_no_neighbours_may_go_at_once(start_ring):
+    ring = start_ring([[0], [1], [2], [3]])
     ring.await_protection()
     ring.lose(0, 2)
     step, source = ring.replace(0, 2)
@@ -133,8 +114,8 @@ def damage_copies(machine):
                 os.pwrite(file.fileno(), bytes([byte ^ 1]), at)
 
 
-def test_a_damaged_copy_is_passed_over_on_all_ranks(start):
-    ring = start()
+def test_a_damaged_copy_is_passed_over_on_all_ranks(start_ring):
+    ring = start_ring()
     ring.await_protection()
     ring.lose(1)
     damage_copies(ring.machines[2])
@@ -143,8 +124,8 @@ def test_a_damaged_copy_is_passed_over_on_all_ranks(start):
     ring.finish()
 
 
-def test_renumbered_ranks_read_their_parts_wherever_they_are_and_the_old_arenas_go(start):
-    ring = start([[0, 1], [2, 3], [4, 5]], own_kib=4096)
+def test_renumbered_ranks_read_their_parts_wherever_they_are_and_the_old_arenas_go(start_ring):
+    ring = start_ring([[0, 1], [2, 3], [4, 5]], own_kib=4096)
     ring.await_protection()
     before = held_bytes(ring.machines[0].process.pid, IMAGES)
     ring.lay_out([[4, 5], [0, 1], [2, 3]])
@@ -158,8 +139,8 @@ def test_renumbered_ranks_read_their_parts_wherever_they_are_and_the_old_arenas_
     ring.finish()
 
 
-def test_one_machine_takes_over_the_ranks_of_two_and_then_frees_the_copies(start):
-    ring = start([[0], [1]])
+def test_one_machine_takes_over_the_ranks_of_two_and_then_frees_the_copies(start_ring):
+    ring = start_ring([[0], [1]])
     ring.await_protection()
     ring.lay_out([[], [0, 1]])
     pid = ring.machines[1].process.pid
@@ -173,16 +154,16 @@ def test_one_machine_takes_over_the_ranks_of_two_and_then_frees_the_copies(start
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
-def test_a_job_that_gives_up_stores_the_lost_machines_part_too(start, victim):
+def test_a_job_that_gives_up_stores_the_lost_machines_part_too(start_ring, victim):
     """A copy is under way most of the time, so the newer of the pinned steps is often not whole."""
     options, step = [EACH_STEP, "--wait-for-machine=0"], 10
-    ring = start([[1, 0], [3, 2], [5, 4]], options, own_kib=2000, step_ms=0)
+    ring = start_ring([[1, 0], [3, 2], [5, 4]], options, own_kib=2000, step_ms=0)
     for _ in range(10 if LONG else 2):
         promised = ring.await_protection(step)[0]["protected"]
         ring.lose(victim)
         for n, machine in enumerate(ring.machines):
             assert n == victim or machine.ends_with(200)
-        step = stored_steps(ring)[-1]
+        step = ring.stored_steps()[-1]
         assert step >= promised
         assert ring.replace(0, 1, 2) == (step, "store")
     ring.finish()
@@ -190,61 +171,63 @@ def test_a_job_that_gives_up_stores_the_lost_machines_part_too(start, victim):
 
 @pytest.mark.parametrize("order", [(1, 2), (2, 1)])
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_survivors_that_have_no_link_may_be_stopped_one_by_one(start, order, stop):
-    ring = start(own_kib=2000, step_ms=0)
+def test_survivors_that_have_no_link_may_be_stopped_one_by_one(start_ring, order, stop):
+    ring = start_ring(own_kib=2000, step_ms=0)
     promised = ring.await_protection()[0]["protected"]
     ring.lose(0)
     for machine in (ring.machines[n] for n in order):
-        assert stored_steps(ring) == [1]
+        assert ring.stored_steps() == [1]
         eventually(lambda machine=machine: len(family_of(machine.process.pid)) > 2)
         machine.process.send_signal(stop)
         assert machine.ends_with(128 + stop) and "cannot write" not in machine.text()
-    step = stored_steps(ring)[-1]
+    step = ring.stored_steps()[-1]
     assert step >= promised and machine.events("flushed")[-1]["saved"]
     assert ring.replace(0, 1, 2) == (step, "store")
     ring.finish()
     assert not list(ring.location.glob("*.4294967295.*"))
 
 
-def test_a_job_that_gives_up_on_a_new_machine_stores_what_its_peers_hold(start):
-    ring = start(options=[EACH_STEP, "--max-restarts=1"])
+def test_a_job_that_gives_up_on_a_new_machine_stores_what_its_peers_hold(start_ring):
+    ring = start_ring(options=[EACH_STEP, "--max-restarts=1"])
     promised = ring.await_protection()[0]["protected"]
     ring.lose(2)
     ring.machines[2].environment["RIG_OWN_KIB"] = "1"
     ring.machines[2].start()
     for machine in ring.machines:
         assert machine.process.wait(120) != 0
-    assert stored_steps(ring)[-1] >= promised
+    assert ring.stored_steps()[-1] >= promised
     ring.stillframe("verify")
 
 
-def test_no_step_past_a_milestone_is_protected_until_that_is_stored(start, tmp_path):
+def test_no_step_past_a_milestone_is_protected_until_that_is_stored(start_ring, tmp_path):
     server = Server(COMMAND, tmp_path)
     try:
-        ring = start(keep_every=60, location=server.url())
+        ring = start_ring(keep_every=60, location=server.url())
         ring.await_protection(5)
         server.process.send_signal(signal.SIGSTOP)
         assert ring.records("step")[-1]["step"] < 60
         assert max(r["protected"] for r in ring.await_all("step", lambda r: r["step"] == 80)) < 60
         server.process.send_signal(signal.SIGCONT)
         ring.await_protection(80)
-        assert 60 in stored_steps(ring)
+        assert 60 in ring.stored_steps()
         ring.finish()
     finally:
         server.stop()
 
 
-def test_copies_that_slow_the_steps_are_made_less_often(start):
+def test_copies_that_slow_the_steps_are_made_less_often(start_ring):
     """A copy costs 10 ms and may take half of 1%, so one comes every hundred steps of 20 ms."""
-    ring = start([[0], [1]], options=(), contention_ms=10, own_kib=1, frozen_kib=1, shared_kib=1)
+    ring = start_ring(
+        [[0], [1]], options=(), contention_ms=10, own_kib=1, frozen_kib=1, shared_kib=1
+    )
     ring.await_all("step", lambda record: record["step"] > 500)
     late = {r["protected"] for r in ring.records("step") if r["rank"] == 0 and r["step"] > 250}
     assert 1 <= len(late) <= 10 and min(late) > 1
     ring.finish()
 
 
-def test_without_copies_on_one_machine_the_others_say_so(start):
-    ring = start([[0], [1]])
+def test_without_copies_on_one_machine_the_others_say_so(start_ring):
+    ring = start_ring([[0], [1]])
     ring.await_protection()
     ring.lose(1)
     ring.machines[1].command.insert(ring.machines[1].command.index("--json"), "--no-peer-copies")
@@ -253,8 +236,8 @@ def test_without_copies_on_one_machine_the_others_say_so(start):
     ring.finish()
 
 
-def test_two_runs_of_one_job_are_both_protected(start):
-    ring = start(runs=2)
+def test_two_runs_of_one_job_are_both_protected(start_ring):
+    ring = start_ring(runs=2)
     for run_number in (0, 1):
         ring.await_protection(run=run_number)
     ring.lose(2)
@@ -263,9 +246,9 @@ def test_two_runs_of_one_job_are_both_protected(start):
     ring.finish()
 
 
-def test_memory_stays_flat_and_within_the_budget_over_a_thousand_steps(start):
+def test_memory_stays_flat_and_within_the_budget_over_a_thousand_steps(start_ring):
     budget = 44
-    ring = start(own_kib=5000, step_ms=1, staging_mib=budget, every=97)
+    ring = start_ring(own_kib=5000, step_ms=1, staging_mib=budget, every=97)
     samples = []
     for step in (100, 400, 700, 1100):
         ring.await_protection(step)
@@ -281,9 +264,9 @@ def test_memory_stays_flat_and_within_the_budget_over_a_thousand_steps(start):
     ring.finish()
 
 
-def test_with_too_little_memory_it_says_once_what_is_not_protected(start):
+def test_with_too_little_memory_it_says_once_what_is_not_protected(start_ring):
     hosts = [{}, {"RIG_STAGING_MIB": "20"}, {}]
-    ring = start(own_kib=5000, hosts=hosts)
+    ring = start_ring(own_kib=5000, hosts=hosts)
     record = ring.await_all("step", lambda record: record["step"] > 30)[0]
     assert record["protected"] == -1 and record["cost"] == record["step"] - 1
     os.kill(record["pid"], signal.SIGKILL)
@@ -300,15 +283,15 @@ def test_with_too_little_memory_it_says_once_what_is_not_protected(start):
     assert "rank 1 needs" in told[1][0] and "Raise staging_bytes" in told[1][0]
 
 
-def test_a_machine_that_has_no_room_for_a_larger_neighbour_is_named(start):
-    ring = start([[0, 1, 2, 3], [4]], own_kib=5000, staging_mib=44)
+def test_a_machine_that_has_no_room_for_a_larger_neighbour_is_named(start_ring):
+    ring = start_ring([[0, 1, 2, 3], [4]], own_kib=5000, staging_mib=44)
     assert "machine of rank 4 failed" in ring.machines[0].await_event("unprotected")["message"]
     ring.machines[1].await_event("unprotected")
     ring.finish()
 
 
-def test_a_wrong_traffic_class_is_refused_before_the_job_starts(start):
-    ring = start([[0]], hosts=[{"STILLFRAME_PEER_TRAFFIC_CLASS": "low"}])
+def test_a_wrong_traffic_class_is_refused_before_the_job_starts(start_ring):
+    ring = start_ring([[0]], hosts=[{"STILLFRAME_PEER_TRAFFIC_CLASS": "low"}])
     assert ring.machines[0].process.wait() != 0 and not ring.records("resumed")
     assert 'STILLFRAME_PEER_TRAFFIC_CLASS is "low"' in ring.machines[0].text()
 
@@ -331,10 +314,10 @@ def set_rate(hosts, rate):
         run([*host.prefix, "tc", "qdisc", "replace", "dev", "eth", "root", *limit])
 
 
-def test_over_a_link_cut_to_a_tenth_images_are_skipped_and_training_never_waits(start, linked):
+def test_over_a_link_cut_to_a_tenth_images_are_skipped_and_training_never_waits(start_ring, linked):
     hosts, arguments = linked
     set_rate(hosts, "400mbit")
-    ring = start([[0], [1]], hosts=arguments, own_kib=1500, step_ms=40)
+    ring = start_ring([[0], [1]], hosts=arguments, own_kib=1500, step_ms=40)
     first = ring.await_protection(20)[0]
     set_rate(hosts, "40mbit")
     ring.await_protection(first["step"] + 60)
@@ -349,11 +332,11 @@ def test_over_a_link_cut_to_a_tenth_images_are_skipped_and_training_never_waits(
     ring.finish()
 
 
-def test_a_crash_in_a_slow_copy_does_not_end_the_copies(start, linked):
+def test_a_crash_in_a_slow_copy_does_not_end_the_copies(start_ring, linked):
     """The copy is still coming in while the new ranks are starting."""
     hosts, arguments = linked
     set_rate(hosts, "40mbit")
-    ring = start([[0], [1]], hosts=arguments, own_kib=6000, setup_ms=2000)
+    ring = start_ring([[0], [1]], hosts=arguments, own_kib=6000, setup_ms=2000)
     pid = ring.await_all("step", lambda record: record["step"] == 10)[1]["pid"]
     os.kill(pid, signal.SIGKILL)
     ring.mark()
@@ -377,7 +360,7 @@ open(sys.argv[1], "wb").write(b"".join(seen))
 
 @pytest.mark.parametrize(("setting", "expected"), [("", "32"), ("104", "104")])
 def test_copies_are_encrypted_and_have_their_own_traffic_class(
-    start, linked, tmp_path, setting, expected
+    start_ring, linked, tmp_path, setting, expected
 ):
     hosts, arguments = linked
     arguments = [host | {"STILLFRAME_PEER_TRAFFIC_CLASS": setting} for host in arguments]
@@ -387,7 +370,7 @@ def test_copies_are_encrypted_and_have_their_own_traffic_class(
         text=True,
     )
     time.sleep(0.5)
-    ring = start([[0], [1]], hosts=arguments)
+    ring = start_ring([[0], [1]], hosts=arguments)
     assert tap.communicate(timeout=60)[0].split() == [expected]
     # The frozen tensor is in the first copy, as it is in the store.
     stored = next((tmp_path / "run").glob("step-0000000001.*.0.0.data*")).read_bytes()

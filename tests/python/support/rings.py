@@ -13,6 +13,7 @@ from serving import eventually
 from settings import ROOT
 
 BUILDS = ROOT / "build"
+EACH_STEP = "--memory-every=1"
 # It reads the machine's ranks anew at each start, so that a test can renumber them.
 # It ignores SIGINT, as torchrun does while it waits for a machine.
 LAUNCHER = """
@@ -112,6 +113,9 @@ class Ring:
     def stillframe(self, command):
         words = [self.command, command, self.location, "--json"]
         return json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
+
+    def stored_steps(self):
+        return [snapshot["step"] for snapshot in self.stillframe("ls")]
 
     def close(self):
         for machine in self.machines:

@@ -29,6 +29,7 @@ from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
 from stillframe._binding import arguments, native
 from stillframe._binding.errors import Error, NotFoundError, UsageError, warn
 from stillframe._core.checkpointer import Checkpointer, check_options
+from stillframe._core.functions import snapshots
 from stillframe._core.origin import ORIGIN_OPTIONS, origin_of_adapter
 
 __all__ = ["Checkpoint"]
@@ -125,7 +126,12 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                 if found:
                     path, checkpoint = found
                     patches.set(trainer.strategy, "load_checkpoint", lambda *a, **k: checkpoint)
-                method(path, **options)
+                try:
+                    method(path, **options)
+                except Exception:
+                    if not found:
+                        _refuse_run(path)
+                    raise
 
         self._patches.wrap(Internals(trainer).connector, "resume_start", resume_start)
 
@@ -332,6 +338,18 @@ def _check_strategy(strategy: Any) -> None:
         raise UsageError(
             f"{type(strategy).__name__} keeps the state where stillframe cannot read it in place. "
             "Use one device, DDP, or ModelParallelStrategy with fully_shard()"
+        )
+
+
+def _refuse_run(path: Any) -> None:
+    """Lightning takes a run's location for a file, and its error names neither."""
+    found = None
+    with suppress(Error):
+        found = path and snapshots(path)
+    if found:
+        raise UsageError(
+            f"ckpt_path is {str(path)!r}, which is a run and not a file. Give it to Checkpoint() "
+            'as the location, with ckpt_path="last", or as start_from'
         )
 
 

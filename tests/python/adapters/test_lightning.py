@@ -540,6 +540,10 @@ def test_what_cannot_work_is_refused_with_the_remedy(location, monkeypatch):
         Checkpoint(location, mode="least")
     with refused("has no snapshot", stillframe.NotFoundError):
         trainer_with(Checkpoint(location)).validate(Model(), ckpt_path="last")
+    stillframe.save({"x": 1}, finished := location.with_name("finished"), 1)
+    for call in ("fit", "validate"):
+        with refused("finished', which is a run and not a file. Give it to Checkpoint"):
+            getattr(trainer_with(Checkpoint(location)), call)(Model(), ckpt_path=finished)
     with refused("Make each a StatefulDataLoader"):
         fit(Checkpoint(location), **on(lambda: [shuffled(), shuffled(StatefulDataLoader)]))
     with refused("FSDPStrategy .* ModelParallelStrategy"):

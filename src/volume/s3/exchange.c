@@ -9,36 +9,19 @@
 enum { MAX_LINE_BYTES = 512 };
 
 struct exchange {
+    const struct sf_s3_module_ops *module;
     const struct sf_s3_request *request;
     struct sf_s3_reply *reply;
     bool overlong;
 };
 
-/* Such as "Sat, 02 Jan 2027 11:13:34 GMT". strptime() would read the month in the locale's words.
- */
-static int64_t read_date(const char *text)
+static void read_field(const struct exchange *self, const char *name, const char *value)
 {
-    static const char months[] = "JanFebMarAprMayJunJulAugSepOctNovDec";
-    struct tm time = {0};
-    char month[4];
-    const char *rest = strchr(text, ' ');
-    rest = rest ? strptime(rest, " %d ", &time) : NULL;
-    if (!rest || strlen(rest) < 3)
-        return 0;
-    COPY(month, rest);
-    const char *found = strstr(months, month);
-    if (!found || !strptime(rest + 3, " %Y %H:%M:%S", &time))
-        return 0;
-    time.tm_mon = (int)(found - months) / 3;
-    return timegm(&time) * 1000;
-}
-
-static void read_field(struct sf_s3_reply *reply, const char *name, const char *value)
-{
+    struct sf_s3_reply *reply = self->reply;
     if (strcasecmp(name, "date") == 0)
-        reply->date_ms = read_date(value);
+        reply->date_ms = self->module->parse_date_ms(value);
     else if (strcasecmp(name, "last-modified") == 0)
-        reply->modified_ms = read_date(value);
+        reply->modified_ms = self->module->parse_date_ms(value);
     else if (strcasecmp(name, "etag") == 0 && strlen(value) < sizeof reply->etag)
         COPY(reply->etag, value);
     else if (strcasecmp(name, "x-amz-bucket-region") == 0)
@@ -67,7 +50,7 @@ static void take_header(void *context, const char *line, size_t length)
     if (value && strncmp(name, "HTTP/", strlen("HTTP/")) == 0)
         reply->status = (int)sf_min(strtoul(value, NULL, 10), 999);
     else if (value)
-        read_field(reply, name, value + strspn(value, " \t"));
+        read_field(context, name, value + strspn(value, " \t"));
 }
 
 static void note_connection(void *context)
@@ -109,7 +92,7 @@ enum sf_http_outcome sf_s3_exchange(const struct sf_s3_module_ops *module, void 
                                     struct sf_http_request http,
                                     const struct sf_s3_request *request, struct sf_s3_reply *reply)
 {
-    struct exchange self = {.request = request, .reply = reply};
+    struct exchange self = {.module = module, .request = request, .reply = reply};
     char problem[SF_HTTP_PROBLEM_BYTES];
     http.method = request->method;
     http.body = request->body;

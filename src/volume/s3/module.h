@@ -53,6 +53,8 @@ struct sf_s3_module_ops {
     char *(*escape)(const char *text);
     /* Decodes in place. False on failure. */
     bool (*unescape)(char *text);
+    /* An HTTP date as the time since 1970, or 0. */
+    int64_t (*parse_date_ms)(const char *text);
 
     /* False if it is malformed, declares a type, or has a path or a text past the limits. */
     bool (*parse_xml)(const uint8_t *xml, size_t size, sf_xml_visitor visit, void *context);

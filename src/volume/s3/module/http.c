@@ -149,6 +149,12 @@ static bool unescape(char *text)
     return true;
 }
 
+static int64_t parse_date_ms(const char *text)
+{
+    time_t seconds = curl_getdate(text, NULL);
+    return seconds > 0 && seconds <= UINT32_MAX ? seconds * 1000 : 0;
+}
+
 static uint32_t crc32_of(const uint8_t *data, size_t size)
 {
     return libdeflate_crc32(0, data, size);
@@ -161,6 +167,7 @@ const struct sf_s3_module_ops *sf_s3_module(int version)
                                                 .perform = perform,
                                                 .escape = escape,
                                                 .unescape = unescape,
+                                                .parse_date_ms = parse_date_ms,
                                                 .parse_xml = sf_parse_xml,
                                                 .crc32 = crc32_of};
     return version == SF_S3_MODULE_VERSION && curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK

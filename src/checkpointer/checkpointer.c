@@ -73,7 +73,7 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
     schedule->overhead = options->overhead;
     schedule->spreads =
         self->ranks.team.rank == 0 && options->every == SF_AUTO && options->every_seconds == 0;
-    schedule->metered = self->volume->metered;
+    schedule->metered = self->volume->in_bucket;
     schedule->daily_bytes_given = options->daily_bytes > 0;
     /* Drives are commonly rated for one write of their capacity a day. */
     schedule->daily_bytes = schedule->daily_bytes_given

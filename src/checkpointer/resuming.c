@@ -8,10 +8,11 @@
 #include "store/tensor.h"
 #include "volume/directory/misnamed.h"
 
+/* The restore may go by this listing, so it is taken only once the slowest rank has come. */
 static sf_status catch_up(struct sf_checkpointer *self)
 {
-    SF_TRY(sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER));
-    return sf_look_at_run(self);
+    SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, sf_wait(self, SF_UNTIL_PRUNED, SF_FOREVER)));
+    return sf_ranks_vote(&self->ranks, SF_RESTORING, sf_look_at_run(self));
 }
 
 static sf_status list_images(void *context, const struct sf_catalog *store,
@@ -30,6 +31,7 @@ static sf_status open_reader(struct sf_checkpointer *self, const struct sf_selec
                                     {list_images, self, .has_all_parts = false}};
     struct sf_reader_options options = {.ranks = &self->ranks,
                                         .volume = self->volume,
+                                        .listed = &self->attempt.catalog,
                                         .tiers = tiers,
                                         .tier_count = self->shm.shm.header ? SF_COUNT(tiers) : 0,
                                         .spare_limit = self->spare_limit,
@@ -62,7 +64,7 @@ static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
 sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *selector,
                            sf_reader **reader)
 {
-    SF_TRY(sf_ranks_vote(&self->ranks, SF_RESTORING, catch_up(self)));
+    SF_TRY(catch_up(self));
     bool named = sf_names_one(selector);
     const struct sf_rank_entry *entry = self->shm.entry;
     if (named && self->shm.restarted && entry->claimed > 0 && entry->resumed_step < 0)

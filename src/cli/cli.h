@@ -143,6 +143,13 @@ sf_status measure_selection(const struct sf_catalog *catalog, const struct sf_se
 sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *catalog,
                          bool *damaged);
 
+/* ---- interruption.c ---- */
+
+/* Not 0 once a signal has come between these two calls. The second then ends the process. */
+extern atomic_int deferred_signal;
+void defer_signals(void);
+void deliver_signals(void);
+
 /* ---- progress.c: a bar on stderr, if that is a terminal ---- */
 
 struct progress_bar {

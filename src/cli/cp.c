@@ -4,8 +4,6 @@
 #include "store/lineage.h"
 #include "store/verify.h"
 
-#include <signal.h>
-
 /* A job may prune each snapshot sooner than it can be copied. */
 enum { MAX_ROUNDS = 8 };
 
@@ -61,42 +59,18 @@ static sf_status check_no_job(struct copying *self)
                    self->to.volume->location);
 }
 
-static atomic_int caught_signal;
-
-static void catch_signal(int number)
-{
-    caught_signal = number;
-}
-
-/* An upload that is left costs money, so the first signal waits until that is aborted. */
-static sf_status copy_with_clean_end(struct copying *self, struct sf_listed *listed,
-                                     struct sf_progress progress, enum sf_copy_outcome *outcome)
-{
-    static const int signals[] = {SIGINT, SIGTERM};
-    struct sigaction before[SF_COUNT(signals)];
-    struct sigaction once = {.sa_handler = catch_signal,
-                             .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
-    for (size_t i = 0; i < SF_COUNT(signals); i++)
-        if (sigaction(signals[i], NULL, &before[i]) == 0 && before[i].sa_handler != SIG_IGN &&
-            self->to.volume->metered)
-            sigaction(signals[i], &once, NULL);
-    progress.stopped = &caught_signal;
-    sf_status status = sf_copy(self->from, listed, &self->to, progress, outcome);
-    for (size_t i = 0; i < SF_COUNT(signals); i++)
-        sigaction(signals[i], &before[i], NULL);
-    if (caught_signal)
-        raise(caught_signal);
-    return status;
-}
-
 static sf_status copy_one(struct copying *self, struct sf_listed *listed, struct progress_bar *bar,
                           struct sf_progress progress)
 {
     static const char *const words[] = {
         [SF_COPY_MADE] = "copied", [SF_COPY_PRESENT] = "present", [SF_COPY_REPLACED] = "replaced"};
     enum sf_copy_outcome outcome;
-    sf_status status = copy_with_clean_end(self, listed, progress, &outcome);
+    /* An upload that is left costs money, so a signal waits until that is aborted. */
+    if (self->to.volume->in_bucket)
+        defer_signals();
+    sf_status status = sf_copy(self->from, listed, &self->to, progress, &outcome);
     progress_clear(bar);
+    deliver_signals();
     SF_TRY(status);
     self->damaged |=
         report_outcome(self->report, self->from, listed, words[outcome], (struct sf_verdict){0});

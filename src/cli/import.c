@@ -2,6 +2,7 @@
 #include "safetensors/import.h"
 #include "cli/cli.h"
 #include "safetensors/leaves.h"
+#include "volume/s3/s3.h"
 
 #include <signal.h>
 
@@ -67,8 +68,12 @@ static sf_status run(const struct arguments *arguments, bool *failed)
     sf_status status = sf_input_open(import.path, &input);
     if (status == SF_OK) {
         import.progress = progress_start(&bar, "importing", input.bytes);
+        /* An upload that is left costs money, so a signal waits until that is aborted. */
+        if (strstr(import.location, SF_S3_SCHEME))
+            defer_signals();
         status = sf_import_run(&import, &input, tied);
         progress_clear(&bar);
+        deliver_signals();
     }
     if (status == SF_OK)
         status = report(arguments, &import, tied);

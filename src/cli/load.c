@@ -1,13 +1,11 @@
 /* The clients that `stillframe bench` and the doctor run against a location. */
 #include "cli/load.h"
+#include "cli/cli.h"
 
 #include "base/memory.h"
 #include "base/system.h"
 #include "net/wire.h"
 #include "store/name.h"
-
-#include <signal.h>
-#include <stdatomic.h>
 
 /* Piece N of every segment is part N % WINDOW of one source. */
 #define READ_BUFFERS_BYTES SF_GIB
@@ -32,14 +30,6 @@ struct client {
     struct sf_error error;
 };
 
-static atomic_bool interrupted;
-
-static void interrupt(int number)
-{
-    (void)number;
-    interrupted = true;
-}
-
 static void on_done(struct sf_io *io, sf_status status)
 {
     struct client *client = io->owner;
@@ -59,7 +49,7 @@ static sf_status move_all(struct client *client, bool write, struct sf_region *r
         sf_lock(&client->monitor);
         while (io->owner)
             sf_await(&client->monitor);
-        status = interrupted ? sf_fail(SF_IO, "interrupted") : sf_error_raise(&client->error);
+        status = deferred_signal ? sf_fail(SF_IO, "interrupted") : sf_error_raise(&client->error);
         sf_unlock(&client->monitor);
         if (status != SF_OK || piece * SF_SLOT_BYTES >= size)
             continue;
@@ -212,10 +202,8 @@ static sf_status measure(struct load *load, struct client *clients, uint8_t *scr
 
 sf_status run_load(struct load *load)
 {
-    /* The first signal lets it remove its files. A second ends it at once. */
-    struct sigaction once = {.sa_handler = interrupt, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
-    sigaction(SIGINT, &once, NULL);
-    sigaction(SIGTERM, &once, NULL);
+    /* After a signal it removes its files, and fails. */
+    defer_signals();
     struct source source = {0};
     struct client *clients = sf_allocate(load->clients, sizeof *clients);
     uint8_t *scratch = malloc(SF_SLOT_BYTES);

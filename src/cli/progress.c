@@ -27,7 +27,8 @@ struct sf_progress progress_start(struct progress_bar *bar, const char *verb, ui
                                  .total = total,
                                  .started_at = sf_now_seconds(),
                                  .shown = isatty(STDERR_FILENO)};
-    return (struct sf_progress){.advance = bar->shown ? advance : NULL, .context = bar};
+    return (struct sf_progress){
+        .advance = bar->shown ? advance : NULL, .context = bar, .stopped = &deferred_signal};
 }
 
 static sf_status advance_audit(void *bar, uint64_t bytes)

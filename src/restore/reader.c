@@ -104,23 +104,28 @@ static sf_status agree(struct sf_reader *reader, sf_status status)
     }
 }
 
-static sf_status choose_alone(struct sf_reader *reader, const struct sf_selector *selector)
+static sf_status choose_alone(struct sf_reader *reader, const struct sf_selector *selector,
+                              const struct sf_catalog *listed)
 {
     struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
-    SF_TRY(sf_catalog_refresh(&stored->catalog));
+    SF_TRY(listed ? sf_catalog_refresh_from(&stored->catalog, listed)
+                  : sf_catalog_refresh(&stored->catalog));
     return note_end(reader, stored, sf_selection_make(stored, selector));
 }
 
-/* A bucket is not opened anew, since its keys are slow to get and its requests are counted. */
-static sf_status lead(struct sf_reader *reader, const char *location, struct sf_volume *volume,
-                      const struct sf_selector *selector, struct sf_encoder *broadcast)
+/* A bucket is not opened or listed anew, since its keys are slow to get and its requests are
+ * counted. */
+static sf_status lead(struct sf_reader *reader, const char *location,
+                      const struct sf_reader_options *options, const struct sf_selector *selector,
+                      struct sf_encoder *broadcast)
 {
     struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
-    if (volume && volume->metered)
-        stored->catalog.volume = sf_volume_share(volume);
+    bool reuses = options->volume && options->volume->in_bucket;
+    if (reuses)
+        stored->catalog.volume = sf_volume_share(options->volume);
     else
         SF_TRY(sf_volume_open(location, SF_VOLUME_EXISTING, &stored->catalog.volume));
-    SF_TRY(choose_alone(reader, selector));
+    SF_TRY(choose_alone(reader, selector, reuses ? options->listed : NULL));
     return sf_ranks_are_several(reader->ranks) ? sf_selection_encode(broadcast, stored) : SF_OK;
 }
 
@@ -132,22 +137,23 @@ static sf_status follow(struct sf_reader *reader, struct sf_volume *volume,
     struct sf_selection *stored = &reader->tiers[SF_STORE_TIER];
     struct sf_decoder in = {.at = broadcast->data, .left = broadcast->size};
     stored->catalog.volume = sf_volume_share(volume);
-    return in.left == 0 ? choose_alone(reader, selector)
+    return in.left == 0 ? choose_alone(reader, selector, NULL)
                         : note_end(reader, stored, sf_selection_decode(in, stored, selector));
 }
 
 static sf_status choose_stored(struct sf_reader *reader, const char *location,
-                               const struct sf_selector *selector, struct sf_volume *volume)
+                               const struct sf_selector *selector,
+                               const struct sf_reader_options *options)
 {
     struct sf_encoder broadcast = {0};
     bool leads = reader->tiers[SF_STORE_TIER].rank == 0;
     sf_status status =
         sf_ranks_vote(reader->ranks, SF_RESTORING,
-                      leads ? lead(reader, location, volume, selector, &broadcast) : SF_OK);
+                      leads ? lead(reader, location, options, selector, &broadcast) : SF_OK);
     if (status == SF_OK && sf_ranks_are_several(reader->ranks))
         status = sf_ranks_broadcast(reader->ranks, SF_RESTORING, &broadcast);
     if (status == SF_OK && !leads)
-        status = follow(reader, volume, selector, &broadcast);
+        status = follow(reader, options->volume, selector, &broadcast);
     free(broadcast.data);
     return status;
 }
@@ -159,7 +165,7 @@ static sf_status choose(struct sf_reader *reader, const char *location,
     stored->rank = options->ranks ? options->ranks->team.rank : 0;
     stored->unwatched = stored->rank > 0;
     stored->healthy = !options->allow_non_finite;
-    SF_TRY(choose_stored(reader, location, selector, options->volume));
+    SF_TRY(choose_stored(reader, location, selector, options));
     for (size_t i = 0; options->ranks && i < options->tier_count && !sf_names_one(selector); i++) {
         const struct sf_tier *tier = &options->tiers[i];
         struct sf_selection *own = &reader->tiers[1 + i];
@@ -221,7 +227,7 @@ sf_status sf_reader_fall_back(sf_reader *reader)
         return sf_fail(SF_INVALID, "no damage was found. Fall back only after SF_DAMAGED");
     close_others(reader);
     /* A bucket does not keep what is being read, and then what came before it has gone too. */
-    bool pruned = selection->catalog.volume->metered && !sf_ranks_are_several(reader->ranks) &&
+    bool pruned = selection->catalog.volume->in_bucket && !sf_ranks_are_several(reader->ranks) &&
                   sf_catalog_was_pruned(&selection->catalog, selection->listed->id);
     sf_status status = pruned ? sf_selection_catch_up(selection)
                               : sf_selection_fall_back(selection, &reader->damage);

@@ -38,9 +38,10 @@ struct sf_reader {
 };
 
 struct sf_reader_options {
-    struct sf_ranks *ranks;      /* or NULL */
-    struct sf_volume *volume;    /* with `ranks`: the location, as this rank has it open */
-    const struct sf_tier *tiers; /* with `ranks`: fewer than SF_MAX_TIERS, the fastest last */
+    struct sf_ranks *ranks;          /* or NULL */
+    struct sf_volume *volume;        /* with `ranks`: the location, as this rank has it open */
+    const struct sf_catalog *listed; /* on rank 0: what it has just found there; or NULL */
+    const struct sf_tier *tiers;     /* with `ranks`: fewer than SF_MAX_TIERS, the fastest last */
     size_t tier_count;
     uint64_t spare_limit;
     bool allow_non_finite;

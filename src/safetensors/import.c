@@ -167,6 +167,7 @@ static sf_status check_location(const struct sf_import *import)
 
 struct releaser {
     const struct sf_input *input;
+    sf_checkpointer *checkpointer;
     struct sf_progress progress;
     struct sf_monitor monitor;
     bool stopping;
@@ -194,6 +195,8 @@ static void *release_pages(void *context)
     while (!self->stopping) {
         if (sf_await_until(&self->monitor, sf_now_seconds() + RELEASE_SECONDS))
             continue;
+        if (self->progress.stopped && *self->progress.stopped)
+            (void)sf_cancel(self->checkpointer);
         /* sf_save() reports no progress, so the pages that are released count as read. */
         uint64_t before = self->progress.advance ? resident_file_bytes() : 0;
         sf_input_release_pages(self->input);
@@ -211,7 +214,8 @@ static sf_status save(const struct sf_import *import, const struct sf_input *inp
     struct sf_state state = {.tensors = described->tensors,
                              .tensor_count = described->count,
                              .values = described->values};
-    struct releaser releaser = {.input = input, .progress = import->progress};
+    struct releaser releaser = {
+        .input = input, .checkpointer = checkpointer, .progress = import->progress};
     sf_monitor_init(&releaser.monitor);
     pthread_t thread;
     sf_status status = sf_thread_start(&thread, "sf-release", release_pages, &releaser);

@@ -14,7 +14,7 @@ static double seconds_left(const struct sf_outage *outage)
 
 static bool is_mounted(const struct sf_volume *volume)
 {
-    return !strstr(volume->location, SF_REMOTE_SCHEME) && !volume->metered;
+    return !strstr(volume->location, SF_REMOTE_SCHEME) && !volume->in_bucket;
 }
 
 static void say_limit_is_reached(const struct sf_outage *outage)

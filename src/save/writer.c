@@ -130,7 +130,7 @@ static int64_t last_intact_step(const struct sf_writer *writer, sf_status failur
     struct sf_id id = writer->status.durable_step >= 0 ? writer->committed : attempt->origin.id;
     bool can_tell = id.attempt > 0 && (attempt->rank == 0 || failure != SF_UNREACHABLE);
     /* The latest listing may be from before the bucket was deleted. */
-    if (can_tell && writer->volume->metered && failure != SF_UNREACHABLE)
+    if (can_tell && writer->volume->in_bucket && failure != SF_UNREACHABLE)
         can_tell = sf_volume_look_for(writer->volume, sf_name_of(SF_KIND_COMMIT, id).text) == SF_OK;
     return can_tell && sf_attempt_sees(attempt, id) ? id.step : -1;
 }
@@ -376,7 +376,7 @@ sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *re
                                    .tag = sf_tag_digest(request->tag),
                                    .keep = request->prunes ? writer->attempt->keep : 0,
                                    .keep_every = writer->attempt->keep_every,
-                                   .metered = writer->volume->metered,
+                                   .metered = writer->volume->in_bucket,
                                    .most_segments = writer->group.ranks <= FEW_RANKS
                                                         ? SF_MAX_REUSED_SEGMENTS
                                                         : SEGMENTS_WITH_MANY_RANKS};

@@ -63,17 +63,15 @@ static int listed_order(const void *a, const void *b)
     return sf_id_order(((const struct sf_listed *)a)->id, ((const struct sf_listed *)b)->id);
 }
 
-sf_status sf_catalog_refresh(struct sf_catalog *catalog)
+/* Takes over the entries, after a failure too. */
+static sf_status adopt(struct sf_catalog *catalog, struct sf_entry *entries, size_t count)
 {
-    struct listing listing = {0};
-    struct sf_catalog fresh = {.volume = catalog->volume};
-    sf_status status = list_until_settled(catalog->volume, &listing);
-    fresh.entries = listing.entries;
-    fresh.entry_count = listing.count;
-    fresh.snapshots = sf_allocate(listing.count, sizeof *fresh.snapshots);
-    if (status != SF_OK || !fresh.snapshots) {
+    struct sf_catalog fresh = {.volume = catalog->volume, .entry_count = count};
+    fresh.entries = entries;
+    fresh.snapshots = sf_allocate(count, sizeof *fresh.snapshots);
+    if (!fresh.snapshots) {
         sf_catalog_free(&fresh);
-        return status != SF_OK ? status : sf_fail_memory();
+        return sf_fail_memory();
     }
     for (size_t i = 0; i < fresh.entry_count; i++) {
         const struct sf_entry *entry = &fresh.entries[i];
@@ -97,6 +95,23 @@ sf_status sf_catalog_refresh(struct sf_catalog *catalog)
     sf_catalog_free(catalog);
     *catalog = fresh;
     return SF_OK;
+}
+
+sf_status sf_catalog_refresh(struct sf_catalog *catalog)
+{
+    struct listing listing = {0};
+    sf_status status = list_until_settled(catalog->volume, &listing);
+    if (status == SF_OK)
+        return adopt(catalog, listing.entries, listing.count);
+    free(listing.entries);
+    return status;
+}
+
+sf_status sf_catalog_refresh_from(struct sf_catalog *catalog, const struct sf_catalog *listed)
+{
+    struct sf_entry *entries = sf_duplicate(listed->entries, listed->entry_count, sizeof *entries);
+    SF_CHECK_MEMORY(entries);
+    return adopt(catalog, entries, listed->entry_count);
 }
 
 void sf_catalog_free(struct sf_catalog *catalog)
@@ -151,7 +166,7 @@ sf_status sf_catalog_blame(const struct sf_catalog *catalog, struct sf_listed *l
     free(listed->problem);
     listed->problem = strdup(sf_error_message());
     /* In a bucket, a file that is pruned cannot be read to its end. */
-    if (status == SF_NOT_FOUND || (status == SF_DAMAGED && catalog->volume->metered))
+    if (status == SF_NOT_FOUND || (status == SF_DAMAGED && catalog->volume->in_bucket))
         status = sf_catalog_was_pruned(catalog, listed->id) ? SF_NOT_FOUND : SF_DAMAGED;
     listed->status = status;
     return listed->problem ? SF_OK : sf_fail_memory();

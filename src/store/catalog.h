@@ -34,6 +34,8 @@ struct sf_catalog {
 
 /* Lists the volume again. Commits that were loaded stay loaded. */
 sf_status sf_catalog_refresh(struct sf_catalog *catalog);
+/* The same, with the listing that another catalog has just taken of the location. */
+sf_status sf_catalog_refresh_from(struct sf_catalog *catalog, const struct sf_catalog *listed);
 void sf_catalog_free(struct sf_catalog *catalog);
 
 /* These open a volume and list it. Call sf_catalog_close() after a failure too. */

@@ -9,14 +9,14 @@
 #include <sys/un.h>
 
 #define BEAT_SECONDS 2.0
-#define METERED_BEAT_SECONDS 5.0
+#define BUCKET_BEAT_SECONDS 5.0
 #define LEASE_SECONDS 20.0
 #define LOOK_SECONDS 0.25
-#define METERED_LOOK_SECONDS 1.0
+#define BUCKET_LOOK_SECONDS 1.0
 
 static double beat_seconds(const struct sf_volume *volume)
 {
-    return volume->metered ? METERED_BEAT_SECONDS : BEAT_SECONDS;
+    return volume->in_bucket ? BUCKET_BEAT_SECONDS : BEAT_SECONDS;
 }
 
 /* The same for processes that can see each other's abstract sockets. It is 0 if unknown. */
@@ -136,7 +136,7 @@ sf_status sf_lease_await(struct sf_lease *lease, const struct sf_catalog *catalo
     if (silence >= LEASE_SECONDS)
         return SF_OK;
     lease->waiting = true;
-    sf_sleep(catalog->volume->metered ? METERED_LOOK_SECONDS : LOOK_SECONDS);
+    sf_sleep(catalog->volume->in_bucket ? BUCKET_LOOK_SECONDS : LOOK_SECONDS);
     return sf_fail(SF_PENDING, "another job may hold the run");
 }
 

@@ -121,7 +121,7 @@ static sf_status seal_copy(struct sf_segment *copy, const struct sf_index *index
     struct sf_volume *volume = copy->volume;
     sf_status status = sf_index_seal(copy, index);
     *made = status == SF_OK;
-    return status == SF_EXISTS && volume->metered && !volume->redundant
+    return status == SF_EXISTS && volume->in_bucket && !volume->redundant
                ? sf_volume_look_for(volume, copy->name)
                : status;
 }

@@ -1,8 +1,8 @@
 /* Helpers that work on any volume or segment. */
 #include "volume/volume.h"
 
-#define METERED_LEAST_SECONDS 0.1
-#define METERED_MOST_SECONDS 5.0
+#define BUCKET_LEAST_SECONDS 0.1
+#define BUCKET_MOST_SECONDS 5.0
 
 /* A close often follows a failure, and may fail itself. */
 static struct sf_error callers_failure(void)
@@ -34,8 +34,8 @@ void sf_volume_describe_route(struct sf_volume *volume, struct sf_stats *stats)
 double sf_volume_pause_seconds(const struct sf_volume *volume, double usual_seconds,
                                double waited_seconds)
 {
-    double least = sf_later(METERED_LEAST_SECONDS, waited_seconds / 4);
-    return sf_later(usual_seconds, volume->metered ? sf_earlier(least, METERED_MOST_SECONDS) : 0);
+    double least = sf_later(BUCKET_LEAST_SECONDS, waited_seconds / 4);
+    return sf_later(usual_seconds, volume->in_bucket ? sf_earlier(least, BUCKET_MOST_SECONDS) : 0);
 }
 
 static void let_go(struct sf_segment *segment, bool discard)

@@ -49,7 +49,7 @@ struct sf_volume {
     uint64_t hardware;    /* the same for volumes that would fail together: a drive, or a host */
     bool redundant;       /* it keeps more than one copy */
     bool served;          /* it is a server's drive, or a folder on one */
-    bool metered;         /* each request costs money, and so may each byte that is read */
+    bool in_bucket;       /* wholly or in part: requests cost money, and removals cut reads short */
     size_t readers;       /* how many reads at once it takes to be fast, or 0 for the usual */
     uint64_t grain_bytes; /* on such a drive, a file takes a multiple of this */
     /* May be NULL. In an outage, it asks the mirror in `holder` whether to stop retrying. */
@@ -236,7 +236,7 @@ static inline sf_status sf_volume_stamp(struct sf_volume *volume, const char *na
                               : sf_fail(SF_UNSUPPORTED, "it keeps no times");
 }
 
-/* How long to pause between two looks. On a metered volume that grows with the wait. */
+/* How long to pause between two looks. In a bucket that grows with the wait. */
 double sf_volume_pause_seconds(const struct sf_volume *volume, double usual_seconds,
                                double waited_seconds);
 

@@ -45,7 +45,7 @@ static void names_and_seals(struct sf_volume *volume)
     /* A bucket keeps nothing that is removed, and must say so. */
     sf_status status = sf_segment_read(segment, SF_MIB, data, SF_MIB);
     REQUIRE(status == SF_OK ? memcmp(data, written + SF_MIB, SF_MIB) == 0
-                            : status == SF_DAMAGED && volume->metered);
+                            : status == SF_DAMAGED && volume->in_bucket);
     FAILS(sf_segment_read(segment, segment->size, data, SF_IO_ALIGN), SF_DAMAGED, "cut short");
     free(data);
     sf_segment_close(segment);
@@ -78,7 +78,7 @@ static void times_and_room(struct sf_volume *volume)
     int64_t written_ms, renewed_ms, read_ms;
     REQUIRE(sf_volume_room_bytes(volume) > 0);
     REQUIRE(volume->ops->stamp(volume, "one", true, &read_ms) == SF_NOT_FOUND);
-    OK(sf_record_write(volume, "one", "old", volume->metered ? 0 : 3));
+    OK(sf_record_write(volume, "one", "old", volume->in_bucket ? 0 : 3));
     OK(volume->ops->stamp(volume, "one", false, &written_ms));
     REQUIRE(llabs(written_ms - sf_wall_time_ms()) < 600000);
     sf_sleep(0.02);

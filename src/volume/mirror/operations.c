@@ -84,7 +84,7 @@ static void count_requests(struct sf_group *group, struct sf_stats *stats)
     SF_EACH (member, sf_group_roster(group).present) {
         struct sf_volume *root = sf_group_root(group, member);
         struct sf_stats own = {0};
-        if (root && root->metered)
+        if (root && root->in_bucket)
             sf_volume_describe_route(root, &own);
         stats->requests += own.requests;
         stats->retried_requests += own.retried_requests;
@@ -240,7 +240,7 @@ static struct sf_mirror *new_mirror(struct sf_group *group)
     SF_EACH (member, roster.present) {
         const struct sf_volume *root = sf_group_root(group, member);
         mirror->base.redundant |= root && root->redundant;
-        mirror->base.metered |= root && root->metered;
+        mirror->base.in_bucket |= root && root->in_bucket;
         mirror->base.grain_bytes = sf_max(mirror->base.grain_bytes, root ? root->grain_bytes : 0);
     }
     mirror->whole = mirror->base;

@@ -61,7 +61,7 @@ static void renew_labels(struct stamping *self)
         sf_unlock(&group->monitor);
         int64_t unused;
         /* A bucket renews only empty objects, and a label is not one. */
-        if (root && !root->metered)
+        if (root && !root->in_bucket)
             (void)stamp_on(self, member, root, label.text, &unused);
     }
 }

@@ -248,7 +248,7 @@ sf_status sf_s3_open(const char *location, struct sf_volume **volume)
     SF_CHECK_MEMORY(self);
     self->base = (struct sf_volume){.ops = &s3_ops,
                                     .location = strdup(location),
-                                    .metered = true,
+                                    .in_bucket = true,
                                     .readers = sf_divide_up(streams, SF_S3_RANGES_IN_READ)};
     self->client.volume = &self->base;
     self->client.location = parsed;

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from helpers import python_command, run_python, steps_in, stillframe_command
 from object_store import IS_MINIO
+from safetensors.numpy import save_file
 from serving import eventually
 from settings import COMMAND, LONG
 from store_proxy import Reply, Reset, error
@@ -337,21 +338,28 @@ def test_no_step_is_called_intact_once_the_bucket_is_gone(bucket, proxy):
     assert "intact" not in str(failure.value)
 
 
-def test_an_interrupted_cp_aborts_its_upload(bucket, proxy, tmp_path, monkeypatch):
+@pytest.mark.parametrize("command", ["cp", "import"])
+def test_an_interrupted_command_aborts_its_upload(bucket, proxy, tmp_path, monkeypatch, command):
     def interrupt(request):
         if request.kind == "part" and proxy.count("part") == 1:
-            copy.terminate()
+            process.terminate()
             time.sleep(0.5)
 
-    stillframe.save({"x": np.ones(40 * MIB, np.uint8)}, tmp_path / "run", 1)
-    stillframe_command("cp", tmp_path / "run", bucket.url("first"))
+    file, first = tmp_path / "x.safetensors", bucket.url("first")
+    # An import that has nothing left to read ends its upload by completing it.
+    save_file({"x": np.ones((40 if command == "cp" else 400) * MIB, np.uint8)}, file)
+    if command == "cp":
+        stillframe_command("import", file, first, "--step=1")
     # With one connection, it is still reading when the signal comes.
     monkeypatch.setenv("STILLFRAME_STREAMS", "1")
     proxy.seen.clear()
     proxy.fault = interrupt
-    with subprocess.Popen([COMMAND, "cp", bucket.url("first"), bucket.url()]) as copy:
-        assert copy.wait(120) == -signal.SIGTERM
-    assert bucket.uploads() == bucket.keys("run/") == []
+    source = [first] if command == "cp" else [file, "--step=1"]
+    with subprocess.Popen([COMMAND, command, *source, bucket.url()]) as process:
+        assert process.wait(120) == -signal.SIGTERM
+    file.unlink()
+    assert bucket.uploads() == []
+    assert [key for key in bucket.keys("run/") if "attempt-" not in key] == []
 
 
 def test_a_store_that_knows_only_the_oldest_requests_gets_those(bucket, proxy):
@@ -501,6 +509,13 @@ def test_stats_count_every_request_and_a_snapshot_takes_few(bucket, proxy):
         assert len([key for _, key in proxy.seen[before:] if "attempt-" not in key]) <= 25
         eventually(lambda: ckpt.stats()["requests"] == len(proxy.seen))
         assert ckpt.stats()["interval_seconds"] >= 30
+
+
+def test_a_restore_lists_the_run_only_until_two_listings_agree(bucket, proxy):
+    stillframe.save(make_state(), bucket.url(), 1)
+    with Checkpointer(bucket.url(), make_state()) as ckpt:
+        proxy.seen.clear()
+        assert ckpt.restore() == 1 and proxy.count("list") == 2
 
 
 def test_ranks_that_wait_ask_less_and_less_often_and_are_pruned_in_batches(bucket, proxy):

@@ -82,6 +82,18 @@ static sf_status agree_on_schedule(struct sf_checkpointer *self, const struct sf
     return SF_OK;
 }
 
+/* A new machine may outlast all those that saw the job's earlier attempts. */
+static sf_status share_attempts(struct sf_checkpointer *self)
+{
+    struct sf_shm_rank *own = &self->shm;
+    uint64_t known[SF_ROUND_VALUES] = {own->restarted ? own->entry->claimed : 0,
+                                       own->restarted ? own->entry->fresh_attempt : 0};
+    SF_TRY(sf_ranks_max(&self->ranks, SF_OPENING, known));
+    sf_shm_note_claim(own, (uint32_t)sf_max(known[0], own->entry->claimed));
+    sf_shm_note_fresh_attempt(own, (uint32_t)sf_max(known[1], own->entry->fresh_attempt));
+    return SF_OK;
+}
+
 static sf_status open_capture(struct sf_checkpointer *self, const struct sf_options *options,
                               struct sf_neighbours neighbours)
 {
@@ -106,6 +118,7 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
         sf_memory_writer_give_up(&self->memory_writer);
     SF_TRY(open_volume(self, location, options->copies));
     SF_TRY(agree_on_schedule(self, options));
+    SF_TRY(share_attempts(self));
     const struct sf_shm_header *header = self->shm.shm.header;
     struct sf_neighbourhood around;
     SF_TRY(sf_find_neighbours(&self->ranks, header ? header->token : 0, &around));

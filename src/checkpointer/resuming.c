@@ -48,11 +48,8 @@ static sf_status start_over(struct sf_checkpointer *self, sf_reader **opened)
     uint64_t since[SF_ROUND_VALUES] = {self->shm.restarted ? self->shm.entry->fresh_attempt : 0};
     SF_TRY(sf_ranks_max(&self->ranks, SF_RESTORING, since));
     sf_reader *reader = NULL;
-    if (since[0] > 0) {
-        /* A new machine may outlast all those that saw the job start over. */
-        sf_shm_note_fresh_attempt(&self->shm, (uint32_t)since[0]);
+    if (since[0] > 0)
         SF_TRY(open_reader(self, NULL, &reader));
-    }
     if (reader && reader->info.attempt >= since[0]) {
         *opened = reader;
         return SF_OK;

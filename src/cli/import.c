@@ -73,10 +73,10 @@ static sf_status run(const struct arguments *arguments, bool *failed)
             defer_signals();
         status = sf_import_run(&import, &input, tied);
         progress_clear(&bar);
-        deliver_signals();
     }
     if (status == SF_OK)
         status = report(arguments, &import, tied);
+    deliver_signals();
     sf_input_close(&input);
     json_decref(tied);
     return status;

@@ -1,9 +1,9 @@
-/* Holds back the first SIGINT or SIGTERM, so that a command can clean up. A second one ends it. */
+/* Holds back a signal to end, so that a command can clean up. A second one ends it. */
 #include "cli/cli.h"
 
 #include <signal.h>
 
-static const int signals[] = {SIGINT, SIGTERM};
+static const int signals[] = {SIGHUP, SIGINT, SIGTERM};
 static struct sigaction before[SF_COUNT(signals)];
 static bool deferring;
 atomic_int deferred_signal;
@@ -28,6 +28,8 @@ void deliver_signals(void)
     for (size_t i = 0; deferring && i < SF_COUNT(signals); i++)
         sigaction(signals[i], &before[i], NULL);
     deferring = false;
-    if (deferred_signal)
-        raise(deferred_signal);
+    if (!deferred_signal)
+        return;
+    fflush(stdout);
+    raise(deferred_signal);
 }

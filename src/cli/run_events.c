@@ -60,7 +60,7 @@ static void describe_resumption(FILE *out, const struct sf_run_event *event)
         fprintf(out, "resumed from step %" PRId64 " (%s)", resumed->step, source_of(resumed));
     else
         fputs("started over from step 0", out);
-    if (event->restarts > 0)
+    if (resumed->lost_steps >= 0)
         fprintf(out, "; lost %" PRId64 " step%s and %.1f s", resumed->lost_steps,
                 plural((uint64_t)resumed->lost_steps), resumed->lost_seconds);
 }
@@ -295,9 +295,8 @@ static json_t *event_json(const struct sf_run_event *event)
     case SF_RUN_RESUMED:
         return json_pack("{ss sI ss? so so}", "event", "resumed", "step", (json_int_t)resumed->step,
                          "from", source_of(resumed), "lost_steps",
-                         number_or_null(event->restarts > 0 ? resumed->lost_steps : -1),
-                         "lost_seconds",
-                         event->restarts > 0 ? json_real(resumed->lost_seconds) : json_null());
+                         number_or_null(resumed->lost_steps), "lost_seconds",
+                         resumed->lost_steps >= 0 ? json_real(resumed->lost_seconds) : json_null());
     case SF_RUN_PROTECTED:
         return json_pack("{ss sI sI sI ss sI}", "event", "protected", "step",
                          (json_int_t)event->step, "machine_loss_steps",

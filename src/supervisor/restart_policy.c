@@ -50,6 +50,7 @@ void sf_restart_policy_note_failure(struct sf_restart_policy *policy,
     bool further = false;
     for (size_t i = 0; i < SF_RANK_ENTRIES; i++) {
         int64_t step = entries[i].step;
+        policy->has_stepped |= entries[i].beats > 0 || entries[i].claimed > 0;
         if (entries[i].beats == 0 || step <= policy->best[i])
             continue;
         /*
@@ -73,8 +74,7 @@ void sf_restart_policy_note_failure(struct sf_restart_policy *policy,
 
 bool sf_restart_policy_plan_restart(const struct sf_restart_policy *policy, double *delay_seconds)
 {
-    size_t most =
-        sf_restart_policy_best(policy) < 0 ? TRIES_WITHOUT_ANY_STEP : SF_COUNT(delays_seconds);
+    size_t most = policy->has_stepped ? SF_COUNT(delays_seconds) : TRIES_WITHOUT_ANY_STEP;
     if (policy->vain_tries >= most)
         return false;
     *delay_seconds = delays_seconds[policy->vain_tries];
@@ -92,8 +92,9 @@ bool sf_restart_policy_find_resumption(const struct sf_restart_policy *policy,
     if (step < 0)
         return false;
     int64_t lost = policy->failed.step > step ? policy->failed.step - step : 0;
+    bool unknown = policy->has_stepped && policy->failed.step < 0;
     *resumption = (struct sf_resumption){.step = step,
-                                         .lost_steps = lost,
+                                         .lost_steps = unknown ? -1 : lost,
                                          .lost_seconds = now - policy->failed.at +
                                                          (double)lost * policy->seconds_per_step,
                                          .source = (enum sf_source_of_restore)entry->resumed_from};

@@ -14,6 +14,7 @@ struct sf_step_time {
 struct sf_restart_policy {
     int64_t best[SF_RANK_ENTRIES]; /* the highest step that each entry has counted, or -1 */
     unsigned vain_tries;           /* in a row */
+    bool has_stepped;              /* the job has, though perhaps before this machine joined it */
 
     /* The entry that steps most in this try, and its first and latest steps. */
     size_t lead;
@@ -26,7 +27,8 @@ struct sf_restart_policy {
 };
 
 struct sf_resumption {
-    int64_t step, lost_steps;
+    int64_t step;
+    int64_t lost_steps;  /* -1 if the job has not stepped since this machine joined it */
     double lost_seconds; /* since the last step before the failure, and the steps to do again */
     enum sf_source_of_restore source;
 };

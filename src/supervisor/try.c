@@ -86,6 +86,8 @@ static bool read_entries(struct sf_supervisor *self, double now)
         sf_restart_policy_find_resumption(&self->policy, entries, now, &event.resumption) &&
         (self->restarts > 0 || event.resumption.source == SF_FROM_PEER)) {
         try->resumption_told = true;
+        if (self->restarts == 0)
+            event.resumption.lost_steps = -1;
         sf_report(self, event);
     }
     return stepped;

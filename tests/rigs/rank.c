@@ -5,7 +5,7 @@
  * It works in the current directory. It saves to "run", appends what it does to "log" as JSON, and
  * ends at the step that "last" names. It has a tensor of its own, a frozen one of its own, and one
  * that all ranks share; their bytes say which step they are at. RIG_ variables set the rest.
- * If "halt" names a number, the job halts after that many rounds, counted from its restore.
+ * If "halt" names a number, the job halts that many rounds after its restore; for 0, before it.
  */
 #include "base/environment.h"
 #include "base/system.h"
@@ -189,6 +189,10 @@ static int64_t resume(struct run *run, const struct sf_state *state)
     check(sf_open(run == runs ? text("RIG_LOCATION", "run") : "other", &options,
                   &run->checkpointer) == SF_OK,
           "open");
+    if (number_in("halt") == 0) {
+        tell(run, "halted", 0);
+        sf_sleep(1000);
+    }
     sf_sleep((double)setting("RIG_SETUP_MS", 0) / 1e3);
     check(sf_restore(run->checkpointer, state, NULL, &step) == SF_OK, "restore");
     for (size_t i = 0; step > 0 && i < TENSORS; i++) {

@@ -80,3 +80,33 @@ def test_a_fresh_job_starts_over_only_once_though_each_machine_is_replaced_in_tu
         step, _ = ring.replace(victim)
         assert step >= promised
     ring.finish()
+
+
+def test_a_new_machine_knows_that_a_fresh_job_has_started_over_before_it_restores(start_ring):
+    ring = start_ring([[0], [1]], fresh=1)
+    ring.await_protection()
+    (halt := ring.directory / "halt").write_text("0")
+    ring.lose(1)
+    ring.machines[1].start()
+    ring.await_all("halted")
+    halt.unlink()
+    ring.lose(0)
+    assert ring.replace(0) == (1, "store")
+    ring.finish()
+
+
+def test_a_new_machine_is_as_patient_as_the_others_and_guesses_at_no_loss(start_ring):
+    ring = start_ring([[0], [1]])
+    ring.await_protection()
+    (halt := ring.directory / "halt").write_text("0")
+    ring.lose(1)
+    (newcomer := ring.machines[1]).start()
+    for last in (False, True):
+        records = ring.await_all("halted")
+        ring.mark()
+        if last:
+            halt.unlink()
+        os.kill(records[0]["pid"], signal.SIGKILL)
+    assert ring.resumption()[0] > 10
+    assert newcomer.await_event("resumed")["lost_steps"] is None
+    ring.finish()

@@ -338,11 +338,16 @@ def test_no_step_is_called_intact_once_the_bucket_is_gone(bucket, proxy):
     assert "intact" not in str(failure.value)
 
 
-@pytest.mark.parametrize("command", ["cp", "import"])
-def test_an_interrupted_command_aborts_its_upload(bucket, proxy, tmp_path, monkeypatch, command):
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [("cp", signal.SIGTERM), ("cp", signal.SIGHUP), ("import", signal.SIGINT)],
+)
+def test_an_interrupted_command_aborts_its_upload(
+    bucket, proxy, tmp_path, monkeypatch, command, number
+):
     def interrupt(request):
         if request.kind == "part" and proxy.count("part") == 1:
-            process.terminate()
+            process.send_signal(number)
             time.sleep(0.5)
 
     file, first = tmp_path / "x.safetensors", bucket.url("first")
@@ -355,8 +360,9 @@ def test_an_interrupted_command_aborts_its_upload(bucket, proxy, tmp_path, monke
     proxy.seen.clear()
     proxy.fault = interrupt
     source = [first] if command == "cp" else [file, "--step=1"]
-    with subprocess.Popen([COMMAND, command, *source, bucket.url()]) as process:
-        assert process.wait(120) == -signal.SIGTERM
+    words = ["env", "--default-signal", COMMAND, command, *source, bucket.url()]
+    with subprocess.Popen(words) as process:
+        assert process.wait(120) == -number
     file.unlink()
     assert bucket.uploads() == []
     assert [key for key in bucket.keys("run/") if "attempt-" not in key] == []

@@ -24,7 +24,8 @@ def announce(message: str) -> None:
     if silenced or _log.isEnabledFor(logging.INFO):
         note(message)
     elif sys.stderr:
-        print(f"stillframe: {message}", file=sys.stderr, flush=True)
+        # One write, or a line of `stillframe run` could land before the newline.
+        print(f"stillframe: {message}\n", end="", file=sys.stderr, flush=True)
 
 
 class Error(Exception):

@@ -3,6 +3,9 @@
 import json
 import os
 import shutil
+import socket
+import subprocess
+import sys
 import textwrap
 from contextlib import suppress
 from pathlib import Path
@@ -469,3 +472,14 @@ def test_ranks_of_any_launcher_share_the_machines_memory(tmp_path, location, sup
     result = run(words, cwd=SUPPORT)
     assert int(result.stdout) <= free_bytes
     assert result.stderr.count("two images take" if supervisor else "for each rank") == 3
+
+
+def test_a_notice_is_one_write_so_that_no_event_lands_inside_its_line(tmp_path):
+    reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    code = (
+        "import numpy, stillframe; stillframe.Checkpointer('run', {'x': numpy.ones(1)}).restore()"
+    )
+    with reader, writer:
+        subprocess.run([sys.executable, "-uc", code], stderr=writer, cwd=tmp_path, check=True)
+        first = reader.recv(4096, socket.MSG_DONTWAIT)
+    assert first.startswith(b"stillframe: starting") and first.endswith(b"\n")

@@ -15,14 +15,15 @@ def crash(ring):
     return step
 
 
-def halts(ring):
+def halt_until(ring, condition):
     """Replaces rank 0's machine again and again, each time one round later in the restart."""
     for rounds in itertools.count(1):
         (ring.directory / "halt").write_text(str(rounds))
         ring.lose(0)
         ring.replace(0)
         ring.await_all("halted")
-        yield
+        if condition():
+            return
 
 
 def markers(ring):
@@ -33,7 +34,7 @@ def test_rank_0s_machine_may_go_after_any_round_of_a_first_step(start_ring):
     ring = start_ring()
     promised = ring.await_protection()[0]["protected"]
     before = markers(ring)
-    next(None for _ in halts(ring) if ring.records("step"))
+    halt_until(ring, lambda: ring.records("step"))
     assert len(markers(ring) - before) > 0
     (ring.directory / "halt").unlink()
     ring.lose(0)
@@ -45,7 +46,7 @@ def test_the_survivors_store_their_images_past_a_marker_that_a_lost_machine_wrot
     ring = start_ring()
     promised = ring.await_protection()[0]["protected"]
     before = markers(ring)
-    next(None for _ in halts(ring) if markers(ring) != before)
+    halt_until(ring, lambda: markers(ring) != before)
     ring.lose(0)
     for machine in ring.machines[1:]:
         machine.process.terminate()

@@ -365,7 +365,7 @@ def test_an_interrupted_command_aborts_its_upload(
         assert process.wait(120) == -number
     file.unlink()
     assert bucket.uploads() == []
-    assert [key for key in bucket.keys("run/") if "attempt-" not in key] == []
+    assert bucket.keys("run/") == ([] if command == "cp" else ["run/attempt-1.sf"])
 
 
 def test_a_store_that_knows_only_the_oldest_requests_gets_those(bucket, proxy):

@@ -52,12 +52,16 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 #define OPTION_NO_STANDBY OPTION_BIT(37)
 #define OPTION_WAIT_FOR_MACHINE OPTION_BIT(38)
 #define OPTION_NO_PEER_COPIES OPTION_BIT(39)
+#define OPTION_DTYPE OPTION_BIT(40)
+#define OPTION_SHARD_SIZE OPTION_BIT(41)
 
 struct arguments {
     const char *operands[2];
     uint64_t given; /* option flags */
     struct sf_selector selector;
     const char *key;
+    const char *dtype;
+    uint64_t shard_bytes;
     uint64_t keep, keep_every, clients, size, gpu;
     struct sf_volume_options mirror;
     struct sf_server_options server;

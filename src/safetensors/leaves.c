@@ -83,7 +83,7 @@ static bool is_one_of(const char *tag, const char *first, const char *second, co
 
 static bool holds_tensors(json_t *json)
 {
-    if (is_one_of(tag_of(json), "$tensor", "$array", "$tensors"))
+    if (is_one_of(tag_of(json), "$tensor", "$array", "$tensors") || json_object_get(json, "$boxes"))
         return true;
     for (size_t i = 0; i < json_array_size(json); i++)
         if (holds_tensors(json_array_get(json, i)))
@@ -176,6 +176,21 @@ static sf_status visit_pairs(struct walk *walk, const json_t *pairs, const char 
     return SF_OK;
 }
 
+static sf_status add_boxes(struct walk *walk, const json_t *first, const json_t *count)
+{
+    uint64_t row = (uint64_t)json_integer_value(first), rows = (uint64_t)json_integer_value(count);
+    if (!json_is_integer(first) || row >= walk->contents->tensor_count || rows == 0 ||
+        rows > walk->contents->tensor_count - row)
+        return malformed();
+    for (uint64_t i = 0; i < rows; i++) {
+        const struct sf_stored_tensor *stored = &walk->contents->tensors[row + i];
+        if (rows > 1 && !stored->tensor.global_shape)
+            return malformed();
+        SF_TRY(add_leaf(walk, walk->name, (struct sf_leaf){.stored = stored, .follows = i > 0}));
+    }
+    return SF_OK;
+}
+
 static sf_status visit_tagged(struct walk *walk, json_t *json, const char *tag, const char *rest)
 {
     json_t *value = json_object_get(json, tag);
@@ -190,6 +205,8 @@ static sf_status visit_tagged(struct walk *walk, json_t *json, const char *tag, 
                    ? visit(walk, rows, rest)
                    : malformed();
     }
+    if (strcmp(tag, "$boxes") == 0)
+        return rest ? SF_OK : add_boxes(walk, value, json_object_get(json, "count"));
     if (strcmp(tag, "$dict") == 0)
         return visit_pairs(walk, value, rest);
     if (is_one_of(tag, "$ordered", "$defaultdict", "$counter") ||

@@ -14,6 +14,7 @@ struct sf_leaf {
     char *name;
     const struct sf_stored_tensor *stored; /* NULL for what is not a plain tensor */
     bool composite; /* with no `stored`: a sparse or quantised tensor, and not a plain value */
+    bool follows;   /* another shard of the same tensor as the leaf before */
 };
 
 struct sf_leaves {

@@ -130,7 +130,7 @@ static sf_status add_leaf(struct gathering *self, const struct sf_leaf *leaf, ui
     SF_TRY(judge(leaf, &why));
     if (why || !leaf->stored)
         return note(self->wholes->unsupported, leaf->name, why);
-    if (json_object_get(self->seen, leaf->name))
+    if (!leaf->follows && json_object_get(self->seen, leaf->name))
         return sf_fail(SF_MISMATCH,
                        "two tensors would both be named %.200s. Export them apart with --key",
                        leaf->name);

@@ -133,6 +133,24 @@ TEST(a_shard_is_not_passed_off_as_the_whole_tensor)
     FAILS(export_with(NULL, 100, 0), SF_MISMATCH, "do not make up the whole");
 }
 
+TEST(the_boxes_of_one_rank_are_joined)
+{
+    fill_random((uint8_t *)pool, sizeof pool, 1);
+    const int64_t shape[] = {3, 2, 3};
+    struct sf_tensor boxes[] = {view_of("w", 0, (int64_t[]){1, 2, 3}, NULL),
+                                view_of("w", 6, (int64_t[]){2, 2, 3}, NULL)};
+    boxes[0].global_shape = boxes[1].global_shape = shape;
+    boxes[0].global_offset = (int64_t[]){0, 0, 0};
+    boxes[1].global_offset = (int64_t[]){1, 0, 0};
+    save(boxes, 2, "{\"stillframe\":1,\"state\":{\"w\":{\"$boxes\":0,\"count\":2}}}");
+    OK(export_with(NULL, 100, 0));
+    struct sf_input input;
+    OK(sf_input_open(output_path(), &input));
+    struct sf_tensor whole = view_of("w", 0, shape, (int64_t[]){6, 3, 1});
+    require_same(&input.files->header.tensors->tensor, &whole);
+    sf_input_close(&input);
+}
+
 TEST(values_that_point_outside_the_tensors_are_damage)
 {
     static const char *const states[] = {"{\"$tensor\":1}",
@@ -142,6 +160,8 @@ TEST(values_that_point_outside_the_tensors_are_damage)
                                          "{\"$tensors\":0,\"keys\":[1,2]}",
                                          "{\"$tensors\":0,\"keys\":[1],\"inner\":[1,2]}",
                                          "{\"$dict\":[[{\"$tensor\":0}]]}",
+                                         "{\"$boxes\":0,\"count\":2}",
+                                         "{\"$boxes\":0}",
                                          "{"};
     struct sf_tensor view = view_of("w", 0, (int64_t[]){1, 2, 3}, NULL);
     for (size_t i = 0; i < SF_COUNT(states); i++) {
@@ -154,5 +174,5 @@ TEST(values_that_point_outside_the_tensors_are_damage)
 
 MAIN(ENTRY(views_of_any_strides_come_out_row_major_through_any_window),
      ENTRY(a_failure_at_any_call_leaves_the_old_file_or_the_new_and_nothing_else),
-     ENTRY(a_shard_is_not_passed_off_as_the_whole_tensor),
+     ENTRY(a_shard_is_not_passed_off_as_the_whole_tensor), ENTRY(the_boxes_of_one_rank_are_joined),
      ENTRY(values_that_point_outside_the_tensors_are_damage))

@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import inspect
 import math
-import re
 import signal
 import sys
 import threading
@@ -13,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
+from stillframe._adapters.figures import figures
 from stillframe._adapters.lightning.checkpoint import LightningSource
 from stillframe._adapters.lightning.fits import EarlierFit, ending_of
 from stillframe._adapters.lightning.internals import (
@@ -24,19 +24,18 @@ from stillframe._adapters.lightning.internals import (
     is_tuning,
 )
 from stillframe._adapters.lightning.loop import FitLoop
+from stillframe._adapters.lightning.paths import BEST, OUR_PATHS, claim, refuse_run
+from stillframe._adapters.lightning.strategies import check_strategy
 from stillframe._adapters.resume_argument import ResumeArgument
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
 from stillframe._binding import arguments, native
 from stillframe._binding.errors import Error, NotFoundError, UsageError, warn
 from stillframe._core.checkpointer import Checkpointer, check_options
-from stillframe._core.functions import snapshots
 from stillframe._core.origin import ORIGIN_OPTIONS, origin_of_adapter
 
 __all__ = ["Checkpoint"]
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_OUR_PATHS = re.compile(r"last|best|step=([0-9]{1,18})")
-_BEST = "best"
 
 
 def _packages() -> list[str]:
@@ -108,7 +107,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         if trainer.fast_dev_run or is_tuning(trainer):
             return
         check_version(trainer)
-        _check_strategy(trainer.strategy)
+        check_strategy(trainer.strategy)
         takes = inspect.signature(pl_module.training_step).parameters
         if stage == "fit" and "dataloader_iter" in takes:
             raise UsageError(
@@ -130,7 +129,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
                     method(path, **options)
                 except Exception:
                     if not found:
-                        _refuse_run(path)
+                        refuse_run(path)
                     raise
 
         self._patches.wrap(Internals(trainer).connector, "resume_start", resume_start)
@@ -152,6 +151,16 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._loop:
             self._loop.note_step(optimizer)
+
+    def on_train_batch_end(self, trainer: Any, *others: Any) -> None:
+        """Not through self.log(), whose values become part of the run, and are sent to the GPU."""
+        if not (self._checkpointer and trainer.loggers and trainer.is_global_zero):
+            return
+        fit = Internals(trainer)
+        is_due = fit.is_time_to_log and not fit.should_accumulate()
+        if is_due and (found := figures(self._checkpointer)):
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(found), step=fit.logged_step)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._loop and not trainer.sanity_checking:
@@ -179,12 +188,12 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
 
     def _load(self, trainer: Any, path: Any) -> tuple[str | None, Any] | None:
         """What to call the snapshot, and its checkpoint. None leaves `path` to Lightning."""
-        named = _OUR_PATHS.fullmatch(path) if isinstance(path, str) else None
+        named = OUR_PATHS.fullmatch(path) if isinstance(path, str) else None
         fitting = trainer.state.fn == "fit"
         if not (fitting or named):
             return None
         step = int(named[1]) if named and named[1] else None
-        tag = _BEST if path == _BEST and self.monitor else None
+        tag = BEST if path == BEST and self.monitor else None
         options = self._options if fitting else self._options | {"fresh": False}
         module = trainer.lightning_module
         # Lightning makes new optimizers for each fit(), which is no way to go on after a failure.
@@ -196,17 +205,19 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             if path and not named:
                 raise UsageError("start_from and ckpt_path each name a start. Leave one out")
             source.origin = self._origin
+        if fitting and not named:
+            source.is_of_later_fit = lambda saved: EarlierFit(trainer, saved, self._fits).has_ended
         options = {"meta": dict(module.hparams) or None} | options
         checkpointer = self._checkpointer = Checkpointer(self._location, source, **options)
         argument = ResumeArgument(None if named else path, bool(path and not named))
         checkpointer.restore(step, tag=tag)
         checkpoint = source.take_loaded()
-        if fitting and checkpoint is not None and not named:
-            earlier = EarlierFit(trainer, checkpoint, len(self._fits))
-            if earlier.has_ended:
-                checkpoint, self._checkpointer = source.under_live_names(checkpoint), None
-                checkpointer.close()
-                return earlier.pass_over(checkpoint, self._name, self._patches)
+        if checkpoint is not None and source.is_of_later_fit(checkpoint):
+            checkpoint, self._checkpointer = source.under_live_names(checkpoint), None
+            checkpointer.close()
+            self._patches.wrap(trainer.strategy, "load_model_state_dict", source.load_weights)
+            earlier = EarlierFit(trainer, checkpoint, self._fits)
+            return earlier.pass_over(checkpoint, self._name, self._patches)
         began = None if source.is_from_origin else source.began_with
         if checkpoint is not None:
             self._restore_through(source, trainer)
@@ -246,9 +257,6 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         """Lightning would load the optimizers by position, unchecked, over the script's changes."""
         connector, once = Internals(trainer).connector, self._restoring
 
-        def load_model(method: Callable[..., None], checkpoint: Any, **options: Any) -> None:
-            method(source.under_live_names(checkpoint), **options)
-
         def restore_training_state(method: Callable[[], None]) -> None:
             try:
                 method()
@@ -256,7 +264,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
             finally:
                 once.undo()
 
-        once.wrap(trainer.strategy, "load_model_state_dict", load_model)
+        once.wrap(trainer.strategy, "load_model_state_dict", source.load_weights)
         once.wrap(connector, "restore_training_state", restore_training_state)
         once.set(connector, "restore_optimizers_and_schedulers", lambda: None)
 
@@ -266,7 +274,7 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         judged = self.monitor and (self._validated or loop.is_last or not loop.in_epoch)
         self._validated = False
         if judged and self._improves(trainer):
-            checkpointer.save(trainer.global_step, tag=_BEST)
+            checkpointer.save(trainer.global_step, tag=BEST)
         elif loop.is_last:
             checkpointer.save(trainer.global_step)
         elif loop.stepped:
@@ -332,39 +340,5 @@ def _heeding_ctrl_c(was_pressed: bool) -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _check_strategy(strategy: Any) -> None:
-    known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
-    if not known or is_a(strategy, "DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"):
-        raise UsageError(
-            f"{type(strategy).__name__} keeps the state where stillframe cannot read it in place. "
-            "Use one device, DDP, or ModelParallelStrategy with fully_shard()"
-        )
-
-
-def _refuse_run(path: Any) -> None:
-    """Lightning takes a run's location for a file, and its error names neither."""
-    found = None
-    with suppress(Error):
-        found = path and snapshots(path)
-    if found:
-        raise UsageError(
-            f"ckpt_path is {str(path)!r}, which is a run and not a file. Give it to Checkpoint() "
-            'as the location, with ckpt_path="last", or as start_from'
-        )
-
-
-def _claim(trainer: Any, path: Any, has_model: bool) -> str | None:
-    """What a ckpt_path means if the Trainer has our callback. None leaves it to Lightning."""
-    callbacks = trainer.checkpoint_callbacks
-    ours = next((callback for callback in callbacks if isinstance(callback, Checkpoint)), None)
-    if not ours or trainer.fast_dev_run:
-        return None
-    path = _BEST if path is None and not has_model else path
-    if path == _BEST and not ours.monitor:
-        monitoring = (other for other in callbacks if getattr(other, "monitor", None))
-        return next(filter(None, (other.best_model_path for other in monitoring)), _BEST)
-    return path if isinstance(path, str) and _OUR_PATHS.fullmatch(path) else None
-
-
 for _package in _packages():
-    claim_paths(_package, _claim)
+    claim_paths(_package, partial(claim, Checkpoint))

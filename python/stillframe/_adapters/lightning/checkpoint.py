@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from stillframe._adapters.lightning.internals import Internals, Patches, is_a
+from stillframe._adapters.lightning.internals import Internals, Patches, is_a, is_lightnings
+from stillframe._adapters.lightning.shards import Layouts, placed_like
 from stillframe._arrays import backends
 from stillframe._arrays.torch.modules import module_state
 from stillframe._arrays.torch.script.layers import under_live_names
@@ -35,6 +36,7 @@ class LightningSource(StateSource):
     def __init__(self, trainer: Any, skip: list[str], *, may_go_on: bool = False) -> None:
         """With `may_go_on`, nothing is loaded if the trainer has already come as far."""
         super().__init__({"state_dict": trainer.lightning_module})
+        self.tokenizer = getattr(trainer.datamodule, "tokenizer", None)
         self.trainer, self._skip, self._may_go_on = trainer, skip, may_go_on
         # Shards are read in place. For the rest, hooks may yet change the model or the checkpoint.
         self._reads_in_place = is_a(trainer.strategy, "ModelParallelStrategy")
@@ -42,6 +44,8 @@ class LightningSource(StateSource):
         self._hyperparameters: dict[tuple[str, Any], tuple[Any, Any]] = {}
         self._loaded: Callable[[], dict[str, Any] | None] = lambda: None
         self._loaded_weights: list[tuple[Any, Any]] = []  # each live one, and a copy
+        self._has_read_weights = False  # in place, so that nothing is left to load
+        self.is_of_later_fit: Callable[[dict[str, Any]], bool] = lambda saved: False
         self.began_with: list[Any] | None = None  # the snapshot's record of ckpt_path
         self.additions: Callable[[], Any] = dict
 
@@ -68,7 +72,7 @@ class LightningSource(StateSource):
         module = self.trainer.lightning_module
         hooks = (owner.on_fit_start for owner in (module, *self.trainer.callbacks))
         is_resuming = self._reading and self.trainer.state.fn == "fit"
-        if is_resuming and not all(_is_lightnings(hook) for hook in hooks):
+        if is_resuming and not all(is_lightnings(hook) for hook in hooks):
             tensors = (value for value in module_state(module).values() if torch.is_tensor(value))
             self._loaded_weights = [(live, live.detach().to("cpu", copy=True)) for live in tensors]
 
@@ -113,7 +117,8 @@ class LightningSource(StateSource):
             checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
             if isinstance(given := checkpoint.get(key), Mapping):
                 checkpoint[key] = {name: self._storable(key, name, given[name]) for name in given}
-        checkpoint[OURS] = self.additions()
+        are_rewritten = checkpoint.get("state_dict") is not module
+        checkpoint[OURS] = self.additions() | {"weights_rewritten": are_rewritten}
         return checkpoint
 
     def _storable(self, key: str, name: Any, value: Any) -> Any:
@@ -154,24 +159,38 @@ class LightningSource(StateSource):
         held = {"state_dict": trainer.lightning_module}
         if trainer.state.fn == "fit":
             held["optimizer_states"] = trainer.optimizers
-        fit_to_rank(reading, held, positions=False)
+        fit_to_rank(reading, held, self._skip, positions=False)
         saved = reading.state
+        are_rewritten = saved.get(OURS, {}).get("weights_rewritten")
         if trainer.state.fn != "fit":
             saved = {key: saved[key] for key in saved if key not in ("optimizer_states", OURS)}
             reading.random = None
-        live = {}
         if self._reads_in_place:
-            live = {"state_dict": trainer.lightning_module, **self._trainers_parts()}
-        rest = reading.new({key: saved[key] for key in saved if key not in live}, "cpu")
-        self._loaded = lambda: (
-            reading.finished(rest)
-            | ({"state_dict": trainer.lightning_module.state_dict()} if live else {})
-        )
-        if live:
-            return self._restore(reading, live, saved)
+            return self._plan_shards(reading, saved, are_rewritten)
+        rest = reading.new(saved, "cpu")
+        self._loaded = lambda: reading.finished(rest)
         self._reading, reading.state = reading, None
         reading.beside = reading.new(reading.beside, "cpu")
         return Restore(reading, {}, [])
+
+    def _plan_shards(self, reading: Reading, saved: dict[str, Any], are_rewritten: bool) -> Restore:
+        """Weights that hooks have rewritten, or that another fit() has saved, go through a copy."""
+        module = self.trainer.lightning_module
+        if self.is_of_later_fit(saved):
+            saved = {key: saved[key] for key in saved if key != "optimizer_states"}
+            live, reading.state, reading.random = {}, None, None
+            restore = Restore(reading, {}, [])
+        else:
+            live = ({} if are_rewritten else {"state_dict": module}) | self._trainers_parts()
+            restore = self._restore(reading, live, saved)
+        rest = {key: saved[key] for key in saved if key not in live}
+        rest = reading.new(Layouts(module, saved.get("state_dict")).read(restore, rest), "cpu")
+        restore.refuse_if_different()
+        in_place = self._has_read_weights = "state_dict" in live
+        self._loaded = lambda: (
+            reading.finished(rest) | ({"state_dict": module.state_dict()} if in_place else {})
+        )
+        return restore
 
     def _restore(self, reading: Reading, live: dict[str, Any], saved: dict[str, Any]) -> Restore:
         reading.state = {key: saved[key] for key in live if key in saved}
@@ -205,6 +224,15 @@ class LightningSource(StateSource):
                 restore.afterwards(_HPARAMS, partial(hparams.update, {name: merged}))
         restore.refuse_if_different()
 
+    def load_weights(self, method: Callable[..., None], checkpoint: Any, **options: Any) -> None:
+        """Around the strategy's method, which under ModelParallelStrategy does nothing."""
+        method(self.under_live_names(checkpoint), **options)
+        if self._reads_in_place and not self._has_read_weights:
+            module, weights = self.trainer.lightning_module, checkpoint["state_dict"]
+            live = module_state(module)
+            weights.update({key: placed_like(live.get(key), weights[key]) for key in weights})
+            module.load_state_dict(weights, **options)
+
     def under_live_names(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Pruning reorders the parameters, so it must wait until the optimizers are made."""
         record = self._reading and self._reading.beside.get("state_dict")
@@ -228,10 +256,6 @@ class LightningSource(StateSource):
                 restore = self._restore(reading, self._trainers_parts(), checkpoint)
             restore.apply()
             restore.log_changes()
-
-
-def _is_lightnings(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning."))
 
 
 def _same(found: Any, expected: Any) -> bool:

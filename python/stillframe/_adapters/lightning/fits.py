@@ -20,8 +20,9 @@ def ending_of(trainer: Any) -> dict[str, Any]:
 
 
 class EarlierFit:
-    def __init__(self, trainer: Any, checkpoint: dict[str, Any], number: int) -> None:
-        """`number` counts the calls before this one."""
+    def __init__(self, trainer: Any, checkpoint: dict[str, Any], before: list[Any]) -> None:
+        """`before` has the endings of the calls before this one."""
+        number = len(before)
         endings = checkpoint.get(OURS, {}).get("earlier_fits", [])[number : number + 1]
         self._ending = next((e for e in endings if e["limits"] == _limits_of(trainer)), None)
         self._trainer = trainer

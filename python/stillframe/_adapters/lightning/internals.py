@@ -11,9 +11,9 @@ from stillframe._binding.errors import UsageError
 # The paths from the Trainer that check_version() requires. Internals adds its own.
 _NEEDED = [
     "fit_loop.epoch_progress.current.processed",
-    "fit_loop.is_resuming",
+    "fit_loop._restarting",
     "fit_loop.on_advance_end",
-    "fit_loop.on_iteration_done",
+    "fit_loop.on_advance_start",
     "fit_loop.on_run_start",
     "fit_loop.epoch_loop.batch_progress.current.ready",
     "fit_loop.epoch_loop.on_advance_end",
@@ -46,6 +46,8 @@ class Internals:
     reload_epoch = _part("fit_loop._last_train_dl_reload_epoch")
     should_reload = _part("fit_loop._should_reload_train_dl")
     has_read_all_batches = _part("fit_loop.epoch_loop._num_ready_batches_reached")
+    logged_step = _part("fit_loop.epoch_loop._batches_that_stepped")
+    is_time_to_log = _part("_logger_connector.should_update_logs")
     should_accumulate = _part("fit_loop.epoch_loop._should_accumulate")
     results = _part("fit_loop.epoch_loop._results", "update_metrics")
     val_loader = _part("fit_loop.epoch_loop.val_loop._combined_loader")
@@ -59,6 +61,14 @@ class Internals:
     def check_loader(self) -> None:
         require(self.loader, "_iterator", "reset")
 
+    def end_restart(self) -> None:
+        """As the loops do after an iteration. Lightning 2.4 has one flag for it, and no method."""
+        fit = self.trainer.fit_loop
+        for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
+            loop._restarting = False
+            if hasattr(loop, "on_iteration_done"):
+                loop.on_iteration_done()
+
 
 def require(owner: Any, *paths: str) -> None:
     for path in paths:
@@ -67,7 +77,7 @@ def require(owner: Any, *paths: str) -> None:
         except AttributeError:
             raise UsageError(
                 f"this version of Lightning has no {type(owner).__name__}.{path}, which stillframe "
-                "needs to resume exactly. Upgrade stillframe, or install Lightning 2.6"
+                "needs to resume exactly. Upgrade stillframe, or install Lightning 2.4 to 2.6"
             ) from None
 
 
@@ -111,6 +121,10 @@ def claim_paths(package: str, claim: Callable[[Any, Any, bool], str | None]) -> 
 def is_a(value: Any, *names: str) -> bool:
     """By name, since `lightning` and `pytorch_lightning` each have their own classes."""
     return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def is_lightnings(method: Any) -> bool:
+    return getattr(method, "__module__", "").startswith(("lightning.", "pytorch_lightning."))
 
 
 class Patches:

@@ -12,6 +12,7 @@ import torch
 
 from stillframe._adapters.lightning.checkpoint import OURS, LightningSource
 from stillframe._adapters.lightning.data import DataPosition
+from stillframe._adapters.lightning.early_stopping import EarlyStops
 from stillframe._adapters.lightning.internals import (
     LOAD_LOADER_STATES,
     Internals,
@@ -19,8 +20,8 @@ from stillframe._adapters.lightning.internals import (
     first_weights,
     is_a,
 )
+from stillframe._adapters.lightning.shards import placed_like, reshard
 from stillframe._arrays.torch.ddp import gradient_orders
-from stillframe._arrays.torch.dtensor import is_dtensor
 from stillframe._binding.errors import UsageError, warn
 from stillframe._core import random_state
 from stillframe._tree.encode import parameter_ids
@@ -44,10 +45,11 @@ class FitLoop:
         trainer = self._trainer = source.trainer
         self._internals, self._script, self._pause = Internals(trainer), source.script, pause
         self._data = DataPosition(trainer, source.check_exactness)
+        self._check_exactness = source.check_exactness
         self._saved: dict[str, Any] | None = None  # until the loop is back in its place
         self._sums: dict[str, Any] = {}  # of the metrics that have yet to be logged again
         self._gradient_order: Any = None
-        self._patience = [callback.patience for callback in trainer.early_stopping_callbacks]
+        self._early_stops = EarlyStops(trainer, patches)
         self.in_epoch = self.is_last = False
         # The optimizers that have stepped in this batch, and in the one that ended last
         self._stepping: list[Any] = []
@@ -66,6 +68,7 @@ class FitLoop:
         wrap(validation, "setup_data", lambda m: self._data.set_up_validation(m, bool(self._saved)))
         wrap(loop, "run", self._run)
         wrap(loop, "on_run_start", self._start)
+        wrap(loop, "on_advance_start", self._enter_epoch)
         wrap(loop.epoch_loop, "reset", self._reset_epoch)
         wrap(loop.epoch_loop, "on_run_start", self._start_epoch)
         wrap(loop.epoch_loop, "on_advance_end", self._end_batch)
@@ -130,19 +133,13 @@ class FitLoop:
             for key, metric in self._internals.results.items()
             if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
         }
-        # Gradients that are still being added up
-        waiting = [optimizer for optimizer in trainer.optimizers if optimizer not in self.stepped]
-        unused = {which for o in waiting for group in parameter_ids(o) for which in group}
-        parameters = trainer.lightning_module.named_parameters() if unused else ()
         return {
             "in_epoch": self.in_epoch,
             "data": self._data.get(self.in_epoch),
             "metrics": dict(trainer.callback_metrics),
             "sums": sums if self.in_epoch else {},
-            "gradients": {
-                name: p.grad for name, p in parameters if id(p) in unused and p.grad is not None
-            },
-            "patience": self._patience,
+            "gradients": self._gradients(),
+            **self._early_stops.get(),
             "first_weights": [
                 None if first.data_ptr() == live.data_ptr() else first.detach()
                 for first, live in first_weights(trainer)
@@ -150,14 +147,36 @@ class FitLoop:
             "gradient_order": self._gradient_order and self._gradient_order.get(),
         }
 
+    def _gradients(self) -> dict[str, Any]:
+        """Those that are still being added up."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        waiting = [optimizer for optimizer in trainer.optimizers if optimizer not in self.stepped]
+        if not waiting:
+            return {}
+        is_fsdp = is_a(trainer.strategy, "ModelParallelStrategy") and reshard(module)
+        unused = {which for o in waiting for group in parameter_ids(o) for which in group}
+        parameters = module.named_parameters()
+        found = {name: p.grad for name, p in parameters if id(p) in unused and p.grad is not None}
+        if is_fsdp and module.automatic_optimization and not found:
+            self._check_exactness(
+                "a snapshot falls between optimizer steps, where FSDP2 keeps gradients to itself "
+                "after set_requires_gradient_sync(False). Make val_check_interval a multiple of "
+                "accumulate_grad_batches"
+            )
+        return found
+
     # ---- Restoring ----
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         """Just after the restore, while the random state is the snapshot's."""
         if saved := checkpoint.pop(OURS, None):
             states = checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", [])
-            step = checkpoint["global_step"]
-            self._saved = saved | {"random": random_state.state(), "loaders": states, "step": step}
+            self._saved = saved | {
+                "random": random_state.state(),
+                "loaders": states,
+                "step": checkpoint["global_step"],
+                "epochs": checkpoint["loops"]["fit_loop"]["epoch_progress"],
+            }
             self._data.make_as_before(saved["data"])
 
     def _run(self, method: Method) -> None:
@@ -188,11 +207,7 @@ class FitLoop:
             first.data = live.data if values is None else values.to(first.device)
         if self._gradient_order and saved["data"]["shape"]["ranks"] == trainer.world_size:
             self._gradient_order.play(saved["gradient_order"])
-        self._keep_new_patience(saved.get("patience", ()))
-        if any(map(_has_stopped, trainer.early_stopping_callbacks)):
-            trainer.should_stop = True
-            if trainer.is_global_zero:
-                warn("this run has stopped early. To train on, leave EarlyStopping out")
+        self._early_stops.resume(saved)
         self._place(saved)
 
     def _place(self, saved: dict[str, Any]) -> None:
@@ -203,14 +218,15 @@ class FitLoop:
                 self._data.set_between_epochs(saved["data"], saved["loaders"])
             self._go_on(saved)
 
-    def _keep_new_patience(self, earlier: list[int]) -> None:
-        """EarlyStopping has loaded the old one with its state."""
-        callbacks = self._trainer.early_stopping_callbacks
-        for callback, before, now in zip(callbacks, earlier, self._patience, strict=False):
-            if before != now:
-                callback.patience = now
-                if self._trainer.is_global_zero:
-                    warn(f"the script has changed patience from {before} to {now}, and that holds")
+    def _enter_epoch(self, method: Method) -> None:
+        """Some versions would announce and count a resumed epoch a second time."""
+        trainer, saved = self._trainer, self._saved
+        with Patches() as patches:
+            for owner in (trainer.lightning_module, *trainer.callbacks) if saved else ():
+                patches.set(owner, "on_train_epoch_start", lambda *_: None)
+            method()
+        if saved:
+            trainer.fit_loop.epoch_progress.load_state_dict(saved["epochs"])
 
     def _reset_epoch(self, method: Method) -> None:
         if not self._saved:
@@ -238,13 +254,11 @@ class FitLoop:
             self._data.start_epoch(lambda: method(fetcher))
 
     def _go_on(self, saved: dict[str, Any]) -> None:
-        loop = self._trainer.fit_loop
-        for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
-            each.on_iteration_done()
+        self._internals.end_restart()
         if saved["gradients"] and saved["fits"]:
             for name, parameter in self._trainer.lightning_module.named_parameters():
                 if name in saved["gradients"]:
-                    parameter.grad = _placed_like(parameter, saved["gradients"][name])
+                    parameter.grad = placed_like(parameter, saved["gradients"][name])
         random_state.set_state(saved["random"])
         self._saved = None
 
@@ -258,16 +272,3 @@ class FitLoop:
     def _on_device(self, value: Any) -> Any:
         is_tensor = isinstance(value, torch.Tensor)
         return value.to(self._trainer.strategy.root_device) if is_tensor else value
-
-
-def _has_stopped(callback: Any) -> bool:
-    reason = getattr(callback, "stopping_reason", None)
-    return bool(callback.stopped_epoch or (reason and reason.value))
-
-
-def _placed_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
-    if not is_dtensor(type(parameter)):
-        return whole.to(parameter.device)
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)

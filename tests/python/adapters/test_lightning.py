@@ -1,5 +1,6 @@
 """Lightning's Trainer, stopped and resumed, beside a Trainer that has no stillframe."""
 
+import csv
 import logging
 import os
 import random
@@ -22,13 +23,14 @@ from finetuning import (
     samples,
 )
 from helpers import assert_same, bits, flip_bit, run_python, steps_in, stored_file
-from lightning.pytorch import callbacks, plugins, strategies
+from lightning.pytorch import callbacks, loggers, plugins, strategies
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from settings import LONG
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -188,6 +190,41 @@ class Bare(Model):
         return optimizers, schedulers[1:2]
 
 
+class Distilled(Model):
+    """It learns from an EMA of itself, and from a frozen model that each start builds anew."""
+
+    def __init__(self):
+        super().__init__()
+        self.ema = AveragedModel(self.net, multi_avg_fn=get_ema_multi_avg_fn(0.8))
+        self.ema.requires_grad_(False).eval()
+        self.reference = nn.Linear(4, 4).requires_grad_(False)
+
+    def loss(self, batch):
+        return (self.net(batch) - self.ema(batch) - self.reference(batch)).square().mean()
+
+    def on_train_batch_end(self, *_):
+        self.ema.update_parameters(self.net)
+
+
+class Average(L.Callback):
+    """An EMA outside the model, which takes the weights' place after each epoch."""
+
+    def setup(self, trainer, module, stage):
+        self.ema = AveragedModel(module.net, multi_avg_fn=get_ema_multi_avg_fn(0.8))
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.ema.update_parameters(module.net)
+
+    def on_train_epoch_end(self, trainer, module):
+        module.net.load_state_dict(self.ema.module.state_dict())
+
+    def state_dict(self):
+        return self.ema.state_dict()
+
+    def load_state_dict(self, state):
+        self.ema.load_state_dict(state)
+
+
 class Sharded(Model):
     def configure_model(self):
         fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
@@ -258,11 +295,12 @@ CASES = {
     "a plateau of the epoch's mean": on(shuffled, plateau="train_epoch"),
     "a gradient scaler": {"plugins": scaled},
     "manual optimization": {"model": Manual, "accumulate_grad_batches": 1},
-    "weight averaging": {"others": lambda: [callbacks.WeightAveraging()]},
     "stochastic weight averaging": {
         "others": lambda: [callbacks.StochasticWeightAveraging(0.01, 2)],
         "model": Bare,
     },
+    "an EMA and a reference model as submodules": {"model": Distilled},
+    "an EMA in a callback": {"others": lambda: [Average()]},
     "early stopping": {"others": lambda: [callbacks.EarlyStopping("val", 9, patience=1)]},
     "changing accumulation": {
         "others": lambda: [callbacks.GradientAccumulationScheduler({0: 3, 1: 2})],
@@ -273,6 +311,8 @@ CASES = {
     )
     | {"num_sanity_val_steps": 0},
 }
+if hasattr(callbacks, "WeightAveraging"):  # from Lightning 2.6
+    CASES["weight averaging"] = {"others": lambda: [callbacks.WeightAveraging()]}
 if LONG:
     CASES["workers"] = on(partial(shuffled, **WORKER))
     CASES["stateful workers"] = on(partial(shuffled, StatefulDataLoader, **WORKER))
@@ -300,6 +340,33 @@ def test_a_run_resumed_from_any_step_does_what_one_without_stillframe_does(locat
         over = step == steps[-1] and case.endswith(("averaging", "max_steps", "a stream"))
         assert found == ending or over, step
         assert all(event[0] >= step for event in later)
+
+
+def test_the_figures_reach_the_loggers_at_their_interval_and_stay_out_of_the_run(location):
+    def logged(name, key):
+        with open(f"{name}/lightning_logs/version_0/metrics.csv") as file:
+            return {int(row["step"]): float(row[key]) for row in csv.DictReader(file) if row[key]}
+
+    def logging_to(*names):
+        return {"logger": list(map(loggers.CSVLogger, names)), "log_every_n_steps": 2}
+
+    assert fit(Checkpoint(location, every=99), **logging_to("one", "two")) == fit()
+    for name in ("one", "two"):
+        assert list(logged(name, "train_step")) == [1, 3, 5, 7]
+        assert logged(name, "stillframe/at_risk_steps") == {1: 1, 3: 3, 5: 5, 7: 7}
+        assert all(0 < share <= 1 for share in logged(name, "stillframe/goodput").values())
+        lost = list(logged(name, "stillframe/lost_seconds").values())
+        assert lost == sorted(lost) and lost[-1] > 0
+
+
+def test_a_run_that_stopped_early_in_its_first_epoch_stays_ended(location):
+    def stopping():
+        return [callbacks.EarlyStopping("val", stopping_threshold=1e9)]
+
+    for _ in range(2):
+        (_, step, _), events = fit(Checkpoint(location), others=stopping, val_check_interval=2)
+        assert step == 1
+    assert events == []
 
 
 def test_batches_out_of_order_are_refused_in_a_new_run_alone(location, caplog):
@@ -534,6 +601,10 @@ def test_what_cannot_work_is_refused_with_the_remedy(location, monkeypatch):
     def refused(text, kind=stillframe.UsageError):
         return pytest.raises(kind, match=text)
 
+    class Gathering(strategies.DDPStrategy):
+        def optimizer_state(self, optimizer):
+            return {}
+
     with refused("argument 'save_top_k'. It takes .*keep", TypeError):
         Checkpoint(location, save_top_k=1)
     with refused('Give "min" or "max"'):
@@ -546,10 +617,11 @@ def test_what_cannot_work_is_refused_with_the_remedy(location, monkeypatch):
             getattr(trainer_with(Checkpoint(location)), call)(Model(), ckpt_path=finished)
     with refused("Make each a StatefulDataLoader"):
         fit(Checkpoint(location), **on(lambda: [shuffled(), shuffled(StatefulDataLoader)]))
-    with refused("FSDPStrategy .* ModelParallelStrategy"):
-        trainer = trainer_with()
-        trainer._accelerator_connector.strategy = strategies.FSDPStrategy()
-        Checkpoint(location).setup(trainer, Model(), "fit")
+    trainer = trainer_with()
+    for kind in (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, Gathering):
+        trainer._accelerator_connector.strategy = kind.__new__(kind)  # DeepSpeed may be absent.
+        with refused(f"{kind.__name__} .* in place.* ModelParallelStrategy"):
+            Checkpoint(location).setup(trainer, Model(), "fit")
     with refused("Have it take the batch"):
         (model := Model()).training_step = lambda dataloader_iter: None
         trainer_with(Checkpoint(location)).fit(model)

@@ -44,7 +44,7 @@ def assert_same_bits(tmp_path, killed, alone):
         assert (tmp_path / "killed" / name).read_text() == (tmp_path / "alone" / name).read_text()
 
 
-@pytest.mark.parametrize("stack", ["ddp", "fsdp", "trainer", "lightning"])
+@pytest.mark.parametrize("stack", ["ddp", "fsdp", "trainer", "lightning", "lightning-fsdp"])
 def test_two_supervisors_restart_together_and_end_on_the_same_bits(tmp_path, stack):
     killed, alone = start(tmp_path / "killed", stack, 14), start(tmp_path / "alone", stack, 0)
     assert_same_bits(tmp_path, killed, alone)

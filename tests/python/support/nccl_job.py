@@ -1,6 +1,6 @@
 """One rank of a job whose rank 1 kills itself once, in a given stack. It uses gloo without a GPU.
 
-nccl_job.py ddp|fsdp|trainer|lightning DIRECTORY KILL_AT
+nccl_job.py ddp|fsdp|trainer|lightning|lightning-fsdp DIRECTORY KILL_AT
 """
 
 import hashlib
@@ -86,7 +86,8 @@ def under_trainer():
 
 
 def under_lightning():
-    import lightning
+    import pytorch_lightning as lightning
+    from torch.distributed.fsdp import fully_shard
 
     from stillframe.lightning import Checkpoint
 
@@ -94,6 +95,11 @@ def under_lightning():
         def __init__(self, layers):
             super().__init__()
             self.layers = layers
+
+        def configure_model(self):
+            if is_sharded:
+                for part in (self.layers[0], self.layers):
+                    fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, rows):
             return self.layers(rows).square().mean()
@@ -105,9 +111,10 @@ def under_lightning():
             return torch.optim.AdamW(self.parameters())
 
     layers, rows = network()
+    is_sharded = stack == "lightning-fsdp"
     trainer = lightning.Trainer(
         max_steps=STEPS,
-        strategy="ddp",
+        strategy=lightning.strategies.ModelParallelStrategy(2, 1) if is_sharded else "ddp",
         devices=1,
         num_nodes=2,
         logger=False,
@@ -115,10 +122,11 @@ def under_lightning():
         callbacks=[Checkpoint(directory / "run", every=5)],
     )
     trainer.fit(Module(layers), torch.utils.data.DataLoader(rows, 4, shuffle=True))
-    return layers.state_dict()
+    return {name: t.to_local() if is_sharded else t for name, t in layers.state_dict().items()}
 
 
-held = {"trainer": under_trainer, "lightning": under_lightning}.get(stack, in_a_plain_loop)()
+frameworks = {"trainer": under_trainer, "lightning": under_lightning}
+held = frameworks.get(stack.partition("-")[0], in_a_plain_loop)()
 assert dist.get_backend() == ("nccl" if on_gpu else "gloo") and dist.get_world_size() == 2
 bits = b"".join(tensor.cpu().numpy().tobytes() for tensor in held.values())
 (directory / f"bits-{rank}").write_text(hashlib.sha256(bits).hexdigest())

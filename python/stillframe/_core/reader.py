@@ -248,7 +248,7 @@ class Reading:
         self._rank = rank % info.ranks if ranks else rank
         self._tensors: dict[int, list[Stored]] = {}
         self._shards = Shards(
-            self._tensors_of, info.ranks, rank * info.ranks // max(ranks, 1), self.name
+            self._marked_tensors, info.ranks, rank * info.ranks // max(ranks, 1), self.name
         )
         self.join_shards = self._shards.join
         self._targets: dict[int, array[int]] = defaultdict(lambda: array("q"))
@@ -269,6 +269,12 @@ class Reading:
             self._tensors[rank] = [_stored(entry, rank) for entry in entries]
             self._buffer_bytes[rank] = contents.buffer_bytes[: contents.buffer_count]
         return self._tensors[rank]
+
+    def _marked_tensors(self, rank: int) -> list[Stored]:
+        """Only a rank's values say which rows are boxes of one shard, and they cost a decoding."""
+        if b'{"$boxes":' in self._reader.contents(rank).values:
+            return self.part(rank).tensors
+        return self._tensors_of(rank)
 
     def planned(self, plan: Callable[["Reading"], T]) -> T:
         self._decode()
@@ -405,7 +411,7 @@ class Reading:
         self, live: Any, offset: tuple[int, ...], stored: Stored, framework: ArrayBackend
     ) -> list[tuple[Any, Stored]]:
         """Fills the box at `offset` of the whole tensor. Returns each part and what goes there."""
-        origin = (0,) * len(stored.shape)
+        origin = (0,) * len(stored.whole_shape)
         if (offset or origin, tuple(live.shape)) == (stored.offset or origin, stored.shape):
             self._into(live, stored, framework, alone=False)
             return [(live, stored)]

@@ -122,6 +122,10 @@ class _Live:
 
 
 def _is_cut_anew(live: Any, saved: Stored) -> bool:
+    training = backends.training_in_use()
+    if shard := training and training.shard_of(live):
+        ours = [(offset, tuple(part.shape)) for part, offset in shard.parts()]
+        return ours != [(box.offset, box.shape) for box in saved.boxes or ()]
     local, offset = box_of(live)
     if local is live:
         return saved.shape != saved.whole_shape

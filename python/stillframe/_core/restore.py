@@ -192,6 +192,11 @@ class Restore:
 
     def fill(self, live: Any, saved: Any, path: str) -> Any:
         """The live tensor takes the saved values, or that is a difference."""
+        training = backends.training_in_use()
+        if shard := training and training.shard_of(live):
+            self._restored.append(live)
+            self.fill_shard(shard, saved, path)
+            return live
         problem = why_not(live, saved)
         if problem and has_other_indices(live, saved):
             self._restored.append(live)
@@ -206,6 +211,15 @@ class Restore:
             for part, stored in pairs(live, saved):
                 self._write(part, stored, path)
         return live
+
+    def fill_shard(self, shard: Any, saved: Any, path: str) -> None:
+        """The same for a rank's range of a flattened tensor."""
+        ours = f"{shard.dtype_name}{list(shard.shape)}"
+        if not isinstance(saved, Stored) or ours != describe(saved):
+            self.differs(path, f"is {ours} here, and {describe(saved)} in the snapshot")
+            return
+        for part, offset in shard.parts():
+            self._write_box(part, offset, saved, path)
 
     def adopt(self, live: Any, saved: Any, device: Any = None) -> Any:
         """The saved value, for load_state_dict(): in the live tensors where they fit."""
@@ -247,9 +261,11 @@ class Restore:
         return not memory or self._adopted.get((memory.device, memory.address), source) == source
 
     def _write(self, live: Any, stored: Stored, path: str) -> None:
+        self._write_box(*box_of(live), stored, path)
+
+    def _write_box(self, live: Any, offset: tuple[int, ...], stored: Stored, path: str) -> None:
         framework = backends.of_array(live)
         assert framework
-        live, offset = box_of(live)
         if 0 in live.shape:
             return
         for part, piece in self._reading.into(live, offset, stored, framework):

@@ -42,7 +42,10 @@ class Shards:
     def __init__(
         self, tensors_of: Callable[[int], list[Stored]], ranks: int, near: int, name: str
     ) -> None:
-        """Ranks are looked at from `near` outwards, and only until a box is covered."""
+        """Ranks are looked at from `near` outwards, and only until a box is covered.
+
+        `tensors_of` gives a rank's tensors as its values have marked them.
+        """
         self._tensors_of, self._name = tensors_of, name
         self._order = sorted(range(ranks), key=lambda rank: abs(rank - near))
         self._by_name: dict[int, dict[str, list[Stored]]] = {}
@@ -56,7 +59,8 @@ class Shards:
         if rank not in self._by_name:
             found = defaultdict(list)
             for stored in self._tensors_of(rank):
-                found[stored.name].append(stored)
+                if stored.boxes != []:
+                    found[stored.name].append(stored)
             self._by_name[rank] = found
         return self._by_name[rank][name]
 
@@ -66,20 +70,20 @@ class Shards:
         return next(iter(self._named(rank, own.name)[position:]), None)
 
     def _pieces(self, own: Stored) -> Iterator[Stored]:
-        yield own
+        yield from own.boxes or [own]
         if own.global_shape is None:
             return
         facts = (own.dtype, own.item_bytes, own.global_shape)
         by_name = (self._counterpart(own, rank) for rank in self._order if rank != own.rank)
         for piece in self._joined.get(id(own), by_name):
             if piece and (piece.dtype, piece.item_bytes, piece.global_shape) == facts:
-                yield piece
+                yield from piece.boxes or [piece]
 
     def covering(self, own: Stored, offset: Sequence[int], shape: Sequence[int]) -> list[Overlap]:
         missing, seen, found = math.prod(shape), set(), []
         pieces = self._pieces(own)
         while missing > 0 and (piece := next(pieces, None)):
-            if (piece.offset, piece.shape) in seen:
+            if (piece.offset, piece.shape) in seen or 0 in piece.shape:
                 continue
             seen.add((piece.offset, piece.shape))
             if overlap := _overlap(piece, offset, shape):

@@ -32,6 +32,8 @@ class Stored:
     offset: tuple[int, ...] | None = None
     framework: str = "torch"
     options: dict[str, Any] = field(default_factory=dict)
+    # Where a rank's shard is several boxes: all of them for the first, and none for the others.
+    boxes: "list[Stored] | None" = field(default=None, repr=False, compare=False)
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -132,6 +134,14 @@ def _consecutive(node: dict[str, Any], tensors: Sequence[Stored]) -> dict[Any, A
     }
 
 
+def _first_box(node: dict[str, Any], tensors: Sequence[Stored]) -> Stored:
+    boxes = [tensors[node["$boxes"] + at] for at in range(node["count"])]
+    for box in boxes:
+        box.boxes, box.global_shape = [], () if node.get("scalar") else box.global_shape
+    boxes[0].boxes = boxes
+    return boxes[0]
+
+
 def _of_a_class(tag: str, node: dict[str, Any], finder: classes.Finder, lenient: bool) -> Any:
     fields: Any = None
     try:
@@ -168,6 +178,8 @@ def decode(text: bytes, tensors: Sequence[Stored], what: str, *, lenient: bool =
             return stored
         if tag == "$tensors":
             return _consecutive(node, tensors)
+        if tag == "$boxes":
+            return _first_box(node, tensors)
         if tag == "$item":
             scalar = Scalar(node[tag], node["dtype"], node["device"])
             return scalar.number if lenient else scalar

@@ -1,7 +1,12 @@
 """PyTorch's TrainingBackend: each name that protocol.py asks for, from the file that has it."""
 
 # ruff: noqa: F401
-from stillframe._arrays.torch import objects, tensors
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stillframe._arrays.torch import objects, restore, tensors
 from stillframe._arrays.torch.bulk import encode_many
 from stillframe._arrays.torch.collectives import (
     collectives_so_far,
@@ -18,6 +23,10 @@ from stillframe._arrays.torch.composites import (
     take_apart,
 )
 from stillframe._arrays.torch.ddp import gradient_orders
+from stillframe._arrays.torch.deepspeed import model as zero_model
+from stillframe._arrays.torch.deepspeed import optimizer as zero_optimizer
+from stillframe._arrays.torch.deepspeed.entries import with_engines_opened
+from stillframe._arrays.torch.deepspeed.internals import shard_of
 from stillframe._arrays.torch.devices import *  # noqa: F403
 from stillframe._arrays.torch.dtensor import box_of
 from stillframe._arrays.torch.finite import non_finite
@@ -26,7 +35,6 @@ from stillframe._arrays.torch.modules import module_state
 from stillframe._arrays.torch.objects import before_optimizer_steps, unwrapped
 from stillframe._arrays.torch.outline import Outline
 from stillframe._arrays.torch.preflight import readers
-from stillframe._arrays.torch.restore import planner_for, skips_by_name
 from stillframe._arrays.torch.script.record import Script
 from stillframe._arrays.torch.team import team_of_job
 from stillframe._arrays.torch.tensors import *  # noqa: F403
@@ -46,4 +54,18 @@ from stillframe._tree.encode import Handler
 
 
 def handler_for(kind: type) -> Handler | None:
-    return tensors.tensor_handler(kind) or objects.handler_for(kind)
+    if kind is zero_optimizer.ZeroOptimizer:
+        return zero_optimizer.encode_optimizer
+    handler = tensors.tensor_handler(kind) or objects.handler_for(kind)
+    return zero_model.encoding(handler) if handler and issubclass(kind, torch.nn.Module) else handler
+
+
+def planner_for(live: Any, saved: Any) -> Callable[..., None] | None:
+    if isinstance(live, zero_optimizer.ZeroOptimizer) or zero_optimizer.is_saved_optimizer(saved):
+        return zero_optimizer.plan_optimizer
+    planner = restore.planner_for(live, saved)
+    return zero_model.planning(planner) if planner and isinstance(live, torch.nn.Module) else planner
+
+
+def skips_by_name(live: Any) -> bool:
+    return isinstance(live, zero_optimizer.ZeroOptimizer) or restore.skips_by_name(live)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stillframe._arrays.torch.composites import is_composite
+from stillframe._arrays.torch.deepspeed.internals import local_part
 from stillframe._arrays.torch.dtensor import is_dtensor
 
 _PIECE_ITEMS = 2**20
@@ -17,7 +18,7 @@ def non_finite(parameters: list[Any]) -> list[Any]:
     """Waits once for each device."""
     by_device: defaultdict[torch.device, list[tuple[Any, torch.Tensor]]] = defaultdict(list)
     for parameter in {id(parameter): parameter for parameter in parameters}.values():
-        values = parameter._local_tensor if is_dtensor(type(parameter)) else parameter
+        values = parameter._local_tensor if is_dtensor(type(parameter)) else local_part(parameter)
         if _has_values(values):
             values = values.detach()
             by_device[values.device] += ((parameter, total) for total in _summaries(values))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from stillframe._arrays.torch.deepspeed.optimizer import ZeroOptimizer
 from stillframe._tree.matching import children
 
 
@@ -34,7 +35,9 @@ def _tensors_of(part: Any) -> Iterable[torch.Tensor]:
         return (part,)
     if isinstance(part, torch.nn.Module):
         return part.parameters()
-    groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else ()
+    # DeepSpeed allocates the gradients of its masters once, and overwrites them at each step.
+    is_own = isinstance(part, torch.optim.Optimizer) and not isinstance(part, ZeroOptimizer)
+    groups = part.param_groups if is_own else ()
     return (parameter for group in groups for parameter in group["params"])
 
 

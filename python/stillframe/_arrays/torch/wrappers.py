@@ -10,12 +10,14 @@ import torch
 from torch.optim import Optimizer
 
 from stillframe._arrays import backends
+from stillframe._arrays.torch.deepspeed.entries import Counters
+from stillframe._arrays.torch.deepspeed.optimizer import ZeroOptimizer
 from stillframe._binding.errors import UsageError
 from stillframe._core.rank_differences import below, entries
 
 _DEEPSPEED = (
-    "DeepSpeed keeps the master weights and the optimizer's state to itself. Use DDP or FSDP2, or "
-    "the engine's own save_checkpoint()"
+    "DeepSpeed's state is reached only through its engine. Make that an entry at the top of the "
+    'state, as in {"model": engine}, and make the Checkpointer after deepspeed.initialize()'
 )
 _PIPELINE = "a stage or a schedule has no state of its own. Put the stage's .submod there"
 
@@ -23,6 +25,9 @@ _PIPELINE = "a stage or a schedule has no state of its own. Put the stage's .sub
 _REFUSED = {
     ("deepspeed", "DeepSpeedEngine"): _DEEPSPEED,
     ("deepspeed", "DeepSpeedOptimizer"): _DEEPSPEED,
+    ("deepspeed", "DeepSpeedDataLoader"): (
+        "it starts each pass anew, and cannot say where it is. Use a torch.utils.data.DataLoader"
+    ),
     ("megatron", "DistributedOptimizer"): (
         "its state_dict() leaves out the master weights and their moments. Use Megatron's own "
         "checkpoints"
@@ -42,7 +47,7 @@ def refuse_hidden_state(state: Mapping[str, Any]) -> None:
     if engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None):
         _refuse_taken_over(things, engine)
     for path, thing in things.items():
-        if isinstance(thing, Optimizer):
+        if isinstance(thing, Optimizer) and not isinstance(thing, ZeroOptimizer):
             _refuse_wrapped(path, thing, things)
             _refuse_copies(path, thing, things)
 
@@ -79,7 +84,10 @@ def _parameters(thing: Any) -> list[torch.Tensor]:
 
 def _refuse_taken_over(things: dict[str, Any], kind: type) -> None:
     """Nothing leads from a model or an optimizer to the engine that has taken it over."""
+    opened = {id(thing.engine()) for thing in things.values() if isinstance(thing, Counters)}
     for engine in [found for found in gc.get_objects() if issubclass(type(found), kind)]:
+        if id(engine) in opened:
+            continue
         taken = {id(vars(engine).get("client_optimizer")), *map(id, engine.parameters())}
         for path, thing in things.items():
             if thing is not None and not taken.isdisjoint(map(id, [thing, *_parameters(thing)])):

@@ -167,8 +167,13 @@ class RankDifferences:
         elif self._may_drift(live, values):
             return
         elif all(map(_branches, values)):
-            for key, inner in copies_below(copies).items():
-                yield from self.find(child(live, key), inner, below(path, key), everywhere)
+            found = [
+                name
+                for key, inner in copies_below(copies).items()
+                for name in self.find(child(live, key), inner, below(path, key), everywhere)
+            ]
+            # The rest of an optimizer's state would be of no use without them.
+            yield from [path] if found and is_a(live, "torch.optim", "Optimizer") else found
         elif any(is_trained(self._reading, value) for value in values):
             yield from [] if are_alike(self._reading, values) else [path]
         elif self._positions and (len(copies) < everywhere or not are_alike(self._reading, values)):

@@ -1,17 +1,12 @@
 """A wrapper resumes exactly, or is refused when the Checkpointer is made."""
 
-import os
-
 import pytest
 import torch
-from helpers import Job, assert_same, copy_of, run_python, steps_in
-from settings import ROOT
+from helpers import Job, assert_same, copy_of, steps_in
 from torch import nn
 
 import stillframe
 from ranks import on_ranks
-
-DEEPSPEED = ROOT / ".venv/deepspeed"
 
 
 def assert_refused(location, state, why):
@@ -32,34 +27,6 @@ def assert_resumes(location, build):
 
     train(0, location, 3)
     assert_same(train(1, location, 6), train(0, location.with_name("whole"), 6))
-
-
-@pytest.mark.skipif(not DEEPSPEED.exists(), reason="`make .venv/deepspeed` installs DeepSpeed")
-def test_deepspeed_is_refused_however_it_is_hidden(tmp_path):
-    code = """
-        import sys, deepspeed, pytest, stillframe, torch
-        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # spares a C++ build
-        meet = f"file://{sys.argv[1]}/meet"
-        torch.distributed.init_process_group("gloo", init_method=meet, rank=0, world_size=1)
-        for stage in (1, 3):
-            model = torch.nn.Linear(4, 4)
-            optim = torch.optim.AdamW(model.parameters())
-            zero = {"stage": stage, "reduce_bucket_size": 1000}
-            config = {"train_batch_size": 1, "bf16": {"enabled": True}, "zero_optimization": zero}
-            early = stillframe.Checkpointer(f"{sys.argv[1]}/early", {"model": model})
-            engine, wrapper, *_ = deepspeed.initialize(model=model, optimizer=optim, config=config)
-            with pytest.raises(stillframe.UsageError, match="has taken it over"), early:
-                early.step(1)
-            hidden = torch.nn.Sequential(engine)
-            for thing in (engine, [{"net": engine}], hidden, wrapper, model, optim):
-                with pytest.raises(stillframe.UsageError, match="DeepSpeed keeps"):
-                    stillframe.Checkpointer(f"{sys.argv[1]}/run", {"thing": thing})
-        stillframe.Checkpointer(f"{sys.argv[1]}/run", {"other": torch.nn.Linear(4, 4)}).close()
-    """
-    paths = os.pathsep.join(filter(None, [str(DEEPSPEED), os.environ.get("PYTHONPATH")]))
-    settings = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "PYTHONPATH": paths}
-    run_python(code, tmp_path, env=os.environ | settings | place)
 
 
 class MasterJob(Job):

@@ -19,16 +19,16 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
-def on_ranks(count, main):
+def on_ranks(count, main, backend="gloo"):
     """Returns what main(rank) returns on each."""
 
     def run(rank, directory):
         try:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank-{rank}")
             store = dist.FileStore(f"{directory}/store", count)
             timeout = datetime.timedelta(seconds=120)
             dist.init_process_group(
-                "gloo", store=store, rank=rank, world_size=count, timeout=timeout
+                backend, store=store, rank=rank, world_size=count, timeout=timeout
             )
             result = True, main(rank)
             # A rank that is through may be gone before another has read its last message.

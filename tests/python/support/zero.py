@@ -1,18 +1,23 @@
 """Jobs under a real DeepSpeed engine, on the ranks of on_ranks()."""
 
+import gc
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import assert_same
 from settings import ROOT
 from torch import nn
 
+import stillframe
+from ranks import on_ranks
+
 FOLDER = ROOT / ".venv/deepspeed"
 needs_deepspeed = pytest.mark.skipif(
-    not (FOLDER.exists() or os.environ.get("STILLFRAME_TEST_HAS_DEEPSPEED")),
-    reason="`make .venv/deepspeed` installs DeepSpeed",
+    not (FOLDER.exists() or find_spec("deepspeed")), reason="`make .venv/deepspeed` installs it"
 )
 FORMATS = {
     "fp32": {},
@@ -30,14 +35,18 @@ def import_deepspeed(device="cpu"):
     import deepspeed
 
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # This spares a C++ build.
-    # It collects garbage and asks for the memory in use at each stage of a start.
-    deepspeed.runtime.utils.gc = type("Idle", (), {"collect": staticmethod(int)})
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It is, if slowly.
+    gc.freeze()  # DeepSpeed collects garbage many times at each start.
     return deepspeed
 
 
-def place_in_environment():
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(ranks))
+def on_zero_ranks(count, main, device="cpu"):
+    def with_deepspeed(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(count))
+        import_deepspeed(device)
+        return main(rank)
+
+    return on_ranks(count, with_deepspeed, "gloo" if device == "cpu" else "nccl")
 
 
 def config_of(stage, precision="bf16", zero=(), **others):
@@ -90,7 +99,6 @@ def adamw(parameters, lr=0.01):
 class ZeroJob:
     def __init__(self, config, seed=0, optimizer=adamw):
         """With no `optimizer`, the config names one."""
-        place_in_environment()
         torch.manual_seed(seed)
         self.model = Net()
         trained = [p for p in self.model.parameters() if p.requires_grad]
@@ -120,10 +128,102 @@ class ZeroJob:
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         found = {"masters": {n: tools.safe_get_full_fp32_param(p) for n, p in trained.items()}}
         for key in keys:
-            found[key] = {n: tools.safe_get_full_optimizer_state(p, key) for n, p in trained.items()}
+            found[key] = {
+                n: tools.safe_get_full_optimizer_state(p, key) for n, p in trained.items()
+            }
         return {key: {n: t.cpu().clone() for n, t in of.items()} for key, of in found.items()}
 
     def outcome(self):
         engine = self.engine
         counts = engine.global_steps, engine.global_samples, engine.skipped_steps
-        return self.weights(), counts, engine.get_lr(), engine._get_optimizer_loss_scale()
+        scale = engine._get_optimizer_loss_scale()
+        # The weights are rounded, and would hide a small error in their masters.
+        inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
+        masters = [master.detach().cpu().clone() for master in inner.state]
+        return self.weights(), masters, counts, engine.get_lr(), scale
+
+
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+REORDERED = {"round_robin_gradients": True, "parameter_alignment": True}
+ADAM = {"type": "AdamW", "params": {"lr": 0.01}}  # DeepSpeed's own, which it compiles
+MUON = {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}
+SETUPS = {
+    "1-fp16": config_of(1, "fp16"),
+    "2-bf16": config_of(2),
+    "3-bf16": config_of(3),
+    "3-fp16": config_of(3, "fp16"),
+    "2-offload": config_of(2, zero=OFFLOAD),
+    "3-offload": config_of(3, zero=OFFLOAD | {"offload_param": {"device": "cpu"}}),
+}
+RARER_SETUPS = {
+    "0-fp32": config_of(0, "fp32", gradient_clipping=0),
+    "0-bf16": config_of(0),
+    "0-fp16": config_of(0, "fp16"),
+    "1-bf16": config_of(1),
+    "1-fp32-gradients": config_of(1, data_types={"grad_accum_dtype": "fp32"}),
+    "2-fp16": config_of(2, "fp16"),
+    "2-fp16-offload": config_of(2, "fp16", OFFLOAD),
+    "2-fp32-reordered": config_of(2, "fp32", REORDERED),
+    "2-autocast": config_of(2, "fp32", torch_autocast={"enabled": True, "dtype": "float16"}),
+    "2-muon": config_of(2, zero={"reduce_scatter": False}, optimizer=MUON),
+    "3-muon": config_of(3, zero={"reduce_scatter": False}, optimizer=MUON),
+    "3-fp32": config_of(3, "fp32"),
+    "3-secondary": config_of(3, zero={"zero_hpz_partition_size": 2}),
+}
+COMPILED_SETUPS = {
+    "2-cpu-adam": config_of(2, zero=OFFLOAD, optimizer=ADAM),
+    "3-cpu-adam": config_of(3, zero=OFFLOAD, optimizer=ADAM),
+}
+FUSED_SETUPS = {
+    "0-fused-adam": config_of(0, "fp16", optimizer=ADAM),
+    "2-fused-adam": config_of(2, optimizer=ADAM),
+    "3-fused-adam": config_of(3, optimizer=ADAM),
+}
+
+
+def job_of(config, seed=0):
+    return ZeroJob(config, seed, None if "optimizer" in config else adamw)
+
+
+def train_in(location, job, steps, **options):
+    with stillframe.Checkpointer(location, job.state, **{"every": 4} | options) as ckpt:
+        for step in range(ckpt.restore() + 1, steps + 1):
+            job.train()
+            ckpt.step(step)
+        job.weights()  # As an evaluation does, this gathers what ZeRO 3 has partitioned.
+        assert ckpt.stats()["dropped"] == 0
+    return job
+
+
+def assert_resumes(location, config, build=job_of):
+    """From the last step, which close() stores, and again after going back to an earlier one."""
+    unbroken = train_in(location, build(config, 0), 13)
+    saved = unbroken.weights()
+    expected = unbroken.train(4).outcome()
+    resumed = build(config, 7)
+    with stillframe.Checkpointer(location, resumed.state, every=100) as ckpt:
+        assert ckpt.restore() == 13
+        assert_same(resumed.train(4).outcome(), expected, location.name)
+        assert ckpt.restore(12) == 12
+        assert_same(resumed.train(5).outcome(), expected, location.name)
+    assert_same(dict(stillframe.load(location, 13, keys=["model"], device="cpu")["model"]), saved)
+    return expected
+
+
+def assert_resumes_after_a_kill(location, config, device="cpu"):
+    def killed(rank):
+        job = job_of(config)
+        ckpt = stillframe.Checkpointer(location, job.state, every=2)
+        for step in range(ckpt.restore() + 1, 7):
+            job.train()
+            ckpt.step(step)
+        os.kill(os.getpid(), 9)
+
+    def resumed(rank):
+        assert stillframe.snapshots(location)[-1].step in (2, 4, 6)
+        found = train_in(location, job_of(config, 7), 9).outcome()
+        assert_same(found, job_of(config).train(9).outcome())
+
+    with pytest.raises(FileNotFoundError):  # No rank has left a result.
+        on_zero_ranks(2, killed, device)
+    on_zero_ranks(2, resumed, device)

@@ -4,7 +4,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.nn import Module
 
 from stillframe._arrays.torch import objects, restore, tensors
 from stillframe._arrays.torch.bulk import encode_many
@@ -57,14 +57,16 @@ def handler_for(kind: type) -> Handler | None:
     if kind is zero_optimizer.ZeroOptimizer:
         return zero_optimizer.encode_optimizer
     handler = tensors.tensor_handler(kind) or objects.handler_for(kind)
-    return zero_model.encoding(handler) if handler and issubclass(kind, torch.nn.Module) else handler
+    return (
+        zero_model.encoding(handler) if handler and issubclass(kind, torch.nn.Module) else handler
+    )
 
 
 def planner_for(live: Any, saved: Any) -> Callable[..., None] | None:
     if isinstance(live, zero_optimizer.ZeroOptimizer) or zero_optimizer.is_saved_optimizer(saved):
         return zero_optimizer.plan_optimizer
     planner = restore.planner_for(live, saved)
-    return zero_model.planning(planner) if planner and isinstance(live, torch.nn.Module) else planner
+    return zero_model.planning(planner) if planner and isinstance(live, Module) else planner
 
 
 def skips_by_name(live: Any) -> bool:

@@ -60,7 +60,10 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def layout(self) -> int:
         """The same wherever each partition holds the same ranges."""
         ranges = [
-            (part.master.numel(), [(self.names[id(p)], s.start, s.end, s.at) for p, s in part.shards])
+            (
+                part.master.numel(),
+                [(self.names[id(p)], s.start, s.end, s.at) for p, s in part.shards],
+            )
             for part in self.partitions
         ]
         return zlib.crc32(ascii(ranges).encode())
@@ -152,7 +155,7 @@ def _why_not(optimizer: Any, saved: dict[str, Any], keeps_state: bool) -> str | 
     theirs = [set(group["params"]) for group in saved["param_groups"]]
     if (ours := list(map(set, optimizer.members()))) != theirs:
         sizes = [list(map(len, groups)) for groups in (ours, theirs)]
-        return f"has other parameters in its groups: {sizes[0]} here, and {sizes[1]} in the snapshot"
+        return f"has other groups: of {sizes[0]} parameters here, and {sizes[1]} in the snapshot"
     is_divisible = saved["layout"] is None and _is_divisible(optimizer)
     is_fresh = not any(partition["state"] for partition in saved[_PARTITIONS])
     if not (keeps_state or is_divisible or is_fresh) and saved["layout"] != optimizer.layout():

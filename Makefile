@@ -69,9 +69,9 @@ editable: .venv/editable .venv/object-store build/plain/build.ninja
 demo: all
 	$(BIN)/python examples/demo.py
 
-bench: all .venv/object-store
+bench: all .venv/deepspeed .venv/object-store
 	scripts/system-packages fio iproute2
-	$(BIN)/python -m bench
+	PYTHONPATH=.venv/deepspeed $(BIN)/python -m bench
 
 # A wheel that carries the libraries that it needs. rdma-core must match the host's drivers.
 wheel: .venv/ready

@@ -57,6 +57,14 @@ def _training(module: str, show: Callable[..., None]) -> Part:
     )
 
 
+def _zero(stage: int, **how: bool) -> Part:
+    return Part(
+        lambda options: _load("zero").measure_zero(options, stage, **how),
+        tables.print_frameworks,
+        trains=True,
+    )
+
+
 def _schedule(options: Options) -> Any:
     plot = options.directory.parent / "schedule.png"
     return _load("schedule").measure_schedule(options.directory, plot)
@@ -85,6 +93,9 @@ PARTS = {
     "replacement": replace(_training("replacement", tables.print_replacement), needs_root=True),
     "trainer": _training("trainer", tables.print_frameworks),
     "lightning": _training("lightning", tables.print_frameworks),
+    "zero-2": _zero(2),
+    "zero-3": _zero(3),
+    "zero-offload": _zero(2, offloads=True),
     "idle": _training("idle", tables.print_idle),
     "recovery": _training("recovery", tables.print_recovery),
     "resume": _training("resume", print),
@@ -99,6 +110,7 @@ PARTS = {
 }
 GROUPS = {
     "peers": [n for n, part in PARTS.items() if part.peer and part.show is tables.print_savers],
+    "deepspeed": [name for name in PARTS if name.startswith("zero-")],
     "kills": [name for name, part in PARTS.items() if part.show is tables.print_kills],
 }
 

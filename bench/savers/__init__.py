@@ -108,8 +108,8 @@ def sync_files(directory: Path) -> None:
         list(pool.map(sync, filter(Path.is_file, directory.rglob("*"))))
 
 
-def join_group_of_one() -> None:
+def join_group_of_one(backend: str = "gloo") -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    torch.distributed.init_process_group("gloo", rank=0, world_size=1)
+    torch.distributed.init_process_group(backend, rank=0, world_size=1)

@@ -57,9 +57,7 @@ def handler_for(kind: type) -> Handler | None:
     if kind is zero_optimizer.ZeroOptimizer:
         return zero_optimizer.encode_optimizer
     handler = tensors.tensor_handler(kind) or objects.handler_for(kind)
-    return (
-        zero_model.encoding(handler) if handler and issubclass(kind, torch.nn.Module) else handler
-    )
+    return zero_model.encoding(handler) if handler and issubclass(kind, Module) else handler
 
 
 def planner_for(live: Any, saved: Any) -> Callable[..., None] | None:

@@ -41,6 +41,8 @@ def refuse_hidden_state(state: Mapping[str, Any]) -> None:
     things = dict(_things(dict(state)))
     for path, thing in things.items():
         for part in thing.modules() if isinstance(thing, torch.nn.Module) else [thing]:
+            if hasattr(type(part), "_get_fsdp_state"):
+                part.reshard()  # An evaluation leaves gathered parameters in the shards' place.
             if why := _why_refused(type(part)):
                 verb = "is" if part is thing else "holds"
                 raise _refusal(path, f"it {verb} a {type(part).__name__}, and {why}")

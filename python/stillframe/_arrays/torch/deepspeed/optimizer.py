@@ -60,11 +60,9 @@ class ZeroOptimizer(torch.optim.Optimizer):
     def layout(self) -> int:
         """The same wherever each partition holds the same ranges."""
         ranges = [
-            (
-                part.master.numel(),
-                [(self.names[id(p)], s.start, s.end, s.at) for p, s in part.shards],
-            )
-            for part in self.partitions
+            (self.names[id(parameter)], shard.start, shard.end, shard.at, shard.flat.numel())
+            for partition in self.partitions
+            for parameter, shard in partition.shards
         ]
         return zlib.crc32(ascii(ranges).encode())
 

@@ -81,10 +81,11 @@ class Script:
     def look_at_state(self, state: Any, dry_run: Encoder) -> None:
         parts = dry_run.modules | dry_run.optimizers | dict(configs_in(dict(state)))
         held: dict[str, Any] = {}
-        optimizers = {id(unwrapped(optimizer)) for optimizer in dry_run.optimizers.values()}
+        groups = {id(getattr(one, "param_groups", one)) for one in dry_run.optimizers.values()}
         for path, value in dry_run.objects.items():
             # One that drives an optimizer which is not in the state may be its wrapper.
-            if is_part(value) and (_is_library(value) or id(driven_by(value)) in optimizers):
+            driven = getattr(driven_by(value), "param_groups", None)
+            if is_part(value) and (_is_library(value) or id(driven) in groups):
                 parts[path] = value
             elif not type(value).__module__.startswith("stillframe"):
                 held |= _held_by(value, path)

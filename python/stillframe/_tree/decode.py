@@ -135,7 +135,7 @@ def _consecutive(node: dict[str, Any], tensors: Sequence[Stored]) -> dict[Any, A
 
 
 def _first_box(node: dict[str, Any], tensors: Sequence[Stored]) -> Stored:
-    boxes = [tensors[node["$boxes"] + at] for at in range(node["count"])]
+    boxes: list[Stored] = [tensors[node["$boxes"] + at] for at in range(node["count"])]
     for box in boxes:
         box.boxes, box.global_shape = [], () if node.get("scalar") else box.global_shape
     boxes[0].boxes = boxes

@@ -4,7 +4,7 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -41,8 +41,9 @@ def refuse_hidden_state(state: Mapping[str, Any]) -> None:
     things = dict(_things(dict(state)))
     for path, thing in things.items():
         for part in thing.modules() if isinstance(thing, torch.nn.Module) else [thing]:
+            # An evaluation under FSDP2 leaves gathered parameters in the place of the shards.
             if hasattr(type(part), "_get_fsdp_state"):
-                part.reshard()  # An evaluation leaves gathered parameters in the shards' place.
+                cast(Any, part).reshard()
             if why := _why_refused(type(part)):
                 verb = "is" if part is thing else "holds"
                 raise _refusal(path, f"it {verb} a {type(part).__name__}, and {why}")

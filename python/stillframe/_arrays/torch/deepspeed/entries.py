@@ -1,7 +1,7 @@
 """Stands an engine's model, optimizer, scheduler and counters in its place in a state."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stillframe._arrays.torch.deepspeed import internals, model
@@ -14,7 +14,8 @@ class Counters:
 
     def __init__(self, engine: Any, path: str) -> None:
         # In a function, so that no search of an object's attributes goes through the engine.
-        self.engine, self._path = lambda: engine, path
+        self.engine: Callable[[], Any] = lambda: engine
+        self._path = path
 
     def state_dict(self) -> dict[str, Any]:
         engine = self.engine()

@@ -5,6 +5,7 @@ So another number of ranks, or another stage of ZeRO, finds its own ranges of th
 
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,7 +33,8 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def __init__(self, engine: Any, model_path: str) -> None:
         inner = engine.optimizer.optimizer
-        self.engine, self.model_path = lambda: engine, model_path
+        self.engine: Callable[[], Any] = lambda: engine
+        self.model_path = model_path
         self.kind = type(inner).__name__
         self.partitions = internals.partitions_of(engine)
         self.names = {id(p): name for name, p in unwrapped(engine.module).named_parameters()}
@@ -222,7 +224,8 @@ def _plan_states(restore: "Restore", optimizer: Any, saved: dict[str, Any], path
             names = [optimizer.names[id(parameter)] for parameter, _ in part.shards]
             if names[0] not in tensors:
                 continue
-            dtype, flat = getattr(torch, tensors[names[0]].dtype), live.get(key)
+            dtype = getattr(torch, tensors[names[0]].dtype)
+            flat: Any = live.get(key)
             if not _has_moments(part, key, flat) or flat.dtype != dtype:
                 flat = torch.zeros_like(part.master, dtype=dtype)
             state[key] = flat

@@ -1,7 +1,7 @@
 """Snapshots and automatic resume for Hugging Face's Trainer. See docs/guides/transformers.md."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +11,8 @@ from transformers.trainer_utils import get_last_checkpoint
 from stillframe._adapters.accelerate.internals import check_setup
 from stillframe._adapters.resume_argument import ResumeArgument
 from stillframe._adapters.transformers.internals import check_hooks
-from stillframe._adapters.transformers.run import Run
+from stillframe._adapters.transformers.run import Attachment, Run
+from stillframe._adapters.transformers.state import check_others
 from stillframe._binding import arguments
 from stillframe._binding.errors import UsageError, warn
 from stillframe._core.checkpointer import check_options
@@ -33,6 +34,7 @@ def attach(
     trainer: Trainer,
     location: arguments.Location,
     *,
+    state: Mapping[str, Any] | None = None,
     start_from: arguments.Location | None = None,
     start_step: int | None = None,
     start_tag: str | None = None,
@@ -41,8 +43,9 @@ def attach(
 ) -> None:
     """Has trainer.train() resume from `location`, and snapshot there in place of checkpoints.
 
-    `options` are those of stillframe.Checkpointer. `every` and `keep` default to what the
-    TrainingArguments say. With `start_from`, a new run is a branch of the run there.
+    `state` names anything to store beside the Trainer's own, such as an EMA. `options` are those
+    of stillframe.Checkpointer. `every` and `keep` default to what the TrainingArguments say.
+    With `start_from`, a new run is a branch of the run there.
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(
@@ -53,6 +56,8 @@ def attach(
     check_options("attach", options, ORIGIN_OPTIONS)
     skipped = arguments.paths("skip", skip)
     origin = origin_of_adapter(start_from, start_step, start_tag, skipped)
+    given = Attachment(location, {} if state is None else state, options, origin, skipped)
+    check_others(given.state)
     check_hooks(trainer)
     _check_arguments(trainer)
     own_train = getattr(trainer.train, "__stillframe_own__", trainer.train)
@@ -81,7 +86,7 @@ def attach(
         if resume_from_checkpoint and not os.path.isdir(resume_from_checkpoint):
             gone, resume_from_checkpoint = resume_from_checkpoint, None
         with ExitStack() as stack:
-            Run(trainer, location, options, stack, gone, argument, origin, skipped)
+            Run(trainer, given, stack, gone, argument)
             if arguments:
                 return own_train(resume_from_checkpoint, trial, *arguments, **named)
             return own_train(resume_from_checkpoint=resume_from_checkpoint, **named)

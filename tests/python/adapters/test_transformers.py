@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import signal
+import struct
+import tempfile
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -12,6 +14,7 @@ import pages
 import peft
 import pytest
 import torch
+import transformers
 from accelerate import DistributedType
 from finetuning import (
     KILLED,
@@ -28,6 +31,7 @@ from finetuning import (
 )
 from helpers import python_command, steps_in, stillframe_command
 from settings import LONG
+from trainer_job import TrainerJob
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 import stillframe
@@ -44,7 +48,9 @@ ARGUMENTS = {
     "save_steps": 1,
     "use_cpu": True,
     "disable_tqdm": True,
+    "report_to": [],
 }
+KNOWN = TrainingArguments.__dataclass_fields__  # to the installed version
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
 BEST |= {"metric_for_best_model": "score", "save_total_limit": 1}
 
@@ -169,7 +175,11 @@ CASES = {
     "a scaler that skips a step": {"overflow": 3, "arguments": {"max_grad_norm": 0}},
     "a stream with no length": {"stream": True, "arguments": {"max_steps": 8}},
     "a stream that ends with a step": {"stream": True, "rows": 12, "arguments": {"max_steps": 8}},
-    "batches grouped by length": {"arguments": {"train_sampling_strategy": "group_by_length"}},
+    "batches grouped by length": {
+        "arguments": {"group_by_length": True}
+        if "group_by_length" in KNOWN
+        else {"train_sampling_strategy": "group_by_length"}
+    },
     "persistent workers": {"arguments": WORKERS | EPOCHS},
     "a scheduler that follows a metric": {
         "arguments": EPOCHS
@@ -318,9 +328,12 @@ def test_sigterm_saves_and_exits(location, ranks):
 
 def test_it_takes_over_from_trainers_own_checkpoint_once(location):
     job = Tuning(location, collator=None)
-    job.run(attached=False, save_steps=5)
+    _, unbroken = job.run(attached=False, save_steps=5)
     folder = f"{location}-output/checkpoint-5"
     expected = job.plain(resume=folder)
+    if transformers.__version__.startswith("4."):  # Its own resume shuffles the epoch anew.
+        _, expected = Tuning(location.with_name("other"), collator=None).run(resume=folder)
+    assert expected["bits"] == unbroken["bits"]
     job.kill_after(7, resume=folder)
     assert steps_in(location) == [6, 7]
     assert job.run(resume=True) == ([8, 9], expected)
@@ -363,14 +376,20 @@ def test_what_cannot_work_is_refused_before_training(location):
 
     assert "Use DDP or FSDP2" in refusal(under_deepspeed)
     assert "hyperparameter search" in refusal(job.trainer, trial={})
-    for name in ("auto_find_batch_size", "enable_jit_checkpoint", "save_only_model"):
+    for name in KNOWN.keys() & {"auto_find_batch_size", "enable_jit_checkpoint", "save_only_model"}:
         assert refusal(partial(job.trainer, **{name: True})).startswith(name)
     assert "backward pass" in refusal(partial(job.trainer, optim="galore_adamw_layerwise"))
     assert not location.exists()
 
 
 @pytest.mark.parametrize(
-    "name", ["_init_training_state", "_run_epoch", "_maybe_log_save_evaluate", "_tr_loss"]
+    "name",
+    [
+        "_inner_training_loop",
+        "_load_callback_state",
+        "_maybe_log_save_evaluate",
+        "_total_loss_scalar",
+    ],
 )
 def test_a_trainer_that_no_longer_goes_through_a_private_name_is_refused(location, name):
     def changed():
@@ -392,9 +411,116 @@ def test_a_private_method_that_is_gone_or_changed_is_refused(location):
         return Tuning(location).trainer()
 
     gone = partial(delattr, Trainer, "_save_checkpoint")
-    other = partial(setattr, Trainer, "_finalize_training", lambda self, start_time: None)
+    other = partial(setattr, Trainer, "_maybe_log_save_evaluate", lambda self, tr_loss: None)
     assert "has no _save_checkpoint" in refusal(partial(changed, gone))
-    assert "_finalize_training() has other parameters" in refusal(partial(changed, other))
+    assert "_maybe_log_save_evaluate() has other parameters" in refusal(partial(changed, other))
+
+
+def test_a_resume_goes_on_with_the_sum_of_losses_even_if_the_next_is_not_finite(location):
+    class Spoilt(Trainer):
+        def training_step(self, *arguments):
+            loss = super().training_step(*arguments)
+            is_first = not self.accelerator.sync_gradients
+            return loss * torch.nan if self.state.global_step == 3 and is_first else loss
+
+    job = Tuning(location)
+    job.kill_after(3, kind=Spoilt)
+    assert job.run(kind=Spoilt)[1] == job.plain(kind=Spoilt)
+
+
+def test_an_epoch_that_ends_between_two_batches_of_a_step_is_saved_after_that_step(location):
+    class EndEpoch(TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 1 and not ended
+            ended.extend([True] * control.should_epoch_stop)
+
+    ended = []
+    assert Tuning(location, {"save_strategy": "epoch"}).run(EndEpoch())[0][-1] == 7
+    assert steps_in(location)[0] == 2
+
+
+def test_the_summary_covers_every_start_and_a_kill_leaves_no_folder(location, monkeypatch):
+    def resume():
+        trainer = job.trainer()
+        attach(trainer, location)
+        return trainer.train().metrics
+
+    monkeypatch.setattr(tempfile, "tempdir", str(location.parent))
+    job = Tuning(location)
+    job.kill_after(8)
+    assert not list(location.parent.glob("stillframe-*"))
+    earlier, found = stillframe.load(location)["trainer"]["seconds"], forked(resume)
+    assert found["train_runtime"] > earlier
+    assert found["train_steps_per_second"] * found["train_runtime"] == pytest.approx(9, rel=0.05)
+
+
+def test_an_ema_in_the_state_is_resumed_bit_for_bit(location):
+    found = TrainerJob(location, ranks=1, ema=True).assert_resumes_from(3, 4)
+    ema = gpt2()
+    untrained = digest(ema)
+    ema.load_state_dict(stillframe.load(location)["ema"])
+    assert found["ema"] == digest(ema) != untrained
+
+
+def test_a_callback_changes_the_state_only_after_the_fence_even_in_a_skipped_step(location):
+    class Look(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            events.append("callback")
+
+    def job():
+        stillframe.Checkpointer.fence = lambda _: events.append("fence")
+        Tuning(location, options={"state": {"ema": gpt2()}}, overflow=3).train(Look())
+        return events
+
+    events = []
+    assert forked(job) == ["fence", "callback"] * 9
+
+
+def test_a_state_that_clashes_or_that_a_hook_sets_up_again_is_refused(location):
+    class Reset(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            torch.nn.init.zeros_(ema.weight)
+
+        def on_step_end(self, *_, **__):
+            ema.weight.data += 1
+
+    def refused(state):
+        with pytest.raises(stillframe.UsageError) as caught:
+            Tuning(location, options={"state": state}).train(Reset())
+        return str(caught.value)
+
+    ema = torch.nn.Linear(2, 2)
+    assert "state['scaler'] has the name of a part" in forked(partial(refused, {"scaler": ema}))
+    assert "Pass a dict" in forked(partial(refused, ema))
+    Tuning(location, options={"state": {"ema": ema}}).run(Reset(), max_steps=2)
+    assert "on_train_begin has changed state['ema']" in forked(partial(refused, {"ema": ema}))
+    assert steps_in(location) == [1, 2]
+
+
+def scalars_in(folder):
+    """By their tags. Each record of an event file lies between its length and two checksums."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    (path,) = folder.rglob("events.out.*")
+    data, found = path.read_bytes(), {}
+    while data:
+        (size,) = struct.unpack_from("<Q", data)
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        for value in event.summary.value:
+            found.setdefault(value.tag, {})[event.step] = value.simple_value
+    return found
+
+
+def test_the_figures_reach_tensorboard_and_neither_the_history_nor_the_console(location, capfd):
+    pytest.importorskip("tensorboardX")
+    job = Tuning(location, {"save_strategy": "no", "report_to": ["tensorboard"]})
+    _, outcome = forked(lambda: (job.train(), print(flush=True))[0])
+    found = scalars_in(location.with_name("run-output"))
+    assert found["train/stillframe/at_risk_steps"] == {2: 1, 4: 3, 6: 5, 8: 7}
+    assert all(0 < share < 1 for share in found["train/stillframe/goodput"].values())
+    assert found["train/stillframe/lost_seconds"].keys() == found["train/loss"].keys()
+    printed = capfd.readouterr().out
+    assert "'loss'" in printed and "goodput" not in printed + str(outcome)
 
 
 def test_the_log_history_is_stored_as_it_is_now_whatever_was_done_to_it(location):

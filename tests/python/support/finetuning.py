@@ -18,7 +18,9 @@ import torch
 import torch._dynamo  # or each job would, at its first optimizer step
 import transformers
 from helpers import bits, steps_in
+from machines import ONE_GPU
 from settings import LONG, ROOT
+from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
 
 PRETRAINED = "distilbert/distilgpt2"
@@ -71,7 +73,7 @@ def digest(model, optimizer=None):
     found = hashlib.sha256()
     states = optimizer.state.values() if optimizer else ()
     for tensor in (*model.state_dict().values(), *(s[k] for s in states for k in sorted(s))):
-        found.update(bits(tensor))
+        found.update(bits(tensor.to_local() if isinstance(tensor, DTensor) else tensor))
     return found.hexdigest()
 
 
@@ -101,17 +103,24 @@ def die_once_durable(location, step):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _live(job, rank, ranks, directory):
+def _live(job, rank, ranks, directory, device):
     gc.freeze()  # Accelerate collects at each start, which takes longer than these jobs
-    os.environ["ACCELERATE_USE_CPU"] = "true"
+    on_gpu = device == "cuda"
+    os.environ.update(ONE_GPU if on_gpu else {"ACCELERATE_USE_CPU": "true"})
     try:
+        if on_gpu:
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.cuda.set_device(0)
         if ranks > 1:
             places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks}
             places |= {"LOCAL_WORLD_SIZE": ranks, "OMP_NUM_THREADS": 1, "MASTER_ADDR": "127.0.0.1"}
+            if on_gpu:  # NCCL lets ranks share a GPU only if each seems to have its own machine.
+                places |= {"NCCL_HOSTID": f"rank-{rank}", "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
             os.environ.update({name: str(value) for name, value in places.items()})
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             store = torch.distributed.FileStore(f"{directory}/store", ranks)
-            torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+            backend = "nccl" if on_gpu else "gloo"
+            torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
         result = True, job()
         _meet_other_ranks()
     except SystemExit as ending:
@@ -143,12 +152,16 @@ def forked_example(command):
     assert forked(job) is None
 
 
-def forked(job, ranks=1):
-    """What job() returns on rank 0, or the exit status of ranks that all end otherwise."""
-    fork = multiprocessing.get_context("fork")
+def forked(job, ranks=1, device="cpu"):
+    """What job() returns on rank 0, or the exit status of ranks that all end otherwise.
+
+    CUDA does not survive a fork, so a job for the GPU is pickled and starts in a new interpreter.
+    """
+    context = multiprocessing.get_context("fork" if device == "cpu" else "spawn")
     with tempfile.TemporaryDirectory() as directory:
         processes = [
-            fork.Process(target=_live, args=[job, rank, ranks, directory]) for rank in range(ranks)
+            context.Process(target=_live, args=[job, rank, ranks, directory, device])
+            for rank in range(ranks)
         ]
         for process in processes:
             process.start()

@@ -8,7 +8,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from stillframe._binding.errors import UsageError
 
-_TESTED = {"accelerate": "1.16", "transformers": "5.27"}
+_TESTED = {"accelerate": ("1.10", "1.16"), "transformers": ("4.57", "5.27")}
 
 # Accelerator's lists of what it has prepared, by their names in the state.
 PREPARED = {
@@ -29,10 +29,11 @@ _REFUSED = {
 
 
 def unknown_version(package: str, what: str) -> UsageError:
+    oldest, newest = _TESTED[package]
     return UsageError(
         f"{what}, so stillframe could not resume this run exactly. It is tested with {package} "
-        f"{_TESTED[package]}, and this is {importlib.metadata.version(package)}. Run: pip install "
-        f"'{package}=={_TESTED[package]}.*', or upgrade stillframe"
+        f"{oldest} to {newest}, and this is {importlib.metadata.version(package)}. Run: pip "
+        f"install '{package}=={newest}.*', or upgrade stillframe"
     )
 
 

@@ -10,7 +10,14 @@ import torch
 from transformers.trainer_callback import ExportableState
 
 from stillframe._adapters.resume_argument import ResumeArgument
-from stillframe._adapters.transformers.internals import COUNTERS, LOSS, kept_eval_loaders
+from stillframe._adapters.transformers.internals import (
+    COUNTERS,
+    FIRST_STEP,
+    LAST_LOGGED,
+    LOGGED_LOSS,
+    LOSS,
+    kept_eval_loaders,
+)
 from stillframe._arrays.torch.loaders.facts import start_workers
 from stillframe._arrays.torch.loaders.position import resting_workers, resume_workers
 from stillframe._binding.errors import unstorable, warn
@@ -74,11 +81,14 @@ class Progress:
         self._history = _History()
         self._started = time.time()
         self._counters: dict[str, Any] = {}
+        self._loss = torch.zeros((), device=trainer.args.device)  # the sum since the latest log
+        self._owes_loss = False  # whether that is the snapshot's, and Trainer's own sum lacks it
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
         names = (field.name for field in dataclasses.fields(trainer.state))
         fields = {name: getattr(trainer.state, name) for name in names if name not in _LEFT_OUT}
+        counters = {name: getattr(trainer, name, 0) for name in (*COUNTERS, FIRST_STEP)}
         return {
             "epoch": self.epoch,
             "best": self.best,
@@ -89,7 +99,7 @@ class Progress:
             "state": _plain(fields, "the TrainerState"),
             "log_history": self._history.rendered(trainer.state.log_history),
             # The loss stays a tensor, since reading it would wait for the GPU.
-            "counters": {name: getattr(trainer, name, None) for name in (*COUNTERS, LOSS)},
+            "counters": counters | {LOSS: self._loss},
             "evaluation_workers": list(kept_eval_loaders(trainer)),
             "evaluation_random": {
                 key: resting_workers(loader) for key, loader in kept_eval_loaders(trainer).items()
@@ -120,13 +130,32 @@ class Progress:
             for callback, state in zip(callbacks, states, strict=False):
                 self._load_callback(callback, state)
 
-    def begin(self) -> None:
+    def begin(self, *, has_finished: bool) -> None:
         """Once Trainer has set its counters to zero."""
         self._started = time.time()
         counters, self._counters = self._counters, {}
         if counters:
-            getattr(self._trainer, LOSS).copy_(torch.as_tensor(counters.pop(LOSS)))
+            self._loss.copy_(torch.as_tensor(counters.pop(LOSS)))
+            self._owes_loss = True
+            if has_finished:
+                counters[LOGGED_LOSS] += self._loss.item()
             vars(self._trainer).update(counters)
+
+    def with_earlier_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """Trainer's sum may be a local variable, so the snapshot's goes in with the first loss."""
+        if not self._owes_loss:
+            return loss
+        self._owes_loss, trainer = False, self._trainer
+        if trainer.args.logging_nan_inf_filter and not loss.isfinite():
+            # Trainer would put the mean so far in its place.
+            loss = self._loss / (1 + trainer.state.global_step - getattr(trainer, LAST_LOGGED))
+        return self._loss + loss
+
+    def see_loss(self, total: torch.Tensor) -> None:
+        """Trainer's sum, before it is logged. A resumed epoch may have had no batch left."""
+        if self._owes_loss:
+            total += self._loss
+        self._loss, self._owes_loss = total, False
 
     def _callbacks(self) -> dict[str, list[Any]]:
         found = defaultdict(list)

@@ -4,20 +4,29 @@ The Checkpointer is told of each step once, after its logging and evaluation. An
 step waits for the epoch's own, so that nothing is left to do for it after a resume.
 """
 
+import math
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers import EarlyStoppingCallback
 
-from stillframe._adapters.accelerate.internals import inner_optimizer, require, unknown_version
+from stillframe._adapters.accelerate.internals import require, unknown_version
 from stillframe._adapters.accelerate.position import Pass, Position
 from stillframe._adapters.resume_argument import ResumeArgument
-from stillframe._adapters.transformers.internals import COUNTERS, HOOKS, LOSS, bypassed
+from stillframe._adapters.transformers import internals
+from stillframe._adapters.transformers.internals import COUNTERS, HOOKS, PREPARE, bypassed
+from stillframe._adapters.transformers.logs import add_figures, cover_whole_run
+from stillframe._adapters.transformers.placeholder import Placeholder
 from stillframe._adapters.transformers.progress import Progress
+from stillframe._adapters.transformers.stand_ins import StandIns
+from stillframe._adapters.transformers.state import RestoredWeights, state_of
 from stillframe._arrays.torch.loaders.position import resting_workers
 from stillframe._arrays.torch.script.record import Script
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
+from stillframe._arrays.torch.weights import reshard
 from stillframe._binding import arguments, native
 from stillframe._binding.errors import MismatchError, NotFoundError, warn
 from stillframe._core import random_state
@@ -37,80 +46,110 @@ class _TrainerSource(StateSource):
     stores_last_step = checks_positions = False
 
 
-class _Events(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+@dataclass
+class Attachment:
+    """What attach() was given. Every call of train() shares it."""
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._run.begin()
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._run.check_step()
+    location: arguments.Location
+    state: Mapping[str, Any]
+    options: dict[str, Any]
+    origin: Origin | None
+    skip: list[str]
 
 
 class Run:
-    """Stands in for the Trainer's HOOKS until `stack` unwinds."""
+    """Stands in for the Trainer's HOOKS, and follows its events, until `stack` unwinds."""
 
     def __init__(
-        self,
-        trainer: Any,
-        location: arguments.Location,
-        options: dict[str, Any],
-        stack: ExitStack,
-        gone: Any,
-        argument: ResumeArgument,
-        origin: Origin | None,
-        skip: list[str],
+        self, trainer: Any, given: Attachment, stack: ExitStack, gone: Any, argument: ResumeArgument
     ) -> None:
-        """`options` are shared with later runs. `gone` is a named checkpoint that is missing."""
-        self._trainer, self._location, self._options = trainer, location, options
-        self._stack, self._gone, self._argument, self._origin = stack, gone, argument, origin
-        self._skip = skip
+        """`gone` is a named checkpoint that is missing."""
+        self._trainer, self._given, self._options = trainer, given, given.options
+        self._stack, self._gone, self._argument = stack, gone, argument
         self._own = SimpleNamespace(**{hook: getattr(trainer, HOOKS[hook][0]) for hook in HOOKS})
-        self._loader = self._prepared = self._random = None
-        self._in_epoch = False
+        self._loader = self._random = None
+        self._checkpoint: str | None = None  # one of Trainer's own, which train() was given
+        self._placeholder: Placeholder | None = None
+        self._restored: RestoredWeights | None = None
+        self._called: set[str] = set()  # of the hooks that come before training
+        self._is_finished = False  # before this call
         self._step = 0  # the latest that Trainer has finished
         self._reported = 0  # the latest that the Checkpointer has been told of
         self._mark: Pass | None = None  # the data position at this epoch's latest step
         self._asked = False  # whether Trainer wants that one saved
         self._unsaved = False  # whether the store may lack it
+        stand_ins = self._stand_ins = StandIns(stack)
         for hook, (name, _) in HOOKS.items():
-            self._set(trainer, name, getattr(self, hook))
-        events = _Events(self)
-        trainer.add_callback(events)
-        stack.callback(trainer.remove_callback, events)
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        """For the length of this run."""
-        own = vars(owner)
-        if name in own:
-            self._stack.callback(own.__setitem__, name, own[name])
-        else:
-            self._stack.callback(own.pop, name)
-        own[name] = value
+            stand_ins.put(trainer, name, getattr(self, hook))
+        # These go round all the callbacks, whatever their order.
+        handler = trainer.callback_handler
+        stand_ins.before(handler, "on_train_begin", self._check_start)
+        stand_ins.after(handler, "on_train_begin", self._begin)
+        stand_ins.after(handler, "on_epoch_begin", self._begin_epoch)
+        stand_ins.after(handler, "on_step_begin", self._check_step)
+        stand_ins.before(handler, "on_train_end", self._finish)
 
     # ---- Starting ----
 
-    def see_loader(self, args: Any, dataloader: Any) -> Any:
-        self._loader = dataloader
-        return self._own.see_loader(args, dataloader)
+    def loop(self, *arguments: Any, resume_from_checkpoint: str | None = None, **named: Any) -> Any:
+        self._called.add("loop")
+        folder = self._checkpoint = resume_from_checkpoint or None
+        if not folder:
+            self._placeholder = Placeholder(self._trainer)
+            folder = self._stack.enter_context(self._placeholder)
+            if self._trainer.is_deepspeed_enabled:
+                self._stand_ins.put(*internals.engine_loader(), lambda *_, **__: None)
+        return self._own.loop(*arguments, resume_from_checkpoint=folder, **named)
 
-    def start(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
-    ) -> tuple[int, int]:
-        """The first epoch, and its batches that are done. Those are in the snapshot, whose
-        restore needs the optimizer, so that is made here and not afterwards."""
-        if self._loader is None:
-            raise bypassed("see_loader")
+    def see_loader(self, args: Any, dataloader: Any, *others: Any, **named: Any) -> Any:
+        self._called.add("see_loader")
+        values = self._own.see_loader(args, dataloader, *others, **named)
+        self._loader = dataloader
+        self._epochs, self._steps_per_epoch, *_, self._max_steps = values
+        return values
+
+    def load_model(self, resume_from_checkpoint: str, *others: Any, **named: Any) -> None:
+        if not self._placeholder or resume_from_checkpoint != self._placeholder.name:
+            self._own.load_model(resume_from_checkpoint, *others, **named)
+
+    def load_optimizer(self, checkpoint: str | None) -> None:
+        """Not yet: the Checkpointer must first see them as the script has built them."""
+
+    def start(self) -> None:
+        """Trainer has read a checkpoint's state, and is about to work out where to begin."""
+        self._require("loop", "see_loader")
         trainer = self._trainer
-        start = self._own.start(max_steps, steps_per_epoch, epochs, checkpoint, trial)
+        if self._placeholder:
+            self._placeholder.withdraw()
+        else:
+            self._own.start()
         # Trainer takes these from its own checkpoint, and a later resume from a snapshot would not.
-        trainer.state.compute_steps(trainer.args, max_steps)
-        self._prepared = self._own.prepare(max_steps, self._loader, checkpoint)
-        self._open(self._prepared[1], steps_per_epoch)
+        trainer.state.compute_steps(trainer.args, self._max_steps)
+        self._open(self._prepare())
+        epoch, batches = self._restore()
+        # An epoch may have ended early, so the true step need not lead there. It is put back.
+        steps_in_epoch = batches // trainer.args.gradient_accumulation_steps
+        trainer.state.global_step = epoch * self._steps_per_epoch + steps_in_epoch
+        if batches:
+            self._stand_ins.put(*internals.batch_skipper(trainer), lambda loader, *_: loader)
+        self._called.add("start")
+
+    def _prepare(self) -> Any:
+        """The restore needs the optimizer, which Trainer may make later. Returns the loader."""
+        trainer, loader = self._trainer, self._loader
+        if prepare := getattr(trainer, PREPARE, None):
+            prepared = _, loader = prepare(self._max_steps, loader, self._checkpoint)
+            self._stand_ins.put(trainer, PREPARE, lambda *_, **__: prepared)
+        if trainer.optimizer is None or trainer.lr_scheduler is None:
+            raise unknown_version("transformers", "this Trainer's loop makes its optimizer late")
+        return loader
+
+    def _restore(self) -> tuple[int, int]:
+        """The first epoch, and its batches that are done."""
+        trainer, args, checkpoint = self._trainer, self._trainer.args, self._checkpoint
         if checkpoint:
             self._source.starts_from = f"Trainer's checkpoint {checkpoint}"
-        self._ckpt.restore(skip=self._skip)
+        self._ckpt.restore(skip=self._given.skip)
         self._source.script.before_start_hooks()
         forget_unfinished_step([self._source.state["optim"], trainer.accelerator.scaler])
         self._step = self._reported = trainer.state.global_step
@@ -122,29 +161,31 @@ class Run:
                 )
             if checkpoint:
                 self._own.load_optimizer(checkpoint)
-            self._progress.epoch, batches = start
+            epoch, steps = divmod(self._step, self._steps_per_epoch)
+            batches = 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
+            self._progress.epoch = epoch
             if batches:
-                self._position.continue_at(*start)
-            return self._progress.epoch, batches
+                self._position.continue_at(epoch, batches)
+            return epoch, batches
 
         saved = None if self._source.is_from_origin else self._progress.saved_argument
         self._argument.check(saved, "resume_from_checkpoint", f"step {self._step} of {self._name}")
         self._random = random_state.state()
+        if self._given.state:
+            self._restored = RestoredWeights(self._given.state, self._given.skip, self._step)
         self._check_best()
         if checkpoint and saved is None:
             self._warn(f"step {self._step} of {self._name} is resumed, and not {checkpoint}")
-        if self._has_finished(max_steps, epochs):
+        if self._has_finished():
             self._warn(
                 f"the run in {self._name} finished at step {self._step}, so nothing is trained. To "
                 "start over, pass fresh=True or another location"
             )
-            return epochs, 0
-        return self._place(steps_per_epoch)
+            self._is_finished = True
+            return self._epochs, 0
+        return self._place()
 
-    def load_optimizer(self, checkpoint: str | None) -> None:
-        """Not yet: the Checkpointer must first see them as the script has built them."""
-
-    def _open(self, loader: Any, steps_per_epoch: int) -> None:
+    def _open(self, loader: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
         self._position = Position(loader)
         shape = {
@@ -154,40 +195,39 @@ class Run:
             "number of ranks": args.world_size,
         }
         self._progress = Progress(trainer, shape, self._argument)
-        state = {
-            "model": trainer.model,
-            "optim": inner_optimizer(trainer.optimizer),
-            "sched": trainer.lr_scheduler,
-            "scaler": trainer.accelerator.scaler,
-            "data": self._position,
-            "trainer": self._progress,
-        }
-        state = {name: part for name, part in state.items() if part is not None}
-        self._source = _TrainerSource(state, self._origin)
-        periods = {"steps": int(trainer.state.save_steps), "epoch": steps_per_epoch}
+        state = state_of(trainer, self._position, self._progress, self._given.state)
+        self._source = _TrainerSource(state, self._given.origin)
+        self._source.tokenizer = trainer.processing_class
+        periods = {"steps": int(trainer.state.save_steps), "epoch": self._steps_per_epoch}
         schedule = {} if "every" in self._options else {"keep": None}
         if (args.save_total_limit or 0) > 0:
             schedule["keep"] = args.save_total_limit
         every = self._options.get("every", periods.get(args.save_strategy.value) or _NEVER)
         self._every_steps, _ = arguments.every(every)
         options: dict[str, Any] = schedule | self._options | {"every": every}
-        self._ckpt = trainer.checkpointer = Checkpointer(self._location, self._source, **options)
+        location = self._given.location
+        self._ckpt = trainer.checkpointer = Checkpointer(location, self._source, **options)
         self._stack.callback(self._use_up_fresh)
         self._stack.enter_context(self._ckpt)
         # The program may change its directory before the best model is loaded.
-        self._path = arguments.canonical(arguments.location(self._location))
+        self._path = arguments.canonical(arguments.location(location))
         self._name = self._path.decode(errors="replace")
+        handler = trainer.callback_handler
+        add_figures(handler, self._ckpt, self._stand_ins)
+        if self._given.state:
+            # A callback may update an EMA just before the optimizer's step, or after a skipped one.
+            self._stand_ins.before(handler, "on_pre_optimizer_step", self._ckpt.fence)
 
     def _use_up_fresh(self) -> None:
         """Or train() after a Ctrl-C would count from step 0, on weights that are trained."""
         if self._ckpt.stats()["committed"]:
             self._options["fresh"] = False
 
-    def _place(self, steps_per_epoch: int) -> tuple[int, int]:
+    def _place(self) -> tuple[int, int]:
         progress, position = self._progress, self._position
         if self._trainer.args.ignore_data_skip:
             position.end_pass()
-            progress.epoch = self._step // steps_per_epoch
+            progress.epoch = self._step // self._steps_per_epoch
             return progress.epoch, 0
         for name, value in progress.shape.items():
             if value != (saved := progress.saved_shape.get(name)):
@@ -203,12 +243,12 @@ class Run:
             )
         return progress.epoch, position.current.batches if position.current else 0
 
-    def _has_finished(self, max_steps: int, epochs: int) -> bool:
+    def _has_finished(self) -> bool:
         progress, args = self._progress, self._trainer.args
         # With larger batches the epochs have fewer steps, which an unfinished run may have passed.
-        steps_count = args.max_steps > 0 or args.ignore_data_skip or progress.epoch >= epochs
+        steps_count = args.max_steps > 0 or args.ignore_data_skip or progress.epoch >= self._epochs
         steps_count |= progress.shape == progress.saved_shape
-        return (steps_count and self._step >= max_steps) or self._has_stopped_early()
+        return (steps_count and self._step >= self._max_steps) or self._has_stopped_early()
 
     def _has_stopped_early(self) -> bool:
         """Any other callback's stop may be a time limit, after which the run is to go on."""
@@ -235,40 +275,38 @@ class Run:
             )
         self._progress.best = state.best_metric = state.best_global_step = None
 
-    def prepare(self, *_: Any) -> Any:
-        if not self._prepared:
-            raise bypassed("start")
-        return self._prepared
+    def _require(self, *hooks: str) -> None:
+        for hook in hooks:
+            if hook not in self._called:
+                raise bypassed(hook)
 
-    def begin(self) -> None:
-        """After the other callbacks' on_train_begin."""
-        if not self._prepared:
-            raise bypassed("start")
-        require("transformers", self._trainer, (*COUNTERS, LOSS))
-        self._progress.begin()
+    def _check_start(self) -> None:
+        self._require("loop", "see_loader", "start")
+        require("transformers", self._trainer, COUNTERS)
+        self._trainer.state.global_step = self._step
+
+    def _begin(self) -> None:
+        restored, self._restored = self._restored, None
+        if restored:
+            restored.check()
+        self._progress.begin(has_finished=self._is_finished)
         self._source.script.after_start_hooks()
         self._source.script.before_start_hooks()
         if self._ckpt.resumed:
-            self._set(self._trainer.args, "eval_on_start", False)
+            self._stand_ins.put(self._trainer.args, "eval_on_start", False)
             random_state.set_state(self._random)
 
     # ---- Training ----
 
-    def run_epoch(self, *, epoch: int, resume_from_checkpoint: str | None, **others: Any) -> Any:
+    def _begin_epoch(self) -> None:
         if self._ckpt.resumed and self._position.is_pending:
             # This epoch's on_epoch_begin had had its effect before the snapshot.
             self._source.script.undo_hooks()
             random_state.set_state(self._random)
-            # Trainer starts in mid-epoch only if it has been given some checkpoint.
-            resume_from_checkpoint = self._name
-        self._progress.epoch, self._in_epoch = epoch, True
         self._mark = self._position.mark()
-        return self._own.run_epoch(
-            epoch=epoch, resume_from_checkpoint=resume_from_checkpoint, **others
-        )
 
-    def skip_batches(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader
+    def train_on_batch(self, *arguments: Any, **named: Any) -> Any:
+        return self._progress.with_earlier_loss(self._own.train_on_batch(*arguments, **named))
 
     def get_eval_loader(self, *arguments: Any, **named: Any) -> Any:
         """Persistent workers must be followed before they start."""
@@ -277,12 +315,10 @@ class Run:
         return loader
 
     def load_random_state(self, checkpoint: str | None) -> None:
-        if not self._ckpt.resumed:
+        if self._checkpoint and not self._ckpt.resumed:
             self._own.load_random_state(checkpoint)
 
-    def check_step(self) -> None:
-        if not self._in_epoch:
-            raise bypassed("run_epoch")
+    def _check_step(self) -> None:
         if self._position.is_pending:
             raise unknown_version("transformers", "this Trainer's loop reads another loader")
         if self._step != self._trainer.state.global_step:
@@ -294,10 +330,25 @@ class Run:
         replaced = "every" in self._options and by_steps
         self._asked |= not (replaced and state.global_step % state.save_steps == 0)
 
-    def end_step(self, *arguments: Any, **named: Any) -> None:
+    def end_step(
+        self,
+        tr_loss: Any,
+        grad_norm: Any,
+        model: Any,
+        trial: Any,
+        epoch: int,
+        *more: Any,
+        **named: Any,
+    ) -> None:
         """Trainer calls it after each step, and once more after each epoch."""
-        self._own.end_step(*arguments, **named)
-        trainer, position = self._trainer, self._position
+        trainer, position, state = self._trainer, self._position, self._trainer.state
+        if epoch != self._progress.epoch:
+            raise unknown_version("transformers", "this Trainer's loop is in another epoch")
+        self._progress.see_loss(tr_loss)
+        beaten = (None, state.best_metric, math.inf, -math.inf)
+        self._own.end_step(tr_loss, grad_norm, model, trial, epoch, *more, **named)
+        if trainer.args.save_strategy == "best" and state.best_metric not in beaten:
+            state.best_global_step = state.global_step  # The earlier versions leave it unset.
         stops = trainer.control.should_training_stop
         is_through = (
             trainer.control.should_epoch_stop
@@ -318,10 +369,21 @@ class Run:
             self._progress.epoch += 1
             position.end_pass()
             self._source.last_step.forget()
+        is_last = stops or self._progress.epoch >= self._epochs
+        if not (is_last or trainer.accelerator.sync_gradients):
+            self._put_off_snapshot()
+            return
         with self._source.as_at_last_step() if stops and self._is_noted else nullcontext():
-            self._snapshot(is_last=stops)
+            self._snapshot(is_last)
         if trainer.args.gradient_accumulation_steps > 1:
             self._note()
+
+    def _put_off_snapshot(self) -> None:
+        """The epoch has ended between two batches of a step, whose gradients no snapshot holds."""
+        if self._trainer.state.best_global_step == self._step != self._progress.best:
+            # Its weights would be gone by then. The next step soon takes its place as the newest.
+            self._snapshot(is_last=False)
+            self._asked = self._progress.best == self._step
 
     def _note(self) -> None:
         """A stop in mid-epoch is followed by hooks and batches that a run which goes on lacks."""
@@ -333,6 +395,8 @@ class Run:
 
     def _snapshot(self, is_last: bool) -> None:
         trainer, step = self._trainer, self._step
+        if not self._source.prepared:
+            reshard(self._source.outlines)
         asked, self._asked = self._asked, False
         is_new, self._reported = step != self._reported, step
         is_best = trainer.state.best_global_step == step != self._progress.best
@@ -353,16 +417,19 @@ class Run:
 
     # ---- Ending ----
 
-    def finish(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
-        if self._unsaved:
-            self._snapshot(is_last=True)
+    def log(self, logs: dict[str, Any], *others: Any, **named: Any) -> None:
+        if "train_runtime" in logs and "start" in self._called and self._progress.earlier_seconds:
+            cover_whole_run(logs, self._progress.earlier_seconds)
+        self._own.log(logs, *others, **named)
+
+    def _finish(self) -> None:
+        if self._step != self._trainer.state.global_step:
+            raise bypassed("end_step")
         self._ckpt.close()
         if self._trainer.args.load_best_model_at_end and self._progress.best is not None:
-            self._load_model(self._progress.best)
-        start_time -= self._progress.earlier_seconds
-        return self._own.finish(trial, num_train_samples, start_time)
+            self._load_best(self._progress.best)
 
-    def _load_model(self, step: int) -> None:
+    def _load_best(self, step: int) -> None:
         """In place. restore() would tell `stillframe run` that the job has gone back there."""
         args, model = self._trainer.args, {"model": self._trainer.model}
         script = Script(self._path, Outlines())

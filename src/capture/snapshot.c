@@ -31,23 +31,28 @@ bool sf_snapshot_stages_block(const struct sf_snapshot *self, const struct sf_bl
     return false;
 }
 
+/* For each chunk, a rank adds a hash, and takes away the one that it expects the next rank to add.
+ */
 struct sf_digest sf_snapshot_digest_replicated(const struct sf_snapshot *self)
 {
     const struct sf_plan *plan = self->plan;
     const struct sf_manifest *manifest = &plan->manifest;
     struct sf_digest sum = {0};
     for (size_t i = 0; i < manifest->chunk_count; i++) {
-        uint32_t buffer = plan->sources[i].buffer;
-        if (!plan->buffers[buffer].replicated)
+        const struct sf_buffer *buffer = &plan->buffers[plan->sources[i].buffer];
+        if (!buffer->replicated)
             continue;
-        const char *name = sf_buffer_name(plan, &plan->buffers[buffer]);
-        uint64_t facts[] = {self->chunks[i].digest.low, self->chunks[i].digest.high,
-                            sf_digest_of(name, strlen(name)).low, i - manifest->first_chunk[buffer],
-                            manifest->segments[manifest->chunk_segments[i]].rank -
-                                plan->replica_group.first};
-        struct sf_digest digest = sf_digest_of(facts, sizeof facts);
-        sum.low += digest.low;
-        sum.high += digest.high;
+        uint64_t facts[] = {manifest->segments[0].rank,
+                            self->chunks[i].digest.low,
+                            self->chunks[i].digest.high,
+                            buffer->identity,
+                            i - manifest->first_chunk[buffer - plan->buffers],
+                            manifest->segments[manifest->chunk_segments[i]].rank};
+        struct sf_digest own = sf_digest_of(facts, sizeof facts);
+        facts[0] = plan->sharers[buffer->group].next;
+        struct sf_digest next = sf_digest_of(facts, sizeof facts);
+        sum.low += own.low - next.low;
+        sum.high += own.high - next.high;
     }
     return sum;
 }

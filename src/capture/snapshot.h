@@ -47,7 +47,10 @@ void sf_snapshot_close(struct sf_snapshot *snapshot);
 /* Whether any chunk of the block must be staged, so that it needs a slot. */
 bool sf_snapshot_stages_block(const struct sf_snapshot *snapshot, const struct sf_block *block);
 
-/* Equal on two ranks only if their replicated chunks have the same bytes and the same owners. */
+/*
+ * These add up to zero over all ranks only if, in every group, the replicated chunks have the same
+ * bytes and the same writers.
+ */
 struct sf_digest sf_snapshot_digest_replicated(const struct sf_snapshot *snapshot);
 
 /*

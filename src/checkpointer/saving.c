@@ -153,18 +153,15 @@ static sf_status update_plan(struct sf_checkpointer *self, const struct sf_state
     const struct sf_team *team = &self->ranks.team;
     const struct sf_tensor_set *unstable = sf_capture_unstable(self->capture);
     /* A snapshot that stays in memory must be whole on each machine. */
-    struct sf_replica_group group = {0, team->ranks};
-    if (!durable)
-        group =
-            (struct sf_replica_group){team->rank - team->rank % team->node_ranks, team->node_ranks};
-    group.count = (uint32_t)sf_min(group.count, SF_MAX_PEERS);
+    bool by_machine = !durable && team->node_ranks < team->ranks && self->replicas.group_count > 0;
     struct sf_planning planning = {.unstable = unstable,
-                                   .replicated = &self->replicas.same,
+                                   .groups = self->replicas.groups,
+                                   .group_count = self->replicas.group_count,
                                    .edition = unstable->count + self->replicas.comparisons,
                                    .staging_limit = self->staging_limit,
                                    .slot_bytes = sf_arena_slot_bytes(&self->memory_writer),
                                    .rank = team->rank,
-                                   .replica_group = group,
+                                   .by_machine = by_machine,
                                    .allow_non_finite = self->allow_non_finite};
     if (self->plan && sf_plan_fits(self->plan, state, &planning))
         return sf_check_state(&(struct sf_state){.values = state->values, .extra = state->extra});

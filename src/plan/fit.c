@@ -33,8 +33,7 @@ bool sf_plan_fits(const struct sf_plan *plan, const struct sf_state *state,
     bool fits = state && state->tensors && state->tensor_count == plan->manifest.tensor_count &&
                 planning->edition == plan->edition &&
                 (planning->slot_bytes == 0 || planning->slot_bytes == plan->slot_bytes) &&
-                planning->replica_group.first == plan->replica_group.first &&
-                planning->replica_group.count == plan->replica_group.count;
+                planning->by_machine == plan->by_machine;
     for (size_t i = 0; fits && i < state->tensor_count; i++)
         fits = same_tensor(&state->tensors[i], &plan->manifest.tensors[i].tensor, &plan->given[i]);
     return fits;

@@ -1,36 +1,43 @@
 /*
- * Lays a plan's chunks out in blocks. The replicated buffers form one stream, which is cut into a
- * slice for each rank of the replica group, so every rank can tell who stores any chunk.
+ * Lays a plan's chunks out in blocks. The replicated buffers of a group form one stream, which is
+ * cut into a slice for each of its writers, so every rank can tell who stores any chunk.
  */
 #include "plan/plan.h"
 
-static uint32_t add_segment(struct sf_manifest *manifest, enum sf_kind kind, uint32_t rank)
+/* Segment 0 is this rank's data. Another rank's manifest is named once, for all groups. */
+static uint32_t segment_of(struct sf_manifest *manifest, uint32_t rank)
 {
-    manifest->segments[manifest->segment_count] = (struct sf_name){.kind = kind, .rank = rank};
-    return (uint32_t)manifest->segment_count++;
+    uint32_t number = 0;
+    while (number < manifest->segment_count && manifest->segments[number].rank != rank)
+        number++;
+    if (number == manifest->segment_count)
+        manifest->segments[manifest->segment_count++] =
+            (struct sf_name){.kind = SF_KIND_MANIFEST, .rank = rank};
+    return number;
 }
 
-static void deal_replicated(struct sf_plan *plan, uint32_t rank)
+static bool is_in_group(const struct sf_buffer *buffer, size_t group)
+{
+    return buffer && buffer->replicated && buffer->group == group;
+}
+
+static void deal_replicated(struct sf_plan *plan, size_t group)
 {
     struct sf_manifest *manifest = &plan->manifest;
+    const struct sf_sharers *sharers = &plan->sharers[group];
     uint64_t total = 0;
     for (size_t i = 0; i < manifest->buffer_count; i++)
-        total += plan->buffers[i].replicated ? plan->buffers[i].size : 0;
+        total += is_in_group(&plan->buffers[i], group) ? plan->buffers[i].size : 0;
     if (total == 0)
         return;
-    uint64_t slice_bytes = sf_divide_up(total, plan->replica_group.count), at = 0;
-    uint32_t owner = UINT32_MAX, segment = 0;
+    uint64_t slice_bytes = sf_divide_up(total, sharers->writer_count), at = 0;
     for (size_t tensor = 0; tensor < manifest->tensor_count; tensor++) {
         const struct sf_buffer *buffer = sf_buffer_led_by(plan, tensor);
-        if (!buffer || !buffer->replicated)
+        if (!is_in_group(buffer, group))
             continue;
         size_t first = manifest->first_chunk[buffer - plan->buffers];
         for (size_t i = first; i < first + sf_buffer_chunks(buffer); i++) {
-            if (owner != plan->replica_group.first + at / slice_bytes) {
-                owner = plan->replica_group.first + (uint32_t)(at / slice_bytes);
-                segment = owner == rank ? 0 : add_segment(manifest, SF_KIND_MANIFEST, owner);
-            }
-            manifest->chunk_segments[i] = segment;
+            manifest->chunk_segments[i] = segment_of(manifest, sharers->writers[at / slice_bytes]);
             at += manifest->chunks[i].stored_bytes;
         }
     }
@@ -100,11 +107,12 @@ static sf_status pack_own(struct sf_plan *plan, size_t *capacity, const struct s
 sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank)
 {
     struct sf_manifest *manifest = &plan->manifest;
-    manifest->segments =
-        sf_allocate(1 + (size_t)plan->replica_group.count, sizeof *manifest->segments);
+    manifest->segments = sf_allocate(1 + SF_MAX_PEERS, sizeof *manifest->segments);
     SF_CHECK_MEMORY(manifest->segments);
-    add_segment(manifest, SF_KIND_DATA, rank);
-    deal_replicated(plan, rank);
+    manifest->segments[manifest->segment_count++] =
+        (struct sf_name){.kind = SF_KIND_DATA, .rank = rank};
+    for (size_t group = 0; group < plan->group_count; group++)
+        deal_replicated(plan, group);
     size_t capacity = 0;
     for (size_t i = 0; i < manifest->chunk_count; i++)
         SF_TRY((manifest->chunk_segments[i] == 0 ? pack_own : pack_foreign)(

@@ -77,6 +77,7 @@ static int storage_order(const void *a, const void *b)
     return x->device != y->device           ? SF_COMPARE(x->device, y->device)
            : x->stable != y->stable         ? SF_COMPARE(x->stable, y->stable)
            : x->replicated != y->replicated ? SF_COMPARE(y->replicated, x->replicated)
+           : x->group != y->group           ? SF_COMPARE(x->group, y->group)
                                             : SF_COMPARE(x->first_tensor, y->first_tensor);
 }
 
@@ -108,10 +109,16 @@ static size_t merge_ranges(struct sf_buffer *ranges, struct sf_manifest *manifes
     return count;
 }
 
-static bool is_shard(const struct sf_tensor *tensor)
+uint64_t sf_hash_box(const struct sf_tensor *tensor)
 {
-    return tensor->global_shape &&
-           memcmp(tensor->global_shape, tensor->shape, tensor->dimensions * sizeof(int64_t)) != 0;
+    size_t size = tensor->dimensions * sizeof(int64_t);
+    if (!tensor->global_shape || size == 0 ||
+        memcmp(tensor->global_shape, tensor->shape, size) == 0)
+        return 0;
+    return sf_mix(sf_digest_of(tensor->global_shape, size).low,
+                  sf_digest_of(tensor->global_offset, size).low,
+                  sf_digest_of(tensor->shape, size).low) |
+           1;
 }
 
 static struct sf_buffer range_of(const struct sf_tensor *given,
@@ -125,8 +132,48 @@ static struct sf_buffer range_of(const struct sf_tensor *given,
         .device = stored->span_bytes > 0 ? given->device : SF_HOST,
         .stable = stored->span_bytes > 0 && given->device != SF_HOST &&
                   given->flags & SF_TENSOR_STABLE && !(stored->tensor.flags & SF_STORED_UNSTABLE),
-        .replicable = trained && stored->span_bytes >= MIN_REPLICATED_BYTES && !is_shard(given),
+        .replicable = trained && stored->span_bytes >= MIN_REPLICATED_BYTES,
     };
+}
+
+static int name_order(const void *a, const void *b)
+{
+    const struct sf_buffer *x = a;
+    const struct sf_buffer *y = b;
+    return x->identity != y->identity ? SF_COMPARE(x->identity, y->identity)
+                                      : SF_COMPARE(x->first_tensor, y->first_tensor);
+}
+
+/* A reader pairs the buffers that have one name by their order, so that is part of the identity. */
+static void identify_buffers(struct sf_plan *plan)
+{
+    struct sf_buffer *end = plan->buffers + plan->manifest.buffer_count;
+    for (struct sf_buffer *at = plan->buffers; at < end; at++)
+        at->identity = sf_digest_of(sf_buffer_name(plan, at), strlen(sf_buffer_name(plan, at))).low;
+    sf_sort(plan->buffers, plan->manifest.buffer_count, sizeof *plan->buffers, name_order);
+    uint64_t name = 0, earlier = 0;
+    for (struct sf_buffer *at = plan->buffers; at < end; at++) {
+        earlier = at->identity == name ? earlier + 1 : 0;
+        name = at->identity;
+        at->identity = sf_mix(sf_mix(name, earlier, 0), at->size,
+                              sf_hash_box(&plan->manifest.tensors[at->first_tensor].tensor));
+    }
+}
+
+static void place_in_group(struct sf_plan *plan, const struct sf_planning *planning,
+                           struct sf_buffer *buffer)
+{
+    uint64_t unique_bytes = buffer->size;
+    for (size_t i = 0; buffer->replicable && !buffer->replicated && i < plan->group_count; i++) {
+        const struct sf_replica_group *group = &planning->groups[i];
+        if (plan->sharers[i].writer_count < 2 ||
+            !sf_tensor_set_has_hash(&group->same, buffer->identity))
+            continue;
+        buffer->replicated = true;
+        buffer->group = (uint8_t)i;
+        unique_bytes = group->on_every_machine ? 0 : buffer->size / group->on_machine.writer_count;
+    }
+    plan->unique_bytes += unique_bytes;
 }
 
 static sf_status make_buffers(const struct sf_state *state, const struct sf_planning *planning,
@@ -143,10 +190,9 @@ static sf_status make_buffers(const struct sf_state *state, const struct sf_plan
         plan->given[i] = (struct sf_given_tensor){state->tensors[i].data, state->tensors[i].flags};
     }
     size_t count = manifest->buffer_count = merge_ranges(ranges, manifest);
+    identify_buffers(plan);
     for (size_t i = 0; i < count; i++)
-        ranges[i].replicated =
-            planning->replica_group.count > 1 && ranges[i].replicable &&
-            sf_tensor_set_has(planning->replicated, sf_buffer_name(plan, &ranges[i]));
+        place_in_group(plan, planning, &ranges[i]);
     sf_sort(ranges, count, sizeof *ranges, storage_order);
 
     manifest->buffer_bytes = sf_allocate(count, sizeof *manifest->buffer_bytes);
@@ -166,9 +212,9 @@ static sf_status make_buffers(const struct sf_state *state, const struct sf_plan
 static size_t choose_slot_bytes(const struct sf_plan *plan, uint64_t limit_bytes)
 {
     uint64_t staged_bytes = 0;
-    for (size_t i = 0; i < plan->manifest.buffer_count; i++)
-        staged_bytes +=
-            plan->buffers[i].size / (plan->buffers[i].replicated ? plan->replica_group.count : 1);
+    for (const struct sf_buffer *at = plan->buffers;
+         at < plan->buffers + plan->manifest.buffer_count; at++)
+        staged_bytes += at->size / (at->replicated ? plan->sharers[at->group].writer_count : 1);
     size_t size = MIN_SLOT_BYTES;
     while (size < MAX_SLOT_BYTES &&
            2 * size * MIN_SLOTS_WANTED <= sf_min(staged_bytes, limit_bytes))
@@ -201,6 +247,9 @@ static sf_status make_chunks(struct sf_plan *plan)
 static sf_status fill(struct sf_plan *plan, const struct sf_state *state,
                       const struct sf_planning *planning)
 {
+    for (size_t i = 0; i < plan->group_count; i++)
+        plan->sharers[i] =
+            plan->by_machine ? planning->groups[i].on_machine : planning->groups[i].in_job;
     SF_TRY(copy_tensors(state, planning->unstable, &plan->manifest));
     SF_TRY(make_buffers(state, planning, plan));
     SF_TRY(make_chunks(plan));
@@ -226,7 +275,8 @@ sf_status sf_plan_build(const struct sf_state *state, const struct sf_planning *
     struct sf_plan *plan = sf_allocate(1, sizeof *plan);
     SF_CHECK_MEMORY(plan);
     *plan = (struct sf_plan){.manifest.values = "",
-                             .replica_group = planning->replica_group,
+                             .group_count = planning->group_count,
+                             .by_machine = planning->by_machine,
                              .edition = planning->edition,
                              .references = 1};
     sf_status status = fill(plan, state, planning);

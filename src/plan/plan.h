@@ -20,11 +20,13 @@ struct sf_block_layout {
 struct sf_buffer {
     const uint8_t *start;
     uint64_t size;
-    uint64_t mask; /* as in base/finite.h; 0 unless it is checked for non-finite values */
+    uint64_t mask;     /* as in base/finite.h; 0 unless it is checked for non-finite values */
+    uint64_t identity; /* a hash of its name, its size and its box */
     int device;
     bool stable;
-    bool replicable; /* trained, whole, and large enough to be compared between ranks */
-    bool replicated; /* the same on all ranks, so each rank stores a slice */
+    bool replicable; /* trained, and large enough to be compared between ranks */
+    bool replicated; /* the same on the ranks of `group`, so each of them stores a slice */
+    uint8_t group;
     uint32_t first_tensor, number;
 };
 
@@ -40,18 +42,32 @@ struct sf_source {
     uint32_t buffer;
 };
 
-/* The ranks that store the replicated buffers between them. This rank need not be one. */
+/* Ranks that keep one copy of some buffers between them. */
+struct sf_sharers {
+    uint32_t writers[SF_MAX_PEERS]; /* each stores a slice; this rank need not be one */
+    uint32_t writer_count;
+    uint32_t next; /* the one after this rank, in a ring of all of them */
+};
+
+/* A rank is in a group for each way that its tensors are spread over a mesh. */
+enum { SF_MAX_REPLICA_GROUPS = 16 };
+
+/* Ranks that hold the same bytes in some buffers, as those of DDP or the replicas of HSDP do. */
 struct sf_replica_group {
-    uint32_t first, count;
+    struct sf_tensor_set same; /* the buffers' identities */
+    struct sf_sharers in_job, on_machine;
+    bool on_every_machine;
 };
 
 struct sf_planning {
-    const struct sf_tensor_set *unstable, *replicated; /* or NULL */
-    uint64_t edition;                                  /* changes whenever either set does */
+    const struct sf_tensor_set *unstable; /* or NULL */
+    const struct sf_replica_group *groups;
+    size_t group_count;
+    uint64_t edition; /* changes whenever that set or the groups do */
     uint64_t staging_limit;
     size_t slot_bytes; /* or 0 to choose */
     uint32_t rank;
-    struct sf_replica_group replica_group;
+    bool by_machine; /* only the ranks of one machine share a copy */
     bool allow_non_finite;
 };
 
@@ -66,8 +82,11 @@ struct sf_plan {
     struct sf_source *sources;      /* of each chunk */
     struct sf_block_layout *blocks; /* in the buffers' order */
     size_t block_count, slot_count, slot_bytes;
-    struct sf_replica_group replica_group;
+    struct sf_sharers sharers[SF_MAX_REPLICA_GROUPS]; /* of each group */
+    size_t group_count;
+    bool by_machine;
     uint64_t edition, state_bytes, own_bytes, data_bytes;
+    uint64_t unique_bytes; /* of this rank's image, those that another machine may lack */
     atomic_uint references;
 };
 
@@ -88,6 +107,15 @@ sf_status sf_plan_lay_out(struct sf_plan *plan, uint32_t rank);
 
 /* The size of this rank's data segment, if the blocks are written as they are. */
 uint64_t sf_plan_segment_bytes(const struct sf_plan *plan);
+
+/* A hash of where a shard lies in its tensor, and of that one's shape. 0 for a whole tensor. */
+uint64_t sf_hash_box(const struct sf_tensor *tensor);
+
+static inline uint64_t sf_mix(uint64_t sum, uint64_t first, uint64_t second)
+{
+    uint64_t words[] = {sum, first, second};
+    return sf_digest_of(words, sizeof words).low;
+}
 
 static inline const char *sf_buffer_name(const struct sf_plan *plan, const struct sf_buffer *buffer)
 {

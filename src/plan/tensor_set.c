@@ -1,7 +1,7 @@
 /* A sorted array of the hashes of tensors' names. */
 #include "plan/tensor_set.h"
 
-static uint64_t hash(const char *name)
+static uint64_t hash_of(const char *name)
 {
     return sf_digest_of(name, strlen(name)).low;
 }
@@ -11,23 +11,30 @@ static int hash_order(const void *a, const void *b)
     return SF_COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
 }
 
+bool sf_tensor_set_has_hash(const struct sf_tensor_set *names, uint64_t hash)
+{
+    return sf_find(&hash, names->hashes, names->count, sizeof hash, hash_order);
+}
+
 bool sf_tensor_set_has(const struct sf_tensor_set *names, const char *name)
 {
-    if (!names || names->count == 0)
-        return false;
-    uint64_t wanted = hash(name);
-    return sf_find(&wanted, names->hashes, names->count, sizeof wanted, hash_order);
+    return names && names->count > 0 && sf_tensor_set_has_hash(names, hash_of(name));
+}
+
+sf_status sf_tensor_set_add_hash(struct sf_tensor_set *names, uint64_t hash)
+{
+    if (sf_tensor_set_has_hash(names, hash))
+        return SF_OK;
+    size_t total = names->count + names->added;
+    SF_TRY(sf_grow(&names->hashes, total, &names->capacity, sizeof *names->hashes));
+    names->hashes[total] = hash;
+    names->added++;
+    return SF_OK;
 }
 
 sf_status sf_tensor_set_add(struct sf_tensor_set *names, const char *name)
 {
-    if (sf_tensor_set_has(names, name))
-        return SF_OK;
-    size_t total = names->count + names->added;
-    SF_TRY(sf_grow(&names->hashes, total, &names->capacity, sizeof *names->hashes));
-    names->hashes[total] = hash(name);
-    names->added++;
-    return SF_OK;
+    return sf_tensor_set_add_hash(names, hash_of(name));
 }
 
 void sf_tensor_set_sort(struct sf_tensor_set *names)

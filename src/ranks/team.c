@@ -207,3 +207,21 @@ sf_status sf_ranks_gather(struct sf_ranks *ranks, struct sf_round round, const v
     memcpy(bytes + ranks->team.rank * size, own, size);
     return sf_ranks_max_many(ranks, *all, count);
 }
+
+sf_status sf_ranks_gather_rows(struct sf_ranks *ranks, struct sf_round round, sf_status status,
+                               const uint64_t *own, size_t width, struct sf_rows *rows)
+{
+    uint64_t most[SF_ROUND_VALUES] = {width, status != SF_OK};
+    *rows = (struct sf_rows){.count = ranks->team.ranks};
+    SF_TRY(sf_ranks_max(ranks, round, most));
+    if (most[1])
+        return sf_ranks_vote(ranks, round, status);
+    if (most[0] == 0)
+        return SF_OK;
+    rows->width = most[0];
+    rows->words = sf_allocate(rows->count * rows->width, sizeof *rows->words);
+    SF_TRY(sf_ranks_vote(ranks, round, rows->words ? SF_OK : sf_fail_memory()));
+    SF_CHECK_MEMORY(rows->words);
+    memcpy(rows->words + ranks->team.rank * rows->width, own, width * sizeof *own);
+    return sf_ranks_max_many(ranks, rows->words, rows->count * rows->width);
+}

@@ -50,6 +50,16 @@ sf_status sf_ranks_max_many(struct sf_ranks *ranks, uint64_t *values, size_t cou
 sf_status sf_ranks_gather(struct sf_ranks *ranks, struct sf_round round, const void *own,
                           size_t size, void **all);
 
+/* A row of words from each rank, filled up with zeros to the width of the longest. */
+struct sf_rows {
+    uint64_t *words;
+    size_t count, width;
+};
+
+/* Gathers them, and votes on `status` too. The caller frees the words, after a failure too. */
+sf_status sf_ranks_gather_rows(struct sf_ranks *ranks, struct sf_round round, sf_status status,
+                               const uint64_t *own, size_t width, struct sf_rows *rows);
+
 /*
  * These are a round in two halves, and other rounds may come between them. `found` is false if none
  * was started.

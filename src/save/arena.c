@@ -75,13 +75,10 @@ void sf_arena_leave_ring(struct sf_memory_writer *self, uint64_t lacking_bytes)
     protection->role = SF_TOO_SMALL_FOR_RING;
 }
 
-/* It takes the neighbour's ranks to be like this one. What is replicated needs no copy. */
+/* It takes the neighbour's ranks to be like this one. What every machine holds needs no copy. */
 static uint64_t bytes_of_copy(const struct sf_plan *plan)
 {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < plan->manifest.buffer_count; i++)
-        bytes += plan->buffers[i].replicated ? 0 : plan->buffers[i].size;
-    return bytes + bytes / 64 + COPY_MARGIN_BYTES;
+    return plan->unique_bytes + plan->unique_bytes / 64 + COPY_MARGIN_BYTES;
 }
 
 /* Returns how many images fit the budget, and leaves the rest of that to the supervisor. */

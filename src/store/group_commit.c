@@ -74,9 +74,8 @@ static sf_status add_receipt(struct tally *tally, uint32_t rank, const struct sf
     struct sf_commit *commit = &tally->commit;
     if (receipt->status != SF_OK)
         return sf_fail(receipt->status, "on rank %" PRIu32 ", %s", rank, receipt->text);
-    if (!sf_digest_equal(receipt->replicated, tally->replicated))
-        return sf_fail(SF_MISMATCH,
-                       "tensors that were the same on all ranks now differ on rank %" PRIu32, rank);
+    tally->replicated.low += receipt->replicated.low;
+    tally->replicated.high += receipt->replicated.high;
     struct sf_name name = {.kind = SF_KIND_MANIFEST, .rank = rank, .id = commit->id};
     commit->manifests[rank] = (struct sf_manifest_link){name, receipt->manifest};
     SF_TRY(add_segments(tally, receipt));
@@ -123,13 +122,13 @@ sf_status sf_group_commit_write(struct sf_group_commit *group, struct sf_commit 
     commit.segments = NULL;
     commit.manifest_count = group->ranks;
     commit.manifests = sf_allocate(group->ranks, sizeof *commit.manifests);
-    struct tally tally = {.commit = commit,
-                          .replicated = own->replicated,
-                          .present = sf_allocate(group->ranks, sizeof(bool))};
+    struct tally tally = {.commit = commit, .present = sf_allocate(group->ranks, sizeof(bool))};
     sf_status status =
         commit.manifests && tally.present ? add_receipt(&tally, 0, own) : sf_fail_memory();
     if (status == SF_OK)
         status = gather(group, &tally);
+    if (status == SF_OK && !sf_digest_equal(tally.replicated, (struct sf_digest){0}))
+        status = sf_fail(SF_MISMATCH, "tensors that were the same on several ranks now differ");
     if (status == SF_OK)
         status = sf_attempt_seal(group->attempt, &tally.commit);
     group->stored_bytes = tally.commit.stored_bytes;

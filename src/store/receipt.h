@@ -13,7 +13,7 @@ struct sf_receipt {
     /* The failure; or with SF_OK, what has turned non-finite, or "". */
     char text[SF_RECEIPT_TEXT_BYTES];
     struct sf_digest manifest;
-    struct sf_digest replicated; /* of the replicated chunks */
+    struct sf_digest replicated; /* the ranks' add up to zero if their replicas agree */
     uint64_t tensor_count, bytes, stored_bytes;
     uint64_t bytes_by_cause[SF_CAUSES];
     struct sf_name segments[SF_MAX_RANK_SEGMENTS]; /* this rank's, old and new */

@@ -114,7 +114,7 @@ TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_pac
 TEST(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once)
 {
     sf_checkpointer *checkpointer = start(20 * SF_MIB, SF_AUTO, SF_AUTO);
-    struct sf_planning planning = {.staging_limit = SF_AUTO, .replica_group = {0, 1}};
+    struct sf_planning planning = {.staging_limit = SF_AUTO};
     const struct sf_plan *plan;
     struct sf_snapshot snapshot;
     struct sf_capture *capture;

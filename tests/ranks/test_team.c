@@ -9,7 +9,7 @@
 #include <signal.h>
 #include <unistd.h>
 
-enum { MAX_RANKS = 5, TENSORS = 7, MAX_VALUES = 1024, LAST_STEP = 7 };
+enum { MAX_RANKS = 6, TENSORS = 7, MAX_VALUES = 1024, LAST_STEP = 7 };
 
 /* cmocka cannot fail a test from another thread. */
 #define MUST(condition) ((condition) ? (void)0 : stop(#condition, __LINE__))
@@ -24,7 +24,8 @@ static struct job {
     uint64_t seed;
     uint32_t ranks, node_ranks;
     int64_t expected_step;
-    bool frozen; /* all but the first tensor; and every step is then stored */
+    bool on_mesh; /* most tensors are shards, which some of the ranks repeat */
+    bool frozen;  /* all but the first tensor; and every step is then stored */
     struct sf_monitor monitor;
     /* A rank starts a round only once it has finished the one before, so three are enough. */
     struct round {
@@ -37,7 +38,8 @@ struct rank {
     uint32_t number;
     size_t round;
     struct sf_tensor tensors[TENSORS];
-    int64_t sizes[TENSORS];
+    int64_t sizes[TENSORS], whole_sizes[TENSORS], offsets[TENSORS];
+    uint32_t shards[TENSORS]; /* which one of each tensor it holds */
     bool replicated[TENSORS];
     struct sf_state state;
     sf_checkpointer *checkpointer;
@@ -76,6 +78,21 @@ static bool finish_max(void *context, int64_t *values, size_t count, char *probl
 }
 /* NOLINTEND(misc-unused-parameters,readability-non-const-parameter) */
 
+/* Each tensor is whole, cut along one of the two axes of a mesh, or cut among all the ranks. */
+static void cut_into_shards(struct rank *rank)
+{
+    uint64_t ours = ~job.seed;
+    for (size_t i = 0; i < TENSORS; i++) {
+        uint32_t ways[] = {0, rank->number % 2, rank->number / 2, rank->number};
+        size_t way = next_random(&ours) % SF_COUNT(ways);
+        rank->shards[i] = ways[way];
+        rank->whole_sizes[i] = rank->sizes[i] * (way > 0 ? MAX_RANKS : 1);
+        rank->offsets[i] = rank->sizes[i] * rank->shards[i];
+        rank->tensors[i].global_shape = &rank->whole_sizes[i];
+        rank->tensors[i].global_offset = &rank->offsets[i];
+    }
+}
+
 /* Sizes are the job's. Where each tensor lives, and whether it is stable, is the rank's own. */
 static void make_state(struct rank *rank)
 {
@@ -96,15 +113,17 @@ static void make_state(struct rank *rank)
             .device = next_random(&own) % 3 ? 0 : SF_HOST,
             .flags = SF_TENSOR_TRAINED | (next_random(&own) % 2 ? SF_TENSOR_STABLE : 0)};
     }
+    if (job.on_mesh)
+        cut_into_shards(rank);
     rank->state = (struct sf_state){.tensors = rank->tensors, .tensor_count = TENSORS};
 }
 
 static void fill(const struct rank *rank, size_t tensor, int64_t step, uint8_t *data)
 {
-    uint64_t owner = rank->replicated[tensor] ? MAX_RANKS : rank->number;
+    uint64_t owner = rank->replicated[tensor] ? MAX_RANKS + rank->shards[tensor] : rank->number;
     step = job.frozen && tensor > 0 ? 0 : step;
     fill_random(data, (size_t)rank->sizes[tensor],
-                ((uint64_t)step * TENSORS + tensor) * (MAX_RANKS + 1) + owner);
+                ((uint64_t)step * TENSORS + tensor) * 2 * MAX_RANKS + owner);
 }
 
 static void set_step(struct rank *rank, int64_t step)
@@ -178,13 +197,17 @@ static void note_bytes(void *bytes, const struct sf_snapshot_info *info)
 
 static uint64_t bytes_without_repeats(void)
 {
-    struct rank rank = {0};
-    make_state(&rank);
+    bool seen[TENSORS][MAX_RANKS] = {0};
     uint64_t bytes = 0;
-    for (size_t i = 0; i < TENSORS; i++) {
-        bytes +=
-            (uint64_t)rank.sizes[i] * (rank.replicated[i] && rank.sizes[i] >= 1024 ? 1 : job.ranks);
-        free(rank.tensors[i].data);
+    for (uint32_t number = 0; number < job.ranks; number++) {
+        struct rank rank = {.number = number};
+        make_state(&rank);
+        for (size_t i = 0; i < TENSORS; i++) {
+            bool repeats = rank.replicated[i] && rank.sizes[i] >= 1024 && seen[i][rank.shards[i]];
+            bytes += repeats ? 0 : (uint64_t)rank.sizes[i];
+            seen[i][rank.shards[i]] = true;
+            free(rank.tensors[i].data);
+        }
     }
     return bytes;
 }
@@ -200,6 +223,21 @@ TEST(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_ba
         OK(sf_list(location, note_bytes, &bytes));
         assert_int_equal(bytes, bytes_without_repeats());
         assert_non_null(strstr(sf_next_warning(), "after step 6, up to step 7, is not stored"));
+        assert_int_equal(take_warnings(""), 0);
+    }
+}
+
+TEST(shards_that_some_ranks_repeat_are_stored_once)
+{
+    for (uint64_t seed = 1; seed <= rounds(6); seed++) {
+        job = (struct job){seed,      4 + (uint32_t)seed % 3, 1,
+                           LAST_STEP, .on_mesh = true,        .frozen = true};
+        clear_location();
+        on_ranks(train);
+        on_ranks(resume);
+        uint64_t bytes = 0;
+        OK(sf_list(location, note_bytes, &bytes));
+        assert_int_equal(bytes, bytes_without_repeats());
         assert_int_equal(take_warnings(""), 0);
     }
 }
@@ -233,10 +271,11 @@ static void note_flush(void *step, const struct sf_flushed *flushed)
 
 TEST(images_outlast_the_ranks_and_are_flushed_as_one_snapshot)
 {
-    static const uint32_t shapes[][2] = {{1, 1}, {4, 4}, {4, 2}, {3, 1}};
+    static const uint32_t shapes[][3] = {{1, 1}, {4, 4},       {4, 2},
+                                         {3, 1}, {6, 3, true}, {4, 2, true}};
     for (uint64_t seed = 0; seed < rounds(1) * SF_COUNT(shapes); seed++) {
         const uint32_t *shape = shapes[seed % SF_COUNT(shapes)];
-        job = (struct job){seed + 100, shape[0], shape[1], .expected_step = LAST_STEP};
+        job = (struct job){seed + 100, shape[0], shape[1], LAST_STEP, .on_mesh = shape[2]};
         struct sf_shm shm;
         clear_location();
         OK(sf_shm_create(&shm, 1));
@@ -378,6 +417,7 @@ MAIN(MIRRORED(only_rank_0_lists_the_store_to_resume),
      ENTRY(all_ranks_follow_rank_0_to_a_named_step_and_past_any_ranks_damage),
      ENTRY(another_rank_lists_the_store_only_once_it_has_been_superseded),
      ENTRY(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_back),
+     ENTRY(shards_that_some_ranks_repeat_are_stored_once),
      ENTRY(ranks_find_the_frozen_chunks_that_others_stored_long_ago),
      ENTRY(a_flush_completes_a_snapshot_that_some_ranks_had_stored_in_their_own_way),
      ENTRY(images_serve_all_ranks_when_the_store_has_no_snapshot_yet),

@@ -207,7 +207,8 @@ class RankDifferences:
         found = defaultdict(list)
         for part, saved in copies:
             for slot in slots_of(part, saved, path):
-                found[slot.key].append((slot.options, slot.state))
+                found[slot.key, "options"].append(slot.options)
+                found[slot.key, "state"] += [slot.state] * slot.is_held
         return all(are_alike(self._reading, values) for values in found.values())
 
 

@@ -8,6 +8,9 @@ from stillframe._tree.decode import Stored
 
 _PER_PARAMETER = ("params", "param_names")  # the lists in a group that are no options
 
+# A rank that has the state of only some parameters lists those under this key, as its "params".
+PARTITION = "stillframe_partition"
+
 
 class Slot(NamedTuple):
     """What an optimizer holds for one parameter."""
@@ -18,6 +21,7 @@ class Slot(NamedTuple):
     options: dict[Any, Any]
     label: Any  # its entry in "param_names"
     state: Any
+    is_held: bool  # False if its state is another rank's
 
 
 def is_optimizer(saved: Any) -> bool:
@@ -27,6 +31,10 @@ def is_optimizer(saved: Any) -> bool:
     return type(groups) is list and all(
         isinstance(group, dict) and type(group.get("params")) is list for group in groups
     )
+
+
+def without_partition(saved: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in saved.items() if key != PARTITION}
 
 
 def record_of(records: list[dict[str, Any]], path: str) -> dict[str, Any]:
@@ -40,6 +48,7 @@ def options_of(group: dict[Any, Any]) -> dict[Any, Any]:
 
 def slots_of(part: Part, saved: dict[Any, Any], path: str) -> Iterator[Slot]:
     rows = iter(record_of(part.optimizers, path).get("parameters", ()))
+    held = set(saved[PARTITION]["params"]) if PARTITION in saved else None
     for index, group in enumerate(saved["param_groups"]):
         options, labels = options_of(group), iter(group.get("param_names", ()))
         for number in group["params"]:
@@ -47,7 +56,15 @@ def slots_of(part: Part, saved: dict[Any, Any], path: str) -> Iterator[Slot]:
             parameter = None if row is None else part.tensors[row]
             key = parameter.name if parameter else number
             state = saved["state"].get(number)
-            yield Slot(key, parameter, index, options, next(labels, None), state)
+            yield Slot(
+                key,
+                parameter,
+                index,
+                options,
+                next(labels, None),
+                state,
+                held is None or number in held,
+            )
 
 
 def assemble(
@@ -64,4 +81,4 @@ def assemble(
         built.append(options | {"params": list(numbered)})
         if labels:
             built[-1]["param_names"] = labels
-    return saved | {"state": state, "param_groups": built}
+    return without_partition(saved) | {"state": state, "param_groups": built}

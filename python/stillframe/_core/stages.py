@@ -5,9 +5,17 @@ from typing import Any
 
 from stillframe._core.rank_differences import Copies, are_alike, below, copies_below, is_trained
 from stillframe._core.reader import Reading
-from stillframe._core.saved_optimizers import Slot, assemble, is_optimizer, options_of, slots_of
+from stillframe._core.saved_optimizers import (
+    PARTITION,
+    Slot,
+    assemble,
+    is_optimizer,
+    options_of,
+    slots_of,
+    without_partition,
+)
 from stillframe._tree.decode import Stored, rebuild
-from stillframe._tree.matching import holds_tensors
+from stillframe._tree.matching import at, holds_tensors
 
 
 class Stages:
@@ -25,7 +33,8 @@ class Stages:
     def joined(self, copies: Copies, path: str) -> Any:
         first = copies[0][1]
         copies = [(part, value) for part, value in copies if type(value) is type(first)]
-        if len(copies) == 1 or (path and not any(holds_tensors(value) for _, value in copies)):
+        is_plain = path and not any(holds_tensors(value) for _, value in copies)
+        if (len(copies) == 1 or is_plain) and not (is_optimizer(first) and PARTITION in first):
             return first
         if all(is_optimizer(value) for _, value in copies):
             return self._joined_optimizer(copies, path)
@@ -46,9 +55,21 @@ class Stages:
         for part, saved in copies:
             for slot in slots_of(part, saved, path):
                 found[slot.key].append((part, slot))
-        for held in found.values():
+        holders = {key: [s for s in slots if s[1].is_held] or slots for key, slots in found.items()}
+        for held in holders.values():
             self._join_pieces([(part, slot.state) for part, slot in held])
-        return {key: held[0][1] for key, held in found.items()}
+        return {key: held[0][1] for key, held in holders.items()}
+
+    def completed(self, saved: Any, path: str) -> Any:
+        """This rank's part of a partitioned optimizer, with the state that the others saved."""
+        copies = [
+            (part, found) for part, state in self.copies if is_optimizer(found := at(state, path))
+        ]
+        slots, (part, own) = self.slots(copies, path), copies[0]
+        numbers = (number for group in own["param_groups"] for number in group["params"])
+        states = (slots[slot.key].state for slot in slots_of(part, own, path))
+        pairs = zip(numbers, states, strict=True)
+        return without_partition(saved) | {"state": {n: s for n, s in pairs if s is not None}}
 
     def _join_pieces(self, copies: Copies) -> None:
         if all(isinstance(value, Stored) for _, value in copies):
@@ -58,7 +79,8 @@ class Stages:
 
     def _joined_optimizer(self, copies: Copies, path: str) -> Any:
         first, slots = copies[0][1], self.slots(copies, path)
-        if len(slots) == sum(len(group["params"]) for group in first["param_groups"]):
+        has_all = len(slots) == sum(len(group["params"]) for group in first["param_groups"])
+        if has_all and PARTITION not in first:
             return first
         groups: defaultdict[int, list[tuple[Any, list[Slot]]]] = defaultdict(list)
         for index, group in enumerate(first["param_groups"]):
@@ -72,7 +94,7 @@ class Stages:
         if any(slot.parameter for slot in slots.values()):
             return assemble(first, ordered)
         # torch.distributed.checkpoint has names in place of positions.
-        return first | {
+        return without_partition(first) | {
             "state": {key: slot.state for key, slot in slots.items() if slot.state is not None},
             "param_groups": [
                 options | {"params": [slot.key for slot in held]} for options, held in ordered

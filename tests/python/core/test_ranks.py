@@ -116,7 +116,7 @@ def test_replicas_that_come_apart_are_never_stored_as_one(location, caplog):
         return ckpt.stats()["dropped"], caplog.text
 
     for dropped, log in on_ranks(2, main):
-        assert dropped == 1 and "now differ on rank 1" in log
+        assert dropped == 1 and "on several ranks now differ" in log
     assert steps_in(location) == [2, 6, 8, 9]
     found = [[t[0].item() for t in stillframe.load(location, s, rank=1).values()] for s in (6, 9)]
     assert found == [[1, 0, 0], [1, 1, 0]]
@@ -359,12 +359,10 @@ def test_optimizer_state_of_another_shape_is_sharded_again(location):
     assert_same(on_ranks(3, lambda rank: main(rank, 2))[0], on_ranks(2, lambda r: main(r, 0))[1])
 
 
-def test_zero_is_refused_with_a_remedy_that_works(location):
+def test_zeros_local_optimizer_and_its_groups_resume_in_its_place(location):
     def main(rank, first):
         job = RankJob("ddp", seed=first)
         job.optim = ZeroRedundancyOptimizer(job.model.parameters(), torch.optim.AdamW, lr=first)
-        with pytest.raises(stillframe.UsageError, match=r"its \.optim and its \.param_groups"):
-            stillframe.Checkpointer(location, {"optim": job.optim})
         state = {"model": job.model, "optim": job.optim.optim, "groups": job.optim.param_groups}
         with stillframe.Checkpointer(location, state) as ckpt:
             if not ckpt.restore():

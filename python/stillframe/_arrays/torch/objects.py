@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stillframe._arrays.torch import bulk
+from stillframe._arrays.torch import bulk, partitioned
 from stillframe._arrays.torch.loaders import position
 from stillframe._arrays.torch.modules import module_state, outline
-from stillframe._binding.errors import unstorable
 from stillframe._binding.table import TRAINED
+from stillframe._core.saved_optimizers import PARTITION
 from stillframe._tree.encode import (
     MANY,
     MAX_DEPTH,
@@ -99,27 +99,33 @@ def _numbering(groups: list[list[int]], owners: list[int]) -> tuple[list[int] | 
     return [numbers[which] for which in owners], params
 
 
+def _zero_numbering(groups: list[list[int]], own: list[list[int]]) -> tuple[list[Any], list[int]]:
+    by_group, numbers = partitioned.numbering(groups, own)
+    return list(map(Rendered, by_group)), numbers
+
+
 def _is_json_key(key: Any) -> bool:
     return type(key) is str and "$" not in key and fits_json(key)
 
 
 def _encode_optimizer(encoder: Encoder, optimizer: Any, path: str, depth: int) -> Any:
-    if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
-        raise unstorable(
-            path,
-            "ZeroRedundancyOptimizer gathers its state on one rank. In its place, put its .optim "
-            "and its .param_groups in the state, and each rank saves its own part",
-        )
+    partitioned.refuse_unreachable(optimizer, path)
     encoder.optimizers[path] = optimizer
     if encoder.dry_run:
         for group in getattr(optimizer, "param_groups", ()):
             encoder.parameters += group["params"]
         return None
-    state = _optimizer_state(encoder, optimizer)
+    local = partitioned.local_optimizer(optimizer)
+    state = _optimizer_state(encoder, local)
+    if local is not optimizer:
+        ids = parameter_ids(optimizer), parameter_ids(local)
+        state = partitioned.widened(
+            optimizer, state, encoder.remembered(_zero_numbering, *ids), path
+        )
     if type(state) is not dict or not all(map(_is_json_key, state)):
         return encoder.encode(state, path, depth + 1)
     # An optimizer that keeps more than the usual may also change its state at other times.
-    usual = {"state", "param_groups"} >= set(state)
+    usual = {"state", "param_groups", PARTITION} >= set(state)
     flags = encoder.parameter_flags if usual else encoder.parameter_flags & TRAINED
     node, first = {}, len(encoder.names)
     for key, value in state.items():

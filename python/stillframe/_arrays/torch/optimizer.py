@@ -1,5 +1,6 @@
 """Restoring a PyTorch optimizer in place."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -7,10 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from stillframe._arrays.torch import partitioned
 from stillframe._arrays.torch.dtensor import empty_state, is_dtensor
 from stillframe._arrays.torch.param_groups import arrange, named, set_groups
 from stillframe._arrays.torch.script.options import options_of
+from stillframe._core.saved_optimizers import PARTITION, without_partition
+from stillframe._core.stages import Stages
 from stillframe._tree.decode import Stored, rebuild
+from stillframe._tree.encode import parameter_ids
 from stillframe._tree.matching import memory_of
 from stillframe._tree.three_way import edited
 
@@ -120,7 +125,7 @@ def _with_options(restore: "Restore", optimizer: Any, saved: Any, path: str) -> 
 
 def check_new_options(restore: "Restore", optimizer: Any, edits: list[Any], path: str) -> None:
     """PyTorch makes such state only at a parameter's first step."""
-    needs = _NEEDS_STATE.get(type(optimizer).__name__, ())
+    needs = _NEEDS_STATE.get(type(partitioned.local_optimizer(optimizer)).__name__, ())
     for change in edits:
         if (option := change.keys[1]) in needs and change.now and not change.saved:
             restore.conflicts(
@@ -130,23 +135,74 @@ def check_new_options(restore: "Restore", optimizer: Any, edits: list[Any], path
             )
 
 
+def _with_all_state(
+    restore: "Restore", optimizer: Any, saved: Any, theirs: list[Any], path: str
+) -> Any:
+    """A rank that has the same parameters as it saved reads no other rank's part."""
+    if PARTITION not in saved:
+        return saved
+    ours = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    is_as_saved = (
+        len(optimizer.param_groups) == len(saved["param_groups"])
+        and all(other is None or other is own for own, other in zip(ours, theirs, strict=False))
+        and saved[PARTITION]["params"] == partitioned.own_numbers(optimizer)
+    )
+    if is_as_saved or restore.leaves(f"{path}/state"):
+        return without_partition(saved)
+    return Stages(restore._reading).completed(saved, path)
+
+
 def plan_optimizer(restore: "Restore", optimizer: Any, saved: dict[Any, Any], path: str) -> None:
     record: list[Any]
     saved_class, record = restore.optimizer_record(path)
+    saved_class = saved[PARTITION]["class"] if PARTITION in saved else saved_class
+    local = partitioned.local_optimizer(optimizer)
     names = restore.beside.get(path, {}).get("parameters")
     if names and not (record and all(record)):
         record = list(chain.from_iterable(names))
     theirs = named(restore, [s.name if isinstance(s, Stored) else s for s in record])
     earlier = {id(p): s for p, s in zip(theirs, record, strict=True) if isinstance(s, Stored)}
+    saved = _with_all_state(restore, optimizer, saved, theirs, path)
+    if local is not optimizer:
+        saved = without_partition(
+            restore.spliced(partitioned.live_state(optimizer, path), saved, path)
+        )
     keeps_groups = restore.leaves(f"{path}/param_groups")
     arranged = None if keeps_groups else arrange(restore, optimizer, saved, theirs, path)
     groups, saved = arranged or ([group["params"] for group in optimizer.param_groups], saved)
-    if problem := _why_not(optimizer, list(map(len, groups)), saved, saved_class):
+    if problem := _why_not(local, list(map(len, groups)), saved, saved_class):
         restore.differs(path, problem)
         return
     if not arranged and not restore.leaves(f"{path}/state"):
         _check_parameters(restore, list(chain.from_iterable(groups)), theirs, record, path)
     saved = _with_options(restore, optimizer, saved, path)
+    ours = parameter_ids(optimizer)
+    if local is not optimizer and [list(map(id, group)) for group in groups[: len(ours)]] != ours:
+        restore.differs(path, "has other groups here than in the snapshot, and cannot change them")
+        return
+
+    def regroup(saved_groups: list[dict[Any, Any]]) -> None:
+        if arranged:
+            set_groups(optimizer, groups, saved_groups)
+
+    if local is optimizer:
+        _plan_state(restore, optimizer, groups, saved, earlier, path, regroup)
+    else:
+        own_groups, own = partitioned.narrowed(optimizer, groups, saved)
+        _plan_state(restore, local, own_groups, own, earlier, path, regroup)
+        restore.afterwards(path, lambda: partitioned.take_local_options(optimizer))
+
+
+def _plan_state(
+    restore: "Restore",
+    optimizer: Any,
+    groups: list[list[Any]],
+    saved: dict[Any, Any],
+    earlier: dict[int, Stored],
+    path: str,
+    regroup: Callable[[Any], None],
+) -> None:
+    """`groups` has the parameters that the optimizer is to have, once regroup() has run."""
     members = {
         number: (parameter, saved_group)
         for group, saved_group in zip(groups, saved["param_groups"], strict=True)
@@ -181,8 +237,7 @@ def plan_optimizer(restore: "Restore", optimizer: Any, saved: dict[Any, Any], pa
 
     def load() -> None:
         state = restore.finished(planned)
-        if arranged:
-            set_groups(optimizer, groups, state["param_groups"])
+        regroup(state["param_groups"])
         if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
             states = {parameters[n]: dict(v) for n, v in state["state"].items() if n in parameters}
             optimizer.load_state_dict(state)

@@ -12,6 +12,7 @@ from stillframe._arrays.torch.loaders.position import plan_loader
 from stillframe._arrays.torch.modules import module_state
 from stillframe._arrays.torch.objects import unwrapped
 from stillframe._arrays.torch.optimizer import plan_optimizer
+from stillframe._arrays.torch.partitioned import is_zero
 from stillframe._arrays.torch.script.layers import under_live_names
 from stillframe._tree.decode import Stored
 from stillframe._tree.matching import without_wrappers
@@ -134,7 +135,7 @@ def _resizes_itself(module: Any, name: Any, live: torch.Tensor, saved: Any) -> b
 
 
 def skips_by_name(live: Any) -> bool:
-    return isinstance(live, torch.nn.Module)
+    return isinstance(live, torch.nn.Module) or is_zero(live)
 
 
 def planner_for(live: Any, saved: Any) -> Callable[..., None] | None:

@@ -36,20 +36,30 @@ static void explain_fault(int number, siginfo_t *fault, void *context)
 static sf_status report(const struct arguments *arguments, const struct sf_import *import,
                         json_t *tied)
 {
+    json_t *others = json_array();
+    for (size_t i = 0; i < input.other_count; i++)
+        json_array_append_new(others, json_text(input.others[i].path + input.folder_length));
     if (arguments->given & OPTION_JSON)
         /* clang-format off */
-        return print_json(json_pack("{sI so sI sI sI sO}",
+        return print_json(json_pack("{sI so sI sI sI so sO}",
                                     "step", (json_int_t)import->step,
                                     "key", json_text(import->key),
                                     "file_count", (json_int_t)input.file_count,
                                     "tensor_count", (json_int_t)input.tensor_count,
                                     "bytes", (json_int_t)input.bytes,
+                                    "other_files", others,
                                     "tied", tied));
     /* clang-format on */
     printf("step %" PRId64 ": imported %zu tensors (%s) as ", import->step, input.tensor_count,
            sf_format_bytes(input.bytes).text);
     print_text(stdout, *import->key ? import->key : "the whole state");
     putchar('\n');
+    for (size_t i = 0; i < json_array_size(others); i++) {
+        fputs(i == 0 ? "with " : ", ", stdout);
+        print_text(stdout, json_string_value(json_array_get(others, i)));
+        fputs(i + 1 == json_array_size(others) ? "\n" : "", stdout);
+    }
+    json_decref(others);
     print_names("tied, as the metadata says", tied);
     return SF_OK;
 }
@@ -86,8 +96,9 @@ const struct command import_command = {
     .name = "import",
     .operands = "IN.safetensors LOCATION --step N",
     .summary = "Store safetensors files as a snapshot",
-    .details = "IN is a file, a model.safetensors.index.json, or their folder. The location must\n"
-               "be new, or hold only imports of earlier steps.",
+    .details = "IN is a file, a model.safetensors.index.json, or their folder. A model's folder\n"
+               "brings its config and tokenizer. The location must be new, or hold only\n"
+               "imports of earlier steps.",
     .least_operands = 2,
     .most_operands = 2,
     .options = OPTION_NEW_STEP | OPTION_KEY | OPTION_COPIES,

@@ -342,15 +342,15 @@ sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_
     const struct sf_contents *contents;
     SF_TRY(sf_reader_rank_contents(reader, rank, &contents));
     struct sf_volume *volume = reader->selection->catalog.volume;
-    bool own = contents == &reader->contents;
     struct sf_part *part = part_of(reader, rank);
+    bool held = part->segments; /* its own, or one that an export keeps open against pruning */
     char what[SF_MESSAGE_BYTES];
     snprintf(what, sizeof what, "step %" PRId64 " of %s", reader->info.step, volume->location);
-    sf_status status = own ? SF_OK : sf_part_open_segments(volume, part);
+    sf_status status = held ? SF_OK : sf_part_open_segments(volume, part);
     if (status == SF_OK)
         status = sf_load_part(part, targets, count, reader->spare_limit, what);
     status = blame(reader, status);
-    if (!own)
+    if (!held)
         sf_part_close_segments(part);
     return status;
 }

@@ -107,9 +107,11 @@ static sf_status render_start(const json_t *header, char **start, size_t *size)
                : sf_fail_memory();
 }
 
-sf_status sf_export_write(sf_reader *reader, const struct sf_wholes *wholes, const char *path,
-                          uint64_t window_bytes, struct sf_progress progress)
+sf_status sf_export_draft(sf_reader *reader, const struct sf_wholes *wholes, const char *path,
+                          uint64_t window_bytes, struct sf_progress progress,
+                          struct sf_output *output)
 {
+    *output = (struct sf_output){.folder = -1, .fd = -1};
     struct layout layout = {.header = json_object()};
     char *start = NULL;
     size_t start_bytes = 0;
@@ -122,18 +124,27 @@ sf_status sf_export_write(sf_reader *reader, const struct sf_wholes *wholes, con
     for (size_t i = 0; i < layout.shard_count; i++)
         layout.shards[i].offset += start_bytes;
 
-    struct sf_output output;
-    status = sf_output_open(&output, path, start_bytes + layout.data_bytes);
+    status = sf_output_open(output, path, start_bytes + layout.data_bytes);
     if (status == SF_OK)
-        status = sf_output_write(&output, 0, start, start_bytes);
+        status = sf_output_write(output, 0, start, start_bytes);
     if (status == SF_OK)
-        status = sf_tiles_copy(reader, layout.shards, layout.shard_count, window_bytes, &output,
+        status = sf_tiles_copy(reader, layout.shards, layout.shard_count, window_bytes, output,
                                progress);
     if (status == SF_OK)
-        status = sf_output_publish(&output);
-    sf_output_close(&output);
+        status = sf_output_finish(output);
 free_layout:
     free(layout.shards);
     free(start);
+    return status;
+}
+
+sf_status sf_export_write(sf_reader *reader, const struct sf_wholes *wholes, const char *path,
+                          uint64_t window_bytes, struct sf_progress progress)
+{
+    struct sf_output output;
+    sf_status status = sf_export_draft(reader, wholes, path, window_bytes, progress, &output);
+    if (status == SF_OK)
+        status = sf_output_publish(&output);
+    sf_output_close(&output);
     return status;
 }

@@ -1,6 +1,7 @@
 /* Writes a snapshot's whole tensors as one safetensors file. */
 #pragma once
 
+#include "safetensors/output.h"
 #include "safetensors/wholes.h"
 #include "store/fetch.h"
 
@@ -12,3 +13,8 @@ uint64_t sf_export_bytes(const struct sf_wholes *wholes);
 /* `window_bytes` is how much of the tensors it holds in memory at a time. */
 sf_status sf_export_write(sf_reader *reader, const struct sf_wholes *wholes, const char *path,
                           uint64_t window_bytes, struct sf_progress progress);
+
+/* The same, but the caller publishes the output. It also closes that, after a failure too. */
+sf_status sf_export_draft(sf_reader *reader, const struct sf_wholes *wholes, const char *path,
+                          uint64_t window_bytes, struct sf_progress progress,
+                          struct sf_output *output);

@@ -4,10 +4,12 @@
 #include "base/system.h"
 #include "safetensors/leaves.h"
 #include "safetensors/names.h"
+#include "safetensors/pretrained.h"
 #include "store/tensor.h"
 
 #define STAGING_BYTES (32 * SF_MIB)
 #define RELEASE_SECONDS 0.005
+#define IMPORTED_FILE "imported:"
 #define ORIGIN "imported_from"
 enum { MAX_KEY_BYTES = SF_MAX_NAME_BYTES - SF_MAX_HEADER_NAME_BYTES - 1, MAX_KEY_DEPTH = 32 };
 
@@ -17,6 +19,7 @@ struct description {
     struct sf_tensor *tensors; /* their names are malloc'd */
     size_t count, capacity;
     json_t *numbers; /* of the tensors, by their names in the files */
+    json_t *models;  /* the record of a model's folder, in a list; or NULL */
     char *values, *meta;
 };
 
@@ -54,6 +57,32 @@ static sf_status add_tied(struct description *state, const char *key, json_t *me
     return SF_OK;
 }
 
+/* They follow the state's tensors, and are in no tree. */
+static sf_status add_others(struct description *state, const char *key,
+                            const struct sf_input *input)
+{
+    json_t *files = json_object();
+    state->models = json_pack("[{ss ss ss ss so}]", "path", key, "key", key, "prefix", "", "stem",
+                              input->stem, "files", files);
+    SF_CHECK_MEMORY(state->models);
+    for (size_t i = 0; i < input->other_count; i++) {
+        const struct sf_input_file *file = &input->others[i];
+        const char *name = file->path + input->folder_length;
+        struct sf_tensor tensor = {.dtype = "uint8",
+                                   .data = file->bytes,
+                                   .shape = &file->facts.st_size,
+                                   .dimensions = 1,
+                                   .item_bytes = 1,
+                                   .device = SF_HOST};
+        SF_TRY(sf_grow(&state->tensors, state->count, &state->capacity, sizeof tensor));
+        if (json_object_set_new(files, name, json_integer((json_int_t)state->count)) != 0 ||
+            !(tensor.name = sf_join(IMPORTED_FILE, name, "")))
+            return sf_fail_memory();
+        state->tensors[state->count++] = tensor;
+    }
+    return SF_OK;
+}
+
 /* A list of an object's keys, or of its pairs. In those, a key may start with "$". */
 static json_t *list_of(json_t *object, bool pairs)
 {
@@ -83,9 +112,10 @@ static char *render_values(const struct description *state, const char *key, jso
         tree = json_pack("{s[[s%o]]}", "$dict", key + start, end - start, tree);
         end = slash ? start - 1 : 0;
     }
-    return render(json_pack("{si so sn s{so}}", "stillframe", 1, "state", tree, "random",
+    return render(json_pack("{si so sn s{so} sO*}", "stillframe", 1, "state", tree, "random",
                             SF_IMPORT_RECORD, "metadata",
-                            metadata ? list_of(metadata, true) : json_null()));
+                            metadata ? list_of(metadata, true) : json_null(), SF_PRETRAINED_RECORD,
+                            state->models));
 }
 
 static sf_status check_key(const char *key)
@@ -114,6 +144,7 @@ static sf_status describe(const struct sf_import *import, const struct sf_input 
                               header->tensors[j].tensor));
     }
     SF_TRY(add_tied(state, import->key, input->metadata, tied));
+    SF_TRY(input->stem ? add_others(state, import->key, input) : SF_OK);
     state->values = render_values(state, import->key, input->metadata);
     state->meta =
         render(json_pack("{ss?}", ORIGIN, sf_is_utf8(import->path) ? import->path : NULL));
@@ -126,6 +157,7 @@ static void free_description(struct description *state)
         free((char *)state->tensors[i].name);
     free(state->tensors);
     json_decref(state->numbers);
+    json_decref(state->models);
     free(state->values);
     free(state->meta);
 }

@@ -4,13 +4,13 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "safetensors/names.h"
+#include "safetensors/pretrained.h"
 
 #include <dirent.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#define FILE_ENDING ".safetensors"
-#define INDEX_ENDING ".safetensors.index.json"
 /* Shards must match their index, so the limit on its values bounds their tensors too. */
 enum { MAX_FILES = 16384, MAX_INDEX_VALUES = 1 << 20 };
 
@@ -172,6 +172,94 @@ static sf_status open_file(struct sf_input *input, const char *path)
     return sf_has_suffix(path, ".json") ? open_index(input, path) : add_file(input, "", path);
 }
 
+/* ---- The files that go with a model's weights ---- */
+
+#define TEMPLATES "additional_chat_templates/"
+
+/* Not weights in other formats, nor the pickles of a Trainer's checkpoint. */
+static int goes_with_model(const struct dirent *entry)
+{
+    static const char *const endings[] = {".json",  ".txt",   ".model",    ".jinja",
+                                          ".py",    ".md",    ".spm",      ".tiktoken",
+                                          ".vocab", ".codes", ".tokenizer"};
+    const char *name = entry->d_name;
+    if (!sf_is_model_file_name(name) || !sf_is_utf8(name) || strstr(name, SF_WEIGHTS_ENDING) ||
+        strstr(name, ".index."))
+        return false;
+    for (size_t i = 0; i < SF_COUNT(endings); i++)
+        if (sf_has_suffix(name, endings[i]))
+            return true;
+    return false;
+}
+
+static sf_status add_other(struct sf_input *input, const char *folder, const char *name)
+{
+    if (input->other_count == SF_MAX_MODEL_FILES)
+        return sf_fail(SF_UNSUPPORTED,
+                       "%s has over %d files beside the weights. Move those away that are not the "
+                       "model's",
+                       folder, SF_MAX_MODEL_FILES);
+    SF_TRY(
+        sf_grow(&input->others, input->other_count, &input->other_capacity, sizeof *input->others));
+    struct sf_input_file *file = &input->others[input->other_count++];
+    SF_TRY(map_file(sf_join(folder, name, ""), file));
+    if ((uint64_t)file->facts.st_size > SF_MAX_MODEL_FILE_BYTES) {
+        sf_warn("%s is left out, as it is larger than any config or tokenizer", file->path);
+        close_file(&input->others[--input->other_count]);
+    }
+    return SF_OK;
+}
+
+/* `folder` ends with a slash. */
+static sf_status add_others_in(struct sf_input *input, const char *folder)
+{
+    struct dirent **found;
+    int count = scandir(folder, &found, goes_with_model, alphasort);
+    if (count < 0)
+        return errno == ENOENT ? SF_OK : sf_fail_errno(errno, "cannot list %s", folder);
+    sf_status status = SF_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == SF_OK && found[i]->d_type != DT_DIR)
+            status = add_other(input, folder, found[i]->d_name);
+        free(found[i]);
+    }
+    free(found);
+    return status;
+}
+
+static bool has_file(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s%s", folder, name) < PATH_MAX && access(path, F_OK) == 0;
+}
+
+/* Only a config tells a model's folder from one that happens to hold a safetensors file. */
+static sf_status add_others(struct sf_input *input, const char *path)
+{
+    const char *name = basename(path), *ending = strstr(name, SF_WEIGHTS_ENDING);
+    char *folder = name == path ? strdup("./") : strndup(path, (size_t)(name - path));
+    char *templates = folder ? sf_join(folder, TEMPLATES, "") : NULL;
+    sf_status status = templates ? SF_OK : sf_fail_memory();
+    if (status == SF_OK && ending && sf_is_model_file_name(name) && sf_is_utf8(name) &&
+        (has_file(folder, SF_CONFIG_FILE) || has_file(folder, "adapter_config.json"))) {
+        sf_raise_limit(RLIMIT_NOFILE);
+        input->folder_length = strlen(folder);
+        input->stem = strndup(name, (size_t)(ending - name));
+        status = input->stem ? add_others_in(input, folder) : sf_fail_memory();
+        if (status == SF_OK)
+            status = add_others_in(input, templates);
+    }
+    free(templates);
+    free(folder);
+    return status;
+}
+
+static sf_status open_model(struct sf_input *input, const char *path)
+{
+    SF_TRY(open_file(input, path));
+    return add_others(input, path);
+}
+
 /* ---- A folder ---- */
 
 /* Such as model-00001-of-00004.safetensors. */
@@ -184,8 +272,8 @@ static bool is_shard(const char *name)
 static int is_whole_model(const struct dirent *entry)
 {
     const char *name = entry->d_name;
-    return *name != '.' && (sf_has_suffix(name, INDEX_ENDING) ||
-                            (sf_has_suffix(name, FILE_ENDING) && !is_shard(name)));
+    return *name != '.' && (sf_has_suffix(name, SF_INDEX_ENDING) ||
+                            (sf_has_suffix(name, SF_WEIGHTS_ENDING) && !is_shard(name)));
 }
 
 static sf_status open_folder(struct sf_input *input, const char *folder)
@@ -197,11 +285,11 @@ static sf_status open_folder(struct sf_input *input, const char *folder)
     sf_status status;
     if (count == 1) {
         char *path = sf_join(folder, sf_has_suffix(folder, "/") ? "" : "/", found[0]->d_name);
-        status = path ? open_file(input, path) : sf_fail_memory();
+        status = path ? open_model(input, path) : sf_fail_memory();
         free(path);
     } else if (count == 0) {
         status = sf_fail(SF_NOT_FOUND,
-                         "%s has no *" INDEX_ENDING ", and no *" FILE_ENDING
+                         "%s has no *" SF_INDEX_ENDING ", and no *" SF_WEIGHTS_ENDING
                          " that is not a shard. Name the file to import",
                          folder);
     } else {
@@ -218,8 +306,9 @@ sf_status sf_input_open(const char *path, struct sf_input *input)
 {
     *input = (struct sf_input){0};
     struct stat facts;
-    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode) ? open_folder(input, path)
-                                                             : open_file(input, path);
+    if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode))
+        return open_folder(input, path);
+    return sf_has_suffix(path, SF_INDEX_ENDING) ? open_model(input, path) : open_file(input, path);
 }
 
 void sf_input_release_pages(const struct sf_input *input)
@@ -244,13 +333,17 @@ const char *sf_input_path_at(const struct sf_input *input, const void *address)
     for (size_t i = 0; i < input->file_count; i++)
         if (holds(&input->files[i], address))
             return input->files[i].path;
+    for (size_t i = 0; i < input->other_count; i++)
+        if (holds(&input->others[i], address))
+            return input->others[i].path;
     return holds(&input->index, address) ? input->index.path : NULL;
 }
 
 sf_status sf_input_check_unchanged(const struct sf_input *input)
 {
-    for (size_t i = 0; i < input->file_count; i++) {
-        const struct sf_input_file *file = &input->files[i];
+    for (size_t i = 0; i < input->file_count + input->other_count; i++) {
+        const struct sf_input_file *file =
+            i < input->file_count ? &input->files[i] : &input->others[i - input->file_count];
         struct stat now;
         if (fstat(file->fd, &now) != 0)
             return sf_fail_errno(errno, "cannot look at %s", file->path);
@@ -268,7 +361,11 @@ void sf_input_close(struct sf_input *input)
 {
     for (size_t i = 0; i < input->file_count; i++)
         close_file(&input->files[i]);
+    for (size_t i = 0; i < input->other_count; i++)
+        close_file(&input->others[i]);
     free(input->files);
+    free(input->others);
+    free(input->stem);
     json_decref(input->metadata);
     *input = (struct sf_input){0};
 }

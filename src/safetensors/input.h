@@ -17,6 +17,10 @@ struct sf_input {
     struct sf_input_file index; /* only while it is being parsed */
     struct sf_input_file *files;
     size_t file_count, capacity;
+    struct sf_input_file *others; /* of a model's folder: its config, its tokenizer and so on */
+    size_t other_count, other_capacity;
+    size_t folder_length; /* what comes before a file's name in their paths */
+    char *stem;           /* of the weights' file, such as "model"; NULL unless there are others */
     size_t tensor_count;
     uint64_t bytes;   /* of all tensors */
     json_t *metadata; /* of all files, or NULL if none has any */

@@ -233,9 +233,19 @@ static sf_status visit(struct walk *walk, struct node node, const char *rest)
 
 /* NOLINTEND(misc-no-recursion) */
 
+static bool is_pythons(const struct sf_contents *contents)
+{
+    return contents->values && starts_with(contents->values, PYTHON_START);
+}
+
+json_t *sf_document_of(const struct sf_contents *contents)
+{
+    return is_pythons(contents) ? json_loads(contents->values, JSON_ALLOW_NUL, NULL) : NULL;
+}
+
 static sf_status list_tree(struct walk *walk)
 {
-    json_t *document = json_loads(walk->contents->values, JSON_ALLOW_NUL, NULL);
+    json_t *document = sf_document_of(walk->contents);
     json_t *state = json_object_get(document, "state");
     walk->leaves->imported = json_incref(json_object_get(document, SF_IMPORT_RECORD));
     /* A state that is one bare tensor gets this name. */
@@ -304,8 +314,7 @@ sf_status sf_leaves_list(const struct sf_contents *contents, const char *key,
 {
     *leaves = (struct sf_leaves){.found = !*key, .beside = json_object()};
     struct walk walk = {.contents = contents, .leaves = leaves, .key = key};
-    bool python = contents->values && starts_with(contents->values, PYTHON_START);
-    SF_TRY(python ? list_tree(&walk) : list_names(&walk));
+    SF_TRY(is_pythons(contents) ? list_tree(&walk) : list_names(&walk));
     /* What was imported goes out as it came in. */
     if (!leaves->imported)
         unwrap(leaves);

@@ -26,6 +26,9 @@ struct sf_leaves {
     bool unwrapped;   /* whether names lost a prefix of torch.compile or DDP */
 };
 
+/* The values that Python stored; NULL if they are a C program's, or malformed. */
+json_t *sf_document_of(const struct sf_contents *contents);
+
 /* `key` is a path such as "optim/state", or "" for all. Free the leaves after a failure too. */
 sf_status sf_leaves_list(const struct sf_contents *contents, const char *key,
                          struct sf_leaves *leaves);

@@ -69,8 +69,8 @@ sf_status sf_output_open(struct sf_output *output, const char *typed, uint64_t s
         return fail_to_write(output, errno);
     if (!*last_part(path) || (exists && !S_ISREG(facts.st_mode)))
         return sf_fail(SF_INVALID,
-                       "\"%s\" is a folder, a link or a device. Name a file, such as "
-                       "model.safetensors",
+                       "\"%s\" is a folder, a link or a device. Move it away, or export "
+                       "elsewhere",
                        path);
     size_t length = (size_t)(last_part(path) - path);
     char *folder = length > 0 ? strndup(path, length) : strdup(".");
@@ -83,7 +83,7 @@ sf_status sf_output_open(struct sf_output *output, const char *typed, uint64_t s
     SF_TRY(create_draft(output));
     if (exists && fchmod(output->fd, facts.st_mode & ACCESSPERMS) != 0 && errno != EPERM)
         return fail_to_write(output, errno);
-    if (fallocate(output->fd, 0, 0, (off_t)size) != 0 &&
+    if (size > 0 && fallocate(output->fd, 0, 0, (off_t)size) != 0 &&
         (!sf_means_lacking(errno) || ftruncate(output->fd, (off_t)size) != 0))
         return fail_to_write(output, errno);
     output->patch = malloc(PATCH_BYTES);
@@ -126,11 +126,16 @@ sf_status sf_output_write(struct sf_output *output, uint64_t offset, const void 
     return SF_OK;
 }
 
-sf_status sf_output_publish(struct sf_output *output)
+sf_status sf_output_finish(struct sf_output *output)
 {
     SF_TRY(flush(output));
-    if (fsync(output->fd) != 0)
-        return fail_to_write(output, errno);
+    free(output->patch);
+    output->patch = NULL;
+    return fsync(output->fd) == 0 ? SF_OK : fail_to_write(output, errno);
+}
+
+sf_status sf_output_publish(struct sf_output *output)
+{
     if (!*output->draft) {
         name_draft(output);
         if (linkat(AT_FDCWD, link_to(output->fd).text, output->folder, output->draft,

@@ -21,6 +21,9 @@ struct sf_output {
 sf_status sf_output_open(struct sf_output *output, const char *typed, uint64_t size);
 sf_status sf_output_write(struct sf_output *output, uint64_t offset, const void *data, size_t size);
 
-/* Makes it durable, in the place of any file of that name. */
+/* Makes it durable. Nothing may be written to it afterwards. */
+sf_status sf_output_finish(struct sf_output *output);
+
+/* Once it is finished: puts it in the place of any file of that name. */
 sf_status sf_output_publish(struct sf_output *output);
 void sf_output_close(struct sf_output *output);

@@ -4,15 +4,19 @@
  */
 #include "safetensors/tiles.h"
 
-enum { MAX_AXES = SF_MAX_DIMENSIONS + 1, MAX_QUEUED = 512 };
+#include "safetensors/convert.h"
+
+enum { MAX_AXES = SF_MAX_DIMENSIONS + 1, MAX_QUEUED = 512, CONVERTED_BYTES = 512 << 10 };
 
 struct axis {
     uint64_t size;
     uint64_t from_step, to_step; /* in bytes */
 };
 
-/* Axis 0 is the innermost, and is a run of bytes on both sides. */
+/* Axis 0 is the innermost, and is a run of items on both sides. */
 struct tile {
+    const struct sf_whole *whole;
+    const struct sf_dtype *dtype; /* as it is stored */
     uint64_t buffer, from, to;
     uint32_t axis_count;
     struct axis axes[MAX_AXES];
@@ -28,18 +32,21 @@ struct copying {
     size_t count;
     struct tile tiles[MAX_QUEUED];
     struct sf_target targets[MAX_QUEUED];
+    uint8_t converted[CONVERTED_BYTES];
 };
 
 static struct tile tile_of(const struct sf_placed_shard *placed)
 {
     const struct sf_stored_tensor *stored = placed->shard->stored;
     const struct sf_tensor *tensor = &stored->tensor;
-    struct tile tile = {.buffer = stored->buffer,
+    uint64_t to_step = placed->whole->dtype->item_bytes;
+    struct tile tile = {.whole = placed->whole,
+                        .dtype = sf_dtype_of(tensor),
+                        .buffer = stored->buffer,
                         .from = stored->offset_bytes,
                         .to = placed->offset,
                         .axis_count = 1,
-                        .axes = {{tensor->item_bytes, 1, 1}}};
-    uint64_t to_step = tensor->item_bytes;
+                        .axes = {{1, tensor->item_bytes, to_step}}};
     for (uint32_t i = tensor->dimensions; i-- > 0; to_step *= (uint64_t)placed->whole->shape[i]) {
         struct axis *inner = &tile.axes[tile.axis_count - 1];
         struct axis axis = {(uint64_t)tensor->shape[i],
@@ -54,13 +61,35 @@ static struct tile tile_of(const struct sf_placed_shard *placed)
     return tile;
 }
 
+static sf_status write_run(struct copying *self, const struct tile *tile, uint64_t to,
+                           const uint8_t *data)
+{
+    const struct sf_dtype *dtype = tile->whole->dtype;
+    const struct axis *run = tile->axes;
+    if (tile->dtype == dtype)
+        return sf_output_write(self->output, to, data, run->size * run->to_step);
+    for (uint64_t done = 0, count; done < run->size; done += count) {
+        count = sf_min(run->size - done, CONVERTED_BYTES / dtype->item_bytes);
+        if (!sf_convert(tile->dtype, dtype, data + done * run->from_step, self->converted, count))
+            return sf_fail(SF_UNSUPPORTED,
+                           "%.200s holds a value that is too large for %s, and would become "
+                           "infinite. %s",
+                           tile->whole->name, dtype->name,
+                           strcmp(dtype->code, "F16") == 0 ? "Give --dtype bf16, or leave it out"
+                                                           : "Leave out --dtype");
+        SF_TRY(sf_output_write(self->output, to + done * run->to_step, self->converted,
+                               count * run->to_step));
+    }
+    return SF_OK;
+}
+
 static sf_status write_tile(struct copying *self, const struct tile *tile, const uint8_t *data)
 {
     uint64_t indices[MAX_AXES] = {0};
     uint64_t from = 0, to = tile->to, written = 0;
     for (uint32_t i = 0; i < tile->axis_count;) {
-        SF_TRY(sf_output_write(self->output, to, data + from, tile->axes[0].size));
-        written += tile->axes[0].size;
+        SF_TRY(write_run(self, tile, to, data + from));
+        written += tile->axes[0].size * tile->axes[0].to_step;
         for (i = 1; i < tile->axis_count; i++) {
             const struct axis *axis = &tile->axes[i];
             from += axis->from_step;
@@ -96,7 +125,7 @@ static uint64_t reach_of(const struct axis *axis)
 /* NOLINTNEXTLINE(misc-no-recursion) */
 static sf_status queue_tile(struct copying *self, struct tile tile)
 {
-    uint64_t span = 1;
+    uint64_t span = tile.axes[0].from_step;
     struct axis *widest = tile.axes;
     for (struct axis *axis = tile.axes; axis < tile.axes + tile.axis_count; axis++) {
         span += reach_of(axis);

@@ -11,7 +11,7 @@ struct sf_placed_shard {
     uint64_t offset; /* of the whole tensor, in the output */
 };
 
-/* Sorts the shards. */
+/* Sorts the shards. The window holds at least an item. */
 sf_status sf_tiles_copy(sf_reader *reader, struct sf_placed_shard *shards, size_t count,
                         uint64_t window_bytes, struct sf_output *output,
                         struct sf_progress progress);

@@ -3,6 +3,7 @@
 
 #include "base/suggest.h"
 #include "base/util.h"
+#include "safetensors/convert.h"
 #include "safetensors/header.h"
 #include "safetensors/leaves.h"
 #include "safetensors/names.h"
@@ -86,6 +87,20 @@ static void drop_copy(struct sf_whole *whole, const struct sf_shard *kept,
         whole->differs |= kept->content != dropped->content;
 }
 
+sf_status sf_whole_add(struct sf_whole *whole, struct sf_shard shard)
+{
+    if (whole->shard_count == whole->shard_capacity) {
+        /* sf_grow() would start at 16, and most tensors have one shard. */
+        size_t capacity = 2 * whole->shard_capacity + 1;
+        struct sf_shard *shards = reallocarray(whole->shards, capacity, sizeof shard);
+        SF_CHECK_MEMORY(shards);
+        whole->shards = shards;
+        whole->shard_capacity = capacity;
+    }
+    whole->shards[whole->shard_count++] = shard;
+    return SF_OK;
+}
+
 static sf_status add_shard(struct sf_whole *whole, struct sf_shard shard)
 {
     const struct sf_tensor *tensor = &shard.stored->tensor;
@@ -110,16 +125,7 @@ static sf_status add_shard(struct sf_whole *whole, struct sf_shard shard)
         drop_copy(whole, &whole->shards[0], &shard);
         return SF_OK;
     }
-    if (whole->shard_count == whole->shard_capacity) {
-        /* sf_grow() would start at 16, and most tensors have one shard. */
-        size_t capacity = 2 * whole->shard_capacity + 1;
-        struct sf_shard *shards = reallocarray(whole->shards, capacity, sizeof shard);
-        SF_CHECK_MEMORY(shards);
-        whole->shards = shards;
-        whole->shard_capacity = capacity;
-    }
-    whole->shards[whole->shard_count++] = shard;
-    return SF_OK;
+    return sf_whole_add(whole, shard);
 }
 
 static sf_status add_leaf(struct gathering *self, const struct sf_leaf *leaf, uint32_t rank)
@@ -236,7 +242,7 @@ static sf_status measure(const struct sf_whole *whole, const int64_t *shape, uin
                  : SF_OK;
 }
 
-static sf_status settle(struct sf_whole *whole)
+sf_status sf_whole_settle(struct sf_whole *whole)
 {
     SF_TRY(measure(whole, whole->shape, &whole->bytes));
     sf_sort(whole->shards, whole->shard_count, sizeof *whole->shards, shard_order);
@@ -325,7 +331,7 @@ static sf_status find_ties(struct sf_wholes *wholes)
     return SF_OK;
 }
 
-static sf_status choose_key(sf_reader *reader, const char **key)
+sf_status sf_wholes_default_key(sf_reader *reader, const char **key)
 {
     struct sf_leaves leaves;
     sf_status status = sf_leaves_list(sf_reader_contents(reader), SF_DEFAULT_KEY, &leaves);
@@ -343,19 +349,31 @@ static sf_status choose_key(sf_reader *reader, const char **key)
 
 sf_status sf_wholes_gather(sf_reader *reader, const char *key, struct sf_wholes *wholes)
 {
-    *wholes = (struct sf_wholes){
-        .key = key, .beside = json_object(), .plain = json_object(), .unsupported = json_object()};
+    *wholes = (struct sf_wholes){.key = key,
+                                 .beside = json_object(),
+                                 .plain = json_object(),
+                                 .unsupported = json_object(),
+                                 .outside = json_object()};
     if (!key)
-        SF_TRY(choose_key(reader, &wholes->key));
+        SF_TRY(sf_wholes_default_key(reader, &wholes->key));
     struct gathering self = {.wholes = wholes, .numbers = json_object(), .seen = json_object()};
     sf_status status = add_ranks(&self, reader);
     json_decref(self.numbers);
     json_decref(self.seen);
     SF_TRY(status);
     for (size_t i = 0; i < wholes->count; i++)
-        SF_TRY(settle(&wholes->items[i]));
+        SF_TRY(sf_whole_settle(&wholes->items[i]));
     SF_TRY(refuse_what_differs(wholes));
     return find_ties(wholes);
+}
+
+void sf_wholes_convert(struct sf_wholes *wholes, const struct sf_dtype *dtype)
+{
+    for (struct sf_whole *whole = wholes->items; whole < wholes->items + wholes->count; whole++)
+        if (sf_is_convertible(whole->dtype) && !whole->keeps_dtype) {
+            whole->bytes = whole->bytes / whole->dtype->item_bytes * dtype->item_bytes;
+            whole->dtype = dtype;
+        }
 }
 
 void sf_wholes_free(struct sf_wholes *wholes)
@@ -365,6 +383,10 @@ void sf_wholes_free(struct sf_wholes *wholes)
         free(wholes->items[i].shards);
     }
     free(wholes->items);
+    for (size_t i = 0; i < wholes->block_count; i++)
+        free(wholes->blocks[i]);
+    free((void *)wholes->blocks);
+    json_decref(wholes->outside);
     json_decref(wholes->beside);
     json_decref(wholes->plain);
     json_decref(wholes->unsupported);

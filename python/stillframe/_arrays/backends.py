@@ -50,6 +50,12 @@ def training_in_use() -> TrainingBackend | None:
     return training() if sys.modules.get("torch") else None
 
 
+def pretrained_in_use() -> Any:
+    """The backend for transformers' and PEFT's models, if the program may have one."""
+    is_used = training_in_use() and (sys.modules.get("transformers") or sys.modules.get("peft"))
+    return named("torch.pretrained") if is_used else None
+
+
 def in_use() -> list[ArrayBackend]:
     return [module for name in NAMES if (module := if_in_use(name))]
 

@@ -14,9 +14,11 @@ from stillframe._binding.errors import NotFoundError, UsageError
 from stillframe._binding.native import lib
 from stillframe._core import collectives, lifetime
 from stillframe._core.capture import Capture, collector_paused
+from stillframe._core.pretrained import Pretrained
 from stillframe._core.rank_differences import refuse_rank_differences
 from stillframe._core.reader import Reader, Reading
 from stillframe._core.stages import Stages
+from stillframe._core.tokenizers import WithoutTokenizers, tokenizers_in
 from stillframe._tree.decode import decode
 from stillframe._tree.encode import Encoder
 
@@ -61,7 +63,10 @@ def save(
     collectives.check_again_later(options)
     with collector_paused():
         capture, encoder, handle = Capture(), Encoder(), ctypes.c_void_p()
-        state = capture.describe(encoder, obj, None, None)
+        if tokenizers := tokenizers_in(obj):
+            obj = dict(WithoutTokenizers(obj))
+        models = partial(Pretrained().describe, state={}, tokenizers=tokenizers)
+        state = capture.describe(encoder, obj, None, None, models)
         interrupted = False
         try:
             interruptible.run(run, partial(lib.sf_open, path, options, handle))

@@ -17,9 +17,11 @@ from stillframe._core.last_step import LastStep
 from stillframe._core.origin import Origin
 from stillframe._core.outlines import Outlines
 from stillframe._core.preflight import check_state, check_wrappers, copied_states
+from stillframe._core.pretrained import Pretrained, fit_imported
 from stillframe._core.reader import Reading
 from stillframe._core.resharding import fit_to_rank
 from stillframe._core.restore import Restore
+from stillframe._core.tokenizers import WithoutTokenizers, is_tokenizer, tokenizers_in
 from stillframe._tree.encode import Encoder, dry_run_of
 
 
@@ -28,9 +30,14 @@ class StateSource:
     checks_positions = True  # False if the adapter compares the data positions itself
     announces_start = True
     starts_from = "step 0, with the state as the script built it"
+    tokenizer: Any = None  # the framework's own, which goes with the model's files
 
     def __init__(self, state: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.state, self.origin = state, origin
+        self._with_tokenizers = state if tokenizers_in(state) else {}
+        if self._with_tokenizers:
+            self.state = WithoutTokenizers(state)
+        self._pretrained = Pretrained()
         self.extra: Any = {}
         self.script: Any = None  # the record of how the script built the state
         self.outlines = Outlines()
@@ -53,6 +60,7 @@ class StateSource:
 
     def close(self) -> None:
         self.state, self._copies, self.script, self.is_open = {}, {}, None, False
+        self._with_tokenizers, self._pretrained = {}, Pretrained()
         self.outlines.known.clear()
         self.last_step.forget()
 
@@ -64,8 +72,19 @@ class StateSource:
         """The tree that a snapshot stores."""
         return dict(self.state)
 
+    def records(self, encoder: Encoder, rank: int) -> dict[str, Any]:
+        """What a snapshot stores beside the tree. One rank describes the models for all."""
+        records: dict[str, Any] = self.script.describe(encoder) if self.script else {}
+        if rank != 0:
+            return records
+        tokenizers = tokenizers_in(self._with_tokenizers)
+        if is_tokenizer(self.tokenizer):
+            tokenizers["processing_class"] = self.tokenizer
+        return records | self._pretrained.describe(encoder, self.state, tokenizers)
+
     def plan_restore(self, reading: Reading, skip: list[str]) -> Restore:
         """Says where the snapshot's values go, or raises. It must change nothing yet."""
+        skip = skip + fit_imported(reading, self.state)
         fit_to_rank(reading, self.state, skip, positions=self.checks_positions)
         return Restore(reading, dict(self.state), skip, self.script)
 
@@ -74,8 +93,9 @@ class StateSource:
         if origin.keys is None:
             return self.plan_restore(reading, origin.skip)
         entries = {key: self.state[key] for key in origin.keys}
-        fit_to_rank(reading, entries, origin.skip)
-        return Restore(reading, entries, origin.skip, self.script, resumes=False)
+        skip = origin.skip + fit_imported(reading, entries)
+        fit_to_rank(reading, entries, skip)
+        return Restore(reading, entries, skip, self.script, resumes=False)
 
     def note_changes(self, is_step: bool) -> None:
         """Follows what training has done to the state. Each step and save calls it first."""

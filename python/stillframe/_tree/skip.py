@@ -1,5 +1,6 @@
 """The paths that a restore is told to leave as they are."""
 
+import re
 from typing import Any
 
 from stillframe._binding import suggestions
@@ -27,7 +28,8 @@ class Skip:
 
     def _names_over(self, path: str) -> list[str]:
         """A name covers what is under it: "model/head" covers "model/head.weight"."""
-        return [name for name in self._is_used if f"{path}.".startswith((f"{name}.", f"{name}/"))]
+        ends = (found.start() for found in re.finditer(r"[./]|\Z", path)) if self._is_used else ()
+        return [path[:end] for end in ends if path[:end] in self._is_used]
 
     def covers(self, path: str) -> bool:
         return bool(self._is_used) and bool(self._names_over(path))

@@ -244,7 +244,9 @@ def test_an_export_that_is_killed_or_misdirected_leaves_nothing(location, out):
     # Not through Python's launcher, which has SIGXFSZ ignored.
     program = Path(stillframe.__file__).with_name("stillframe")
     run(["prlimit", "--fsize=9000", "--core=0", program, "export", location, out], -signal.SIGXFSZ)
-    assert "Name a file" in refusal("export", location, out.parent)
+    out.symlink_to("elsewhere")
+    assert "a link or a device" in refusal("export", location, out)
+    out.unlink()
     assert "No such file" in refusal("export", location, out.parent / "absent/model.safetensors")
     assert not list(out.parent.iterdir())
 

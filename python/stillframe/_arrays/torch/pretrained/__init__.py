@@ -1,0 +1,1 @@
+"""What lets others open a transformers or PEFT model: its files, and the plan of its weights."""

@@ -37,5 +37,5 @@ def cover_whole_run(summary: _Logs, earlier_seconds: float) -> None:
     own = summary["train_runtime"]
     whole = summary["train_runtime"] = round(own + earlier_seconds, 4)
     for name, rate in summary.items():
-        if name.endswith("_per_second"):
+        if name.endswith("per_second"):
             summary[name] = round(rate * own / whole, 3)

@@ -97,6 +97,15 @@ static int take_value(const struct command *command, const struct known_option *
                   option->name, option->least, option->most, text);
 }
 
+static int take_choice(const struct command *command, struct arguments *arguments)
+{
+    if (arguments->choice_count == SF_COUNT(arguments->choices))
+        return refuse(command, "--step and --tag may choose two snapshots in all");
+    arguments->choices[arguments->choice_count++] = arguments->selector;
+    arguments->selector = (struct sf_selector){.step = -1};
+    return -1;
+}
+
 static int take_operands(const struct command *command, size_t count, char **words,
                          struct arguments *arguments)
 {
@@ -104,11 +113,15 @@ static int take_operands(const struct command *command, size_t count, char **wor
         (command->options & ~arguments->given & OPTION_NEW_STEP) ||
         (command->options & OPTION_DRIVE && arguments->server.drive_count == 0))
         return refuse(command, "expected %s", command->operands);
+    if (command->options & OPTION_EACH_STEP && count == 1 && arguments->choice_count == 0)
+        return refuse(command, "choose snapshots with --step or --tag, or name a second location");
     if (arguments->keep_every > 0 && arguments->keep == 0)
         return refuse(command, "--keep-every needs --keep");
     if (arguments->given & OPTION_ALL &&
         arguments->given & (OPTION_KEEP | OPTION_ABANDONED | OPTION_DAMAGED))
         return refuse(command, "--all removes everything, and takes no choice of snapshots");
+    if (arguments->given & OPTION_DELETE && arguments->given & OPTION_STEP_TO_TAG)
+        return refuse(command, "--delete takes the tag from whichever step has it, and no --step");
     if (arguments->given & OPTION_ACCEPT_LOSS && !(arguments->given & OPTION_REPLACE))
         return refuse(command, "--accept-loss needs --replace");
     if (arguments->given & OPTION_NO_MEMORY && arguments->given & OPTION_MEMORY_EVERY)
@@ -152,6 +165,8 @@ int parse_arguments(const struct command *command, int count, char **words,
         const struct known_option *option = taken[code - FIRST_CODE];
         arguments->given |= option->flag;
         int refusal = take_value(command, option, optarg, arguments);
+        if (refusal < 0 && option->flag & (OPTION_EACH_STEP | OPTION_EACH_TAG))
+            refusal = take_choice(command, arguments);
         if (refusal >= 0)
             return refusal;
     }

@@ -54,11 +54,18 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 #define OPTION_NO_PEER_COPIES OPTION_BIT(39)
 #define OPTION_DTYPE OPTION_BIT(40)
 #define OPTION_SHARD_SIZE OPTION_BIT(41)
+#define OPTION_STEP_TO_TAG OPTION_BIT(42)
+#define OPTION_DELETE OPTION_BIT(43)
+#define OPTION_EACH_STEP OPTION_BIT(44)
+#define OPTION_EACH_TAG OPTION_BIT(45)
+#define OPTION_ONLY_KEY OPTION_BIT(46)
 
 struct arguments {
     const char *operands[2];
     uint64_t given; /* option flags */
     struct sf_selector selector;
+    struct sf_selector choices[2]; /* for a command that takes --step or --tag twice */
+    size_t choice_count;
     const char *key;
     const char *dtype;
     uint64_t shard_bytes;
@@ -72,6 +79,7 @@ struct command {
     const char *name, *operands, *summary, *details;
     size_t least_operands, most_operands;
     uint64_t options;
+    bool fails_as_diff; /* with 2, since 1 is an answer */
     /* `catalog` lists the first location. Damage that was found and printed sets `damaged`. */
     sf_status (*run)(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged);
     /* Instead, for a command that is about no run. */
@@ -82,7 +90,7 @@ struct command {
 
 extern const struct command ls_command, show_command, verify_command, repair_command, prune_command,
     cp_command, format_command, serve_command, keygen_command, doctor_command, bench_command,
-    run_command, export_command, import_command;
+    run_command, export_command, import_command, tag_command, diff_command;
 
 /* In the order of --help; NULL ends them. */
 extern const struct command *const commands[];
@@ -95,7 +103,9 @@ extern const struct command *const commands[];
     "A location is a directory, RAW-DRIVE/RUN, sf://HOST[:PORT]/RUN or\ns3://BUCKET/PREFIX; or "   \
     "several, as "                                                                                 \
     "mirror:A,B or sf://A,B/RUN."
-#define ABOUT_EXIT_STATUS "0 success, 1 failure or damage found, 2 wrong usage."
+#define ABOUT_EXIT_STATUS                                                                          \
+    "0 success, 1 failure or damage found, 2 wrong usage.\nFor diff: 0 the same, 1 different, 2 "  \
+    "any failure."
 #define ABOUT_GENERATE "prints the man page, or a shell's completion script."
 #define GENERATED_KINDS "man bash zsh fish"
 
@@ -137,11 +147,19 @@ bool report_outcome(json_t *report, const struct sf_catalog *catalog,
 /* Prints the report, if there is one and nothing has failed, and frees it. */
 sf_status finish_report(json_t *report, sf_status status);
 
+/* ---- ls_runs.c ---- */
+
+/* Sets `listed` unless it finds no run, and the location may be a run's own. */
+sf_status list_runs(const struct arguments *arguments, bool *listed, bool *damaged);
+
 /* ---- selection.c ---- */
 
 /* Loads all commits, and sums the bytes of the selected snapshots. Fails if there are none. */
 sf_status measure_selection(const struct sf_catalog *catalog, const struct sf_selector *selector,
                             uint64_t *bytes);
+
+/* Returns whether the record of some tag cannot be read. */
+bool warn_of_damaged_tags(const struct sf_catalog *catalog);
 
 /* Verifies each selected snapshot and reports on it. */
 sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *catalog,

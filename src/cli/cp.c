@@ -2,6 +2,7 @@
 #include "cli/cli.h"
 #include "store/lease.h"
 #include "store/lineage.h"
+#include "store/tagging.h"
 #include "store/verify.h"
 
 /* A job may prune each snapshot sooner than it can be copied. */
@@ -165,6 +166,10 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
         status = blame_new_job(&self, follow_source(&self));
     if (status == SF_OK)
         status = check_arrived(&self);
+    if (status == SF_OK)
+        status = sf_tags_copy(catalog, &self.to, self.selector);
+    self.damaged |=
+        status == SF_OK && !sf_names_one(self.selector) && warn_of_damaged_tags(catalog);
     sf_catalog_close(&self.to);
     free(self.copied);
     *damaged |= self.damaged;

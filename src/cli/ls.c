@@ -1,5 +1,7 @@
-/* `stillframe ls`: lists a run's snapshots. */
+/* `stillframe ls`: lists a run's snapshots, or the runs below a location. */
 #include "cli/cli.h"
+#include "store/tags.h"
+#include "volume/remote/remote.h"
 
 /* Why the snapshot stored most of the bytes that it added. */
 static const char *why(const struct sf_snapshot_info *info)
@@ -21,9 +23,10 @@ static void print_row(const struct sf_catalog *catalog, const struct sf_listed *
            listed->commit ? sf_format_bytes(info.stored_bytes).text : "-", why(&info), info.status);
     if (info.abandoned)
         fputs(", abandoned", stdout);
-    if (info.tag) {
+    size_t cursor = 0;
+    for (const char *tag; (tag = sf_tags_next(catalog, listed, &cursor));) {
         fputs(", tag ", stdout);
-        print_text(stdout, info.tag);
+        print_text(stdout, tag);
     }
     if (info.problem) {
         fputs(": ", stdout);
@@ -32,10 +35,12 @@ static void print_row(const struct sf_catalog *catalog, const struct sf_listed *
     putchar('\n');
 }
 
-static sf_status run(const struct arguments *arguments, struct sf_catalog *catalog, bool *damaged)
+static sf_status list_snapshots(const struct arguments *arguments, struct sf_catalog *catalog,
+                                bool *damaged)
 {
     SF_TRY(sf_catalog_check_for_losses(catalog));
     SF_TRY(sf_catalog_load_all(catalog));
+    *damaged |= warn_of_damaged_tags(catalog);
     bool as_json = arguments->given & OPTION_JSON;
     json_t *rows = as_json ? json_array() : NULL;
     if (!as_json && catalog->snapshot_count == 0)
@@ -56,12 +61,35 @@ static sf_status run(const struct arguments *arguments, struct sf_catalog *catal
     return as_json ? print_json(rows) : SF_OK;
 }
 
+/* Where the location is no run and has none below it, the answer is the one for a run. */
+static sf_status run(const struct arguments *arguments, bool *damaged)
+{
+    const char *location = arguments->operands[0];
+    bool listed = false;
+    if (sf_is_whole_server(location))
+        return list_runs(arguments, &listed, damaged);
+    struct sf_catalog catalog;
+    struct sf_error error = {0};
+    sf_error_keep(&error, sf_catalog_open(&catalog, location, SF_VOLUME_EXISTING));
+    sf_status status = SF_OK;
+    if (error.status == SF_OK ? catalog.entry_count == 0 : error.status == SF_NOT_FOUND)
+        status = list_runs(arguments, &listed, damaged);
+    if (!listed && error.status != SF_OK)
+        status = sf_error_raise(&error);
+    else if (!listed && status == SF_OK)
+        status = list_snapshots(arguments, &catalog, damaged);
+    sf_catalog_close(&catalog);
+    return status;
+}
+
 const struct command ls_command = {
     .name = "ls",
     .operands = "LOCATION",
-    .summary = "List a run's snapshots, oldest first",
-    .details = "It reads only the commits, and notices missing files; `verify` reads the data.",
+    .summary = "List a run's snapshots, or the runs in a folder, on a server or in a bucket",
+    .details =
+        "It reads only the commits, and notices missing files; `verify` reads the data.\n"
+        "Snapshots come oldest first. Each run comes with its newest step, its age and its size.",
     .least_operands = 1,
     .most_operands = 1,
-    .run = run,
+    .run_alone = run,
 };

@@ -2,10 +2,23 @@
 #include "base/suggest.h"
 #include "cli/cli.h"
 
-const struct command *const commands[] = {
-    &ls_command,     &show_command,   &verify_command, &repair_command, &prune_command,
-    &cp_command,     &export_command, &import_command, &format_command, &serve_command,
-    &keygen_command, &doctor_command, &bench_command,  &run_command,    NULL};
+const struct command *const commands[] = {&ls_command,
+                                          &show_command,
+                                          &diff_command,
+                                          &tag_command,
+                                          &verify_command,
+                                          &repair_command,
+                                          &prune_command,
+                                          &cp_command,
+                                          &export_command,
+                                          &import_command,
+                                          &format_command,
+                                          &serve_command,
+                                          &keygen_command,
+                                          &doctor_command,
+                                          &bench_command,
+                                          &run_command,
+                                          NULL};
 
 static void print_usage(FILE *stream)
 {
@@ -77,6 +90,8 @@ static int run(const struct command *command, int count, char **words)
         print_text(stderr, sf_error_message());
         fputc('\n', stderr);
     }
+    if (status != SF_OK && command->fails_as_diff)
+        return EXIT_USAGE;
     return status != SF_OK || damaged ? EXIT_FAILED : exit_status;
 }
 

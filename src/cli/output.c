@@ -1,6 +1,7 @@
 /* Prints text, JSON and reports. */
 #include "cli/cli.h"
 #include "safetensors/names.h"
+#include "store/tags.h"
 
 #include <time.h>
 
@@ -65,12 +66,25 @@ static json_t *note_json(const char *note)
     return note ? json_loads(note, JSON_DECODE_ANY, NULL) : json_null();
 }
 
+/* NULL unless it has several. */
+static json_t *other_tags_json(const struct sf_catalog *catalog, const struct sf_listed *listed)
+{
+    json_t *others = NULL;
+    size_t cursor = 0;
+    sf_tags_next(catalog, listed, &cursor);
+    for (const char *tag; (tag = sf_tags_next(catalog, listed, &cursor));) {
+        others = others ? others : json_array();
+        json_array_append_new(others, json_text(tag));
+    }
+    return others;
+}
+
 json_t *snapshot_json(const struct sf_catalog *catalog, const struct sf_listed *listed)
 {
     struct sf_name_text name;
     struct sf_snapshot_info info = sf_catalog_info(catalog, listed, &name);
     /* clang-format off */
-    return json_pack("{sI ss? ss sI sI sI sI sI sI so sI sI so sI sb ss so so so}",
+    return json_pack("{sI ss? ss sI sI sI sI sI sI so sI sI so so* sI sb ss so so so}",
                      "step", (json_int_t)info.step,
                      "time", listed->commit ? format_time(info.time_ms).text : NULL,
                      "status", info.status,
@@ -84,6 +98,7 @@ json_t *snapshot_json(const struct sf_catalog *catalog, const struct sf_listed *
                      "tensor_count", (json_int_t)info.tensor_count,
                      "ranks", (json_int_t)info.ranks,
                      "tag", json_text(info.tag),
+                     "other_tags", other_tags_json(catalog, listed),
                      "attempt", (json_int_t)info.attempt,
                      "abandoned", (int)info.abandoned,
                      "name", info.name,

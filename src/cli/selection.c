@@ -1,11 +1,15 @@
 /* Measures and verifies the snapshots that --step and --tag select. */
+#include "base/log.h"
 #include "cli/cli.h"
+#include "store/tags.h"
 #include "store/verify.h"
 
 sf_status measure_selection(const struct sf_catalog *catalog, const struct sf_selector *selector,
                             uint64_t *bytes)
 {
     SF_TRY(sf_catalog_load_all(catalog));
+    if (selector->tag)
+        SF_TRY(sf_tags_check(catalog, selector->tag));
     size_t count = 0;
     *bytes = 0;
     for (size_t i = 0; i < catalog->snapshot_count; i++) {
@@ -21,6 +25,14 @@ sf_status measure_selection(const struct sf_catalog *catalog, const struct sf_se
     if (catalog->snapshot_count == 0)
         SF_TRY(sf_catalog_check_for_losses(catalog));
     return count > 0 ? SF_OK : sf_fail_unselected(catalog, selector);
+}
+
+bool warn_of_damaged_tags(const struct sf_catalog *catalog)
+{
+    bool damaged = sf_tags_check(catalog, NULL) != SF_OK;
+    if (damaged)
+        sf_warn("%s", sf_error_message());
+    return damaged;
 }
 
 struct scan {
@@ -65,5 +77,7 @@ sf_status scan_selection(const struct arguments *arguments, struct sf_catalog *c
             *damaged |= report_outcome(report, catalog, listed, sf_verdict_word(&verdict), verdict);
     }
     sf_run_audit_end(&run_audit);
+    *damaged |=
+        status == SF_OK && !sf_names_one(&arguments->selector) && warn_of_damaged_tags(catalog);
     return finish_report(report, status);
 }

@@ -1,5 +1,6 @@
 /* `stillframe show`: describes one snapshot and its tensors. */
 #include "cli/cli.h"
+#include "store/tags.h"
 #include "store/tensor.h"
 
 static struct sf_short_text format_device(int ordinal)
@@ -62,7 +63,9 @@ static void show_text(const struct sf_selection *selection)
     if (info.ranks > 1)
         printf("%-14s%" PRIu32 "; the tensors below are rank 0's\n", "ranks", info.ranks);
     print_field("diverged", selection->listed->commit->diverged);
-    print_field("tag", info.tag);
+    size_t cursor = 0;
+    for (const char *tag; (tag = sf_tags_next(&selection->catalog, selection->listed, &cursor));)
+        print_field("tag", tag);
     print_field("resumed from", selection->listed->commit->resumed_from);
     print_field("meta", info.meta);
     print_field("extra", info.extra);

@@ -50,6 +50,7 @@ enum sf_frame_type {
     SF_FRAME_WRITE = 34,
     SF_FRAME_READ = 35,
     SF_FRAME_ATTACH_ENCRYPTED = 36,
+    SF_FRAME_RUNS = 37,
     SF_FRAME_FACTS = 48, /* between supervisors */
 };
 

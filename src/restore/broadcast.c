@@ -1,6 +1,8 @@
 /* Encodes rank 0's selection, and rebuilds it on the other ranks. */
 #include "restore/broadcast.h"
 
+#include "store/tags.h"
+
 /* A rank reads any other commit for itself, should it come to need one. */
 enum { NEWEST_COMMITS = 4, SNAPSHOT_BYTES = 28 };
 
@@ -73,6 +75,7 @@ sf_status sf_selection_encode(struct sf_encoder *out, const struct sf_selection 
         if (told)
             put_commit(out, catalog, at);
     }
+    sf_tags_encode(out, catalog);
     return out->failed ? sf_fail_memory() : SF_OK;
 }
 
@@ -115,6 +118,7 @@ sf_status sf_selection_decode(struct sf_decoder in, struct sf_selection *selecti
     catalog->snapshot_count = count;
     for (size_t i = count; i-- > 0;)
         SF_TRY(get_snapshot(&in, &catalog->snapshots[i]));
+    SF_TRY(sf_tags_decode(&in, catalog));
     if (in.failed || end > count)
         return sf_fail(SF_RANKS, "what rank 0 says of the store makes no sense. Run one version of "
                                  "stillframe on all ranks");

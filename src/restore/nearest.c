@@ -2,6 +2,7 @@
 #include "restore/nearest.h"
 
 #include "base/suggest.h"
+#include "store/tags.h"
 
 enum { TAGS_SHOWN = 8 };
 
@@ -26,21 +27,25 @@ static void suggest_steps(const struct sf_catalog *catalog, int64_t wanted)
 static void suggest_tags(const struct sf_catalog *catalog, const char *wanted)
 {
     struct sf_suggestion suggestion = {.typed = wanted};
-    const struct sf_listed *holders[TAGS_SHOWN];
+    const char *tags[TAGS_SHOWN];
+    int64_t steps[TAGS_SHOWN];
     size_t count = 0;
     for (size_t i = catalog->snapshot_count; i-- > 0;) {
         const struct sf_listed *listed = &catalog->snapshots[i];
-        if (!sf_catalog_holds_tag(catalog, listed))
-            continue;
-        sf_suggestion_offer(&suggestion, listed->commit->tag);
-        if (count < TAGS_SHOWN)
-            holders[count++] = listed;
+        size_t cursor = 0;
+        for (const char *tag; (tag = sf_tags_next(catalog, listed, &cursor));) {
+            sf_suggestion_offer(&suggestion, tag);
+            if (count == TAGS_SHOWN)
+                continue;
+            tags[count] = tag;
+            steps[count++] = listed->id.step;
+        }
     }
     if (strcmp(suggestion.nearest, wanted) != 0)
         sf_error_append("%s", sf_suggestion_hint(&suggestion, "").text);
     for (size_t i = 0; i < count; i++)
-        sf_error_append("%s\"%s\" on step %" PRId64, i == 0 ? ". It has " : ", ",
-                        holders[i]->commit->tag, holders[i]->id.step);
+        sf_error_append("%s\"%s\" on step %" PRId64, i == 0 ? ". It has " : ", ", tags[i],
+                        steps[i]);
 }
 
 void sf_suggest_snapshot(const struct sf_catalog *catalog, const struct sf_selector *selector)

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "restore/nearest.h"
+#include "store/tags.h"
 #include "volume/directory/misnamed.h"
 
 enum { MAX_CATCH_UPS = 8, MAX_RELISTS = 1000, STEPS_SHOWN = 8 };
@@ -89,6 +90,8 @@ static sf_status nothing_left(const struct sf_selection *selection)
 static sf_status search(struct sf_selection *selection, size_t end)
 {
     struct sf_catalog *catalog = &selection->catalog;
+    if (selection->tag)
+        SF_TRY(sf_tags_check(catalog, selection->tag));
     SF_TRY(sf_catalog_newest(catalog, &selection->newest));
     while (end-- > 0) {
         struct sf_listed *listed = &catalog->snapshots[end];

@@ -177,12 +177,18 @@ static __attribute__((noinline)) bool open_connection(struct sf_connection *conn
     }
     *control = first.type == SF_FRAME_HELLO;
     struct sf_encoder out = sf_frame_begin(SF_FRAME_OK);
+    if (first.type == SF_FRAME_RUNS && credential) {
+        *control = true;
+        (void)sf_reply(connection, sf_session_list_runs(connection, credential, &first), &out);
+        return false;
+    }
     status =
         *control && credential ? sf_session_begin(connection, credential, &first, &out)
         : first.type == SF_FRAME_JOIN
             ? sf_session_join(connection, credential, &first)
-            : sf_complain(connection, SF_TROUBLE_PROTOCOL,
-                          sf_fail(SF_DENIED, "a connection starts with HELLO under TLS, or JOIN"));
+            : sf_complain(
+                  connection, SF_TROUBLE_PROTOCOL,
+                  sf_fail(SF_DENIED, "a connection starts with HELLO or RUNS under TLS, or JOIN"));
     return sf_reply(connection, status, &out) == SF_OK && status == SF_OK;
 }
 

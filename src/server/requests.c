@@ -148,6 +148,7 @@ static sf_status seal_or_close(struct sf_connection *connection, struct sf_frame
 struct listing {
     struct sf_connection *connection;
     struct sf_encoder page;
+    sf_status status; /* for a visitor that cannot fail */
 };
 
 static sf_status send_page(struct listing *listing)
@@ -159,13 +160,19 @@ static sf_status send_page(struct listing *listing)
     return status;
 }
 
-static sf_status add_entry(void *context, const char *name, bool sealed)
+static sf_status make_room(struct listing *listing, size_t bytes)
 {
-    struct listing *listing = context;
-    if (listing->page.size + SF_SEGMENT_NAME_BYTES > SF_MAX_BODY_BYTES)
+    if (listing->page.size + bytes > SF_MAX_BODY_BYTES)
         SF_TRY(send_page(listing));
     if (!listing->page.data && !listing->page.failed)
         listing->page = sf_frame_begin(SF_FRAME_MORE);
+    return SF_OK;
+}
+
+static sf_status add_entry(void *context, const char *name, bool sealed)
+{
+    struct listing *listing = context;
+    SF_TRY(make_room(listing, SF_SEGMENT_NAME_BYTES));
     sf_put_text(&listing->page, name);
     sf_put_u32(&listing->page, sealed);
     return SF_OK;
@@ -178,6 +185,36 @@ static sf_status list(struct sf_connection *connection)
     sf_status status = volume->ops->list(volume, add_entry, &listing);
     if (status == SF_OK)
         status = send_page(&listing);
+    free(listing.page.data);
+    return status;
+}
+
+static void add_run(void *context, const struct sf_run_usage *usage)
+{
+    struct listing *listing = context;
+    char run[SF_MAX_RUN_BYTES + 1];
+    if (listing->status != SF_OK || !sf_run_of_directory(usage->directory_name, run) ||
+        (listing->status = make_room(listing, sizeof run + sizeof usage->bytes)) != SF_OK)
+        return;
+    sf_put_text(&listing->page, run);
+    sf_put_u64(&listing->page, usage->bytes);
+}
+
+sf_status sf_send_runs(struct sf_connection *connection)
+{
+    struct sf_volume *store = connection->server->store;
+    if (!store->ops->survey || !store->ops->examine)
+        return sf_fail(SF_UNSUPPORTED, "this server keeps no list of runs. Name one");
+    struct listing listing = {.connection = connection};
+    sf_status status =
+        sf_tenant_each_run(connection->session->credential->tenant, store, add_run, &listing);
+    uint64_t free_bytes;
+    if (status == SF_OK)
+        status = listing.status;
+    /* A drive that has gone must not pass for one with no runs. */
+    if (status == SF_OK)
+        status = listing.page.data || listing.page.failed ? send_page(&listing)
+                                                          : store->ops->examine(store, &free_bytes);
     free(listing.page.data);
     return status;
 }

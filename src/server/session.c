@@ -149,6 +149,26 @@ static void put_welcome(const struct sf_connection *connection, struct sf_encode
     sf_put_u32(out, session->volume->redundant);
 }
 
+static sf_status begin_work(struct sf_connection *connection,
+                            const struct sf_credential *credential, uint32_t silence_ms)
+{
+    SF_TRY(sf_check_not_draining(connection->server));
+    double beat_seconds = silence_ms / 1000.0 / BEATS_IN_A_SILENCE;
+    connection->beat_seconds = beat_seconds > MIN_BEAT_SECONDS ? beat_seconds : MIN_BEAT_SECONDS;
+    sf_work_begin(connection);
+    return open_session(connection, credential);
+}
+
+/* The session has no run. It only counts against the tenant's share, and ends with the answer. */
+sf_status sf_session_list_runs(struct sf_connection *connection,
+                               const struct sf_credential *credential, struct sf_frame *request)
+{
+    uint32_t silence_ms = sf_get_u32(&request->in);
+    SF_TRY(sf_check_request(connection, request));
+    SF_TRY(begin_work(connection, credential, silence_ms));
+    return sf_send_runs(connection);
+}
+
 sf_status sf_session_begin(struct sf_connection *connection, const struct sf_credential *credential,
                            struct sf_frame *hello, struct sf_encoder *out)
 {
@@ -161,15 +181,11 @@ sf_status sf_session_begin(struct sf_connection *connection, const struct sf_cre
                     "the server speaks protocol %d, and the client %u to %u. Upgrade the older",
                     SF_PROTOCOL_VERSION, oldest, newest));
     bool create = sf_get_u32(&hello->in);
-    double beat_seconds = sf_get_u32(&hello->in) / 1000.0 / BEATS_IN_A_SILENCE;
+    uint32_t silence_ms = sf_get_u32(&hello->in);
     struct sf_token replaced = sf_get_token(&hello->in);
     const char *run = sf_get_text(&hello->in, SF_MAX_BODY_BYTES);
     SF_TRY(sf_check_request(connection, hello));
-    SF_TRY(sf_check_not_draining(connection->server));
-
-    connection->beat_seconds = beat_seconds > MIN_BEAT_SECONDS ? beat_seconds : MIN_BEAT_SECONDS;
-    sf_work_begin(connection);
-    SF_TRY(open_session(connection, credential));
+    SF_TRY(begin_work(connection, credential, silence_ms));
     SF_TRY(end_replaced(connection, credential, &replaced));
     SF_TRY(open_run(connection, run, create));
     put_welcome(connection, out);

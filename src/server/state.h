@@ -164,6 +164,8 @@ sf_status sf_refuse_type(struct sf_connection *connection, const struct sf_frame
 
 sf_status sf_session_begin(struct sf_connection *connection, const struct sf_credential *credential,
                            struct sf_frame *hello, struct sf_encoder *out);
+sf_status sf_session_list_runs(struct sf_connection *connection,
+                               const struct sf_credential *credential, struct sf_frame *request);
 void sf_session_end(struct sf_connection *connection);
 sf_status sf_session_make_token(struct sf_connection *connection, struct sf_token *token);
 
@@ -191,6 +193,7 @@ sf_status sf_handle_transfer(struct sf_connection *connection, uint64_t number, 
 
 /* ---- requests.c, transfer.c, http.c, metrics.c ---- */
 
+sf_status sf_send_runs(struct sf_connection *connection);
 sf_status sf_serve_control(struct sf_connection *connection, struct sf_frame *request);
 sf_status sf_serve_stream(struct sf_connection *connection, struct sf_frame *request);
 /* Reads and checks a WRITE, READ or CHECK, and waits for its slot. */

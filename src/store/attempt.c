@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
+#include "store/tags.h"
 #include "volume/record.h"
 
 sf_status sf_origin_set(struct sf_origin *origin, const struct sf_commit *commit)
@@ -209,13 +210,17 @@ static sf_status remove_listed(const struct sf_catalog *catalog, struct sf_id id
     return SF_OK;
 }
 
+static bool is_committed_or_pinned(const struct sf_catalog *catalog, struct sf_id id)
+{
+    return sf_catalog_find(catalog, id) || sf_tags_pinned(catalog, id);
+}
+
 /* What stayed on a server that was away may be the space that the next snapshot needs. */
 static sf_status clear_unfinished(struct sf_attempt *attempt)
 {
     struct sf_catalog *catalog = &attempt->catalog;
     SF_TRY(sf_catalog_refresh(catalog));
-    if (sf_catalog_has(catalog, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = attempt->last},
-                       true))
+    if (is_committed_or_pinned(catalog, attempt->last))
         return SF_OK;
     sf_status status = remove_listed(catalog, attempt->last);
     /* A mirror that lacks a member deletes nothing, and can save all the same. */
@@ -264,7 +269,7 @@ void sf_attempt_describe(const struct sf_attempt *attempt, struct sf_commit *com
     commit->run = attempt->run;
     commit->time_ms = sf_wall_time_ms();
     commit->began_ms = attempt->origin.began_ms;
-    commit->has_policy = true;
+    commit->has_policy = commit->heeds_tag_records = true;
     commit->keep = attempt->keep;
     commit->keep_every = attempt->keep_every;
     commit->resumed_from = attempt->origin.resumed ? origin->text : NULL;
@@ -380,8 +385,13 @@ sf_status sf_attempt_discard(struct sf_attempt *attempt, struct sf_id id)
         (standing == SF_SUPERSEDED && sf_catalog_has(&attempt->catalog, &commit, true)))
         return sf_error_raise(&superseded);
 
-    sf_status status = SF_OK;
-    for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_DATA && status == SF_OK; kind++)
+    sf_status status = volume->ops->remove(volume, sf_name_format(&commit).text, true);
+    /* Someone may have tagged a commit that was there, so this looks again, as a prune does. */
+    if (status == SF_OK && is_committed_or_pinned(&attempt->catalog, id) &&
+        (status = sf_catalog_refresh(&attempt->catalog)) == SF_OK &&
+        is_committed_or_pinned(&attempt->catalog, id))
+        return sf_error_raise(&superseded);
+    for (enum sf_kind kind = SF_KIND_MANIFEST; kind <= SF_KIND_DATA && status == SF_OK; kind++)
         status = volume->ops->remove(volume, sf_name_of(kind, id).text, true);
     if (status == SF_OK && standing == SF_OK)
         status = remove_listed(&attempt->catalog, id);

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/util.h"
+#include "store/tags.h"
 
 enum { MAX_ENTRIES = 1 << 24, MAX_LISTINGS = 16 };
 
@@ -58,20 +59,72 @@ static sf_status list_until_settled(struct sf_volume *volume, struct listing *li
     return listing->labelled ? sf_fail_as_member(volume) : SF_OK;
 }
 
+/* A prune may take a commit just as it is being tagged. The snapshot lives on in the record. */
+static sf_status imply_commits(struct listing *listing)
+{
+    size_t listed = listing->count;
+    for (size_t i = 0; i < listed; i++) {
+        struct sf_entry commit = {{.kind = SF_KIND_COMMIT, .id = listing->entries[i].name.id},
+                                  .sealed = true,
+                                  .implied = true};
+        if (listing->entries[i].name.kind != SF_KIND_TAG || !listing->entries[i].sealed ||
+            entry_order(&commit, &listing->entries[listing->count - 1]) == 0 ||
+            sf_find(&commit, listing->entries, listed, sizeof commit, entry_order))
+            continue;
+        SF_TRY(sf_grow(&listing->entries, listing->count, &listing->capacity, sizeof commit));
+        listing->entries[listing->count++] = commit;
+    }
+    if (listing->count > listed)
+        sf_sort(listing->entries, listing->count, sizeof *listing->entries, entry_order);
+    return SF_OK;
+}
+
+/* Records that `known` has read stay read. */
+static sf_status adopt_tags(struct sf_catalog *fresh, const struct sf_catalog *known)
+{
+    size_t record_capacity = 0, pin_capacity = 0;
+    for (size_t i = 0; i < fresh->entry_count; i++) {
+        const struct sf_name *name = &fresh->entries[i].name;
+        if (name->kind < SF_KIND_UNTAG || !fresh->entries[i].sealed)
+            continue;
+        if (fresh->tag_record_count + fresh->pin_count == SF_MAX_TAG_RECORDS)
+            return sf_fail(SF_INVALID, "the location holds over %d files of tags. Move some away",
+                           SF_MAX_TAG_RECORDS);
+        if (name->kind == SF_KIND_PIN) {
+            SF_TRY(sf_grow(&fresh->pins, fresh->pin_count, &pin_capacity, sizeof name->id));
+            fresh->pins[fresh->pin_count++] = name->id;
+            continue;
+        }
+        struct sf_tag_record record = {.name = *name};
+        SF_TRY(
+            sf_grow(&fresh->tag_records, fresh->tag_record_count, &record_capacity, sizeof record));
+        const struct sf_tag_record *before = sf_find(
+            name, known->tag_records, known->tag_record_count, sizeof record, sf_name_order);
+        if (before) {
+            record.after = before->after;
+            SF_TRY(sf_copy_text(before->tag, &record.tag));
+        }
+        fresh->tag_records[fresh->tag_record_count++] = record;
+    }
+    return SF_OK;
+}
+
 static int listed_order(const void *a, const void *b)
 {
     return sf_id_order(((const struct sf_listed *)a)->id, ((const struct sf_listed *)b)->id);
 }
 
 /* Takes over the entries, after a failure too. */
-static sf_status adopt(struct sf_catalog *catalog, struct sf_entry *entries, size_t count)
+static sf_status adopt(struct sf_catalog *catalog, struct sf_entry *entries, size_t count,
+                       const struct sf_catalog *known_tags)
 {
     struct sf_catalog fresh = {.volume = catalog->volume, .entry_count = count};
     fresh.entries = entries;
     fresh.snapshots = sf_allocate(count, sizeof *fresh.snapshots);
-    if (!fresh.snapshots) {
+    sf_status status = fresh.snapshots ? adopt_tags(&fresh, known_tags) : sf_fail_memory();
+    if (status != SF_OK) {
         sf_catalog_free(&fresh);
-        return sf_fail_memory();
+        return status;
     }
     for (size_t i = 0; i < fresh.entry_count; i++) {
         const struct sf_entry *entry = &fresh.entries[i];
@@ -97,21 +150,56 @@ static sf_status adopt(struct sf_catalog *catalog, struct sf_entry *entries, siz
     return SF_OK;
 }
 
-sf_status sf_catalog_refresh(struct sf_catalog *catalog)
+/* A record that cannot be read must not stop a job. Sets `stale` if one has gone meanwhile. */
+static sf_status read_tag_records(struct sf_catalog *catalog, bool *stale)
+{
+    struct sf_error error = {0};
+    *stale = false;
+    for (size_t i = 0; i < catalog->tag_record_count; i++) {
+        struct sf_tag_record *record = &catalog->tag_records[i];
+        sf_status status = record->tag    ? SF_OK
+                           : error.status ? error.status
+                                          : sf_tag_record_read(catalog->volume, record, NULL);
+        if (status == SF_UNREACHABLE || status == SF_NO_MEMORY)
+            sf_error_keep(&error, status);
+        if (status != SF_OK)
+            SF_TRY(sf_copy_text(sf_error_message(), &record->problem));
+        *stale |= status == SF_NOT_FOUND;
+        /* The next job's commits must come after it, even if those that it followed are gone. */
+        catalog->highest_attempt = (uint32_t)sf_max(catalog->highest_attempt, record->after >> 32);
+    }
+    return sf_error_raise(&error);
+}
+
+sf_status sf_catalog_refresh_names(struct sf_catalog *catalog)
 {
     struct listing listing = {0};
     sf_status status = list_until_settled(catalog->volume, &listing);
     if (status == SF_OK)
-        return adopt(catalog, listing.entries, listing.count);
+        status = imply_commits(&listing);
+    if (status == SF_OK)
+        return adopt(catalog, listing.entries, listing.count, catalog);
     free(listing.entries);
     return status;
+}
+
+sf_status sf_catalog_refresh(struct sf_catalog *catalog)
+{
+    bool stale = true;
+    for (int round = 0; stale && round < MAX_LISTINGS; round++) {
+        SF_TRY(sf_catalog_refresh_names(catalog));
+        SF_TRY(read_tag_records(catalog, &stale));
+    }
+    return SF_OK;
 }
 
 sf_status sf_catalog_refresh_from(struct sf_catalog *catalog, const struct sf_catalog *listed)
 {
     struct sf_entry *entries = sf_duplicate(listed->entries, listed->entry_count, sizeof *entries);
     SF_CHECK_MEMORY(entries);
-    return adopt(catalog, entries, listed->entry_count);
+    bool stale;
+    SF_TRY(adopt(catalog, entries, listed->entry_count, listed));
+    return read_tag_records(catalog, &stale);
 }
 
 void sf_catalog_free(struct sf_catalog *catalog)
@@ -120,6 +208,10 @@ void sf_catalog_free(struct sf_catalog *catalog)
         sf_commit_free(catalog->snapshots[i].commit);
         free(catalog->snapshots[i].problem);
     }
+    for (size_t i = 0; i < catalog->tag_record_count; i++)
+        sf_tag_record_clear(&catalog->tag_records[i]);
+    free(catalog->tag_records);
+    free(catalog->pins);
     free(catalog->snapshots);
     free(catalog->entries);
     free(catalog->intact);
@@ -149,12 +241,37 @@ void sf_catalog_close(struct sf_catalog *catalog)
 
 bool sf_catalog_has(const struct sf_catalog *catalog, const struct sf_name *name, bool sealed)
 {
-    struct sf_entry wanted = {*name, sealed};
+    struct sf_entry wanted = {.name = *name, .sealed = sealed};
     return sf_find(&wanted, catalog->entries, catalog->entry_count, sizeof wanted, entry_order);
+}
+
+bool sf_catalog_lacks_commit(const struct sf_catalog *catalog, struct sf_id id)
+{
+    struct sf_entry wanted = {{.kind = SF_KIND_COMMIT, .id = id}, .sealed = true};
+    const struct sf_entry *found =
+        sf_find(&wanted, catalog->entries, catalog->entry_count, sizeof wanted, entry_order);
+    return !found || found->implied;
+}
+
+struct sf_listed *sf_catalog_find(const struct sf_catalog *catalog, struct sf_id id)
+{
+    return sf_find(&(struct sf_listed){.id = id}, catalog->snapshots, catalog->snapshot_count,
+                   sizeof(struct sf_listed), listed_order);
+}
+
+static bool copies_commit(const struct sf_name *record, struct sf_id id)
+{
+    return record->kind == SF_KIND_TAG && sf_id_order(record->id, id) == 0;
 }
 
 bool sf_catalog_was_pruned(const struct sf_catalog *catalog, struct sf_id id)
 {
+    for (size_t i = 0; i < catalog->tag_record_count; i++) {
+        const struct sf_name *name = &catalog->tag_records[i].name;
+        if (copies_commit(name, id) &&
+            sf_volume_look_for(catalog->volume, sf_name_format(name).text) != SF_NOT_FOUND)
+            return false;
+    }
     return sf_volume_look_for(catalog->volume, sf_name_of(SF_KIND_COMMIT, id).text) == SF_NOT_FOUND;
 }
 
@@ -179,10 +296,23 @@ static sf_status require(const struct sf_catalog *catalog, const struct sf_name 
                : sf_fail(SF_NOT_FOUND, "%s is missing", sf_name_format(name).text);
 }
 
+static sf_status read_commit(const struct sf_catalog *catalog, struct sf_listed *listed)
+{
+    sf_status status = sf_commit_read(catalog->volume, listed->id, &listed->commit);
+    bool gone = status == SF_NOT_FOUND;
+    for (size_t i = 0; gone && !listed->commit && i < catalog->tag_record_count; i++) {
+        struct sf_tag_record record = {.name = catalog->tag_records[i].name};
+        if (copies_commit(&record.name, listed->id))
+            status = sf_tag_record_read(catalog->volume, &record, &listed->commit);
+        sf_tag_record_clear(&record);
+    }
+    return status;
+}
+
 static sf_status load(const struct sf_catalog *catalog, struct sf_listed *listed)
 {
     if (!listed->commit)
-        SF_TRY(sf_commit_read(catalog->volume, listed->id, &listed->commit));
+        SF_TRY(read_commit(catalog, listed));
     if (catalog->secondhand)
         return SF_OK;
     for (size_t i = 0; i < listed->commit->manifest_count; i++)
@@ -255,11 +385,7 @@ sf_status sf_catalog_check_for_losses(const struct sf_catalog *catalog)
 bool sf_catalog_holds_tag(const struct sf_catalog *catalog, const struct sf_listed *listed)
 {
     const char *tag = listed->commit ? listed->commit->tag : NULL;
-    const struct sf_listed *end = catalog->snapshots + catalog->snapshot_count;
-    for (const struct sf_listed *later = listed + 1; tag && later < end; later++)
-        if (later->commit && later->commit->tag && strcmp(later->commit->tag, tag) == 0)
-            return false;
-    return tag != NULL;
+    return tag && sf_tags_held_by(catalog, tag, listed->id);
 }
 
 struct sf_snapshot_info sf_catalog_info(const struct sf_catalog *catalog,
@@ -282,7 +408,7 @@ struct sf_snapshot_info sf_catalog_info(const struct sf_catalog *catalog,
     info.abandoned = newest->commit && sf_commit_abandons(newest->commit, listed->id);
     const struct sf_commit *commit = listed->commit;
     if (commit) {
-        info.tag = sf_catalog_holds_tag(catalog, listed) ? commit->tag : NULL;
+        info.tag = sf_tags_next(catalog, listed, &(size_t){0});
         info.meta = commit->meta;
         info.extra = commit->extra;
         info.time_ms = commit->time_ms;
@@ -324,6 +450,5 @@ bool sf_is_selected(const struct sf_catalog *catalog, const struct sf_listed *li
                     const struct sf_selector *selector)
 {
     return (selector->step < 0 || selector->step == listed->id.step) &&
-           (!selector->tag || (sf_catalog_holds_tag(catalog, listed) &&
-                               strcmp(listed->commit->tag, selector->tag) == 0));
+           (!selector->tag || sf_tags_held_by(catalog, selector->tag, listed->id));
 }

@@ -1,11 +1,14 @@
 /* What a location holds, from its listing and its commits alone. */
 #pragma once
 
-#include "store/commit.h"
+#include "store/tag_record.h"
+
+enum { SF_MAX_TAG_RECORDS = 8192 };
 
 struct sf_entry {
     struct sf_name name; /* first, so that entries sort as names do */
     bool sealed;
+    bool implied; /* it is a commit whose file is gone, and of which a tag's record has a copy */
 };
 
 struct sf_listed {
@@ -27,6 +30,12 @@ struct sf_catalog {
     bool marked_committed;
     bool secondhand; /* it has no entries: rank 0 listed them, and looks for what commits name */
 
+    /* Of `stillframe tag`: the records in the order of their names, and the pinned snapshots. */
+    struct sf_tag_record *tag_records;
+    size_t tag_record_count;
+    struct sf_id *pins;
+    size_t pin_count;
+
     /* Data that has been read whole, in order. Snapshots share it, and once is enough. */
     struct sf_name *intact;
     size_t intact_count, intact_capacity;
@@ -34,6 +43,8 @@ struct sf_catalog {
 
 /* Lists the volume again. Commits that were loaded stay loaded. */
 sf_status sf_catalog_refresh(struct sf_catalog *catalog);
+/* The same, without reading the tags' records. Nothing may then ask who holds a tag. */
+sf_status sf_catalog_refresh_names(struct sf_catalog *catalog);
 /* The same, with the listing that another catalog has just taken of the location. */
 sf_status sf_catalog_refresh_from(struct sf_catalog *catalog, const struct sf_catalog *listed);
 void sf_catalog_free(struct sf_catalog *catalog);
@@ -58,6 +69,12 @@ sf_status sf_catalog_blame(const struct sf_catalog *catalog, struct sf_listed *l
 
 bool sf_catalog_has(const struct sf_catalog *catalog, const struct sf_name *name, bool sealed);
 
+/* Whether the snapshot exists only through the copy of its commit in a tag's record. */
+bool sf_catalog_lacks_commit(const struct sf_catalog *catalog, struct sf_id id);
+
+/* NULL if it is not listed. */
+struct sf_listed *sf_catalog_find(const struct sf_catalog *catalog, struct sf_id id);
+
 /* Loads commits, newest first, until one is readable. Sets NULL if none is. */
 sf_status sf_catalog_newest(const struct sf_catalog *catalog, const struct sf_commit **commit);
 
@@ -80,7 +97,7 @@ static inline bool sf_catalog_ever_committed(const struct sf_catalog *catalog)
 /* Fails if the run has had snapshots and has none now; warns of a newest one with no commit. */
 sf_status sf_catalog_check_for_losses(const struct sf_catalog *catalog);
 
-/* Whether `listed`, which must be loaded, holds a tag that no later commit has taken. */
+/* Whether `listed`, which must be loaded, still holds the tag that it was saved with. */
 bool sf_catalog_holds_tag(const struct sf_catalog *catalog, const struct sf_listed *listed);
 
 /* `name` holds the text that the result points to. All later commits must be loaded. */

@@ -129,12 +129,13 @@ static json_t *to_json(const struct sf_commit *commit)
         segments = append(segments, json_string(sf_name_format(&commit->segments[i]).text));
 
     /* clang-format off */
-    return json_pack("{ss so sI sI so sI sI sI ss* ss? ss? so* so so so so so}",
+    return json_pack("{ss so sI sI so sb sI sI sI ss* ss? ss? so* so so so so so}",
                      "name", sf_name_of(SF_KIND_COMMIT, commit->id).text,
                      "run", json_sprintf("%016" PRIx64, commit->run),
                      "time_ms", (json_int_t)commit->time_ms,
                      "began_ms", (json_int_t)commit->began_ms,
                      "retention", policy_to_json(commit),
+                     "heeds_tag_records", (int)commit->heeds_tag_records,
                      "tensors", (json_int_t)commit->tensor_count,
                      "bytes", (json_int_t)commit->bytes,
                      "stored_bytes", (json_int_t)commit->stored_bytes,
@@ -271,6 +272,7 @@ static sf_status from_json(json_t *json, const char *name, struct sf_commit *com
     commit->time_ms = time_ms;
     commit->began_ms = json_integer_value(json_object_get(json, "began_ms"));
     policy_from_json(json_object_get(json, "retention"), commit);
+    commit->heeds_tag_records = json_is_true(json_object_get(json, "heeds_tag_records"));
     commit->tensor_count = (uint64_t)tensors;
     commit->bytes = (uint64_t)bytes;
     commit->stored_bytes = (uint64_t)stored_bytes;

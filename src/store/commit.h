@@ -30,8 +30,9 @@ struct sf_commit {
     struct sf_id id;
     uint64_t run; /* the same in all of a location's commits */
     int64_t time_ms;
-    int64_t began_ms; /* when the first job of its history did */
-    bool has_policy;  /* the retention of the job that took it is known */
+    int64_t began_ms;       /* when the first job of its history did */
+    bool has_policy;        /* the retention of the job that took it is known */
+    bool heeds_tag_records; /* that job's pruning honours `stillframe tag` */
     /* Not stored: it is made of images, so only their own digests check its manifests. */
     bool lacks_digests;
     uint64_t keep, keep_every;

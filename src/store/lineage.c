@@ -5,6 +5,8 @@
  */
 #include "store/lineage.h"
 
+#include "store/tags.h"
+
 #define EACH_COMMIT(each, catalog)                                                                 \
     for (const struct sf_listed *at_ = (catalog)->snapshots;                                       \
          at_ < (catalog)->snapshots + (catalog)->snapshot_count; at_++)                            \
@@ -135,8 +137,12 @@ static sf_status check_inserting(const struct merger *self, struct sf_id id)
 static sf_status check_not_shadowed(const struct merger *self, struct sf_id asked)
 {
     const struct sf_selector *selector = self->selector;
+    /* A tag that was set by hand is set again in the copy, and overrules what it did here. */
+    const struct sf_tag_record *record =
+        selector->tag ? sf_tags_claim(self->from, selector->tag).record : NULL;
     EACH_COMMIT (theirs, self->to) {
-        bool takes_tag = selector->tag && theirs->tag && strcmp(theirs->tag, selector->tag) == 0;
+        bool takes_tag = selector->tag && sf_tags_held_by(self->to, selector->tag, theirs->id) &&
+                         (!record || sf_id_age(theirs->id) > record->after);
         bool takes_step = !selector->tag && theirs->id.step == selector->step;
         if ((takes_tag || takes_step) && sf_id_order(theirs->id, asked) > 0)
             return sf_fail(SF_EXISTS,

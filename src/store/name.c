@@ -5,6 +5,12 @@
 
 #define STEM "step-%010" PRId64 ".%" PRIu32 "-%" PRIu32 "-%08" PRIx32
 
+/* Of the names that start with a step. */
+static const char *const suffixes[] = {
+    [SF_KIND_COMMIT] = ".commit",   [SF_KIND_MANIFEST] = ".manifest", [SF_KIND_DATA] = ".data",
+    [SF_KIND_RECEIPT] = ".receipt", [SF_KIND_UNTAG] = ".untag",       [SF_KIND_PIN] = ".pin",
+    [SF_KIND_TAG] = ".tag"};
+
 struct sf_name_text sf_name_format(const struct sf_name *name)
 {
     struct sf_name_text out = {{0}};
@@ -16,13 +22,16 @@ struct sf_name_text sf_name_format(const struct sf_name *name)
         break;
     case SF_KIND_MANIFEST:
     case SF_KIND_RECEIPT:
-        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".%s", id->step, id->attempt,
-                 id->sequence, id->nonce, name->rank,
-                 name->kind == SF_KIND_RECEIPT ? "receipt" : "manifest");
+        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 "%s", id->step, id->attempt,
+                 id->sequence, id->nonce, name->rank, suffixes[name->kind]);
         break;
     case SF_KIND_DATA:
-        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".%" PRIu32 ".data", id->step,
-                 id->attempt, id->sequence, id->nonce, name->rank, name->part);
+    case SF_KIND_UNTAG:
+    case SF_KIND_PIN:
+    case SF_KIND_TAG:
+        snprintf(out.text, sizeof out.text, STEM ".%" PRIu32 ".%" PRIu32 "%s", id->step,
+                 id->attempt, id->sequence, id->nonce, name->rank, name->part,
+                 suffixes[name->kind]);
         break;
     case SF_KIND_ATTEMPT:
         snprintf(out.text, sizeof out.text, "attempt-%" PRIu32, id->attempt);
@@ -64,10 +73,9 @@ bool sf_name_parse(const char *text, struct sf_name *name)
     *name = (struct sf_name){0};
     const char *at = text + strcspn(text, "-");
     if (text[0] == 's') {
-        name->kind = strstr(text, ".data")       ? SF_KIND_DATA
-                     : strstr(text, ".manifest") ? SF_KIND_MANIFEST
-                     : strstr(text, ".receipt")  ? SF_KIND_RECEIPT
-                                                 : SF_KIND_COMMIT;
+        for (size_t kind = 0; kind < SF_COUNT(suffixes); kind++)
+            if (suffixes[kind] && sf_has_suffix(text, suffixes[kind]))
+                name->kind = (enum sf_kind)kind;
         name->id.step = (int64_t)(next_number(&at, 10) & INT64_MAX);
         name->id.attempt = (uint32_t)next_number(&at, 10);
         name->id.sequence = (uint32_t)next_number(&at, 10);

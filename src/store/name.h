@@ -5,6 +5,8 @@
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.manifest
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.commit
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.receipt
+ *   step-STEP.ATTEMPT-SEQUENCE-NONCE.NUMBER.DIGEST.tag, or .untag   a tag set or released by hand
+ *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANDOM.SECONDS.pin             empty: a tag is being set
  *   attempt-ATTEMPT      empty: a job took this number
  *   holder-ATTEMPT-NONCE-MACHINE   empty: that attempt's job has not closed
  *   committed-ATTEMPT    empty: the run has had a snapshot, so having none is damage
@@ -26,8 +28,17 @@ enum sf_kind {
     SF_KIND_RECEIPT,
     SF_KIND_ATTEMPT,
     SF_KIND_HOLDER, /* its id has the machine in place of a step */
-    SF_KIND_COMMITTED
+    SF_KIND_COMMITTED,
+    /* These have their two numbers in place of a rank and a part. */
+    SF_KIND_UNTAG,
+    SF_KIND_PIN,
+    SF_KIND_TAG
 };
+
+static inline bool sf_is_tag_record(enum sf_kind kind)
+{
+    return kind == SF_KIND_TAG || kind == SF_KIND_UNTAG;
+}
 
 struct sf_name {
     enum sf_kind kind;

@@ -3,6 +3,7 @@
 
 #include "base/util.h"
 #include "store/state_keys.h"
+#include "store/tags.h"
 
 #define DAY_MS 86400000.0
 /* The least gap between older snapshots, as a share of wanted_age_ms(). It lets three suffice. */
@@ -41,7 +42,7 @@ static bool its_job_wants(const struct walk *walk, const struct sf_commit *commi
 static bool is_expendable(const struct walk *walk, const struct sf_listed *listed)
 {
     return walk->policy->shortage == SF_WORST_SHORTAGE && walk->policy->keep != 0 &&
-           listed->commit->diverged && !sf_catalog_holds_tag(walk->catalog, listed);
+           listed->commit->diverged && !sf_tags_shield(walk->catalog, listed);
 }
 
 static uint64_t newest_kept(const struct sf_policy *policy)
@@ -98,7 +99,7 @@ static bool snapshot_stays(struct walk *walk, const struct sf_listed *listed)
     if (!listed->commit)
         return true;
     bool held =
-        sf_catalog_holds_tag(walk->catalog, listed) || sf_id_order(listed->id, policy->spared) == 0;
+        sf_tags_shield(walk->catalog, listed) || sf_id_order(listed->id, policy->spared) == 0;
     if (listed->commit != walk->newest && walk->newest->diverged == NULL &&
         is_expendable(walk, listed))
         return held;

@@ -2,6 +2,12 @@
 #include "store/retention.h"
 
 #include "base/util.h"
+#include "store/tags.h"
+
+/* A tag's record may stand for a commit, so it goes with them. */
+static const enum sf_kind removal_order[] = {
+    SF_KIND_TAG,     SF_KIND_COMMIT, SF_KIND_MANIFEST,  SF_KIND_DATA,  SF_KIND_RECEIPT,
+    SF_KIND_ATTEMPT, SF_KIND_HOLDER, SF_KIND_COMMITTED, SF_KIND_UNTAG, SF_KIND_PIN};
 
 /* What the snapshots that stay may need. */
 struct needs {
@@ -44,6 +50,10 @@ static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *
                        const struct needs *needs, struct sf_id latest)
 {
     const struct sf_name *name = &entry->name;
+    struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = name->id};
+    bool stays = sf_find(&commit, needs->names, needs->count, sizeof commit, sf_name_order);
+    if (name->kind >= SF_KIND_UNTAG)
+        return sf_tags_is_spent(catalog, entry, stays);
     if (name->kind >= SF_KIND_ATTEMPT)
         return name->id.attempt < latest.attempt &&
                (name->kind != SF_KIND_COMMITTED || !entry->sealed);
@@ -53,10 +63,11 @@ static bool is_garbage(const struct sf_catalog *catalog, const struct sf_entry *
     if (is_needed(entry, needs))
         return false;
     /* Anything later with no commit may belong to a save in progress. */
-    struct sf_name commit = {.kind = SF_KIND_COMMIT, .id = name->id};
     bool committed = sf_catalog_has(catalog, &commit, true);
     if (entry->sealed && name->kind == SF_KIND_MANIFEST && committed)
-        return !sf_find(&commit, needs->names, needs->count, sizeof commit, sf_name_order);
+        return !stays;
+    if (name->kind == SF_KIND_MANIFEST && sf_tags_pinned(catalog, name->id))
+        return false;
     return committed || sf_id_order(name->id, latest) < 0;
 }
 
@@ -74,12 +85,17 @@ static sf_status plan(const struct sf_catalog *catalog, const struct sf_policy *
     for (size_t i = catalog->snapshot_count; i-- > 0;)
         if (stays[i])
             SF_TRY(need_snapshot(needs, &catalog->snapshots[i]));
+    /* A pinned snapshot whose commit has gone may be about to come back in a tag's record. */
+    for (size_t i = 0; i < catalog->pin_count; i++)
+        if (!sf_catalog_find(catalog, catalog->pins[i]))
+            SF_TRY(need_snapshot(needs, &(struct sf_listed){.id = catalog->pins[i]}));
     sf_sort(needs->names, needs->count, sizeof *needs->names, sf_name_order);
 
-    for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_COMMITTED; kind++) {
+    for (size_t turn = 0; turn < SF_COUNT(removal_order); turn++) {
         for (size_t i = 0; i < catalog->entry_count; i++) {
             const struct sf_entry *entry = &catalog->entries[i];
-            if (entry->name.kind != kind || !is_garbage(catalog, entry, needs, latest))
+            if (entry->name.kind != removal_order[turn] ||
+                !is_garbage(catalog, entry, needs, latest))
                 continue;
             SF_TRY(
                 sf_grow(&removals->entries, removals->count, &removals->capacity, sizeof *entry));
@@ -93,9 +109,9 @@ static sf_status plan_all(const struct sf_catalog *catalog, struct sf_removals *
 {
     SF_CHECK_MEMORY(removals->entries =
                         sf_allocate(catalog->entry_count, sizeof *removals->entries));
-    for (enum sf_kind kind = SF_KIND_COMMIT; kind <= SF_KIND_COMMITTED; kind++)
+    for (size_t turn = 0; turn < SF_COUNT(removal_order); turn++)
         for (size_t i = 0; i < catalog->entry_count; i++)
-            if (catalog->entries[i].name.kind == kind)
+            if (catalog->entries[i].name.kind == removal_order[turn])
                 removals->entries[removals->count++] = catalog->entries[i];
     return SF_OK;
 }
@@ -117,7 +133,13 @@ sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_po
 static sf_status need_newcomers(const struct sf_catalog *before, struct sf_catalog *now,
                                 struct needs *needs)
 {
-    SF_TRY(sf_catalog_refresh(now));
+    SF_TRY(sf_catalog_refresh_names(now));
+    for (const struct sf_entry *at = now->entries; at < now->entries + now->entry_count; at++) {
+        bool tags = at->sealed && (at->name.kind == SF_KIND_PIN || at->name.kind == SF_KIND_TAG);
+        const struct sf_listed *tagged = tags ? sf_catalog_find(before, at->name.id) : NULL;
+        if (tagged && !sf_catalog_has(before, &at->name, true))
+            SF_TRY(need_snapshot(needs, tagged));
+    }
     for (struct sf_listed *at = now->snapshots; at < now->snapshots + now->snapshot_count; at++) {
         if (sf_catalog_has(before, &(struct sf_name){.kind = SF_KIND_COMMIT, .id = at->id}, true))
             continue;
@@ -129,19 +151,21 @@ static sf_status need_newcomers(const struct sf_catalog *before, struct sf_catal
 }
 
 /*
- * Spares data that a snapshot has come to reuse since the listing. This pairs with check_bases() in
- * attempt.c.
+ * Spares data that a snapshot has come to reuse since the listing, and snapshots that have been
+ * tagged since. This pairs with check_bases() in attempt.c, and with tag_pinned() in tagging.c.
  */
-static sf_status spare_reused(const struct sf_catalog *catalog, struct sf_removals *removals,
-                              size_t first)
+static sf_status spare_newly_needed(const struct sf_catalog *catalog, struct sf_removals *removals,
+                                    size_t *done)
 {
     struct sf_catalog now = {.volume = catalog->volume};
     struct needs needs = {0};
     sf_status status = need_newcomers(catalog, &now, &needs);
-    size_t count = first;
-    for (size_t i = first; i < removals->count; i++)
+    size_t count = 0, first = *done;
+    for (size_t i = 0; i < removals->count; i++)
         if (!is_needed(&removals->entries[i], &needs))
             removals->entries[count++] = removals->entries[i];
+        else if (i < first)
+            --*done;
     removals->count = count;
     free(needs.names);
     sf_catalog_free(&now);
@@ -184,11 +208,13 @@ sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removal
 {
     if (removals->count == 0)
         return SF_OK;
-    size_t data = 0;
-    while (data < removals->count && removals->entries[data].name.kind < SF_KIND_DATA)
-        data++;
-    SF_TRY(remove_range(catalog->volume, removals, 0, data));
-    if (data < removals->count && removals->entries[data].name.kind == SF_KIND_DATA)
-        SF_TRY(spare_reused(catalog, removals, data));
-    return remove_range(catalog->volume, removals, data, removals->count);
+    const struct sf_entry *entries = removals->entries;
+    size_t done = 0;
+    while (done < removals->count &&
+           (entries[done].name.kind == SF_KIND_TAG || entries[done].name.kind == SF_KIND_COMMIT))
+        done++;
+    SF_TRY(remove_range(catalog->volume, removals, 0, done));
+    if (done < removals->count && entries[done].name.kind <= SF_KIND_DATA)
+        SF_TRY(spare_newly_needed(catalog, removals, &done));
+    return remove_range(catalog->volume, removals, done, removals->count);
 }

@@ -3,7 +3,7 @@
 
 #include "store/policy.h"
 
-/* Entries of the catalog: commits, then manifests, then data, then markers. */
+/* Entries of the catalog: tags and commits, then manifests, data and markers. */
 struct sf_removals {
     struct sf_entry *entries; /* the caller frees this, after a failure too */
     size_t count, capacity;
@@ -14,7 +14,8 @@ sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_po
                             struct sf_removals *removals);
 
 /*
- * Takes the catalog that was planned from. Data that a snapshot has come to share since then stays,
- * and is taken off the list. Stops at the first failure, since what follows may still be needed.
+ * Takes the catalog that was planned from. What a snapshot or a tag has come to need since
+ * then stays, and is taken off the list. Stops at the first failure, since what follows may still
+ * be needed.
  */
 sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removals *removals);

@@ -77,6 +77,7 @@ struct sf_stored {
 typedef void (*sf_stored_visitor)(void *context, const struct sf_stored *stored);
 
 struct sf_audit;
+struct sf_run_search;
 
 /* All may be called from several threads at once. */
 struct sf_volume_ops {

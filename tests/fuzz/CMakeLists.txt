@@ -5,10 +5,11 @@ set(parts
     base/*.c device/region.c block/io.c
     net/address.c net/cipher.c net/key.c net/routes.c net/run_name.c net/wire.c
     volume/audit.c volume/index.c volume/listing.c volume/record.c volume/volume.c volume/remote/*.c
-    volume/mirror/label.c volume/mirror/layout.c volume/mirror/location.c
+    volume/runs.c volume/mirror/label.c volume/mirror/layout.c volume/mirror/location.c
     volume/raw/entries.c volume/raw/layout.c volume/raw/locate.c volume/raw/mount.c
     volume/raw/ranges.c volume/raw/table.c
     store/commit.c store/manifest.c store/name.c store/pairing.c store/peers.c store/receipt.c
+    store/tag_record.c
     store/tensor.c safetensors/dtypes.c safetensors/header.c safetensors/input.c
     server/connection.c server/acceptor.c server/handles.c server/metrics.c
     server/rdma.c server/requests.c server/session.c server/slots.c server/tenants.c

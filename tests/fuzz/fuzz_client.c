@@ -2,6 +2,7 @@
 #include "fuzz/peer.h"
 #include "volume/audit.h"
 #include "volume/remote/remote.h"
+#include "volume/runs.h"
 
 enum { PAGE = SF_IO_ALIGN, GRANT_BYTES = 16 };
 
@@ -63,11 +64,23 @@ static sf_status look_around(struct sf_volume *volume)
     return volume->ops->remove(volume, "a", true);
 }
 
+static bool lists_runs(void)
+{
+    struct sf_run_search search = {0};
+    sf_status status = sf_remote_find_runs("sf://server/sweep", &search);
+    for (size_t i = 0; i < search.count; i++)
+        OK(sf_check_run(search.runs[i].name, NULL));
+    sf_runs_free(&search);
+    return status == SF_OK && peer.in.left == 0;
+}
+
 bool fuzz(struct sf_decoder in)
 {
     static sf_status (*const calls[])(struct sf_volume *) = {write_one, read_one, look_around};
-    size_t call = next_byte(&in) % SF_COUNT(calls);
+    size_t call = next_byte(&in) % (SF_COUNT(calls) + 1);
     peer = (struct peer){.in = in, .on_frame = seal_frame};
+    if (call == SF_COUNT(calls))
+        return lists_runs();
     struct sf_volume *volume = NULL;
     sf_status status =
         sf_remote_open("sf://server/run", SF_VOLUME_CREATE, SF_TRANSPORT_TCP, &volume);
@@ -115,6 +128,11 @@ void make_seeds(void)
     put_welcome(&seed);
     put_fields(&seed, SF_FRAME_OK, "88", 1, 2 * PAGE);
     put_oks(&seed, 5);
+    add_seed(&seed);
+
+    sf_put_bytes(&seed, "\3", 1);
+    put_fields(&seed, SF_FRAME_MORE, "t8t8", "sweep/a", PAGE, "other", 0);
+    put_oks(&seed, 1);
     add_seed(&seed);
 
     put_opening(&seed, 1);

@@ -1,6 +1,7 @@
-/* The input is read as a commit, as a receipt, and as the `meta` that a caller may pass. */
+/* The input is read as a commit, a receipt, a tag's record, or the `meta` of a caller. */
 #include "fuzz/memory_volume.h"
 #include "store/receipt.h"
+#include "store/tag_record.h"
 
 static const struct sf_id id = {.attempt = 2, .sequence = 3, .nonce = 4, .step = 5};
 
@@ -114,10 +115,47 @@ static bool is_note(struct sf_decoder in)
     return taken;
 }
 
+static struct sf_name tag_name(enum sf_kind kind)
+{
+    return (struct sf_name){kind, 1, sf_tag_record_digest("best"), id};
+}
+
+static bool is_tag_record(enum sf_kind kind, struct sf_decoder in)
+{
+    struct sf_tag_record record = {.name = tag_name(kind)};
+    struct sf_commit *commit = NULL;
+    sf_status status =
+        put_record(sf_name_format(&record.name).text, in)
+            ? sf_tag_record_read(&memory_volume, &record, kind == SF_KIND_TAG ? &commit : NULL)
+            : SF_DAMAGED;
+    REQUIRE(status == SF_OK || (status == SF_DAMAGED && !record.tag && !commit));
+    if (commit)
+        require_sound(commit);
+    if (status == SF_OK)
+        REQUIRE(sf_check_tag(record.tag) == SF_OK && record.after >= sf_id_age(id));
+    sf_commit_free(commit);
+    sf_tag_record_clear(&record);
+    return status == SF_OK;
+}
+
+static void put_tag_record(enum sf_kind kind, struct sf_encoder *out)
+{
+    struct sf_commit commit = {.id = id,
+                               .manifests =
+                                   &(struct sf_manifest_link){{SF_KIND_MANIFEST, 0, 0, id}, {1, 2}},
+                               .manifest_count = 1};
+    struct sf_tag_record record = {.name = tag_name(kind), .tag = "best", .after = sf_id_age(id)};
+    memory_clear();
+    OK(sf_tag_record_write(&memory_volume, &record, kind == SF_KIND_TAG ? &commit : NULL));
+    take_record(sf_name_format(&record.name).text, out);
+}
+
 bool fuzz(struct sf_decoder in)
 {
     uint8_t kind = next_byte(&in);
     memory_clear();
+    if (kind == 't' || kind == 'u')
+        return is_tag_record(kind == 't' ? SF_KIND_TAG : SF_KIND_UNTAG, in);
     return kind == 'c' ? is_commit(in) : kind == 'r' ? is_receipt(in) : is_note(in);
 }
 
@@ -134,6 +172,12 @@ void make_seeds(void)
                                      .segment_count = 1,
                                      .base = id},
                 &seed);
+    add_seed(&seed);
+    sf_put_bytes(&seed, "t", 1);
+    put_tag_record(SF_KIND_TAG, &seed);
+    add_seed(&seed);
+    sf_put_bytes(&seed, "u", 1);
+    put_tag_record(SF_KIND_UNTAG, &seed);
     add_seed(&seed);
     add_text_seed("m{\"a\":[1,-2.5e300,\"\\ud83d\\ude00\",{}]}");
 }

@@ -133,4 +133,8 @@ void make_seeds(void)
     put_transfer(&seed, SF_FRAME_READ);
     put_fields(&seed, SF_FRAME_AUDIT, "t44", "old", 0, 0);
     add_seed(&seed);
+
+    sf_put_bytes(&seed, (uint8_t[]){READ_ONLY, SF_TLS_FIRST_BYTE}, 2);
+    put_fields(&seed, SF_FRAME_RUNS, "4", 1000);
+    add_seed(&seed);
 }

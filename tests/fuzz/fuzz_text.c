@@ -161,7 +161,9 @@ static const struct {
     {is_keys_file, {"\xef\xbb\xbf# keys\na " HEX " quota=1.5G\r\na " HEX "10 read-only\n"}},
     {is_size, {"12", "1.5 GiB", "20kB", "3 bytes"}},
     {is_duration, {"1h 30m", "0.5s", "2 weeks 1ms"}},
-    {is_name, {"step-0000000001.1-1-0000000a.0.1.data_s1", "attempt-1", "label-0000000001"}},
+    {is_name,
+     {"step-0000000001.1-1-0000000a.0.1.data_s1", "attempt-1", "label-0000000001",
+      "step-0000000001.1-1-0000000a.2.3.untag"}},
 };
 
 bool fuzz(struct sf_decoder in)

@@ -186,6 +186,12 @@ static sf_status survey(struct sf_volume *volume, const char *tenant, sf_stored_
     return SF_OK;
 }
 
+static sf_status examine(struct sf_volume *volume, uint64_t *free_bytes)
+{
+    *free_bytes = capacity_bytes(volume);
+    return SF_OK;
+}
+
 struct sf_volume memory_volume = {
     .ops = &(const struct sf_volume_ops){.create = create,
                                          .open = open_segment,
@@ -202,7 +208,8 @@ struct sf_volume memory_volume = {
                                          .leave = leave,
                                          .resume = resume,
                                          .open_folder = open_folder,
-                                         .survey = survey},
+                                         .survey = survey,
+                                         .examine = examine},
     .location = "memory",
     .grain_bytes = SF_IO_ALIGN,
 };

@@ -4,6 +4,7 @@
 #include "volume/volume.h"
 
 sf_status sf_directory_open(const char *path, enum sf_volume_mode mode, struct sf_volume **volume);
+sf_status sf_directory_find_runs(const char *path, struct sf_run_search *search);
 
 static inline const char *sf_file_suffix(bool sealed)
 {

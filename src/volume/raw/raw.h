@@ -12,6 +12,8 @@ bool sf_is_raw(const char *location);
 /* `mode` is about the folder: no drive is ever formatted here. */
 sf_status sf_raw_open(const char *location, enum sf_volume_mode mode, struct sf_volume **volume);
 
+sf_status sf_raw_find_runs(const char *location, struct sf_run_search *search);
+
 /* Refuses a disk that holds anything. With `trial` it does all but write. */
 sf_status sf_raw_format(const char *location, uint64_t least_extent_bytes, bool trial,
                         struct sf_raw_header *header);

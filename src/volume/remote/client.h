@@ -121,6 +121,12 @@ sf_status sf_session_revive(struct sf_remote *remote, struct sf_remote_segment *
 sf_status sf_session_adopt(struct sf_remote *remote, struct sf_remote_segment *segment,
                            struct sf_frame *reply);
 sf_status sf_session_token(struct sf_remote *remote, void *token);
+
+/* Makes the control connection, up to its first frame. */
+sf_status sf_session_reach(struct sf_remote *remote, union sf_address *reached);
+
+/* Joins the bodies of the MOREs that answer a request, up to its OK. */
+sf_status sf_session_collect(struct sf_remote *remote, struct sf_encoder *listing);
 /* Has the server make it as long as it is here. */
 sf_status sf_session_shorten(struct sf_remote *remote, const struct sf_remote_segment *segment,
                              uint64_t handle);

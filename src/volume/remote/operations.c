@@ -2,8 +2,6 @@
 #include "volume/audit.h"
 #include "volume/remote/client.h"
 
-#define MAX_LISTING_BYTES (256 * SF_MIB)
-
 static struct sf_remote *remote_of(struct sf_volume *volume)
 {
     return (struct sf_remote *)volume;
@@ -159,20 +157,10 @@ static void close_segment(struct sf_segment *base)
     free(segment);
 }
 
-static sf_status request_list(struct sf_remote *remote, void *context)
+static sf_status request_list(struct sf_remote *remote, void *listing)
 {
-    struct sf_encoder *listing = context;
-    struct sf_frame reply;
-    listing->size = 0;
     SF_TRY(sf_frame_send_bare(&remote->control, SF_FRAME_LIST));
-    for (;;) {
-        SF_TRY(sf_frame_await(&remote->control, &reply));
-        if (reply.type == SF_FRAME_OK)
-            return listing->failed ? sf_fail_memory() : SF_OK;
-        if (reply.in.left == 0 || listing->size > MAX_LISTING_BYTES || listing->failed)
-            return sf_fail(SF_UNREACHABLE, "the server's listing does not end");
-        sf_put_bytes(listing, reply.in.at, reply.in.left);
-    }
+    return sf_session_collect(remote, listing);
 }
 
 /* The listing comes whole first, so that a break in it shows the visitor nothing twice. */
@@ -327,6 +315,11 @@ sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
     if (status == SF_OK)
         status = sf_remote_open_with(location, &settings, mode, volume);
     explicit_bzero(&settings.key, sizeof settings.key);
+    return sf_remote_explain(location, status);
+}
+
+sf_status sf_remote_explain(const char *location, sf_status status)
+{
     if (status == SF_OK)
         return SF_OK;
     sf_error_prefix("cannot %s %.600s", status == SF_UNREACHABLE ? "reach" : "use", location);

@@ -13,3 +13,10 @@ bool sf_is_remote(const char *location);
 /* Tries once. Operations on the volume keep trying through an outage, for STILLFRAME_TIMEOUT. */
 sf_status sf_remote_open(const char *location, enum sf_volume_mode mode,
                          enum sf_transport transport, struct sf_volume **volume);
+
+/* Whether it is sf://HOST, or sf://A,B, with no run's name. */
+bool sf_is_whole_server(const char *location);
+
+/* The runs of the key's tenant. What follows the host, if anything, is the folder that they are in.
+ */
+sf_status sf_remote_find_runs(const char *location, struct sf_run_search *search);

@@ -7,6 +7,7 @@
 /* A server gets this long, even if a mirror could do without it. */
 #define BRIEF_SECONDS 1.0
 #define MAX_PAUSE_SECONDS 1.0
+#define MAX_LISTING_BYTES (256 * SF_MIB)
 
 static sf_status read_welcome(struct sf_remote *remote, struct sf_frame *reply,
                               struct sf_welcome welcome)
@@ -92,16 +93,21 @@ struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
     return out;
 }
 
-static sf_status greet(struct sf_remote *remote)
+sf_status sf_session_reach(struct sf_remote *remote, union sf_address *reached)
 {
     const struct sf_remote_settings *settings = &remote->settings;
-    struct sf_welcome welcome = {.generation = remote->welcome.generation + 1};
-    sf_status status = dial(remote, &welcome.address);
+    sf_status status = dial(remote, reached);
     remote->dialled = status == SF_OK;
     SF_TRY(status);
     status = sf_tls_connect(&remote->control, &settings->key);
     SF_TRY(status == SF_DENIED ? explain_refusal(&settings->key) : status);
-    SF_TRY(sf_session_check_owner(remote, &remote->control));
+    return sf_session_check_owner(remote, &remote->control);
+}
+
+static sf_status greet(struct sf_remote *remote)
+{
+    struct sf_welcome welcome = {.generation = remote->welcome.generation + 1};
+    SF_TRY(sf_session_reach(remote, &welcome.address));
 
     /*
      * The run is never created after a break, since a server whose drive is not mounted must not
@@ -210,6 +216,20 @@ sf_status sf_session_token(struct sf_remote *remote, void *token)
     SF_TRY(sf_frame_ask(&remote->control, &out, &reply));
     *(struct sf_token *)token = sf_get_token(&reply.in);
     return sf_frame_check(&reply);
+}
+
+sf_status sf_session_collect(struct sf_remote *remote, struct sf_encoder *listing)
+{
+    struct sf_frame reply;
+    listing->size = 0;
+    for (;;) {
+        SF_TRY(sf_frame_await(&remote->control, &reply));
+        if (reply.type == SF_FRAME_OK)
+            return listing->failed ? sf_fail_memory() : SF_OK;
+        if (reply.in.left == 0 || listing->size > MAX_LISTING_BYTES || listing->failed)
+            return sf_fail(SF_UNREACHABLE, "the server's listing does not end");
+        sf_put_bytes(listing, reply.in.at, reply.in.left);
+    }
 }
 
 /* ---- Segments across sessions ---- */

@@ -10,7 +10,16 @@ bool sf_is_remote(const char *location)
     return strncasecmp(location, SF_REMOTE_SCHEME, strlen(SF_REMOTE_SCHEME)) == 0;
 }
 
-static sf_status read_location(const char *location, struct sf_remote_settings *settings)
+bool sf_is_whole_server(const char *location)
+{
+    if (!sf_is_remote(location))
+        return false;
+    const char *run = strchrnul(location + strlen(SF_REMOTE_SCHEME), '/');
+    return !run[strspn(run, "/")];
+}
+
+static sf_status read_location(const char *location, bool needs_run,
+                               struct sf_remote_settings *settings)
 {
     const char *host = location + strlen(SF_REMOTE_SCHEME);
     size_t host_length = strcspn(host, "/");
@@ -19,6 +28,8 @@ static sf_status read_location(const char *location, struct sf_remote_settings *
     size_t length = strlen(run);
     while (length > 0 && run[length - 1] == '/')
         length--;
+    if (length == 0 && !needs_run)
+        return SF_OK;
     char *name = strndup(run, length);
     sf_status status = name ? sf_check_run(name, NULL) : sf_fail_memory();
     if (status == SF_OK)
@@ -66,6 +77,13 @@ sf_status sf_remote_settings_read(const char *location, enum sf_transport transp
                                   struct sf_remote_settings *settings)
 {
     SF_TRY(sf_remote_settings_of_environment(transport, settings));
-    SF_TRY(read_location(location, settings));
+    SF_TRY(read_location(location, true, settings));
+    return sf_key_from_environment(&settings->key);
+}
+
+sf_status sf_remote_settings_read_folder(const char *location, struct sf_remote_settings *settings)
+{
+    SF_TRY(sf_remote_settings_of_environment(SF_TRANSPORT_AUTO, settings));
+    SF_TRY(read_location(location, false, settings));
     return sf_key_from_environment(&settings->key);
 }

@@ -28,6 +28,12 @@ sf_status sf_remote_settings_of_environment(enum sf_transport transport,
 sf_status sf_remote_settings_read(const char *location, enum sf_transport transport,
                                   struct sf_remote_settings *settings);
 
+/* The same for a folder of runs, whose name may be empty. */
+sf_status sf_remote_settings_read_folder(const char *location, struct sf_remote_settings *settings);
+
+/* Gives `status` back, and names the location in a failure. */
+sf_status sf_remote_explain(const char *location, sf_status status);
+
 /* Like sf_remote_open(). Messages call the volume `name`. */
 sf_status sf_remote_open_with(const char *name, const struct sf_remote_settings *settings,
                               enum sf_volume_mode mode, struct sf_volume **volume);

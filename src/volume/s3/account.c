@@ -5,6 +5,8 @@
 #include "base/util.h"
 #include "volume/s3/process.h"
 
+#include <stdatomic.h>
+
 #include <ctype.h>
 
 #define INSTALL "pip install 'stillframe[s3]'"
@@ -128,6 +130,26 @@ static sf_status do_without_botocore(const struct sf_s3_account *self, const cha
     return SF_OK;
 }
 
+static atomic_bool remembers;
+static json_t *_Atomic remembered;
+
+void sf_s3_account_remember(void)
+{
+    remembers = true;
+}
+
+static sf_status ask_botocore(const struct sf_s3_account *self, double patience_seconds,
+                              json_t **answer)
+{
+    if ((*answer = json_deep_copy(remembered)))
+        return SF_OK;
+    SF_TRY(sf_s3_process_ask(self->environment, patience_seconds, answer));
+    json_t *copy = remembers ? json_deep_copy(*answer) : NULL, *none = NULL;
+    if (!atomic_compare_exchange_strong(&remembered, &none, copy))
+        json_decref(copy);
+    return SF_OK;
+}
+
 sf_status sf_s3_account_find(struct sf_s3_account *self, double patience_seconds)
 {
     SF_TRY(sf_environment_copy(&self->environment));
@@ -136,7 +158,7 @@ sf_status sf_s3_account_find(struct sf_s3_account *self, double patience_seconds
     if (*self->keys.id && !setting)
         return SF_OK;
     json_t *answer = NULL;
-    sf_status status = sf_s3_process_ask(self->environment, patience_seconds, &answer);
+    sf_status status = ask_botocore(self, patience_seconds, &answer);
     if (status == SF_UNSUPPORTED)
         return do_without_botocore(self, setting);
     if (status == SF_OK)

@@ -27,3 +27,6 @@ void sf_s3_account_free(struct sf_s3_account *account);
 /* Asks the process again. It changes nothing in the account. */
 sf_status sf_s3_account_renew(const struct sf_s3_account *account, double patience_seconds,
                               struct sf_s3_keys *keys);
+
+/* For a command that opens many runs: botocore, which is slow to start, is then asked only once. */
+void sf_s3_account_remember(void);

@@ -75,7 +75,8 @@ def print_savers(*savers: dict[str, Any]) -> None:
 
 
 def print_frameworks(*frameworks: list[Row]) -> None:
-    _print_rows(COSTS, [row for rows in frameworks for row in rows if row["lost"]])
+    columns = (*COSTS, *RESOURCES[:2], ("A quiet step, ms", "step", 1000, 1))
+    _print_rows(columns, [row for rows in frameworks for row in rows if row["lost"]])
 
 
 def print_kills(*jobs: dict[str, Any]) -> None:

@@ -4,9 +4,8 @@ Stored as boxes, such shards are joined and cut anew in the same way as a DTenso
 """
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +15,7 @@ from stillframe._binding.table import STABLE
 from stillframe._tree.encode import Encoder
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Box(NamedTuple):
@@ -35,7 +35,6 @@ def _cut(shape: Shape, start: int, end: int) -> Iterator[Box]:
         start += count * rows[axis]
 
 
-@lru_cache(maxsize=2**14)
 def boxes_of(shape: Shape, start: int, end: int) -> tuple[Box, ...]:
     """Those that make up a range. An empty one has one empty box, as outside a DTensor's mesh."""
     if start >= end:
@@ -94,3 +93,27 @@ def encode_flat_shards(
             at = address + (shard.at + first - shard.start) * dtype[1]
             encoder.add(where, (dtype, shape, None, device, flags & allowed, box), at, flat)
     return nodes
+
+
+def remembering(
+    encoder: Encoder, facts: Any, flats: list[torch.Tensor], encode: Callable[[], T]
+) -> T:
+    """Calls `encode`, which describes ranges of `flats`, unless the walk before found the same.
+
+    There are thousands of ranges, and the GPU idles while they are described.
+    """
+    places = list(map(torch.Tensor.data_ptr, flats)), [flat.dtype for flat in flats]
+    facts = facts, places, encoder.parameter_flags, encoder.excused
+    first, known = len(encoder.names), encoder.recall(remembering, facts)
+    columns = encoder.names, encoder.layouts, encoder.addresses, encoder.arrays
+    if not known:
+        result, numbers = encode(), {id(flat): number for number, flat in enumerate(flats)}
+        *rows, arrays = (column[first:] for column in columns)
+        known = result, rows, [numbers[id(flat)] for flat in arrays]
+        for column in columns:
+            del column[first:]
+    encoder.note(remembering, facts, known)
+    result, rows, owners = known
+    for column, items in zip(columns, [*rows, map(flats.__getitem__, owners)], strict=True):
+        column.extend(items)
+    return result

@@ -5,7 +5,6 @@ nearly all of the weights, so a few samples show them.
 """
 
 import copy
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 
 from stillframe._arrays.torch.buffers import same_bits
-from stillframe._arrays.torch.deepspeed.internals import local_part
+from stillframe._arrays.torch.deepspeed.internals import has_partitioned_any, local_part
 from stillframe._arrays.torch.loaders import position
 from stillframe._arrays.torch.metrics import running_state
 from stillframe._arrays.torch.objects import unwrapped
@@ -36,7 +35,7 @@ def weights_of(value: Any, outlines: Outlines) -> list[Any] | None:
     """A module's parameters or an optimizer's state, and else None."""
     if isinstance(value, torch.nn.Module):
         parameters: list[Any] = outlines.of(unwrapped(value)).parameters
-        return list(map(local_part, parameters)) if "deepspeed" in sys.modules else parameters
+        return list(map(local_part, parameters)) if has_partitioned_any() else parameters
     if not isinstance(value, torch.optim.Optimizer):
         return None
     watched = islice(value.state.values(), 0, None, len(value.state) // (_STATES_WATCHED + 1) + 1)

@@ -77,6 +77,12 @@ def why_out_of_reach(engine: Any) -> str | None:
     return next((name for name, is_used in uses.items() if is_used), None)
 
 
+def has_partitioned_any() -> bool:
+    """Whether ZeRO 3 has been at work in this process, which is quicker than a search."""
+    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    return bool(zero and getattr(zero.Init, "param_id", True))
+
+
 def shard_of(parameter: Any) -> FlatShard | None:
     """This rank's range of a parameter that ZeRO 3 has partitioned. None for any other value."""
     own = getattr(parameter, "ds_tensor", None) if isinstance(parameter, torch.Tensor) else None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stillframe._arrays.torch.deepspeed import internals
-from stillframe._arrays.torch.flat_shards import encode_flat_shards
+from stillframe._arrays.torch.flat_shards import encode_flat_shards, remembering
 from stillframe._arrays.torch.modules import module_state
 from stillframe._arrays.torch.objects import unwrapped
 from stillframe._binding.errors import UsageError
@@ -30,7 +30,16 @@ def note_engine(engine: Any) -> None:
 
 
 def _is_partitioned(module: Any) -> bool:
-    return "deepspeed" in sys.modules and any(hasattr(p, "ds_tensor") for p in module.parameters())
+    return internals.has_partitioned_any() and any(map(internals.shard_of, module.parameters()))
+
+
+def _encode_parameters(encoder: Encoder, state: dict[str, Any], path: str) -> dict[str, Rendered]:
+    nodes = {}
+    for name, parameter in state.items():
+        if shard := internals.shard_of(parameter):
+            entry = {name: (shard, encoder.flags_of(parameter, True))}
+            nodes[name] = Rendered(encode_flat_shards(encoder, entry, path, shard.flat)[name])
+    return nodes
 
 
 def encoding(ordinary: Handler) -> Handler:
@@ -41,10 +50,11 @@ def encoding(ordinary: Handler) -> Handler:
             return ordinary(encoder, module, path, depth)
         module = encoder.modules[path] = unwrapped(module)
         state = module_state(module)
-        for name, parameter in state.items():
-            if shard := internals.shard_of(parameter):
-                entry = {name: (shard, encoder.flags_of(parameter, True))}
-                state[name] = Rendered(encode_flat_shards(encoder, entry, path, shard.flat)[name])
+        found = {name: p for name, p in state.items() if hasattr(p, "ds_tensor")}
+        facts = path, list(found), [parameter.ds_id for parameter in found.values()]
+        parts = [parameter.ds_tensor for parameter in found.values()]
+        describe = partial(_encode_parameters, encoder, found, path)
+        state.update(remembering(encoder, facts, parts, describe))
         before, encoder.in_module = encoder.in_module, True
         node = encoder.encode(state, path, depth + 1)
         encoder.in_module = before

@@ -6,6 +6,7 @@ So another number of ranks, or another stage of ZeRO, finds its own ranges of th
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from stillframe._arrays.torch.deepspeed import internals
 from stillframe._arrays.torch.deepspeed.internals import Partition
 from stillframe._arrays.torch.deepspeed.model import restored_masters
-from stillframe._arrays.torch.flat_shards import encode_flat_shards
+from stillframe._arrays.torch.flat_shards import encode_flat_shards, remembering
 from stillframe._arrays.torch.objects import unwrapped
 from stillframe._arrays.torch.script.options import options_of
 from stillframe._binding.errors import UsageError
@@ -59,6 +60,7 @@ class ZeroOptimizer(torch.optim.Optimizer):
             groups[partition.group] += (self.names[id(p)] for p, _ in partition.shards)
         return groups
 
+    @cached_property
     def layout(self) -> int:
         """The same wherever each partition holds the same ranges."""
         ranges = [
@@ -104,31 +106,46 @@ def _is_the_weights(partition: Partition) -> bool:
 # ---- Saving ----
 
 
+def _encode_ranges(
+    encoder: Encoder, optimizer: ZeroOptimizer, moments: list[dict[str, Any]], path: str
+) -> tuple[dict[str, Any], list[Rendered]]:
+    """All that stays the same from step to step: the tensors' nodes, and the groups' members."""
+    masters: list[Any] = []
+    by_key: dict[str, list[Any]] = defaultdict(list)
+    for part, own in zip(optimizer.partitions, moments, strict=True):
+        shards = {optimizer.names[id(p)]: (s, encoder.flags_of(p, True)) for p, s in part.shards}
+        masters += encode_flat_shards(encoder, shards, f"{path}/{_MASTERS}", part.master).items()
+        for key, flat in own.items():
+            where = f"{path}/{_MOMENTS}/{key}"
+            by_key[key] += encode_flat_shards(encoder, shards, where, flat).items()
+    nodes = {
+        _MASTERS: Rendered({"$dict": masters}),
+        _MOMENTS: {key: Rendered({"$dict": pairs}) for key, pairs in by_key.items()},
+    }
+    return nodes, list(map(Rendered, optimizer.members()))
+
+
 def encode_optimizer(encoder: Encoder, optimizer: ZeroOptimizer, path: str, depth: int) -> Any:
     encoder.optimizers[path] = optimizer
     if encoder.dry_run:
         return None
     first, is_divisible = len(encoder.names), _is_divisible(optimizer)
-    masters: dict[str, Any] = {}
-    moments: dict[str, dict[str, Any]] = defaultdict(dict)
-    partitions = []
+    flats, moments, partitions = [], [], []
     for part in optimizer.partitions:
-        shards = {optimizer.names[id(p)]: (s, encoder.flags_of(p, True)) for p, s in part.shards}
-        masters |= encode_flat_shards(encoder, shards, f"{path}/{_MASTERS}", part.master)
         rest = dict(_state_of(part))
-        for key in [k for k, v in rest.items() if is_divisible and _has_moments(part, k, v)]:
-            where = f"{path}/{_MOMENTS}/{key}"
-            moments[key] |= encode_flat_shards(encoder, shards, where, rest.pop(key))
+        keys = [key for key in rest if is_divisible and _has_moments(part, key, rest[key])]
+        moments.append({key: rest.pop(key) for key in keys})
+        flats += [part.master, *moments[-1].values()]
         partitions.append({"group": part.group, "state": rest})
-    groups = zip(options_of(optimizer.param_groups), optimizer.members(), strict=True)
+    describe = partial(_encode_ranges, encoder, optimizer, moments, path)
+    nodes, members = remembering(encoder, (path, list(map(list, moments))), flats, describe)
+    groups = zip(options_of(optimizer.param_groups), members, strict=True)
     state = {
         "class": optimizer.kind,
-        "param_groups": [options | {"params": Rendered(names)} for options, names in groups],
-        _MASTERS: Rendered({"$dict": list(masters.items())}),
-        _MOMENTS: {key: Rendered({"$dict": list(of.items())}) for key, of in moments.items()},
-        "layout": None if is_divisible else optimizer.layout(),
+        "param_groups": [options | {"params": names} for options, names in groups],
+        "layout": None if is_divisible else optimizer.layout,
     }
-    node = encoder.encode(state, path, depth + 1)
+    node = encoder.encode(state | nodes, path, depth + 1)
     # Muon changes its momentum before the optimizer's step, and so before the fence.
     is_early = any(group.get("use_muon") for group in optimizer.param_groups)
     encoder.flags = encoder.parameter_flags & ~(STABLE * is_early)
@@ -158,7 +175,7 @@ def _why_not(optimizer: Any, saved: dict[str, Any], keeps_state: bool) -> str | 
         return f"has other groups: of {sizes[0]} parameters here, and {sizes[1]} in the snapshot"
     is_divisible = saved["layout"] is None and _is_divisible(optimizer)
     is_fresh = not any(partition["state"] for partition in saved[_PARTITIONS])
-    if not (keeps_state or is_divisible or is_fresh) and saved["layout"] != optimizer.layout():
+    if not (keeps_state or is_divisible or is_fresh) and saved["layout"] != optimizer.layout:
         return (
             f"is a {optimizer.kind}, whose state fits only the ranks and the settings of ZeRO that "
             "saved it"

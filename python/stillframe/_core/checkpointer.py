@@ -503,9 +503,9 @@ class Checkpointer:
         tree = source.describe(encoder, self._capture)
         self._captured = random_state.capture()
         random = (source.random or self._captured()) | self._ranks.random_state()
-        records = [source.script.describe] if source.script else []
+        records = partial(source.records, rank=self._ranks.own)
         extra = encode_extra(source.extra, only_checks=encoder.only_prepares)
-        return self._capture.describe(encoder, tree, random, extra, *records)
+        return self._capture.describe(encoder, tree, random, extra, records)
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:

@@ -45,7 +45,7 @@ class Restore:
         can_skip: bool = True,
     ) -> None:
         """Unless it `resumes`, it takes only the named entries' values, for a run that is new."""
-        self._reading = reading
+        self.reading = reading
         self._skip, self._can_skip = Skip(skip), can_skip
         self._skipped: list[Any] = []
         self._restored: list[Any] = []  # the live tensors and objects
@@ -103,23 +103,23 @@ class Restore:
                 action()
             except Exception as error:
                 raise Error(
-                    f"cannot restore {path} from {self._reading.name}: {error!r}. The state is "
+                    f"cannot restore {path} from {self.reading.name}: {error!r}. The state is "
                     f"partly restored; fix that, or pass skip=[{path!r}]"
                 ) from error
         self._afterwards.clear()
         self._finally.clear()
         if self.unused and self.resumes:
             warn(
-                f"{self._reading.name} also holds {', '.join(self.unused)}, which the state lacks "
+                f"{self.reading.name} also holds {', '.join(self.unused)}, which the state lacks "
                 "or has as None"
             )
         # Last, because loading may draw random numbers.
         if self._restore_random:
-            random_state.set_state(self._reading.random)
+            random_state.set_state(self.reading.random)
 
     def log_changes(self) -> None:
         for change in self.changes:
-            (warn if self._reading.rank == 0 else note)(change)
+            (warn if self.reading.rank == 0 else note)(change)
 
     # ---- For the frameworks' planners too ----
 
@@ -140,7 +140,7 @@ class Restore:
         self._finally.append((path, action))
 
     def say(self, change: str) -> None:
-        self.changes.append(f"in resuming {self._reading.name}, {change}")
+        self.changes.append(f"in resuming {self.reading.name}, {change}")
 
     def conflicts(
         self,
@@ -162,16 +162,14 @@ class Restore:
         return live is not None and backends.training().unwrapped(found) is live
 
     def as_script_says(self, saved: Any, path: str) -> Any:
-        return (
-            self._script.config(self, self._reading.built, saved, path) if self._script else saved
-        )
+        return self._script.config(self, self.reading.built, saved, path) if self._script else saved
 
     def saved_at(self, path: str) -> Any:
         return self._objects[path][1] if path in self._objects else at(self._saved, path)
 
     def optimizer_record(self, path: str) -> tuple[str | None, list[Stored | None]]:
         """The saved optimizer's class, and its parameters where the snapshot holds them."""
-        record, tensors = record_of(self._reading.optimizers, path), self._reading.tensors
+        record, tensors = record_of(self.reading.optimizers, path), self.reading.tensors
         if not record:
             return None, []
         return record["class"], [
@@ -200,7 +198,7 @@ class Restore:
         problem = why_not(live, saved)
         if problem and has_other_indices(live, saved):
             self._restored.append(live)
-            loaded, overwrite = self._reading.new(saved, live.device), backends.training().overwrite
+            loaded, overwrite = self.reading.new(saved, live.device), backends.training().overwrite
             self.afterwards(path, lambda: overwrite(live, self.finished(loaded)))
         elif problem:
             self.differs(path, problem)
@@ -229,7 +227,7 @@ class Restore:
             return rebuild(saved, lambda key, item: self.adopt(child(live, key), item, device))
         fits = live is not None and not why_not(live, saved)
         if not fits or not all(self.is_free(*pair) for pair in pairs(live, saved)):
-            return self._reading.new(saved, device)
+            return self.reading.new(saved, device)
         for part, stored in pairs(live, saved):
             self._write(part, stored, stored.name)
         return live
@@ -240,13 +238,13 @@ class Restore:
             return rebuild(saved, lambda key, item: self.anew(child(live, key), item, path))
         memory = memory_of(live)
         if not memory:
-            return self._reading.new(saved)
+            return self.reading.new(saved)
         if box_of(live)[0] is not live:
             return self.fill(backends.training().empty_like(live), saved, path)
         if memory.device == HOST:
-            return self._reading.new(saved, "cpu")
+            return self.reading.new(saved, "cpu")
         if why_not(live, saved) or backends.training().has_room_for_a_copy(live):
-            return self._reading.new(saved, live.device)
+            return self.reading.new(saved, live.device)
         if path not in self._crowded:
             self._crowded.add(path)
             warn(f"the GPU is nearly full, so {path} is given its own tensors, refilled, to load")
@@ -268,7 +266,7 @@ class Restore:
         assert framework
         if 0 in live.shape:
             return
-        for part, piece in self._reading.into(live, offset, stored, framework):
+        for part, piece in self.reading.into(live, offset, stored, framework):
             memory = framework.memory_of(part)
             if memory and lies_alike(memory, piece):
                 end = memory.address + span(piece.shape, memory.strides) * piece.item_bytes
@@ -319,7 +317,7 @@ class Restore:
     def refuse_if_different(self) -> None:
         if self._conflicts and not self._differences:
             raise MismatchError(
-                f"cannot resume {self._reading.name}: {self._conflicts[0]}, or start over "
+                f"cannot resume {self.reading.name}: {self._conflicts[0]}, or start over "
                 + ("with fresh=True" if self._can_skip else "in a new location")
             )
         if not self._differences:
@@ -328,7 +326,7 @@ class Restore:
         if len(self._differences) > len(lines):
             lines.append(f"and {len(self._differences) - len(lines)} more")
         raise MismatchError(
-            f"the state does not match {self._reading.name}, so nothing was read from it:\n  "
+            f"the state does not match {self.reading.name}, so nothing was read from it:\n  "
             + "\n  ".join(lines)
             + "\nBuild it as it was, "
             + "leave parts out with skip=[...], " * self._can_skip

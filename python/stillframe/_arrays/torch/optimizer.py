@@ -149,7 +149,7 @@ def _with_all_state(
     )
     if is_as_saved or restore.leaves(f"{path}/state"):
         return without_partition(saved)
-    return Stages(restore._reading).completed(saved, path)
+    return Stages(restore.reading).completed(saved, path)
 
 
 def plan_optimizer(restore: "Restore", optimizer: Any, saved: dict[Any, Any], path: str) -> None:

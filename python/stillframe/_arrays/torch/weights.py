@@ -19,6 +19,7 @@ from stillframe._arrays.torch.deepspeed.internals import has_partitioned_any, lo
 from stillframe._arrays.torch.loaders import position
 from stillframe._arrays.torch.metrics import running_state
 from stillframe._arrays.torch.objects import unwrapped
+from stillframe._arrays.torch.partitioned import local_optimizer
 from stillframe._core.outlines import Outlines
 
 _TENSORS_SAMPLED = 8
@@ -38,6 +39,7 @@ def weights_of(value: Any, outlines: Outlines) -> list[Any] | None:
         return list(map(local_part, parameters)) if has_partitioned_any() else parameters
     if not isinstance(value, torch.optim.Optimizer):
         return None
+    value = local_optimizer(value)
     watched = islice(value.state.values(), 0, None, len(value.state) // (_STATES_WATCHED + 1) + 1)
     found = chain.from_iterable(state.values() for state in watched if isinstance(state, dict))
     return [item for item in found if type(item) in _PLAIN or isinstance(item, torch.Tensor)]

@@ -20,7 +20,6 @@ from stillframe._adapters.lightning.internals import (
     Patches,
     check_version,
     claim_paths,
-    is_a,
     is_tuning,
 )
 from stillframe._adapters.lightning.loop import FitLoop
@@ -135,11 +134,6 @@ class Checkpoint(*_BASES):  # type: ignore[misc]
         self._patches.wrap(Internals(trainer).connector, "resume_start", resume_start)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if any(is_a(optimizer, "ZeroRedundancyOptimizer") for optimizer in trainer.optimizers):
-            raise UsageError(
-                "ZeroRedundancyOptimizer gathers its state on one rank, which stillframe cannot "
-                "follow. Shard with ModelParallelStrategy and fully_shard() instead"
-            )
         # Lightning's handler would exit before the snapshot, and runs a collective of its own.
         before = Internals(trainer).signal_handlers.get(signal.SIGTERM)
         wanted = self._checkpointer and arguments.flag(

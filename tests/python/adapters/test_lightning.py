@@ -22,12 +22,13 @@ from finetuning import (
     gpt2,
     samples,
 )
-from helpers import assert_same, bits, flip_bit, run_python, steps_in, stored_file
+from helpers import assert_same, bits, copy_of, flip_bit, run_python, steps_in, stored_file
 from lightning.pytorch import callbacks, loggers, plugins, strategies
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from settings import LONG
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -688,6 +689,45 @@ def test_ranks_that_are_killed_end_on_the_same_bits(location, whole_bits, kind, 
     alone = Model()
     trainer_with(saving()).validate(alone, ckpt_path="last", verbose=False)
     assert alone.drift == stillframe.load(location)["state_dict"]["drift"] > 0
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_zero_redundancy_optimizer_resumes_on_the_same_ranks_and_on_others(location, hooked):
+    class Partitioned(Model):
+        def configure_optimizers(self):
+            optimizer = ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, lr=0.05)
+            return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+    class Hook(L.Callback):
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            checkpoint["mine"] = len(checkpoint["optimizer_states"])
+
+    def job(*given, ranks=2, **options):
+        return fit(
+            *given, *[Hook()] * hooked, **several("ddp", ranks) | {"model": Partitioned} | options
+        )
+
+    def resumed():
+        job(Checkpoint(location), max_steps=4)
+        assert job(Checkpoint(location), seed=1)[0] == job()[0]
+
+    def on_three():
+        class Compare(L.Callback):
+            def on_train_start(self, trainer, module):
+                (zero,) = trainer.optimizers
+                zero.consolidate_state_dict()
+                if trainer.is_global_zero:
+                    found.update(copy_of(zero.state_dict()["state"]))
+
+        found = {}
+        job(Checkpoint(location), Compare(), ranks=3, max_epochs=4)
+        return found
+
+    assert forked(resumed, 2) is None
+    if not hooked:
+        expected = stillframe.load(location)["optimizer_states"][0]["state"]
+        assert len(expected) == 6
+        assert_same(forked(on_three, 3), dict(sorted(expected.items())))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

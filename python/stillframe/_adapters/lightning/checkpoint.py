@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stillframe._adapters.lightning.internals import Internals, Patches, is_a, is_lightnings
+from stillframe._adapters.lightning.optimizers import complete_partitions, own_state
 from stillframe._adapters.lightning.shards import Layouts, placed_like
 from stillframe._arrays import backends
 from stillframe._arrays.torch.modules import module_state
@@ -103,14 +104,12 @@ class LightningSource(StateSource):
             patches.set(
                 trainer.strategy,
                 "optimizer_state",
-                lambda optimizer: optimizer.state_dict() if hooked else optimizer,
+                lambda optimizer: own_state(optimizer) if hooked else optimizer,
             )
             checkpoint: dict[str, Any] = Internals(trainer).connector.dump_checkpoint(False)
         if hooked and _same(checkpoint.get("state_dict"), before):
             checkpoint["state_dict"] = module
-        if hooked and _same(
-            checkpoint.get("optimizer_states"), [o.state_dict() for o in optimizers]
-        ):
+        if hooked and _same(checkpoint.get("optimizer_states"), list(map(own_state, optimizers))):
             checkpoint["optimizer_states"] = optimizers
         for owner in filter(None, (module, trainer.datamodule)):
             key = owner.CHECKPOINT_HYPER_PARAMS_KEY
@@ -160,6 +159,8 @@ class LightningSource(StateSource):
         if trainer.state.fn == "fit":
             held["optimizer_states"] = trainer.optimizers
         fit_to_rank(reading, held, self._skip, positions=False)
+        if trainer.state.fn == "fit" and not self._reads_in_place:
+            complete_partitions(reading)
         saved = reading.state
         are_rewritten = saved.get(OURS, {}).get("weights_rewritten")
         if trainer.state.fn != "fit":

@@ -57,7 +57,7 @@ def _one_layout(tensors: list[Any]) -> Any:
 
 def placed_like(live: Any, value: Any) -> Any:
     """With no collective. `value` is whole if the job that saved it had no shards."""
-    if not (torch.is_tensor(live) and torch.is_tensor(value)) or is_dtensor(type(value)):
+    if not all(map(torch.is_tensor, (live, value))) or is_dtensor(type(value)):
         return value
     if not is_dtensor(type(live)):
         return value.to(live.device)

@@ -105,7 +105,8 @@ class Checkpointer(checkpointer.Checkpointer):
         check_setup(accelerator)
         require("accelerate", accelerator, [*PREPARED.values(), "step", "scaler"])
         others = {} if state is None else state
-        check_state(others)
+        if not isinstance(others, Mapping):
+            check_state(others)
         whole = _prepared(accelerator)
         self._positions = {name: p for name, p in whole.items() if isinstance(p, Position)}
         self._progress = whole["accelerator"] = _Progress(

@@ -318,7 +318,7 @@ def test_mistakes_are_refused_with_the_remedy(location):
         refused("use_stateful_dataloader off", Checkpointer, location, accelerator)
         del accelerator._schedulers
         refused("no _schedulers.*accelerate==", Checkpointer, location, accelerator)
-        accelerator.state.distributed_type = DistributedType.DEEPSPEED
+        accelerator.state.distributed_type = DistributedType.MEGATRON_LM
         refused("Use DDP or FSDP2", Checkpointer, location, accelerator)
 
     assert forked(mistakes) is None

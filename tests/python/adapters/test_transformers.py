@@ -369,12 +369,12 @@ def test_another_batch_size_is_refused_unless_the_position_is_given_up(location)
 def test_what_cannot_work_is_refused_before_training(location):
     job = Tuning(location)
 
-    def under_deepspeed():
+    def under_megatron():
         trainer = job.trainer()
-        trainer.accelerator.state.distributed_type = DistributedType.DEEPSPEED
+        trainer.accelerator.state.distributed_type = DistributedType.MEGATRON_LM
         return trainer
 
-    assert "Use DDP or FSDP2" in refusal(under_deepspeed)
+    assert "Use DDP or FSDP2" in refusal(under_megatron)
     assert "hyperparameter search" in refusal(job.trainer, trial={})
     for name in KNOWN.keys() & {"auto_find_batch_size", "enable_jit_checkpoint", "save_only_model"}:
         assert refusal(partial(job.trainer, **{name: True})).startswith(name)

@@ -132,6 +132,9 @@ class TrainerJob(Job):
         )
         return trainer
 
+    def saved_model(self, folder):
+        return GPT2LMHeadModel.from_pretrained(folder, local_files_only=True)
+
     def train(self, attached=True, kill_after=None):
         """Returns the steps that it made, and all that should not depend on any interruption."""
         trainer, made, found = self.build(attached), [], {}
@@ -162,7 +165,7 @@ class TrainerJob(Job):
             found["best loss"] = trainer.evaluate()["eval_loss"]
             trainer.save_model(folder)
         if trainer.is_world_process_zero():
-            found["saved"] = digest(GPT2LMHeadModel.from_pretrained(folder, local_files_only=True))
+            found["saved"] = digest(self.saved_model(folder))
         found["ema"] = averaging and digest(averaging.ema)
         return made, found | {"placements": placements_in(trainer.model)}
 

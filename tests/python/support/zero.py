@@ -8,8 +8,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same
-from settings import ROOT
+from helpers import assert_same, run_python
+from machines import ONE_GPU
+from settings import ROOT, SUPPORT
 from torch import nn
 
 import stillframe
@@ -38,6 +39,16 @@ def import_deepspeed(device="cpu"):
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It is, if slowly.
     gc.freeze()  # DeepSpeed collects garbage many times at each start.
     return deepspeed
+
+
+def in_a_new_process(code, directory, device="cpu"):
+    """transformers looks for DeepSpeed as it is imported, and CUDA forbids forking once started."""
+    start = "import pathlib, sys\nfrom zero import *\nhere = pathlib.Path(sys.argv[1])\n"
+    path = os.pathsep.join([str(SUPPORT), str(FOLDER), *sys.path])
+    settings = {"PYTHONPATH": path, "DS_ACCELERATOR": device} | (
+        ONE_GPU if device == "cuda" else {}
+    )
+    run_python(start + code, directory, env=os.environ | settings)
 
 
 def on_zero_ranks(count, main, device="cpu"):

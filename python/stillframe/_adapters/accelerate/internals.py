@@ -21,7 +21,6 @@ PREPARED = {
 
 # By Accelerate's DistributedType: the name, the cause, and what to use.
 _REFUSED = {
-    "DEEPSPEED": ("DeepSpeed", "its engine keeps the optimizer's state to itself", "DDP or FSDP2"),
     "MEGATRON_LM": ("Megatron-LM", "its engine keeps the state to itself", "DDP or FSDP2"),
     "FSDP": ("FSDP 1", "it flattens its parameters", "fsdp_version 2"),
     "XLA": ("XLA", "its tensors have no memory that can be read", "a CUDA GPU or the CPU"),

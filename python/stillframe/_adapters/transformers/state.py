@@ -17,7 +17,7 @@ def state_of(trainer: Any, position: Any, progress: Any, others: Mapping[str, An
     """After the Accelerator has prepared the model and the optimizer."""
     check_others(others)
     state = {
-        "model": trainer.model,
+        "model": trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
         "optim": inner_optimizer(trainer.optimizer),
         "sched": trainer.lr_scheduler,
         "scaler": trainer.accelerator.scaler,

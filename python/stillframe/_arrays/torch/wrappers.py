@@ -87,11 +87,14 @@ def _parameters(thing: Any) -> list[torch.Tensor]:
 
 def _refuse_taken_over(things: dict[str, Any], kind: type) -> None:
     """Nothing leads from a model or an optimizer to the engine that has taken it over."""
-    opened = {id(thing.engine()) for thing in things.values() if isinstance(thing, Counters)}
+
+    def taken_by(engine: Any) -> set[int]:
+        return {id(vars(engine).get("client_optimizer")), *map(id, engine.parameters())}
+
+    # An earlier engine of the same model, such as an evaluation's, may still be there.
+    opened = [taken_by(thing.engine()) for thing in things.values() if isinstance(thing, Counters)]
     for engine in [found for found in gc.get_objects() if issubclass(type(found), kind)]:
-        if id(engine) in opened:
-            continue
-        taken = {id(vars(engine).get("client_optimizer")), *map(id, engine.parameters())}
+        taken = taken_by(engine).difference(*opened)
         for path, thing in things.items():
             if thing is not None and not taken.isdisjoint(map(id, [thing, *_parameters(thing)])):
                 raise _refusal(path, f"deepspeed.initialize() has taken it over, and {_DEEPSPEED}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from stillframe._arrays.torch.deepspeed import internals, model
 from stillframe._arrays.torch.deepspeed.optimizer import ZeroOptimizer
+from stillframe._arrays.torch.script.schedulers import inner_scheduler
 from stillframe._binding.errors import UsageError, unstorable
 
 
@@ -76,7 +77,7 @@ def _entries_of(engine: Any, name: str, state: Mapping[str, Any]) -> dict[str, A
     entries = {name: engine.module}
     for kind, (part, *aliases) in parts.items():
         known = {id(thing) for thing in (part, *aliases) if thing is not None}
-        given = [key for key, value in state.items() if id(value) in known]
+        given = [key for key, value in state.items() if id(inner_scheduler(value)) in known]
         if not given and part is not None and f"{name}.{kind}" in state:
             raise UsageError(f"the engine's {kind} is stored as {name}.{kind}. Rename that entry")
         if given or part is not None:

@@ -162,6 +162,10 @@ def batches_since_step(engine: Any) -> int:
     return int(engine.micro_steps % engine.gradient_accumulation_steps())
 
 
+def is_within_step(engine: Any) -> bool:
+    return bool(batches_since_step(engine)) or engine._is_gradient_accumulation_boundary is False
+
+
 def drop_gathered(engine: Any, parameters: list[Any]) -> None:
     """ZeRO 3 keeps whole copies of some parameters, which would outlive a restore."""
     if engine:

@@ -69,7 +69,7 @@ def planning(ordinary: Callable[..., None]) -> Callable[..., None]:
     def plan(restore: "Restore", module: Any, saved: Any, path: str) -> None:
         module = unwrapped(module)
         engine = _engines[module]() if "deepspeed" in sys.modules and module in _engines else None
-        if engine is not None and internals.batches_since_step(engine):
+        if engine is not None and internals.is_within_step(engine):
             raise UsageError(
                 f"{path} cannot be restored between two batches of a step, since the engine would "
                 "keep their gradients. Finish the step first"

@@ -17,8 +17,9 @@ _MAX_WRAPPERS = 4
 
 
 def inner_scheduler(value: Any) -> Any:
-    """Accelerate's wrapper has the state of the one in it."""
-    return value.scheduler if type(value).__name__ == "AcceleratedScheduler" else value
+    """Accelerate's wrappers have the state of the one in them."""
+    is_wrapper = type(value).__name__ in ("AcceleratedScheduler", "DeepSpeedSchedulerWrapper")
+    return value.scheduler if is_wrapper else value
 
 
 def driven_by(scheduler: Any) -> Any:

@@ -1,6 +1,7 @@
 """Finds the transformers and PEFT models in a module, and says which kind each is."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,6 +34,16 @@ def models_in(module: Any) -> dict[str, Any]:
         else:
             waiting += ((f"{prefix}{name}.", child) for name, child in part._modules.items())
     return found
+
+
+def ties_of(model: Any) -> list[dict[str, tuple[dict[str, Any], str]]]:
+    """For each parameter that has several names: by bare name, its module's table and its key."""
+    groups: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    for path, module in model.named_modules(remove_duplicate=False):
+        for key, parameter in module._parameters.items():
+            if parameter is not None:
+                groups[id(parameter)][bare(f"{path}.{key}".lstrip("."))] = module._parameters, key
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def adapters_of(model: Any, names: Iterable[str]) -> dict[str, str]:

@@ -8,7 +8,6 @@ import importlib
 import re
 import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +17,7 @@ from stillframe._arrays.torch.pretrained.models import (
     adapters_of,
     bare,
     is_peft,
+    ties_of,
 )
 from stillframe._arrays.torch.pretrained.tracing import Described, Tracer, sources_of
 
@@ -58,13 +58,9 @@ def _tied_copies(model: Any) -> Iterator[str]:
     """The names that the model declares as tied, where another name has the same tensor."""
     declared = sys.modules["transformers.modeling_utils"]._get_tied_weight_keys(model)
     patterns = list(map(bare, declared))
-    groups = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        groups[id(parameter)].append(bare(name))
-    for names in groups.values():
-        if len(names) > 1:
-            tied = [name for name in sorted(names) if any(re.search(p, name) for p in patterns)]
-            yield from tied[: len(names) - 1]
+    for names in ties_of(model):
+        tied = [name for name in sorted(names) if any(re.search(p, name) for p in patterns)]
+        yield from tied[: len(names) - 1]
 
 
 def _as_on_disk(model: Any, state: dict[str, Any]) -> Any:

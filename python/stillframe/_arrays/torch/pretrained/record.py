@@ -13,7 +13,7 @@ import torch
 
 from stillframe._arrays.torch.objects import unwrapped
 from stillframe._arrays.torch.pretrained.files import files_of, written_by
-from stillframe._arrays.torch.pretrained.models import NotExportableError, bare, models_in
+from stillframe._arrays.torch.pretrained.models import NotExportableError, bare, models_in, ties_of
 from stillframe._arrays.torch.pretrained.plan import plan_of
 from stillframe._arrays.torch.pretrained.tracing import Described
 from stillframe._binding.errors import warn
@@ -93,6 +93,7 @@ class _Model:
         self._record = {"path": self.path, "key": key, "prefix": prefix}
         self._files: dict[str, bytes] = {}
         self._plan, self._refusal = b"", ""
+        self._ties: list[dict[str, Any]] = []
         self._seen: Any = None
 
     def _renew(self) -> None:
@@ -101,12 +102,11 @@ class _Model:
         adapters = getattr(model, "peft_config", None)
         is_loaded = vars(model).get("_hf_peft_config_loaded")
         seen = _frozen([*configs, adapters, is_loaded and model.active_adapters()])
-        if seen == self._seen:
+        tied = ({id(table.get(key)) for table, key in group.values()} for group in self._ties)
+        if seen == self._seen and all(len(ids) == 1 for ids in tied):
             return
-        self._seen = seen
-        if adapters or not self._plan:
-            plan = plan_of(model, self.described)
-            self._plan = json.dumps(plan, separators=(",", ":")).encode()
+        self._seen, self._ties = seen, ties_of(model)
+        self._plan = json.dumps(plan_of(model, self.described), separators=(",", ":")).encode()
         self._files, self._refusal = files_of(model, self.described), ""
 
     def describe(self, encoder: Encoder, beside: dict[str, bytes]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from stillframe._arrays import backends
 from stillframe._binding.errors import UsageError, unstorable
 from stillframe._core import random_state
+from stillframe._core.tokenizers import WithoutTokenizers
 from stillframe._tree import classes
 from stillframe._tree.encode import Encoder, dry_run_of
 from stillframe._tree.matching import entries, is_immutable
@@ -23,6 +24,7 @@ def check_state(state: Any) -> Encoder:
             f"the state is a {type(state).__name__} that does not map names to things. Pass a "
             'dict, such as {"model": model, "optim": optim}'
         )
+    state = WithoutTokenizers(state)
     check_wrappers(state)
     encoder = dry_run_of(state)
     for name, value in state.items():

@@ -1,5 +1,6 @@
 """A model's folder, out and in, against the real transformers and PEFT."""
 
+import importlib
 import json
 import os
 import shutil
@@ -191,8 +192,23 @@ def test_a_model_is_found_inside_wrappers_and_chosen_by_its_key(location, tmp_pa
     assert list(weights_in(tmp_path / "plain")) == ["bias", "weight"]
 
 
+def test_a_model_with_its_own_code_brings_that(location, tmp_path, out, monkeypatch):
+    (tmp_path / "own_llama.py").write_text(
+        "import transformers\n"
+        "class OwnConfig(transformers.LlamaConfig): model_type = 'own'\n"
+        "class OwnModel(transformers.LlamaForCausalLM): config_class = OwnConfig\n"
+        "OwnConfig.register_for_auto_class()\n"
+        "OwnModel.register_for_auto_class('AutoModelForCausalLM')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    own = importlib.import_module("own_llama")
+    stillframe.save({"model": (model := own.OwnModel(own.OwnConfig(**SIZES)))}, location)
+    assert "own_llama.py" in export(location, out)["files"]
+    assert_as_saved(out, model)
+
+
 def test_the_files_are_made_once_and_follow_each_change(location, tmp_path, monkeypatch):
-    model, words, saves = llama(), tokenizer(), []
+    model, words, saves = llama(tie_word_embeddings=True), tokenizer(), []
     save = type(words).save_pretrained
     monkeypatch.setattr(type(words), "save_pretrained", lambda *a: saves.append(save(*a)))
     changes = [
@@ -201,6 +217,7 @@ def test_the_files_are_made_once_and_follow_each_change(location, tmp_path, monk
         lambda: setattr(model.config, "rms_norm_eps", 0.5),
         lambda: setattr(model.generation_config, "max_new_tokens", 3),
         lambda: setattr(words, "pad_token", "w1"),
+        lambda: setattr(model.lm_head, "weight", nn.Parameter(model.lm_head.weight + 1)),
         lambda: model.to(torch.bfloat16),
     ]
     with stillframe.Checkpointer(location, {"model": model, "tokenizer": words}) as ckpt:

@@ -294,19 +294,21 @@ def test_an_export_of_two_ranks_outlasts_their_pruning(location, out):
         snapshot(location, {"model": sharded(llama(vocab_size=40_000))})
 
     on_ranks(2, main)
-    out.mkdir()
-    # The export makes its first draft after opening the snapshot, and then waits for each file.
-    job = subprocess.Popen([PROGRAM, "export", location, out, "--max-shard-size", "1"])
-    try:
-        while not any(str(out) in target for target in _open_files(job.pid)):
-            assert job.poll() is None
-        job.send_signal(signal.SIGSTOP)
-        shutil.rmtree(location)
-        job.send_signal(signal.SIGCONT)
-        assert job.wait(60) == 0
-    finally:
-        job.kill()
+    job = next(filter(None, (_stopped_while_writing(location, out) for _ in range(100))))
+    shutil.rmtree(location)
+    job.send_signal(signal.SIGCONT)
+    assert job.wait(60) == 0
     assert_same(logits(loaded(out)), logits(llama(vocab_size=40_000)))
+
+
+def _stopped_while_writing(location, out):
+    """An export that has opened its snapshot, or None if it was through before that was seen."""
+    job = subprocess.Popen([PROGRAM, "export", location, out, "--max-shard-size", "1"])
+    while job.poll() is None:
+        if str(out) in _open_files(job.pid):
+            job.send_signal(signal.SIGSTOP)
+            return job
+    return None
 
 
 def _open_files(process):

@@ -25,7 +25,7 @@ def written_by(save: Callable[[str], Any]) -> dict[str, bytes]:
 
 
 def files_of(model: Any, described: Described) -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     adapters = adapters_of(model, described)
     for adapter, folder in adapters.items():
         own = written_by(partial(_save_adapter_config, model, adapter))
@@ -51,7 +51,7 @@ def _config_files(model: Any) -> dict[str, bytes]:
     config.dtype = str(model.dtype).removeprefix("torch.")
     config.architectures = [_own_class(model).__name__]
     vars(config).pop("transformers_weights", None)
-    files = {}
+    files: dict[str, bytes] = {}
     # A class that is registered for the Auto classes brings its source, and notes it in the config.
     for owner in (object.__new__(_own_class(model)), config):
         if owner._auto_class is not None:

@@ -179,10 +179,10 @@ class Record:
         """After the walk. A framework's hooks may have put a dict in the place of a module."""
         held = {key: unwrapped(v) for key, v in state.items() if isinstance(v, torch.nn.Module)}
         modules = held | encoder.modules
-        rows = encoder.names, encoder.layouts, list(map(id, modules.values()))
+        rows = encoder.names.copy(), encoder.layouts.copy(), list(map(id, modules.values()))
         if rows != self._rows:
             self._find(encoder, modules)
-        self._rows = tuple(map(list, rows))
+        self._rows = rows
         known, self._tokenizers, records = self._tokenizers, {}, []
         for model, module in self._models:
             files = {}

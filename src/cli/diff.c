@@ -140,11 +140,11 @@ static json_t *side_json(const struct side *side)
 static sf_status report(struct diffing *self)
 {
     if (self->differences)
-        return print_json(
-            json_pack("{so so sO sI sI}", "from", side_json(&self->sides[0]), "to",
-                      side_json(&self->sides[1]), "differences", self->differences, "same",
-                      (json_int_t)self->same, "read_bytes",
-                      (json_int_t)(self->sides[0].read_bytes + self->sides[1].read_bytes)));
+        return print_json(json_pack("{so so sO sI sI}", "from", side_json(&self->sides[0]), "to",
+                                    side_json(&self->sides[1]), "differences", self->differences,
+                                    "same", (json_int_t)self->same, "read_bytes",
+                                    (json_int_t)self->sides[0].read_bytes +
+                                        (json_int_t)self->sides[1].read_bytes));
     printf("%zu of %zu tensors and values differ\n", self->differing, self->differing + self->same);
     return SF_OK;
 }

@@ -19,7 +19,7 @@ static bool same_items(const json_t *a, const json_t *b)
     char **texts = count == json_array_size(b) ? sf_allocate(2 * count, sizeof *texts) : NULL;
     bool same = texts;
     for (size_t i = 0; same && i < 2 * count; i++) {
-        texts[i] = text_of(json_array_get(i < count ? a : b, i % count));
+        texts[i] = text_of(i < count ? json_array_get(a, i) : json_array_get(b, i - count));
         same = texts[i];
     }
     for (size_t side = 0; same && side < 2; side++)

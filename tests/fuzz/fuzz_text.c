@@ -1,4 +1,5 @@
 /* What people type, and names. The first byte picks the parser. A location is never opened. */
+#include "base/environment.h"
 #include "fuzz/fuzz.h"
 #include "server/tenants.h"
 #include "store/name.h"
@@ -82,7 +83,8 @@ static bool is_key(const char *text)
     /* setenv() keeps every value for ever. */
     char *variable = sf_join("STILLFRAME_KEY=", text, "");
     REQUIRE(putenv(variable) == 0);
-    bool taken = *text && sf_key_from_environment(&key) == SF_OK;
+    /* A blank variable counts as unset. */
+    bool taken = *sf_variable("STILLFRAME_KEY").text && sf_key_from_environment(&key) == SF_OK;
     REQUIRE(unsetenv("STILLFRAME_KEY") == 0);
     free(variable);
     if (taken)

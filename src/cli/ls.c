@@ -85,7 +85,7 @@ static sf_status run(const struct arguments *arguments, bool *damaged)
 const struct command ls_command = {
     .name = "ls",
     .operands = "LOCATION",
-    .summary = "List a run's snapshots, or the runs in a folder, on a server or in a bucket",
+    .summary = "List a run's snapshots, or the runs of a folder, server or prefix",
     .details =
         "It reads only the commits, and notices missing files; `verify` reads the data.\n"
         "Snapshots come oldest first. Each run comes with its newest step, its age and its size.",

@@ -132,8 +132,12 @@ static bool is_duration(const char *text)
     double seconds, twice;
     if (!sf_parse_duration(text, &seconds))
         return false;
+    REQUIRE(isfinite(seconds) && seconds >= 0);
+    /* Times with units add up, but 1:30:00 stands alone. */
+    if (strchr(text, ':'))
+        return true;
     char *doubled = sf_join(text, " ", text);
-    REQUIRE(isfinite(seconds) && seconds >= 0 && sf_parse_duration(doubled, &twice));
+    REQUIRE(sf_parse_duration(doubled, &twice));
     REQUIRE(fabs(twice - 2 * seconds) <= seconds / 1e9);
     free(doubled);
     return true;

@@ -8,7 +8,8 @@ import pytest
 import torch
 from helpers import flip_bit, run_python, stored_file
 from helpers import stillframe_command as command
-from settings import COMMAND
+from settings import COMMAND, LONG
+from zero import config_of, job_of, needs_deepspeed, on_zero_ranks, train_in
 
 import stillframe
 from ranks import RankJob, on_ranks
@@ -174,6 +175,26 @@ def test_shards_are_compared_as_whole_tensors_and_own_values_by_rank(tmp_path):
         ("own/place", 1),
     ]
     assert found["read_bytes"] == 0
+
+
+@needs_deepspeed
+@pytest.mark.skipif(not LONG, reason="DeepSpeed is slow to start")
+def test_zeros_ranges_are_compared_as_whole_tensors(tmp_path):
+    def resume(rank):
+        job = job_of(config_of(3, gradient_accumulation_steps=4), 7)
+        with stillframe.Checkpointer(tmp_path / "three", job.state) as ckpt:
+            ckpt.start_from(tmp_path / "two", keys=["model", "model.optimizer"])
+            ckpt.save(1).wait()
+            job.train()
+            ckpt.save(2).wait()
+
+    on_zero_ranks(2, lambda rank: bool(train_in(tmp_path / "two", job_of(config_of(2)), 3)))
+    on_zero_ranks(3, resume)
+    for key in ("model", "model.optimizer/masters", "model.optimizer/moments"):
+        pair = (tmp_path / "two", tmp_path / "three", "--key", key, "--step", 3)
+        found = report(*pair, "--step", 1)
+        assert (found["differences"], found["read_bytes"] > 0) == ([], True)
+        assert set(differences(*pair, "--step", 2).values()) == {"data"}
 
 
 def test_two_kinds_of_location_and_tags(serve, bucket):

@@ -26,7 +26,6 @@ from stillframe._adapters.transformers.state import RestoredWeights, state_of
 from stillframe._arrays.torch.loaders.position import resting_workers
 from stillframe._arrays.torch.script.record import Script
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
-from stillframe._arrays.torch.weights import reshard
 from stillframe._binding import arguments, native
 from stillframe._binding.errors import MismatchError, NotFoundError, warn
 from stillframe._core import random_state
@@ -395,8 +394,6 @@ class Run:
 
     def _snapshot(self, is_last: bool) -> None:
         trainer, step = self._trainer, self._step
-        if not self._source.prepared:
-            reshard(self._source.outlines)
         asked, self._asked = self._asked, False
         is_new, self._reported = step != self._reported, step
         is_best = trainer.state.best_global_step == step != self._progress.best

@@ -36,10 +36,10 @@ static struct job {
 
 struct rank {
     uint32_t number;
+    uint32_t shards[TENSORS]; /* which one of each tensor it holds */
     size_t round;
     struct sf_tensor tensors[TENSORS];
     int64_t sizes[TENSORS], whole_sizes[TENSORS], offsets[TENSORS];
-    uint32_t shards[TENSORS]; /* which one of each tensor it holds */
     bool replicated[TENSORS];
     struct sf_state state;
     sf_checkpointer *checkpointer;

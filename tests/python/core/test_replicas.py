@@ -3,16 +3,19 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from helpers import assert_same, steps_in, stillframe_command
 from replica_job import check_a_lost_machine, hsdp_job
 from safetensors.torch import load_file
 from settings import LONG
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import stillframe
 from ranks import RankJob, on_ranks
+from stillframe.dcp import Reader, Writer
 
 WIDTH = 1023
 
@@ -57,6 +60,21 @@ def test_hsdp_is_stored_once_and_resumes_on_any_ranks(location):
     ):
         for name in (name for name in wholes if "/" not in name):
             assert_same(model[name], wholes[name], name)
+
+
+def test_dcp_stores_hsdp_once_too(location):
+    def main(rank):
+        job = hsdp_job(width=512).train()
+        state = dict(zip(("model", "optim"), get_state_dict(job.model, job.optim), strict=True))
+        dcp.save(state, storage_writer=Writer(location, 1))
+        resumed = hsdp_job(seed=9, width=512).train()
+        state = dict(zip(state, get_state_dict(resumed.model, resumed.optim), strict=True))
+        dcp.load(state, storage_reader=Reader(location))
+        assert_same(resumed.wholes(), job.wholes())
+        return sum(tensor.nbytes for tensor in job.tensors().values())
+
+    once = on_ranks(4, main)[0]
+    assert once < sum(data_of(location, 1)) < 1.03 * once
 
 
 def placed(seed):

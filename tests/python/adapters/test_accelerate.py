@@ -23,10 +23,11 @@ from finetuning import (
     overflow_at,
     samples,
 )
-from helpers import steps_in
+from helpers import steps_in, stillframe_command
 from settings import LONG
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, WeightedRandomSampler
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 import stillframe
 from stillframe.accelerate import Checkpointer
@@ -270,6 +271,17 @@ def test_a_restore_leaves_the_gradients_of_a_model_that_it_skips(location):
         return have_gradients
 
     assert forked(job) == [{True}, {False}]
+
+
+def test_an_export_has_the_tokenizer_in_the_state(location):
+    def job():
+        accelerator, *_ = Loop(location).prepare()
+        with Checkpointer(location, accelerator, {"tokenizer": ByT5Tokenizer()}) as ckpt:
+            ckpt.save()
+
+    assert forked(job) is None
+    stillframe_command("export", location, f"{location}-model/")
+    assert isinstance(AutoTokenizer.from_pretrained(f"{location}-model"), ByT5Tokenizer)
 
 
 def refusal(action, kind=stillframe.UsageError):

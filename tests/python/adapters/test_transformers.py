@@ -32,7 +32,14 @@ from finetuning import (
 from helpers import python_command, steps_in, stillframe_command
 from settings import LONG
 from trainer_job import TrainerJob
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoTokenizer,
+    ByT5Tokenizer,
+    EarlyStoppingCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import stillframe
 from stillframe.transformers import attach
@@ -495,6 +502,12 @@ def test_a_state_that_clashes_or_that_a_hook_sets_up_again_is_refused(location):
     Tuning(location, options={"state": {"ema": ema}}).run(Reset(), max_steps=2)
     assert "on_train_begin has changed state['ema']" in forked(partial(refused, {"ema": ema}))
     assert steps_in(location) == [1, 2]
+
+
+def test_an_export_has_the_trainers_tokenizer(location):
+    Tuning(location).run(kind=partial(Trainer, processing_class=ByT5Tokenizer()), max_steps=1)
+    stillframe_command("export", location, f"{location}-model/")
+    assert isinstance(AutoTokenizer.from_pretrained(f"{location}-model"), ByT5Tokenizer)
 
 
 def scalars_in(folder):

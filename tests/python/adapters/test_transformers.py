@@ -435,7 +435,9 @@ def test_a_resume_goes_on_with_the_sum_of_losses_even_if_the_next_is_not_finite(
     assert job.run(kind=Spoilt)[1] == job.plain(kind=Spoilt)
 
 
-def test_an_epoch_that_ends_between_two_batches_of_a_step_is_saved_after_that_step(location):
+def test_an_epoch_that_ends_between_two_batches_of_a_step_is_saved_after_that_step(
+    location, caplog
+):
     class EndEpoch(TrainerCallback):
         def on_substep_end(self, args, state, control, **_):
             control.should_epoch_stop = state.global_step == 1 and not ended
@@ -444,6 +446,10 @@ def test_an_epoch_that_ends_between_two_batches_of_a_step_is_saved_after_that_st
     ended = []
     assert Tuning(location, {"save_strategy": "epoch"}).run(EndEpoch())[0][-1] == 7
     assert steps_in(location)[0] == 2
+    by_epoch = {"save_strategy": "epoch", "eval_strategy": "epoch", "save_total_limit": None}
+    job = Tuning(location.with_name("best"), BEST | by_epoch)
+    said = forked(lambda: job.train(EndEpoch()) and caplog.text)
+    assert steps_in(job.location)[:2] == [1, 2] and "as the best while gradients add up" in said
 
 
 def test_the_summary_covers_every_start_and_a_kill_leaves_no_folder(location, monkeypatch):

@@ -66,7 +66,8 @@ class Run:
         self._trainer, self._given, self._options = trainer, given, given.options
         self._stack, self._gone, self._argument = stack, gone, argument
         self._own = SimpleNamespace(**{hook: getattr(trainer, HOOKS[hook][0]) for hook in HOOKS})
-        self._loader = self._random = None
+        self._loader: Any = None
+        self._random: Any = None  # the random state that the snapshot had
         self._checkpoint: str | None = None  # one of Trainer's own, which train() was given
         self._placeholder: Placeholder | None = None
         self._restored: RestoredWeights | None = None
@@ -383,6 +384,11 @@ class Run:
             # Its weights would be gone by then. The next step soon takes its place as the newest.
             self._snapshot(is_last=False)
             self._asked = self._progress.best == self._step
+            if self._asked:
+                self._warn(
+                    f"step {self._step} is saved as the best while gradients add up, and a run "
+                    "that resumes from it will lack them. Make each epoch a whole number of steps"
+                )
 
     def _note(self) -> None:
         """A stop in mid-epoch is followed by hooks and batches that a run which goes on lacks."""

@@ -21,13 +21,16 @@ CTEST := ctest --timeout $(if $(STILLFRAME_TEST_LONG),10800,900)
 TIDY_NODES := $(if $(STILLFRAME_TEST_LONG),225000,75000)
 TIDY := clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES))
 # Apart from the other packages, or Accelerate and transformers would import it in every test.
-DEEPSPEED := deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
+PACKAGES_deepspeed := deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
+# The oldest frameworks that the adapters support. requirements-dev.txt has the newest.
+PACKAGES_oldest := transformers==4.57.6 accelerate==1.10.1 peft==0.17.1 huggingface_hub==0.36.2 \
+                   tokenizers==0.22.2 lightning==2.4.0 pytorch-lightning==2.4.0
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 # Compiling all of PyTorch and its peers takes minutes, so Python keeps only what it has imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all demo bench check check-c check-lint check-python editable test test-long test-c test-fuzz test-python test-rdma test-spdk fuzz lint format wheel sdist clean FORCE
+.PHONY: all demo bench check check-c check-lint check-python editable test test-long test-oldest test-c test-fuzz test-python test-rdma test-spdk fuzz lint format wheel sdist clean FORCE
 
 all: .venv/installed
 
@@ -43,8 +46,8 @@ all: .venv/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .
 	touch $@
 
-.venv/deepspeed: .venv/ready
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ $(DEEPSPEED)
+.venv/deepspeed .venv/oldest: .venv/ready
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ $(PACKAGES_$(@F))
 	touch $@
 
 # A real S3 server: MinIO where conda-forge can be reached, and otherwise moto's.
@@ -118,7 +121,12 @@ test:
 	$(MAKE) --no-print-directory --jobs 2 lint test-rdma
 
 test-long:
-	STILLFRAME_TEST_LONG=1 $(MAKE) lint test-c test-python test-rdma
+	STILLFRAME_TEST_LONG=1 $(MAKE) lint test-c test-python test-oldest test-rdma
+
+# The newer huggingface_hub has a plugin for pytest, which the older one lacks.
+test-oldest: all .venv/deepspeed .venv/oldest
+	PYTHONPATH=$(abspath .venv/oldest) $(BIN)/pytest -p no:huggingface_hub --numprocesses 3 --dist worksteal \
+		tests/python/adapters tests/python/arrays/test_script_changes.py tests/python/e2e/test_pretrained*.py
 
 test-c: build/asan/built build/tsan/built
 	$(CTEST) --test-dir build/asan --parallel 3 --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'

@@ -97,8 +97,6 @@ class Checkpointer:
         )
         self._location = arguments.canonical(path)
         source = self._source = state if isinstance(state, StateSource) else StateSource(state)
-        if training := backends.training_in_use():
-            source.state = training.with_engines_opened(source.state)
         source.open(self._location)
         self._timer = StepTimer()
         self._said_start = False

@@ -49,11 +49,13 @@ class StateSource:
 
     def open(self, location: bytes) -> None:
         """Refuses a state that could not be stored or restored, and starts to follow it."""
+        if training := backends.training_in_use():
+            self.state = training.with_engines_opened(self.state)
         dry_run, self.is_open = check_state(self.state), True
         self.has_optimizer = bool(dry_run.optimizers)  # If so, its steps will fence.
         self._inexact, self._copies = dry_run.inexact, copied_states(self.state)
         LastStep.warm_up(self.state)
-        if training := backends.training_in_use():
+        if training:
             self._loaders = training.follow_loaders(dry_run)
             self.script = training.Script(location, self.outlines)
             self.record_script(dry_run)

@@ -219,9 +219,12 @@ def test_what_would_not_resume_is_refused(tmp_path):
             job.take_batch()
             with refused("between two batches"):
                 ckpt.restore()
-        ckpt = stillframe.Checkpointer(tmp_path / "other", job.state)
-        with refused("has taken 1 of a step's batches"), ckpt:
-            ckpt.step(1)
+        by_hand = job_of(config_of(2))
+        by_hand.engine.set_gradient_accumulation_boundary(False)
+        for state in (job.state, by_hand.state):
+            ckpt = stillframe.Checkpointer(tmp_path / "other", state)
+            with refused("only after the last batch"), ckpt:
+                ckpt.step(1)
 
         job = job_of(config_of(2, data_efficiency={"enabled": True}))
         with refused("uses data_efficiency.*save_checkpoint"):

@@ -323,7 +323,10 @@ def test_lightning_refuses_an_expert_on_other_ranks(location):
     module = nn.Linear(2, 2)
     module.hparams = {}
     trainer = SimpleNamespace(
-        lightning_module=module, strategy=None, state=SimpleNamespace(fn="validate")
+        lightning_module=module,
+        datamodule=None,
+        strategy=None,
+        state=SimpleNamespace(fn="validate"),
     )
     with (
         stillframe.Checkpointer(location, LightningSource(trainer, [])) as ckpt,

@@ -400,6 +400,9 @@ class Run:
 
     def _snapshot(self, is_last: bool) -> None:
         trainer, step = self._trainer, self._step
+        if trainer.is_deepspeed_enabled:
+            # The batches of an unfinished step are taken again. Accelerate sets this for each.
+            trainer.model_wrapped.set_gradient_accumulation_boundary(True)
         asked, self._asked = self._asked, False
         is_new, self._reported = step != self._reported, step
         is_best = trainer.state.best_global_step == step != self._progress.best

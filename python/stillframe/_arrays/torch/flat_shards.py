@@ -5,7 +5,7 @@ Stored as boxes, such shards are joined and cut anew in the same way as a DTenso
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -105,7 +105,7 @@ def remembering(
     places = list(map(torch.Tensor.data_ptr, flats)), [flat.dtype for flat in flats]
     facts = facts, places, encoder.parameter_flags, encoder.excused
     first, known = len(encoder.names), encoder.recall(remembering, facts)
-    columns = encoder.names, encoder.layouts, encoder.addresses, encoder.arrays
+    columns: list[list[Any]] = [encoder.names, encoder.layouts, encoder.addresses, encoder.arrays]
     if not known:
         result, numbers = encode(), {id(flat): number for number, flat in enumerate(flats)}
         *rows, arrays = (column[first:] for column in columns)
@@ -113,7 +113,7 @@ def remembering(
         for column in columns:
             del column[first:]
     encoder.note(remembering, facts, known)
-    result, rows, owners = known
+    _, rows, owners = known
     for column, items in zip(columns, [*rows, map(flats.__getitem__, owners)], strict=True):
         column.extend(items)
-    return result
+    return cast(T, known[0])

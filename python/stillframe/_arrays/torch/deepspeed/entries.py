@@ -20,12 +20,11 @@ class Counters:
 
     def state_dict(self) -> dict[str, Any]:
         engine = self.engine()
-        if batches := internals.batches_since_step(engine):
+        if internals.is_within_step(engine):
             raise unstorable(
                 self._path,
-                f"the engine has taken {batches} of a step's batches, whose gradients a snapshot "
-                "would lack. Call step() and save() only when engine.micro_steps is a multiple of "
-                "engine.gradient_accumulation_steps()",
+                "the engine is between two batches of a step, whose gradients a snapshot would "
+                "lack. Call step() and save() only after the last batch of an optimizer step",
             )
         scaler, names = internals.loss_scale(engine)
         counts = {name: getattr(engine, name) for name in internals.COUNTERS}

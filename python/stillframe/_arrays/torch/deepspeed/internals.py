@@ -153,17 +153,13 @@ def loss_scale(engine: Any) -> tuple[Any, tuple[str, ...]]:
     return scaler, _LOSS_SCALE if is_dynamic else ()
 
 
-def batches_since_step(engine: Any) -> int:
-    """Those whose gradients wait for an optimizer step. It is 0 if the loop counts them itself."""
-    if engine._is_gradient_accumulation_boundary is not None:
-        return 0
-    if not engine.managed_gradient_accumulation():
-        return int(engine._unmanaged_backward_count)
-    return int(engine.micro_steps % engine.gradient_accumulation_steps())
-
-
 def is_within_step(engine: Any) -> bool:
-    return bool(batches_since_step(engine)) or engine._is_gradient_accumulation_boundary is False
+    """Whether it holds the gradients of some batches, which wait for an optimizer step."""
+    if engine._is_gradient_accumulation_boundary is not None:
+        return not engine._is_gradient_accumulation_boundary
+    if not engine.managed_gradient_accumulation():
+        return bool(engine._unmanaged_backward_count)
+    return bool(engine.micro_steps % engine.gradient_accumulation_steps())
 
 
 def drop_gathered(engine: Any, parameters: list[Any]) -> None:

@@ -126,7 +126,7 @@ test-long:
 # The newer huggingface_hub has a plugin for pytest, which the older one lacks.
 test-oldest: all .venv/deepspeed .venv/oldest
 	PYTHONPATH=$(abspath .venv/oldest) $(BIN)/pytest -p no:huggingface_hub --numprocesses 3 --dist worksteal \
-		tests/python/adapters tests/python/arrays/test_script_changes.py tests/python/e2e/test_pretrained*.py
+		tests/python/adapters tests/python/arrays/test_script_changes.py tests/python/e2e/test_pretrained.py
 
 test-c: build/asan/built build/tsan/built
 	$(CTEST) --test-dir build/asan --parallel 3 --verbose | grep -E 'Test +#|PASSED|FAILED|SKIPPED|ERROR|LINE|tests passed|runtime error'

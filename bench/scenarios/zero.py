@@ -15,8 +15,6 @@ from bench.harness.workload import Workload
 from bench.savers import Saver, join_group_of_one
 from bench.savers.own import Stillframe
 
-OWN_ROUNDS = 2
-
 
 class _ZeroWorkload(Workload):
     """The weights are bf16, and ZeRO keeps their masters and moments in fp32."""
@@ -63,7 +61,5 @@ def measure_zero(options: Options, stage: int, offloads: bool = False) -> list[A
         keep([warm, first])
     loop.saver.stop()
     loop.saver = _SaveCheckpoint(workload, options.directory / "checkpoint")
-    for _ in range(min(options.rounds, OWN_ROUNDS)):
-        loop.saver.clear()
-        loop.save(own)
+    loop.save(own)  # One is enough to show a loss of many seconds.
     return [warm, first, own]

@@ -153,8 +153,9 @@ class Checkpointer(checkpointer.Checkpointer):
         if not self._has_restored:
             self.restore()
         self._leave(self._loop)
-        optimizers = map(inner_optimizer, prepared_by(self._accelerator)["optim"])
-        forget_unfinished_step([*optimizers, self._accelerator.scaler])
+        prepared = prepared_by(self._accelerator)
+        optimizers = map(inner_optimizer, prepared["optim"])
+        forget_unfinished_step([*prepared["model"], *optimizers, self._accelerator.scaler])
         if self._progress.epoch >= count:
             return
         loop = self._loop = object()

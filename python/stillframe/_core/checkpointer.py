@@ -220,7 +220,7 @@ class Checkpointer:
                 preemption.watch(self._handle.request_stop, self._timer, self._rescue)
             self._captured = None
             taken = self._snapshot(n, native.FOR_STEP, extra, None)
-            if not taken and not self._source.prepared:
+            if not (taken or self._source.prepared or (self.resumed and n == self._first_step)):
                 self._source.prepared = True
                 encoder = Encoder(stable_parameters=self._source.has_optimizer, trained=True)
                 encoder.only_prepares = True

@@ -30,6 +30,7 @@ from zero import (
 
 import stillframe
 from stillframe._arrays.torch.flat_shards import FlatShard
+from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
 
 pytestmark = needs_deepspeed
 
@@ -191,6 +192,20 @@ def test_a_script_may_name_the_engines_parts_and_change_their_options(location):
     on_zero_ranks(1, main)
 
 
+def test_a_resumed_loop_may_repeat_its_step_between_two_batches(location):
+    def main(rank):
+        train_in(location, job_of(config_of(2)), 1)
+        job = job_of(config_of(2))
+        with stillframe.Checkpointer(location, job.state) as ckpt:
+            ckpt.restore()
+            for _ in range(4):
+                job.take_batch()
+                ckpt.step(job.engine.global_steps)
+
+    on_zero_ranks(1, main)
+    assert stillframe.snapshots(location)[-1].step == 3
+
+
 def test_what_would_not_resume_is_refused(tmp_path):
     def refused(why):
         return pytest.raises(stillframe.UsageError, match=why)
@@ -219,6 +234,8 @@ def test_what_would_not_resume_is_refused(tmp_path):
             job.take_batch()
             with refused("between two batches"):
                 ckpt.restore()
+            with refused("cannot go on between two batches"):
+                forget_unfinished_step([job.engine])
         by_hand = job_of(config_of(2))
         by_hand.engine.set_gradient_accumulation_boundary(False)
         for state in (job.state, by_hand.state):

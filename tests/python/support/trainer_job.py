@@ -92,7 +92,7 @@ class Job:
         for step in steps:
             assert self.run(kill_after=step) == KILLED
         made, found = self.run()
-        assert made == list(range(steps[-1] + 1, STEPS + 1))
+        assert made == list(range(steps[-1] + 1, STEPS + 1)), made
         assert found == expected
         return found
 

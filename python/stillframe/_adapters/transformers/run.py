@@ -27,7 +27,7 @@ from stillframe._arrays.torch.loaders.position import resting_workers
 from stillframe._arrays.torch.script.record import Script
 from stillframe._arrays.torch.unfinished_step import forget_unfinished_step
 from stillframe._binding import arguments, native
-from stillframe._binding.errors import MismatchError, NotFoundError, warn
+from stillframe._binding.errors import MismatchError, NotFoundError, UsageError, warn
 from stillframe._core import random_state
 from stillframe._core.checkpointer import Checkpointer
 from stillframe._core.functions import snapshots
@@ -93,6 +93,11 @@ class Run:
 
     def loop(self, *arguments: Any, resume_from_checkpoint: str | None = None, **named: Any) -> Any:
         self._called.add("loop")
+        if getattr(self._trainer, "checkpointer", None) and self._trainer.is_deepspeed_enabled:
+            raise UsageError(
+                "Trainer cannot train twice in one process under DeepSpeed. Start the script "
+                "again, and it resumes from the newest snapshot"
+            )
         folder = self._checkpoint = resume_from_checkpoint or None
         if not folder:
             self._placeholder = Placeholder(self._trainer)
@@ -151,7 +156,8 @@ class Run:
             self._source.starts_from = f"Trainer's checkpoint {checkpoint}"
         self._ckpt.restore(skip=self._given.skip)
         self._source.script.before_start_hooks()
-        forget_unfinished_step([self._source.state["optim"], trainer.accelerator.scaler])
+        state = self._source.state
+        forget_unfinished_step([state["model"], state["optim"], trainer.accelerator.scaler])
         self._step = self._reported = trainer.state.global_step
         if not self._ckpt.resumed:
             if self._gone:

@@ -29,6 +29,13 @@ def note_engine(engine: Any) -> None:
     _engines[unwrapped(engine.module)] = weakref.ref(engine)
 
 
+def cannot_forget_batches(what: str) -> UsageError:
+    return UsageError(
+        f"{what} between two batches of a step, since DeepSpeed would keep their gradients. Start "
+        "the script again, and it resumes from the newest snapshot"
+    )
+
+
 def _is_partitioned(module: Any) -> bool:
     return internals.has_partitioned_any() and any(map(internals.shard_of, module.parameters()))
 
@@ -70,10 +77,7 @@ def planning(ordinary: Callable[..., None]) -> Callable[..., None]:
         module = unwrapped(module)
         engine = _engines[module]() if "deepspeed" in sys.modules and module in _engines else None
         if engine is not None and internals.is_within_step(engine):
-            raise UsageError(
-                f"{path} cannot be restored between two batches of a step, since the engine would "
-                "keep their gradients. Finish the step first"
-            )
+            raise cannot_forget_batches(f"{path} cannot be restored")
         if _is_partitioned(module):
             partitioned = list(filter(internals.shard_of, module.parameters()))
             restore.afterwards(path, partial(internals.drop_gathered, engine, partitioned))

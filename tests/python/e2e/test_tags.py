@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from helpers import assert_same, flip_bit, steps_in, stored_file
 from helpers import stillframe_command as command
@@ -78,7 +79,7 @@ def test_a_running_job_keeps_a_tag_and_every_reader_sees_it(anywhere, tmp_path):
     job.save(8, tag=name)
     assert tags_in(anywhere) == {name: 8}
     released = json.loads(command("tag", anywhere, name, "--delete", "--json").stdout)
-    assert released == {"tag": name, "step": None, "previous_step": 8}
+    assert released == {"tag": name, "step": None, "previous_step": 8, "moved": False}
     job.save(9, 10)
     job.ckpt.close()
     assert steps_in(anywhere) == [9, 10]
@@ -125,6 +126,30 @@ def test_a_snapshot_may_have_several_tags_and_keeps_its_own_first(run):
     assert len(list(run.glob("*tag.sf"))) == 3
     command("prune", run, "--all")
     assert not list(run.iterdir())
+
+
+def test_a_diverged_snapshot_is_tagged_only_by_its_step(location):
+    model = torch.nn.Linear(4, 4)
+    with stillframe.Checkpointer(location, {"model": model}) as ckpt:
+        ckpt.save(1, tag="good").wait()
+        model.weight.data.fill_(torch.nan)
+        ckpt.save(2)
+    assert "passing over step 2" in command("tag", location, "good").stderr
+    assert "has diverged" in command("tag", location, "bad", "--step", 2).stderr
+    assert tags_in(location) == {"good": 1, "bad": 2}
+
+
+def test_a_move_to_another_snapshot_of_the_same_step_is_reported(location):
+    said = []
+    for fresh in (False, True):
+        with stillframe.Checkpointer(location, {"w": np.ones(4)}, fresh=fresh) as ckpt:
+            ckpt.restore()
+            ckpt.save(10)
+        said += [command("tag", location, "a", "--step", 10).stdout for _ in range(2)]
+        assert json.loads(command("tag", location, "b", "--json").stdout)["moved"] is fresh
+    plain = "step 10 has the tag a\n"
+    moved = "step 10 has the tag a, which another snapshot of step 10 had\n"
+    assert said == [plain, plain, moved, plain]
 
 
 def test_what_cannot_be_tagged_is_refused_and_changes_nothing(run, tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from helpers import assert_same, copy_of, run
@@ -29,7 +30,7 @@ from pretrained import (
     on_base,
     tokenizer,
 )
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -211,12 +212,19 @@ def test_the_files_are_made_once_and_follow_each_change(location, tmp_path, monk
     model, words, saves = llama(tie_word_embeddings=True), tokenizer(), []
     save = type(words).save_pretrained
     monkeypatch.setattr(type(words), "save_pretrained", lambda *a: saves.append(save(*a)))
+    backend = words.backend_tokenizer
+    ending = tokenizers.processors.TemplateProcessing("$A w2", special_tokens=[("w2", 2)])
     changes = [
         lambda: words.add_tokens(["new"]),
         lambda: model.resize_token_embeddings(41, mean_resizing=False),
         lambda: setattr(model.config, "rms_norm_eps", 0.5),
         lambda: setattr(model.generation_config, "max_new_tokens", 3),
         lambda: setattr(words, "pad_token", "w1"),
+        lambda: setattr(backend, "normalizer", tokenizers.normalizers.Strip()),
+        lambda: setattr(backend.normalizer, "left", False),
+        lambda: setattr(backend, "pre_tokenizer", tokenizers.pre_tokenizers.Digits()),
+        lambda: setattr(backend, "post_processor", ending),
+        lambda: setattr(backend, "decoder", tokenizers.decoders.Fuse()),
         lambda: setattr(model.lm_head, "weight", nn.Parameter(model.lm_head.weight + 1)),
         lambda: model.to(torch.bfloat16),
     ]
@@ -454,3 +462,64 @@ def test_a_folder_of_another_shape_is_refused(location, tmp_path, out, base):
         with pytest.raises(stillframe.MismatchError):
             start(model, tmp_path / f"{name}-in")
         assert_same(copy_of(model), before)
+
+
+def test_an_adapter_with_other_settings_is_refused(location, out, base):
+    lora(base, lora_alpha=64).save_pretrained(out)
+    command("import", out, location, "--step", 0)
+    changes = {
+        "lora_alpha": 8,
+        "use_rslora": True,
+        "use_dora": True,
+        "alpha_pattern": {"q_proj": 2},
+    }
+    for name, value in changes.items():
+        model = lora(base, 1, **{"lora_alpha": 64, name: value})
+        before = copy_of(model)
+        with pytest.raises(stillframe.MismatchError, match=f"{name} is {value} here, and "):
+            start(model, location)
+        assert_same(copy_of(model), before)
+    start(model := lora(base, 1, lora_alpha=64.0, lora_dropout=0.1), location)
+    assert_same(logits(model), logits(lora(base, lora_alpha=64)))
+
+
+def test_a_config_with_other_numbers_gets_a_warning(location, base, caplog):
+    command("import", base, location, "--step", 0)
+    start(llama(1), location)
+    assert "config.json" not in caplog.text
+    start(llama(1, rms_norm_eps=0.5), location)
+    assert "rms_norm_eps is 0.5 here, and 1e-06 in the snapshot" in caplog.text
+
+
+def test_what_from_pretrained_ignores_is_left_out(location, base):
+    old = {"model.old_mask": torch.ones(2), "model.layers.0.rotary_emb.inv_freq": torch.ones(2)}
+    save_file(weights_in(base) | old, base / "model.safetensors")
+    command("import", base, location, "--step", 0)
+    model = llama(1)
+    with pytest.raises(stillframe.MismatchError, match="old_mask"):
+        start(model, location)
+    model._keys_to_ignore_on_load_unexpected = [r"old_m\w+", "lm_head"]
+    start(model, location)
+    assert_same(logits(model), logits(llama()))
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_copies_of_a_tied_weight_are_taken_if_they_are_equal(location, tmp_path, out):
+    llama(tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
+
+    def build(seed):
+        model = on_base(tmp_path / "tied")
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(40, mean_resizing=False)
+        return peft.get_peft_model(model, lora_config())
+
+    build(0).save_pretrained(out)
+    command("import", out, location, "--step", 0)
+    start(model := build(1), location)
+    assert_same(logits(model), logits(build(0)))
+    weights = {n: t.clone() for n, t in weights_in(out).items()}
+    weights["base_model.model.lm_head.weight"][-1, -1] += 1
+    save_file(weights, out / "adapter_model.safetensors")
+    command("import", out, tmp_path / "unequal", "--step", 0)
+    with pytest.raises(stillframe.MismatchError, match="is tied to"):
+        start(model, tmp_path / "unequal")

@@ -1,5 +1,6 @@
 """Gives imported weights the names and shapes that the live model has, by its plan in reverse."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,20 @@ import torch
 
 from stillframe._arrays.torch.modules import module_state
 from stillframe._arrays.torch.objects import unwrapped
-from stillframe._arrays.torch.pretrained.models import NotExportableError, bare, models_in
+from stillframe._arrays.torch.pretrained.models import (
+    NotExportableError,
+    adapters_of,
+    bare,
+    models_in,
+    ties_of,
+)
 from stillframe._arrays.torch.pretrained.plan import ADAPTER, MODEL, plan_of
 from stillframe._arrays.torch.pretrained.record import within
+from stillframe._arrays.torch.pretrained.settings import (
+    IMPORTED_FILE,
+    check_adapter_config,
+    check_model_config,
+)
 from stillframe._arrays.torch.pretrained.tracing import ConversionError, sources_of
 from stillframe._arrays.torch.tensors import dtype_name
 from stillframe._binding.errors import MismatchError
@@ -18,7 +30,8 @@ from stillframe._binding.table import span
 from stillframe._core.reader import Reading
 from stillframe._tree.decode import Stored
 
-_IMPORTED_FILE = "imported:"  # how `stillframe import` names the other files of a model's folder
+# from_pretrained() passes over these buffers of older releases, in a model that computes them.
+_OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 
 
 def fit_imported(reading: Reading, key: str, module: Any) -> list[str]:
@@ -37,7 +50,7 @@ def fit_imported(reading: Reading, key: str, module: Any) -> list[str]:
         if isinstance(value, torch.Tensor)
     }
     live = {bare(name): name for name in described}
-    is_folder = any(stored.name.startswith(_IMPORTED_FILE) for stored in reading.tensors)
+    is_folder = any(stored.name.startswith(IMPORTED_FILE) for stored in reading.tensors)
     if not is_folder and all(bare(str(name)) in live for name in saved):
         return []
     try:
@@ -53,7 +66,15 @@ def fit_imported(reading: Reading, key: str, module: Any) -> list[str]:
     if saved.keys().isdisjoint(weights):
         return []
     shapes = {bare(name).removeprefix(prefix): shape for name, (_, shape) in described.items()}
+    if adapters := adapters_of(model, described):
+        adapter = next((name for name in adapters if not adapters[name]), next(iter(adapters)))
+        check_adapter_config(reading, key, model.peft_config[adapter])
+    else:
+        check_model_config(reading, key, model.config)
+        for name in _ignored(model, saved.keys() - weights.keys() - shapes.keys()):
+            del saved[name]
     fitted = _as_live(reading, saved, weights, shapes)
+    _tie_copies(reading, model, fitted)
     saved.clear()
     saved.update({live.get(prefix + name, name): value for name, value in fitted.items()})
     wanted = {prefix + name for how in weights.values() for name in sources_of(how)}
@@ -62,6 +83,24 @@ def fit_imported(reading: Reading, key: str, module: Any) -> list[str]:
         for name, own in live.items()
         if name.startswith(prefix) and name not in wanted and own not in saved
     ]
+
+
+def _ignored(model: Any, unexpected: set[str]) -> list[str]:
+    """Those that from_pretrained() leaves out without a word."""
+    buffers = [bare(name) for name, _ in model.named_buffers()]
+    patterns = [old for old in _OLD_BUFFERS if any(re.search(old, name) for name in buffers)]
+    patterns += model._keys_to_ignore_on_load_unexpected or ()
+    return [name for name in unexpected if any(re.search(p, str(name)) for p in patterns)]
+
+
+def _tie_copies(reading: Reading, model: Any, fitted: dict[str, Stored]) -> None:
+    """PEFT writes a tied weight under each name. Copies that differ stay apart, and are refused."""
+    for names in ties_of(model):
+        first: dict[Any, Stored] = {}
+        for name in names:
+            if (stored := fitted.get(name)) and not stored.global_shape:
+                values = stored.dtype, stored.shape, stored.strides, reading.facts(stored).content
+                fitted[name] = first.setdefault(values, stored)
 
 
 def _as_live(

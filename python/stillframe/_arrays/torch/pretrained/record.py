@@ -25,6 +25,7 @@ from stillframe._tree.json_text import fits_json
 _ATOMS = {type(None), bool, int, float, str}
 _MAX_DEPTH = 8
 _FEW_ITEMS = 64  # of a tokenizer's tables, only the length of longer ones is compared
+_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _USUAL_NAMES = ("processing_class", "processor", "tokenizer")
 
 
@@ -68,7 +69,12 @@ class _Tokenizer:
         added = None
         with suppress(Exception):
             added = self._inner().convert_ids_to_tokens(self._size)
-        return added, _frozen(self.tokenizer, _FEW_ITEMS)
+        stages = {}
+        for name in _STAGES:
+            # A fast tokenizer has them in Rust. Each gives its JSON, without the vocabulary.
+            with suppress(Exception):
+                stages[name] = getattr(self._inner().backend_tokenizer, name).__getstate__()
+        return added, stages, _frozen(self.tokenizer, _FEW_ITEMS)
 
     def _inner(self) -> Any:
         return vars(self.tokenizer).get("tokenizer", self.tokenizer)

@@ -13,11 +13,13 @@
 #include <sys/stat.h>
 
 #define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
+#define ADAPTER_CONFIG_FILE "adapter_config.json"
 
 sf_status sf_folder_open(struct sf_folder *folder, const char *typed)
 {
-    *folder = (struct sf_folder){.fd = -1, .names = json_object(), .stems = json_object()};
-    SF_CHECK_MEMORY(folder->names && folder->stems);
+    *folder = (struct sf_folder){
+        .fd = -1, .names = json_object(), .stems = json_object(), .configs = json_object()};
+    SF_CHECK_MEMORY(folder->names && folder->stems && folder->configs);
     SF_TRY(sf_check_typed_file(typed));
     sf_raise_limit(RLIMIT_NOFILE);
     return sf_path_open(typed, SF_VOLUME_CREATE, &folder->path, &folder->fd);
@@ -69,31 +71,72 @@ sf_status sf_folder_write(struct sf_folder *folder, const char *name, bool leads
     char path[PATH_MAX];
     struct sf_output *output;
     SF_TRY(sf_folder_add(folder, name, leads_to_weights, path, &output));
+    if (strcmp(name, SF_CONFIG_FILE) == 0 || strcmp(name, ADAPTER_CONFIG_FILE) == 0)
+        SF_CHECK_MEMORY(
+            json_object_set_new(folder->configs, name, json_stringn_nocheck(bytes, size)) == 0);
     SF_TRY(sf_output_open(output, path, size));
     SF_TRY(sf_output_write(output, 0, bytes, size));
     return sf_output_finish(output);
 }
 
+static bool holds_bytes(const struct sf_folder *folder, const char *name, const char *bytes,
+                        size_t size)
+{
+    int fd = openat(folder->fd, name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    char piece[4096];
+    size_t done = 0;
+    ssize_t got;
+    while ((got = read(fd, piece, sizeof piece)) > 0 && (size_t)got <= size - done &&
+           memcmp(piece, bytes + done, (size_t)got) == 0)
+        done += (size_t)got;
+    close(fd);
+    return got == 0 && done == size;
+}
+
+static bool has_same_config(const struct sf_folder *folder)
+{
+    const char *name;
+    json_t *config;
+    json_object_foreach (folder->configs, name, config)
+        if (!holds_bytes(folder, name, json_string_value(config), json_string_length(config)))
+            return false;
+    return json_object_size(folder->configs) > 0;
+}
+
 sf_status sf_folder_check_others(const struct sf_folder *folder)
 {
-    /* Each matters unless its `stem` is claimed, and only if the file `with` is written. */
-    static const struct {
-        const char *name, *stem, *with;
-    } others[] = {{SF_MODEL_STEM SF_WEIGHTS_ENDING, SF_MODEL_STEM, NULL},
-                  {SF_MODEL_STEM SF_INDEX_ENDING, SF_MODEL_STEM, NULL},
-                  {"adapter_config.json", SF_ADAPTER_STEM, NULL},
-                  {"adapter_model.bin", NULL, NULL},
-                  {"pytorch_model.bin", NULL, NULL},
-                  {"pytorch_model.bin.index.json", NULL, NULL},
-                  {"generation_config.json", NULL, SF_CONFIG_FILE},
-                  {"tokenizer.json", NULL, SF_TOKENIZER_FILE},
-                  {"added_tokens.json", NULL, SF_TOKENIZER_FILE},
-                  {"special_tokens_map.json", NULL, SF_TOKENIZER_FILE},
-                  {"chat_template.jinja", NULL, SF_TOKENIZER_FILE}};
+    bool model = json_object_get(folder->stems, SF_MODEL_STEM) != NULL;
+    bool adapter = json_object_get(folder->stems, SF_ADAPTER_STEM) != NULL;
+    bool config = json_object_get(folder->names, SF_CONFIG_FILE) != NULL;
+    bool tokenizer = json_object_get(folder->names, SF_TOKENIZER_FILE) != NULL;
+    /* If no tokenizer is written, the one there may stay only beside the config that it had. */
+    bool foreign = !tokenizer && !has_same_config(folder);
+    const struct {
+        const char *name;
+        bool matters;
+    } others[] = {{SF_MODEL_STEM SF_WEIGHTS_ENDING, !model},
+                  {SF_MODEL_STEM SF_INDEX_ENDING, !model},
+                  {ADAPTER_CONFIG_FILE, !adapter},
+                  {"adapter_model.bin", true},
+                  {"pytorch_model.bin", true},
+                  {"pytorch_model.bin.index.json", true},
+                  {SF_CONFIG_FILE, model},
+                  {"generation_config.json", config},
+                  {SF_TOKENIZER_FILE, foreign},
+                  {"tokenizer.json", tokenizer || foreign},
+                  {"added_tokens.json", tokenizer || foreign},
+                  {"special_tokens_map.json", tokenizer || foreign},
+                  {"chat_template.jinja", tokenizer || foreign},
+                  {"tokenizer.model", foreign},
+                  {"spiece.model", foreign},
+                  {"sentencepiece.bpe.model", foreign},
+                  {"vocab.json", foreign},
+                  {"vocab.txt", foreign},
+                  {"merges.txt", foreign}};
     for (size_t i = 0; i < SF_COUNT(others); i++)
-        if (!json_object_get(folder->names, others[i].name) &&
-            !(others[i].stem && json_object_get(folder->stems, others[i].stem)) &&
-            (!others[i].with || json_object_get(folder->names, others[i].with)) &&
+        if (others[i].matters && !json_object_get(folder->names, others[i].name) &&
             faccessat(folder->fd, others[i].name, F_OK, 0) == 0)
             return sf_fail(SF_EXISTS,
                            "%s holds %s, which is not this model's, and from_pretrained() could "
@@ -184,4 +227,5 @@ void sf_folder_close(struct sf_folder *folder)
     free(folder->path);
     json_decref(folder->names);
     json_decref(folder->stems);
+    json_decref(folder->configs);
 }

@@ -17,8 +17,9 @@ struct sf_folder {
     int fd;
     struct sf_output **drafts;
     size_t draft_count, capacity;
-    json_t *names; /* of the drafts, in their order, and whether each leads to weights */
-    json_t *stems; /* of the weights that are replaced */
+    json_t *names;   /* of the drafts, in their order, and whether each leads to weights */
+    json_t *stems;   /* of the weights that are replaced */
+    json_t *configs; /* the bytes of the drafts that say which model this is, by name */
 };
 
 /* Makes it if it is not there. Close it after a failure too. */

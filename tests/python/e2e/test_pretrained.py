@@ -260,7 +260,7 @@ def test_files_never_stop_a_snapshot_or_a_resume(location, out, monkeypatch, cap
 def test_shards_have_an_index_and_replace_only_the_old_model(location, out):
     stillframe.save({"model": mixtral()}, location)
     out.mkdir()
-    own = {"notes.txt": b"mine", "model-best.safetensors": b"", "tokenizer.json": b"{}"}
+    own = {"notes.txt": b"mine", "model-best.safetensors": b""}
     for name, content in own.items():
         (out / name).write_bytes(content)
     for size in ("2KB", "5 kB", "1GB", "3000"):

@@ -17,11 +17,14 @@ from pathlib import Path
 import torch
 import torch._dynamo  # or each job would, at its first optimizer step
 import transformers
+from accelerate.state import AcceleratorState
 from helpers import bits, steps_in
 from machines import ONE_GPU
 from settings import LONG, ROOT
 from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+
+from ranks import renew_thread_pool
 
 PRETRAINED = "distilbert/distilgpt2"
 KILLED = -signal.SIGKILL
@@ -105,6 +108,9 @@ def die_once_durable(location, step):
 
 def _live(job, rank, ranks, directory, device):
     gc.freeze()  # Accelerate collects at each start, which takes longer than these jobs
+    renew_thread_pool()
+    # Saving a model in the test's own process leaves Accelerate set up for a single rank.
+    AcceleratorState._reset_state(reset_partial_state=True)
     on_gpu = device == "cuda"
     os.environ.update(ONE_GPU if on_gpu else {"ACCELERATE_USE_CPU": "true"})
     try:

@@ -19,10 +19,16 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
+def renew_thread_pool():
+    """After a fork, PyTorch aborts if two of gloo's threads are the first to ask for its pool."""
+    torch.set_num_threads(torch.get_num_threads())
+
+
 def on_ranks(count, main, backend="gloo"):
     """Returns what main(rank) returns on each."""
 
     def run(rank, directory):
+        renew_thread_pool()
         try:
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank-{rank}")
             store = dist.FileStore(f"{directory}/store", count)

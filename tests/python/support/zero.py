@@ -48,6 +48,7 @@ def in_a_new_process(code, directory, device="cpu"):
     settings = {"PYTHONPATH": path, "DS_ACCELERATOR": device} | (
         ONE_GPU if device == "cuda" else {}
     )
+    settings["OMP_NUM_THREADS"] = "1"  # A fork of a process with OpenMP's threads would hang.
     run_python(start + code, directory, env=os.environ | settings)
 
 

@@ -17,7 +17,6 @@ from stillframe._binding.errors import MismatchError, UsageError, warn
 from stillframe._binding.pending import Pending
 from stillframe._core import checkpointer
 from stillframe._core.preflight import check_state
-from stillframe._core.tokenizers import WithoutTokenizers
 
 __all__ = ["Checkpointer"]
 
@@ -107,7 +106,7 @@ class Checkpointer(checkpointer.Checkpointer):
         require("accelerate", accelerator, [*PREPARED.values(), "step", "scaler"])
         others = {} if state is None else state
         if not isinstance(others, Mapping):
-            check_state(WithoutTokenizers(others) if isinstance(others, Mapping) else others)
+            check_state(others)
         whole = _prepared(accelerator)
         self._positions = {name: p for name, p in whole.items() if isinstance(p, Position)}
         self._progress = whole["accelerator"] = _Progress(

@@ -82,6 +82,7 @@ PARTS = {
     "torch-checkpointing": _saver("checkpointing.TorchCheckpointing"),
     "nvidia-resiliency-ext": _saver("nvrx.Nvrx"),
     "torchsnapshot": _saver("snapshot.TorchSnapshot"),
+    "datastates": _saver("datastates.DataStates"),
     "copy": _saver("blocking.CopyOnly"),
     "kill-stillframe": _killed(),
     "kill-torch.save": _killed("torch.save", TORCH_SAVE),

@@ -18,7 +18,16 @@ from object_store import IS_MINIO
 from safetensors.numpy import save_file
 from serving import eventually
 from settings import COMMAND, LONG
-from store_proxy import Reply, Reset, error
+from store_proxy import (
+    FAULTS,
+    Reply,
+    Reset,
+    error,
+    fail_after_doing_it,
+    flip_a_bit,
+    lose_reply,
+    reset,
+)
 
 import stillframe
 import stillframe.dcp
@@ -45,48 +54,6 @@ def save_steps(url, first, last, **options):
             found = stillframe.load(url)["x"]
             assert found.min() == found.max() == step
     return ckpt.stats()
-
-
-def reset(request):
-    raise Reset
-
-
-def lose_reply(request):
-    request.forward()
-    raise Reset
-
-
-def cut_reply(request):
-    reply = request.forward()
-    reply.cut_at = len(reply.body) // 2
-    return reply
-
-
-def fail_after_doing_it(request):
-    request.forward()
-    return error(500, "InternalError")
-
-
-def flip_a_bit(request):
-    if request.kind in ("put", "part") and request.body and ".part" not in request.key:
-        request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
-
-
-FAULTS = {
-    "throttling": lambda request: error(503, "SlowDown"),
-    "too many requests": lambda request: Reply(429),
-    "a gateway's page": lambda request: Reply(502, b"<html><body>Bad<br></body></html>"),
-    "a conflict": lambda r: error(409, "ConditionalRequestConflict") if r.kind == "put" else None,
-    "a timeout": lambda r: error(400, "RequestTimeout") if r.method == "PUT" else None,
-    "an error in a 200": lambda request: error(200, "InternalError"),
-    "a page in a 200": lambda request: Reply(200, b"<html>Please log in</html>"),
-    "a page in a 404": lambda r: None if r.method == "HEAD" else Reply(404, b"no backend"),
-    "a reset": reset,
-    "a lost reply": lose_reply,
-    "a cut reply": cut_reply,
-    "a 500 after success": fail_after_doing_it,
-    "a flipped bit": flip_a_bit,
-}
 
 
 def check_nothing_is_left(bucket, step):

@@ -80,6 +80,48 @@ class Request:
             raise Reset from failure
 
 
+def reset(request):
+    raise Reset
+
+
+def lose_reply(request):
+    request.forward()
+    raise Reset
+
+
+def cut_reply(request):
+    reply = request.forward()
+    reply.cut_at = len(reply.body) // 2
+    return reply
+
+
+def fail_after_doing_it(request):
+    request.forward()
+    return error(500, "InternalError")
+
+
+def flip_a_bit(request):
+    if request.kind in ("put", "part") and request.body and ".part" not in request.key:
+        request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
+
+
+FAULTS = {
+    "throttling": lambda request: error(503, "SlowDown"),
+    "too many requests": lambda request: Reply(429),
+    "a gateway's page": lambda request: Reply(502, b"<html><body>Bad<br></body></html>"),
+    "a conflict": lambda r: error(409, "ConditionalRequestConflict") if r.kind == "put" else None,
+    "a timeout": lambda r: error(400, "RequestTimeout") if r.method == "PUT" else None,
+    "an error in a 200": lambda request: error(200, "InternalError"),
+    "a page in a 200": lambda request: Reply(200, b"<html>Please log in</html>"),
+    "a page in a 404": lambda r: None if r.method == "HEAD" else Reply(404, b"no backend"),
+    "a reset": reset,
+    "a lost reply": lose_reply,
+    "a cut reply": cut_reply,
+    "a 500 after success": fail_after_doing_it,
+    "a flipped bit": flip_a_bit,
+}
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

@@ -70,6 +70,9 @@ sf_status sf_resume_reader(sf_checkpointer *self, const struct sf_selector *sele
             "progress, name none");
     bool fresh = self->start == SF_START_FRESH && !named;
     sf_status status = fresh ? start_over(self, reader) : open_reader(self, selector, reader);
+    if (status == SF_OK)
+        sf_reader_read_ahead(*reader,
+                             sf_memory_share(sf_capture_staging(self->capture)->neighbours));
     if (status == SF_EMPTY)
         sf_error_set("%s", "");
     if (status == SF_EMPTY && !fresh && self->ranks.team.rank == 0)

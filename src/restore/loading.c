@@ -167,9 +167,9 @@ static sf_status read_targets(struct reading *reading, const struct sf_part *par
 }
 
 sf_status sf_load_part(const struct sf_part *part, const struct sf_target *targets, size_t count,
-                       uint64_t spare_limit, const char *what)
+                       uint64_t spare_limit, struct sf_read_ahead *ahead, const char *what)
 {
-    struct reading reading = {.fetch = {.deliver = deliver, .context = &reading},
+    struct reading reading = {.fetch = {.deliver = deliver, .context = &reading, .ahead = ahead},
                               .spare_limit = spare_limit};
     sf_status status = read_targets(&reading, part, targets, count);
     free(reading.fetch.pieces);

@@ -5,6 +5,9 @@
 #include "restore/loading.h"
 #include "store/fingerprint.h"
 
+/* What is read ahead is at most one in so many bytes of the part, and of the rank's memory. */
+enum { AHEAD_OF_PART = 4, AHEAD_OF_MEMORY = 16 };
+
 static struct sf_contents contents_of(const sf_reader *reader, const struct sf_manifest *manifest)
 {
     return (struct sf_contents){
@@ -45,6 +48,12 @@ static void close_others(struct sf_reader *reader)
     }
     free(reader->others);
     reader->others = NULL;
+}
+
+static void end_read_ahead(struct sf_reader *reader)
+{
+    sf_read_ahead_close(reader->ahead);
+    reader->ahead = NULL;
 }
 
 /* Snapshots are numbered alike in all tiers. 0 stands for none. */
@@ -225,6 +234,7 @@ sf_status sf_reader_fall_back(sf_reader *reader)
     struct sf_selection *selection = reader->selection;
     if (reader->damage.status != SF_DAMAGED || !selection)
         return sf_fail(SF_INVALID, "no damage was found. Fall back only after SF_DAMAGED");
+    end_read_ahead(reader);
     close_others(reader);
     /* A bucket does not keep what is being read, and then what came before it has gone too. */
     bool pruned = selection->catalog.volume->in_bucket && !sf_ranks_are_several(reader->ranks) &&
@@ -245,6 +255,7 @@ void sf_reader_close(sf_reader *reader)
 {
     if (!reader)
         return;
+    end_read_ahead(reader);
     close_others(reader);
     for (size_t i = 0; i < SF_MAX_TIERS; i++)
         sf_selection_close(&reader->tiers[i]);
@@ -336,6 +347,28 @@ sf_status sf_reader_rank_fingerprints(sf_reader *reader, uint32_t rank,
     return sf_fingerprint_tensors(&part_of(reader, rank)->manifest, fingerprints);
 }
 
+/* A bucket charges for bytes that may not be wanted, and a server's may go straight to the GPU. */
+void sf_reader_read_ahead(sf_reader *reader, uint64_t memory_bytes)
+{
+    const struct sf_part *part = &reader->selection->part;
+    const struct sf_volume *volume = reader->selection->catalog.volume;
+    if (!is_store(reader, reader->selection) || reader->info.ranks != reader->ranks->team.ranks ||
+        volume->in_bucket || volume->ops->reaches)
+        return;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < part->manifest.chunk_count; i++)
+        bytes += part->manifest.chunks[i].stored_bytes;
+    reader->ahead =
+        sf_read_ahead_start(part->segments, part->manifest.segment_count,
+                            sf_min(bytes / AHEAD_OF_PART, memory_bytes / AHEAD_OF_MEMORY));
+}
+
+/* A plan may depend on a small tensor, and is not finished when it asks for that. */
+static bool is_peek(const struct sf_target *targets, size_t count)
+{
+    return count == 1 && targets->size_bytes < SF_READ_AHEAD_WINDOW_BYTES;
+}
+
 sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_target *targets,
                               size_t count)
 {
@@ -347,8 +380,11 @@ sf_status sf_reader_rank_read(sf_reader *reader, uint32_t rank, const struct sf_
     char what[SF_MESSAGE_BYTES];
     snprintf(what, sizeof what, "step %" PRId64 " of %s", reader->info.step, volume->location);
     sf_status status = held ? SF_OK : sf_part_open_segments(volume, part);
+    struct sf_read_ahead *ahead = is_peek(targets, count) ? NULL : reader->ahead;
     if (status == SF_OK)
-        status = sf_load_part(part, targets, count, reader->spare_limit, what);
+        status = sf_load_part(part, targets, count, reader->spare_limit, ahead, what);
+    if (ahead)
+        end_read_ahead(reader);
     status = blame(reader, status);
     if (!held)
         sf_part_close_segments(part);

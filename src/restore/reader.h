@@ -31,6 +31,7 @@ struct sf_reader {
     struct sf_error damage;   /* of the selected snapshot */
     struct sf_ranks *ranks;   /* or NULL */
     uint64_t spare_limit;
+    struct sf_read_ahead *ahead; /* in this rank's part of the selection; or NULL */
     struct sf_name_text name;
     struct sf_snapshot_info info;
     struct sf_contents contents;
@@ -49,3 +50,6 @@ struct sf_reader_options {
 
 sf_status sf_reader_open_with(const char *location, const struct sf_selector *selector,
                               struct sf_reader_options options, sf_reader **reader);
+
+/* For a caller that will want all of this rank's part. `memory_bytes` is what the rank may use. */
+void sf_reader_read_ahead(sf_reader *reader, uint64_t memory_bytes);

@@ -57,13 +57,24 @@ bool sf_pieces_share_chunk(const struct sf_piece *a, const struct sf_piece *b)
            sf_digest_equal(a->chunk.digest, b->chunk.digest);
 }
 
-static sf_status read_and_check(const struct sf_extent *extent, bool verified, bool *dirty)
+static sf_status fill(const struct sf_fetch *fetch, const struct sf_extent *extent, bool verified)
 {
     struct sf_segment *segment = extent->pieces->segment;
     struct sf_io io = sf_extent_io(extent, false);
+    size_t taken = verified ? 0 : sf_read_ahead_take(fetch->ahead, segment, &io);
     io.verified = verified;
+    io.data += taken;
+    io.offset += taken;
+    io.size -= taken;
+    return io.size > 0 ? sf_segment_transfer(segment, io) : SF_OK;
+}
+
+static sf_status read_and_check(const struct sf_fetch *fetch, const struct sf_extent *extent,
+                                bool verified, bool *dirty)
+{
+    struct sf_segment *segment = extent->pieces->segment;
     *dirty = false;
-    SF_TRY(sf_segment_transfer(segment, io));
+    SF_TRY(fill(fetch, extent, verified));
     for (size_t i = 0; i < extent->piece_count; i++) {
         const struct sf_piece *piece = &extent->pieces[i];
         const struct sf_chunk *chunk = &piece->chunk;
@@ -84,9 +95,10 @@ static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_exten
     if (loaded)
         return SF_OK;
     bool redundant = extent->pieces->segment->volume->redundant;
-    sf_status status = read_and_check(extent, false, dirty);
-    SF_TRY(redundant && (status == SF_DAMAGED || *dirty) ? read_and_check(extent, true, dirty)
-                                                         : status);
+    sf_status status = read_and_check(fetch, extent, false, dirty);
+    SF_TRY(redundant && (status == SF_DAMAGED || *dirty)
+               ? read_and_check(fetch, extent, true, dirty)
+               : status);
     /* With several copies, the first read may have been of a bad one. */
     if (gpudirect->found_damage && !*dirty && !redundant)
         sf_warn_once("bytes that the NIC wrote to the GPU were wrong, and came again through the "

@@ -1,6 +1,7 @@
 /* Reading chunks at the drive's speed: several threads each read, check and pass on an extent. */
 #pragma once
 
+#include "store/read_ahead.h"
 #include "store/unpacker.h"
 
 /* A chunk to read, and the part of it that the caller wants somewhere. */
@@ -56,8 +57,9 @@ struct sf_fetch {
     size_t piece_count;
     sf_status (*deliver)(void *context, const struct sf_extent *extent); /* or NULL; any thread */
     void *context;
-    struct sf_device *pin_for; /* or NULL */
-    uint64_t spare_bytes;      /* of that GPU, that may be borrowed for a NIC to write to */
+    struct sf_device *pin_for;   /* or NULL */
+    uint64_t spare_bytes;        /* of that GPU, that may be borrowed for a NIC to write to */
+    struct sf_read_ahead *ahead; /* or NULL */
     struct sf_progress progress;
     /* Set to a segment whose padding is not zero. That is damage, but it harms no chunk. */
     const struct sf_segment *dirty_padding;

@@ -143,9 +143,11 @@ WRAP(ssize_t, pwrite, int fd, const void *data, size_t size, off_t offset)
 
 WRAP(ssize_t, pread, int fd, void *data, size_t size, off_t offset)
 {
-    return fails(fd, NULL) || direct_io_refused(fd)
-               ? -1
-               : __real_pread(fd, data, shortened(size), offset);
+    ssize_t count = fails(fd, NULL) || direct_io_refused(fd)
+                        ? -1
+                        : __real_pread(fd, data, shortened(size), offset);
+    faults.read_bytes += count > 0 ? (unsigned long)count : 0;
+    return count;
 }
 
 static int flush(int fd, atomic_bool *dirty, int (*real)(int))

@@ -24,6 +24,7 @@ extern struct faults {
     atomic_int unsafe_steps;
 
     atomic_int listings;
+    atomic_ulong read_bytes;                       /* by pread() */
     atomic_int long_writes, long_writes_off_grain; /* by pwrite(), of over 2 MiB */
 } faults;
 

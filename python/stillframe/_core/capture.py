@@ -5,7 +5,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 from stillframe._arrays import backends
@@ -77,8 +77,10 @@ class Capture:
         self._held: list[Any] = []  # the stable storages, from a snapshot until its fence
         self._watched: list[weakref.ref[Any]] = []  # the same, at all times
         self._places: tuple[list[int], list[int]] = ([], [])
-        self._addresses: list[int] = []  # of the stable tensors
+        self._rows: Any = None  # which were stable then, and the addresses of all
         self._current = False  # whether all that is of the library's latest snapshot
+        self._dead: list[weakref.ref[Any]] = []  # those of the watched that have died
+        self._released: Any = None  # what the allocator had given back when all were in place
 
     def excuse_non_finite(self, state: Mapping[str, Any]) -> None:
         """Parameters that are non-finite now, and no others, never mark a snapshot as diverged."""
@@ -126,16 +128,18 @@ class Capture:
             tensors, len(encoder.names), to_json(document).encode(), extra, self.streams()
         )
 
-    def hold(self, encoder: Encoder, in_place: list[Any], surely_taken: bool) -> None:
-        """Takes what in_place() gave before the walk: those storages still own their addresses."""
-        self._current = surely_taken
-        addresses = list(compress(encoder.addresses, self._table.stable))
-        if in_place and addresses == self._addresses:
-            self._held = in_place
-            return
-        stable = compress(encoder.arrays, self._table.stable)
-        self._held = [tensor.untyped_storage() for tensor in stable]
-        self._watched, self._addresses = list(map(weakref.ref, self._held)), addresses
+    def hold(self, encoder: Encoder, was_readable: bool, surely_taken: bool) -> None:
+        """Takes what is_readable() said before the walk."""
+        self._current, stable = surely_taken, self._table.stable
+        rows = stable, encoder.addresses
+        # Should another storage have taken one's address, the fence finds that one out of place.
+        if was_readable and rows == self._rows:
+            self._held = [watched() for watched in self._watched]
+            if not self._dead:
+                return
+        self._held = [tensor.untyped_storage() for tensor in compress(encoder.arrays, stable)]
+        self._rows, self._dead = rows, []
+        self._watched = list(map(weakref.ref, self._held, repeat(self._dead.append)))
         if self._held:
             self._places = _places(self._held)
 
@@ -149,12 +153,25 @@ class Capture:
     def forget(self) -> None:
         self._held, self._current = [], False
 
-    def in_place(self) -> list[Any]:
-        """The last snapshot's stable storages, if all are still allocated where they were."""
+    def is_readable(self) -> bool:
+        """Whether a kernel can read the last snapshot's stable memory, whatever lies there now.
+
+        The GPU idles until this returns, so it asks the allocator before it asks each storage.
+        """
+        devices = self._table.devices
+        released = backends.training().released_bytes(devices) if devices else None
+        is_mapped = released is not None and released == self._released and not self._dead
+        self._current = self._current if is_mapped and self._watched else self.is_in_place()
+        self._released = released
+        return self._current
+
+    def is_in_place(self) -> bool:
+        """Whether the last snapshot's stable storages are all still allocated where they were."""
         if not self._current or not self._watched:
-            return []
+            return False
         storages = self._held or [watched() for watched in self._watched]
         try:
-            return storages if _places(storages) == self._places else []
+            self._current = _places(storages) == self._places
         except (AttributeError, TypeError):  # one has died, and is None
-            return []
+            self._current = False
+        return self._current

@@ -532,7 +532,7 @@ class Checkpointer:
     def _take(self, n: int, reason: int, tag: bytes | None) -> None:
         capture, durable = self._capture, lib.sf_due_is_durable(self._handle.get())
         with collector_paused():
-            if in_place := capture.in_place():
+            if is_readable := capture.is_readable():
                 streams = capture.streams()
                 check(lib.sf_digest_ahead(self._handle.get(), streams))
             capture.forget()
@@ -545,10 +545,10 @@ class Checkpointer:
                 self._copy(state, reason, tag)
                 taken = True
             finally:
-                capture.hold(encoder, in_place, taken)
+                capture.hold(encoder, is_readable, taken)
                 self._hook_optimizers()
             self._source.has_optimizer = bool(encoder.optimizers)
-            del encoder, in_place
+            del encoder
         self._source.prepared = True
         self._taken, self._taken_step = self._taken + 1, n
         if durable:
@@ -579,7 +579,7 @@ class Checkpointer:
         if not capture.holding or not self._handle.is_open:
             return
         with self._turn():
-            if capture.in_place():
+            if capture.is_in_place():
                 streams = capture.streams()
                 check(lib.sf_fence(self._handle.get(), streams))
             else:

@@ -108,15 +108,17 @@ def add_rows(encoder: Encoder, tensors: list[Any], names: list[str]) -> bool:
         addresses = list(map(torch.Tensor.data_ptr, parts))
     except RuntimeError:
         return False
-    if addresses != rows.addresses and any(map(is_freed, parts)):
-        return False
-    rows.addresses = addresses
+    # The list before stays if it is equal, since the very same items compare at once later on.
+    if addresses != rows.addresses:
+        if any(map(is_freed, parts)):
+            return False
+        rows.addresses = addresses
     encoder.note(add_rows, facts, rows)
     first = len(encoder.names)
     encoder.wholes |= {first + at: tensors[at] for at in rows.sharded}
     encoder.names += names
     encoder.layouts += rows.layouts
-    encoder.addresses += addresses
+    encoder.addresses += rows.addresses
     encoder.arrays += parts
     return True
 
@@ -137,7 +139,8 @@ def encode_many(encoder: Encoder, values: Mapping[Any, Any], prefix: str) -> Any
         inner, all_inner = list(items[0]), list(chain.from_iterable(items))
         if not are_plain(inner) or all_inner != inner * len(items):
             return None
-        if len(set(map(type, all_inner))) > 1 or set(map(len, items)) != {len(inner)}:
+        # 1.0 and True are equal to 1, and so is a member of an enum to its value.
+        if len(set(map(type, all_inner))) > 1:
             return None
         items = list(chain.from_iterable(map(dict.values, items)))
     if not isinstance(items[0], torch.Tensor) or not are_plain(keys):

@@ -1,9 +1,9 @@
 """A model's modules. Finding them again at each step would cost ten times as much."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from operator import attrgetter, is_, itemgetter
 from typing import Any
 
@@ -13,11 +13,24 @@ from stillframe._arrays.torch.buffers import Buffers
 from stillframe._arrays.torch.metrics import is_tracker
 
 _requires_grad, _training = attrgetter("requires_grad"), itemgetter("training")
-_END = object()
 
 
-def _are_still(groups: list[Any], items: list[Any]) -> bool:
-    return all(map(is_, chain(chain.from_iterable(groups), [_END]), items))
+class _Tables:
+    """Tells whether some dicts hold what they did. The collector lists that in a single call."""
+
+    def __init__(self, tables: list[Any]) -> None:
+        self._tables = list(filter(None, tables))
+        self._contents: list[Any] = [object()]
+
+    def note(self) -> None:
+        self._contents = gc.get_referents(*self._tables)
+
+    def are_unchanged(self) -> bool:
+        now = gc.get_referents(*self._tables)
+        return len(now) == len(self._contents) and all(map(is_, now, self._contents))
+
+    def values(self) -> list[Any]:
+        return [value for table in self._tables for value in table.values() if value is not None]
 
 
 class Outline:
@@ -44,18 +57,17 @@ class Outline:
         self.trained: list[bool] = []
         self.modes: list[bool] | None = None  # when the model was last seen in training mode
         self._attributes = [vars(m) for m in self.modules if "training" in vars(m)]
-        self._children = [m._modules.values() for m in self.modules if m._modules]
-        self._parameters = [m._parameters.values() for m in self.modules if m._parameters]
-        self._shape = [*chain.from_iterable(self._children), _END]
-        self._slots: list[Any] = [object()]  # the parameters, with those that are None
+        self._children = _Tables([module._modules for module in self.modules])
+        self._parameters = _Tables([module._parameters for module in self.modules])
+        self._children.note()
 
     def is_current(self) -> bool:
-        return _are_still(self._children, self._shape)
+        return self._children.are_unchanged()
 
     def look(self) -> None:
-        if not _are_still(self._parameters, self._slots):
-            self._slots = [*chain.from_iterable(self._parameters), _END]
-            self.parameters = [p for p in self._slots[:-1] if p is not None]
+        if not self._parameters.are_unchanged():
+            self._parameters.note()
+            self.parameters = self._parameters.values()
             self.changes += 1
         self.trained = list(map(_requires_grad, self.parameters))
         # An evaluation puts all in eval mode, which says nothing of the layers that are frozen.

@@ -66,6 +66,22 @@ def await_current_streams(devices: set[int]) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def released_bytes(devices: set[int]) -> dict[int, int] | None:
+    """How much the allocator has ever given back to each GPU's driver. None if that is unknown.
+
+    Until it gives back more, all that a living storage has held stays mapped.
+    """
+    if torch.cuda.get_allocator_backend() != "native":
+        return None
+    released = {}
+    for device in devices:
+        reserved = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]
+        if reserved["allocated"] - reserved["freed"] != reserved["current"]:
+            return None  # The program has reset the counts.
+        released[device] = reserved["freed"]
+    return released
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """As FSDP leaves a parameter. The address of a view is then just its offset, which is not 0."""
     return tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
@@ -308,10 +324,16 @@ def note_written(tensors: list[torch.Tensor]) -> None:
 # ---- Streams and generators ----
 
 
+def _current_stream(device: int) -> int:
+    """The private function makes no Stream, and so takes a tenth of the time."""
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(raw(device) if raw else torch.cuda.current_stream(device).cuda_stream)
+
+
 def streams(devices: set[int]) -> list[int]:
     """The current stream of each device, by ordinal, for use on any thread."""
     handles = [
-        torch.cuda.current_stream(device).cuda_stream if device in devices else _LEGACY_STREAM
+        _current_stream(device) if device in devices else _LEGACY_STREAM
         for device in range(max(devices) + 1)
     ]
     # That handle means another stream on each thread. The legacy stream is ordered with them all.

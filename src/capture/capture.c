@@ -234,7 +234,7 @@ sf_status sf_capture_start(struct sf_capture *capture, struct sf_snapshot *snaps
     pipeline->host_blocks = pipeline->host_taken = pipeline->host_copied = pipeline->finished = 0;
     pipeline->error.status = SF_OK;
     sf_error_keep(&pipeline->error, status);
-    pipeline->torn = false;
+    pipeline->torn = pipeline->writer_began = false;
     while (pipeline->host_blocks < plan->block_count &&
            plan->blocks[pipeline->host_blocks].device == SF_HOST)
         pipeline->host_blocks++;
@@ -294,6 +294,9 @@ static struct sf_block *next(struct sf_block_source *source)
     struct sf_pipeline *pipeline = &((struct sf_capture *)source)->pipeline;
     struct sf_block *block = NULL;
     sf_lock(&pipeline->monitor);
+    if (!pipeline->writer_began && pipeline->snapshot->candidate_count > 0)
+        sf_notify(&pipeline->monitor);
+    pipeline->writer_began = true;
     while (!block && pipeline->finished < pipeline->snapshot->plan->block_count) {
         block = sf_queue_pop(&pipeline->ready);
         if (!block) {

@@ -79,27 +79,49 @@ static struct sf_block *copy_block(struct sf_gpu_capture *gpu, struct sf_block *
     return block;
 }
 
-/* Hands the next spare area's blocks straight to the writer, if its NIC can read them there. */
-static void try_gpudirect(struct sf_gpu_capture *gpu)
+/* The blocks of one spare area. */
+struct range {
+    size_t first, end;
+};
+
+/* Passes over the next spare area's blocks if the writer's NIC can read them there. */
+static struct range leave_to_nic(struct sf_gpu_capture *gpu)
 {
     struct sf_pipeline *pipeline = gpu->pipeline;
     struct sf_spare_area *area = gpu->blocks[gpu->taken].spare_area;
-    size_t first = gpu->taken, end = first;
-    while (end < gpu->block_count && gpu->blocks[end].spare_area == area)
-        end++;
+    struct range left = {gpu->taken, gpu->taken};
+    bool wanted = pipeline->error.status == SF_OK;
+    sf_unlock(&pipeline->monitor);
+    bool reached = wanted && sf_pipeline_reaches(pipeline, gpu->snapshot, area->region);
+    sf_lock(&pipeline->monitor);
+    while (reached && left.end < gpu->block_count && gpu->blocks[left.end].spare_area == area)
+        left.end++;
+    gpu->taken = gpu->drained = left.end;
+    return left;
+}
+
+/*
+ * This comes after the other blocks, which a fence may be waiting for. It overwrites unchanged
+ * chunks in the spare, so the writer must first have found which of them it needs after all.
+ */
+static void hand_to_nic(struct sf_gpu_capture *gpu, struct range left)
+{
+    struct sf_pipeline *pipeline = gpu->pipeline;
+    if (left.first == left.end)
+        return;
+    while (gpu->snapshot->candidate_count > 0 && !pipeline->writer_began)
+        sf_await(&pipeline->monitor);
     bool wanted = pipeline->error.status == SF_OK, torn = false;
     sf_unlock(&pipeline->monitor);
-    bool gpudirect = wanted && sf_pipeline_reaches(pipeline, gpu->snapshot, area->region);
-    sf_status status = gpudirect ? sf_gpudirect_prepare(gpu, first, end, &torn) : SF_OK;
+    sf_status status = wanted ? sf_gpudirect_prepare(gpu, left.first, left.end, &torn) : SF_OK;
     sf_lock(&pipeline->monitor);
     sf_error_keep(&pipeline->error, status);
     pipeline->torn |= torn;
-    if (!gpudirect || status != SF_OK)
-        return;
-    for (size_t i = first; i < end; i++)
-        sf_queue_push(&pipeline->ready, &gpu->blocks[i]);
-    pipeline->gpudirect_out += end - first;
-    gpu->taken = gpu->drained = end;
+    for (struct sf_block *block = &gpu->blocks[left.first]; block < &gpu->blocks[left.end];
+         block++) {
+        pipeline->gpudirect_out += block->gpudirect_digests != NULL;
+        sf_queue_push(&pipeline->ready, block);
+    }
     sf_notify(&pipeline->monitor);
 }
 
@@ -108,13 +130,14 @@ static void drain_blocks(struct sf_gpu_capture *gpu)
     struct sf_pipeline *pipeline = gpu->pipeline;
     struct sf_block *copied = NULL;
     const struct sf_spare_area *tried = NULL;
+    struct range left[SF_MOMENTS] = {0};
     while (gpu->taken < gpu->block_count) {
         const struct sf_spare_area *area = gpu->blocks[gpu->taken].spare_area;
         if (area && area != tried) {
             /* A fence may be waiting for the block before, and the spare is slow to fill. */
             pass_on(gpu, &copied);
             tried = area;
-            try_gpudirect(gpu);
+            left[area - gpu->spare.areas] = leave_to_nic(gpu);
         } else if (gpu->held || !sf_pipeline_can_start_block(pipeline, &gpu->blocks[gpu->taken]) ||
                    pipeline->host_taken < pipeline->host_blocks) {
             /* The host's blocks get slots first, because the call is waiting for them. */
@@ -125,6 +148,8 @@ static void drain_blocks(struct sf_gpu_capture *gpu)
         }
     }
     pass_on(gpu, &copied);
+    for (int moment = 0; moment < SF_MOMENTS; moment++)
+        hand_to_nic(gpu, left[moment]);
 }
 
 /* The host runs ahead of the GPU, so a collective may have been aborted since the snapshot's call.

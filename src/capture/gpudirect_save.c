@@ -4,7 +4,7 @@
 #include "capture/gpu_capture.h"
 
 /* The first tasks stay zero, and padding is copied from them. */
-enum { ZERO_TASKS = SF_IO_ALIGN / sizeof(struct sf_kernel_task) + 1 };
+enum { ZERO_TASKS = SF_MAX_PADDING_BYTES / sizeof(struct sf_kernel_task) + 1 };
 
 struct run {
     struct sf_gpu_capture *gpu;
@@ -18,40 +18,54 @@ static sf_status run_kernel(const struct run *run, enum sf_kernel kernel,
     return sf_device_run(run->gpu->device, kernel, run->tasks, (size_t)(end - run->tasks));
 }
 
+/* Zeroes all of a stretch but its changed chunks. Returns the next free task. */
+static struct sf_kernel_task *zero_stretch(const struct run *run, const struct sf_block *block,
+                                           const struct sf_stretch *stretch,
+                                           struct sf_kernel_task *task)
+{
+    const struct sf_snapshot *snapshot = run->gpu->snapshot;
+    size_t from = stretch->offset;
+    for (size_t i = stretch->first_chunk; i <= stretch->end_chunk; i++) {
+        bool past = i == stretch->end_chunk;
+        if (!past && snapshot->chunks[i].unchanged)
+            continue;
+        size_t to =
+            past ? stretch->offset + stretch->size : sf_offset_in(snapshot->plan, block->layout, i);
+        if (to > from)
+            *task++ = (struct sf_kernel_task){.source = (const uint8_t *)run->gpu->checks.tasks,
+                                              .copy_to = block->spare + from,
+                                              .size = (uint32_t)(to - from)};
+        from = past ? to : to + snapshot->plan->manifest.chunks[i].stored_bytes;
+    }
+    return task;
+}
+
 static sf_status zero_padding(const struct run *run)
 {
-    const struct sf_plan *plan = run->gpu->snapshot->plan;
     struct sf_kernel_task *task = run->tasks;
-    for (const struct sf_block *block = run->first; block < run->end; block++) {
-        size_t end = block->layout->end_chunk;
-        for (size_t i = block->layout->first_chunk; i < end; i++) {
-            size_t from =
-                sf_offset_in(plan, block->layout, i) + plan->manifest.chunks[i].stored_bytes;
-            size_t to =
-                i + 1 < end ? sf_offset_in(plan, block->layout, i + 1) : block->layout->size;
-            if (to > from)
-                *task++ = (struct sf_kernel_task){.source = (const uint8_t *)run->gpu->checks.tasks,
-                                                  .copy_to = block->spare + from,
-                                                  .size = (uint32_t)(to - from)};
-        }
-    }
+    for (const struct sf_block *block = run->first; block < run->end; block++)
+        for (struct sf_stretch it = {0}; sf_snapshot_next_stretch(run->gpu->snapshot, block, &it);)
+            task = zero_stretch(run, block, &it, task);
     return run_kernel(run, SF_KERNEL_COPY, task);
 }
 
-/* Digests each chunk, to compare with the call's digest, and then each MiB, for the server. */
+/* Digests each changed chunk, to compare with the call's digest, and then each MiB, for the server.
+ */
 static sf_status digest_blocks(const struct run *run)
 {
-    const struct sf_plan *plan = run->gpu->snapshot->plan;
+    const struct sf_snapshot *snapshot = run->gpu->snapshot;
+    const struct sf_plan *plan = snapshot->plan;
     struct sf_kernel_task *task = run->tasks;
     for (const struct sf_block *block = run->first; block < run->end; block++) {
         for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++)
-            *task++ = (struct sf_kernel_task){.source = block->spare +
-                                                        sf_offset_in(plan, block->layout, i),
-                                              .size = plan->manifest.chunks[i].stored_bytes};
-        for (size_t at = 0; at < block->layout->size; at += SF_MIB)
-            *task++ =
-                (struct sf_kernel_task){.source = block->spare + at,
-                                        .size = (uint32_t)sf_min(SF_MIB, block->layout->size - at)};
+            if (!snapshot->chunks[i].unchanged)
+                *task++ = (struct sf_kernel_task){.source = block->spare +
+                                                            sf_offset_in(plan, block->layout, i),
+                                                  .size = plan->manifest.chunks[i].stored_bytes};
+        for (struct sf_stretch it = {0}; sf_snapshot_next_stretch(snapshot, block, &it);)
+            for (size_t at = 0; at < it.size; at += SF_MIB)
+                *task++ = (struct sf_kernel_task){.source = block->spare + it.offset + at,
+                                                  .size = (uint32_t)sf_min(SF_MIB, it.size - at)};
     }
     return run_kernel(run, SF_KERNEL_DIGEST, task);
 }
@@ -63,11 +77,12 @@ static bool collect(const struct run *run, struct sf_digest *digests)
     bool torn = false;
     for (struct sf_block *block = run->first; block < run->end; block++) {
         for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++)
-            if (!sf_digest_equal((task++)->digest, chunks[i].digest))
+            if (!chunks[i].unchanged && !sf_digest_equal((task++)->digest, chunks[i].digest))
                 torn = chunks[i].torn = true;
         block->gpudirect_digests = digests;
-        for (size_t at = 0; at < block->layout->size; at += SF_MIB)
-            *digests++ = (task++)->digest;
+        for (struct sf_stretch it = {0}; sf_snapshot_next_stretch(run->gpu->snapshot, block, &it);)
+            for (size_t at = 0; at < it.size; at += SF_MIB)
+                *digests++ = (task++)->digest;
     }
     return torn;
 }
@@ -79,7 +94,8 @@ sf_status sf_gpudirect_prepare(struct sf_gpu_capture *gpu, size_t first, size_t 
     size_t chunks = 0, spans = 0;
     for (const struct sf_block *block = run.first; block < run.end; block++) {
         chunks += block->layout->end_chunk - block->layout->first_chunk;
-        spans += sf_divide_up(block->layout->size, SF_MIB);
+        for (struct sf_stretch it = {0}; sf_snapshot_next_stretch(gpu->snapshot, block, &it);)
+            spans += sf_divide_up(it.size, SF_MIB);
     }
     free(area->digests);
     SF_CHECK_MEMORY(area->digests = sf_allocate(spans, sizeof *area->digests));

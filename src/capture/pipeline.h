@@ -29,6 +29,7 @@ struct sf_pipeline {
     size_t gpudirect_out;      /* blocks that a NIC may be reading from a spare */
     struct sf_block_queue staged, ready;
     struct sf_error error;
+    bool writer_began; /* to take blocks, so it has settled which chunks are unchanged */
     bool torn, stopping;
     double stalled_seconds;
 };
@@ -79,12 +80,12 @@ static inline void sf_pipeline_hold_training(struct sf_pipeline *pipeline, bool 
 }
 
 /*
- * Whether a NIC can read the region. An image in memory and the packer both need the bytes on the
+ * Whether a NIC can read the region. An image in memory and compression both need the bytes on the
  * host.
  */
 static inline bool sf_pipeline_reaches(const struct sf_pipeline *pipeline,
                                        const struct sf_snapshot *snapshot, struct sf_region *region)
 {
-    return pipeline->staging.arena.images == 0 && !snapshot->repacked &&
+    return pipeline->staging.arena.images == 0 && !snapshot->compressed &&
            sf_volume_reaches(pipeline->volume, region);
 }

@@ -31,6 +31,27 @@ bool sf_snapshot_stages_block(const struct sf_snapshot *self, const struct sf_bl
     return false;
 }
 
+bool sf_snapshot_next_stretch(const struct sf_snapshot *self, const struct sf_block *block,
+                              struct sf_stretch *stretch)
+{
+    const struct sf_block_layout *layout = block->layout;
+    struct sf_stretch next = {0};
+    for (size_t i = sf_max(stretch->end_chunk, layout->first_chunk); i < layout->end_chunk; i++) {
+        if (self->chunks[i].unchanged)
+            continue;
+        size_t at = sf_offset_in(self->plan, layout, i), page = at / SF_IO_ALIGN * SF_IO_ALIGN;
+        if (next.size == 0)
+            next = (struct sf_stretch){.first_chunk = i, .offset = page};
+        else if (page > next.offset + next.size)
+            break;
+        next.end_chunk = i + 1;
+        next.size = sf_align_up(at + self->plan->manifest.chunks[i].stored_bytes, SF_IO_ALIGN) -
+                    next.offset;
+    }
+    *stretch = next;
+    return next.size > 0;
+}
+
 /* For each chunk, a rank adds a hash, and takes away the one that it expects the next rank to add.
  */
 struct sf_digest sf_snapshot_digest_replicated(const struct sf_snapshot *self)

@@ -18,12 +18,19 @@ struct sf_chunk_state {
 
 struct sf_block {
     const struct sf_block_layout *layout;
-    struct sf_slot *slot;                      /* or NULL */
-    struct sf_spare_area *spare_area;          /* or NULL: the block is read from its tensors */
-    uint8_t *spare;                            /* its place in that area */
-    const struct sf_digest *gpudirect_digests; /* if a NIC reads it from the spare, with no slot */
+    struct sf_slot *slot;             /* or NULL */
+    struct sf_spare_area *spare_area; /* or NULL: the block is read from its tensors */
+    uint8_t *spare;                   /* its place in that area */
+    /* If a NIC reads it from the spare, with no slot: of each MiB of each of its stretches. */
+    const struct sf_digest *gpudirect_digests;
     struct sf_block *next;
     struct sf_io io;
+};
+
+/* Whole pages of a block that hold changed chunks. Pages with none lie between two stretches. */
+struct sf_stretch {
+    size_t first_chunk, end_chunk; /* the first and the last of these have changed */
+    size_t offset, size;           /* within the block */
 };
 
 /* As in struct sf_options. */
@@ -37,6 +44,7 @@ struct sf_snapshot {
     sf_collectives_check check_collectives;
     bool stage_all;  /* unchanged chunks are staged too */
     bool repacked;   /* the packer writes it, so the blocks are not written as they are */
+    bool compressed; /* by the packer */
     bool may_retake; /* if it is dropped, the next step can take its place */
 };
 
@@ -46,6 +54,11 @@ void sf_snapshot_close(struct sf_snapshot *snapshot);
 
 /* Whether any chunk of the block must be staged, so that it needs a slot. */
 bool sf_snapshot_stages_block(const struct sf_snapshot *snapshot, const struct sf_block *block);
+
+/* Moves on to the block's next stretch, or from {0} to its first. Returns false if there is none.
+ */
+bool sf_snapshot_next_stretch(const struct sf_snapshot *snapshot, const struct sf_block *block,
+                              struct sf_stretch *stretch);
 
 /*
  * These add up to zero over all ranks only if, in every group, the replicated chunks have the same

@@ -3,6 +3,7 @@
 
 #include "base/codec.h"
 #include "capture/staging.h"
+#include "device/spare.h"
 
 /* Each thread waits for its own write, so there are more of them than compressing needs. */
 enum { MAX_THREADS = 12, THREADS_PER_CPU = 2 };
@@ -12,6 +13,7 @@ struct part {
     struct sf_segment *segment; /* or NULL */
     uint64_t data_bytes;        /* written or under way so far */
     uint8_t *remainder; /* the bytes past the last whole grain, which the next write takes */
+    size_t remainder_bytes;
 };
 
 struct sf_packer {
@@ -59,6 +61,7 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     const struct sf_plan *plan = self->snapshot->plan;
     struct sf_index most = {0};
     size_t blocks = 0;
+    bool by_nic = self->placement->volume->ops->reaches && !self->compress;
     for (const struct sf_block_layout *at = plan->blocks; at < plan->blocks + plan->block_count;
          at++) {
         if (at->size == 0 || part_for(self, at) != part)
@@ -69,11 +72,16 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
             most.count += !self->snapshot->chunks[i].unchanged;
             most.data_bytes +=
                 self->snapshot->chunks[i].unchanged ? 0 : size + sf_chunk_alignment(size);
+            /* A NIC takes whole pages from the spare, also around a chunk that it leaves out. */
+            if (by_nic && i > at->first_chunk && self->snapshot->chunks[i - 1].unchanged &&
+                !self->snapshot->chunks[i].unchanged)
+                most.data_bytes += SF_MAX_PADDING_BYTES;
         }
         blocks += most.count > before;
     }
     if (most.count == 0)
         return SF_OK;
+    most.count += by_nic; /* for start_at_zero() */
     /* This bounds the number of batches, which end with a block or when nearly full, and are
      * padded. */
     size_t batches = blocks + most.data_bytes / (BATCH_BYTES / 2);
@@ -93,15 +101,25 @@ static void pad(struct batch *batch, size_t alignment)
     batch->used = end;
 }
 
-static sf_status write_batch(struct sf_packer *self, struct batch *batch)
+static sf_status open_batch(struct batch *batch)
 {
-    if (batch->count == 0)
-        return SF_OK;
+    if (!batch->buffer.data)
+        SF_TRY(sf_region_open_host(&batch->buffer, SF_WRITE_GRAIN + BATCH_BYTES, NULL));
+    batch->data = batch->buffer.data + SF_WRITE_GRAIN;
+    return SF_OK;
+}
+
+/* Writes the batch, and reserves `more_bytes` straight after it, at `*more_at`. */
+static sf_status append(struct sf_packer *self, struct batch *batch, size_t more_bytes,
+                        uint64_t *more_at)
+{
     struct part *part = &self->parts[batch->part];
     pad(batch, SF_IO_ALIGN);
     sf_lock(&self->monitor);
     uint64_t offset = part->data_bytes;
-    size_t taken = offset % SF_WRITE_GRAIN, left = (offset + batch->used) % SF_WRITE_GRAIN;
+    *more_at = offset + batch->used;
+    size_t taken = part->remainder_bytes;
+    size_t left = more_bytes > 0 ? 0 : sf_min(*more_at % SF_WRITE_GRAIN, taken + batch->used);
     struct sf_io io = {.write = true,
                        .data = batch->data - taken,
                        .region = &batch->buffer,
@@ -109,12 +127,19 @@ static sf_status write_batch(struct sf_packer *self, struct batch *batch)
                        .size = taken + batch->used - left};
     memcpy(io.data, part->remainder, taken);
     memcpy(part->remainder, io.data + io.size, left);
-    part->data_bytes += batch->used;
+    part->remainder_bytes = left;
+    part->data_bytes = *more_at + more_bytes;
     sf_unlock(&self->monitor);
     for (size_t i = 0; i < batch->count; i++)
         self->placement->manifest.chunks[batch->chunks[i]].offset += offset;
     batch->used = batch->count = 0;
     return io.size > 0 ? sf_segment_transfer(part->segment, io) : SF_OK;
+}
+
+static sf_status write_batch(struct sf_packer *self, struct batch *batch)
+{
+    uint64_t unused;
+    return batch->count > 0 ? append(self, batch, 0, &unused) : SF_OK;
 }
 
 static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t number,
@@ -125,9 +150,6 @@ static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t n
     size_t size = chunk.stored_bytes;
     if (sf_align_up(batch->used, sf_chunk_alignment(size)) + size > BATCH_BYTES)
         SF_TRY(write_batch(self, batch));
-    if (!batch->buffer.data)
-        SF_TRY(sf_region_open_host(&batch->buffer, SF_WRITE_GRAIN + BATCH_BYTES, NULL));
-    batch->data = batch->buffer.data + SF_WRITE_GRAIN;
     if (self->compress && !batch->codec)
         SF_TRY(sf_codec_open(&batch->codec));
     SF_TRY(sf_grow(&batch->chunks, batch->count, &batch->capacity, sizeof *batch->chunks));
@@ -150,20 +172,72 @@ static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t n
     return SF_OK;
 }
 
+static void place_stretch(struct sf_packer *self, const struct sf_block *block,
+                          const struct sf_stretch *stretch, enum sf_part_kind part, uint64_t offset)
+{
+    struct sf_manifest *manifest = &self->placement->manifest;
+    for (size_t i = stretch->first_chunk; i < stretch->end_chunk; i++) {
+        if (self->snapshot->chunks[i].unchanged)
+            continue;
+        manifest->chunks[i] = sf_planned_chunk(self->snapshot, i);
+        manifest->chunks[i].offset =
+            offset + sf_offset_in(self->snapshot->plan, block->layout, i) - stretch->offset;
+        manifest->chunk_segments[i] = part;
+    }
+}
+
+/* The NIC takes the block's stretches from the spare, and they lie side by side in the part. */
+static sf_status write_from_spare(struct sf_packer *self, struct batch *batch,
+                                  const struct sf_block *block)
+{
+    size_t count = 0, bytes = 0;
+    for (struct sf_stretch it = {0}; sf_snapshot_next_stretch(self->snapshot, block, &it); count++)
+        bytes += it.size;
+    uint64_t offset;
+    SF_TRY(append(self, batch, bytes, &offset));
+    struct sf_io *writes = sf_allocate(count, sizeof *writes), *io = writes;
+    SF_CHECK_MEMORY(writes);
+    struct sf_segment *segment = self->parts[batch->part].segment;
+    const struct sf_digest *digests = block->gpudirect_digests;
+    struct sf_io_group group;
+    sf_io_group_open(&group);
+    for (struct sf_stretch it = {0};
+         sf_snapshot_next_stretch(self->snapshot, block, &it) && sf_io_group_admit(&group);) {
+        place_stretch(self, block, &it, batch->part, offset);
+        *io = (struct sf_io){.write = true,
+                             .data = block->spare + it.offset,
+                             .region = block->spare_area->region,
+                             .digests = digests,
+                             .offset = offset,
+                             .size = it.size,
+                             .done = sf_io_group_done,
+                             .owner = &group};
+        segment->volume->ops->submit(segment, io++);
+        digests += sf_divide_up(it.size, SF_MIB);
+        offset += it.size;
+    }
+    sf_status status = sf_io_group_close(&group);
+    free(writes);
+    return status;
+}
+
 static sf_status add_block(struct sf_packer *self, struct batch *batch,
                            const struct sf_block *block)
 {
     const struct sf_plan *plan = self->snapshot->plan;
+    if (!sf_snapshot_next_stretch(self->snapshot, block, &(struct sf_stretch){0}))
+        return SF_OK;
     enum sf_part_kind part = part_for(self, block->layout);
-    for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++) {
-        if (self->snapshot->chunks[i].unchanged)
-            continue;
-        if (part != batch->part)
-            SF_TRY(write_batch(self, batch));
-        batch->part = part;
-        SF_TRY(add_chunk(self, batch, i,
-                         block->slot->buffer.data + sf_offset_in(plan, block->layout, i)));
-    }
+    if (part != batch->part)
+        SF_TRY(write_batch(self, batch));
+    batch->part = part;
+    SF_TRY(open_batch(batch));
+    if (block->gpudirect_digests)
+        return write_from_spare(self, batch, block);
+    for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++)
+        if (!self->snapshot->chunks[i].unchanged)
+            SF_TRY(add_chunk(self, batch, i,
+                             block->slot->buffer.data + sf_offset_in(plan, block->layout, i)));
     return SF_OK;
 }
 
@@ -202,6 +276,17 @@ static sf_status run(struct sf_packer *self)
 
 /* ---- Sealing ---- */
 
+/* An index begins at byte 0, and a stretch may begin with zeros. Those then count as a chunk. */
+static void start_at_zero(struct sf_index *index)
+{
+    static const uint8_t zeros[SF_IO_ALIGN];
+    uint32_t size = (uint32_t)index->chunks[0].offset;
+    if (size == 0)
+        return;
+    memmove(index->chunks + 1, index->chunks, index->count++ * sizeof *index->chunks);
+    index->chunks[0] = (struct sf_chunk){.stored_bytes = size, .digest = sf_digest_of(zeros, size)};
+}
+
 static sf_status seal_part(struct sf_packer *self, enum sf_part_kind part, struct sf_index index)
 {
     struct sf_placement *placement = self->placement;
@@ -211,8 +296,9 @@ static sf_status seal_part(struct sf_packer *self, enum sf_part_kind part, struc
             !self->snapshot->chunks[i].unchanged && placement->manifest.chunk_segments[i] == part)
             index.chunks[index.count++] = placement->manifest.chunks[i];
     sf_sort(index.chunks, index.count, sizeof *index.chunks, sf_chunk_order);
+    start_at_zero(&index);
     index.data_bytes = self->parts[part].data_bytes;
-    size_t left = index.data_bytes % SF_WRITE_GRAIN;
+    size_t left = self->parts[part].remainder_bytes;
     if (left > 0)
         SF_TRY(
             sf_segment_write(segment, index.data_bytes - left, self->parts[part].remainder, left));
@@ -228,10 +314,10 @@ sf_status sf_pack(struct sf_placement *placement)
     struct sf_packer self = {.placement = placement,
                              .snapshot = &request->snapshot,
                              .source = request->source,
-                             .compress = request->compress,
+                             .compress = request->snapshot.compressed,
                              .two_parts = sf_wants_settled_part(&request->snapshot)};
     struct sf_index index = {
-        .chunks = sf_allocate(placement->manifest.chunk_count, sizeof *index.chunks)};
+        .chunks = sf_allocate(placement->manifest.chunk_count + 1, sizeof *index.chunks)};
     sf_monitor_init(&self.monitor);
     sf_status status =
         self.source->ops->finish(self.source, index.chunks ? run(&self) : sf_fail_memory());

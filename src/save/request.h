@@ -11,7 +11,6 @@ struct sf_save_request {
     char *values, *tag, *extra;
     const char *meta, *reason; /* borrowed */
     struct sf_reuse_plan reuse;
-    bool compress;
     bool durable;  /* it goes to the store */
     bool prunes;   /* older snapshots may be removed for it */
     bool may_skip; /* it is dropped if the store is away */

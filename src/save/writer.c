@@ -102,7 +102,7 @@ static sf_status store(struct sf_writer *writer, struct sf_save_request *request
         status = describe(writer, request, &placement, receipt, &next);
     if (status == SF_OK &&
         !(request->reuse.needs_read_back && request->snapshot.candidate_count > 0))
-        sf_compression_note(&writer->compression, request->compress,
+        sf_compression_note(&writer->compression, request->snapshot.compressed,
                             receipt->bytes - receipt->bytes_by_cause[SF_UNCHANGED],
                             sf_now_seconds() - since);
     status = commit(writer, request, &placement.manifest, receipt, status);
@@ -232,7 +232,7 @@ static bool carry_out(struct sf_writer *writer, struct sf_save_request *request)
         writer->status.written_bytes += receipt.stored_bytes;
         writer->status.durable_seconds = sf_now_seconds() - request->called_at;
         writer->status.unchanged_bytes += receipt.bytes_by_cause[SF_UNCHANGED];
-        writer->status.compressed = request->compress;
+        writer->status.compressed = request->snapshot.compressed;
         writer->status.load = (struct sf_store_load){
             .bytes = writer->group.ranks > 1 ? writer->group.stored_bytes : receipt.stored_bytes,
             .seconds = writer->status.durable_seconds};
@@ -381,11 +381,11 @@ sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *re
                                                         ? SF_MAX_REUSED_SEGMENTS
                                                         : SEGMENTS_WITH_MANY_RANKS};
     SF_TRY(sf_history_plan_reuse(&writer->history, snapshot, &terms, &request->reuse));
-    request->compress = sf_compression_is_due(&writer->compression);
+    snapshot->compressed = sf_compression_is_due(&writer->compression);
     /* What cannot be retaken must be able to write any chunk that the store turns out to lack. */
     snapshot->stage_all |= request->reuse.needs_read_back || !snapshot->may_retake;
     snapshot->repacked =
-        request->compress || snapshot->candidate_count > 0 || sf_wants_settled_part(snapshot);
+        snapshot->compressed || snapshot->candidate_count > 0 || sf_wants_settled_part(snapshot);
     return SF_OK;
 }
 

@@ -62,6 +62,146 @@ TEST(with_room_in_the_spare_no_byte_passes_through_the_host)
     finish(checkpointer, "GPUDirect by dma-buf");
 }
 
+/* Tensors of many sizes, of which those in `changing` differ at each step. */
+enum { PATCHES = 40 };
+static struct patchwork {
+    struct sf_tensor tensors[PATCHES];
+    int64_t sizes[PATCHES];
+    char names[PATCHES][8];
+    struct sf_state state;
+    uint64_t changing, changing_bytes;
+} patchwork;
+
+static void patchwork_init(uint64_t seed)
+{
+    static const uint64_t most_bytes[] = {40, 5000, 20000, 300000, 1500000};
+    patchwork = (struct patchwork){.state = {.tensors = patchwork.tensors, .tensor_count = PATCHES},
+                                   .changing = next_random(&seed)};
+    patchwork.changing &= next_random(&seed) & ~UINT64_C(1);
+    for (size_t i = 0; i < PATCHES; i++) {
+        uint64_t most = most_bytes[next_random(&seed) % SF_COUNT(most_bytes)];
+        size_t size = i == 0 ? 5 * SF_MIB + 1000 : 1 + next_random(&seed) % most;
+        patchwork.sizes[i] = (int64_t)size;
+        patchwork.changing_bytes += patchwork.changing >> i & 1 ? size : 0;
+        snprintf(patchwork.names[i], sizeof patchwork.names[i], "t%zu", i);
+        patchwork.tensors[i] = (struct sf_tensor){.name = patchwork.names[i],
+                                                  .dtype = "uint8",
+                                                  .data = sf_allocate(size, 1),
+                                                  .shape = &patchwork.sizes[i],
+                                                  .dimensions = 1,
+                                                  .item_bytes = 1,
+                                                  .flags = i % 8 != 7 ? SF_TENSOR_STABLE : 0,
+                                                  .device = i % 18 == 8 ? SF_HOST : 0};
+    }
+}
+
+static void patch_at(uint8_t *data, size_t i, int64_t step)
+{
+    uint64_t version = patchwork.changing >> i & 1 ? (uint64_t)step : step > 0;
+    fill_random(data, (size_t)patchwork.sizes[i], version * PATCHES + i);
+}
+
+static void patchwork_set(int64_t step)
+{
+    for (size_t i = 0; i < PATCHES; i++)
+        patch_at(patchwork.tensors[i].data, i, step);
+}
+
+/* Returns how many bytes the snapshot passed through the host. */
+static uint64_t patchwork_save(sf_checkpointer *checkpointer, int64_t step, bool by_step)
+{
+    patchwork_set(step);
+    uint64_t before = fake_gpu.copied_bytes;
+    OK(by_step ? sf_step(checkpointer, step, &patchwork.state, NULL)
+               : sf_save(checkpointer, step, &patchwork.state, NULL));
+    OK(sf_fence(checkpointer, NULL));
+    OK(sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER));
+    return fake_gpu.copied_bytes - before;
+}
+
+static void patchwork_check(sf_checkpointer *checkpointer, int64_t step)
+{
+    int64_t found;
+    uint8_t *expected = sf_allocate(6, SF_MIB);
+    patchwork_set(0);
+    OK(sf_restore(checkpointer, &patchwork.state, NULL, &found));
+    assert_int_equal(found, step);
+    for (size_t i = 0; i < PATCHES; i++) {
+        patch_at(expected, i, step);
+        REQUIRE(memcmp(expected, patchwork.tensors[i].data, (size_t)patchwork.sizes[i]) == 0);
+    }
+    free(expected);
+}
+
+static void patchwork_free(void)
+{
+    for (size_t i = 0; i < PATCHES; i++)
+        free(patchwork.tensors[i].data);
+}
+
+static struct sf_stats stats_of(sf_checkpointer *checkpointer)
+{
+    struct sf_stats stats = {.size = sizeof stats};
+    sf_get_stats(checkpointer, &stats);
+    return stats;
+}
+
+TEST(an_incremental_snapshot_sends_only_its_changed_chunks_and_none_through_the_host)
+{
+    for (uint64_t seed = 1; seed <= rounds(4); seed++) {
+        sf_checkpointer *checkpointer = start(64 * SF_MIB, 1);
+        patchwork_init(seed);
+        int64_t step = 10 * (int64_t)seed;
+        for (int i = 0; i < 5; i++) {
+            uint64_t before = stats_of(checkpointer).written_bytes;
+            assert_int_equal(patchwork_save(checkpointer, ++step, i % 2), 0);
+            if (i >= 3)
+                assert_in_range(stats_of(checkpointer).written_bytes - before,
+                                patchwork.changing_bytes,
+                                patchwork.changing_bytes + 2 * SF_IO_ALIGN * PATCHES);
+        }
+        patchwork_check(checkpointer, step);
+        assert_int_equal(take_warnings(""), 0);
+        patchwork_free();
+        finish(checkpointer, "GPUDirect");
+    }
+}
+
+TEST(stretches_from_the_spare_and_batches_from_the_host_share_a_file)
+{
+    for (uint64_t seed = 1; seed <= rounds(2); seed++) {
+        sf_checkpointer *checkpointer = start(4 * SF_MIB, 1);
+        patchwork_init(seed);
+        int64_t step = 10 * (int64_t)seed;
+        for (int i = 0; i < 5; i++)
+            patchwork_save(checkpointer, ++step, i % 2);
+        REQUIRE(stats_of(checkpointer).unchanged_bytes > 0);
+        patchwork_check(checkpointer, step);
+        assert_int_equal(take_warnings(""), 0);
+        patchwork_free();
+        finish(checkpointer, "GPUDirect");
+    }
+}
+
+TEST(unchanged_chunks_that_the_store_has_lost_are_sent_from_the_spare_after_all)
+{
+    sf_checkpointer *checkpointer = start(64 * SF_MIB, 1);
+    patchwork_init(3);
+    for (int64_t step = 1; step <= 4; step++)
+        patchwork_save(checkpointer, step, true);
+    char address[PATH_MAX];
+    memcpy(address, location, sizeof address);
+    REQUIRE(snprintf(location, sizeof location, "%s/alice/run", drive) > 0);
+    for (size_t i = 0; i < count_files(".data"); i++)
+        REQUIRE(truncate(file_path(".data", i), SF_IO_ALIGN) == 0);
+    memcpy(location, address, sizeof address);
+    assert_int_equal(patchwork_save(checkpointer, 5, false), 0);
+    REQUIRE(take_warnings("shares no data") > 0);
+    patchwork_check(checkpointer, 5);
+    patchwork_free();
+    finish(checkpointer, "GPUDirect");
+}
+
 TEST(a_server_that_encrypts_is_reached_through_the_host_and_the_route_names_the_option)
 {
     use_loopback_nics(1);
@@ -185,6 +325,9 @@ TEST(a_failure_of_each_gpu_call_in_turn_commits_nothing_wrong_and_hangs_nothing)
 }
 
 MAIN(SERVED(with_room_in_the_spare_no_byte_passes_through_the_host),
+     SERVED(an_incremental_snapshot_sends_only_its_changed_chunks_and_none_through_the_host),
+     SERVED(stretches_from_the_spare_and_batches_from_the_host_share_a_file),
+     SERVED(unchanged_chunks_that_the_store_has_lost_are_sent_from_the_spare_after_all),
      SERVED(a_server_that_encrypts_is_reached_through_the_host_and_the_route_names_the_option),
      SERVED(what_has_no_room_in_the_spare_goes_through_the_host),
      SERVED(it_tries_dma_buf_then_peermem_then_the_host_and_says_which),

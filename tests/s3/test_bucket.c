@@ -4,6 +4,7 @@
 #include "support/fixture.h"
 #include "volume/listing.h"
 #include "volume/record.h"
+#include "volume/s3/bucket.h"
 
 #include <signal.h>
 #include <sys/mman.h>
@@ -52,6 +53,46 @@ TEST(so_does_a_mirror_of_a_directory_and_a_bucket)
     OK(sf_volume_open_with(both, &(struct sf_volume_options){.mode = SF_VOLUME_CREATE, .copies = 2},
                            &volume));
     REQUIRE(check_contract_of(volume).requests > 100);
+}
+
+static void write_to_closed_pipe(void *broke)
+{
+    int ends[2];
+    REQUIRE(pipe(ends) == 0 && close(ends[0]) == 0);
+    *(bool *)broke = write(ends[1], "", 1) < 0 && errno == EPIPE;
+    close(ends[1]);
+}
+
+static void skip_header(void *context, const char *line, size_t length)
+{
+    (void)context, (void)line, (void)length;
+}
+
+/* The pipe stands in for the socket to which an older libcurl has OpenSSL write. */
+TEST(a_sigpipe_inside_libcurl_does_not_end_the_program)
+{
+    use_prefix("pipe");
+    struct sf_volume *volume = open_volume();
+    const struct sf_s3_module_ops *module = sf_s3_of(volume)->client.module;
+    bool broke = false;
+    struct sf_http_request request = {.method = "HEAD",
+                                      .url = getenv("AWS_ENDPOINT_URL"),
+                                      .headers = "",
+                                      .ca_bundle = "",
+                                      .proxy = "",
+                                      .no_proxy = "",
+                                      .silence_seconds = 60,
+                                      .context = &broke,
+                                      .take_header = skip_header,
+                                      .note_connection = write_to_closed_pipe};
+    void *connection = module->open();
+    char problem[SF_HTTP_PROBLEM_BYTES];
+    sigset_t blocked;
+    signal(SIGPIPE, SIG_DFL);
+    REQUIRE(module->perform(connection, &request, problem) == SF_HTTP_ANSWERED && broke);
+    module->close(connection);
+    REQUIRE(pthread_sigmask(SIG_BLOCK, NULL, &blocked) == 0 && !sigismember(&blocked, SIGPIPE));
+    sf_volume_close(volume);
 }
 
 /* Some pieces overlap the next by a page, as a copy's do. */
@@ -180,6 +221,7 @@ TEST(kill_9_at_seeded_moments_leaves_the_old_or_the_new_snapshot)
 }
 
 MAIN(ENTRY(a_bucket_keeps_the_contract), ENTRY(so_does_a_mirror_of_a_directory_and_a_bucket),
+     ENTRY(a_sigpipe_inside_libcurl_does_not_end_the_program),
      ENTRY(writes_of_any_size_and_order_make_the_same_object),
      ENTRY(others_see_an_upload_and_can_neither_start_nor_seal_it_again),
      ENTRY(kill_9_at_seeded_moments_leaves_the_old_or_the_new_snapshot))

@@ -23,6 +23,9 @@ TEST(an_endpoint_has_the_host_that_aws_documents)
         {"", "eu-west-3", "my.runs", "s3.eu-west-3.amazonaws.com", false},
         {"", "cn-north-1", "runs", "s3.cn-north-1.amazonaws.com.cn", true},
         {"https://s3.amazonaws.com", "aws-global", "runs", "s3.us-east-1.amazonaws.com", true},
+        {"http://ec2-1.compute-1.amazonaws.com", "", "runs", "ec2-1.compute-1.amazonaws.com",
+         false},
+        {"https://s3-1.elb.amazonaws.com", "", "runs", "s3-1.elb.amazonaws.com", false},
         {"HTTP://[::1]:9000//", "auto", "runs", "[::1]:9000", false},
     };
     for (size_t i = 0; i < SF_COUNT(cases); i++) {
@@ -31,6 +34,20 @@ TEST(an_endpoint_has_the_host_that_aws_documents)
         assert_string_equal(endpoint.host, cases[i].host);
         REQUIRE(endpoint.virtual_host == cases[i].virtual_host && !*endpoint.root);
     }
+}
+
+TEST(each_of_googles_endpoints_gets_its_dialect)
+{
+    const char *const urls[] = {"https://storage.googleapis.com",
+                                "https://storage.europe-west3.rep.googleapis.com",
+                                "https://storage-own.p.googleapis.com"};
+    struct sf_s3_endpoint endpoint;
+    for (size_t i = 0; i < SF_COUNT(urls); i++) {
+        OK(find(urls[i], "auto", "runs", &endpoint));
+        REQUIRE(endpoint.dialect == &sf_s3_google);
+    }
+    OK(find("https://storage.example.org", "auto", "runs", &endpoint));
+    REQUIRE(endpoint.dialect == &sf_s3_amazon);
 }
 
 TEST(a_redirect_changes_only_the_region_in_the_hosts_name)
@@ -88,6 +105,7 @@ TEST(what_was_not_meant_as_typed_is_refused_with_its_cause)
 }
 
 MAIN(ENTRY(an_endpoint_has_the_host_that_aws_documents),
+     ENTRY(each_of_googles_endpoints_gets_its_dialect),
      ENTRY(a_redirect_changes_only_the_region_in_the_hosts_name),
      ENTRY(a_prefix_is_read_as_a_path_is),
      ENTRY(what_was_not_meant_as_typed_is_refused_with_its_cause))

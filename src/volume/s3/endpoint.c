@@ -3,8 +3,9 @@
 
 #include "base/util.h"
 
+#include <fnmatch.h>
+
 #define FIRST_REGION "us-east-1"
-#define GOOGLE_HOST "storage.googleapis."
 
 const struct sf_s3_dialect sf_s3_amazon = {
     "AWS4-HMAC-SHA256", "s3", "aws4_request", "AWS4", "x-amz-", "if-none-match", "*"};
@@ -65,13 +66,25 @@ static sf_status find_ca_bundle(const struct sf_s3_account *account, char path[P
                          strerror(errno));
 }
 
+/* Another name of that domain may be a user's own store, on EC2 or behind a load balancer. */
+static bool is_amazon(const char *host)
+{
+    return fnmatch("s3[.-]*amazonaws.com*", host, 0) == 0 && !strstr(host, ".elb.");
+}
+
+/* This takes in its regional and its private endpoints. */
+static bool is_google(const char *host)
+{
+    return fnmatch("storage*.googleapis.*", host, 0) == 0;
+}
+
 /* Over TLS, a dot in the bucket's name would not match AWS's certificate. */
 static bool wants_virtual_host(const struct sf_s3_account *account,
                                const struct sf_s3_endpoint *self, const char *bucket)
 {
     if (strcmp(account->addressing_style, "virtual") == 0)
         return true;
-    return strcmp(account->addressing_style, "path") != 0 && strstr(self->host, ".amazonaws.com") &&
+    return strcmp(account->addressing_style, "path") != 0 && is_amazon(self->host) &&
            !bucket[strspn(bucket, "abcdefghijklmnopqrstuvwxyz0123456789-")];
 }
 
@@ -91,8 +104,7 @@ sf_status sf_s3_endpoint_find(const struct sf_s3_account *account, const char *b
         snprintf(self->host, sizeof self->host, "s3.%s.amazonaws.com%s", region,
                  strncmp(region, "cn-", strlen("cn-")) == 0 ? ".cn" : "");
     self->virtual_host = wants_virtual_host(account, self, bucket);
-    self->dialect =
-        strncmp(self->host, GOOGLE_HOST, strlen(GOOGLE_HOST)) == 0 ? &sf_s3_google : &sf_s3_amazon;
+    self->dialect = is_google(self->host) ? &sf_s3_google : &sf_s3_amazon;
     self->proxy = self->secure ? sf_either_in(account->environment, "https_proxy", "HTTPS_PROXY")
                                : sf_either_in(account->environment, "http_proxy", "HTTP_PROXY");
     self->no_proxy = sf_either_in(account->environment, "no_proxy", "NO_PROXY");

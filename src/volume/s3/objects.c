@@ -59,12 +59,7 @@ static sf_status put(struct sf_s3 *self, struct sf_s3_request request)
     request.body = request.body ? request.body : (const uint8_t *)"";
     struct sf_s3_sum sum = sf_s3_sum_of(self, self->checksum, request.body, request.body_bytes);
     request.headers[0] = (struct sf_s3_pair){sum.header, sum.text};
-    SF_TRY(sf_s3_send(&self->client, &request, &reply));
-    if (reply.versioned)
-        sf_warn_once("the bucket of %s keeps versions, so snapshots that are pruned go on costing "
-                     "money. Give it a lifecycle rule that expires noncurrent versions",
-                     self->base.location);
-    return SF_OK;
+    return sf_s3_send(&self->client, &request, &reply);
 }
 
 sf_status sf_s3_put(struct sf_s3 *self, const char *key, const uint8_t *data, size_t size,

@@ -1,4 +1,5 @@
 /* Tries a store out before the first write. A store may ignore a header that it does not know. */
+#include "base/log.h"
 #include "volume/s3/upload.h"
 
 /* Two would do, but a job that prunes may remove the object in between. */
@@ -49,9 +50,15 @@ static sf_status check_fencing(struct trial *trial, enum sf_s3_checksum kind)
 static sf_status check_resuming(const struct trial *trial)
 {
     struct sf_s3_request get = {.method = "GET", .key = trial->key.text};
-    sf_status status = sf_s3_send(&trial->volume->client, &get, &(struct sf_s3_reply){0});
+    struct sf_s3_reply reply;
+    sf_status status = sf_s3_send(&trial->volume->client, &get, &reply);
     if (status != SF_NOT_FOUND)
         SF_TRY(status);
+    /* Only a read tells, since R2 names a version for each write and keeps none. */
+    if (reply.versioned)
+        sf_warn_once("the bucket of %s keeps versions, so snapshots that are pruned go on costing "
+                     "money. Give it a lifecycle rule that expires noncurrent versions",
+                     trial->volume->base.location);
     struct sf_listing ids = {0};
     status = sf_s3_list_uploads(trial->volume, trial->key.text, false, &ids);
     sf_listing_free(&ids);

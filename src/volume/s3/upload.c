@@ -8,10 +8,30 @@ static void take_id(void *context, const char *path, const char *text)
         *id = strdup(text);
 }
 
-sf_status sf_s3_upload_begin(struct sf_s3_upload *self)
+static sf_status ask_for_id(struct sf_s3_upload *self)
 {
     struct sf_s3 *volume = self->volume;
     struct sf_s3_key key = sf_s3_key_of(volume, self->name, true);
+    self->checksum = volume->checksum;
+    struct sf_s3_request request = {
+        .method = "POST",
+        .key = key.text,
+        .query = {{"uploads", ""}},
+        .headers = {{"x-amz-checksum-algorithm", self->checksum == SF_S3_CRC32 ? "CRC32" : NULL}},
+        .label = self->label.text,
+        .body = (const uint8_t *)"",
+        .root = "InitiateMultipartUploadResult"};
+    struct sf_s3_reply reply;
+    sf_status status = sf_s3_send(&volume->client, &request, &reply);
+    volume->client.module->parse_xml(reply.xml.data, reply.xml.size, take_id, &self->id);
+    free(reply.xml.data);
+    self->repeated = reply.tries > 1 || reply.reconnected || !self->id;
+    return status;
+}
+
+sf_status sf_s3_upload_begin(struct sf_s3_upload *self)
+{
+    struct sf_s3 *volume = self->volume;
     sf_status status =
         sf_s3_put(volume, sf_s3_key_of(volume, self->name, false).text, NULL, 0, false);
     if (status == SF_EXISTS)
@@ -19,19 +39,12 @@ sf_status sf_s3_upload_begin(struct sf_s3_upload *self)
     SF_TRY(status);
     self->marked = true;
     self->label = sf_s3_new_label();
-    struct sf_s3_request request = {
-        .method = "POST",
-        .key = key.text,
-        .query = {{"uploads", ""}},
-        .headers = {{"x-amz-checksum-algorithm", volume->checksum == SF_S3_CRC32 ? "CRC32" : NULL}},
-        .label = self->label.text,
-        .body = (const uint8_t *)"",
-        .root = "InitiateMultipartUploadResult"};
-    struct sf_s3_reply reply;
-    status = sf_s3_send(&volume->client, &request, &reply);
-    volume->client.module->parse_xml(reply.xml.data, reply.xml.size, take_id, &self->id);
-    free(reply.xml.data);
-    self->repeated = reply.tries > 1 || reply.reconnected || !self->id;
+    status = ask_for_id(self);
+    /* A store may check the CRC-32 of an object and not of a part. R2 promises only MD5 there. */
+    if (status == SF_UNSUPPORTED && self->checksum == SF_S3_CRC32) {
+        volume->checksum = SF_S3_MD5;
+        status = ask_for_id(self);
+    }
     SF_TRY(status);
     return self->id ? SF_OK : sf_fail(SF_IO, "the store gave its upload no id. Upgrade the store");
 }
@@ -43,7 +56,7 @@ sf_status sf_s3_upload_send(const struct sf_s3_upload *self, size_t part, const 
     struct sf_s3_key key = sf_s3_key_of(volume, self->name, true);
     char number[24];
     snprintf(number, sizeof number, "%zu", part + 1);
-    ticket->sum = sf_s3_sum_of(volume, volume->checksum, data, size);
+    ticket->sum = sf_s3_sum_of(volume, self->checksum, data, size);
     struct sf_s3_request request = {.method = "PUT",
                                     .key = key.text,
                                     .query = {{"partNumber", number}, {"uploadId", self->id}},
@@ -57,15 +70,15 @@ sf_status sf_s3_upload_send(const struct sf_s3_upload *self, size_t part, const 
     return SF_OK;
 }
 
-static void list_parts(const struct sf_s3 *volume, const struct sf_s3_ticket *tickets, size_t count,
-                       struct sf_encoder *out)
+static void list_parts(const struct sf_s3_upload *self, const struct sf_s3_ticket *tickets,
+                       size_t count, struct sf_encoder *out)
 {
     sf_put_format(out, "<CompleteMultipartUpload>");
     for (size_t i = 0; i < count; i++) {
         sf_put_format(out, "<Part><PartNumber>%zu</PartNumber><ETag>", i + 1);
         sf_s3_put_xml_text(out, tickets[i].etag);
         sf_put_format(out, "</ETag>");
-        if (volume->checksum == SF_S3_CRC32)
+        if (self->checksum == SF_S3_CRC32)
             sf_put_format(out, "<ChecksumCRC32>%s</ChecksumCRC32>", tickets[i].sum.text);
         sf_put_format(out, "</Part>");
     }
@@ -92,7 +105,7 @@ sf_status sf_s3_upload_complete(struct sf_s3_upload *self, const struct sf_s3_ti
 {
     struct sf_s3_key key = sf_s3_key_of(self->volume, self->name, true);
     struct sf_encoder body = {0};
-    list_parts(self->volume, tickets, count, &body);
+    list_parts(self, tickets, count, &body);
     struct sf_s3_request request = {.method = "POST",
                                     .key = key.text,
                                     .query = {{"uploadId", self->id}},

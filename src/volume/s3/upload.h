@@ -12,6 +12,7 @@ struct sf_s3_upload {
     struct sf_s3 *volume;
     const char *name;
     struct sf_s3_label label;
+    enum sf_s3_checksum checksum;
     bool marked;
     bool repeated; /* a lost reply may have left a second upload to its key */
     char *id;      /* NULL until it has begun */

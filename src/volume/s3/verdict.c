@@ -40,6 +40,14 @@ static const struct rule {
     {"XAmzContentChecksumMismatch", SF_UNREACHABLE, SF_S3_WAIT, NULL},
     {"ConditionalRequestConflict", SF_UNREACHABLE, SF_S3_WAIT, NULL},
     {"OperationAborted", SF_UNREACHABLE, SF_S3_WAIT, NULL},
+    /* AWS's own clients try these again under any status. KMS throttles with 400. */
+    {"SlowDown", SF_UNREACHABLE, SF_S3_WAIT, NULL},
+    {"Throttling", SF_UNREACHABLE, SF_S3_WAIT, NULL},
+    {"ThrottlingException", SF_UNREACHABLE, SF_S3_WAIT, NULL},
+    {"KMS.ThrottlingException", SF_UNREACHABLE, SF_S3_WAIT, NULL},
+    {"RequestLimitExceeded", SF_UNREACHABLE, SF_S3_WAIT, NULL},
+    {"BandwidthLimitExceeded", SF_UNREACHABLE, SF_S3_WAIT, NULL},
+    {"PriorRequestNotComplete", SF_UNREACHABLE, SF_S3_WAIT, NULL},
 };
 
 /* What is not a store's own success must never pass for an empty run, or for a durable write. */
@@ -61,9 +69,10 @@ static struct rule by_status(const struct sf_s3_request *request, const struct s
         return (struct rule){.status = SF_EXISTS};
     if (status == 501)
         return (struct rule){.status = SF_UNSUPPORTED, .remedy = "Upgrade the store"};
-    if (headless && (status == 400 || status == 403))
+    /* R2 answers 401 to keys that it does not know, or that have expired. */
+    if (status == 401 || (headless && (status == 400 || status == 403)))
         return (struct rule){.status = SF_DENIED, .cure = SF_S3_RENEW_KEYS, .remedy = CHECK_KEYS};
-    if (status == 401 || status == 403)
+    if (status == 403)
         return (struct rule){.status = SF_DENIED,
                              .remedy = "Allow the keys s3:ListBucket, s3:GetObject and, to save, "
                                        "s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload "

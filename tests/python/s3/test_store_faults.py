@@ -335,6 +335,49 @@ def test_an_interrupted_command_aborts_its_upload(
     assert bucket.keys("run/") == ([] if command == "cp" else ["run/attempt-1.sf"])
 
 
+def test_a_store_that_differs_as_r2_does_is_written_to_without_a_warning(bucket, proxy):
+    def differ(request):
+        if request.kind == "begin" and "x-amz-checksum-algorithm" in request.headers:
+            return error(501, "NotImplemented")
+        sums.append(request.kind != "part" or "content-md5" in request.headers)
+        reply = request.forward()
+        reply.headers |= {"x-amz-version-id": "7e6d"} if request.method in versioned else {}
+        return reply
+
+    sums, versioned, proxy.fault = [], ["PUT"], differ
+    saver = "import numpy, stillframe, sys; stillframe.save(numpy.ones(9 << 17), sys.argv[1])"
+    assert run_python(saver, bucket.url()).stderr == ""
+    assert all(sums) and proxy.count("complete") == 1 and bucket.uploads() == []
+    versioned.append("GET")
+    assert "keeps versions" in run_python(SAVER, bucket.url("versioned"), 1).stderr
+
+
+def test_throttling_by_kms_is_waited_out(bucket, proxy):
+    codes = ["ThrottlingException", "KMS.ThrottlingException"]
+    proxy.fault = lambda r: error(400, codes.pop()) if codes and r.kind == "part" else None
+    assert save_steps(bucket.url(), 1, 1)["retried_requests"] == 2
+
+
+def test_a_401_is_blamed_on_the_keys_and_not_on_their_rights(bucket, proxy):
+    proxy.fault = lambda request: error(401, "Unauthorized")
+    with pytest.raises(stillframe.Error, match=r"401 Unauthorized.*Check the keys"):
+        stillframe.snapshots(bucket.url())
+
+
+@pytest.mark.skipif(not LONG, reason="it waits for seconds")
+def test_one_write_a_second_to_a_key_is_enough_as_google_and_r2_allow(bucket, proxy):
+    def limit(request):
+        if request.kind in ("put", "delete", "complete"):
+            if time.monotonic() - written.get(request.key, 0) < 1:
+                return error(429, "SlowDown")
+            written[request.key] = time.monotonic()
+
+    written, proxy.fault = {}, limit
+    assert save_steps(bucket.url(), 1, 2)["failed"] == 0
+    check_nothing_is_left(bucket, 2)
+    assert bucket.keys(".part") == []
+
+
 def test_a_store_that_knows_only_the_oldest_requests_gets_those(bucket, proxy):
     def be_old(request):
         if request.kind == "delete many" or (

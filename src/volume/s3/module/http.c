@@ -3,6 +3,7 @@
 
 #include <curl/curl.h>
 #include <libdeflate.h>
+#include <signal.h>
 
 enum { BUFFER_BYTES = 256 << 10 };
 
@@ -89,6 +90,24 @@ static void set_options(struct transfer *self)
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
 }
 
+/* With CURLOPT_NOSIGNAL, libcurl leaves SIGPIPE to its caller, and OpenSSL may raise it. */
+static sigset_t hold_sigpipe(void)
+{
+    sigset_t held, before;
+    sigemptyset(&held);
+    sigaddset(&held, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &held, &before);
+    if (sigismember(&before, SIGPIPE))
+        sigemptyset(&held);
+    return held;
+}
+
+static void drop_sigpipe(const sigset_t *held)
+{
+    sigtimedwait(held, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_UNBLOCK, held, NULL);
+}
+
 static enum sf_http_outcome perform(void *connection, const struct sf_http_request *request,
                                     char problem[SF_HTTP_PROBLEM_BYTES])
 {
@@ -105,8 +124,10 @@ static enum sf_http_outcome perform(void *connection, const struct sf_http_reque
     set_options(&self);
     curl_easy_setopt(connection, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(connection, CURLOPT_ERRORBUFFER, problem);
+    sigset_t held = hold_sigpipe();
     if (result == CURLE_OK)
         result = curl_easy_perform(connection);
+    drop_sigpipe(&held);
     /* The connection stays open, and the handle forgets all that points into this call. */
     curl_easy_reset(connection);
     curl_slist_free_all(headers);
@@ -129,7 +150,9 @@ static void *open_connection(void)
 
 static void close_connection(void *connection)
 {
+    sigset_t held = hold_sigpipe();
     curl_easy_cleanup(connection);
+    drop_sigpipe(&held);
 }
 
 static char *escape(const char *text)

@@ -16,6 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import stillframe
 from ranks import RankJob, on_ranks
+from stillframe._arrays.torch.collectives import failed_collective
 from stillframe._arrays.torch.team import Team
 from stillframe._core.reader import Reader
 
@@ -246,6 +247,17 @@ def test_after_a_failed_collective_no_step_is_stored_until_a_restore(location, c
 
     on_ranks(2, main)
     assert steps_in(location) == [1, 2] and stillframe.load(location)["w"].tolist() == [1] * 4
+
+
+def test_a_shrink_counts_as_an_abort_only_with_that_flag():
+    def main(rank):
+        gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
+        for flag in (dist.distributed_c10d.SHRINK_DEFAULT, dist.distributed_c10d.SHRINK_ABORT):
+            with pytest.raises(RuntimeError, match="shrink"):  # Only NCCL carries it out.
+                gloo.shrink([1], flag, None)
+            assert bool(failed_collective()) == bool(flag)
+
+    on_ranks(1, main)
 
 
 def test_a_signal_to_one_rank_saves_the_same_step_on_all(location):

@@ -5,6 +5,7 @@ with whatever the output holds. PyTorch's watchdog notes the error before it abo
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,20 +74,28 @@ def excuse_failed_collectives() -> None:
     _aborted, _excused[:] = False, _failed_backends()
 
 
-def _note_aborts_of(kind: Any) -> None:
+def _note_aborts_by(kind: Any, method: str, aborts: Callable[..., Any]) -> None:
     """An abort that the job asks for leaves no error behind."""
-    own = kind.abort
+    if method not in vars(kind):
+        return
+    own = getattr(kind, method)
 
     @functools.wraps(own)
-    def abort(group: Any, *arguments: Any) -> Any:
+    def noted(group: Any, *arguments: Any, **options: Any) -> Any:
         global _aborted
-        _aborted = True
-        return own(group, *arguments)
+        _aborted |= bool(aborts(*arguments, **options))
+        return own(group, *arguments, **options)
 
-    kind.abort = abort
+    setattr(kind, method, noted)
+
+
+def _shrink_aborts(ranks_to_exclude: Any, shrink_flags: int = 0, *_: Any, **__: Any) -> int:
+    """SHRINK_ABORT, the only flag, ends the collectives that are under way."""
+    return shrink_flags
 
 
 if distributed.is_available():
     for _name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
-        if "abort" in vars(_kind := getattr(torch._C._distributed_c10d, _name, object)):
-            _note_aborts_of(_kind)
+        _kind = getattr(torch._C._distributed_c10d, _name, object)
+        _note_aborts_by(_kind, "abort", lambda *_: True)
+        _note_aborts_by(_kind, "shrink", _shrink_aborts)

@@ -35,9 +35,12 @@ class Launcher:
             if not subprocess or ("start", worker) not in records:
                 continue
             manner, environment = marshal.loads(records["start", worker])
-            arguments, *redirected = manner
+            arguments, cores, *redirected = manner
             waits, wakes = os.pipe()
             out, error = (subprocess.DEVNULL if flag else None for flag in redirected)
+            # An older torchrun binds a worker to a NUMA node by having it inherit the affinity.
+            own_cores = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, cores)
             process = subprocess.Popen(
                 arguments,
                 env=self._orders.passed_on(environment, worker, waits),
@@ -47,6 +50,7 @@ class Launcher:
                 pass_fds=[waits],
                 start_new_session=True,
             )
+            os.sched_setaffinity(0, own_cores)
             os.close(waits)
             self._parked[worker] = process, wakes, manner
 
@@ -73,7 +77,7 @@ class Launcher:
             if arguments[0] != sys.executable or os.getpid() != self._orders.pid:
                 return own(handler, arguments, environment)
             self._on_first_worker()
-            manner = (tuple(arguments), *map(bool, logs))
+            manner = (tuple(arguments), os.sched_getaffinity(0), *map(bool, logs))
             self._orders.write_record(("start", worker), (manner, environment))
             woken = self._wake(
                 worker, manner, (environment, [log and os.path.abspath(log.name) for log in logs])

@@ -363,6 +363,22 @@ def test_on_a_terminal_the_restarted_script_reads_input_and_ends_at_ctrl_c(job):
     os.close(theirs)
 
 
+# As an older torchrun carries out --numa-binding, which needs a GPU.
+NUMA_BINDING_TORCHRUN = """
+import os
+from torch.distributed.run import main
+from torch.distributed.elastic.multiprocessing.api import SubprocessContext
+
+def start_bound(context, start=SubprocessContext._start, cores=os.sched_getaffinity(0)):
+    os.sched_setaffinity(0, [min(cores)])
+    start(context)
+    os.sched_setaffinity(0, cores)
+
+SubprocessContext._start = start_bound
+main()
+"""
+
+
 def test_torchrun_and_its_worker_are_both_warm_and_the_worker_gets_the_new_rendezvous(job):
     script = """
         import os, signal, heavy
@@ -375,10 +391,13 @@ def test_torchrun_and_its_worker_are_both_warm_and_the_worker_gets_the_new_rende
             "session": os.getsid(0) == os.getpid(),
             "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
             "policy": os.sched_getscheduler(0),
+            "cores": len(os.sched_getaffinity(0)),
         }
     """
+    (job.directory / "torchrun.py").write_text(NUMA_BINDING_TORCHRUN)
     torchrun = [
-        Path(sys.executable).with_name("torchrun"),
+        sys.executable,
+        "torchrun.py",
         "--rdzv-backend=c10d",
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
@@ -388,6 +407,7 @@ def test_torchrun_and_its_worker_are_both_warm_and_the_worker_gets_the_new_rende
     first, second = job.restart(standbys=2)
     assert job.tries()[1][0] in parked and job.loaded_early()
     assert job.reasons() == "restart 1, from the standby"
+    assert second["cores"] == 1
     errors = second.pop("errors")
     assert first.pop("errors") != errors
     assert first | {"port": 0} == second | {"port": 0} and "torchrun" in second["parent"]

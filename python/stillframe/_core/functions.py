@@ -59,6 +59,8 @@ def save(
         copies=arguments.whole_number("copies", copies, 1),
         compress=arguments.compress(compress),
     )
+    if training := backends.training_in_use():
+        training.refuse_placeholders({"what was given": obj})
     collectives.check(step)
     collectives.check_again_later(options)
     with collector_paused():

@@ -1,5 +1,6 @@
 """A real DeepSpeed engine in a plain Checkpointer, on gloo ranks."""
 
+import copy
 import gc
 import math
 import random
@@ -243,8 +244,42 @@ def test_what_would_not_resume_is_refused(tmp_path):
             with refused("only after the last batch"), ckpt:
                 ckpt.step(1)
 
-        job = job_of(config_of(2, data_efficiency={"enabled": True}))
-        with refused("uses data_efficiency.*save_checkpoint"):
+        curriculum = {"curriculum_learning": {"enabled": True, "curriculum_metrics": {}}}
+        for section in ({"enabled": True}, {"data_sampling": curriculum}):
+            job = job_of(config_of(2, data_efficiency=section))
+            with refused("uses data_efficiency.*save_checkpoint"):
+                stillframe.Checkpointer(tmp_path / "run", job.state)
+
+        job = job_of(config_of(3))
+        job.model.frozen.weight.ds_tensor.ds_quant_scale = torch.ones(1)  # Its kernel needs a GPU.
+        with refused("uses zero_quantized_nontrainable_weights"):
             stillframe.Checkpointer(tmp_path / "run", job.state)
+
+    on_zero_ranks(1, main)
+
+
+def test_an_empty_copy_of_a_partitioned_model_is_refused(location):
+    class Average:
+        def __init__(self, model):
+            self.shadows = [parameter.detach().clone() for parameter in model.parameters()]
+
+        def state_dict(self):
+            return {"shadows": self.shadows}
+
+        def load_state_dict(self, saved):
+            self.shadows = saved["shadows"]
+
+    def main(rank):
+        with sys.modules["deepspeed"].zero.Init(config_dict_or_path=config_of(3)):
+            model = Net()
+        for ema in (copy.deepcopy(model), copy.deepcopy(model.state_dict()), Average(model)):
+            with pytest.raises(stillframe.UsageError, match=r"ema .* its weights are empty"):
+                stillframe.Checkpointer(location, {"model": model, "ema": ema})
+            with pytest.raises(stillframe.UsageError, match="its weights are empty"):
+                stillframe.save({"ema": ema}, location)
+        whole = Net()
+        whole.device_finder = torch.nn.Parameter(torch.empty(0))
+        with stillframe.Checkpointer(location, {"model": model, "ema": whole}) as ckpt:
+            ckpt.save(1)
 
     on_zero_ranks(1, main)

@@ -180,6 +180,7 @@ RARER_SETUPS = {
     "2-muon": config_of(2, zero={"reduce_scatter": False}, optimizer=MUON),
     "3-muon": config_of(3, zero={"reduce_scatter": False}, optimizer=MUON),
     "3-fp32": config_of(3, "fp32"),
+    "3-partly-fp32": config_of(3, data_types={"keep_in_fp32_modules": ["gain"]}),
     "3-secondary": config_of(3, zero={"zero_hpz_partition_size": 2}),
 }
 COMPILED_SETUPS = {

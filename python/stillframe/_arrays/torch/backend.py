@@ -49,7 +49,7 @@ from stillframe._arrays.torch.weights import (
     reshard,
     weights_of,
 )
-from stillframe._arrays.torch.wrappers import refuse_hidden_state
+from stillframe._arrays.torch.wrappers import refuse_hidden_state, refuse_placeholders
 from stillframe._tree.encode import Handler
 
 

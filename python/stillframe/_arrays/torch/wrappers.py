@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from stillframe._arrays import backends
 from stillframe._arrays.torch.deepspeed.entries import Counters
+from stillframe._arrays.torch.deepspeed.internals import has_partitioned_any, is_placeholder
 from stillframe._arrays.torch.deepspeed.optimizer import ZeroOptimizer
 from stillframe._binding.errors import UsageError
 from stillframe._core.rank_differences import below, entries
@@ -49,6 +50,7 @@ def refuse_hidden_state(state: Mapping[str, Any]) -> None:
                 raise _refusal(path, f"it {verb} a {type(part).__name__}, and {why}")
     if engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None):
         _refuse_taken_over(things, engine)
+    refuse_placeholders(state)
     for path, thing in things.items():
         if isinstance(thing, Optimizer) and not isinstance(thing, ZeroOptimizer):
             _refuse_wrapped(path, thing, things)
@@ -98,6 +100,23 @@ def _refuse_taken_over(things: dict[str, Any], kind: type) -> None:
         for path, thing in things.items():
             if thing is not None and not taken.isdisjoint(map(id, [thing, *_parameters(thing)])):
                 raise _refusal(path, f"deepspeed.initialize() has taken it over, and {_DEEPSPEED}")
+
+
+def refuse_placeholders(state: Mapping[str, Any]) -> None:
+    """One empty tensor among others may be meant, as the kind that tells a module its device."""
+    for name, entry in state.items() if has_partitioned_any() else ():
+        things = [thing for _, thing in _things(entry) if not isinstance(thing, Optimizer)]
+        for thing in list(things):
+            if not isinstance(thing, torch.nn.Module) and backends.stateful(thing):
+                things += (inner for _, inner in _things(getattr(thing, "__dict__", None)))
+        weights = [found for thing in things for found in _parameters(thing)]
+        empty = list(filter(is_placeholder, weights))
+        if len(empty) > 1 or (len(weights) == len(empty) == 1 and empty[0] is not entry):
+            raise _refusal(
+                name,
+                "its weights are empty, as in any copy of a model that ZeRO 3 has partitioned. "
+                "Build it as the model was built, such as by a second from_pretrained()",
+            )
 
 
 def _refuse_wrapped(path: str, optimizer: Optimizer, things: dict[str, Any]) -> None:

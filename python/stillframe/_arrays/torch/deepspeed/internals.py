@@ -60,6 +60,11 @@ def own_optimizer(engine: Any) -> Any:
     return optimizer if optimizer is engine.basic_optimizer and not _is_dummy(optimizer) else None
 
 
+def _is_quantised(parameter: Any) -> bool:
+    """zero.Init() takes that option by itself, and the engine then knows nothing of it."""
+    return hasattr(local_part(parameter), "ds_quant_scale")
+
+
 def why_out_of_reach(engine: Any) -> str | None:
     """What the engine uses whose state a snapshot would lack."""
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
@@ -69,8 +74,12 @@ def why_out_of_reach(engine: Any) -> str | None:
         "tensor parallelism": engine.mp_world_size > 1 or engine.autotp_size() > 1,
         "expert parallelism": engine.has_moe_layers,
         "offload to NVMe": any(offload and offload.device == "nvme" for offload in offloads),
-        "zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights(),
-        "data_efficiency": engine.data_efficiency_enabled(),
+        "zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights()
+        or any(map(_is_quantised, engine.module.parameters())),
+        # These two heed their own switches, even if that of the whole section is off.
+        "data_efficiency": engine.data_efficiency_enabled()
+        or engine.curriculum_learning_enabled()
+        or engine.random_ltd_enabled(),
         "DeepCompile": engine.is_deepcompile_enabled(),
         _kind(engine): _kind(engine) not in known and not own_optimizer(engine),
     }
@@ -91,6 +100,12 @@ def shard_of(parameter: Any) -> FlatShard | None:
     start = min(own.ds_numel * dist.get_rank(parameter.ds_process_group), parameter.ds_numel)
     end = min(start + own.ds_numel, parameter.ds_numel)
     return FlatShard(tuple(parameter.ds_shape), start, end, own, 0)
+
+
+def is_placeholder(tensor: Any) -> bool:
+    """A partitioned parameter holds no items itself, and a copy of it lacks the partition too."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_floating_point()
+    return bool(is_plain and tensor.shape == (0,) and not hasattr(tensor, "ds_tensor"))
 
 
 def local_part(parameter: Any) -> Any:

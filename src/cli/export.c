@@ -172,8 +172,10 @@ static sf_status prepare(struct exporting *self)
     SF_TRY(self->is_folder ? sf_pretrained_find(self->reader, key, &self->model) : SF_OK);
     SF_TRY(
         sf_wholes_gather(self->reader, self->model.record ? self->model.key : key, &self->wholes));
+    if (self->dtype)
+        SF_TRY(sf_pretrained_keep_float32(self->reader, self->dtype, &self->wholes));
     if (self->is_folder)
-        SF_TRY(sf_arrange(self->reader, &self->model, self->dtype, &self->wholes));
+        SF_TRY(sf_arrange(self->reader, &self->model, &self->wholes));
     if (self->dtype)
         sf_wholes_convert(&self->wholes, self->dtype);
     return check_exportable(self);

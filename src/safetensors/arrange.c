@@ -151,6 +151,7 @@ static sf_status join_pieces(struct arranging *self, const json_t *json, struct 
                            "the parts of %.200s have different dtypes. Export them to a file",
                            whole->name);
         whole->dtype = piece.source->dtype;
+        whole->keeps_dtype |= piece.source->keeps_dtype;
         for (size_t j = 0; j < piece.source->shard_count; j++)
             SF_TRY(add_view(self, whole, &piece, &piece.source->shards[j]));
     }
@@ -162,6 +163,7 @@ static sf_status take_whole(struct arranging *self, const json_t *name, struct s
     const struct sf_whole *source;
     SF_TRY(find_source(self, name, &source));
     whole->dtype = source->dtype;
+    whole->keeps_dtype = source->keeps_dtype;
     whole->shape = source->shape;
     whole->dimensions = source->dimensions;
     whole->bytes = source->bytes;
@@ -170,9 +172,7 @@ static sf_status take_whole(struct arranging *self, const json_t *name, struct s
     return SF_OK;
 }
 
-/* `kept` has the names of the tensors that the model wants in float32. */
-static sf_status add_file(struct arranging *self, const char *stem, json_t *tensors,
-                          const json_t *kept)
+static sf_status add_file(struct arranging *self, const char *stem, json_t *tensors)
 {
     struct sf_wholes *wholes = self->wholes;
     char *own_stem;
@@ -187,7 +187,7 @@ static sf_status add_file(struct arranging *self, const char *stem, json_t *tens
             return malformed();
         SF_TRY(sf_grow(&wholes->items, wholes->count, &wholes->capacity, sizeof *wholes->items));
         struct sf_whole *whole = &wholes->items[wholes->count++];
-        *whole = (struct sf_whole){.stem = own_stem, .keeps_dtype = json_object_get(kept, name)};
+        *whole = (struct sf_whole){.stem = own_stem};
         SF_TRY(sf_copy_text(name, &whole->name));
         SF_TRY(json_is_object(how) ? join_pieces(self, how, whole) : take_whole(self, how, whole));
     }
@@ -209,15 +209,13 @@ static sf_status list_sources(struct arranging *self, size_t count, const char *
     return SF_OK;
 }
 
-static sf_status follow(struct arranging *self, json_t *plan, const struct sf_dtype *dtype)
+static sf_status follow(struct arranging *self, json_t *plan)
 {
-    const json_t *kept =
-        json_object_get(json_object_get(plan, "float32"), dtype ? dtype->name : "");
     const json_t *left_out = json_object_get(plan, "left_out");
     const char *stem;
     json_t *tensors;
     json_object_foreach (json_object_get(plan, "weights"), stem, tensors)
-        SF_TRY(add_file(self, stem, tensors, kept));
+        SF_TRY(add_file(self, stem, tensors));
     for (size_t i = 0; i < json_array_size(left_out); i++) {
         const char *name = sf_json_plain_text(json_array_get(left_out, i));
         if (!name)
@@ -232,8 +230,7 @@ static sf_status follow(struct arranging *self, json_t *plan, const struct sf_dt
     return self->wholes->count > 0 ? SF_OK : malformed();
 }
 
-static sf_status rearrange(struct sf_wholes *wholes, const char *prefix, json_t *plan,
-                           const struct sf_dtype *dtype)
+static sf_status rearrange(struct sf_wholes *wholes, const char *prefix, json_t *plan)
 {
     struct sf_wholes old = {.items = wholes->items, .count = wholes->count};
     struct arranging self = {.wholes = wholes, .sources = old.items, .numbers = json_object()};
@@ -243,15 +240,14 @@ static sf_status rearrange(struct sf_wholes *wholes, const char *prefix, json_t 
     json_object_clear(wholes->unsupported);
     sf_status status = list_sources(&self, old.count, prefix);
     if (status == SF_OK)
-        status = follow(&self, plan, dtype);
+        status = follow(&self, plan);
     json_decref(self.numbers);
     json_decref(self.unplanned);
     sf_wholes_free(&old);
     return status;
 }
 
-sf_status sf_arrange(sf_reader *reader, const struct sf_pretrained *model,
-                     const struct sf_dtype *dtype, struct sf_wholes *wholes)
+sf_status sf_arrange(sf_reader *reader, const struct sf_pretrained *model, struct sf_wholes *wholes)
 {
     if (!model->plan) {
         for (size_t i = 0; i < wholes->count; i++)
@@ -266,7 +262,7 @@ sf_status sf_arrange(sf_reader *reader, const struct sf_pretrained *model,
         status = sf_parse_foreign_object(text, size, MAX_PLAN_VALUES, "its plan", &plan);
     free(text);
     if (status == SF_OK)
-        status = rearrange(wholes, model->prefix, plan, dtype);
+        status = rearrange(wholes, model->prefix, plan);
     json_decref(plan);
     return status;
 }

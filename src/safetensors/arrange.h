@@ -6,7 +6,7 @@
 
 /*
  * Puts the planned tensors in the place of `wholes`' own, in the order of their files, and gives
- * each its stem. With no plan they stay as they are. `dtype` is what they are to become, or NULL.
+ * each its stem. With no plan they stay as they are.
  */
 sf_status sf_arrange(sf_reader *reader, const struct sf_pretrained *model,
-                     const struct sf_dtype *dtype, struct sf_wholes *wholes);
+                     struct sf_wholes *wholes);

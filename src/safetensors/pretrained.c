@@ -1,15 +1,16 @@
 /* Chooses among the models that rank 0 has described, and reads their files. */
 #include "safetensors/pretrained.h"
 
+#include "safetensors/convert.h"
 #include "safetensors/header.h"
 #include "safetensors/leaves.h"
 #include "safetensors/names.h"
-#include "safetensors/wholes.h"
 
 #include <ctype.h>
+#include <fnmatch.h>
 
 #define LIGHTNING_KEY "state_dict"
-enum { MAX_PART_BYTES = 200, MAX_PARTS = 3 };
+enum { MAX_PART_BYTES = 200, MAX_PARTS = 3, MAX_PATTERNS = 1024 };
 
 static sf_status malformed(void)
 {
@@ -112,6 +113,69 @@ void sf_pretrained_free(struct sf_pretrained *model)
 {
     json_decref(model->record);
     *model = (struct sf_pretrained){0};
+}
+
+/* The tensor's name within the model at that path below the key. NULL if it is not the model's. */
+static const char *name_within(const char *name, const char *path)
+{
+    if (!*path)
+        return name;
+    for (; *path; path++, name++)
+        if (*name != (*path == '/' ? '.' : *path))
+            return NULL;
+    return *name == '.' ? name + 1 : NULL;
+}
+
+static sf_status find_match(const json_t *patterns, const char *name, bool *matches)
+{
+    if (json_array_size(patterns) > MAX_PATTERNS)
+        return malformed();
+    for (size_t i = 0; i < json_array_size(patterns); i++) {
+        const char *pattern = sf_json_plain_text(json_array_get(patterns, i));
+        if (!pattern || strlen(pattern) > MAX_PART_BYTES)
+            return malformed();
+        *matches |= fnmatch(pattern, name, 0) == 0;
+    }
+    return SF_OK;
+}
+
+static sf_status keep_float32(const json_t *record, const struct sf_dtype *dtype,
+                              struct sf_wholes *wholes)
+{
+    const char *stem = text_in(record, "stem"),
+               *path = text_in(record, "path") + strlen(wholes->key);
+    const json_t *patterns = json_object_get(json_object_get(record, "float32"), dtype->name);
+    if (stem && strcmp(stem, SF_ADAPTER_STEM) == 0)
+        return SF_OK;
+    path += *wholes->key && *path;
+    for (struct sf_whole *whole = wholes->items; whole < wholes->items + wholes->count; whole++) {
+        const char *name = name_within(whole->name, path);
+        if (!name || !sf_is_convertible(whole->dtype) || whole->dtype == dtype)
+            continue;
+        if (!json_is_array(patterns))
+            return sf_fail(SF_UNSUPPORTED,
+                           "transformers keeps some models' modules in float32, and this snapshot "
+                           "does not say which, as an import cannot. Leave out --dtype, and give "
+                           "from_pretrained() the dtype");
+        SF_TRY(find_match(patterns, name, &whole->keeps_dtype));
+    }
+    return SF_OK;
+}
+
+sf_status sf_pretrained_keep_float32(sf_reader *reader, const struct sf_dtype *dtype,
+                                     struct sf_wholes *wholes)
+{
+    if (dtype->item_bytes == sizeof(float))
+        return SF_OK;
+    json_t *records = records_of(reader), *found = json_object(), *record;
+    const char *path;
+    sf_status status = list_under(records, wholes->key, found);
+    json_object_foreach (found, path, record)
+        if (status == SF_OK)
+            status = keep_float32(record, dtype, wholes);
+    json_decref(found);
+    json_decref(records);
+    return status;
 }
 
 sf_status sf_pretrained_read(sf_reader *reader, const json_t *number, char **bytes, size_t *size)

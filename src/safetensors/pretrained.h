@@ -5,8 +5,7 @@
 #pragma once
 
 #include "base/util.h"
-
-#include <jansson.h>
+#include "safetensors/wholes.h"
 
 #define SF_PRETRAINED_RECORD "pretrained"
 #define SF_CONFIG_FILE "config.json"
@@ -34,6 +33,10 @@ bool sf_has_pretrained(sf_reader *reader);
 /* Finds the one that `key` names, or with no key the snapshot's own. Free after a failure too. */
 sf_status sf_pretrained_find(sf_reader *reader, const char *key, struct sf_pretrained *model);
 void sf_pretrained_free(struct sf_pretrained *model);
+
+/* Marks what the models among `wholes` keep from that dtype, and fails if one does not say. */
+sf_status sf_pretrained_keep_float32(sf_reader *reader, const struct sf_dtype *dtype,
+                                     struct sf_wholes *wholes);
 
 /* Reads a file or the plan. The caller frees `bytes`, which end with an extra zero. */
 sf_status sf_pretrained_read(sf_reader *reader, const json_t *number, char **bytes, size_t *size);

@@ -65,7 +65,7 @@ static sf_status export_step(int64_t step, uint64_t shard_bytes, long failing_ca
     if (status == SF_OK)
         status = sf_wholes_gather(export.reader, model.key, &wholes);
     if (status == SF_OK)
-        status = sf_arrange(export.reader, &model, NULL, &wholes);
+        status = sf_arrange(export.reader, &model, &wholes);
     faults_arm(failing_call, FAIL_FROM_THEN_ON, EIO);
     if (status == SF_OK)
         status = sf_export_folder(&export, folder_path(), written);

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -141,6 +142,23 @@ def test_a_lora_export_loads_as_the_fine_tune_or_is_refused(location, tmp_path, 
     assert load_file(tmp_path / "state.safetensors").keys() == model.state_dict().keys()
     stillframe.save({"model": model.state_dict()}, tmp_path / "bare")
     assert "no adapter config" in refusal("export", tmp_path / "bare", f"{tmp_path}/none/")
+
+
+@pytest.mark.parametrize("trained", ["norm.weight", "statistics.running_mean"])
+def test_an_adapter_is_refused_once_its_base_is_trained_too(location, out, base, caplog, trained):
+    model = lora(base).eval()
+    inner = model.get_base_model().model
+    inner.statistics = nn.BatchNorm1d(3, affine=False).eval()
+    set_trained = inner.norm.requires_grad_ if trained == "norm.weight" else inner.statistics.train
+    with stillframe.Checkpointer(location, {"model": model}, keep=None) as ckpt:
+        for step in (1, 2, 3):
+            set_trained(step == 2)
+            ckpt.save(step).wait()
+    assert caplog.text.count("will not write model as a folder") == 1
+    export(location, out, "--step", 1)
+    for step in (2, 3):
+        said = refusal("export", location, out, "--step", step)
+        assert f"trains base_model.model.model.{trained}" in said and "modules_to_save" in said
 
 
 def test_two_ranks_export_the_whole_model_and_start_from_its_folder(tmp_path, base):
@@ -374,13 +392,32 @@ def test_a_converted_folder_says_its_dtype_and_an_overflow_is_refused(location, 
     assert_as_saved(out, model.to(torch.bfloat16))
 
 
-def test_what_the_model_keeps_in_float32_is_not_converted(location, out):
-    model = llama()
-    model._keep_in_fp32_modules = ["lm_head"]
-    stillframe.save({"model": model}, location)
-    for dtype, wide in (("fp16", ["lm_head.weight"]), ("bf16", [])):
-        export(location, out, "--dtype", dtype)
-        assert [name for name, t in weights_in(out).items() if t.dtype == torch.float32] == wide
+def test_what_the_model_keeps_in_float32_is_not_converted(location, tmp_path, out):
+    def wide(*arguments):
+        export(location, *arguments)
+        found = weights_in(out) if arguments[0] == out else load_file(arguments[0])
+        return sorted(name for name, tensor in found.items() if tensor.dtype == torch.float32)
+
+    model, file = mixtral(), tmp_path / "file.safetensors"
+    model._keep_in_fp32_modules = ["lm_head", "wo"]  # The second is T5's, and is in "network".
+    model._keep_in_fp32_modules_strict = ["0.*experts"]
+    stillframe.save({"model": nn.ModuleDict({"network": model})}, location)
+    experts = wide(out, "--dtype", "bf16")
+    assert experts == [name for name in weights_in(out) if re.search(r"layers\.0.*experts", name)]
+    assert experts and wide(out, "--dtype", "fp16") == ["lm_head.weight", *experts]
+    kept = sorted(name for name in model.state_dict() if re.search("lm_head|0.*experts", name))
+    assert wide(file, "--dtype", "fp16") == [f"network.{name}" for name in kept]
+    assert wide(file, "--dtype", "fp16", "--key", "") == [f"model.network.{name}" for name in kept]
+
+
+def test_an_import_is_not_narrowed_since_it_does_not_say_what_stays_in_float32(location, tmp_path):
+    llama().bfloat16().save_pretrained(tmp_path / "folder")
+    command("import", tmp_path / "folder", location, "--step", 0)
+    for name in ("out/", "file.safetensors"):
+        said = refusal("export", location, f"{tmp_path}/{name}", "--dtype", "fp16")
+        assert "Leave out --dtype" in said and not (tmp_path / name).exists()
+        for dtype in ("bf16", "fp32"):
+            export(location, f"{tmp_path}/{name}", "--dtype", dtype)
 
 
 # ---- Other conversions of transformers 5 ----

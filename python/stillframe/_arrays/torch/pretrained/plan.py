@@ -3,7 +3,6 @@
 It reads no weight, calls no collective and reaches no network, so one rank can do it alone.
 """
 
-import fnmatch
 import importlib
 import re
 import sys
@@ -31,13 +30,11 @@ def plan_of(model: Any, described: Described) -> dict[str, Any]:
             folder + ADAPTER: _adapter_weights(model, adapter, described)
             for adapter, folder in adapters.items()
         }
-        kept = {}
     else:
         weights = {MODEL: _model_weights(model, described)}
-        kept = _kept_in_float32(model, weights[MODEL])
     used = {name for file in weights.values() for how in file.values() for name in sources_of(how)}
     left_out = [name for name in map(bare, described) if name not in used]
-    return {"weights": weights, "left_out": left_out, "float32": kept}
+    return {"weights": weights, "left_out": left_out}
 
 
 # ---- transformers ----
@@ -82,16 +79,12 @@ def _renamed(name: str, renames: dict[str, str]) -> str:
     return name
 
 
-def _kept_in_float32(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
-    """For each dtype, the tensors that from_pretrained() would leave in float32."""
-    always = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    for_half = [*always, *(getattr(model, "_keep_in_fp32_modules", None) or ())]
+def kept_in_float32(model: Any) -> dict[str, list[str]]:
+    """For each dtype, patterns for the names that from_pretrained() would leave in float32."""
+    always = {*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())}
+    for_half = {*always, *(getattr(model, "_keep_in_fp32_modules", None) or ())}
     return {
-        dtype: {
-            name: True
-            for name, how in weights.items()
-            if any(fnmatch.fnmatchcase(sources_of(how)[0], f"*{part}*") for part in parts)
-        }
+        dtype: [f"*{part}*" for part in sorted(parts)]
         for dtype, parts in (("bfloat16", always), ("float16", for_half))
     }
 

@@ -13,8 +13,9 @@ import torch
 
 from stillframe._arrays.torch.objects import unwrapped
 from stillframe._arrays.torch.pretrained.files import files_of, written_by
+from stillframe._arrays.torch.pretrained.frozen import FrozenBase
 from stillframe._arrays.torch.pretrained.models import NotExportableError, bare, models_in, ties_of
-from stillframe._arrays.torch.pretrained.plan import plan_of
+from stillframe._arrays.torch.pretrained.plan import kept_in_float32, plan_of
 from stillframe._arrays.torch.pretrained.tracing import Described
 from stillframe._binding.errors import warn
 from stillframe._binding.native import HOST
@@ -96,11 +97,13 @@ class _Model:
     def __init__(self, model: Any, key: str, prefix: str, described: Described) -> None:
         self.model, self.described = model, described
         self.path = "/".join(filter(None, (key, prefix.removesuffix("."))))
-        self._record = {"path": self.path, "key": key, "prefix": prefix}
+        kept = kept_in_float32(model)
+        self._record = {"path": self.path, "key": key, "prefix": prefix, "float32": kept}
         self._files: dict[str, bytes] = {}
         self._plan, self._refusal = b"", ""
         self._ties: list[dict[str, Any]] = []
         self._seen: Any = None
+        self._base = FrozenBase()
 
     def _renew(self) -> None:
         model = self.model
@@ -112,13 +115,16 @@ class _Model:
         if seen == self._seen and all(len(ids) == 1 for ids in tied):
             return
         self._seen, self._ties = seen, ties_of(model)
-        self._plan = json.dumps(plan_of(model, self.described), separators=(",", ":")).encode()
+        plan = plan_of(model, self.described)
+        self._plan = json.dumps(plan, separators=(",", ":")).encode()
+        self._base.watch(model, plan)
         self._files, self._refusal = files_of(model, self.described), ""
 
     def describe(self, encoder: Encoder, beside: dict[str, bytes]) -> dict[str, Any]:
         """A model that cannot be exported can still be resumed, so that stops no snapshot."""
         try:
             self._renew()
+            self._base.check()
         except Exception as error:
             if not self._refusal:
                 name = self.path or "the model"

@@ -478,6 +478,35 @@ SF_API sf_status sf_origin_reader(sf_checkpointer *checkpointer, const char *loc
 /* Continues the run from the snapshot that `reader` loaded, or with NULL from the start. */
 SF_API sf_status sf_resume(sf_checkpointer *checkpointer, const sf_reader *reader);
 
+/* ---- For bindings: the rounds of an sf_team, over a tree of TCP connections ---- */
+
+/* It serves one thread at a time. A forked child holds none of its sockets, and must not use it. */
+typedef struct sf_tree sf_tree;
+
+struct sf_tree_place {
+    uint32_t parent;  /* rank 0 is its own */
+    char address[64]; /* at which this rank's children reach it; empty if it has none */
+};
+
+/* `where` is an IP address, or names of interfaces with commas between, of which one is used. */
+SF_API sf_status sf_tree_open(uint32_t rank, uint32_t ranks, const char *where,
+                              struct sf_tree_place *place, sf_tree **tree);
+
+/*
+ * Connects in the background, so a failure shows in the first round. All ranks give the same
+ * `secret`, which is new for each tree. Rank 0's `parent_address` is ignored.
+ */
+SF_API sf_status sf_tree_connect(sf_tree *tree, const char *parent_address, const char *secret);
+
+/* Starts finding the largest of all ranks' values at each index. A thread does the rest. */
+SF_API sf_status sf_tree_start(sf_tree *tree, const int64_t *values, size_t count);
+
+/* SF_PENDING if that round has not ended in time. Unless NULL, `values` takes the result, once. */
+SF_API sf_status sf_tree_wait(sf_tree *tree, int64_t *values, int timeout_ms);
+
+/* It waits for no other rank. Rounds that have not ended here then fail on the others. */
+SF_API void sf_tree_close(sf_tree *tree);
+
 #ifdef __cplusplus
 }
 #endif

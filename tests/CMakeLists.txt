@@ -23,7 +23,7 @@ foreach(source rdma/saver.c rigs/rank.c)
 endforeach()
 
 set(threaded test_encryption test_keyless test_room_and_stamps test_first_step
-             test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
+             test_tree test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
              test_protocol test_fair_queue test_mirror test_raw test_disk test_writers test_watchdog
              test_peers test_memory)
 # `make check` leaves these campaigns out.

@@ -51,7 +51,9 @@ enum sf_frame_type {
     SF_FRAME_READ = 35,
     SF_FRAME_ATTACH_ENCRYPTED = 36,
     SF_FRAME_RUNS = 37,
-    SF_FRAME_FACTS = 48, /* between supervisors */
+    SF_FRAME_FACTS = 48,    /* between supervisors */
+    SF_FRAME_FRAGMENT = 64, /* these two are between ranks */
+    SF_FRAME_LOSS = 65,
 };
 
 struct sf_token {

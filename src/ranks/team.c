@@ -3,7 +3,7 @@
 
 #include "base/util.h"
 
-enum { MAX_RANKS = 1 << 18, MESSAGE_WORDS = 256 };
+enum { MESSAGE_WORDS = 256 };
 
 /*
  * The call and the step are sent plain and inverted, so that the maximum gives their minimum too.
@@ -15,12 +15,12 @@ sf_status sf_ranks_init(struct sf_ranks *ranks, const struct sf_team *team)
     *ranks = (struct sf_ranks){.team = {.ranks = 1, .node_ranks = 1}};
     if (!team)
         return SF_OK;
-    if (team->rank >= team->ranks || team->ranks > MAX_RANKS || team->node_ranks == 0 ||
+    if (team->rank >= team->ranks || team->ranks > SF_MAX_RANKS || team->node_ranks == 0 ||
         team->ranks % team->node_ranks != 0 || !team->start_max || !team->finish_max)
         return sf_fail(SF_INVALID,
                        "the team is not valid. Give both functions, a rank below ranks, at most %d "
                        "ranks, and a node_ranks that divides them",
-                       MAX_RANKS);
+                       SF_MAX_RANKS);
     ranks->team = *team;
     return SF_OK;
 }
@@ -163,10 +163,10 @@ sf_status sf_ranks_vote(struct sf_ranks *ranks, struct sf_round round, sf_status
     sf_error_keep(&own, status);
     /* Of the ranks with the worst outcome, the lowest gives its message. */
     uint64_t ballot[SF_ROUND_VALUES] = {severity(status) << 48 |
-                                        (uint64_t)(MAX_RANKS - ranks->team.rank) << 16 | status};
+                                        (uint64_t)(SF_MAX_RANKS - ranks->team.rank) << 16 | status};
     SF_TRY(sf_ranks_max(ranks, round, ballot));
     sf_status worst = (sf_status)(ballot[0] & UINT16_MAX);
-    uint32_t speaker = MAX_RANKS - (uint32_t)(ballot[0] >> 16);
+    uint32_t speaker = SF_MAX_RANKS - (uint32_t)(ballot[0] >> 16);
     if (worst == SF_OK)
         return SF_OK;
 

@@ -7,7 +7,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 
-enum { SF_ROUND_VALUES = 8 };
+enum { SF_ROUND_VALUES = 8, SF_MAX_RANKS = 1 << 18 };
 
 /* A round names its call, so that ranks that have come out of step are told so. */
 enum sf_call { SF_CALL_OPEN, SF_CALL_RESTORE, SF_CALL_STEP, SF_CALL_SAVE };

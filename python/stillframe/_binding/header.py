@@ -12,8 +12,9 @@ _CODE = " ".join(re.sub(r"/\*.*?\*/|#define(\\\n|[^\n])*", " ", _TEXT, flags=re.
 _NUMBERS = ("bool", "char", "double", "int", "size_t", "int32_t", "int64_t", "uint32_t", "uint64_t")
 
 CONSTANTS = {name: int(value) for name, value in re.findall(r"SF_(\w+) = (-?\d+)", _CODE)}
+_OPAQUE = ("void", *re.findall(r"typedef struct (sf_\w+) \1;", _CODE))
 # By their names in C. None stands for a type that is only pointed to.
-TYPES: dict[str, Any] = {"void": None, "sf_checkpointer": None, "sf_reader": None}
+TYPES: dict[str, Any] = dict.fromkeys(_OPAQUE)
 TYPES |= {n: getattr(ctypes, f"c_{n}", None) or getattr(ctypes, f"c_{n[:-2]}") for n in _NUMBERS}
 TYPES |= dict.fromkeys(re.findall(r"enum (sf_\w+) {", _CODE), ctypes.c_int)
 
@@ -26,7 +27,7 @@ def _declared(text: str) -> list[tuple[str, Any]]:
     found = []
     for declarator in declarators.split(","):
         kind, stars = TYPES[base], declarator.count("*")
-        if stars and base in ("char", "void", "sf_checkpointer", "sf_reader"):
+        if stars and base in ("char", *_OPAQUE):
             kind, stars = ctypes.c_char_p if "const char" in text else ctypes.c_void_p, stars - 1
         name, _, length = declarator.strip(" *]").partition("[")
         for _ in range(stars):

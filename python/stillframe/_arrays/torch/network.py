@@ -1,6 +1,6 @@
-"""Finds the address at which the other ranks reach this one, and connects a gloo group by it.
+"""Finds the address at which the other ranks reach this one.
 
-Gloo itself takes the hostname's address, which on Debian and Ubuntu is a loopback one.
+The hostname's address would not do: on Debian and Ubuntu it is a loopback one.
 """
 
 import fcntl
@@ -8,21 +8,12 @@ import ipaddress
 import itertools
 import os
 import socket
-import threading
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as distributed
-
-from stillframe._binding.errors import RanksError
-
-# A round may be started long before the slowest rank comes, so only waiting for one is limited.
-_GLOO_TIMEOUT = timedelta(days=7)
-_LOOK_SECONDS = 0.1
 _SIOCGIFADDR = 0x8915
 # Reserved for documentation, so only the default route leads there.
-_ANYWHERE = "203.0.113.1"
+ANYWHERE = "203.0.113.1"
 
 
 def _route_to(host: str) -> str | None:
@@ -41,7 +32,7 @@ def _route_to(host: str) -> str | None:
     return None
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
@@ -61,58 +52,22 @@ def _interface_address(name: str) -> str | None:
     return socket.inet_ntoa(request[20:24])
 
 
-def place_of(address: str) -> str:
-    """With what the processes that share a loopback interface have in common."""
+def identity() -> str:
+    """What the processes that share a loopback interface have in common."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{address} {boot}-{os.stat('/proc/self/ns/net').st_ino}"
+    return f"{boot}-{os.stat('/proc/self/ns/net').st_ino}"
 
 
-def way_out(places: list[str]) -> str:
-    """An address that ranks on loopback are to find a route to, or "" if loopback serves all."""
-    addresses, networks = zip(*(place.split() for place in places), strict=True)
-    elsewhere = _ANYWHERE if len(set(networks)) > 1 else ""
-    return next((address for address in addresses if not _is_loopback(address)), elsewhere)
+def named_interfaces() -> str:
+    """With commas between. A job that needs the choice has made it for gloo already."""
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").strip(",")
 
 
 def public_address(own: str, target: str) -> str:
     """On the master's own machine its name may lead to loopback, and a job may have no master."""
-    if not target or not _is_loopback(own):
+    if not target or not is_loopback(own):
         return own
-    named = map(_interface_address, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    named = map(_interface_address, named_interfaces().split(","))
     others = (_interface_address(name) for _, name in socket.if_nameindex())
     found = filter(None, itertools.chain(named, [_route_to(target)], others))
-    return next((address for address in found if not _is_loopback(address)), own)
-
-
-def connect(store: Any, rank: int, ranks: int, address: str, timeout_seconds: int) -> Any:
-    gloo: Any = distributed.ProcessGroupGloo
-    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    outcome: list[Any] = []
-
-    def construct() -> None:
-        try:
-            options = gloo._Options()
-            options._timeout = timedelta(seconds=timeout_seconds)
-            named = [gloo.create_device(interface=name) for name in interfaces.split(",") if name]
-            options._devices = named or [gloo.create_device(hostname=address)]
-            group = gloo(store, rank, ranks, options)
-            group._set_default_timeout(_GLOO_TIMEOUT)
-            outcome.append(group)
-        except RuntimeError as error:
-            outcome.append(str(error).splitlines()[0])
-
-    # Gloo tries for several times its timeout, and does not heed Ctrl-C meanwhile.
-    thread = threading.Thread(target=construct, daemon=True)
-    thread.start()
-    for _ in range(round(timeout_seconds / _LOOK_SECONDS)):
-        thread.join(_LOOK_SECONDS)
-        if not thread.is_alive():
-            break
-    if outcome and not isinstance(outcome[0], str):
-        return outcome[0]
-    cause = outcome[0] if outcome else f"no answer within {timeout_seconds} s"
-    raise RanksError(
-        f"rank {rank} cannot connect to the other ranks from {interfaces or address} "
-        f"({cause:.300}). Set GLOO_SOCKET_IFNAME to an interface that leads to their machines, and "
-        "open the firewall between them"
-    )
+    return next((address for address in found if not is_loopback(address)), own)

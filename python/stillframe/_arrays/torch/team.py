@@ -1,25 +1,23 @@
-"""The ranks of torch.distributed, as the library's sf_team, on a gloo group of their own.
+"""The ranks of torch.distributed, as the library's sf_team, on a tree of connections of their own.
 
-Only the training thread uses it, so it never meets the job's own collectives.
+Only the training thread starts rounds, and they never meet the job's own collectives.
 """
 
 import ctypes
 import time
-import uuid
 from collections.abc import Callable
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
-import torch
 import torch.distributed as distributed
 
 from stillframe._arrays.torch import network
 from stillframe._arrays.torch.collectives import is_distributed
+from stillframe._arrays.torch.roll_call import RollCall, absent_from, below, comes_true
 from stillframe._binding import native
 from stillframe._binding.errors import RanksError
+from stillframe._binding.tree import Tree
 
-_SLICE = timedelta(milliseconds=native.WAIT_SLICE_MS)
-_RANKS_SHOWN = 16
 _LAST_ROUND_SECONDS = 2
 _ENDING_SECONDS = 15
 
@@ -33,25 +31,14 @@ def team_of_job(timeout_seconds: int) -> "Team | None":
     return Team(timeout_seconds) if place_in_job()[1] > 1 else None
 
 
-def _below(prefix: str, store: Any) -> Any:
-    return torch._C._distributed_c10d.PrefixStore(prefix, store)
-
-
 class Team:
     def __init__(self, timeout_seconds: int) -> None:
         self.rank, self.ranks = place_in_job()
         self._timeout_seconds = timeout_seconds
         store = distributed.distributed_c10d._get_default_store()
-        self.address = network.address_toward_master(store)
-        self._call_roll(_below("stillframe", store))
-        self._group: Any = network.connect(
-            _below("gloo", self._store), self.rank, self.ranks, self.address, timeout_seconds
-        )
-        self._options = distributed.AllreduceOptions()
-        self._options.reduceOp = distributed.ReduceOp.MAX  # type: ignore[assignment]
+        roll = RollCall(store, self.rank, self.ranks, timeout_seconds)
+        self.address, self._store = roll.address, roll.store
         self._rounds = self._endings = 0
-        self._work: Any = None
-        self._values = torch.empty(0)
         self.interruption: BaseException | None = None
         self.native = native.Team(
             self.rank,
@@ -61,24 +48,36 @@ class Team:
             self._for_c(self._start),
             self._for_c(self._finish),
         )
+        where = network.named_interfaces() or self.address
+        try:
+            self._tree = Tree(self.rank, self.ranks, where)
+            try:
+                self._connect(roll.name)
+            except BaseException:
+                self._tree.close()
+                raise
+        except RanksError as error:
+            raise RanksError(
+                f"rank {self.rank} cannot connect to the other ranks from {where} ({error}). Set "
+                "GLOO_SOCKET_IFNAME to an interface that leads to their machines, and open the "
+                "firewall between them"
+            ) from None
 
     def close(self) -> None:
-        """Runs no collective. It only gives the last one a moment to end."""
-        deadline = time.monotonic() + _LAST_ROUND_SECONDS
-        while self._work and not self._work.is_completed() and time.monotonic() < deadline:
-            time.sleep(0.001)
-        if self._work and not self._work.is_completed():
-            # Freeing the group would wait for that round, which may never end.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-        self._group = self._work = None
+        """Runs no round. It only gives the last one a moment to end."""
+        try:
+            with suppress(RanksError):
+                self._ends_within(_LAST_ROUND_SECONDS)
+        finally:
+            self._tree.close()
 
     def end_together(self, step: int | None) -> bool:
         """Whether all ranks are ending at `step`, and can store it. None says that this one cannot.
 
-        It is no collective, since a rank may never come. The first verdict holds for all.
+        It is no round, since a rank may never come. The first verdict holds for all.
         """
         self._endings += 1
-        store = _below(f"ending {self._endings}", self._store)
+        store = below(f"ending {self._endings}", self._store)
         deadline = time.monotonic() + min(_ENDING_SECONDS, self._timeout_seconds)
         try:
             all_came = step is not None and store.add(str(step), 1) == self.ranks
@@ -90,53 +89,24 @@ class Team:
         except RuntimeError:  # The rank that serves the store has left.
             return False
 
-    def _call_roll(self, store: Any) -> None:
-        """Gloo would wait for a missing rank without naming it.
+    def _connect(self, secret: str) -> None:
+        """It ends with a round, which shows that every rank has its connections."""
+        addresses, parent = below("address", self._store), str(self._tree.parent)
+        if self._tree.address:
+            addresses.set(str(self.rank), self._tree.address)
+        if not comes_true(lambda: addresses.check([parent]), self._timeout_seconds):
+            raise RanksError(f"rank {parent} gave no address within {self._timeout_seconds} s")
+        self._tree.connect(addresses.get(parent), secret)
+        self._tree.start(ctypes.c_int64(), 1)
+        if not self._ends_within(self._timeout_seconds):
+            raise RanksError(f"no answer within {self._timeout_seconds} s")
 
-        The store may hold the keys of a job before a restart. So each rank leaves a new mailbox,
-        to which rank 0 sends a new prefix.
-        """
-        name = uuid.uuid4().hex
-        if self.rank > 0:
-            store.set(f"mailbox/{self.rank}", name)
-            self._await(lambda: store.check([name]), lambda: "rank 0")
-            name = store.get(name).decode()
-        self._store = _below(name, store)
-        self._store.set(f"0/{self.rank}", network.place_of(self.address))
-        missing = set(range(1, self.ranks))
-
-        def all_have_come() -> bool:
-            if self.rank > 0:
-                return bool(self._store.check(["all"]))
-            for rank in list(missing):
-                if self._store.check([f"0/{rank}"]):
-                    missing.remove(rank)
-                elif store.check([f"mailbox/{rank}"]):
-                    store.set(store.get(f"mailbox/{rank}").decode(), name)
-            return not missing
-
-        self._await(all_have_come, lambda: self._absent(0))
-        if self.rank == 0:
-            places = [self._store.get(f"0/{rank}").decode() for rank in range(self.ranks)]
-            self._store.set("all", network.way_out(places))
-        self.address = network.public_address(self.address, self._store.get("all").decode())
-
-    def _await(self, condition: Callable[[], bool], absent: Callable[[], str]) -> None:
-        since = time.monotonic()
-        while not condition():
-            waited = time.monotonic() - since
-            if waited > self._timeout_seconds:
-                raise RanksError(
-                    f"{absent()} made no Checkpointer within {self._timeout_seconds} s. Make it "
-                    "on every rank, or pass distributed=False for one rank's own"
-                )
-            time.sleep(min(0.001 + waited / 10, 0.5))
-
-    def _absent(self, number: int) -> str:
-        ranks = [str(r) for r in range(self.ranks) if not self._store.check([f"{number}/{r}"])]
-        more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
-        names = ", ".join(ranks[:_RANKS_SHOWN]) + more
-        return f"rank{'s' * (len(ranks) > 1)} {names}" if ranks else "another rank"
+    def _ends_within(self, seconds: float, values: Any = None) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._tree.has_ended(values):
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def _for_c(self, action: Callable[[Any, int], None]) -> Any:
         def call(context: Any, values: Any, count: int, problem: int, size: int) -> bool:
@@ -154,36 +124,20 @@ class Team:
 
     def _start(self, values: Any, count: int) -> None:
         self._rounds += 1
-        self._values = torch.frombuffer(
-            bytearray(ctypes.string_at(values, 8 * count)), dtype=torch.int64
-        )
-        self._work = self._group.allreduce([self._values], self._options)
+        self._tree.start(values, count)
 
     def _finish(self, values: Any, count: int) -> None:
-        since, told = time.monotonic(), False
-        while not self._is_done():
-            if not told:
-                told = True
-                self._store.set(f"{self._rounds}/{self.rank}", "")
-            if time.monotonic() - since > self._timeout_seconds:
-                raise RanksError(
-                    f"rank {self.rank} waited {self._timeout_seconds} s in a call that "
-                    f"{self._absent(self._rounds)} did not come to. Make the same Checkpointer "
-                    "calls on every rank, or raise timeout_seconds"
-                )
-        if told:
-            self._store.delete_key(f"{self._rounds}/{self.rank}")
-        ctypes.memmove(values, self._values.data_ptr(), 8 * count)
-
-    def _is_done(self) -> bool:
-        ended = self._work.is_completed()
-        try:
-            self._work.wait(_SLICE)
-        except RuntimeError as error:
-            if not ended:
-                return False
+        if self._tree.has_ended(values):
+            return
+        waiting = below(f"round {self._rounds}", self._store)
+        # If the rank that serves the store has ended, the tree is about to say so.
+        with suppress(RuntimeError):
+            waiting.set(str(self.rank), "")
+        if not self._ends_within(self._timeout_seconds, values):
             raise RanksError(
-                f"rank {self.rank} lost touch with another rank, which has ended or closed its "
-                f"Checkpointer. Look at the other ranks' logs ({str(error).splitlines()[0]:.300})"
-            ) from error
-        return True
+                f"rank {self.rank} waited {self._timeout_seconds} s in a call that "
+                f"{absent_from(waiting, self.ranks) or 'another rank'} did not come to. Make the "
+                "same Checkpointer calls on every rank, or raise timeout_seconds"
+            )
+        with suppress(RuntimeError):
+            waiting.delete_key(str(self.rank))

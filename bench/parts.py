@@ -104,6 +104,9 @@ PARTS = {
     "clients": Part(_plain("clients", 3), tables.print_clients),
     "drives": Part(_plain("drives", 5), tables.print_drives, needs_root=True),
     "scale": Part(_plain("scale", 3), lambda found: _load("scale").print_scale(found)),
+    "rounds": Part(
+        _plain("rounds"), lambda found: _load("rounds").print_rounds(found), needs_root=True
+    ),
     "bucket": Part(_plain("bucket", 5), tables.print_bucket),
     "codec": Part(_plain("codec", 5), tables.print_codec),
     "lora": Part(lambda o: _load("lora").measure_lora(o.directory), tables.print_lora),

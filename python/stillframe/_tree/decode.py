@@ -134,6 +134,12 @@ def _consecutive(node: dict[str, Any], tensors: Sequence[Stored]) -> dict[Any, A
     }
 
 
+def _rows_in(tag: str, node: dict[str, Any]) -> int:
+    if tag == "$boxes":
+        return len(range(node["count"]))
+    return len(_list(node["keys"])) * len(_list(node.get("inner", [None])))
+
+
 def _first_box(node: dict[str, Any], tensors: Sequence[Stored]) -> Stored:
     boxes: list[Stored] = [tensors[node["$boxes"] + at] for at in range(node["count"])]
     for box in boxes:
@@ -165,9 +171,10 @@ def _of_a_class(tag: str, node: dict[str, Any], finder: classes.Finder, lenient:
 
 def decode(text: bytes, tensors: Sequence[Stored], what: str, *, lenient: bool = False) -> Any:
     """With `lenient`, for what is only shown, plain values stand for those of unknown classes."""
-    finder = classes.Finder()
+    finder, unnamed = classes.Finder(), len(tensors)
 
     def build(node: dict[str, Any]) -> Any:
+        nonlocal unnamed
         tag = next(iter(node), "")
         if not tag.startswith("$"):
             return node
@@ -176,10 +183,12 @@ def decode(text: bytes, tensors: Sequence[Stored], what: str, *, lenient: bool =
             stored.framework = "torch" if tag == "$tensor" else "numpy"
             stored.options = node
             return stored
-        if tag == "$tensors":
-            return _consecutive(node, tensors)
-        if tag == "$boxes":
-            return _first_box(node, tensors)
+        if tag in ("$tensors", "$boxes"):
+            # A few bytes name many rows here, so repeats could take any amount of memory.
+            unnamed -= _rows_in(tag, node)
+            if unnamed < 0:
+                raise ValueError("they name more tensors than there are")
+            return (_first_box if tag == "$boxes" else _consecutive)(node, tensors)
         if tag == "$item":
             scalar = Scalar(node[tag], node["dtype"], node["device"])
             return scalar.number if lenient else scalar

@@ -260,6 +260,19 @@ def test_a_value_that_would_take_long_to_build_is_damage(crafted, state):
 
 
 @pytest.mark.parametrize(
+    "node",
+    [{"$boxes": 0, "count": 4}, {"$tensors": 0, "keys": ["a", "b"], "inner": ["c", "d"]}],
+    ids=["boxes", "tensors"],
+)
+def test_a_few_bytes_of_values_cannot_name_all_tensors_again_and_again(crafted, node):
+    crafted.write(tensors=[tensor()] * 4, document={"state": [node]})
+    assert len(stillframe.load(crafted.location)) == 1
+    crafted.write(tensors=[tensor()] * 4, document={"state": [node] * 2})
+    with refused("more tensors than there are"):
+        stillframe.load(crafted.location, step=1)
+
+
+@pytest.mark.parametrize(
     "name", ["subprocess.Popen", "stillframe._tree.decode.Stored", "builtins.dict"]
 )
 def test_a_snapshot_can_name_no_class_but_a_record(crafted, name):

@@ -14,6 +14,13 @@ VARIABLE = "STILLFRAME_STANDBY"
 COMMAND = -1  # the `worker` of the process that the supervisor started
 _FOLDER = os.path.dirname(__file__)
 _NOTE_BYTES = 512
+_HEADER_BYTES = 16
+
+
+def _header_of(record: bytes) -> bytes:
+    """Its length and a hash. This is the one hash that needs no import."""
+    digest: bytes = sys.modules["_imp"].source_hash(0, record)
+    return len(record).to_bytes(8, "little") + digest
 
 
 class Orders:
@@ -85,14 +92,21 @@ class Orders:
         self._append(self._notes, os.fsencode(text)[: _NOTE_BYTES - 1].ljust(_NOTE_BYTES, b"\0"))
 
     def write_record(self, key: Any, record: Any) -> None:
-        self._append(self._records, marshal.dumps((key, marshal.dumps(record))))
+        data = marshal.dumps((key, marshal.dumps(record)))
+        self._append(self._records, _header_of(data) + data)
 
     def read_records(self) -> dict[Any, bytes]:
-        """The latest under each key, still marshalled."""
-        found = {}
+        """The latest under each key, still marshalled.
+
+        They end at one that a kill has cut short, since marshal is not safe on damaged bytes.
+        """
         with open(f"/proc/{self.supervisor}/fd/{self._records}", "rb") as file:
-            while True:
-                try:
-                    key, found[key] = marshal.load(file)
-                except (EOFError, ValueError, TypeError):
-                    return found
+            written = file.read()
+        found, end = {}, 0
+        while True:
+            start = end + _HEADER_BYTES
+            header = written[end:start]
+            end = start + int.from_bytes(header[:8], "little")
+            if header != _header_of(written[start:end]):
+                return found
+            key, found[key] = marshal.loads(written[start:end])

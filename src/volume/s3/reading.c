@@ -32,9 +32,9 @@ sf_status sf_s3_read_tail(struct sf_s3_segment *segment)
     SF_CHECK_MEMORY(segment->tail = malloc(TAIL_BYTES));
     snprintf(range, sizeof range, "bytes=-%" PRIu64, TAIL_BYTES);
     sf_status status = get(segment, range, segment->tail, TAIL_BYTES, &reply);
-    /* Some stores find no range at all in an empty object. */
+    /* Some stores find no range in an empty object, and a short one must never pass for that. */
     if (reply.status == 416)
-        return SF_OK;
+        status = get(segment, NULL, segment->tail, TAIL_BYTES, &reply);
     SF_TRY(status);
     segment->base.size = reply.status == 200 ? reply.received_bytes : reply.whole_bytes;
     segment->tail_bytes = sf_min(TAIL_BYTES, segment->base.size);

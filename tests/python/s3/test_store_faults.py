@@ -352,6 +352,12 @@ def test_a_store_that_differs_as_r2_does_is_written_to_without_a_warning(bucket,
     assert "keeps versions" in run_python(SAVER, bucket.url("versioned"), 1).stderr
 
 
+def test_an_object_whose_tail_is_refused_is_not_taken_for_empty(bucket, proxy):
+    stillframe.save({"x": 7}, bucket.url(), 1)
+    proxy.fault = lambda r: error(416, "InvalidRange") if "range" in r.headers else None
+    assert stillframe.load(bucket.url()) == {"x": 7}
+
+
 def test_throttling_by_kms_is_waited_out(bucket, proxy):
     codes = ["ThrottlingException", "KMS.ThrottlingException"]
     proxy.fault = lambda r: error(400, codes.pop()) if codes and r.kind == "part" else None

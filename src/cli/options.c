@@ -24,7 +24,7 @@ static const struct known_option known_options[] = {
      .help = "leave out the tensors that safetensors cannot hold"},
     {OPTION_DTYPE, TEXT, "dtype", "TYPE", "convert floating-point weights to bf16, fp16 or fp32",
      .offset = AT(dtype)},
-    {OPTION_SHARD_SIZE, BYTES, "max-shard-size", "SIZE", "of each file in a folder",
+    {OPTION_SHARD_SIZE, BYTES, "max-shard-size", "SIZE", "of each file in a folder (50GB)",
      .offset = AT(shard_bytes)},
     {OPTION_KEEP, NUMBER, "keep", "N", "keep the newest N steps, and tagged snapshots", AT(keep), 1,
      INT64_MAX},

@@ -1,6 +1,8 @@
 /* Flattens every rank's state into paths, each with its tensors or its plain values. */
 #include "cli/diff.h"
 
+#include <math.h>
+
 #define PYTHON_START "{\"stillframe\":1,"
 #define COMPILE_PREFIX "_orig_mod."
 #define DDP_PREFIX "module."
@@ -114,6 +116,31 @@ static sf_status add_rows(struct walk *walk, uint64_t first, uint64_t count)
                                             .fills_buffer = fills}));
     }
     return SF_OK;
+}
+
+/* A number that lay on a GPU is stored in a row, and is compared as any other. */
+static sf_status add_number(struct walk *walk, uint64_t row)
+{
+    union {
+        float real;
+        int32_t integer;
+    } number;
+    if (row >= walk->contents->tensor_count ||
+        walk->contents->tensors[row].span_bytes != sizeof number)
+        return malformed(walk);
+    if (!is_under_key(walk))
+        return SF_OK;
+    const struct sf_stored_tensor *stored = &walk->contents->tensors[row];
+    struct sf_target target = {stored->buffer, stored->offset_bytes, sizeof number, &number,
+                               SF_HOST};
+    SF_TRY(sf_reader_rank_read(walk->side->reader, walk->rank, &target, 1));
+    bool is_real = strcmp(stored->tensor.dtype, "float32") == 0;
+    if (is_real && !isfinite(number.real))
+        return add_rows(walk, row, 1);
+    json_t *value = is_real ? json_real((double)number.real) : json_integer(number.integer);
+    sf_status status = value ? add_value(walk, value) : sf_fail_memory();
+    json_decref(value);
+    return status;
 }
 
 /* ---- Python's tree: see "Values" in docs/reference/format.md ---- */
@@ -239,8 +266,10 @@ static sf_status visit(struct walk *walk, json_t *node)
     const char *tag = json_object_iter_key(json_object_iter(node));
     json_t *inside = json_object_get(node, tag);
     uint64_t row = json_is_integer(inside) ? (uint64_t)json_integer_value(inside) : UINT64_MAX;
-    if (is_one_of(tag, "$tensor $array "))
+    if (is_one_of(tag, "$tensor $array $bytes_row $bytearray_row "))
         return add_rows(walk, row, 1);
+    if (is_one_of(tag, "$number "))
+        return add_number(walk, row);
     if (is_one_of(tag, "$boxes "))
         return add_rows(walk, row, (uint64_t)json_integer_value(json_object_get(node, "count")));
     if (is_one_of(tag, "$tensors "))

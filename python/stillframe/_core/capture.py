@@ -10,12 +10,9 @@ from typing import Any
 
 from stillframe._arrays import backends
 from stillframe._binding import native
-from stillframe._binding.errors import unstorable
 from stillframe._binding.table import Table
 from stillframe._tree.encode import Encoder, Memo, dry_run_of
 from stillframe._tree.json_text import Rendered, to_json
-
-_MAX_EXTRA_BYTES = 4 * 2**20
 
 
 @contextmanager
@@ -28,33 +25,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
-    """With `only_checks` it reads no tensor, which would wait for the GPU."""
-    if type(extra) is dict and not extra:
-        return None
-    encoder = Encoder()
-    encoder.scalars = []
-    tree = encoder.encode_all(extra, "extra")
-    if encoder.names:
-        raise unstorable(
-            encoder.names[0],
-            "extra holds plain values and 0-d tensors. Use .item(), or put it in the state",
-        )
-    for tensor, node in () if only_checks else encoder.scalars:
-        node["$item"] = encoder.encode(tensor.item(), "extra", 0)
-    text = to_json(tree).encode()
-    if len(text) > _MAX_EXTRA_BYTES:
-        raise unstorable("extra", "it is larger than the limit of 4 MiB. Put it in the state")
-    return text
-
-
-def check_plain(value: Any) -> None:
-    """Raises unless any program can load it, whatever classes it has imported."""
-    text = (encode_extra(value, only_checks=True) or b"").decode()
-    if any(f'{{"{tag}":' in text for tag in ("$enum", "$fields", "$python")):
-        raise unstorable("", "it is not made of plain values")
 
 
 def _rendered(encoder: Encoder, name: str, random: Any) -> Rendered:
@@ -113,7 +83,7 @@ class Capture:
     ) -> native.State:
         """The result is valid while the encoder lives, and until the next call."""
         encoder.earlier_memo, self._memo = self._memo, encoder.memo
-        encoder.excused = frozenset(self._excused)
+        encoder.excused, encoder.has_rows = frozenset(self._excused), True
         random = random and {name: _rendered(encoder, name, part) for name, part in random.items()}
         document = {"stillframe": 1, "state": encoder.encode(state, "", 0), "random": random}
         document |= records(encoder)

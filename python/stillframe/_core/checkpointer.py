@@ -27,7 +27,8 @@ from stillframe._binding.handle import Handle
 from stillframe._binding.native import check, lib
 from stillframe._binding.pending import Pending
 from stillframe._core import collectives, lifetime, preemption, random_state
-from stillframe._core.capture import Capture, collector_paused, encode_extra
+from stillframe._core.capture import Capture, collector_paused
+from stillframe._core.extra import ExtraCheck, encode_extra
 from stillframe._core.origin import Origin, origin
 from stillframe._core.ranks import Ranks
 from stillframe._core.reader import Reader, Reading
@@ -98,7 +99,7 @@ class Checkpointer:
         self._location = arguments.canonical(path)
         source = self._source = state if isinstance(state, StateSource) else StateSource(state)
         source.open(self._location)
-        self._timer = StepTimer()
+        self._timer, self._check_extra = StepTimer(), ExtraCheck()
         self._said_start = False
         self._captured: Any = None  # by this step's snapshot, which spares reading it again
         self._failures = lifetime.Failures()
@@ -515,7 +516,7 @@ class Checkpointer:
         if n > self._first_step:
             lifetime.note_step()
         if extra is not None:
-            encode_extra(extra, only_checks=True)
+            self._check_extra(extra)
             self.extra = extra
         self._source.note_changes(reason == native.FOR_STEP)
         while True:

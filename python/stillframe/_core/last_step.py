@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 from stillframe._arrays import backends
+from stillframe._core.extra import Sample
 from stillframe._core.outlines import Outlines
 from stillframe._tree.encode import MAX_DEPTH
 from stillframe._tree.matching import contents, with_contents
@@ -27,7 +28,9 @@ _FEW_BYTES = 64
 _ITEMS_WATCHED = 64  # in a container that is not copied
 # An entry that was slow to copy so many times in a row rests, and so takes at most that share.
 _SLOW_SECONDS, _SLOW_SHARE, _SLOW_TIMES = 0.001, 0.01, 3
-_EXTRA = ()  # a name that no entry of the state can have
+# No entry of the state can have these names. The large values of `extra` rest without the others.
+_EXTRA, _LARGE_EXTRA = (), frozenset[str]()
+_EXTRA_KEYS = 64  # in one with more, the large values are not set apart
 
 
 class _Later:
@@ -167,6 +170,8 @@ class LastStep:
         self.random: Any = None
         self.among_ranks = False
         self._entries: dict[Any, _Entry] = {}
+        self._large: dict[Any, Any] = {}  # those values
+        self._lengths: dict[Any, int] = {}  # of the lists among them
         self._slow_times: dict[Any, int] = {}
         self._rests_until: dict[Any, float] = {}
         self._outlines = outlines
@@ -181,12 +186,21 @@ class LastStep:
     def note(self, step: int, state: Mapping[str, Any], extra: Any, random: Any) -> None:
         limit = max(_SLOW_SECONDS, _SLOW_SHARE * (time.perf_counter() - self._noted_at))
         self.forget()
-        entries = {name: self._note(name, value, limit) for name, value in state.items()}
-        self._entries = entries | {_EXTRA: self._note(_EXTRA, extra, limit)}
+        if type(extra) is dict and len(extra) <= _EXTRA_KEYS:
+            self._large = {key: value for key, value in extra.items() if Sample(value).left_out}
+            self._lengths = {k: len(v) for k, v in self._large.items() if type(v) is list}
+        parts = self._parts(state, extra)
+        self._entries = {name: self._note(name, value, limit) for name, value in parts.items()}
         self.step, self.random, self._noted_at = step, random, time.perf_counter()
 
     def forget(self) -> None:
-        self.step, self._entries = None, {}
+        self.step, self._entries, self._large, self._lengths = None, {}, {}, {}
+
+    def _parts(self, state: Mapping[str, Any], extra: Any) -> dict[Any, Any]:
+        if not self._large:
+            return {**state, _EXTRA: extra}
+        small = extra | dict.fromkeys(self._large) if type(extra) is dict else extra
+        return {**state, _EXTRA: small, _LARGE_EXTRA: self._large}
 
     def _note(self, name: Any, value: Any, limit_seconds: float) -> _Entry:
         is_new, since = name not in self._slow_times, time.perf_counter()
@@ -215,7 +229,7 @@ class LastStep:
         """The name of an entry whose weights are no longer those of the step, or None."""
         if training := backends.training_in_use():
             training.reshard(self._outlines)
-        live: dict[Any, Any] = {**state, _EXTRA: extra}
+        live = self._parts(state, extra)
         for name in [*self._entries, *live.keys() - self._entries.keys()]:
             entry = self._entries.get(name)
             if not entry or name not in live or entry.has_moved(live[name], self._outlines):
@@ -236,4 +250,8 @@ class LastStep:
                     undoing.callback(group.update, dict(group))
                     group.update(options)
             extra = noted.pop(_EXTRA, extra)
+            # A list that was not copied is most likely a history, which only grows.
+            starts = {key: self._large[key][:length] for key, length in self._lengths.items()}
+            if (large := noted.pop(_LARGE_EXTRA, self._large | starts)) and type(extra) is dict:
+                extra = extra | large
             yield {**state, **noted}, extra

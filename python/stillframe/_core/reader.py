@@ -300,7 +300,7 @@ class Reading:
     def _decode_part(self, rank: int) -> Part:
         values, tensors = self._reader.contents(rank).values, self._tensors_of(rank)
         if values.startswith(DOCUMENT_START):
-            document = decode(values, tensors, self.name)
+            document = decode(values, tensors, self.name, read=self._read_value)
         else:
             # A C program wrote it: all there is to go by is the tensors' names.
             framework = "torch" if importlib.util.find_spec("torch") else "numpy"
@@ -361,16 +361,37 @@ class Reading:
         interruptible.run(self._reader.subject, partial(self._reader.read, stored.rank, target))
         return framework.view(buffer, 0, stored)
 
+    def _read_value(self, stored: Stored, kind: type) -> Any:
+        """At once, so that a plan finds the same plain value wherever that was stored."""
+        size = stored.span_bytes
+        self._claim_host_memory(size)
+        value = kind(size)
+
+        # It holds the value, since after Ctrl-C it may outlast its caller.
+        def read() -> int:
+            if kind is bytes:
+                address = ctypes.cast(value, ctypes.c_void_p).value or 0
+            else:
+                address = ctypes.addressof(ctypes.c_char.from_buffer(value))
+            target = array("q", (stored.buffer, stored.offset_bytes, size, address, HOST))
+            return self._reader.read(stored.rank, target)
+
+        interruptible.run(self._reader.subject, read)
+        return value
+
     def _allocate(self, framework: ArrayBackend, size: int, device: int) -> Any:
+        self._claim_host_memory(size if device == HOST else 0)
+        return framework.allocate(size, device)
+
+    def _claim_host_memory(self, size: int) -> None:
         """Linux lends memory that it lacks, and kills the process once the read fills it."""
-        self._host_bytes += size if device == HOST else 0
+        self._host_bytes += size
         if self._host_bytes > _memory_and_swap():
             raise Error(
                 f"cannot load {self.name}: its tensors need more than this machine's "
                 f"{_memory_and_swap() / 1e9:.1f} GB of memory and swap. Load a part of it, with "
                 "keys= or skip="
             )
-        return framework.allocate(size, device)
 
     def _new_tensor(
         self, stored: Stored, framework: ArrayBackend, device: int, *, alone: bool = False

@@ -13,6 +13,9 @@ from stillframe._binding.errors import DamagedError, Error
 from stillframe._tree import classes, standard
 from stillframe._tree.encode import FACTORIES
 
+NUMBER_FORMATS = {"float32": "<f", "int32": "<i"}  # of the rows that stand for numbers
+_VALUES_IN_ROWS = {"$bytes_row": bytes, "$bytearray_row": bytearray, "$number": bytes}
+
 
 @dataclass(slots=True)
 class Stored:
@@ -169,9 +172,20 @@ def _of_a_class(tag: str, node: dict[str, Any], finder: classes.Finder, lenient:
         return shown if lenient else Unknown(name, error.args[0], error.args[1], fields)
 
 
-def decode(text: bytes, tensors: Sequence[Stored], what: str, *, lenient: bool = False) -> Any:
-    """With `lenient`, for what is only shown, plain values stand for those of unknown classes."""
+def decode(
+    text: bytes,
+    tensors: Sequence[Stored],
+    what: str,
+    *,
+    read: Callable[[Stored, type], Any] | None = None,
+    lenient: bool = False,
+) -> Any:
+    """`read` gives a row as bytes or a bytearray, for the plain values that are stored in rows.
+
+    With `lenient`, for what is only shown, plain values stand for those of unknown classes.
+    """
     finder, unnamed = classes.Finder(), len(tensors)
+    unread = set(range(len(tensors)))
 
     def build(node: dict[str, Any]) -> Any:
         nonlocal unnamed
@@ -189,6 +203,12 @@ def decode(text: bytes, tensors: Sequence[Stored], what: str, *, lenient: bool =
             if unnamed < 0:
                 raise ValueError("they name more tensors than there are")
             return (_first_box if tag == "$boxes" else _consecutive)(node, tensors)
+        if tag in _VALUES_IN_ROWS:
+            unread.remove(node[tag])  # Each repeat would take the row's size in memory.
+            stored = tensors[node[tag]]
+            assert read
+            raw = read(stored, _VALUES_IN_ROWS[tag])
+            return struct.unpack(NUMBER_FORMATS[stored.dtype], raw)[0] if tag == "$number" else raw
         if tag == "$item":
             scalar = Scalar(node[tag], node["dtype"], node["device"])
             return scalar.number if lenient else scalar

@@ -1,5 +1,6 @@
 """Walks a state: plain values become JSON, and tensors become rows of a table."""
 
+import ctypes
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -10,12 +11,14 @@ from typing import Any
 
 from stillframe._arrays import backends
 from stillframe._binding.errors import unstorable
+from stillframe._binding.native import HOST
 from stillframe._binding.table import STABLE, TRAINED, Layout, overlapping
 from stillframe._tree import classes, configs, standard
 from stillframe._tree.json_text import Rendered, fits_json
 
 MAX_DEPTH = 100
 MANY = 6
+_ROW_BYTES = 2**16  # from this size on, bytes are a row and not hex
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
 
 # Takes the encoder, the value, its path and its depth.
@@ -51,6 +54,7 @@ class Encoder:
         self._tied: set[int] | None = None
         # A dry run only checks, and calls no state_dict() that might have a side effect.
         self.dry_run = dry_run
+        self.has_rows = False  # whether plain values may be rows, at this point of the walk
         self.only_prepares = False  # no snapshot follows, so nothing may wait for the GPU
         self.allows_unfilled = False  # lazy and meta tensors, which get their values later
         self.scalars: list[Any] | None = None  # in `extra`: its 0-d tensors, each with its node
@@ -75,6 +79,18 @@ class Encoder:
         self.addresses.append(address)
         self.arrays.append(array)
         return len(self.names) - 1
+
+    def add_bytes(self, path: str, content: bytes) -> int:
+        layout = (("uint8", 1), (len(content),), None, HOST, 0, None)
+        address = ctypes.cast(ctypes.c_char_p(content), ctypes.c_void_p).value
+        return self.add(path, layout, address or 0, content)
+
+    def without_rows(self, handler: Handler, value: Any, path: str, depth: int) -> Any:
+        """For keys and sets, which `stillframe diff` compares by their text."""
+        before, self.has_rows = self.has_rows, False
+        node = handler(self, value, path, depth)
+        self.has_rows = before
+        return node
 
     def flags_of(self, tensor: Any, is_parameter: bool) -> int:
         flags = self.parameter_flags if is_parameter else self.flags
@@ -144,7 +160,7 @@ class Encoder:
                 }
         pairs, key_path = [], f"a key of {path or 'the object'}"
         for key, value in values.items():
-            name = self.encode(key, key_path, depth)
+            name = self.without_rows(Encoder.encode, key, key_path, depth)
             if type(key) is not int and not _stays_hashable(key):
                 raise unstorable(path, "one of its keys is a tensor or an object. Use names")
             pairs.append([name, self.encode(value, f"{prefix}{key}", depth)])
@@ -232,12 +248,20 @@ def _default_dict(encoder: Encoder, value: defaultdict[Any, Any], path: str, dep
 
 def _set(tag: str) -> Handler:
     def encode(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
-        items = encoder.items(value, path, depth)
+        items = encoder.without_rows(Encoder.items, value, path, depth)
         if not (set(map(type, value)) <= classes.ATOMS or all(map(_stays_hashable, value))):
             raise unstorable(path, "it is a set of tensors or objects. Use a list or a dict")
         return {tag: items}
 
     return encode
+
+
+def _bytes(encoder: Encoder, value: bytes | bytearray, path: str, depth: int) -> Any:
+    tag = f"${type(value).__name__}"
+    if len(value) < _ROW_BYTES or not (encoder.has_rows or encoder.dry_run):
+        return {tag: value.hex()}
+    # A bytearray is copied, since it could be resized under the library.
+    return None if encoder.dry_run else {f"{tag}_row": encoder.add_bytes(path, bytes(value))}
 
 
 def _member(encoder: Encoder, value: Enum, path: str, depth: int) -> Any:
@@ -272,7 +296,7 @@ def _stateless(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
     raise unstorable(path, f"it is a {kind.__module__}.{kind.__qualname__}, and {remedy}")
 
 
-def _object(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
+def encode_object(encoder: Encoder, value: Any, path: str, depth: int) -> Any:
     stateful = backends.stateful(value)
     if not stateful:
         return _stateless(encoder, value, path, depth)
@@ -288,7 +312,9 @@ class _Handlers(dict[type, Handler]):
 
     def __missing__(self, kind: type) -> Handler:
         found = (module.handler_for(kind) for module in backends.in_use())
-        handler: Handler = next(filter(None, found), _member if issubclass(kind, Enum) else _object)
+        handler: Handler = next(
+            filter(None, found), _member if issubclass(kind, Enum) else encode_object
+        )
         self[kind] = handler
         return handler
 
@@ -304,8 +330,8 @@ _handlers = _Handlers(
         str: lambda e, v, p, d: (
             v if fits_json(v) else {"$str": v.encode(errors="surrogatepass").hex()}
         ),
-        bytes: lambda e, v, p, d: {"$bytes": v.hex()},
-        bytearray: lambda e, v, p, d: {"$bytearray": v.hex()},
+        bytes: _bytes,
+        bytearray: _bytes,
         range: lambda e, v, p, d: {"$range": e.items((v.start, v.stop, v.step), p, d)},
         list: Encoder.items,
         tuple: lambda e, v, p, d: {"$tuple": e.items(v, p, d)},

@@ -12,11 +12,13 @@ from stillframe._adapters.lightning.optimizers import complete_partitions, own_s
 from stillframe._adapters.lightning.shards import Layouts, placed_like
 from stillframe._arrays import backends
 from stillframe._arrays.torch.modules import module_state
+from stillframe._arrays.torch.scaler import scaler_state
 from stillframe._arrays.torch.script.layers import under_live_names
 from stillframe._arrays.torch.script.record import is_part
 from stillframe._binding import arguments
 from stillframe._binding.errors import MismatchError, UsageError, warn
-from stillframe._core.capture import Capture, check_plain
+from stillframe._core.capture import Capture
+from stillframe._core.extra import check_plain
 from stillframe._core.reader import Reading
 from stillframe._core.resharding import fit_to_rank
 from stillframe._core.restore import Restore
@@ -106,6 +108,9 @@ class LightningSource(StateSource):
                 "optimizer_state",
                 lambda optimizer: own_state(optimizer) if hooked else optimizer,
             )
+            # A hook would expect numbers in the scaler's state.
+            if not hooked and (scaler := getattr(trainer.precision_plugin, "scaler", None)):
+                patches.set(scaler, "state_dict", partial(dict, scaler_state(scaler)))
             checkpoint: dict[str, Any] = Internals(trainer).connector.dump_checkpoint(False)
         if hooked and _same(checkpoint.get("state_dict"), before):
             checkpoint["state_dict"] = module

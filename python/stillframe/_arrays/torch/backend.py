@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from stillframe._arrays.torch import objects, restore, tensors
+from stillframe._arrays.torch import objects, restore, scaler, tensors
 from stillframe._arrays.torch.bulk import encode_many
 from stillframe._arrays.torch.collectives import (
     collectives_so_far,
@@ -56,7 +56,7 @@ from stillframe._tree.encode import Handler
 def handler_for(kind: type) -> Handler | None:
     if kind is zero_optimizer.ZeroOptimizer:
         return zero_optimizer.encode_optimizer
-    handler = tensors.tensor_handler(kind) or objects.handler_for(kind)
+    handler = tensors.tensor_handler(kind) or objects.handler_for(kind) or scaler.handler_for(kind)
     return zero_model.encoding(handler) if handler and issubclass(kind, Module) else handler
 
 

@@ -96,7 +96,7 @@ def why_not_writable(tensor: torch.Tensor) -> str | None:
 # ---- Saving ----
 
 
-def _add_tensor(
+def add_tensor(
     encoder: Encoder, tensor: torch.Tensor, path: str, flags: int, box: Box | None
 ) -> int | None:
     """The common case. None if this is not it."""
@@ -175,7 +175,7 @@ def _encode_tensor(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int
     kind = type(tensor)
     parameter = kind is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
     flags = encoder.flags_of(tensor, parameter)
-    index = _add_tensor(encoder, tensor, path, flags, None)
+    index = add_tensor(encoder, tensor, path, flags, None)
     if index is None:
         if is_composite(tensor):
             return encode_composite(encoder, tensor, path, depth)
@@ -196,7 +196,7 @@ def _encode_shard(encoder: Encoder, tensor: torch.Tensor, path: str, depth: int)
     parameter = isinstance(tensor, torch.nn.Parameter)
     flags = encoder.flags_of(tensor, parameter)
     box = (tensor.shape or (1,) * len(offset), offset)
-    index = _add_tensor(encoder, local, path, flags, box)
+    index = add_tensor(encoder, local, path, flags, box)
     if index is None:
         index = _add_unusual_tensor(encoder, local, path, flags, box)
     encoder.wholes[index] = tensor

@@ -3,7 +3,6 @@
 They are rows of bytes after the state's own, so the store checks, reuses and compresses them.
 """
 
-import ctypes
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +17,6 @@ from stillframe._arrays.torch.pretrained.models import NotExportableError, bare,
 from stillframe._arrays.torch.pretrained.plan import kept_in_float32, plan_of
 from stillframe._arrays.torch.pretrained.tracing import Described
 from stillframe._binding.errors import warn
-from stillframe._binding.native import HOST
 from stillframe._core.tokenizers import is_tokenizer
 from stillframe._tree.encode import Encoder
 from stillframe._tree.json_text import fits_json
@@ -54,9 +52,7 @@ def _why(error: Exception) -> str:
 
 
 def _add(encoder: Encoder, name: str, content: bytes) -> int:
-    layout = (("uint8", 1), (len(content),), None, HOST, 0, None)
-    address = ctypes.cast(ctypes.c_char_p(content), ctypes.c_void_p).value
-    return encoder.add(f"pretrained:{name}", layout, address or 0, content)
+    return encoder.add_bytes(f"pretrained:{name}", content)
 
 
 class _Tokenizer:

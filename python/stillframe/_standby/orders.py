@@ -102,7 +102,8 @@ class Orders:
         """
         with open(f"/proc/{self.supervisor}/fd/{self._records}", "rb") as file:
             written = file.read()
-        found, end = {}, 0
+        found: dict[Any, bytes] = {}
+        end = 0
         while True:
             start = end + _HEADER_BYTES
             header = written[end:start]

@@ -83,6 +83,7 @@ TEST(what_was_not_meant_as_typed_is_refused_with_its_cause)
                                     {"s3://$BUCKET/run", "expanded $BUCKET"},
                                     {"s3://runs/${JOB}", "expanded ${JOB}"},
                                     {"s3://runs/one\r", "carriage return"},
+                                    {"s3://runs/$(a\nb)", "line feed"},
                                     {"s3://runs/one ", "stray space"},
                                     {"s3://runs/a/../b", "without .."},
                                     {"s3://my runs/one", "only letters"},

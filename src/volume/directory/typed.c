@@ -97,6 +97,13 @@ static size_t variable_length(const char *text)
 /* `exists` excuses what is only a piece of a name, as in /home/CORP$ann. */
 static sf_status check_name(const char *name, bool is_first, bool exists)
 {
+    /* This comes first, since the other messages quote the name. */
+    for (const char *at = name; *at; at++)
+        if (iscntrl((unsigned char)*at))
+            return sf_fail(SF_INVALID, "it holds %s. Strip that from the path",
+                           *at == '\r'   ? "a carriage return, as from a file with CRLF line ends"
+                           : *at == '\n' ? "a line feed"
+                                         : "a control character");
     if (name[0] == '~' && (name[1] == '\0' || (is_first && !exists)))
         return sf_fail(SF_INVALID, "no shell has expanded %s. Give the full path", name);
     if (*name && strspn(name, " ") == strlen(name))
@@ -113,11 +120,6 @@ static sf_status check_name(const char *name, bool is_first, bool exists)
                            "no shell has expanded %.*s. Put its value there; in Python, use "
                            "os.path.expandvars()",
                            (int)length, at);
-        if (iscntrl((unsigned char)*at))
-            return sf_fail(SF_INVALID, "it holds %s. Strip that from the path",
-                           *at == '\r'   ? "a carriage return, as from a file with CRLF line ends"
-                           : *at == '\n' ? "a line feed"
-                                         : "a control character");
     }
     return SF_OK;
 }

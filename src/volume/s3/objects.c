@@ -85,8 +85,10 @@ sf_status sf_s3_stamp(struct sf_volume *volume, const char *name, bool renew, in
     struct sf_s3_reply reply;
     sf_status status = sf_s3_send(&self->client, &request, &reply);
     SF_TRY(sf_in_context(status, "cannot read the time of %s", name));
-    bool renewed = strncmp(reply.label, RENEWED, strlen(RENEWED)) == 0;
-    *time_ms = renewed ? strtoll(reply.label + strlen(RENEWED), NULL, 10) : reply.modified_ms;
+    uint64_t renewed_ms;
+    bool renewed = strncmp(reply.label, RENEWED, strlen(RENEWED)) == 0 &&
+                   sf_parse_number(reply.label + strlen(RENEWED), 0, INT64_MAX, &renewed_ms);
+    *time_ms = renewed ? (int64_t)renewed_ms : reply.modified_ms;
     if (!renew)
         return SF_OK;
     if (reply.whole_bytes > 0)

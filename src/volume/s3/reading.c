@@ -36,6 +36,9 @@ sf_status sf_s3_read_tail(struct sf_s3_segment *segment)
     if (reply.status == 416)
         status = get(segment, NULL, segment->tail, TAIL_BYTES, &reply);
     SF_TRY(status);
+    if (reply.whole_bytes > INT64_MAX)
+        return sf_fail(SF_IO, "the store gives it a size that no object can have. Check what lies "
+                              "between the store and this machine");
     segment->base.size = reply.status == 200 ? reply.received_bytes : reply.whole_bytes;
     segment->tail_bytes = sf_min(TAIL_BYTES, segment->base.size);
     return check_range(&reply, segment->base.size - segment->tail_bytes, segment->tail_bytes);

@@ -128,6 +128,14 @@ def test_a_listing_past_the_limits_is_never_an_empty_run(bucket, proxy, monkeypa
         Checkpointer(bucket.url(), {}).restore()
 
 
+def test_a_reply_with_headers_past_the_limit_is_broken_off(bucket, proxy):
+    headers = {f"x-{number}": "x" * 1024 for number in range(64)}
+    replies = [Reply(200, b"<ListBucketResult/>", headers)]
+    proxy.fault = lambda _: replies.pop() if replies else None
+    with Checkpointer(bucket.url(), {}) as ckpt:
+        assert ckpt.stats()["retried_requests"] == 1
+
+
 @pytest.mark.parametrize("how", ["301", "400"])
 def test_a_bucket_in_another_region_is_followed_there(bucket, proxy, monkeypatch, how):
     def redirect(request):

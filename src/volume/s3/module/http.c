@@ -5,11 +5,13 @@
 #include <libdeflate.h>
 #include <signal.h>
 
-enum { BUFFER_BYTES = 256 << 10 };
+/* libcurl keeps all of a reply's headers, and before 8.3 it takes any number of them. */
+enum { BUFFER_BYTES = 256 << 10, MAX_HEADER_BYTES = 64 << 10 };
 
 struct transfer {
     CURL *handle;
     const struct sf_http_request *request;
+    size_t header_bytes;
     curl_off_t moved_bytes;
     double moved_at;
     bool silent;
@@ -17,8 +19,11 @@ struct transfer {
 
 static size_t on_header(char *line, size_t size, size_t count, void *context)
 {
-    const struct sf_http_request *request = ((struct transfer *)context)->request;
-    request->take_header(request->context, line, size * count);
+    struct transfer *self = context;
+    self->header_bytes += size * count;
+    if (self->header_bytes > MAX_HEADER_BYTES)
+        return 0;
+    self->request->take_header(self->request->context, line, size * count);
     return size * count;
 }
 
@@ -135,6 +140,9 @@ static enum sf_http_outcome perform(void *connection, const struct sf_http_reque
         return SF_HTTP_ANSWERED;
     if (self.silent)
         snprintf(problem, SF_HTTP_PROBLEM_BYTES, "no answer for %.3g s", request->silence_seconds);
+    else if (self.header_bytes > MAX_HEADER_BYTES)
+        snprintf(problem, SF_HTTP_PROBLEM_BYTES, "a reply's headers pass the limit of %d KiB",
+                 MAX_HEADER_BYTES >> 10);
     /* The long message quotes the proxy's URL, which may hold a password. */
     else if (!*problem || (*request->proxy && strstr(problem, request->proxy)))
         snprintf(problem, SF_HTTP_PROBLEM_BYTES, "%s", curl_easy_strerror(result));

@@ -106,8 +106,10 @@ static sf_status decode(struct sf_image *image, struct sf_decoder in)
     image->rank = sf_get_u32(&in);
     image->ranks = sf_get_u32(&in);
     image->owed = sf_get_u32(&in);
-    for (size_t i = 0; i < SF_IMAGE_FILES; i++)
+    for (size_t i = 0; i < SF_IMAGE_FILES; i++) {
         image->file_bytes[i] = sf_get_u64(&in);
+        in.failed |= image->file_bytes[i] >= SF_ARENA_BYTES;
+    }
     uint64_t arena = sf_arena_offset(image->entry);
     for (size_t left = sf_get_count(&in, RANGE_BYTES, SIZE_MAX); left > 0; left--) {
         struct sf_image_range range = {.kind = (enum sf_kind)sf_get_u32(&in)};

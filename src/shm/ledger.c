@@ -1,7 +1,8 @@
 /* Adds up a job's time by its use. */
 #include "shm/ledger.h"
 
-#include <math.h>
+/* The job may have written anything, and the sum must stay finite. */
+#define MAX_SECONDS 1e12
 
 void sf_ledger_count(struct sf_ledger *ledger, enum sf_use use, double until)
 {
@@ -17,7 +18,7 @@ struct sf_goodput sf_ledger_read(const struct sf_ledger *ledger)
     struct sf_goodput goodput = {0};
     for (enum sf_use use = 0; use < SF_USES; use++) {
         double seconds = ledger->seconds[use];
-        goodput.seconds[use] = isfinite(seconds) && seconds > 0 ? seconds : 0;
+        goodput.seconds[use] = seconds > 0 && seconds < MAX_SECONDS ? seconds : 0;
         goodput.whole_seconds += goodput.seconds[use];
     }
     if (goodput.whole_seconds > 0)

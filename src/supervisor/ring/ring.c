@@ -267,9 +267,10 @@ static bool tell_protected(struct sf_ring *self, const struct sf_shm *shm,
     const struct sf_rank_entry *entry = sf_pins_open_entry(shm, self->round.nonce);
     if (self->told_protected || !entry)
         return false;
+    int64_t step = self->sender.id.step, latest = entry->step;
     *event = (struct sf_run_event){SF_RUN_PROTECTED,
-                                   .step = self->sender.id.step,
-                                   .lost_steps = entry->step - self->sender.id.step,
+                                   .step = step,
+                                   .lost_steps = latest > step ? latest - step : 0,
                                    .machine = shm->header->meeting.ring.next_rank,
                                    .transport = self->sender.transport,
                                    .sent_bytes = self->sender.sent_bytes};

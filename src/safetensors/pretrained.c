@@ -148,7 +148,8 @@ static sf_status keep_float32(const json_t *record, const struct sf_dtype *dtype
     if (stem && strcmp(stem, SF_ADAPTER_STEM) == 0)
         return SF_OK;
     path += *wholes->key && *path;
-    for (struct sf_whole *whole = wholes->items; whole < wholes->items + wholes->count; whole++) {
+    for (size_t i = 0; i < wholes->count; i++) {
+        struct sf_whole *whole = &wholes->items[i];
         const char *name = name_within(whole->name, path);
         if (!name || !sf_is_convertible(whole->dtype) || whole->dtype == dtype)
             continue;

@@ -369,11 +369,13 @@ sf_status sf_wholes_gather(sf_reader *reader, const char *key, struct sf_wholes 
 
 void sf_wholes_convert(struct sf_wholes *wholes, const struct sf_dtype *dtype)
 {
-    for (struct sf_whole *whole = wholes->items; whole < wholes->items + wholes->count; whole++)
+    for (size_t i = 0; i < wholes->count; i++) {
+        struct sf_whole *whole = &wholes->items[i];
         if (sf_is_convertible(whole->dtype) && !whole->keeps_dtype) {
             whole->bytes = whole->bytes / whole->dtype->item_bytes * dtype->item_bytes;
             whole->dtype = dtype;
         }
+    }
 }
 
 void sf_wholes_free(struct sf_wholes *wholes)

@@ -25,6 +25,7 @@ PACKAGES_deepspeed := deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
 # The oldest frameworks that the adapters support. requirements-dev.txt has the newest.
 PACKAGES_oldest := transformers==4.57.6 accelerate==1.10.1 peft==0.17.1 huggingface_hub==0.36.2 \
                    tokenizers==0.22.2 lightning==2.4.0 pytorch-lightning==2.4.0
+PACKAGES_atheris := atheris
 SANITIZE_asan := address,undefined
 SANITIZE_tsan := thread
 # Compiling all of PyTorch and its peers takes minutes, so Python keeps only what it has imported.
@@ -46,7 +47,7 @@ all: .venv/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --force-reinstall .
 	touch $@
 
-.venv/deepspeed .venv/oldest: .venv/ready
+.venv/atheris .venv/deepspeed .venv/oldest: .venv/ready
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ $(PACKAGES_$(@F))
 	touch $@
 
@@ -137,8 +138,9 @@ test-fuzz: build/fuzz/built
 	rm -rf build/fuzz/brief
 	tests/fuzz/run build/fuzz build/fuzz/brief -seed=1 -runs=3000 -use_cmp=0
 
-fuzz: build/fuzz/built
-	tests/fuzz/run build/fuzz build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS)
+fuzz: build/fuzz/built all .venv/atheris
+	FUZZ_PYTHON=$(BIN)/python PYTHONPATH=.venv/atheris \
+		tests/fuzz/run build/fuzz build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS)
 
 test-python: all .venv/deepspeed .venv/object-store wheel build/plain/built
 	$(BIN)/pytest --numprocesses 3 --dist worksteal

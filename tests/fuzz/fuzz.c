@@ -20,6 +20,11 @@ WRAP(double, sf_now_seconds, void)
     return now += 1e-6;
 }
 
+WRAP(int64_t, sf_wall_time_ms, void)
+{
+    return INT64_C(1700000000000) + (int64_t)(now * 1000);
+}
+
 WRAP(void, sf_sleep, double seconds)
 {
     now += seconds;

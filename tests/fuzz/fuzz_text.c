@@ -1,8 +1,11 @@
 /* What people type, and names. The first byte picks the parser. A location is never opened. */
 #include "base/environment.h"
 #include "fuzz/fuzz.h"
+#include "safetensors/convert.h"
 #include "server/tenants.h"
 #include "store/name.h"
+#include "support/wrap.h"
+#include "volume/directory/typed.h"
 #include "volume/mirror/mirror.h"
 #include "volume/remote/settings.h"
 
@@ -154,6 +157,30 @@ static bool is_name(const char *text)
     return true;
 }
 
+/* Some names are excused if they exist. */
+WRAP(int, access, const char *path, int mode)
+{
+    (void)mode;
+    return strlen(path) % 2 == 0 ? 0 : -1;
+}
+
+static bool is_path(const char *text)
+{
+    if (sf_check_typed_file(text) != SF_OK)
+        return false;
+    REQUIRE(!sf_is_address(text) && !strpbrk(text, "\r\n"));
+    return true;
+}
+
+static bool is_dtype(const char *text)
+{
+    const struct sf_dtype *dtype;
+    if (sf_convert_parse(text, &dtype) != SF_OK)
+        return false;
+    REQUIRE(sf_is_convertible(dtype));
+    return true;
+}
+
 #define HEX "000102030405060708090a0b0c0d0e0f"
 
 static const struct {
@@ -167,6 +194,8 @@ static const struct {
     {is_keys_file, {"\xef\xbb\xbf# keys\na " HEX " quota=1.5G\r\na " HEX "10 read-only\n"}},
     {is_size, {"12", "1.5 GiB", "20kB", "3 bytes"}},
     {is_duration, {"1h 30m", "0.5s", "2 weeks 1ms"}},
+    {is_path, {"/a/%C3%A9/s3/file", "/home/CORP$ann/c:d"}},
+    {is_dtype, {" torch.bfloat16\n"}},
     {is_name,
      {"step-0000000001.1-1-0000000a.0.1.data_s1", "attempt-1", "label-0000000001",
       "step-0000000001.1-1-0000000a.2.3.untag"}},

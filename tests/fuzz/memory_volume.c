@@ -3,7 +3,6 @@
 #include "volume/record.h"
 
 #define RUN "tenant/project%2Frun"
-enum { MAX_FILES = 96 };
 
 struct file {
     char name[SF_SEGMENT_NAME_BYTES];

@@ -5,6 +5,7 @@
 #include "volume/volume.h"
 
 #define MAX_FILE_BYTES (3 * SF_MIB)
+enum { MAX_FILES = 96 };
 
 extern struct sf_volume memory_volume;
 

@@ -12,7 +12,7 @@ enum { PAYLOAD_BYTE = 0x5a, FRAME_HEADER_BYTES = 8 };
 
 extern struct peer {
     struct sf_decoder in;
-    size_t frames_sent[SF_FRAME_RUNS + 1]; /* by type; each has been checked */
+    size_t frames_sent[SF_FRAME_FACTS + 1]; /* by type; each has been checked */
     /* Sees each frame before the parser does, and may seal it. */
     void (*on_frame)(uint32_t type, uint8_t *body, size_t size);
     /* What sf_channel_stirs() does. */

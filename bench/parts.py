@@ -74,6 +74,7 @@ PARTS = {
     "torch.save": _saver(TORCH_SAVE),  # first, since it sets the interval
     "stillframe": _saver("own.Stillframe", beside_disk=True),
     "compressed": _saver("own.Compressed", beside_disk=True),
+    "auto": _saver("own.CompressedIfFaster", beside_disk=True),
     "spare": _saver("own.WithSpare"),
     "server": _saver("own.ThroughServer", beside_disk=True),
     "safetensors": _saver("blocking.Safetensors"),

@@ -130,7 +130,7 @@ enum sf_start {
 enum sf_compress {
     SF_COMPRESS_OFF = 0,
     SF_COMPRESS_ON = 1,
-    SF_COMPRESS_AUTO = 2 /* only while that makes saves finish sooner */
+    SF_COMPRESS_AUTO = 2 /* only while that makes saves finish sooner, on idle cores */
 };
 
 /*

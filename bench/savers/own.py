@@ -81,6 +81,15 @@ class Compressed(Stillframe):
         return {"compress": True}
 
 
+class CompressedIfFaster(Stillframe):
+    """It times a warm snapshot without compression before it tries one with."""
+
+    name = 'stillframe, compress="auto"'
+
+    def settings(self) -> dict[str, Any]:
+        return {"compress": "auto"}
+
+
 class WithSpare(Stillframe):
     """Holds as much of the state as fits in the GPU memory that training leaves."""
 

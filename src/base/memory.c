@@ -1,6 +1,7 @@
 /* Maps bulk memory, and reads the limits of the machine and its cgroups. */
 #include "base/memory.h"
 
+#include "base/cgroup.h"
 #include "base/digest.h"
 #include "base/log.h"
 
@@ -98,108 +99,45 @@ void sf_memory_unmap(uint8_t *memory, size_t size)
     munmap(memory, size);
 }
 
-static FILE *open_in(const char *directory, const char *name)
-{
-    char path[PATH_MAX];
-    int length = snprintf(path, sizeof path, "%s/%s", directory, name);
-    return length < (int)sizeof path ? fopen(path, "re") : NULL;
-}
-
-/* The number after `key` on the first line that starts with it. */
-static uint64_t read_number(const char *directory, const char *name, const char *key,
-                            uint64_t otherwise)
-{
-    FILE *file = open_in(directory, name);
-    if (!file)
-        return otherwise;
-    uint64_t value = otherwise;
-    char line[256];
-    while (fgets(line, sizeof line, file)) {
-        if (strncmp(line, key, strlen(key)) != 0)
-            continue;
-        char *end;
-        uint64_t number = strtoull(line + strlen(key), &end, 10);
-        if (end != line + strlen(key))
-            value = number;
-        break;
-    }
-    fclose(file);
-    return value;
-}
-
-static const struct hierarchy {
-    const char *marker, *mount, *limit, *usage, *events, *cache[2];
-} hierarchies[] = {
-    {"::",
-     "/sys/fs/cgroup",
-     "memory.max",
-     "memory.current",
-     "memory.events",
-     {"inactive_file ", "active_file "}},
-    {":memory:",
-     "/sys/fs/cgroup/memory",
-     "memory.limit_in_bytes",
-     "memory.usage_in_bytes",
-     "memory.oom_control",
-     {"total_inactive_file ", "total_active_file "}},
+static const struct memory_files {
+    const char *limit, *usage, *events, *cache[2];
+} files_of[SF_CGROUP_VERSIONS] = {
+    [SF_CGROUP_V2] = {"memory.max",
+                      "memory.current",
+                      "memory.events",
+                      {"inactive_file ", "active_file "}},
+    [SF_CGROUP_V1] = {"memory.limit_in_bytes",
+                      "memory.usage_in_bytes",
+                      "memory.oom_control",
+                      {"total_inactive_file ", "total_active_file "}},
 };
 
 /* Version 1 shows no limit as a number just below 2^63. */
 #define NO_LIMIT_BYTES ((uint64_t)1 << 62)
 
-typedef void (*cgroup_visitor)(const char *path, const struct hierarchy *kind, uint64_t *result);
-
-/* Any ancestor may hold the limit, and in a container only the topmost one is visible. */
-static void visit_ancestors(const char *root, const struct hierarchy *kind, const char *group,
-                            cgroup_visitor visit, uint64_t *result)
+/* Returns `result` as the visits have updated it. */
+static uint64_t visit_cgroups(const char *root, sf_cgroup_visitor visit, uint64_t result)
 {
-    char path[PATH_MAX];
-    size_t mount_length = strlen(root) + strlen(kind->mount);
-    snprintf(path, sizeof path, "%s%s%s", root, kind->mount, group);
-    for (;;) {
-        visit(path, kind, result);
-        char *slash = strrchr(path, '/');
-        if (!slash || (size_t)(slash - path) < mount_length)
-            return;
-        *slash = '\0';
-    }
-}
-
-/* Visits this process's cgroups from the innermost outward, and returns the updated `result`. */
-static uint64_t visit_cgroups(const char *root, cgroup_visitor visit, uint64_t result)
-{
-    FILE *groups = open_in(root, "proc/self/cgroup");
-    if (!groups)
-        return result;
-    char line[PATH_MAX / 2];
-    while (fgets(line, sizeof line, groups)) {
-        line[strcspn(line, "\n")] = '\0';
-        const char *rest = line + strcspn(line, ":");
-        for (size_t i = 0; i < SF_COUNT(hierarchies); i++) {
-            size_t length = strlen(hierarchies[i].marker);
-            if (strncmp(rest, hierarchies[i].marker, length) == 0)
-                visit_ancestors(root, &hierarchies[i], rest + length, visit, &result);
-        }
-    }
-    fclose(groups);
+    sf_visit_cgroups(root, "memory", visit, &result);
     return result;
 }
 
-static void note_room(const char *path, const struct hierarchy *kind, uint64_t *room)
+static void note_room(const char *path, enum sf_cgroup_version version, void *context)
 {
-    uint64_t limit = read_number(path, kind->limit, "", UINT64_MAX);
+    uint64_t *room = context;
+    uint64_t limit = sf_read_number(path, files_of[version].limit, "", UINT64_MAX);
     if (limit >= NO_LIMIT_BYTES)
         return;
-    uint64_t used = read_number(path, kind->usage, "", 0);
-    for (size_t i = 0; i < SF_COUNT(kind->cache); i++)
-        used -= sf_min(used, read_number(path, "memory.stat", kind->cache[i], 0));
+    uint64_t used = sf_read_number(path, files_of[version].usage, "", 0);
+    for (size_t i = 0; i < SF_COUNT(files_of[version].cache); i++)
+        used -= sf_min(used, sf_read_number(path, "memory.stat", files_of[version].cache[i], 0));
     *room = sf_min(*room, limit - sf_min(limit, used));
 }
 
 uint64_t sf_memory_share_under(const char *root, struct sf_neighbours neighbours)
 {
     uint64_t free_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)getpagesize() / SF_KIB;
-    uint64_t on_machine = read_number(root, "proc/meminfo", "MemAvailable:", free_kib) * SF_KIB;
+    uint64_t on_machine = sf_read_number(root, "proc/meminfo", "MemAvailable:", free_kib) * SF_KIB;
     return sf_min(on_machine / neighbours.on_machine,
                   visit_cgroups(root, note_room, UINT64_MAX) / neighbours.in_cgroup);
 }
@@ -223,7 +161,7 @@ uint64_t sf_memory_available(void)
 uint64_t sf_machine_id(void)
 {
     char text[HOST_NAME_MAX + 1] = "";
-    FILE *file = open_in("", "proc/sys/kernel/random/boot_id");
+    FILE *file = sf_open_in("", "proc/sys/kernel/random/boot_id");
     if (!file || !fgets(text, sizeof text, file))
         gethostname(text, sizeof text - 1);
     if (file)
@@ -232,10 +170,12 @@ uint64_t sf_machine_id(void)
 }
 
 /* A cgroup's inode is the same in every container, and its path is not. */
-static void note_limited(const char *path, const struct hierarchy *kind, uint64_t *inode)
+static void note_limited(const char *path, enum sf_cgroup_version version, void *context)
 {
+    uint64_t *inode = context;
     struct stat facts;
-    if (read_number(path, kind->limit, "", UINT64_MAX) < NO_LIMIT_BYTES && stat(path, &facts) == 0)
+    if (sf_read_number(path, files_of[version].limit, "", UINT64_MAX) < NO_LIMIT_BYTES &&
+        stat(path, &facts) == 0)
         *inode = facts.st_ino;
 }
 
@@ -244,16 +184,17 @@ uint64_t sf_cgroup_id(void)
     return sf_machine_id() ^ visit_cgroups("", note_limited, 0);
 }
 
-static void note_kills(const char *path, const struct hierarchy *kind, uint64_t *kills)
+static void note_kills(const char *path, enum sf_cgroup_version version, void *context)
 {
+    uint64_t *kills = context;
     if (*kills == UINT64_MAX)
-        *kills = read_number(path, kind->events, "oom_kill ", UINT64_MAX);
+        *kills = sf_read_number(path, files_of[version].events, "oom_kill ", UINT64_MAX);
 }
 
 uint64_t sf_oom_kills_under(const char *root)
 {
     uint64_t kills = visit_cgroups(root, note_kills, UINT64_MAX);
-    return kills != UINT64_MAX ? kills : read_number(root, "proc/vmstat", "oom_kill ", 0);
+    return kills != UINT64_MAX ? kills : sf_read_number(root, "proc/vmstat", "oom_kill ", 0);
 }
 
 uint64_t sf_oom_kills(void)

@@ -133,8 +133,8 @@ static sf_status start(struct sf_checkpointer *self, const char *location,
                                         .keep_every = options->keep_every,
                                         .rank = rank};
     SF_TRY(sf_ranks_vote(&self->ranks, round, appends(options) ? SF_OK : sf_look_at_run(self)));
-    SF_TRY(
-        sf_writer_open(&self->attempt, &self->shm, self->ranks.team.ranks, options, &self->writer));
+    SF_TRY(sf_writer_open(&self->attempt, &self->shm, self->ranks.team.ranks, around.neighbours,
+                          options, &self->writer));
     /* If the store cannot be listed now, the save will say so. */
     struct sf_catalog *catalog = &self->attempt.catalog;
     const struct sf_commit *newest = NULL;

@@ -6,7 +6,7 @@
 #include "device/spare.h"
 
 /* Each thread waits for its own write, so there are more of them than compressing needs. */
-enum { MAX_THREADS = 12, THREADS_PER_CPU = 2 };
+enum { THREADS_PER_CPU = 2 };
 #define BATCH_BYTES (4 * SF_MIB - SF_WRITE_GRAIN)
 
 struct part {
@@ -262,11 +262,11 @@ static void *pack_blocks(void *context)
 
 static sf_status run(struct sf_packer *self)
 {
-    pthread_t threads[MAX_THREADS];
+    pthread_t threads[SF_MAX_PACKERS];
     for (enum sf_part_kind part = 0; part < SF_PARTS; part++)
         SF_TRY(create_part(self, part));
-    size_t started,
-        count = sf_min(self->thread_count, sf_min(MAX_THREADS, THREADS_PER_CPU * sf_cpu_count()));
+    size_t started, count = sf_min(self->thread_count,
+                                   sf_min(SF_MAX_PACKERS, THREADS_PER_CPU * sf_cpu_count()));
     /* This thread works too, so it is no failure if others cannot start. */
     (void)sf_threads_start(threads, sf_max(count, 1) - 1, &started, "sf-pack", pack_blocks, self);
     pack_blocks(self);

@@ -1,6 +1,7 @@
 /* The writer's thread: it stores each request, and decides what a failure means for the job. */
 #include "save/writer.h"
 
+#include "base/cpu_load.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "save/compression.h"
@@ -20,6 +21,7 @@ struct sf_writer {
     struct sf_volume
         *volume; /* a copy of the attempt's, whose catalog the caller may be rewriting */
     struct sf_shm_rank *rank;
+    struct sf_neighbours neighbours;
 
     /* These are the thread's while it has a request, and otherwise the caller's. */
     struct sf_group_commit group;
@@ -86,6 +88,19 @@ static sf_status commit(struct sf_writer *writer, const struct sf_save_request *
     return sf_group_commit_conclude(&writer->group, commit, receipt);
 }
 
+static void note_data_written(struct sf_writer *writer, const struct sf_save_request *request,
+                              const struct sf_receipt *receipt, const struct sf_cpu_sample *before)
+{
+    struct sf_cpu_sample after = sf_cpu_sample();
+    sf_compression_note(
+        &writer->compression,
+        (struct sf_data_written){.compressed = request->snapshot.compressed,
+                                 .bytes = receipt->bytes - receipt->bytes_by_cause[SF_UNCHANGED],
+                                 .stored_bytes = receipt->stored_bytes,
+                                 .seconds = after.at - before->at,
+                                 .idle_cores = sf_idle_cores(before, &after, writer->neighbours)});
+}
+
 static sf_status store(struct sf_writer *writer, struct sf_save_request *request,
                        struct sf_receipt *receipt)
 {
@@ -96,15 +111,14 @@ static sf_status store(struct sf_writer *writer, struct sf_save_request *request
                                      .volume = writer->volume};
     struct sf_chunk_history next = {0};
     *receipt = (struct sf_receipt){0};
-    double since = sf_now_seconds();
+    bool timed = writer->compression.mode == SF_COMPRESS_AUTO &&
+                 !(request->reuse.needs_read_back && request->snapshot.candidate_count > 0);
+    struct sf_cpu_sample before = timed ? sf_cpu_sample() : (struct sf_cpu_sample){0};
     sf_status status = write_data(writer, &placement);
     if (status == SF_OK)
         status = describe(writer, request, &placement, receipt, &next);
-    if (status == SF_OK &&
-        !(request->reuse.needs_read_back && request->snapshot.candidate_count > 0))
-        sf_compression_note(&writer->compression, request->snapshot.compressed,
-                            receipt->bytes - receipt->bytes_by_cause[SF_UNCHANGED],
-                            sf_now_seconds() - since);
+    if (status == SF_OK && timed)
+        note_data_written(writer, request, receipt, &before);
     status = commit(writer, request, &placement.manifest, receipt, status);
     sf_placement_close(&placement);
     if (status == SF_OK) {
@@ -315,13 +329,15 @@ static void *run(void *context)
 }
 
 sf_status sf_writer_open(struct sf_attempt *attempt, struct sf_shm_rank *rank, uint32_t ranks,
-                         const struct sf_options *options, struct sf_writer **opened)
+                         struct sf_neighbours neighbours, const struct sf_options *options,
+                         struct sf_writer **opened)
 {
     struct sf_writer *writer = sf_allocate(1, sizeof *writer);
     SF_CHECK_MEMORY(writer);
     *writer = (struct sf_writer){.attempt = attempt,
                                  .volume = attempt->catalog.volume,
                                  .rank = rank,
+                                 .neighbours = neighbours,
                                  .group = {.attempt = attempt,
                                            .ranks = ranks,
                                            .timeout_seconds = (double)options->timeout_seconds},
@@ -369,6 +385,14 @@ void sf_writer_restart(struct sf_writer *writer, const struct sf_catalog *catalo
     sf_unlock(&writer->monitor);
 }
 
+/* The host's buffers come first in a plan. */
+static bool may_use_gpudirect(const struct sf_writer *writer, const struct sf_plan *plan)
+{
+    size_t count = plan->manifest.buffer_count;
+    return count > 0 && plan->buffers[count - 1].device != SF_HOST &&
+           sf_volume_reaches(writer->volume, &(struct sf_region){.size = SF_HUGE_PAGE_BYTES});
+}
+
 sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *request)
 {
     struct sf_snapshot *snapshot = &request->snapshot;
@@ -381,7 +405,8 @@ sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *re
                                                         ? SF_MAX_REUSED_SEGMENTS
                                                         : SEGMENTS_WITH_MANY_RANKS};
     SF_TRY(sf_history_plan_reuse(&writer->history, snapshot, &terms, &request->reuse));
-    snapshot->compressed = sf_compression_is_due(&writer->compression);
+    snapshot->compressed =
+        sf_compression_is_due(&writer->compression, may_use_gpudirect(writer, snapshot->plan));
     /* What cannot be retaken must be able to write any chunk that the store turns out to lack. */
     snapshot->stage_all |= request->reuse.needs_read_back || !snapshot->may_retake;
     snapshot->repacked =

@@ -1,6 +1,7 @@
 /* The writer is the thread that takes a snapshot's blocks to the store, commits and prunes. */
 #pragma once
 
+#include "base/memory.h"
 #include "save/request.h"
 #include "shm/rank.h"
 #include "store/attempt.h"
@@ -34,7 +35,8 @@ struct sf_writer_status {
 
 /* It borrows `attempt` and `rank`. The attempt may change only while the writer is idle. */
 sf_status sf_writer_open(struct sf_attempt *attempt, struct sf_shm_rank *rank, uint32_t ranks,
-                         const struct sf_options *options, struct sf_writer **writer);
+                         struct sf_neighbours neighbours, const struct sf_options *options,
+                         struct sf_writer **writer);
 
 /* Finishes the snapshot under way first. It takes NULL. */
 void sf_writer_close(struct sf_writer *writer);

@@ -1,10 +1,12 @@
 /* Bytes between the spare and a NIC, both simulated. tests/python/gpu has the real GPU. */
 #include "support/fake_gpu.h"
+#include "support/faults.h"
 #include "support/served.h"
 
 enum { BIAS = 1, NORM = 3, WEIGHT = 4, WEIGHT_BYTES = (20 << 20) + 12345 };
 
 static struct model model;
+static enum sf_compress compress;
 
 static sf_checkpointer *start(uint64_t spare_bytes, size_t weight_bytes)
 {
@@ -20,6 +22,7 @@ static sf_checkpointer *start(uint64_t spare_bytes, size_t weight_bytes)
     model.tensors[BIAS].flags = model.tensors[WEIGHT].flags = SF_TENSOR_STABLE;
     struct sf_options options = SF_OPTIONS_DEFAULT;
     options.every = 1;
+    options.compress = compress;
     options.spare_bytes = spare_bytes;
     options.start = SF_START_FRESH;
     sf_checkpointer *checkpointer;
@@ -158,7 +161,7 @@ TEST(an_incremental_snapshot_sends_only_its_changed_chunks_and_none_through_the_
             if (i >= 3)
                 assert_in_range(stats_of(checkpointer).written_bytes - before,
                                 patchwork.changing_bytes,
-                                patchwork.changing_bytes + 2 * SF_IO_ALIGN * PATCHES);
+                                patchwork.changing_bytes + (uint64_t)2 * SF_IO_ALIGN * PATCHES);
         }
         patchwork_check(checkpointer, step);
         assert_int_equal(take_warnings(""), 0);
@@ -200,6 +203,26 @@ TEST(unchanged_chunks_that_the_store_has_lost_are_sent_from_the_spare_after_all)
     patchwork_check(checkpointer, 5);
     patchwork_free();
     finish(checkpointer, "GPUDirect");
+}
+
+TEST(auto_compresses_only_if_that_costs_no_gpudirect)
+{
+    compress = SF_COMPRESS_AUTO;
+    faults.idle_cores = 8;
+    for (int64_t on_host = 0; on_host < 2; on_host++) {
+        sf_checkpointer *checkpointer = start(64 * SF_MIB, 9 * SF_MIB);
+        for (size_t i = 0; on_host && i < MODEL_TENSORS; i++)
+            model.tensors[i].device = SF_HOST;
+        for (int64_t step = 1; step <= 3; step++) {
+            model_set(&model, 3 * on_host + step);
+            OK(sf_save(checkpointer, 3 * on_host + step, &model.state, NULL));
+            OK(sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER));
+        }
+        assert_int_equal(stats_of(checkpointer).compressed, on_host);
+        finish(checkpointer, "RDMA");
+    }
+    compress = SF_COMPRESS_OFF;
+    faults.idle_cores = 0;
 }
 
 TEST(a_server_that_encrypts_is_reached_through_the_host_and_the_route_names_the_option)
@@ -328,6 +351,7 @@ MAIN(SERVED(with_room_in_the_spare_no_byte_passes_through_the_host),
      SERVED(an_incremental_snapshot_sends_only_its_changed_chunks_and_none_through_the_host),
      SERVED(stretches_from_the_spare_and_batches_from_the_host_share_a_file),
      SERVED(unchanged_chunks_that_the_store_has_lost_are_sent_from_the_spare_after_all),
+     SERVED(auto_compresses_only_if_that_costs_no_gpudirect),
      SERVED(a_server_that_encrypts_is_reached_through_the_host_and_the_route_names_the_option),
      SERVED(what_has_no_room_in_the_spare_goes_through_the_host),
      SERVED(it_tries_dma_buf_then_peermem_then_the_host_and_says_which),

@@ -1,6 +1,5 @@
 /* The schedule's arithmetic, on a clock that the tests set. */
 #include "checkpointer/schedule.h"
-#include "save/compression.h"
 #include "support/fixture.h"
 
 #include <math.h>
@@ -160,31 +159,6 @@ TEST(a_long_save_is_not_blamed_for_noise_or_for_a_slowness_that_outlasts_it)
     REQUIRE(false_alarms(0.01, 0.1) <= 2);
 }
 
-static int compressed_of(struct sf_compression *compression, int snapshots, double without,
-                         double with)
-{
-    int count = 0;
-    while (snapshots-- > 0) {
-        bool due = sf_compression_is_due(compression);
-        sf_compression_note(compression, due, SF_GIB, due ? with : without);
-        count += due;
-    }
-    return count;
-}
-
-TEST(auto_compresses_only_while_that_is_faster)
-{
-    struct sf_compression compression = {.mode = SF_COMPRESS_AUTO};
-    REQUIRE(compressed_of(&compression, 100, 1, 0.8) > 90);
-    REQUIRE(compressed_of(&compression, 100, 0.2, 0.5) < 25);
-    REQUIRE(compressed_of(&compression, 100, 4, 3) > 90);
-    REQUIRE(compressed_of(&compression, 100, 3, 3) < 25);
-    compression.mode = SF_COMPRESS_ON;
-    REQUIRE(compressed_of(&compression, 20, 1, 2) == 20);
-    compression.mode = SF_COMPRESS_OFF;
-    REQUIRE(compressed_of(&compression, 20, 2, 1) == 0);
-}
-
 MAIN(ENTRY(every_nth_step_counts_a_multiple_that_was_stepped_over),
      ENTRY(a_duration_counts_from_the_start_and_never_waits_for_the_store),
      ENTRY(auto_leaves_a_metered_store_half_a_minute_and_a_fixed_schedule_does_not),
@@ -194,5 +168,4 @@ MAIN(ENTRY(every_nth_step_counts_a_multiple_that_was_stepped_over),
      ENTRY(jobs_that_are_alike_drift_apart_within_their_budgets),
      ENTRY(steps_that_a_save_slows_count_but_noise_and_one_evaluation_do_not),
      ENTRY(images_and_their_copies_share_one_budget_whatever_a_copy_costs),
-     ENTRY(a_long_save_is_not_blamed_for_noise_or_for_a_slowness_that_outlasts_it),
-     ENTRY(auto_compresses_only_while_that_is_faster))
+     ENTRY(a_long_save_is_not_blamed_for_noise_or_for_a_slowness_that_outlasts_it))

@@ -1,5 +1,6 @@
 #include "support/faults.h"
 
+#include "base/cpu_load.h"
 #include "base/util.h"
 #include "save/packer.h"
 #include "support/simulator.h"
@@ -148,6 +149,14 @@ WRAP(ssize_t, pread, int fd, void *data, size_t size, off_t offset)
                         : __real_pread(fd, data, shortened(size), offset);
     faults.read_bytes += count > 0 ? (unsigned long)count : 0;
     return count;
+}
+
+WRAP(struct sf_cpu_sample, sf_cpu_sample_under, const char *root)
+{
+    static _Thread_local struct sf_cpu_sample sample;
+    sample.at += 1;
+    sample.idle_seconds += faults.idle_cores;
+    return faults.idle_cores ? sample : __real_sf_cpu_sample_under(root);
 }
 
 static int flush(int fd, atomic_bool *dirty, int (*real)(int))

@@ -23,6 +23,8 @@ extern struct faults {
     atomic_bool directory_dirty, data_dirty;
     atomic_int unsafe_steps;
 
+    atomic_int idle_cores; /* unless 0, each sample of the CPUs is a second on, with so many idle */
+
     atomic_int listings;
     atomic_ulong read_bytes;                       /* by pread() */
     atomic_int long_writes, long_writes_off_grain; /* by pwrite(), of over 2 MiB */

@@ -71,12 +71,11 @@ def test_a_flipped_bit_in_a_packed_chunk_is_found(location, caplog):
     assert "passing over step 2" in caplog.text
 
 
-def test_auto_tries_both_ways(location):
-    state, ways = {"weights": torch.randn(3 * MIB)}, []
+def test_auto_does_not_compress_before_it_has_timed_a_warm_snapshot(location):
+    state = {"weights": torch.randn(3 * MIB)}
     with Checkpointer(location, state, compress="auto") as ckpt:
         for step in (1, 2):
             state["weights"] += 1
             ckpt.save(step).wait()
-            ways.append(ckpt.stats()["compressed"])
-    assert ways == [False, True]
-    assert [row.stored_bytes < row.bytes for row in stillframe.snapshots(location)] == ways
+            assert not ckpt.stats()["compressed"]
+    assert [row.stored_bytes > row.bytes for row in stillframe.snapshots(location)] == [True, True]

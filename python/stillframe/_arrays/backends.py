@@ -18,6 +18,10 @@ if TYPE_CHECKING:  # This has mypy check each backend against its protocol.
 
 NAMES = ("torch", "numpy")
 
+# A restore asks these questions several times for each tensor, and for each module's attributes.
+_PLAIN = {type(None), bool, int, float, str, dict, list, tuple, set}
+_by_array_type: dict[type, ArrayBackend] = {}
+
 
 class Stateful(NamedTuple):
     """How to read and set the state of an object."""
@@ -61,18 +65,24 @@ def in_use() -> list[ArrayBackend]:
 
 
 def of_array(value: Any) -> ArrayBackend | None:
+    kind = type(value)
+    if kind in _PLAIN or kind in _by_array_type:
+        return _by_array_type.get(kind)
     for name in NAMES:
         if (module := if_in_use(name)) and isinstance(value, module.Array):
+            if issubclass(kind, module.Array):
+                _by_array_type[kind] = module
             return module
     return None
 
 
 def stateful(value: Any) -> Stateful | None:
-    if isinstance(value, type):
+    if type(value) in _PLAIN or isinstance(value, type):
         return None
     try:
-        if all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict")):
-            return Stateful(value.state_dict, value.load_state_dict)
+        get = getattr(value, "state_dict", None)
+        if callable(get) and callable(load := getattr(value, "load_state_dict", None)):
+            return Stateful(get, load)
     except KeyError:  # a config whose attributes are its keys
         return None
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):

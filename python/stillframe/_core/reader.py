@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from stillframe._arrays import backends
@@ -476,7 +476,11 @@ class Reading:
 
 
 def lies_alike(memory: Memory, stored: Stored) -> bool:
-    return not has_gaps(stored.shape, stored.strides) and all(
-        size <= 1 or ours == theirs
-        for size, ours, theirs in zip(stored.shape, memory.strides, stored.strides, strict=True)
+    return _lie_alike(stored.shape, tuple(memory.strides), stored.strides)
+
+
+@lru_cache(maxsize=256)  # A model has many tensors, of few shapes.
+def _lie_alike(shape: tuple[int, ...], ours: tuple[int, ...], theirs: tuple[int, ...]) -> bool:
+    return not has_gaps(shape, theirs) and all(
+        size <= 1 or one == other for size, one, other in zip(shape, ours, theirs, strict=True)
     )

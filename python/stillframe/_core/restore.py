@@ -266,14 +266,15 @@ class Restore:
         assert framework
         if 0 in live.shape:
             return
+        whole = framework.memory_of(live)
         for part, piece in self.reading.into(live, offset, stored, framework):
-            memory = framework.memory_of(part)
+            memory = whole if part is live else framework.memory_of(part)
             if memory and lies_alike(memory, piece):
                 end = memory.address + span(piece.shape, memory.strides) * piece.item_bytes
                 source = (piece.rank, piece.buffer, piece.offset_bytes - memory.address)
                 self._claims.append((memory.device, memory.address, end, source, path))
-        if (memory := framework.memory_of(live)) and stored.span_bytes:
-            place = memory.device, memory.address
+        if whole and stored.span_bytes:
+            place = whole.device, whole.address
             self._adopted[place] = stored.rank, stored.buffer, stored.offset_bytes
 
     def _check_ties(self) -> None:

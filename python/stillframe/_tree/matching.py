@@ -87,7 +87,8 @@ def _paired_parts(ours: Composite, theirs: Composite) -> Iterator[tuple[Any, Any
 
 
 def pairs(live: Any, saved: Any) -> Iterator[tuple[Any, Stored]]:
-    ours = _taken_apart(live)
+    """For two in which why_not() has found no fault."""
+    ours = None if isinstance(saved, Stored) else _taken_apart(live)
     if not ours:
         yield live, saved
         return

@@ -20,8 +20,9 @@ from stillframe._adapters.lightning.internals import (
     first_weights,
     is_a,
 )
-from stillframe._adapters.lightning.shards import placed_like, reshard
+from stillframe._adapters.lightning.shards import placed_like
 from stillframe._arrays.torch.ddp import gradient_orders
+from stillframe._arrays.torch.fsdp import reshard_modules
 from stillframe._binding.errors import UsageError, warn
 from stillframe._core import random_state
 from stillframe._tree.encode import parameter_ids
@@ -153,7 +154,8 @@ class FitLoop:
         waiting = [optimizer for optimizer in trainer.optimizers if optimizer not in self.stepped]
         if not waiting:
             return {}
-        is_fsdp = is_a(trainer.strategy, "ModelParallelStrategy") and reshard(module)
+        is_parallel = is_a(trainer.strategy, "ModelParallelStrategy")
+        is_fsdp = is_parallel and reshard_modules(module.modules())
         unused = {which for o in waiting for group in parameter_ids(o) for which in group}
         parameters = module.named_parameters()
         found = {name: p.grad for name, p in parameters if id(p) in unused and p.grad is not None}

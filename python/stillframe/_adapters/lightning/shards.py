@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from stillframe._adapters.lightning.internals import is_a
 from stillframe._arrays.torch.dtensor import is_dtensor
 from stillframe._arrays.torch.modules import module_state
 from stillframe._core.restore import Restore
@@ -64,11 +63,3 @@ def placed_like(live: Any, value: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value, live.device_mesh, live.placements, src_data_rank=None)
-
-
-def reshard(module: Any) -> bool:
-    """After a validation, FSDP2 may show whole copies in place of the parameters. True if used."""
-    sharded = [part for part in module.modules() if is_a(part, "FSDPModule")]
-    for part in sharded:
-        part.reshard()
-    return bool(sharded)

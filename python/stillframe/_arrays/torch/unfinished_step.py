@@ -8,6 +8,7 @@ import torch
 from stillframe._arrays.torch.deepspeed.internals import is_engine, is_within_step
 from stillframe._arrays.torch.deepspeed.model import cannot_forget_batches
 from stillframe._arrays.torch.deepspeed.optimizer import ZeroOptimizer
+from stillframe._arrays.torch.fsdp import forget_unreduced
 from stillframe._tree.matching import children
 
 
@@ -27,25 +28,13 @@ def forget_unfinished_step(parts: Sequence[Any], spared: Sequence[Any] = ()) -> 
             if gradient is not None and not _is_among(gradient, given):
                 _forget_gradient(tensor, gradient)
         if isinstance(part, torch.nn.Module):
-            _forget_unreduced(part)
+            forget_unreduced(part.modules())
         if isinstance(part, torch.optim.Optimizer):
             # A scaler lends these to a fused one, and would multiply its next scale by that one.
             vars(part).pop("grad_scale", None)
             vars(part).pop("found_inf", None)
         # Or a scaler would take the next gradients for unscaled.
         getattr(part, "__dict__", {}).get("_per_optimizer_states", {}).clear()
-
-
-def _forget_unreduced(model: torch.nn.Module) -> None:
-    """While gradients add up, FSDP2 keeps them on the gathered parameters, out of sight."""
-    for module in model.modules():
-        state = getattr(type(module), "_get_fsdp_state", None)
-        if group := state and getattr(state(module), "_fsdp_param_group", None):
-            group._partial_reduce_output = None
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
 
 
 def _tensors_of(part: Any) -> Iterable[torch.Tensor]:

@@ -16,6 +16,7 @@ import torch
 
 from stillframe._arrays.torch.buffers import same_bits
 from stillframe._arrays.torch.deepspeed.internals import has_partitioned_any, local_part
+from stillframe._arrays.torch.fsdp import reshard_modules
 from stillframe._arrays.torch.loaders import position
 from stillframe._arrays.torch.metrics import running_state
 from stillframe._arrays.torch.objects import unwrapped
@@ -51,11 +52,8 @@ def outline_of(value: Any, outlines: Outlines) -> Any:
 
 
 def reshard(outlines: Outlines) -> None:
-    """After an evaluation, FSDP2 leaves gathered parameters in the place of the root's shards."""
     for outline in outlines.known.values():
-        for module in outline.modules:
-            if hasattr(module, "_get_fsdp_state"):
-                module.reshard()
+        reshard_modules(outline.modules)
 
 
 def copy_of_metric(metric: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -13,6 +13,7 @@ from stillframe._arrays import backends
 from stillframe._arrays.torch.deepspeed.entries import Counters
 from stillframe._arrays.torch.deepspeed.internals import has_partitioned_any, is_placeholder
 from stillframe._arrays.torch.deepspeed.optimizer import ZeroOptimizer
+from stillframe._arrays.torch.fsdp import reshard_modules
 from stillframe._binding.errors import UsageError
 from stillframe._core.rank_differences import below, entries
 
@@ -41,10 +42,9 @@ _REFUSED = {
 def refuse_hidden_state(state: Mapping[str, Any]) -> None:
     things = dict(_things(dict(state)))
     for path, thing in things.items():
-        for part in thing.modules() if isinstance(thing, torch.nn.Module) else [thing]:
-            # An evaluation under FSDP2 leaves gathered parameters in the place of the shards.
-            if hasattr(type(part), "_get_fsdp_state"):
-                cast(Any, part).reshard()
+        parts = list(thing.modules()) if isinstance(thing, torch.nn.Module) else [thing]
+        reshard_modules(parts)
+        for part in parts:
             if why := _why_refused(type(part)):
                 verb = "is" if part is thing else "holds"
                 raise _refusal(path, f"it {verb} a {type(part).__name__}, and {why}")

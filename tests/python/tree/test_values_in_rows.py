@@ -10,6 +10,7 @@ from helpers import assert_same, flip_bit, stillframe_command, stored_file
 from rows import walk
 
 import stillframe
+from ranks import on_ranks
 from stillframe import Checkpointer
 from stillframe._tree import encode
 
@@ -74,6 +75,24 @@ def test_diff_finds_changed_bytes_and_export_leaves_them_out(location, tmp_path)
     assert differences(location).keys() == {"model/bytes", "model/set"}
     stillframe_command("export", location, file := tmp_path / "model.safetensors")
     assert file.stat().st_size < LARGE
+
+
+def test_ranks_keep_their_own_bytes_and_only_equal_ones_go_to_more_ranks(location):
+    common, *own = (os.urandom(LARGE) for _ in range(3))
+
+    def resume(rank, skip=()):
+        with Checkpointer(location, state := {"common": [], "own": []}) as ckpt:
+            if not ckpt.restore(skip=skip):
+                state["common"].append(common)
+                state["own"].append(own[rank])
+                ckpt.save(1)
+        return state
+
+    expected = [{"common": [common], "own": [blob]} for blob in own]
+    assert on_ranks(2, resume) == on_ranks(2, resume) == expected
+    with pytest.raises(stillframe.MismatchError, match="copied to another: own/0\\."):
+        resume(0)
+    assert resume(0, ["own"]) == {"common": [common], "own": []}
 
 
 def scaler_after(steps):

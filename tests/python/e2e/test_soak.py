@@ -1,4 +1,7 @@
-"""Three tenants on one server, through kills, a disk that fills and connections that drop."""
+"""Three scenes go on side by side through seeded faults: a server, a bucket and a ring of machines.
+
+In the second half of a long run, the processes that are watched for growth are no longer killed.
+"""
 
 import collections
 import contextlib
@@ -7,36 +10,44 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
 
 import pytest
 import soak_job
+from growth import census_of, growth_in, usage_of
 from helpers import needs_mounts, stillframe_command
+from machines import family_of, state_of
+from object_store import IS_MINIO
+from rings import BUILDS
 from serving import ALICE, BOB, eventually
 from settings import LONG
+from store_proxy import FAULTS, flip_a_bit, reset
 from valve import Valve
 
 import stillframe
 
 KEYS = (ALICE, BOB, "carol:" + "c3" * 32)
-SECONDS = 1800 if LONG else 4
+# Each scene ends its round of faults, so a short run has each of them once.
+SECONDS = 1800 if LONG else 0
 MIB = 2**20
 
 
-class Tenant:
-    def __init__(self, key, url, directory, compress):
-        name = key.partition(":")[0]
-        self.key, self.log, self.errors = key, directory / name, directory / f"{name}.errors"
-        self.command = [sys.executable, soak_job.__file__, url, self.log, compress]
+class Job:
+    """A soak_job.py. At each start it checks that it has lost no acknowledged step."""
+
+    def __init__(self, log, url, way, hot_values, step_seconds, **variables):
+        self.log, self.errors, self.url = log, log.with_suffix(".errors"), url
+        words = [soak_job.__file__, url, log, way, hot_values, step_seconds]
+        self.command, self.environment = [sys.executable, *map(str, words)], os.environ | variables
         self.log.touch()
         self.start()
 
     def start(self):
         with open(self.errors, "a") as errors:
-            environment = os.environ | {"STILLFRAME_KEY": self.key}
-            self.process = subprocess.Popen(self.command, stderr=errors, env=environment)
+            self.process = subprocess.Popen(self.command, stderr=errors, env=self.environment)
 
     def kill(self):
         self.process.kill()
@@ -47,90 +58,317 @@ class Tenant:
         eventually(lambda: self.log.stat().st_size > size or self.process.poll() is not None)
         assert self.process.poll() is None, self.errors.read_text()[-3000:]
 
+    def listen_for(self, words):
+        """Gives a function that says whether the job has complained so from now on."""
+        size = self.errors.stat().st_size
 
-@pytest.fixture
-def small_disk(tmp_path):
-    """Gives the prefix of a command that sees it, and its path for those that do not."""
-    (tmp_path / "disk").mkdir()
-    mount = 'mount -t tmpfs -o size=64m none "$0" && echo && exec cat'
-    command = ["unshare", "--mount", "sh", "-c", mount, tmp_path / "disk"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline()
-        prefix = "nsenter", f"--target={holder.pid}", "--mount"
-        yield prefix, Path(f"/proc/{holder.pid}/root{tmp_path}/disk")
+        def has_complained():
+            with open(self.errors, "rb") as errors:
+                errors.seek(size)
+                return words.encode() in errors.read()
 
+        return has_complained
 
-def assert_flat(name, samples):
-    """The last quarter against the second. The first is for warming up."""
-    quarter = len(samples) // 4
-    before, after = (
-        [median(column) for column in zip(*part, strict=True)]
-        for part in (samples[quarter : 2 * quarter], samples[-quarter:])
-    )
-    print(f"{name}: bytes of memory and descriptors went from {before} to {after}")
-    assert after[0] - before[0] < 8 * MIB and after[1] - before[1] <= 4
+    def check_snapshots(self):
+        rows, steps = stillframe.snapshots(self.url), soak_job.acknowledged(self.log)
+        print(f"{self.log.name}: {len(steps)} snapshots were acknowledged")
+        assert rows[-1].step >= steps[-1]
+        assert all(soak_job.is_at(stillframe.load(self.url, r.step), r.step) for r in rows)
+        stillframe_command("verify", self.url)
 
 
-@needs_mounts
-@pytest.mark.timeout(SECONDS + 900)
-def test_nothing_acknowledged_is_lost_and_nothing_grows(serve, small_disk, tmp_path, monkeypatch):
-    (prefix, disk), rng = small_disk, random.Random(0)
-    # A slot is made at its first use. In a larger pool, a late one would look like a leak.
-    server = serve("--pool", "24M", keys=KEYS, prefix=prefix, drive=tmp_path / "disk/drive")
-    valve = Valve(server, float("inf"))
-    ways = "compress", "plain", "compress"
-    tenants = [Tenant(key, valve.url, tmp_path, way) for key, way in zip(KEYS, ways, strict=True)]
+class Scene:
+    """A subclass has faults(), await_progress(), sample() and finish()."""
 
-    def kill_job():
-        """Never the first, whose memory is watched."""
-        tenant = rng.choice(tenants[1:])
-        tenant.kill()
-        tenant.start()
+    faults_at_once = 1
 
-    def kill_server():
-        server.stop()
-        server.start()
+    def __init__(self):
+        self.rng = random.Random(f"{type(self).__name__} {os.environ.get('STILLFRAME_SEED', 0)}")
+        self.counts, self.samples = collections.Counter(), collections.defaultdict(list)
+        self.jobs, self.watched = [], False
 
-    def fill_disk():
-        size = tenants[0].errors.stat().st_size
-        with open(disk / "ballast", "wb", buffering=0) as ballast:
+    def soak(self, failed):
+        start, due = time.monotonic(), None
+        try:
+            while not failed.is_set():
+                elapsed = time.monotonic() - start
+                self.watched = LONG and elapsed > SECONDS / 2 and (self.watched or not due)
+                self.await_progress()
+                if self.watched or not LONG:
+                    for name, sample in self.sample().items():
+                        self.samples[name].append(sample)
+                if elapsed > SECONDS and due == []:
+                    break
+                for _ in range(self.faults_at_once):
+                    due = due or self.rng.sample(faults := self.faults(), len(faults))
+                    time.sleep(self.rng.random() * (2 if LONG else 0.1))
+                    (fault := due.pop())()
+                    self.counts[fault.__name__] += 1
+                    if not due:
+                        break
+            for job in self.jobs:
+                job.kill()
+        except BaseException:
+            failed.set()
+            raise
+
+
+class Tenants(Scene):
+    """Three jobs share a server. The first is never killed."""
+
+    faults_at_once = 2
+
+    def __init__(self, stack, serve, directory, monkeypatch):
+        super().__init__()
+        prefix, self.disk = stack.enter_context(small_disk(directory / "disk"))
+        # A slot is made at its first use. In a larger pool, a late one would look like a leak.
+        drive = directory / "disk/drive"
+        self.server = serve("--pool", "24M", keys=KEYS, prefix=prefix, drive=drive)
+        self.valve = stack.enter_context(contextlib.closing(Valve(self.server, float("inf"))))
+        self.monkeypatch = monkeypatch
+        for key, way in zip(KEYS, ("compress", "plain", "compress"), strict=True):
+            log = directory / key.partition(":")[0]
+            self.jobs.append(Job(log, self.valve.url, way, 100_000, 0.1, STILLFRAME_KEY=key))
+            stack.callback(lambda job: job.process.kill(), self.jobs[-1])
+
+    def faults(self):
+        mild = [self.valve.cut, self.kill_job, self.fill_disk]
+        return mild if self.watched else [*mild, self.kill_server]
+
+    def kill_job(self):
+        job = self.rng.choice(self.jobs[1:])
+        job.kill()
+        job.start()
+
+    def kill_server(self):
+        self.server.stop()
+        self.server.start()
+
+    def fill_disk(self):
+        has_complained = self.jobs[0].listen_for("Free some space")
+        with open(self.disk / "ballast", "wb", buffering=0) as ballast:
 
             def is_felt():
                 with contextlib.suppress(OSError):
                     ballast.write(bytes(64 * MIB))
-                return b"Free some space" in tenants[0].errors.read_bytes()[size:]
+                return has_complained()
 
             eventually(is_felt)
-        (disk / "ballast").unlink()
+        (self.disk / "ballast").unlink()
 
-    counts, samples, start = collections.Counter(), [], time.monotonic()
-    try:
-        while (elapsed := time.monotonic() - start) < SECONDS or len(counts) < 4:
-            # The server lives through the second half, so that a leak would show.
-            watched = LONG and elapsed > SECONDS / 2
-            faults = [valve.cut, kill_job, fill_disk] + [kill_server] * (not watched)
-            for tenant in tenants:
-                tenant.await_progress()
-            if watched:
-                samples.append(soak_job.usage(server.process.pid))
-            for fault in rng.sample(faults, 2):
-                time.sleep(rng.random() * (2 if LONG else 0.1))
-                fault()
-                counts[fault.__name__] += 1
-    finally:
-        for tenant in tenants:
-            tenant.process.kill()
-        valve.close()
+    def await_progress(self):
+        for job in self.jobs:
+            job.await_progress()
 
-    print(dict(counts))
-    for tenant in tenants:
-        tenant.kill()
-        monkeypatch.setenv("STILLFRAME_KEY", tenant.key)
-        rows, steps = stillframe.snapshots(server.url()), soak_job.acknowledged(tenant.log)
-        print(f"{tenant.log.name}: {len(steps)} snapshots were acknowledged")
-        assert rows[-1].step >= steps[-1][0]
-        assert all(soak_job.is_at(stillframe.load(server.url(), r.step), r.step) for r in rows)
-        stillframe_command("verify", server.url())
+    def sample(self):
+        folders = os.walk(self.disk / "drive")
+        paths = [f"{folder}/{name}" for folder, _, names in folders for name in names]
+        return {
+            "the server": usage_of(self.server.process.pid),
+            "its job": usage_of(self.jobs[0].process.pid),
+            "its drive": census_of(paths),
+        }
+
+    def finish(self):
+        for job, key in zip(self.jobs, KEYS, strict=True):
+            self.monkeypatch.setenv("STILLFRAME_KEY", key)
+            job.check_snapshots()
+
+
+class Uploaders(Scene):
+    """Jobs save in parts to a bucket, where some requests fail. Only the last is ever killed."""
+
+    def __init__(self, stack, bucket, proxy, directory):
+        super().__init__()
+        self.bucket, self.proxy, self.begun = bucket, proxy, set()
+        self.spoilers = [fault for fault in FAULTS.values() if IS_MINIO or fault is not flip_a_bit]
+        self.dice = random.Random(self.rng.random())
+        proxy.fault = self.spoil_some
+        for way in ("compress", "plain") if LONG else ["plain"]:
+            words = directory / way, bucket.url(way), way, 2_700_000, 1 if LONG else 0.3
+            self.jobs.append(Job(*words, STILLFRAME_TIMEOUT="4"))
+            stack.callback(lambda job: job.process.kill(), self.jobs[-1])
+
+    def spoil_some(self, request):
+        if self.dice.random() > 0.05:
+            return None
+        self.counts["spoil_request"] += 1
+        return self.dice.choice(self.spoilers)(request)
+
+    def faults(self):
+        if not LONG:
+            return [self.kill_job_in_upload]
+        # moto's server keeps nothing across a kill.
+        mild = [self.kill_job, self.kill_job_in_upload, self.outlast_timeout]
+        return [*mild, self.kill_store] if IS_MINIO else mild
+
+    def await_upload(self, job):
+        start, part = len(self.proxy.seen), ("part", job.log.name)
+        eventually(
+            lambda: part in [(kind, key.partition("/")[0]) for kind, key in self.proxy.seen[start:]]
+        )
+
+    def kill_job(self):
+        self.jobs[-1].kill()
+        self.jobs[-1].start()
+
+    def kill_job_in_upload(self):
+        self.await_upload(self.jobs[-1])
+        self.kill_job()
+
+    def kill_store(self):
+        self.bucket.store.stop()
+        self.bucket.store.start()
+
+    def outlast_timeout(self):
+        """So the job can neither finish its upload nor abort it."""
+        self.await_upload(self.jobs[0])
+        has_complained = self.jobs[0].listen_for("cannot save")
+        self.proxy.fault = reset
+        eventually(has_complained)
+        self.proxy.fault = self.spoil_some
+
+    def await_progress(self):
+        for job in self.jobs:
+            job.await_progress()
+        # A job that is never killed never reads its own snapshots.
+        promised = soak_job.acknowledged(self.jobs[0].log)[-1]
+        state = stillframe.load(self.jobs[0].url)
+        assert state["step"][0] >= promised and soak_job.is_at(state, state["step"][0])
+
+    def unfinished_uploads(self):
+        """Of those begun before the last call. A restarted MinIO lists them only by their keys."""
+        left = [upload for key in self.begun for upload in self.bucket.uploads(key)]
+        seen, self.proxy.seen = self.proxy.seen, []
+        self.begun = {*left, *(key for kind, key in seen if kind == "begin")}
+        return left
+
+    def sample(self):
+        uploads = {"uploads": len(self.unfinished_uploads())}
+        return {
+            "the bucket's job": usage_of(self.jobs[0].process.pid),
+            "the bucket": census_of(self.bucket.keys()) | uploads,
+        }
+
+    def finish(self):
+        self.proxy.fault = lambda request: None
+        for job in self.jobs:
+            job.check_snapshots()
+            # A run's next job clears away what the last one left.
+            with stillframe.Checkpointer(job.url, {}, keep=1, fresh=True) as ckpt:
+                ckpt.save(0)
+        self.unfinished_uploads()
+        assert self.unfinished_uploads() == [] and self.bucket.keys(".part") == []
+
+
+class Machines(Scene):
+    """A job on three machines saves to that bucket too. Its ranks check each byte they restore."""
+
+    def __init__(self, start_ring, url):
+        super().__init__()
+        # A snapshot that a lost machine cuts off is awaited for seconds, so a short run has none.
+        step_ms, every = (50, 40) if LONG else (10, 10**6)
+        hosts = [{"STILLFRAME_S3_MODULE": str(BUILDS / "plain/libstillframe-s3.so")}] * 3
+        self.ring = start_ring(
+            [[0, 1], [2], [3]], hosts=hosts, location=url, step_ms=step_ms, every=every
+        )
+        self.best = 1  # no try has made a later step
+
+    def faults(self):
+        mild = [self.kill_rank, self.kill_supervisor, self.lose_machine]
+        return [*mild, self.lose_all] if LONG and not self.watched else mild
+
+    def choose_machine(self):
+        """The hub and one other are watched."""
+        return 2 if self.watched else self.rng.randrange(3)
+
+    def protected_step(self):
+        return max(record["protected"] for record in self.ring.records("step"))
+
+    def expect(self, resumption, promised, sources):
+        step, source = resumption
+        assert step >= promised and source in sources
+        self.counts[f"resumed from {source}"] += 1
+
+    def kill_rank(self):
+        promised, victim = self.protected_step(), self.rng.choice(self.ranks)
+        self.ring.mark()
+        os.kill(victim["pid"], signal.SIGKILL)
+        self.expect(self.ring.resumption(), promised, ["memory", "peer", "store"])
+
+    def kill_supervisor(self):
+        promised, machine = self.protected_step(), self.ring.machines[self.choose_machine()]
+        family = family_of(machine.process.pid)
+        self.ring.mark()
+        machine.kill()
+        eventually(lambda: all(state_of(pid) in (None, "Z") for pid in family))
+        machine.start()
+        self.expect(self.ring.resumption(), promised, ["peer", "store"])
+
+    def lose_machine(self):
+        promised = self.protected_step()
+        self.ring.lose(victim := self.choose_machine())
+        self.expect(self.ring.replace(victim), promised, ["peer", "store"])
+
+    def lose_all(self):
+        def stored_steps():
+            """The bucket may be away just now."""
+            with contextlib.suppress(subprocess.CalledProcessError):
+                return self.ring.stored_steps()
+
+        promised = eventually(stored_steps)[-1]
+        self.ring.lose(0, 1, 2)
+        self.expect(self.ring.replace(0, 1, 2), promised, ["store"])
+
+    def await_progress(self):
+        self.best = max(self.best, self.ring.forget())
+        # Beyond the best so far, or the supervisors would take the faults for a job that is stuck.
+        self.ranks = self.ring.await_protection(self.best + 2)
+
+    def sample(self):
+        pids = [machine.process.pid for machine in self.ring.machines[:2]]
+        return {
+            name: usage_of(pid) | {"descendants": len(family_of(pid))}
+            for name, pid in zip(("the hub", "another supervisor"), pids, strict=True)
+        }
+
+    def finish(self):
+        self.ring.finish()
+
+
+@contextlib.contextmanager
+def small_disk(path):
+    """Gives the prefix of a command that sees it, and its path for those that do not."""
+    path.mkdir()
+    mount = 'mount -t tmpfs -o size=64m none "$0" && echo && exec cat'
+    command = ["unshare", "--mount", "sh", "-c", mount, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        prefix = "nsenter", f"--target={holder.pid}", "--mount"
+        yield prefix, Path(f"/proc/{holder.pid}/root{path}")
+
+
+@needs_mounts
+@pytest.mark.timeout(SECONDS + 900)
+def test_nothing_acknowledged_is_lost_and_nothing_grows(
+    serve, bucket, proxy, start_ring, tmp_path, monkeypatch
+):
+    with contextlib.ExitStack() as stack:
+        scenes = [
+            Machines(start_ring, bucket.url()),
+            Tenants(stack, serve, tmp_path, monkeypatch),
+            Uploaders(stack, bucket, proxy, tmp_path),
+        ]
+        failed = threading.Event()
+        with ThreadPoolExecutor() as pool:
+            others = [pool.submit(scene.soak, failed) for scene in scenes[:-1]]
+            # MinIO dies with the thread that has restarted it, so this scene stays here.
+            scenes[-1].soak(failed)
+            for other in others:
+                other.result()
+        for scene in scenes:
+            print(f"{type(scene).__name__}: {dict(scene.counts)}")
+            scene.finish()
     if LONG:
-        assert_flat("the server", samples)
-        assert_flat("a job", [row[1:] for row in soak_job.acknowledged(tenants[0].log)])
+        samples = [item for scene in scenes for item in scene.samples.items()]
+        assert [line for item in samples for line in growth_in(*item)] == []

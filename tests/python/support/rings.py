@@ -69,6 +69,17 @@ class Ring:
         """From here on, only later records count."""
         self.seen = len(records_in(self.directory))
 
+    def forget(self):
+        """Empties the logs, which are read whole at every look. Returns the last step in them."""
+        last = max((record.get("step", 0) for record in records_in(self.directory)), default=0)
+        self._check_logs()
+        for log in (self.directory / "log", *(machine.log for machine in self.machines)):
+            with open(log, "a") as emptied, open(f"{log}.old", "a") as old:
+                old.write(log.read_text(errors="replace"))
+                emptied.truncate(0)
+        self.seen = 0
+        return last
+
     def await_all(self, key, condition=lambda record: True, run=0):
         """The first such record of each rank."""
 
@@ -120,6 +131,9 @@ class Ring:
     def close(self):
         for machine in self.machines:
             machine.kill()
+        self._check_logs()
+
+    def _check_logs(self):
         for machine in self.machines:
             assert "WRONG BYTES" not in machine.text() and "Sanitizer" not in machine.text(), (
                 machine.text()

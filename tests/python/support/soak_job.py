@@ -1,6 +1,5 @@
-"""A job for test_soak.py. It logs each step that it was told is durable, and what it holds."""
+"""A job for test_soak.py. It logs each step that it was told is durable."""
 
-import os
 import sys
 import time
 
@@ -9,31 +8,23 @@ import numpy as np
 import stillframe
 
 
-def usage(process="self"):
-    """Bytes of memory, and descriptors."""
-    with open(f"/proc/{process}/status") as lines:
-        status = dict(line.split(":", 1) for line in lines)
-    memory = sum(int(status[key].split()[0]) for key in ("RssAnon", "RssShmem")) * 1024
-    return memory, len(os.listdir(f"/proc/{process}/fd"))
-
-
-def state_at(step):
+def state_at(step, hot_values):
     """One part changes at every step, one now and then, and one never."""
-    seeds = {"hot": step, "slow": step // 20, "frozen": 0}
-    return {
-        name: np.random.default_rng([number, seed]).random(100_000 * (1 + number), np.float32)
-        for number, (name, seed) in enumerate(seeds.items())
+    parts = {"hot": (step, hot_values), "slow": (step // 20, 200_000), "frozen": (0, 300_000)}
+    return {"step": np.array([step])} | {
+        name: np.random.default_rng([number, seed]).random(count, np.float32)
+        for number, (name, (seed, count)) in enumerate(parts.items())
     }
 
 
 def is_at(state, step):
-    return all((state[name] == values).all() for name, values in state_at(step).items())
+    expected = state_at(step, len(state["hot"]))
+    return all((state[name] == values).all() for name, values in expected.items())
 
 
 def acknowledged(log):
-    """Each whole line's step, memory and descriptors."""
     with open(log) as lines:
-        return [tuple(map(int, line.split())) for line in lines if line.endswith("\n")]
+        return [int(line) for line in lines if line.endswith("\n")]
 
 
 def resume(url, state, compress):
@@ -47,14 +38,14 @@ def resume(url, state, compress):
             time.sleep(0.1)
 
 
-def train(url, log, compress):
-    state = state_at(0)
+def train(url, log, compress, hot_values, step_seconds):
+    state = state_at(0, hot_values)
     ckpt, step = resume(url, state, compress)
     with ckpt:
-        assert is_at(state, step) and step >= max(acknowledged(log), default=[0])[0]
+        assert is_at(state, step) and step >= max(acknowledged(log), default=0)
         while True:
             step += 1
-            state.update(state_at(step))
+            state.update(state_at(step, hot_values))
             try:
                 ckpt.step(step) if step % 5 else ckpt.save(step)
                 ckpt.wait()
@@ -62,9 +53,9 @@ def train(url, log, compress):
                 print(error, file=sys.stderr)
             if ckpt.stats()["durable_step"] == step:
                 with open(log, "a") as lines:
-                    lines.write("{} {} {}\n".format(step, *usage()))
-            time.sleep(0.1)
+                    lines.write(f"{step}\n")
+            time.sleep(step_seconds)
 
 
 if __name__ == "__main__":
-    train(sys.argv[1], sys.argv[2], sys.argv[3] == "compress")
+    train(sys.argv[1], sys.argv[2], sys.argv[3] == "compress", int(sys.argv[4]), float(sys.argv[5]))

@@ -29,6 +29,24 @@ for step in clones:
 print(json.dumps(ckpt.stats() | {"dma_bufs": nic[3]}))
 """
 
+MOSTLY_FROZEN_JOB = """
+import json, sys
+import stillframe, torch
+from helpers import assert_same, copy_of
+
+url, sizes = sys.argv[1], [1_300_001, 7, 300_001, 1100, 3, 2_000_003, 5000, 70_001, 1, 400_000]
+state, clones = {f"t{i}": torch.randn(size, device="cuda") for i, size in enumerate(sizes)}, {}
+with stillframe.Checkpointer(url, state, keep=None, spare_bytes=int(sys.argv[2])) as ckpt:
+    for step in range(1, 6):
+        for name in ("t1", "t2", "t4", "t7"):
+            state[name] += 1
+        clones[step] = copy_of(state)
+        ckpt.save(step).wait()
+for step in clones:
+    assert_same(stillframe.load(url, step), clones[step])
+print(json.dumps(ckpt.stats()))
+"""
+
 
 @pytest.fixture
 def server(serve, tmp_path, monkeypatch):
@@ -54,6 +72,12 @@ def test_each_route_saves_and_restores_the_same_bits(server, spare_mib, refusals
     assert route in stats["route"] and stats["committed"] == 3
     assert (stats["dma_bufs"] > 0) == (refusals == 0)
     assert server.metric("bytes_total", 'transport="tcp"') == 0
+    stillframe_command("verify", server.url())
+
+
+def test_changed_chunks_leave_the_spare_and_their_neighbours_are_reused(server):
+    stats = json.loads(run_python(MOSTLY_FROZEN_JOB, server.url(), 64 * 2**20).stdout)
+    assert "GPUDirect by dma-buf" in stats["route"] and stats["unchanged_bytes"] > 25e6
     stillframe_command("verify", server.url())
 
 

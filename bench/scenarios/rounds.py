@@ -26,6 +26,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401
 import stillframe
 from bench.harness.links import enter_own_network
 from bench.harness.progress import note
+from stillframe._arrays.torch.team import Team
 
 RANKS = (8, 16, 32, 64)
 COLUMNS = {
@@ -43,14 +44,17 @@ FORK = multiprocessing.get_context("fork")
 Connection = tuple[int, int]  # the ports, from and to
 
 
-def _count_requests(counts: Counter[str]) -> None:
-    """A request that repeats, as a poll does, counts once."""
+def _requests_to_meet() -> int:
+    """Those to torch's store. One that repeats, as a poll does, counts once."""
+    made: set[str] = set()
 
     def counted(name: str, request: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda store, *given: counts.update([f"{name} {given}"]) or request(store, *given)
+        return lambda store, *given: made.add(f"{name} {given}") or request(store, *given)
 
     for name in ("set", "get", "add", "check", "compare_set"):
         setattr(dist.Store, name, counted(name, getattr(dist.Store, name)))
+    Team(LIMIT_SECONDS).close()
+    return len(made)
 
 
 def _run_round(team: Any, count: int) -> None:
@@ -67,9 +71,9 @@ def _rank(rank: int, ranks: int, directory: str, orders: Any) -> None:
     """The job's own backend has no sockets, and neither has its store."""
     store = dist.FileStore(f"{directory}/store", ranks)
     dist.init_process_group("fake", store=store, rank=rank, world_size=ranks)
-    _count_requests(requests := Counter[str]())
+    requests = _requests_to_meet()
     ckpt = stillframe.Checkpointer(f"{directory}/run", {"w": torch.zeros(9)}, every=1000)
-    orders.send(len(requests))
+    orders.send(requests)
     while order := orders.recv():
         if order in VALUES:
             _run_round(ckpt._ranks._team.native, VALUES[order])

@@ -65,6 +65,7 @@ endfunction()
 
 extend(commit PARTS restore/broadcast.c store/lease.c store/policy.c store/retention.c store/state_keys.c)
 extend(text PARTS safetensors/convert.c volume/directory/path.c volume/directory/typed.c WRAPS access)
+extend(ranks PARTS ranks/messages.c)
 extend(safetensors WRAPS open)
 extend(raw WRAPS aligned_alloc free)
 extend(s3 PARTS volume/s3/*.c volume/s3/module/*.c volume/directory/directory.c volume/directory/typed.c

@@ -65,9 +65,7 @@ class RollCall:
                 f"{timeout_seconds} s. Make it on every rank, or pass distributed=False for one "
                 "rank's own"
             )
-        if rank == 0:
-            self.store.set("all", self._way_out())
-        self.address = network.public_address(self._own, self.store.get("all").decode())
+        self.address = self._end()
 
     def _have_all_come(self) -> bool:
         if self.name or self._calls.check(["call"]):
@@ -88,6 +86,12 @@ class RollCall:
         elif self._network != callers_network:
             self.store.set("apart", "")
         self.store.add("count", 1)
+
+    def _end(self) -> str:
+        """Returns the address at which the others reach this rank."""
+        if self._rank == 0:
+            self.store.set("all", self._way_out())
+        return network.public_address(self._own, self.store.get("all").decode())
 
     def _way_out(self) -> str:
         """An address that ranks on loopback are to find a route to, or "" if loopback serves."""

@@ -15,7 +15,8 @@
 enum {
     SF_PROTOCOL_VERSION = 1,
     SF_MAX_BODY_BYTES = 8192,
-    SF_MAX_SPANS = 8, /* in one transfer */
+    SF_MAX_SPANS = 8,         /* in one transfer */
+    SF_MAX_BATCH_NAMES = 128, /* in one request */
     SF_TOKEN_BYTES = 16,
     SF_MAX_STREAMS = 32,
     SF_MAX_NICS = 16,
@@ -51,6 +52,8 @@ enum sf_frame_type {
     SF_FRAME_READ = 35,
     SF_FRAME_ATTACH_ENCRYPTED = 36,
     SF_FRAME_RUNS = 37,
+    SF_FRAME_REMOVE_MANY = 38,
+    SF_FRAME_LOOK_UP = 39,
     SF_FRAME_FACTS = 48,    /* between supervisors */
     SF_FRAME_FRAGMENT = 64, /* these two are between ranks */
     SF_FRAME_LOSS = 65,

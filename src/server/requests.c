@@ -2,8 +2,10 @@
 #include "server/state.h"
 #include "store/name.h"
 #include "volume/audit.h"
+#include "volume/batch.h"
 
 #define MAX_SEGMENT_BYTES ((uint64_t)1 << 50)
+enum { MAX_REMOVALS_IN_SESSION = 1 << 14, MAX_REMOVALS_IN_SERVER = 1 << 17 };
 
 static const char *get_name(struct sf_frame *request)
 {
@@ -231,6 +233,75 @@ static sf_status remove_segment(struct sf_connection *connection, struct sf_fram
     return volume->ops->remove(volume, name, sealed);
 }
 
+static sf_status take_removals(struct sf_connection *connection, struct sf_frame *request)
+{
+    struct sf_session *session = connection->session;
+    size_t count = sf_get_count(&request->in, 1, SF_MAX_BATCH_NAMES);
+    for (size_t i = 0; i < count; i++) {
+        SF_TRY(sf_grow(&session->removals, session->removal_count, &session->removal_capacity,
+                       sizeof *session->removals));
+        snprintf(session->removals[session->removal_count++].text, SF_SEGMENT_NAME_BYTES, "%s",
+                 get_name(request));
+        connection->server->removal_count++;
+    }
+    SF_TRY(sf_check_request(connection, request));
+    return check_may_write(connection);
+}
+
+/* The names of several requests are removed together, so that each drive is synced once. */
+static sf_status remove_many(struct sf_connection *connection, struct sf_frame *request)
+{
+    struct sf_session *session = connection->session;
+    bool more = sf_get_u32(&request->in);
+    sf_status status = take_removals(connection, request);
+    if (status == SF_OK && more && session->removal_count < MAX_REMOVALS_IN_SESSION &&
+        connection->server->removal_count < MAX_REMOVALS_IN_SERVER)
+        return SF_OK;
+    if (status == SF_OK) {
+        set_saving(connection, false);
+        status = sf_volume_remove_many(session->volume, session->removals, session->removal_count);
+    }
+    sf_session_forget_removals(connection);
+    return status;
+}
+
+static sf_status answer_lookups(struct listing *listing, struct sf_frame *request, bool read,
+                                struct sf_lookup *lookups, size_t count)
+{
+    struct sf_connection *connection = listing->connection;
+    bool private = false;
+    for (size_t i = 0; i < count; i++) {
+        snprintf(lookups[i].name.text, SF_SEGMENT_NAME_BYTES, "%s", get_name(request));
+        lookups[i].status = SF_PENDING;
+        private |= sf_is_private(lookups[i].name.text);
+    }
+    SF_TRY(sf_check_request(connection, request));
+    if (private)
+        SF_TRY(check_may_write(connection));
+    SF_TRY(sf_volume_look_up(connection->session->volume, lookups, count, read));
+    for (const struct sf_lookup *at = lookups; at < lookups + count; at++) {
+        SF_TRY(make_room(listing, SF_SEGMENT_NAME_BYTES + at->size));
+        sf_put_u32(&listing->page, at->status == SF_OK);
+        sf_put_u64(&listing->page, at->size);
+        if (at->data)
+            sf_put_bytes(&listing->page, at->data, at->size);
+    }
+    return send_page(listing);
+}
+
+static sf_status look_up(struct sf_connection *connection, struct sf_frame *request)
+{
+    bool read = sf_get_u32(&request->in);
+    size_t count = sf_get_count(&request->in, 1, SF_MAX_BATCH_NAMES);
+    struct sf_lookup *lookups = sf_allocate(count, sizeof *lookups);
+    SF_CHECK_MEMORY(lookups);
+    struct listing listing = {.connection = connection};
+    sf_status status = answer_lookups(&listing, request, read, lookups, count);
+    free(listing.page.data);
+    sf_lookups_free(lookups, count);
+    return status;
+}
+
 struct auditing {
     const struct sf_connection *connection;
     uint64_t bytes;
@@ -340,6 +411,10 @@ static sf_status carry_out(struct sf_connection *connection, struct sf_frame *re
         return list(connection);
     case SF_FRAME_REMOVE:
         return remove_segment(connection, request);
+    case SF_FRAME_REMOVE_MANY:
+        return remove_many(connection, request);
+    case SF_FRAME_LOOK_UP:
+        return look_up(connection, request);
     case SF_FRAME_AUDIT:
         return audit_segment(connection, request, out);
     case SF_FRAME_WRITERS:

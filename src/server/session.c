@@ -192,6 +192,15 @@ sf_status sf_session_begin(struct sf_connection *connection, const struct sf_cre
     return SF_OK;
 }
 
+void sf_session_forget_removals(struct sf_connection *connection)
+{
+    struct sf_session *session = connection->session;
+    connection->server->removal_count -= session->removal_count;
+    free(session->removals);
+    session->removals = NULL;
+    session->removal_count = session->removal_capacity = 0;
+}
+
 void sf_session_end(struct sf_connection *connection)
 {
     struct sf_server *server = connection->server;
@@ -207,6 +216,7 @@ void sf_session_end(struct sf_connection *connection)
         sf_handle_remove(connection, session->handles);
     }
     sf_volume_close(session->volume);
+    sf_session_forget_removals(connection);
 
     sf_lock(&server->monitor);
     tdelete(session, &server->sessions, id_order);

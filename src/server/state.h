@@ -52,6 +52,8 @@ struct sf_session {
     struct sf_handle *handles;
     size_t handle_count;
     uint64_t handles_made;
+    struct sf_name_text *removals; /* that are put off until its client has named the rest */
+    size_t removal_count, removal_capacity;
     bool saving; /* between a snapshot's first data and its commit */
     bool ending;
     double active_at;
@@ -106,6 +108,7 @@ struct sf_server {
     bool acceptor_started;
     size_t max_strangers, max_descriptors, descriptors_of_handle;
     atomic_bool draining, stopping;
+    atomic_size_t removal_count; /* of all sessions */
 
     struct sf_monitor monitor;
     struct sf_connection *connections, *strangers; /* newest first; the acceptor weeds both */
@@ -166,6 +169,7 @@ sf_status sf_session_begin(struct sf_connection *connection, const struct sf_cre
                            struct sf_frame *hello, struct sf_encoder *out);
 sf_status sf_session_list_runs(struct sf_connection *connection,
                                const struct sf_credential *credential, struct sf_frame *request);
+void sf_session_forget_removals(struct sf_connection *connection);
 void sf_session_end(struct sf_connection *connection);
 sf_status sf_session_make_token(struct sf_connection *connection, struct sf_token *token);
 

@@ -201,13 +201,19 @@ sf_status sf_attempt_begin(struct sf_attempt *attempt, uint32_t number, int64_t 
 /* All that is listed of a snapshot but the verdict, which other ranks may have yet to read. */
 static sf_status remove_listed(const struct sf_catalog *catalog, struct sf_id id)
 {
-    for (const struct sf_entry *at = catalog->entries; at < catalog->entries + catalog->entry_count;
-         at++)
-        if (sf_id_order(at->name.id, id) == 0 &&
-            !(at->name.kind == SF_KIND_RECEIPT && at->name.rank == 0))
-            SF_TRY(catalog->volume->ops->remove(catalog->volume, sf_name_format(&at->name).text,
-                                                at->sealed));
-    return SF_OK;
+    const struct sf_entry *first = catalog->entries;
+    size_t count = 0;
+    for (size_t i = 0; i < catalog->entry_count; i++) {
+        const struct sf_name *name = &catalog->entries[i].name;
+        if (sf_id_order(name->id, id) == 0 && !(name->kind == SF_KIND_RECEIPT && name->rank == 0)) {
+            count++;
+            continue;
+        }
+        SF_TRY(sf_remove_entries(catalog->volume, first, count));
+        first = &catalog->entries[i + 1];
+        count = 0;
+    }
+    return sf_remove_entries(catalog->volume, first, count);
 }
 
 static bool is_committed_or_pinned(const struct sf_catalog *catalog, struct sf_id id)

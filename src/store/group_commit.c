@@ -6,14 +6,13 @@
 
 #define PAUSE_SECONDS_PER_RANK 0.001
 #define LAST_WAIT_SECONDS 5.0
-enum { RANKS_SHOWN = 16 };
+enum { RANKS_SHOWN = 16, RECEIPTS_AT_ONCE = 1024 };
 
-/* Looks less often as the wait grows, and as more ranks do the same. */
-static void pause_after(const struct sf_group_commit *group, double waited)
+/* Looks less often as the wait grows. */
+static void pause_after(const struct sf_group_commit *group, double waited, double usual_seconds)
 {
-    double for_ranks = sf_earlier(2, (group->ranks - 1) * PAUSE_SECONDS_PER_RANK);
-    sf_sleep(sf_volume_pause_seconds(group->attempt->catalog.volume,
-                                     for_ranks + sf_earlier(0.05, waited / 20), waited));
+    double seconds = sf_earlier(2, usual_seconds) + sf_earlier(0.05, waited / 20);
+    sf_sleep(sf_volume_pause_seconds(group->attempt->catalog.volume, seconds, waited));
 }
 
 static bool has_given_up(const struct sf_group_commit *group, double since)
@@ -90,22 +89,53 @@ static sf_status add_receipt(struct tally *tally, uint32_t rank, const struct sf
     return SF_OK;
 }
 
-static sf_status gather(struct sf_group_commit *group, struct tally *tally)
+/* Reads those ranks' receipts together. */
+static sf_status read_receipts(struct sf_volume *volume, struct tally *tally, const uint32_t *ranks,
+                               size_t count)
+{
+    struct sf_id id = tally->commit.id;
+    struct sf_lookup *lookups = sf_allocate(count, sizeof *lookups);
+    SF_CHECK_MEMORY(lookups);
+    for (size_t i = 0; i < count; i++)
+        lookups[i] = sf_lookup_of(sf_receipt_name(id, ranks[i]));
+    sf_status status = sf_volume_look_up(volume, lookups, count, true);
+    for (size_t i = 0; status == SF_OK && i < count; i++) {
+        struct sf_receipt receipt;
+        if (lookups[i].status == SF_OK &&
+            (status = sf_receipt_parse(&lookups[i], id, ranks[i], &receipt)) == SF_OK)
+            status = add_receipt(tally, ranks[i], &receipt);
+    }
+    sf_lookups_free(lookups, count);
+    return status;
+}
+
+static sf_status read_listed(const struct sf_group_commit *group, struct tally *tally)
 {
     const struct sf_catalog *catalog = &group->attempt->catalog;
-    struct sf_id id = tally->commit.id;
-    for (double since = sf_now_seconds(); tally->count < group->ranks;) {
-        double waited = sf_now_seconds() - since;
-        pause_after(group, waited);
-        SF_TRY(sf_attempt_check_standing(group->attempt));
-        for (uint32_t rank = 1; rank < group->ranks; rank++) {
-            struct sf_name name = sf_receipt_name(id, rank);
-            struct sf_receipt receipt;
-            if (tally->present[rank] || !sf_catalog_has(catalog, &name, true))
-                continue;
-            SF_TRY(sf_receipt_read(catalog->volume, id, rank, &receipt));
-            SF_TRY(add_receipt(tally, rank, &receipt));
+    for (uint32_t rank = 1; rank < group->ranks;) {
+        uint32_t ranks[RECEIPTS_AT_ONCE];
+        size_t count = 0;
+        for (; rank < group->ranks && count < RECEIPTS_AT_ONCE; rank++) {
+            struct sf_name name = sf_receipt_name(tally->commit.id, rank);
+            if (!tally->present[rank] && sf_catalog_has(catalog, &name, true))
+                ranks[count++] = rank;
         }
+        SF_TRY(read_receipts(catalog->volume, tally, ranks, count));
+    }
+    return SF_OK;
+}
+
+/* Rank 0 is alone in looking for receipts, so it need pause no longer than a look takes. */
+static sf_status gather(struct sf_group_commit *group, struct tally *tally)
+{
+    double since = sf_now_seconds(), look_seconds = PAUSE_SECONDS_PER_RANK;
+    while (tally->count < group->ranks) {
+        double waited = sf_now_seconds() - since;
+        pause_after(group, waited, look_seconds);
+        double look_at = sf_now_seconds();
+        SF_TRY(sf_attempt_check_standing(group->attempt));
+        look_seconds = sf_now_seconds() - look_at;
+        SF_TRY(read_listed(group, tally));
         if (tally->count < group->ranks &&
             (waited > group->timeout_seconds || has_given_up(group, since)))
             return fail_for_absent(group, tally->present, waited);
@@ -197,7 +227,7 @@ static sf_status await_verdict(struct sf_group_commit *group, struct sf_id id)
             list_after = 2 * waited;
             SF_TRY(sf_attempt_check_standing(group->attempt));
         }
-        pause_after(group, waited);
+        pause_after(group, waited, (group->ranks - 1) * PAUSE_SECONDS_PER_RANK);
     }
 }
 

@@ -13,7 +13,7 @@
  */
 #pragma once
 
-#include "volume/volume.h"
+#include "volume/batch.h"
 
 struct sf_id {
     uint32_t attempt, sequence, nonce;
@@ -46,15 +46,16 @@ struct sf_name {
     struct sf_id id;
 };
 
-struct sf_name_text {
-    char text[SF_SEGMENT_NAME_BYTES];
-};
-
 struct sf_name_text sf_name_format(const struct sf_name *name);
 struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id);
 /* For trying a location out. It is private data of no attempt, so any job removes one that is left.
  */
 struct sf_name_text sf_name_for_trial(uint64_t random);
+
+static inline struct sf_lookup sf_lookup_of(struct sf_name name)
+{
+    return (struct sf_lookup){sf_name_format(&name), .status = SF_PENDING};
+}
 
 bool sf_name_parse(const char *text, struct sf_name *name);
 

@@ -76,13 +76,9 @@ static struct sf_name get_name(struct sf_decoder *in, enum sf_kind kind)
     return name;
 }
 
-static sf_status read_named(struct sf_volume *volume, struct sf_name name,
-                            struct sf_receipt *receipt, struct sf_commit **commit)
+static sf_status parse(struct sf_decoder in, struct sf_name name, struct sf_receipt *receipt,
+                       struct sf_commit **commit)
 {
-    uint8_t *data;
-    size_t size, limit = SF_IO_ALIGN + (commit ? SF_MAX_COMMIT_BYTES : 0);
-    SF_TRY(sf_record_read(volume, sf_name_format(&name).text, limit, &data, &size));
-    struct sf_decoder in = {.at = data, .left = size};
     uint32_t status = sf_get_u32(&in);
     snprintf(receipt->text, sizeof receipt->text, "%s",
              sf_get_text(&in, SF_RECEIPT_TEXT_BYTES - 1));
@@ -99,12 +95,27 @@ static sf_status read_named(struct sf_volume *volume, struct sf_name name,
         receipt->segments[i] = get_name(&in, SF_KIND_DATA);
     const char *text = commit ? sf_get_text(&in, SF_MAX_COMMIT_BYTES) : NULL;
     receipt->status = (sf_status)status;
-    sf_status outcome = in.failed || status > SF_RANKS || status == SF_PENDING
-                            ? sf_fail(SF_DAMAGED, "%s is not a receipt", sf_name_format(&name).text)
-                        : commit ? sf_commit_parse(text, name.id, commit)
-                                 : SF_OK;
+    if (in.failed || status > SF_RANKS || status == SF_PENDING)
+        return sf_fail(SF_DAMAGED, "%s is not a receipt", sf_name_format(&name).text);
+    return commit ? sf_commit_parse(text, name.id, commit) : SF_OK;
+}
+
+static sf_status read_named(struct sf_volume *volume, struct sf_name name,
+                            struct sf_receipt *receipt, struct sf_commit **commit)
+{
+    uint8_t *data;
+    size_t size, limit = SF_MAX_LOOKUP_BYTES + (commit ? SF_MAX_COMMIT_BYTES : 0);
+    SF_TRY(sf_record_read(volume, sf_name_format(&name).text, limit, &data, &size));
+    sf_status status = parse((struct sf_decoder){.at = data, .left = size}, name, receipt, commit);
     free(data);
-    return outcome;
+    return status;
+}
+
+sf_status sf_receipt_parse(const struct sf_lookup *found, struct sf_id id, uint32_t rank,
+                           struct sf_receipt *receipt)
+{
+    return parse((struct sf_decoder){.at = found->data, .left = found->size},
+                 sf_receipt_name(id, rank), receipt, NULL);
 }
 
 sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,

@@ -33,6 +33,8 @@ sf_status sf_receipt_write(struct sf_volume *volume, struct sf_id id, uint32_t r
                            const struct sf_receipt *receipt);
 sf_status sf_receipt_read(struct sf_volume *volume, struct sf_id id, uint32_t rank,
                           struct sf_receipt *receipt);
+sf_status sf_receipt_parse(const struct sf_lookup *found, struct sf_id id, uint32_t rank,
+                           struct sf_receipt *receipt);
 
 /*
  * A draft holds rank 0's receipt and what it would commit, so that another machine can finish the

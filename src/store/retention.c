@@ -175,31 +175,25 @@ static sf_status spare_newly_needed(const struct sf_catalog *catalog, struct sf_
 static sf_status remove_together(struct sf_volume *volume, const struct sf_entry *entries,
                                  size_t count)
 {
-    struct sf_name_text *texts = sf_allocate(count, sizeof *texts);
-    const char **names = sf_allocate(count, sizeof *names);
-    for (size_t i = 0; texts && names && i < count; i++) {
-        texts[i] = sf_name_format(&entries[i].name);
-        names[i] = texts[i].text;
-    }
-    sf_status status =
-        texts && names ? volume->ops->remove_many(volume, names, count) : sf_fail_memory();
-    free(texts);
+    struct sf_name_text *names = sf_allocate(count, sizeof *names);
+    SF_CHECK_MEMORY(names);
+    for (size_t i = 0; i < count; i++)
+        names[i] = sf_name_format(&entries[i].name);
+    sf_status status = sf_volume_remove_many(volume, names, count);
     free(names);
     return status;
 }
 
-/* Each kind must be gone before the next is begun, so only files of one kind go together. */
-static sf_status remove_range(struct sf_volume *volume, const struct sf_removals *removals,
-                              size_t first, size_t end)
+sf_status sf_remove_entries(struct sf_volume *volume, const struct sf_entry *entries, size_t count)
 {
-    for (size_t count; first < end; first += count) {
-        const struct sf_entry *at = removals->entries + first;
-        count = 1;
-        while (volume->ops->remove_many && first + count < end && at->sealed && at[count].sealed &&
-               at[count].name.kind == at->name.kind)
-            count++;
-        SF_TRY(count > 1 ? remove_together(volume, at, count)
-                         : volume->ops->remove(volume, sf_name_format(&at->name).text, at->sealed));
+    for (size_t first = 0, alike; first < count; first += alike) {
+        const struct sf_entry *at = entries + first;
+        alike = 1;
+        while (first + alike < count && at->sealed && at[alike].sealed &&
+               at[alike].name.kind == at->name.kind)
+            alike++;
+        SF_TRY(at->sealed ? remove_together(volume, at, alike)
+                          : volume->ops->remove(volume, sf_name_format(&at->name).text, false));
     }
     return SF_OK;
 }
@@ -213,8 +207,8 @@ sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removal
     while (done < removals->count &&
            (entries[done].name.kind == SF_KIND_TAG || entries[done].name.kind == SF_KIND_COMMIT))
         done++;
-    SF_TRY(remove_range(catalog->volume, removals, 0, done));
+    SF_TRY(sf_remove_entries(catalog->volume, entries, done));
     if (done < removals->count && entries[done].name.kind <= SF_KIND_DATA)
         SF_TRY(spare_newly_needed(catalog, removals, &done));
-    return remove_range(catalog->volume, removals, done, removals->count);
+    return sf_remove_entries(catalog->volume, entries + done, removals->count - done);
 }

@@ -19,3 +19,6 @@ sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_po
  * be needed.
  */
 sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removals *removals);
+
+/* Sealed neighbours of one kind go together, and each kind is gone before the next is begun. */
+sf_status sf_remove_entries(struct sf_volume *volume, const struct sf_entry *entries, size_t count);

@@ -58,6 +58,10 @@ struct sf_volume {
     atomic_uint sharers; /* besides whoever opened it */
 };
 
+struct sf_name_text {
+    char text[SF_SEGMENT_NAME_BYTES];
+};
+
 struct sf_segment {
     struct sf_volume *volume;
     uint64_t size;
@@ -77,6 +81,7 @@ struct sf_stored {
 typedef void (*sf_stored_visitor)(void *context, const struct sf_stored *stored);
 
 struct sf_audit;
+struct sf_lookup;
 struct sf_run_search;
 
 /* All may be called from several threads at once. */
@@ -114,8 +119,12 @@ struct sf_volume_ops {
      * unsealed one may stay if someone else started it after this volume's latest list().
      */
     sf_status (*remove)(struct sf_volume *volume, const char *name, bool sealed);
-    /* May be NULL. The same for several sealed segments, in any order. */
-    sf_status (*remove_many)(struct sf_volume *volume, const char *const *names, size_t count);
+    /* May be NULL. The same for several sealed segments. After a failure, any may be gone. */
+    sf_status (*remove_many)(struct sf_volume *volume, const struct sf_name_text *names,
+                             size_t count);
+    /* May be NULL. As sf_volume_look_up(), but it may leave any lookup pending. */
+    sf_status (*look_up)(struct sf_volume *volume, struct sf_lookup *lookups, size_t count,
+                         bool read);
     /* 0 if unknown. Of a cluster's file system, it is only one job's share. */
     uint64_t (*capacity_bytes)(struct sf_volume *volume);
     /* May be NULL. How many more bytes of segments fit, within any quota; UINT64_MAX if unknown. */

@@ -211,6 +211,7 @@ static void race(void)
     stepped_ops.seal = stepped_seal;
     stepped_ops.list = stepped_list;
     stepped_ops.remove = stepped_remove;
+    stepped_ops.remove_many = NULL;
     const struct sf_commit *raced = actors[0].catalog.snapshots[RACED - 1].commit;
     REQUIRE(raced->bytes_by_cause[SF_UNCHANGED] > 0);
     for (size_t i = 0; i < 2; i++)

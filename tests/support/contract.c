@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "support/fixture.h"
+#include "volume/batch.h"
 #include "volume/record.h"
 
 enum { RECORD_BYTES = 2500000, PIECES = 24, LONG_LISTING = 80 };
@@ -270,6 +271,13 @@ static sf_status count_all(void *count, const char *name, bool sealed)
     return SF_OK;
 }
 
+static sf_status count_any(void *count, const char *name, bool sealed)
+{
+    (void)name, (void)sealed;
+    ++*(size_t *)count;
+    return SF_OK;
+}
+
 static void a_long_listing(struct sf_volume *volume)
 {
     for (size_t i = 0; i < LONG_LISTING; i++) {
@@ -282,6 +290,48 @@ static void a_long_listing(struct sf_volume *volume)
     assert_int_equal(count, LONG_LISTING);
 }
 
+/* It takes the names of a_long_listing(), which need several requests to a server. */
+static void many_names_at_once(struct sf_volume *volume)
+{
+    enum { RECORDS = 3, ALL = LONG_LISTING + RECORDS + 1 };
+    const size_t sizes[RECORDS] = {1, SF_MAX_LOOKUP_BYTES, SF_MAX_LOOKUP_BYTES};
+    static struct sf_name_text names[ALL];
+    uint8_t bytes[SF_MAX_LOOKUP_BYTES + RECORDS];
+    fill_random(bytes, sizeof bytes, 1);
+    struct sf_lookup *lookups = sf_allocate(ALL, sizeof *lookups);
+    REQUIRE(lookups);
+    for (size_t i = 0; i < ALL; i++) {
+        snprintf(names[i].text, sizeof names[i].text, i < LONG_LISTING ? "%0127zu" : "r%zu", i);
+        lookups[i] = (struct sf_lookup){names[i], .status = SF_PENDING};
+    }
+    struct sf_lookup *records = lookups + LONG_LISTING;
+    for (size_t i = 0; i < RECORDS; i++)
+        OK(sf_record_write(volume, records[i].name.text, bytes + i, sizes[i]));
+    OK(sf_volume_look_up(volume, records, RECORDS + 1, true));
+    for (size_t i = 0; i < RECORDS; i++)
+        REQUIRE(records[i].size == sizes[i] && memcmp(records[i].data, bytes + i, sizes[i]) == 0);
+    OK(sf_volume_look_up(volume, lookups, ALL, false));
+    for (size_t i = 0; i < ALL; i++)
+        assert_int_equal(lookups[i].status, i + 1 < ALL ? SF_OK : SF_NOT_FOUND);
+    sf_lookups_free(lookups, ALL);
+
+    /* This one is large enough for a mirror to stripe. */
+    struct sf_segment *segment;
+    OK(volume->ops->create(volume, "short", shortened_bytes(4 * SF_MIB), &segment));
+    OK(write_front(segment, 4 * SF_MIB));
+    OK(write_end(segment, 4 * SF_MIB));
+    OK(volume->ops->seal(segment));
+    sf_segment_close(segment);
+    struct sf_lookup large = {.name = {"short"}, .status = SF_PENDING};
+    OK(sf_volume_look_up(volume, &large, 1, false));
+    OK(large.status);
+    names[0] = large.name;
+    OK(sf_volume_remove_many(volume, names, ALL));
+    size_t count = 0;
+    OK(volume->ops->list(volume, count_any, &count));
+    assert_int_equal(count, 1);
+}
+
 struct sf_stats check_contract_of(struct sf_volume *volume)
 {
     REQUIRE(volume->ops->capacity_bytes(volume) > 0);
@@ -292,6 +342,7 @@ struct sf_stats check_contract_of(struct sf_volume *volume)
     many_transfers_at_once(volume);
     shortening(volume);
     a_long_listing(volume);
+    many_names_at_once(volume);
     struct sf_stats stats;
     sf_volume_describe_route(volume, &stats);
     sf_volume_close(volume);

@@ -3,8 +3,10 @@
 #include "base/cpu_load.h"
 #include "base/util.h"
 #include "save/packer.h"
+#include "store/name.h"
 #include "support/simulator.h"
 #include "support/wrap.h"
+#include "volume/directory/directory.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -171,11 +173,14 @@ static int flush(int fd, atomic_bool *dirty, int (*real)(int))
 
 WRAP(int, fdatasync, int fd)
 {
+    faults.data_syncs++;
     return flush(fd, &faults.data_dirty, __real_fdatasync);
 }
 
 WRAP(int, fsync, int fd)
 {
+    faults.directory_syncs++;
+    faults.kind_being_removed = 0;
     return flush(fd, &faults.directory_dirty, __real_fsync);
 }
 
@@ -209,7 +214,17 @@ WRAP(int, unlinkat, int directory, const char *path, int flags)
     int result = fails(directory, path) ? -1 : __real_unlinkat(directory, path, flags);
     if (result == 0)
         simulator_unlinked(directory, path);
-    return strstr(path, ".part") ? result : change_directory(true, result);
+    if (strstr(path, ".part"))
+        return result;
+    /* Files of one kind may go in any order. */
+    struct sf_name name;
+    char text[SF_SEGMENT_NAME_BYTES];
+    int kind = sf_segment_of_file(path, true, text) && sf_name_parse(text, &name)
+                   ? 1 + (int)name.kind
+                   : -1;
+    if (atomic_exchange(&faults.kind_being_removed, kind) == kind && faults.directory_dirty)
+        return result;
+    return change_directory(true, result);
 }
 
 WRAP(int, io_uring_queue_init, unsigned depth, struct io_uring *ring, unsigned flags)

@@ -21,11 +21,11 @@ extern struct faults {
 
     /* A directory change that a power cut could undo, and the steps taken while there was one. */
     atomic_bool directory_dirty, data_dirty;
-    atomic_int unsafe_steps;
+    atomic_int unsafe_steps, kind_being_removed;
 
     atomic_int idle_cores; /* unless 0, each sample of the CPUs is a second on, with so many idle */
 
-    atomic_int listings;
+    atomic_int listings, directory_syncs, data_syncs;
     atomic_ulong read_bytes;                       /* by pread() */
     atomic_int long_writes, long_writes_off_grain; /* by pwrite(), of over 2 MiB */
 } faults;

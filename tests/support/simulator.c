@@ -353,7 +353,8 @@ WRAP(sf_status, sf_engine_open, struct sf_engine **engine)
 WRAP(sf_status, sf_thread_start, pthread_t *thread, const char *name, void *(*run)(void *),
      void *context)
 {
-    if (simulator.on && (strcmp(name, "sf-mirror") == 0 || strcmp(name, "sf-probe") == 0))
+    if (simulator.on && (strcmp(name, "sf-mirror") == 0 || strcmp(name, "sf-probe") == 0 ||
+                         strcmp(name, "sf-overlap") == 0))
         return sf_fail(SF_NO_MEMORY, "the simulator starts no such thread");
     return __real_sf_thread_start(thread, name, run, context);
 }

@@ -2,6 +2,7 @@
 #include "volume/directory/directory.h"
 
 #include "base/log.h"
+#include "base/overlap.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "block/engine.h"
@@ -363,12 +364,38 @@ static sf_status list(struct sf_volume *volume, sf_segment_visitor visit, void *
     return status;
 }
 
+static sf_status unlink_segment(struct sf_volume *volume, const char *name, bool sealed)
+{
+    return unlinkat(directory_of(volume)->fd, file_name(name, sealed).text, 0) == 0 ||
+                   errno == ENOENT
+               ? SF_OK
+               : refuse(volume, "remove", name, "let this user remove it");
+}
+
 static sf_status remove_segment(struct sf_volume *volume, const char *name, bool sealed)
 {
-    struct directory *self = directory_of(volume);
-    if (unlinkat(self->fd, file_name(name, sealed).text, 0) != 0 && errno != ENOENT)
-        return refuse(volume, "remove", name, "let this user remove it");
-    return sf_path_sync(self->fd, volume->location);
+    SF_TRY(unlink_segment(volume, name, sealed));
+    return sf_path_sync(directory_of(volume)->fd, volume->location);
+}
+
+struct removal {
+    struct sf_volume *volume;
+    const struct sf_name_text *names;
+};
+
+static sf_status unlink_one(void *context, size_t number)
+{
+    const struct removal *removal = context;
+    return unlink_segment(removal->volume, removal->names[number].text, true);
+}
+
+/* The kernel takes one name at a time from a directory, but frees the files' blocks at once. */
+static sf_status remove_many(struct sf_volume *volume, const struct sf_name_text *names,
+                             size_t count)
+{
+    SF_TRY(
+        sf_overlap(count, sf_width_for_brief(count), unlink_one, &(struct removal){volume, names}));
+    return sf_path_sync(directory_of(volume)->fd, volume->location);
 }
 
 static uint64_t capacity_bytes(struct sf_volume *volume)
@@ -486,6 +513,7 @@ static const struct sf_volume_ops directory_ops = {
     .close = close_segment,
     .list = list,
     .remove = remove_segment,
+    .remove_many = remove_many,
     .capacity_bytes = capacity_bytes,
     .room_bytes = room_bytes,
     .stamp = stamp,

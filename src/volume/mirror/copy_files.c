@@ -1,4 +1,6 @@
-/* Lists and removes whole segments on all members. */
+/* Lists, looks up and removes whole segments on all members. */
+#include "base/overlap.h"
+#include "volume/batch.h"
 #include "volume/listing.h"
 #include "volume/mirror/group.h"
 
@@ -46,28 +48,92 @@ sf_status sf_copies_list(struct sf_volume *whole, sf_segment_visitor visit, void
     return status;
 }
 
-/* What an absent member keeps of a sealed segment would bring it back, in part. */
-sf_status sf_copies_remove(struct sf_volume *whole, const char *name, bool sealed)
+static void change_status(struct sf_lookup *lookups, size_t count, sf_status from, sf_status to)
+{
+    for (size_t i = 0; i < count; i++)
+        if (lookups[i].status == from)
+            lookups[i].status = to;
+}
+
+/*
+ * Each member is asked for what the ones before it lack. After any trouble the rest stays pending,
+ * for a plain open, which goes round a member and knows when too few are left.
+ */
+sf_status sf_copies_look_up(struct sf_volume *whole, struct sf_lookup *lookups, size_t count,
+                            bool read)
 {
     struct sf_mirror *mirror = sf_mirror_of_whole(whole);
     struct sf_roster roster;
-    SF_TRY(sf_group_require(mirror->group, sealed ? SF_TO_DELETE : SF_TO_READ, &roster));
+    bool all_answered = true;
+    SF_TRY(sf_group_require(mirror->group, SF_TO_READ, &roster));
     SF_EACH (member, roster.present) {
         struct sf_volume *volume;
         sf_status status = sf_mirror_member(mirror, member, SF_VOLUME_EXISTING, &volume);
         if (status == SF_OK)
-            status = volume->ops->remove(volume, name, sealed);
+            status = sf_volume_look_up(volume, lookups, count, read);
         if (status == SF_UNREACHABLE)
             sf_member_blame(&mirror->group->members[member], status);
-        if (status == SF_OK || status == SF_NOT_FOUND || (!sealed && sf_may_go_round(status)))
-            continue;
-        /* A member that has gone just now must not fail a job that could do without it. */
-        if (status == SF_UNREACHABLE)
-            SF_TRY(sf_group_require(mirror->group, SF_TO_DELETE, NULL));
-        sf_error_prefix("on %s", mirror->group->members[member].given);
-        if (status == SF_IO)
-            sf_error_append(". To give that member up, leave it out and use --replace");
-        return status;
+        all_answered &= status == SF_OK || status == SF_NOT_FOUND;
+        change_status(lookups, count, SF_NOT_FOUND, SF_PENDING);
     }
+    if (all_answered && sf_group_roster(mirror->group).present == roster.present)
+        change_status(lookups, count, SF_PENDING, SF_NOT_FOUND);
     return SF_OK;
+}
+
+struct removal {
+    struct sf_mirror *mirror;
+    const struct sf_name_text *names;
+    size_t count;
+    bool sealed; /* if not, there is only one */
+    sf_members present;
+};
+
+static sf_status remove_from(void *context, size_t member)
+{
+    const struct removal *it = context;
+    struct sf_group *group = it->mirror->group;
+    struct sf_volume *volume;
+    if (!(it->present & sf_just(member)))
+        return SF_OK;
+    sf_status status = sf_mirror_member(it->mirror, member, SF_VOLUME_EXISTING, &volume);
+    if (status == SF_OK)
+        status = it->sealed ? sf_volume_remove_many(volume, it->names, it->count)
+                            : volume->ops->remove(volume, it->names->text, false);
+    if (status == SF_UNREACHABLE)
+        sf_member_blame(&group->members[member], status);
+    if (status == SF_OK || status == SF_NOT_FOUND || (!it->sealed && sf_may_go_round(status)))
+        return SF_OK;
+    /* A member that has gone just now must not fail a job that could do without it. */
+    if (status == SF_UNREACHABLE)
+        SF_TRY(sf_group_require(group, SF_TO_DELETE, NULL));
+    sf_error_prefix("on %s", group->members[member].given);
+    if (status == SF_IO)
+        sf_error_append(". To give that member up, leave it out and use --replace");
+    return status;
+}
+
+/* What an absent member keeps of a sealed segment would bring it back, in part. */
+static sf_status remove_everywhere(struct removal removal)
+{
+    struct sf_group *group = removal.mirror->group;
+    struct sf_roster roster;
+    SF_TRY(sf_group_require(group, removal.sealed ? SF_TO_DELETE : SF_TO_READ, &roster));
+    removal.present = roster.present;
+    return sf_overlap(group->count, removal.count > 1 ? group->count : 1, remove_from, &removal);
+}
+
+sf_status sf_copies_remove(struct sf_volume *whole, const char *name, bool sealed)
+{
+    struct sf_name_text one;
+    snprintf(one.text, sizeof one.text, "%s", name);
+    return remove_everywhere(
+        (struct removal){sf_mirror_of_whole(whole), &one, 1, .sealed = sealed});
+}
+
+sf_status sf_copies_remove_many(struct sf_volume *whole, const struct sf_name_text *names,
+                                size_t count)
+{
+    return remove_everywhere(
+        (struct removal){sf_mirror_of_whole(whole), names, count, .sealed = true});
 }

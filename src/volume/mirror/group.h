@@ -4,9 +4,9 @@
  *
  *   operations.c     the mirror's own table, its opening and its folders
  *   stripes.c        an open segment, and its columns
- *   stripe_files.c   listing, removing and auditing them
+ *   stripe_files.c   listing, looking up, removing and auditing them
  *   copies.c         whole segments: where they go, and when they count as sealed
- *   copy_files.c     listing and removing those
+ *   copy_files.c     listing, looking up and removing those
  *   transfer.c       their I/O, on each member's threads
  *   verified_read.c  reading that checks, and picks the copy that is intact
  *   repair.c         audits, and making copies
@@ -230,6 +230,10 @@ static inline bool sf_may_go_round(sf_status status)
 
 sf_status sf_copies_list(struct sf_volume *whole, sf_segment_visitor visit, void *context);
 sf_status sf_copies_remove(struct sf_volume *whole, const char *name, bool sealed);
+sf_status sf_copies_remove_many(struct sf_volume *whole, const struct sf_name_text *names,
+                                size_t count);
+sf_status sf_copies_look_up(struct sf_volume *whole, struct sf_lookup *lookups, size_t count,
+                            bool read);
 
 /* ---- transfer.c ---- */
 
@@ -284,6 +288,10 @@ void sf_stripes_leave(struct sf_segment *segment);
 
 sf_status sf_stripes_list(struct sf_volume *volume, sf_segment_visitor visit, void *context);
 sf_status sf_stripes_remove(struct sf_volume *volume, const char *name, bool sealed);
+sf_status sf_stripes_remove_many(struct sf_volume *volume, const struct sf_name_text *names,
+                                 size_t count);
+sf_status sf_stripes_look_up(struct sf_volume *volume, struct sf_lookup *lookups, size_t count,
+                             bool read);
 sf_status sf_stripes_audit(struct sf_volume *volume, const char *name, struct sf_audit *audit);
 
 /* ---- free_space.c and stamp.c: likewise ---- */

@@ -11,9 +11,9 @@ static char mark_of(const struct sf_mirror *mirror)
     return SF_STRIPE_MARKS[mirror->folder != NULL];
 }
 
-struct sf_file_name sf_layout_name(const struct sf_mirror *mirror, const char *name, size_t file)
+struct sf_name_text sf_layout_name(const struct sf_mirror *mirror, const char *name, size_t file)
 {
-    struct sf_file_name out = {""};
+    struct sf_name_text out = {""};
     if (strlen(name) + 1 + strlen(RECORD_WORD) >= sizeof out.text)
         return out;
     if (file == SF_LAYOUT_RECORD)
@@ -23,7 +23,7 @@ struct sf_file_name sf_layout_name(const struct sf_mirror *mirror, const char *n
     return out;
 }
 
-size_t sf_layout_parse(const struct sf_mirror *mirror, const char *text, struct sf_file_name *name)
+size_t sf_layout_parse(const struct sf_mirror *mirror, const char *text, struct sf_name_text *name)
 {
     const char *mark = strrchr(text, mark_of(mirror));
     uint64_t file = SF_LAYOUT_RECORD;
@@ -84,28 +84,34 @@ sf_status sf_layout_write(struct sf_segment *record, const struct sf_layout *lay
     return sf_record_fill(record, bytes, out.size);
 }
 
-sf_status sf_layout_read(struct sf_segment *record, struct sf_layout *layout)
+sf_status sf_layout_parse_record(struct sf_decoder in, const char *name, struct sf_layout *layout)
 {
-    struct sf_decoder in = {0};
-    uint8_t *data;
-    SF_TRY(sf_record_read_from(record, SF_IO_ALIGN, &data, &in.left));
-    in.at = data;
     uint64_t version = sf_get_u64(&in);
     layout->size = sf_get_u64(&in);
     layout->stripe_bytes = sf_get_u64(&in);
     layout->width = sf_get_u64(&in);
-    free(data);
     if (version != VERSION)
-        return sf_fail_newer(record->name);
+        return sf_fail_newer(name);
     bool sound = !in.failed && layout->size <= INT64_MAX / 2 && layout->size % SF_IO_ALIGN == 0 &&
                  sf_stripe_size_is_valid(layout->stripe_bytes) &&
                  layout->width - 1 < SF_MAX_MEMBERS;
-    return sound ? SF_OK : sf_fail(SF_DAMAGED, "%s is not a valid layout", record->name);
+    return sound ? SF_OK : sf_fail(SF_DAMAGED, "%s is not a valid layout", name);
+}
+
+sf_status sf_layout_read(struct sf_segment *record, struct sf_layout *layout)
+{
+    uint8_t *data;
+    size_t size;
+    SF_TRY(sf_record_read_from(record, SF_IO_ALIGN, &data, &size));
+    sf_status status =
+        sf_layout_parse_record((struct sf_decoder){.at = data, .left = size}, record->name, layout);
+    free(data);
+    return status;
 }
 
 sf_status sf_layout_find(struct sf_mirror *mirror, const char *name, struct sf_layout *layout)
 {
-    struct sf_file_name file = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
+    struct sf_name_text file = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
     struct sf_segment *record = NULL;
     sf_status status =
         *file.text ? sf_copies_ops.open(&mirror->whole, file.text, &record) : SF_NOT_FOUND;

@@ -9,6 +9,7 @@
  */
 #pragma once
 
+#include "base/bytes.h"
 #include "volume/mirror/group.h"
 
 enum { SF_LAYOUT_RECORD = SF_MAX_MEMBERS, SF_NOT_STRIPED };
@@ -17,15 +18,11 @@ struct sf_layout {
     uint64_t size, stripe_bytes, width;
 };
 
-struct sf_file_name {
-    char text[SF_SEGMENT_NAME_BYTES];
-};
-
 /* For a column, or SF_LAYOUT_RECORD. "" if that would be too long. */
-struct sf_file_name sf_layout_name(const struct sf_mirror *mirror, const char *name, size_t file);
+struct sf_name_text sf_layout_name(const struct sf_mirror *mirror, const char *name, size_t file);
 
 /* The reverse. A name that is neither gives itself, and SF_NOT_STRIPED. */
-size_t sf_layout_parse(const struct sf_mirror *mirror, const char *text, struct sf_file_name *name);
+size_t sf_layout_parse(const struct sf_mirror *mirror, const char *text, struct sf_name_text *name);
 
 /* A width of 1 means that the segment stays whole. */
 struct sf_layout sf_layout_choose(struct sf_mirror *mirror, const char *name, uint64_t size);
@@ -38,5 +35,6 @@ void sf_layout_shorten(struct sf_layout *layout, uint64_t size);
 /* The record, unsealed and yet to be written. */
 sf_status sf_layout_create(struct sf_mirror *mirror, const char *name, struct sf_segment **record);
 sf_status sf_layout_write(struct sf_segment *record, const struct sf_layout *layout);
+sf_status sf_layout_parse_record(struct sf_decoder in, const char *name, struct sf_layout *layout);
 sf_status sf_layout_read(struct sf_segment *record, struct sf_layout *layout);
 sf_status sf_layout_find(struct sf_mirror *mirror, const char *name, struct sf_layout *layout);

@@ -1,4 +1,5 @@
-/* Lists, removes and audits segments, whether they are striped or whole. */
+/* Lists, looks up, removes and audits segments, whether they are striped or whole. */
+#include "volume/batch.h"
 #include "volume/listing.h"
 #include "volume/mirror/layout.h"
 
@@ -12,7 +13,7 @@ static sf_status sort_out(struct sf_mirror *mirror, const struct sf_listing *fil
                           struct sf_listing *names, struct sf_listing *leftovers)
 {
     for (const struct sf_listed_name *at = files->all; at < files->all + files->count; at++) {
-        struct sf_file_name name;
+        struct sf_name_text name;
         bool column = sf_layout_parse(mirror, at->name, &name) < SF_LAYOUT_RECORD;
         if (column && at->sealed &&
             sf_listing_find(files, sf_layout_name(mirror, name.text, SF_LAYOUT_RECORD).text, true))
@@ -87,7 +88,7 @@ static bool has_no_record(struct sf_mirror *mirror, const char *record)
 static sf_status remove_unsealed(struct sf_mirror *mirror, const char *name)
 {
     struct sf_volume *whole = &mirror->whole;
-    struct sf_file_name record = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
+    struct sf_name_text record = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
     SF_TRY(know_leftovers(mirror));
     if (is_leftover(mirror, name, false))
         SF_TRY(whole->ops->remove(whole, name, false));
@@ -95,7 +96,7 @@ static sf_status remove_unsealed(struct sf_mirror *mirror, const char *name)
     if (is_leftover(mirror, record.text, false))
         SF_TRY(whole->ops->remove(whole, record.text, false));
     for (size_t i = 0; i < SF_MAX_MEMBERS; i++) {
-        struct sf_file_name column = sf_layout_name(mirror, name, i);
+        struct sf_name_text column = sf_layout_name(mirror, name, i);
         if (is_leftover(mirror, column.text, false))
             SF_TRY(whole->ops->remove(whole, column.text, false));
         if (is_leftover(mirror, column.text, true) && has_no_record(mirror, record.text))
@@ -122,10 +123,116 @@ sf_status sf_stripes_remove(struct sf_volume *volume, const char *name, bool sea
     return SF_OK;
 }
 
+/* A name that is too long has no record. */
+static bool may_have_record(const struct sf_mirror *mirror, const char *name)
+{
+    return *sf_layout_name(mirror, name, SF_LAYOUT_RECORD).text;
+}
+
+static bool may_be_striped(const struct sf_mirror *mirror, const struct sf_lookup *whole)
+{
+    return whole->status == SF_NOT_FOUND && may_have_record(mirror, whole->name.text);
+}
+
+static struct sf_lookup lookup_of_record(const struct sf_mirror *mirror, const char *name)
+{
+    return (struct sf_lookup){sf_layout_name(mirror, name, SF_LAYOUT_RECORD), .status = SF_PENDING};
+}
+
+sf_status sf_stripes_look_up(struct sf_volume *volume, struct sf_lookup *lookups, size_t count,
+                             bool read)
+{
+    struct sf_mirror *mirror = (struct sf_mirror *)volume;
+    SF_TRY(sf_copies_look_up(&mirror->whole, lookups, count, read));
+    struct sf_lookup *records = sf_allocate(count, sizeof *records);
+    SF_CHECK_MEMORY(records);
+    size_t asked = 0;
+    for (size_t i = 0; i < count; i++)
+        if (may_be_striped(mirror, &lookups[i]))
+            records[asked++] = lookup_of_record(mirror, lookups[i].name.text);
+    sf_status status = sf_copies_look_up(&mirror->whole, records, asked, false);
+    const struct sf_lookup *record = records;
+    for (size_t i = 0; status == SF_OK && i < count; i++)
+        if (may_be_striped(mirror, &lookups[i])) {
+            lookups[i].status = record->status == SF_OK && read ? SF_PENDING : record->status;
+            record++;
+        }
+    free(records);
+    return status;
+}
+
+struct files {
+    struct sf_name_text *all;
+    size_t count, capacity;
+};
+
+static sf_status add_file(struct files *files, struct sf_name_text name)
+{
+    SF_TRY(sf_grow(&files->all, files->count, &files->capacity, sizeof name));
+    files->all[files->count++] = name;
+    return SF_OK;
+}
+
+/* A segment whose record could not be made out is removed at once, by itself. */
+static sf_status sort_files(struct sf_mirror *mirror, const struct sf_name_text *name,
+                            const struct sf_lookup *record, struct files *tops,
+                            struct files *columns)
+{
+    struct sf_layout layout;
+    if (record->status == SF_NOT_FOUND)
+        return add_file(tops, *name);
+    if (record->status != SF_OK ||
+        sf_layout_parse_record((struct sf_decoder){.at = record->data, .left = record->size},
+                               record->name.text, &layout) != SF_OK)
+        return sf_stripes_remove(&mirror->base, name->text, true);
+    for (size_t i = 0; i < layout.width; i++)
+        SF_TRY(add_file(columns, sf_layout_name(mirror, name->text, i)));
+    SF_TRY(add_file(tops, *name));
+    return add_file(tops, record->name);
+}
+
+static sf_status sort_batch(struct sf_mirror *mirror, const struct sf_name_text *names,
+                            size_t count, struct files *tops, struct files *columns)
+{
+    struct sf_lookup *records = sf_allocate(count, sizeof *records);
+    SF_CHECK_MEMORY(records);
+    size_t asked = 0;
+    for (size_t i = 0; i < count; i++)
+        if (may_have_record(mirror, names[i].text))
+            records[asked++] = lookup_of_record(mirror, names[i].text);
+    sf_status status = sf_copies_look_up(&mirror->whole, records, asked, true);
+    for (size_t i = 0, next = 0; status == SF_OK && i < count; i++)
+        status = may_have_record(mirror, names[i].text)
+                     ? sort_files(mirror, &names[i], &records[next++], tops, columns)
+                     : add_file(tops, names[i]);
+    sf_lookups_free(records, asked);
+    return status;
+}
+
+/* The records go before the columns, as for one segment. */
+sf_status sf_stripes_remove_many(struct sf_volume *volume, const struct sf_name_text *names,
+                                 size_t count)
+{
+    enum { RECORDS_AT_ONCE = 1024 };
+    struct sf_mirror *mirror = (struct sf_mirror *)volume;
+    struct files tops = {0}, columns = {0};
+    sf_status status = sf_group_require(mirror->group, SF_TO_DELETE, NULL);
+    for (size_t first = 0; status == SF_OK && first < count; first += RECORDS_AT_ONCE)
+        status = sort_batch(mirror, names + first, sf_min(count - first, RECORDS_AT_ONCE), &tops,
+                            &columns);
+    if (status == SF_OK)
+        status = sf_volume_remove_many(&mirror->whole, tops.all, tops.count);
+    if (status == SF_OK)
+        status = sf_volume_remove_many(&mirror->whole, columns.all, columns.count);
+    free(tops.all);
+    free(columns.all);
+    return status;
+}
+
 static sf_status audit_files(struct sf_volume *volume, const char *name, struct sf_audit *audit)
 {
     struct sf_mirror *mirror = (struct sf_mirror *)volume;
-    struct sf_file_name record = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
+    struct sf_name_text record = sf_layout_name(mirror, name, SF_LAYOUT_RECORD);
     sf_status status = sf_copies_audit(&mirror->whole, name, audit);
     if (status != SF_NOT_FOUND || !*record.text)
         return status;
@@ -133,7 +240,7 @@ static sf_status audit_files(struct sf_volume *volume, const char *name, struct 
     struct sf_layout layout;
     status = sf_layout_find(mirror, name, &layout);
     for (size_t i = 0; status == SF_OK && i < layout.width; i++) {
-        struct sf_file_name column = sf_layout_name(mirror, name, i);
+        struct sf_name_text column = sf_layout_name(mirror, name, i);
         status = sf_copies_audit(&mirror->whole, column.text, audit);
         if (status == SF_NOT_FOUND && (status = sf_layout_find(mirror, name, &layout)) == SF_OK)
             status = sf_fail(SF_DAMAGED, "%s is missing", column.text);

@@ -1,4 +1,5 @@
 /* An open segment of a mirror, whose I/O is split among its columns. */
+#include "base/overlap.h"
 #include "volume/mirror/column.h"
 #include "volume/mirror/layout.h"
 #include "volume/remote/remote.h"
@@ -25,7 +26,7 @@ static struct sf_mirror *mirror_of(const struct striped *self)
     return (struct sf_mirror *)self->base.volume;
 }
 
-static struct sf_file_name file_name(const struct striped *self, size_t file)
+static struct sf_name_text file_name(const struct striped *self, size_t file)
 {
     return sf_layout_name(mirror_of(self), self->base.name, file);
 }
@@ -97,7 +98,7 @@ static sf_status open_columns(struct striped *self, enum opening opening)
     while (self->column_count < self->layout.width) {
         size_t number = self->column_count++;
         struct sf_column *column = &self->columns[number];
-        struct sf_file_name name = file_name(self, number);
+        struct sf_name_text name = file_name(self, number);
         struct sf_segment *segment;
         column->data_bytes = sf_layout_column_bytes(&self->layout, number);
         column->sealed = opening == TO_READ;
@@ -161,7 +162,7 @@ sf_status sf_stripes_open(struct sf_volume *volume, const char *name, struct sf_
 static sf_status pick_up(struct striped *self, bool *sealed)
 {
     struct sf_volume *whole = &mirror_of(self)->whole;
-    struct sf_file_name record = file_name(self, SF_LAYOUT_RECORD);
+    struct sf_name_text record = file_name(self, SF_LAYOUT_RECORD);
     struct sf_segment *top;
     sf_status status = whole->ops->resume(whole, self->base.name, &top, sealed);
     bool striped = status == SF_NOT_FOUND && *record.text;
@@ -261,46 +262,16 @@ sf_status sf_stripes_shorten(struct sf_segment *segment, uint64_t size)
 /* A name may have been sealed whole, or striped, when there were other members. */
 static sf_status check_name_is_free(struct striped *self)
 {
-    struct sf_file_name record = file_name(self, SF_LAYOUT_RECORD);
+    struct sf_name_text record = file_name(self, SF_LAYOUT_RECORD);
     if (*record.text)
         SF_TRY(sf_copies_check_free(mirror_of(self), record.text));
     return sf_copies_check_free(mirror_of(self), self->base.name);
 }
 
-struct sealing {
-    struct striped *segment;
-    atomic_size_t next;
-    struct sf_error error; /* under the segment's lock */
-};
-
-static void *seal_some(void *context)
+static sf_status seal_column(void *context, size_t number)
 {
-    struct sealing *sealing = context;
-    struct striped *self = sealing->segment;
-    for (size_t i; (i = sealing->next++) < self->column_count;) {
-        sf_status status = self->columns[i].sealed ? SF_OK : sf_column_seal(&self->columns[i]);
-        pthread_mutex_lock(&self->lock);
-        sf_error_keep(&sealing->error, status);
-        pthread_mutex_unlock(&self->lock);
-    }
-    return NULL;
-}
-
-/*
- * The columns are sealed at once, or the members' flushes would add up. This thread seals what no
- * other takes.
- */
-static sf_status seal_columns(struct striped *self)
-{
-    struct sealing sealing = {.segment = self};
-    pthread_t threads[SF_MAX_MEMBERS];
-    size_t started = 0;
-    while (started + 1 < self->column_count &&
-           sf_thread_start(&threads[started], "sf-mirror", seal_some, &sealing) == SF_OK)
-        started++;
-    seal_some(&sealing);
-    sf_threads_join(threads, started);
-    return sf_error_raise(&sealing.error);
+    struct sf_column *column = &((struct striped *)context)->columns[number];
+    return column->sealed ? SF_OK : sf_column_seal(column);
 }
 
 sf_status sf_stripes_seal(struct sf_segment *segment)
@@ -312,7 +283,8 @@ sf_status sf_stripes_seal(struct sf_segment *segment)
     SF_TRY(check_name_is_free(self));
     if (self->column_count > 0 && !may_be_resumed(self))
         SF_TRY(sf_layout_write(self->top, &self->layout));
-    SF_TRY(seal_columns(self));
+    /* The columns are sealed at once, or the members' flushes would add up. */
+    SF_TRY(sf_overlap(self->column_count, self->column_count, seal_column, self));
     self->top_may_be_sealed = true;
     SF_TRY(sf_copies_seal_free_name(self->top));
     /* No repair could see the columns until now. */

@@ -119,7 +119,15 @@ sf_status sf_raw_seal(struct sf_raw_drive *drive, struct sf_raw_entry *entry,
 
 /* Makes sure of an entry that is listed as sealed. */
 sf_status sf_raw_confirm(struct sf_raw_drive *drive, struct sf_raw_entry *entry);
-sf_status sf_raw_erase(struct sf_raw_drive *drive, struct sf_raw_entry *entry);
+
+struct sf_raw_entries {
+    struct sf_raw_drive *drive;
+    struct sf_raw_entry **all; /* any may be NULL */
+    size_t count;
+};
+
+/* Takes sealed entries off the disk, with one flush. */
+sf_status sf_raw_erase(struct sf_raw_entries *entries);
 
 /* Unlists it, unless it has been sealed. */
 void sf_raw_discard(struct sf_raw_drive *drive, struct sf_raw_entry *entry);

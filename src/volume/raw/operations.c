@@ -1,4 +1,5 @@
 /* The volume operations on a raw drive. */
+#include "base/overlap.h"
 #include "base/system.h"
 #include "volume/listing.h"
 #include "volume/raw/drive.h"
@@ -242,11 +243,35 @@ static sf_status remove_segment(struct sf_volume *volume, const char *name, bool
     struct sf_raw_entry *entry = use(self_of(volume), name, sealed);
     if (!entry)
         return SF_OK;
-    sf_status status = sealed ? sf_raw_erase(drive, entry) : SF_OK;
+    sf_status status = sealed ? sf_raw_erase(&(struct sf_raw_entries){drive, &entry, 1}) : SF_OK;
     if (!sealed)
         sf_raw_discard(drive, entry);
     sf_raw_release(drive, entry);
     return status;
+}
+
+static sf_status release_one(void *context, size_t number)
+{
+    const struct sf_raw_entries *entries = context;
+    if (entries->all[number])
+        sf_raw_release(entries->drive, entries->all[number]);
+    return SF_OK;
+}
+
+static sf_status remove_many(struct sf_volume *volume, const struct sf_name_text *names,
+                             size_t count)
+{
+    struct sf_raw_entries entries = {self_of(volume)->drive,
+                                     sf_allocate(count, sizeof(struct sf_raw_entry *)), count};
+    SF_CHECK_MEMORY(entries.all);
+    for (size_t i = 0; i < count; i++)
+        entries.all[i] = use(self_of(volume), names[i].text, true);
+    struct sf_error error = {0};
+    sf_error_keep(&error, sf_raw_erase(&entries));
+    /* Each release waits for a trim. */
+    (void)sf_overlap(count, sf_width_for_brief(count), release_one, &entries);
+    free(entries.all);
+    return sf_error_raise(&error);
 }
 
 static uint64_t capacity_bytes(struct sf_volume *volume)
@@ -371,6 +396,7 @@ static const struct sf_volume_ops raw_ops = {
     .close = close_segment,
     .list = list,
     .remove = remove_segment,
+    .remove_many = remove_many,
     .capacity_bytes = capacity_bytes,
     .room_bytes = room_bytes,
     .stamp = stamp,

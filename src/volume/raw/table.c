@@ -2,6 +2,7 @@
  * Sealing is data, flush, record, flush, so a record on the disk names only data that is there.
  * Removing is erase, flush, and only then is the space trimmed or given to another.
  */
+#include "base/overlap.h"
 #include "base/system.h"
 #include "volume/raw/drive.h"
 
@@ -117,13 +118,40 @@ static void unlist(struct sf_raw_drive *drive, struct sf_raw_entry *entry)
     pthread_mutex_unlock(&drive->lock);
 }
 
-sf_status sf_raw_erase(struct sf_raw_drive *drive, struct sf_raw_entry *entry)
+static sf_status erase_slot(void *context, size_t number)
 {
-    pthread_mutex_lock(&drive->writing);
-    sf_status status = entry->listed ? change_slot(drive, entry, NULL) : SF_OK;
-    if (status == SF_OK)
-        unlist(drive, entry);
-    pthread_mutex_unlock(&drive->writing);
+    const struct sf_raw_entries *entries = context;
+    struct sf_raw_entry *entry = entries->all[number];
+    for (size_t table = 0; entry && entry->listed && table < SF_RAW_TWINS; table++)
+        SF_TRY(sf_raw_write_slot(entries->drive, table, entry->record.slot, NULL));
+    return SF_OK;
+}
+
+static sf_status erase(struct sf_raw_entries *entries)
+{
+    struct sf_raw_entry **all = entries->all;
+    size_t listed = 0;
+    for (size_t i = 0; i < entries->count; i++)
+        listed += all[i] && all[i]->listed;
+    if (listed == 0)
+        return SF_OK;
+    SF_TRY(sf_raw_check_writable(entries->drive));
+    for (size_t i = 0; i < entries->count; i++)
+        if (all[i])
+            all[i]->doubtful = true;
+    SF_TRY(sf_overlap(entries->count, sf_width_for_brief(listed), erase_slot, entries));
+    SF_TRY(flush(entries->drive));
+    for (size_t i = 0; i < entries->count; i++)
+        if (all[i])
+            unlist(entries->drive, all[i]);
+    return SF_OK;
+}
+
+sf_status sf_raw_erase(struct sf_raw_entries *entries)
+{
+    pthread_mutex_lock(&entries->drive->writing);
+    sf_status status = erase(entries);
+    pthread_mutex_unlock(&entries->drive->writing);
     return status;
 }
 

@@ -3,6 +3,7 @@
  *
  *   operations.c  the volume's table; all but I/O goes over the session
  *   session.c     the control connection, made again after a break
+ *   batches.c     requests that name many segments each
  *   queue.c       cuts I/O into pieces, which the streams' threads take as they come free
  *   stream.c      one data connection, and its queue pair
  *   payload.c     one piece over one stream
@@ -78,6 +79,7 @@ struct sf_remote {
     const struct sf_nic_ops *nic; /* or NULL */
     struct sf_region bounce; /* for ciphertext and unregistered memory; a part for each stream */
     struct sf_probe load_probe, stamp_probe; /* two, so that a slow stamp holds up no step */
+    atomic_bool lacks_batches;               /* the server is of a release that knows none */
 
     pthread_mutex_t turn; /* taken before the monitor; guards the next four */
     struct sf_channel control;
@@ -136,6 +138,13 @@ sf_status sf_session_check_owner(const struct sf_remote *remote, struct sf_chann
 
 struct sf_encoder sf_session_hello(const struct sf_remote *remote, bool create,
                                    struct sf_token replaced);
+
+/* ---- batches.c: as the volume's table has them ---- */
+
+sf_status sf_batches_remove(struct sf_volume *volume, const struct sf_name_text *names,
+                            size_t count);
+sf_status sf_batches_look_up(struct sf_volume *volume, struct sf_lookup *lookups, size_t count,
+                             bool read);
 
 /* ---- probe.c ---- */
 

@@ -69,7 +69,8 @@ sf_status sf_s3_put(struct sf_s3 *self, const char *key, const uint8_t *data, si
                     bool replaces);
 
 sf_status sf_s3_delete(struct sf_s3 *self, const char *key, bool brief);
-sf_status sf_s3_delete_many(struct sf_volume *volume, const char *const *names, size_t count);
+sf_status sf_s3_delete_many(struct sf_volume *volume, const struct sf_name_text *names,
+                            size_t count);
 sf_status sf_s3_stamp(struct sf_volume *volume, const char *name, bool renew, int64_t *time_ms);
 
 void sf_s3_put_xml_text(struct sf_encoder *out, const char *text);

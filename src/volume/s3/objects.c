@@ -1,5 +1,6 @@
 /* Writing, stamping and deleting whole objects. */
 #include "base/log.h"
+#include "base/overlap.h"
 #include "base/util.h"
 #include "volume/directory/directory.h"
 #include "volume/s3/bucket.h"
@@ -123,13 +124,13 @@ static void note_failure(void *failed, const char *path, const char *text)
 }
 
 /* SF_PENDING means that some may be left. */
-static sf_status delete_together(struct sf_s3 *self, const char *const *names, size_t count)
+static sf_status delete_together(struct sf_s3 *self, const struct sf_name_text *names, size_t count)
 {
     struct sf_encoder body = {0};
     sf_put_format(&body, "<Delete><Quiet>true</Quiet>");
     for (size_t i = 0; i < count; i++) {
         sf_put_format(&body, "<Object><Key>");
-        sf_s3_put_xml_text(&body, sf_s3_key_of(self, names[i], true).text);
+        sf_s3_put_xml_text(&body, sf_s3_key_of(self, names[i].text, true).text);
         sf_put_format(&body, "</Key></Object>");
     }
     sf_put_format(&body, "</Delete>");
@@ -154,7 +155,19 @@ static sf_status delete_together(struct sf_s3 *self, const char *const *names, s
     return SF_PENDING;
 }
 
-sf_status sf_s3_delete_many(struct sf_volume *volume, const char *const *names, size_t count)
+struct deletion {
+    struct sf_volume *volume;
+    const struct sf_name_text *names;
+};
+
+static sf_status delete_one(void *context, size_t number)
+{
+    const struct deletion *it = context;
+    return it->volume->ops->remove(it->volume, it->names[number].text, true);
+}
+
+sf_status sf_s3_delete_many(struct sf_volume *volume, const struct sf_name_text *names,
+                            size_t count)
 {
     struct sf_s3 *self = sf_s3_of(volume);
     for (size_t first = 0; first < count; first += MAX_KEYS_IN_DELETE) {
@@ -163,10 +176,11 @@ sf_status sf_s3_delete_many(struct sf_volume *volume, const char *const *names, 
                                ? delete_together(self, names + first, end - first)
                                : SF_PENDING;
         if (status != SF_PENDING)
-            SF_TRY(sf_in_context(status, "cannot remove %s", names[first]));
+            SF_TRY(sf_in_context(status, "cannot remove %s", names[first].text));
         /* Alone, each is tried again if it can be, or else fails with its own cause. */
-        for (size_t i = first; status == SF_PENDING && i < end; i++)
-            SF_TRY(volume->ops->remove(volume, names[i], true));
+        if (status == SF_PENDING)
+            SF_TRY(sf_overlap(end - first, volume->readers, delete_one,
+                              &(struct deletion){volume, names + first}));
     }
     return SF_OK;
 }

@@ -1,5 +1,6 @@
 /* Runs each volume operation as a call that can be given up. */
 #include "base/util.h"
+#include "volume/batch.h"
 #include "volume/listing.h"
 #include "volume/watchdog/calls.h"
 #include "volume/watchdog/watchdog.h"
@@ -32,6 +33,13 @@ struct request {
     bool flag;
     struct sf_listing listing;
     struct sf_segment *opened;
+};
+
+struct removal {
+    struct sf_mount_call base;
+    struct sf_volume *volume;
+    size_t count;
+    struct sf_name_text names[];
 };
 
 static struct watched *watched_of(struct sf_volume *volume)
@@ -330,6 +338,32 @@ static sf_status remove_segment(struct sf_volume *volume, const char *name, bool
     return ask(volume, &request);
 }
 
+static sf_status run_remove_many(struct sf_mount_call *call)
+{
+    struct removal *it = (struct removal *)call;
+    return sf_volume_remove_many(it->volume, it->names, it->count);
+}
+
+static sf_status remove_many(struct sf_volume *volume, const struct sf_name_text *names,
+                             size_t count)
+{
+    struct watched *self = watched_of(volume);
+    SF_TRY(await_mount(self, SF_MOUNT_WORK));
+    struct removal *removal = sf_allocate(1, sizeof *removal + count * sizeof *names);
+    SF_CHECK_MEMORY(removal);
+    /* On a mount that answers, each file is given as long as a write of this size. */
+    *removal =
+        (struct removal){{.kind = SF_MOUNT_WORK, .bytes = count * SF_MIB, .run = run_remove_many},
+                         self->inner,
+                         count};
+    memcpy(removal->names, names, count * sizeof *names);
+    bool kept;
+    sf_status status = sf_call_run(self->calls, &removal->base, &kept);
+    if (kept)
+        free(removal);
+    return status;
+}
+
 static sf_status run_measure(struct sf_mount_call *call)
 {
     struct request *it = request_of(call);
@@ -402,6 +436,7 @@ static const struct sf_volume_ops watched_ops = {
     .close = close_segment,
     .list = list,
     .remove = remove_segment,
+    .remove_many = remove_many,
     .capacity_bytes = capacity_bytes,
     .room_bytes = room_bytes,
     .stamp = stamp,

@@ -1,7 +1,8 @@
 # The linker routes these through support/, which passes them on unless a test injects a fault.
 set(wrapped sf_device_get io_uring_queue_init io_uring_submit openat mkdir fallocate fdatasync fsync
             renameat2 linkat unlinkat pwrite pread fdopendir sf_engine_open sf_thread_start sf_sleep
-            sf_random sf_memory_map ftruncate sf_watchdog_open utimensat sf_cpu_sample_under)
+            sf_random sf_memory_map ftruncate sf_watchdog_open utimensat sf_cpu_sample_under
+            sf_serve_control)
 list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
@@ -25,7 +26,7 @@ endforeach()
 set(threaded test_encryption test_keyless test_room_and_stamps test_first_step
              test_tree test_team test_incremental test_volume test_capture test_checkpointer test_io_faults test_remote test_gpudirect
              test_protocol test_fair_queue test_mirror test_raw test_disk test_writers test_watchdog
-             test_peers test_memory test_read_ahead)
+             test_peers test_memory test_read_ahead test_scale)
 # `make check` leaves these campaigns out.
 set(slow test_histories test_mirror test_incremental test_io_faults test_kills test_remote test_capture test_damage
          test_shorten)

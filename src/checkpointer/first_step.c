@@ -90,6 +90,7 @@ static sf_status take_number(struct sf_checkpointer *self, uint32_t number)
 {
     SF_TRY(sf_attempt_begin(&self->attempt, number, self->decision.step));
     SF_TRY(sf_lease_take(&self->lease, self->volume, self->attempt.last));
+    self->attempt.leased = true;
     sf_prune_leftovers(&self->attempt);
     return SF_OK;
 }

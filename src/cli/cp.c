@@ -53,6 +53,10 @@ static bool brings_any(const struct copying *self)
 static sf_status check_no_job(struct copying *self)
 {
     sf_status status = sf_lease_check_free(&self->lease, &self->to);
+    /* A job that was only paused would not see what arrives, unless it finds this file gone. */
+    const struct sf_name *holder = sf_lease_holder(&self->to);
+    if (status == SF_OK && holder && self->from->highest_attempt > holder->id.attempt)
+        return self->to.volume->ops->remove(self->to.volume, sf_name_format(holder).text, true);
     if (status != SF_SUPERSEDED)
         return status;
     return sf_fail(SF_EXISTS,

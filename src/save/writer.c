@@ -182,7 +182,9 @@ static sf_status explain(struct sf_writer *writer, const struct sf_save_request 
 static bool older_ones_give_way(struct sf_writer *writer)
 {
     bool removed = sf_prune_for_space(writer->attempt);
-    return writer->group.ranks > 1 ? writer->attempt->keep == SF_AUTO : removed;
+    return writer->group.ranks > 1
+               ? writer->attempt->keep == SF_AUTO || sf_prune_may_lag(writer->attempt)
+               : removed;
 }
 
 /* Whether the snapshot can be dropped and retaken. If so, it warns. */
@@ -325,6 +327,7 @@ static void *run(void *context)
         sf_notify(&writer->monitor);
     }
     sf_unlock(&writer->monitor);
+    sf_prune_at_close(writer->attempt);
     return NULL;
 }
 

@@ -3,6 +3,8 @@
 
 #include "base/log.h"
 #include "base/system.h"
+#include "store/lease.h"
+#include "store/spot_check.h"
 #include "store/tags.h"
 #include "volume/record.h"
 
@@ -117,8 +119,11 @@ static sf_status check_not_superseded(struct sf_attempt *attempt, uint32_t numbe
     if (status == SF_OK || status == SF_UNREACHABLE)
         return status;
     SF_TRY(sf_catalog_refresh(&attempt->catalog));
-    if (attempt->catalog.highest_attempt <= number)
+    if (attempt->catalog.highest_attempt <= number) {
+        const struct sf_name *holder = sf_lease_holder(&attempt->catalog);
+        attempt->holder = holder && attempt->leased ? *holder : (struct sf_name){0};
         return SF_OK;
+    }
     return sf_fail(SF_SUPERSEDED,
                    "another job has taken over this run (attempt %" PRIu32 "; this is %" PRIu32
                    "). Stop this job, or give it a location of its own",
@@ -130,11 +135,27 @@ sf_status sf_attempt_check_standing(struct sf_attempt *attempt)
     return check_not_superseded(attempt, attempt->last.attempt);
 }
 
+static sf_status spot_check(const struct sf_attempt *attempt, const struct sf_commit *commit,
+                            bool written)
+{
+    const struct sf_catalog *catalog = &attempt->catalog;
+    uint32_t number = attempt->last.attempt;
+    return catalog->snapshot_count > SF_FEW_SNAPSHOTS && attempt->holder.id.attempt == number &&
+                   catalog->highest_attempt == number
+               ? sf_spot_check(catalog, &attempt->holder, commit, written)
+               : SF_PENDING;
+}
+
+sf_status sf_attempt_spot_check(const struct sf_attempt *attempt)
+{
+    return spot_check(attempt, NULL, false);
+}
+
 bool sf_attempt_sees(const struct sf_attempt *attempt, struct sf_id id)
 {
     struct sf_name name = {.kind = SF_KIND_COMMIT, .id = id};
     return attempt->rank == 0
-               ? sf_catalog_has(&attempt->catalog, &name, true)
+               ? sf_catalog_find(&attempt->catalog, id) != NULL
                : sf_volume_look_for(attempt->catalog.volume, sf_name_format(&name).text) == SF_OK;
 }
 
@@ -181,7 +202,11 @@ sf_status sf_attempt_begin(struct sf_attempt *attempt, uint32_t number, int64_t 
     struct sf_id id = {.attempt = number, .nonce = (uint32_t)sf_random()};
     SF_TRY(write_marker(attempt, id));
     /* From here on an older job reports nothing, so this listing has all that it ever will. */
+    bool fenced_late;
     SF_TRY(check_not_superseded(attempt, id.attempt));
+    SF_TRY(sf_fence_holders(catalog, id.attempt, &fenced_late));
+    if (fenced_late)
+        SF_TRY(check_not_superseded(attempt, id.attempt));
 
     const struct sf_commit *newest;
     SF_TRY(sf_catalog_newest(catalog, &newest));
@@ -250,10 +275,13 @@ sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id)
 static void renew_marker(const struct sf_catalog *catalog)
 {
     int64_t time_ms;
-    for (size_t i = 0; i < catalog->entry_count; i++)
-        if (catalog->entries[i].name.kind == SF_KIND_COMMITTED)
-            (void)sf_volume_stamp(catalog->volume, sf_name_format(&catalog->entries[i].name).text,
-                                  true, &time_ms);
+    for (size_t i = 0; i < catalog->entry_count; i++) {
+        const struct sf_entry *entry = &catalog->entries[i];
+        if (entry->name.kind == SF_KIND_COMMITTED &&
+            sf_volume_stamp(catalog->volume, sf_name_format(&entry->name).text, true, &time_ms) ==
+                SF_OK)
+            break;
+    }
 }
 
 sf_status sf_mark_committed(struct sf_catalog *catalog, uint32_t attempt)
@@ -352,13 +380,19 @@ sf_status sf_attempt_seal(struct sf_attempt *attempt, const struct sf_commit *co
 {
     struct sf_volume *volume = attempt->catalog.volume;
     /* Checking before the commit as well nearly always spares readers a stale job's commit. */
-    SF_TRY(check_whole(attempt, commit, false));
-    SF_TRY(check_bases(attempt, commit));
+    sf_status status = spot_check(attempt, commit, false);
+    bool lists = status == SF_PENDING;
+    SF_TRY(lists ? check_whole(attempt, commit, false) : status);
+    SF_TRY(lists ? check_bases(attempt, commit) : SF_OK);
     /* The commit goes last: a reader that finds it may assume that all it names is durable. */
     SF_TRY(sf_commit_write(volume, commit));
-    SF_TRY(check_whole(attempt, commit, true));
+    status = lists ? SF_PENDING : spot_check(attempt, commit, true);
+    lists = status == SF_PENDING;
+    SF_TRY(lists ? check_whole(attempt, commit, true) : status);
+    SF_TRY(lists ? SF_OK : sf_catalog_append(&attempt->catalog, commit->id));
+    attempt->unlisted = !lists;
     attempt->unfinished = false;
-    attempt->in_doubt = check_bases(attempt, commit) != SF_OK;
+    attempt->in_doubt = lists && check_bases(attempt, commit) != SF_OK;
     if (attempt->in_doubt)
         return SF_LOST;
     attempt->confirmed = commit->id;

@@ -33,6 +33,12 @@ struct sf_attempt {
     uint32_t rank;             /* only rank 0 begins an attempt, commits and removes */
     bool unfinished;           /* the last snapshot was not committed, and may have left files */
     bool in_doubt; /* its commit stands, but a prune may have been about to take its older data */
+
+    /* For rank 0 of a run with many snapshots. */
+    bool leased;           /* the holder's file of its attempt is its own */
+    struct sf_name holder; /* that file, once a listing has shown it */
+    bool unlisted;         /* its latest commit was checked without a listing */
+    size_t prunes_unswept; /* how many have removed only commits since the last whole one */
 };
 
 /* Notes which attempts there are now, as the job reads its run or starts over. */
@@ -53,7 +59,10 @@ sf_status sf_attempt_start(struct sf_attempt *attempt, struct sf_id id);
 /* SF_SUPERSEDED if a later attempt has begun. On rank 0 it lists the store again. */
 sf_status sf_attempt_check_standing(struct sf_attempt *attempt);
 
-/* Whether that commit is there: on rank 0 as last listed, and on the others now. */
+/* The same on rank 0 without a listing. SF_PENDING if the run is small, or anything is in doubt. */
+sf_status sf_attempt_spot_check(const struct sf_attempt *attempt);
+
+/* Whether that commit is there: on rank 0 as last seen, and on the others now. */
 bool sf_attempt_sees(const struct sf_attempt *attempt, struct sf_id id);
 
 /* Fills in the run, the time and the history. `origin` holds text that the commit points to. */

@@ -85,7 +85,7 @@ static sf_status adopt_tags(struct sf_catalog *fresh, const struct sf_catalog *k
     size_t record_capacity = 0, pin_capacity = 0;
     for (size_t i = 0; i < fresh->entry_count; i++) {
         const struct sf_name *name = &fresh->entries[i].name;
-        if (name->kind < SF_KIND_UNTAG || !fresh->entries[i].sealed)
+        if (name->kind < SF_KIND_UNTAG || !fresh->entries[i].sealed || sf_is_notice(name))
             continue;
         if (fresh->tag_record_count + fresh->pin_count == SF_MAX_TAG_RECORDS)
             return sf_fail(SF_INVALID, "the location holds over %d files of tags. Move some away",
@@ -218,6 +218,27 @@ void sf_catalog_free(struct sf_catalog *catalog)
     *catalog = (struct sf_catalog){.volume = catalog->volume};
 }
 
+sf_status sf_catalog_append(struct sf_catalog *catalog, struct sf_id newest)
+{
+    struct sf_listed *all =
+        reallocarray(catalog->snapshots, catalog->snapshot_count + 1, sizeof *all);
+    SF_CHECK_MEMORY(all);
+    catalog->snapshots = all;
+    all[catalog->snapshot_count++] = (struct sf_listed){.id = newest, .files_seen = true};
+    return SF_OK;
+}
+
+void sf_catalog_forget(struct sf_catalog *catalog, struct sf_id id)
+{
+    struct sf_listed *listed = sf_catalog_find(catalog, id);
+    if (!listed)
+        return;
+    sf_commit_free(listed->commit);
+    free(listed->problem);
+    size_t later = --catalog->snapshot_count - (size_t)(listed - catalog->snapshots);
+    memmove(listed, listed + 1, later * sizeof *listed);
+}
+
 sf_status sf_catalog_open_with(struct sf_catalog *catalog, const char *location,
                                const struct sf_volume_options *options)
 {
@@ -313,12 +334,13 @@ static sf_status load(const struct sf_catalog *catalog, struct sf_listed *listed
 {
     if (!listed->commit)
         SF_TRY(read_commit(catalog, listed));
-    if (catalog->secondhand)
+    if (catalog->secondhand || listed->files_seen)
         return SF_OK;
     for (size_t i = 0; i < listed->commit->manifest_count; i++)
         SF_TRY(require(catalog, &listed->commit->manifests[i].name));
     for (size_t i = 0; i < listed->commit->segment_count; i++)
         SF_TRY(require(catalog, &listed->commit->segments[i]));
+    listed->files_seen = true;
     return SF_OK;
 }
 

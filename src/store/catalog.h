@@ -17,6 +17,7 @@ struct sf_listed {
     char *problem;
     sf_status status; /* SF_OK, SF_DAMAGED, SF_UNSUPPORTED, or SF_NOT_FOUND if just pruned */
     bool blemished;   /* it is intact, but shares a file that is damaged elsewhere */
+    bool files_seen;  /* all that its commit names, in or since the latest listing */
 };
 
 /* Start with {.volume = ...}. Both arrays are oldest first. */
@@ -48,6 +49,10 @@ sf_status sf_catalog_refresh_names(struct sf_catalog *catalog);
 /* The same, with the listing that another catalog has just taken of the location. */
 sf_status sf_catalog_refresh_from(struct sf_catalog *catalog, const struct sf_catalog *listed);
 void sf_catalog_free(struct sf_catalog *catalog);
+
+/* These keep the snapshots up to date between listings. The entries stay as they were listed. */
+sf_status sf_catalog_append(struct sf_catalog *catalog, struct sf_id newest);
+void sf_catalog_forget(struct sf_catalog *catalog, struct sf_id id);
 
 /* These open a volume and list it. Call sf_catalog_close() after a failure too. */
 sf_status sf_catalog_open(struct sf_catalog *catalog, const char *location,

@@ -6,12 +6,18 @@
 
 #define PAUSE_SECONDS_PER_RANK 0.001
 #define LAST_WAIT_SECONDS 5.0
-enum { RANKS_SHOWN = 16, RECEIPTS_AT_ONCE = 1024 };
+enum { RANKS_SHOWN = 16, RECEIPTS_AT_ONCE = 1024, GUESSES_AT_ONCE = 256 };
+
+/* Each rank looks less often as more of them do the same. */
+static double usual_pause_seconds(const struct sf_group_commit *group)
+{
+    return sf_earlier(2, (group->ranks - 1) * PAUSE_SECONDS_PER_RANK);
+}
 
 /* Looks less often as the wait grows. */
 static void pause_after(const struct sf_group_commit *group, double waited, double usual_seconds)
 {
-    double seconds = sf_earlier(2, usual_seconds) + sf_earlier(0.05, waited / 20);
+    double seconds = usual_seconds + sf_earlier(0.05, waited / 20);
     sf_sleep(sf_volume_pause_seconds(group->attempt->catalog.volume, seconds, waited));
 }
 
@@ -50,6 +56,7 @@ struct tally {
     size_t base_capacity, segment_capacity;
     bool *present;
     uint32_t count;
+    uint32_t turn; /* the rank that was last asked for without a listing */
 };
 
 static sf_status add_segments(struct tally *tally, const struct sf_receipt *receipt)
@@ -125,19 +132,45 @@ static sf_status read_listed(const struct sf_group_commit *group, struct tally *
     return SF_OK;
 }
 
+/* Asks for the absent ones in turn, and stops once some are not there yet. */
+static sf_status read_unlisted(const struct sf_group_commit *group, struct tally *tally)
+{
+    for (bool all_came = true; all_came && tally->count < group->ranks;) {
+        uint32_t ranks[GUESSES_AT_ONCE], before = tally->count;
+        size_t count = 0;
+        while (count < sf_min(GUESSES_AT_ONCE, group->ranks - before)) {
+            tally->turn = (tally->turn + 1) % group->ranks;
+            if (!tally->present[tally->turn])
+                ranks[count++] = tally->turn;
+        }
+        SF_TRY(read_receipts(group->attempt->catalog.volume, tally, ranks, count));
+        all_came = tally->count == before + count;
+    }
+    return SF_OK;
+}
+
+/* The last look is a listing, so that a failure names just the ranks that are absent. */
+static sf_status look(struct sf_group_commit *group, struct tally *tally, bool last)
+{
+    sf_status status = last ? SF_PENDING : sf_attempt_spot_check(group->attempt);
+    if (status != SF_PENDING)
+        return status == SF_OK ? read_unlisted(group, tally) : status;
+    SF_TRY(sf_attempt_check_standing(group->attempt));
+    return read_listed(group, tally);
+}
+
 /* Rank 0 is alone in looking for receipts, so it need pause no longer than a look takes. */
 static sf_status gather(struct sf_group_commit *group, struct tally *tally)
 {
     double since = sf_now_seconds(), look_seconds = PAUSE_SECONDS_PER_RANK;
     while (tally->count < group->ranks) {
         double waited = sf_now_seconds() - since;
-        pause_after(group, waited, look_seconds);
+        pause_after(group, waited, sf_earlier(look_seconds, usual_pause_seconds(group)));
+        bool last = waited > group->timeout_seconds || has_given_up(group, since);
         double look_at = sf_now_seconds();
-        SF_TRY(sf_attempt_check_standing(group->attempt));
+        SF_TRY(look(group, tally, last));
         look_seconds = sf_now_seconds() - look_at;
-        SF_TRY(read_listed(group, tally));
-        if (tally->count < group->ranks &&
-            (waited > group->timeout_seconds || has_given_up(group, since)))
+        if (tally->count < group->ranks && last)
             return fail_for_absent(group, tally->present, waited);
     }
     return SF_OK;
@@ -227,7 +260,7 @@ static sf_status await_verdict(struct sf_group_commit *group, struct sf_id id)
             list_after = 2 * waited;
             SF_TRY(sf_attempt_check_standing(group->attempt));
         }
-        pause_after(group, waited, (group->ranks - 1) * PAUSE_SECONDS_PER_RANK);
+        pause_after(group, waited, usual_pause_seconds(group));
     }
 }
 

@@ -7,6 +7,7 @@
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANK.receipt
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.NUMBER.DIGEST.tag, or .untag   a tag set or released by hand
  *   step-STEP.ATTEMPT-SEQUENCE-NONCE.RANDOM.SECONDS.pin             empty: a tag is being set
+ *   step-STEP.ATTEMPT-SEQUENCE-NONCE.0.0.pin                        empty: a notice of such a tag
  *   attempt-ATTEMPT      empty: a job took this number
  *   holder-ATTEMPT-NONCE-MACHINE   empty: that attempt's job has not closed
  *   committed-ATTEMPT    empty: the run has had a snapshot, so having none is damage
@@ -45,6 +46,17 @@ struct sf_name {
     uint32_t rank, part;
     struct sf_id id;
 };
+
+/* It tells a job that prunes between listings to list before it removes that snapshot. */
+static inline struct sf_name sf_notice_name(struct sf_id id)
+{
+    return (struct sf_name){.kind = SF_KIND_PIN, .id = id};
+}
+
+static inline bool sf_is_notice(const struct sf_name *name)
+{
+    return name->kind == SF_KIND_PIN && name->rank == 0 && name->part == 0;
+}
 
 struct sf_name_text sf_name_format(const struct sf_name *name);
 struct sf_name_text sf_name_of(enum sf_kind kind, struct sf_id id);

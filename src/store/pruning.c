@@ -3,6 +3,12 @@
 
 #include "base/log.h"
 
+/*
+ * A whole prune takes a listing, so a job that retains N snapshots makes one for every N / 16 that
+ * it saves. Its cost for each is then constant, and the files that wait are at most a sixteenth.
+ */
+enum { SNAPSHOTS_FOR_EACH_UNSWEPT = 16 };
+
 /* Whether the job goes on from the store's newest healthy snapshot, or from a later one. */
 static sf_status continues(const struct sf_attempt *attempt, bool *result)
 {
@@ -61,6 +67,8 @@ static sf_status prune(struct sf_attempt *attempt, unsigned shortage, uint32_t e
         status = sf_retention_apply(catalog, &removals);
     for (size_t i = 0; status == SF_OK && i < removals.count; i++)
         *removed += removals.entries[i].name.kind == SF_KIND_COMMIT;
+    if (status == SF_OK)
+        attempt->prunes_unswept = 0;
     free(removals.entries);
     return status;
 }
@@ -70,6 +78,24 @@ static sf_status prune_anew(struct sf_attempt *attempt, unsigned shortage, size_
     SF_TRY(sf_catalog_refresh(&attempt->catalog));
     bool is_latest = attempt->catalog.highest_attempt <= attempt->last.attempt;
     return is_latest ? prune(attempt, shortage, 0, removed) : SF_OK;
+}
+
+static sf_status sweep(struct sf_attempt *attempt)
+{
+    size_t removed = 0;
+    return prune_anew(attempt, 0, &removed);
+}
+
+static sf_status prune_unlisted(struct sf_attempt *attempt)
+{
+    struct sf_catalog *catalog = &attempt->catalog;
+    struct sf_policy policy;
+    if (++attempt->prunes_unswept > catalog->snapshot_count / SNAPSHOTS_FOR_EACH_UNSWEPT)
+        return sweep(attempt);
+    SF_TRY(sf_catalog_load_all(catalog));
+    SF_TRY(policy_in_force(attempt, 0, &policy));
+    sf_status status = sf_retention_remove_commits(catalog, &policy);
+    return status == SF_PENDING ? sweep(attempt) : status;
 }
 
 /* Gives up one snapshot after another, as far as `worst`, until `count` more would fit. */
@@ -84,6 +110,8 @@ static sf_status make_room(struct sf_attempt *attempt, uint64_t count, unsigned 
     uint64_t bytes =
         newest ? sf_max(newest->stored_bytes, newest->bytes - newest->bytes_by_cause[SF_UNCHANGED])
                : 0;
+    if (attempt->prunes_unswept > 0 && sf_volume_room_bytes(volume) / count < bytes)
+        SF_TRY(sweep(attempt));
     size_t removed = 0;
     for (unsigned shortage = attempt->keep == SF_AUTO ? 1 : SF_WORST_SHORTAGE;
          shortage <= worst && sf_volume_room_bytes(volume) / count < bytes; shortage++)
@@ -108,7 +136,7 @@ void sf_prune_after_commit(struct sf_attempt *attempt)
 {
     const struct sf_catalog *catalog = &attempt->catalog;
     size_t removed = 0;
-    sf_status status = prune(attempt, 0, 0, &removed);
+    sf_status status = attempt->unlisted ? prune_unlisted(attempt) : prune(attempt, 0, 0, &removed);
     for (size_t i = 0; i < catalog->snapshot_count; i++)
         if (!catalog->snapshots[i].commit && catalog->snapshots[i].status == SF_DAMAGED)
             sf_warn_once("older data in %s is not being removed, because %s. Run `stillframe "
@@ -130,5 +158,17 @@ bool sf_prune_for_space(struct sf_attempt *attempt)
     if (attempt->keep != 0)
         warn_if_failed(attempt, prune_anew(attempt, SF_WORST_SHORTAGE, &removed));
     sf_error_raise(&shortage);
-    return removed > 0;
+    return removed > 0 || sf_prune_may_lag(attempt);
+}
+
+bool sf_prune_may_lag(const struct sf_attempt *attempt)
+{
+    return attempt->keep != 0 && attempt->catalog.snapshot_count + 1 >= SNAPSHOTS_FOR_EACH_UNSWEPT;
+}
+
+void sf_prune_at_close(struct sf_attempt *attempt)
+{
+    struct sf_volume *volume = attempt->catalog.volume;
+    if (attempt->prunes_unswept > 0 && (!volume->ops->answers || volume->ops->answers(volume)))
+        warn_if_failed(attempt, sweep(attempt));
 }

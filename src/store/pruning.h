@@ -14,5 +14,12 @@ void sf_prune_after_commit(struct sf_attempt *attempt);
 /* Before a snapshot: removes what may give way, until one more like the newest would fit. */
 void sf_prune_to_fit(struct sf_attempt *attempt);
 
-/* After a write has found no space, on any rank: removes all of that. Returns whether any went. */
+/* After a write has found no space, on any rank: removes all of that. True if some may have gone.
+ */
 bool sf_prune_for_space(struct sf_attempt *attempt);
+
+/* Whether the run is so large that the files of pruned snapshots wait for a later prune. */
+bool sf_prune_may_lag(const struct sf_attempt *attempt);
+
+/* Removes those files. */
+void sf_prune_at_close(struct sf_attempt *attempt);

@@ -4,10 +4,13 @@
 #include "base/util.h"
 #include "store/tags.h"
 
-/* A tag's record may stand for a commit, so it goes with them. */
+/*
+ * A tag's record may stand for a commit, so it goes with them. Holders' files go before markers,
+ * which pairs with sf_spot_check().
+ */
 static const enum sf_kind removal_order[] = {
-    SF_KIND_TAG,     SF_KIND_COMMIT, SF_KIND_MANIFEST,  SF_KIND_DATA,  SF_KIND_RECEIPT,
-    SF_KIND_ATTEMPT, SF_KIND_HOLDER, SF_KIND_COMMITTED, SF_KIND_UNTAG, SF_KIND_PIN};
+    SF_KIND_TAG,    SF_KIND_COMMIT,  SF_KIND_MANIFEST,  SF_KIND_DATA,  SF_KIND_RECEIPT,
+    SF_KIND_HOLDER, SF_KIND_ATTEMPT, SF_KIND_COMMITTED, SF_KIND_UNTAG, SF_KIND_PIN};
 
 /* What the snapshots that stay may need. */
 struct needs {
@@ -211,4 +214,48 @@ sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removal
     if (done < removals->count && entries[done].name.kind <= SF_KIND_DATA)
         SF_TRY(spare_newly_needed(catalog, removals, &done));
     return sf_remove_entries(catalog->volume, entries + done, removals->count - done);
+}
+
+/* ---- Between listings ---- */
+
+static bool has_tag_record(const struct sf_catalog *catalog, struct sf_id id)
+{
+    for (size_t i = 0; i < catalog->tag_record_count; i++)
+        if (sf_id_order(catalog->tag_records[i].name.id, id) == 0)
+            return true;
+    return false;
+}
+
+static sf_status choose_commits(const struct sf_catalog *catalog, const struct sf_policy *policy,
+                                bool *stays, struct sf_removals *commits)
+{
+    const struct sf_commit *newest;
+    SF_TRY(sf_policy_choose(catalog, policy, stays, &newest));
+    for (size_t i = 0; i < catalog->snapshot_count; i++) {
+        struct sf_entry commit = {{.kind = SF_KIND_COMMIT, .id = catalog->snapshots[i].id},
+                                  .sealed = true};
+        if (stays[i])
+            continue;
+        struct sf_lookup notice = sf_lookup_of(sf_notice_name(commit.name.id));
+        SF_TRY(sf_volume_look_up(catalog->volume, &notice, 1, false));
+        if (notice.status == SF_OK || has_tag_record(catalog, commit.name.id))
+            return SF_PENDING;
+        SF_TRY(sf_grow(&commits->entries, commits->count, &commits->capacity, sizeof commit));
+        commits->entries[commits->count++] = commit;
+    }
+    return SF_OK;
+}
+
+sf_status sf_retention_remove_commits(struct sf_catalog *catalog, const struct sf_policy *policy)
+{
+    struct sf_removals commits = {0};
+    bool *stays = sf_allocate(catalog->snapshot_count, sizeof *stays);
+    sf_status status = stays ? choose_commits(catalog, policy, stays, &commits) : sf_fail_memory();
+    if (status == SF_OK)
+        status = sf_remove_entries(catalog->volume, commits.entries, commits.count);
+    for (size_t i = 0; status == SF_OK && i < commits.count; i++)
+        sf_catalog_forget(catalog, commits.entries[i].name.id);
+    free(commits.entries);
+    free(stays);
+    return status;
 }

@@ -20,5 +20,11 @@ sf_status sf_retention_plan(const struct sf_catalog *catalog, const struct sf_po
  */
 sf_status sf_retention_apply(const struct sf_catalog *catalog, struct sf_removals *removals);
 
+/*
+ * The first phase alone, which is safe by an old listing. The other files wait for a whole prune.
+ * SF_PENDING, with nothing removed, if a tag that was set by hand is involved.
+ */
+sf_status sf_retention_remove_commits(struct sf_catalog *catalog, const struct sf_policy *policy);
+
 /* Sealed neighbours of one kind go together, and each kind is gone before the next is begun. */
 sf_status sf_remove_entries(struct sf_volume *volume, const struct sf_entry *entries, size_t count);

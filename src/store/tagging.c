@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/util.h"
 #include "store/lease.h"
+#include "store/spot_check.h"
 #include "store/tags.h"
 #include "volume/record.h"
 
@@ -86,6 +87,16 @@ static sf_status check_job_heeds(struct sf_catalog *catalog)
                          "it all the same. Upgrade the job, or copy the step");
 }
 
+static sf_status give_notice(const struct sf_catalog *catalog, struct sf_id id)
+{
+    struct sf_name notice = sf_notice_name(id);
+    if (catalog->snapshot_count <= SF_FEW_SNAPSHOTS || !sf_lease_holder(catalog) ||
+        sf_catalog_has(catalog, &notice, true))
+        return SF_OK;
+    sf_status status = sf_record_write(catalog->volume, sf_name_format(&notice).text, NULL, 0);
+    return status == SF_EXISTS ? SF_OK : status;
+}
+
 static sf_status tag_pinned(struct sf_catalog *catalog, const char *tag, const struct sf_name *pin)
 {
     struct sf_volume *volume = catalog->volume;
@@ -93,6 +104,7 @@ static sf_status tag_pinned(struct sf_catalog *catalog, const char *tag, const s
     struct sf_name record;
     SF_TRY(look_again(catalog));
     SF_TRY(find_whole(catalog, pin->id, &commit));
+    SF_TRY(give_notice(catalog, pin->id));
     SF_TRY(write_record(catalog, tag, pin->id, commit, &record));
     sf_status status = sf_volume_look_for(volume, sf_name_format(pin).text);
     if (status != SF_NOT_FOUND)

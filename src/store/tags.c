@@ -132,6 +132,8 @@ static bool holds_back_any(const struct sf_catalog *catalog, const struct sf_tag
 bool sf_tags_is_spent(const struct sf_catalog *catalog, const struct sf_entry *entry, bool stays)
 {
     const struct sf_name *name = &entry->name;
+    if (sf_is_notice(name))
+        return !stays;
     if (name->kind == SF_KIND_PIN)
         return llabs(sf_wall_time_ms() / 1000 - (int64_t)name->part) > PIN_SECONDS;
     const struct sf_tag_record *record = sf_find(

@@ -3,6 +3,7 @@
 #include "base/cpu_load.h"
 #include "base/util.h"
 #include "save/packer.h"
+#include "server/state.h"
 #include "store/name.h"
 #include "support/simulator.h"
 #include "support/wrap.h"
@@ -225,6 +226,12 @@ WRAP(int, unlinkat, int directory, const char *path, int flags)
     if (atomic_exchange(&faults.kind_being_removed, kind) == kind && faults.directory_dirty)
         return result;
     return change_directory(true, result);
+}
+
+WRAP(sf_status, sf_serve_control, struct sf_connection *connection, struct sf_frame *request)
+{
+    faults.requests++;
+    return __real_sf_serve_control(connection, request);
 }
 
 WRAP(int, io_uring_queue_init, unsigned depth, struct io_uring *ring, unsigned flags)

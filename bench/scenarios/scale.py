@@ -28,9 +28,11 @@ class Job(NamedTuple):
     tensor_bytes: int = 1024
     snapshots: int = 5
     keep: int = 2
+    delay_us: int = 0  # added to each request to a server
 
 
 OF_RANKS = {f"{ranks:,} ranks": Job(ranks, 8, 8192) for ranks in (64, 256, 1024)}
+OF_RANKS["1,024 ranks, 1 ms away"] = Job(1024, 8, 8192, delay_us=1000)
 OF_ONE = {
     **{f"{count:,} tensors": Job(tensors=count) for count in (1744, 17440, 174400)},
     **{f"{count:,} snapshots": Job(snapshots=count + 3, keep=count) for count in (10, 100, 1000)},

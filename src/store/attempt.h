@@ -38,7 +38,7 @@ struct sf_attempt {
     bool leased;           /* the holder's file of its attempt is its own */
     struct sf_name holder; /* that file, once a listing has shown it */
     bool unlisted;         /* its latest commit was checked without a listing */
-    size_t prunes_unswept; /* how many have removed only commits since the last whole one */
+    size_t unswept; /* since the last whole prune: saves, or commits removed if those are more */
 };
 
 /* Notes which attempts there are now, as the job reads its run or starts over. */

@@ -66,9 +66,13 @@ static sf_status prune(struct sf_attempt *attempt, unsigned shortage, uint32_t e
     if (status == SF_OK)
         status = sf_retention_apply(catalog, &removals);
     for (size_t i = 0; status == SF_OK && i < removals.count; i++)
-        *removed += removals.entries[i].name.kind == SF_KIND_COMMIT;
+        if (removals.entries[i].name.kind == SF_KIND_COMMIT) {
+            ++*removed;
+            if (removals.entries[i].sealed)
+                sf_catalog_forget(catalog, removals.entries[i].name.id);
+        }
     if (status == SF_OK)
-        attempt->prunes_unswept = 0;
+        attempt->unswept = 0;
     free(removals.entries);
     return status;
 }
@@ -86,16 +90,25 @@ static sf_status sweep(struct sf_attempt *attempt)
     return prune_anew(attempt, 0, &removed);
 }
 
+static bool is_sweep_due(const struct sf_attempt *attempt)
+{
+    return attempt->unswept > attempt->catalog.snapshot_count / SNAPSHOTS_FOR_EACH_UNSWEPT;
+}
+
 static sf_status prune_unlisted(struct sf_attempt *attempt)
 {
     struct sf_catalog *catalog = &attempt->catalog;
     struct sf_policy policy;
-    if (++attempt->prunes_unswept > catalog->snapshot_count / SNAPSHOTS_FOR_EACH_UNSWEPT)
+    size_t before = catalog->snapshot_count;
+    attempt->unswept++;
+    if (is_sweep_due(attempt))
         return sweep(attempt);
     SF_TRY(sf_catalog_load_all(catalog));
     SF_TRY(policy_in_force(attempt, 0, &policy));
     sf_status status = sf_retention_remove_commits(catalog, &policy);
-    return status == SF_PENDING ? sweep(attempt) : status;
+    attempt->unswept += sf_max(before - catalog->snapshot_count, 1) - 1;
+    return status == SF_PENDING || (status == SF_OK && is_sweep_due(attempt)) ? sweep(attempt)
+                                                                              : status;
 }
 
 /* Gives up one snapshot after another, as far as `worst`, until `count` more would fit. */
@@ -110,7 +123,7 @@ static sf_status make_room(struct sf_attempt *attempt, uint64_t count, unsigned 
     uint64_t bytes =
         newest ? sf_max(newest->stored_bytes, newest->bytes - newest->bytes_by_cause[SF_UNCHANGED])
                : 0;
-    if (attempt->prunes_unswept > 0 && sf_volume_room_bytes(volume) / count < bytes)
+    if (attempt->unswept > 0 && sf_volume_room_bytes(volume) / count < bytes)
         SF_TRY(sweep(attempt));
     size_t removed = 0;
     for (unsigned shortage = attempt->keep == SF_AUTO ? 1 : SF_WORST_SHORTAGE;
@@ -163,12 +176,12 @@ bool sf_prune_for_space(struct sf_attempt *attempt)
 
 bool sf_prune_may_lag(const struct sf_attempt *attempt)
 {
-    return attempt->keep != 0 && attempt->catalog.snapshot_count + 1 >= SNAPSHOTS_FOR_EACH_UNSWEPT;
+    return attempt->keep != 0 && attempt->catalog.snapshot_count >= SNAPSHOTS_FOR_EACH_UNSWEPT;
 }
 
 void sf_prune_at_close(struct sf_attempt *attempt)
 {
     struct sf_volume *volume = attempt->catalog.volume;
-    if (attempt->prunes_unswept > 0 && (!volume->ops->answers || volume->ops->answers(volume)))
+    if (attempt->unswept > 0 && (!volume->ops->answers || volume->ops->answers(volume)))
         warn_if_failed(attempt, sweep(attempt));
 }

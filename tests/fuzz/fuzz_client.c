@@ -1,6 +1,7 @@
 /* u8 what the client does, and then what a server answers, on all its connections in turn. */
 #include "fuzz/peer.h"
 #include "volume/audit.h"
+#include "volume/batch.h"
 #include "volume/remote/remote.h"
 #include "volume/runs.h"
 
@@ -64,6 +65,20 @@ static sf_status look_around(struct sf_volume *volume)
     return volume->ops->remove(volume, "a", true);
 }
 
+static sf_status name_many(struct sf_volume *volume)
+{
+    const struct sf_name_text names[] = {{"a"}, {"b"}};
+    struct sf_lookup lookups[] = {{names[0], .status = SF_PENDING},
+                                  {names[1], .status = SF_PENDING}};
+    sf_status status = volume->ops->look_up(volume, lookups, SF_COUNT(lookups), true);
+    for (size_t i = 0; i < SF_COUNT(lookups); i++) {
+        REQUIRE(lookups[i].size <= SF_MAX_LOOKUP_BYTES);
+        REQUIRE((lookups[i].status == SF_OK) == (lookups[i].data != NULL));
+        free(lookups[i].data);
+    }
+    return status == SF_OK ? volume->ops->remove_many(volume, names, SF_COUNT(names)) : status;
+}
+
 static bool lists_runs(void)
 {
     struct sf_run_search search = {0};
@@ -76,7 +91,8 @@ static bool lists_runs(void)
 
 bool fuzz(struct sf_decoder in)
 {
-    static sf_status (*const calls[])(struct sf_volume *) = {write_one, read_one, look_around};
+    static sf_status (*const calls[])(struct sf_volume *) = {write_one, read_one, look_around,
+                                                             name_many};
     size_t call = next_byte(&in) % (SF_COUNT(calls) + 1);
     peer = (struct peer){.in = in, .on_frame = seal_frame};
     if (call == SF_COUNT(calls))
@@ -130,7 +146,12 @@ void make_seeds(void)
     put_oks(&seed, 5);
     add_seed(&seed);
 
-    sf_put_bytes(&seed, "\3", 1);
+    put_opening(&seed, 3);
+    put_fields(&seed, SF_FRAME_MORE, "48t48", 1, 4, "abc", 0, 0);
+    put_oks(&seed, 2);
+    add_seed(&seed);
+
+    sf_put_bytes(&seed, "\4", 1);
     put_fields(&seed, SF_FRAME_MORE, "t8t8", "sweep/a", PAGE, "other", 0);
     put_oks(&seed, 1);
     add_seed(&seed);

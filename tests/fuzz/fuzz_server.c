@@ -78,6 +78,7 @@ bool fuzz(struct sf_decoder in)
     serve();
     REQUIRE(!credential.read_only || memory_changes == changes);
     REQUIRE(!server.sessions && server.descriptors == 0 && tenant.descriptors == 0);
+    REQUIRE(server.removal_count == 0);
     REQUIRE(server.slots.taken == 0 && server.fair_queue.taken == 0);
     memory_clear();
     return peer.frames_sent[SF_FRAME_OK] > 0 && peer.frames_sent[SF_FRAME_ERROR] == 0;
@@ -123,6 +124,13 @@ void make_seeds(void)
     put_fields(&seed, SF_FRAME_STAMP, "t4", "a", 1);
     put_fields(&seed, SF_FRAME_ROOM, "");
     put_fields(&seed, SF_FRAME_REMOVE, "t4", "a", 1);
+    add_seed(&seed);
+
+    put_opening(&seed);
+    put_fields(&seed, SF_FRAME_LOOK_UP, "48tt", 1, 2, "old", "a");
+    put_fields(&seed, SF_FRAME_LOOK_UP, "48t", 0, 1, "old");
+    put_fields(&seed, SF_FRAME_REMOVE_MANY, "48tt", 1, 2, "old", "a");
+    put_fields(&seed, SF_FRAME_REMOVE_MANY, "48t", 0, 1, "b");
     add_seed(&seed);
 
     sf_put_bytes(&seed, (uint8_t[]){READ_ONLY}, 1);

@@ -186,8 +186,7 @@ TEST(random_histories_keep_exactly_what_the_rule_says)
             char expected[1024];
             apply_rule(history, i, best, expected, sizeof expected);
             assert_string_equal(listing(), expected);
-            REQUIRE(count_files(".data") - count_files(".commit") <=
-                    (count_files(".commit") + 1) / 16);
+            REQUIRE(count_files(".data") - count_files(".commit") <= count_files(".commit") / 16);
         }
         OK(sf_close(checkpointer));
         assert_int_equal(count_files(".data"), count_files(".commit"));

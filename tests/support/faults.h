@@ -26,8 +26,8 @@ extern struct faults {
     atomic_int idle_cores; /* unless 0, each sample of the CPUs is a second on, with so many idle */
 
     atomic_int listings, directory_syncs, data_syncs;
-    atomic_ulong read_bytes;                       /* by pread() */
-    atomic_int requests; /* on the control connections of this process's servers */
+    atomic_ulong read_bytes; /* by pread() */
+    atomic_int requests;     /* on the control connections of this process's servers */
     atomic_int long_writes, long_writes_off_grain; /* by pwrite(), of over 2 MiB */
 } faults;
 

@@ -12,11 +12,15 @@ from pathlib import Path
 import torch
 import torch._dynamo  # or each rank would, at its first optimizer step
 import torch.distributed as dist
+from settings import LONG
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+# The long forms compile kernels, such as those of Muon.
+RANK_SECONDS = 800 if LONG else 150
 
 
 def renew_thread_pool():
@@ -32,7 +36,7 @@ def on_ranks(count, main, backend="gloo"):
         try:
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank-{rank}")
             store = dist.FileStore(f"{directory}/store", count)
-            timeout = datetime.timedelta(seconds=120)
+            timeout = datetime.timedelta(seconds=RANK_SECONDS - 30)
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=count, timeout=timeout
             )
@@ -51,9 +55,11 @@ def on_ranks(count, main, backend="gloo"):
         for process in processes:
             process.start()
         for process in processes:
-            process.join(150)
+            process.join(RANK_SECONDS)
             process.kill()
-        results = [pickle.loads(Path(directory, str(rank)).read_bytes()) for rank in range(count)]
+        paths = [Path(directory, str(rank)) for rank in range(count)]
+        assert all(map(Path.exists, paths)), f"a rank died, or took over {RANK_SECONDS} s"
+        results = [pickle.loads(path.read_bytes()) for path in paths]
     assert all(passed for passed, _ in results), "\n".join(str(r) for ok, r in results if not ok)
     return [result for _, result in results]
 

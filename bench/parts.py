@@ -98,6 +98,7 @@ PARTS = {
     "zero-2": _zero(2),
     "zero-3": _zero(3),
     "zero-offload": _zero(2, offloads=True),
+    "first": _training("first", tables.print_first),
     "idle": _training("idle", tables.print_idle),
     "recovery": _training("recovery", tables.print_recovery),
     "resume": _training("resume", print),

@@ -448,7 +448,10 @@ SF_API void sf_explain_end(sf_checkpointer *checkpointer, const char *cause);
 /* A fence that only waits, for when a stable tensor's memory may have been freed already. */
 SF_API sf_status sf_fence_without_spare(sf_checkpointer *checkpointer);
 
-/* Checks a state and readies memory for it in the background, to spare the first snapshot that. */
+/*
+ * Checks a state and readies memory for it in the background, to spare the first snapshot that.
+ * After a step that was not due, every rank calls it or none.
+ */
 SF_API sf_status sf_prepare(sf_checkpointer *checkpointer, const struct sf_state *state);
 
 /*

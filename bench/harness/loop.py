@@ -1,9 +1,8 @@
 """A training loop with saves in it, and what each of them costs."""
 
-import gc
 import time
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, median
 
 from bench.harness.gauges import Gauges
 from bench.harness.progress import note
@@ -22,6 +21,7 @@ class Row:
     lost: list[float] = field(default_factory=list)
     call: list[float] = field(default_factory=list)  # a part of what is lost
     next_step: list[float] = field(default_factory=list)  # another: what it takes longer
+    later_step: list[float] = field(default_factory=list)  # the same for the median later one
     durable: list[float] = field(default_factory=list)
     restore: list[float] = field(default_factory=list)
     reading: list[float] = field(default_factory=list)  # a part of a restore, where it is known
@@ -53,8 +53,7 @@ class Loop:
         self.workload, self.gauges = workload, Gauges()
         self.saver: Saver | None = None
         self.durable = True
-        self._step()
-        gc.freeze()  # a full collection of what is loaded by now would swamp two samples
+        self.step()
         self.settle()
 
     def settle(self) -> None:
@@ -72,7 +71,7 @@ class Loop:
             self.saver.before_update()
             self.durable = self.saver.is_durable()
 
-    def _step(self) -> float:
+    def step(self) -> float:
         start = time.perf_counter()
         self.workload.train_step(self._ask)
         return time.perf_counter() - start
@@ -81,7 +80,7 @@ class Loop:
         """At least that long, and at least that many."""
         times, end = [], time.perf_counter() + seconds
         while len(times) < count or time.perf_counter() < end:
-            times.append(self._step())
+            times.append(self.step())
         return times
 
     def _window(self, interval: int | None) -> tuple[float, list[float], float]:
@@ -89,15 +88,15 @@ class Loop:
         start = time.perf_counter()
         self.saver.save()
         call = time.perf_counter() - start
-        times = [call + self._step()]
+        times = [call + self.step()]
         while not self.durable and len(times) != interval:
-            times.append(self._step())
+            times.append(self.step())
         start = time.perf_counter()
         while not self.durable:
             time.sleep(0.005)
             self._ask()
         waited = time.perf_counter() - start
-        return call, [*times, self._step()], waited
+        return call, [*times, self.step()], waited
 
     def save(self, row: Row, interval: int | None = None) -> None:
         """With an interval, trains until the next save is due. Zero has this save's cost set it."""
@@ -117,6 +116,7 @@ class Loop:
         row.call.append(call)
         row.plain_step = [self.plain_step]
         row.next_step.append(window[0] - call - row.step[-1])
+        row.later_step.append(median(window[1:]) - median(before[-near:] + after[:near]))
         row.cpu.append(middle_cpu - start_cpu - len(window) * step_cpu)
         if self.saver.durable_seconds:
             row.durable.append(self.saver.durable_seconds)

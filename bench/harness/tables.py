@@ -16,6 +16,7 @@ COSTS = (
 RESOURCES = (
     ("In the call, ms", "call", 1000, 1),
     ("In the next step, ms", "next_step", 1000, 1),
+    ("In each later step, ms", "later_step", 1000, 2),
     ("CPU per save, s", "cpu", 1, 1),
     ("Host memory, GB", "host_bytes", 1e-9, 2),
     ("GPU memory, MB", "gpu_bytes", 1e-6, 0),
@@ -47,9 +48,9 @@ def _print_rows(columns: tuple[tuple[str, str, float, int], ...], rows: list[Row
 def print_savers(*savers: dict[str, Any]) -> None:
     rows = [found["warm"] for found in savers]
     own = [found for found in savers if "disk" in found]
-    besides = ("first", "disk", "same_files")
+    besides = ("floor", "first", "disk", "same_files")
     _print_rows(COSTS, rows + [ours[key] for ours in own for key in besides if key in ours])
-    _print_rows(RESOURCES, rows)
+    _print_rows(RESOURCES, rows + [ours["floor"] for ours in own if "floor" in ours])
     _print_table(
         ["Time spent training, %", "Interval, steps", "A quiet step, ms", "With no saver, ms"],
         [
@@ -63,6 +64,9 @@ def print_savers(*savers: dict[str, Any]) -> None:
             for row in rows
         ],
     )
+    for ours in (ours for ours in own if ours.get("floor", {}).get("lost")):
+        ratio = median(ours["warm"]["lost"]) / median(ours["floor"]["lost"])
+        print(f"\n{ours['warm']['name']}: it lost {ratio:.2f} x the floor.")
     for ours in (ours for ours in own if ours["disk"]["restore"]):
         write, read = (
             median(ours["warm"][key]) / median(ours["disk"][key]) for key in ("durable", "restore")
@@ -139,6 +143,17 @@ def print_replacement(found: dict[str, list[Row]]) -> None:
             for row in steps
         ],
     )
+
+
+def print_first(found: Row) -> None:
+    columns = (
+        COSTS[0],
+        *RESOURCES[:2],
+        ("Taken at step", "at_step", 1, 0),
+        ("Lost in the steps before, ms", "preparing", 1000, 0),
+        ("Opening the run, ms", "opening", 1000, 0),
+    )
+    _print_rows(columns, [found | {"name": "A process's first snapshot"}])
 
 
 def print_idle(found: dict[str, list[float]]) -> None:

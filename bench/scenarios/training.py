@@ -9,6 +9,7 @@ from bench.harness.loop import Loop, Row
 from bench.harness.options import Options
 from bench.harness.progress import keep, note
 from bench.harness.workload import Workload
+from bench.savers.floor import Floor
 
 
 def _restore(saver: savers.Saver, expected: list[int]) -> float:
@@ -37,9 +38,11 @@ def _interval(kind: type[savers.Saver], options: Options) -> int | None:
 
 
 def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> dict[str, Any]:
-    """The raw disk takes turns with the saves and the restores, since a drive's speed wanders."""
+    """The raw disk and the floor take turns with the saves, since a machine's speed wanders."""
     kind = savers.find(name)
     workload, interval = Workload(options.shape), _interval(kind, options)
+    workload.train_step()
+    floor = Floor(workload, options.directory) if beside_disk and workload.gpu else None
     loop = Loop(workload)
     if workload.gpu and len(loop.plain_bytes) == 1:
         note("GPU memory is left out: libnvidia-ml.so.1 is missing, or does not answer")
@@ -48,6 +51,8 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
     raw = Row(f"the disk alone, beside {kind.name}")
     same = Row(f"the disk alone, on the files of {kind.name}")
     found: dict[str, Any] = {"warm": warm, "first": first}
+    if floor:
+        found["floor"] = Row(f"the floor, beside {kind.name}")
     # A slow first save would make the interval too long.
     for _ in range(1 if interval == 0 else kind.warm_up_saves):
         saver.clear()
@@ -66,6 +71,10 @@ def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> 
             found["stats"] = checkpointer.stats()
             if options.shape.kind == "large" and found["stats"]["unchanged_bytes"]:
                 raise RuntimeError(f"some of the state did not change: {found['stats']}")
+        if floor:
+            loop.saver = floor
+            loop.save(found["floor"])
+            loop.saver = saver
         keep(found)
         if beside_disk and left % 2 == 0:
             raw.durable.append(disk.write())

@@ -82,6 +82,14 @@ static bool may_check(const struct sf_pipeline *pipeline)
            pipeline->staging.wanted < pipeline->snapshot->plan->slot_count;
 }
 
+/* One pinner at a time disturbs training least, and is enough unless a snapshot lacks slots. */
+static bool may_grow(const struct sf_pipeline *pipeline)
+{
+    const struct sf_staging *staging = &pipeline->staging;
+    size_t pinners = pipeline->snapshot && sf_staging_is_growing(staging) ? MAX_PINNERS : 1;
+    return sf_staging_wants_more(staging) && (!staging->pin_for || staging->being_made < pinners);
+}
+
 static struct sf_block *take_work(struct sf_pipeline *pipeline)
 {
     if (pipeline->host_taken == pipeline->host_blocks || pipeline->diffed < pipeline->host_blocks ||
@@ -116,8 +124,7 @@ static void *work(void *context)
             pipeline->torn |= torn;
             pipeline->host_copied += block->layout->device == SF_HOST;
             sf_queue_push(&pipeline->ready, block);
-        } else if (sf_staging_wants_more(&pipeline->staging) &&
-                   (!pipeline->staging.pin_for || pipeline->staging.being_made < MAX_PINNERS)) {
+        } else if (may_grow(pipeline)) {
             sf_status status = sf_staging_grow(&pipeline->staging);
             if (pipeline->snapshot)
                 sf_error_keep(&pipeline->error, status);
@@ -184,6 +191,19 @@ sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *p
         sf_notify(&pipeline->monitor);
     sf_unlock(&pipeline->monitor);
     return status;
+}
+
+bool sf_capture_has_gpu(const struct sf_capture *capture)
+{
+    return capture->gpu_count > 0;
+}
+
+bool sf_capture_is_preparing(struct sf_capture *capture)
+{
+    sf_lock(&capture->pipeline.monitor);
+    bool growing = sf_staging_is_growing(&capture->pipeline.staging);
+    sf_unlock(&capture->pipeline.monitor);
+    return growing;
 }
 
 struct sf_staging *sf_capture_staging(struct sf_capture *capture)

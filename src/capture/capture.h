@@ -21,6 +21,11 @@ sf_status sf_capture_open_gpu(struct sf_capture *capture);
 /* Opens the plan's devices and starts making its staging memory. */
 sf_status sf_capture_prepare(struct sf_capture *capture, const struct sf_plan *plan);
 
+bool sf_capture_has_gpu(const struct sf_capture *capture);
+
+/* Whether the staging memory of the latest plan is still being made. */
+bool sf_capture_is_preparing(struct sf_capture *capture);
+
 /* For the memory writer, which decides where slots lie and how long they are held. */
 struct sf_staging *sf_capture_staging(struct sf_capture *capture);
 

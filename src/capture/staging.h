@@ -69,6 +69,13 @@ static inline bool sf_staging_wants_more(const struct sf_staging *staging)
     return staging->count + staging->being_made < staging->wanted;
 }
 
+/* Whether a snapshot that began now would have to wait for slots to be made. */
+static inline bool sf_staging_is_growing(const struct sf_staging *staging)
+{
+    return staging->count <
+           (staging->arena.images > 0 ? sf_min(staging->needed, staging->wanted) : staging->wanted);
+}
+
 /* Makes one slot, or lowers the aim, with the lock released. Fails only if too few can be had. */
 sf_status sf_staging_grow(struct sf_staging *staging);
 

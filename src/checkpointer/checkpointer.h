@@ -14,6 +14,7 @@ struct sf_decision {
     enum sf_reason asked, reason; /* a step acts as a save when the job is to stop */
     bool durable, in_memory;
     bool compare;    /* the ranks compare their tensors again */
+    bool prepares;   /* they do that in sf_prepare(), to know how much each must pin */
     bool may_begin;  /* the store is not known to be away, so the job may take the run now */
     bool rolls_back; /* it is to be durable before training goes on */
     int stop_signal;
@@ -59,6 +60,9 @@ struct sf_checkpointer {
     bool prepared;         /* a state has been planned, for a snapshot or ahead of one */
     const char *end_cause; /* why the latest step is not stored at the close; NULL to say nothing */
     int64_t first_step;    /* the step that this process started from */
+    double started_at;     /* the time of that */
+    uint64_t steps_decided;
+    bool any_taken; /* by this process, of either kind */
 
     /* The latest snapshot's id. Its attempt is 0 until the job has taken the run. */
     struct sf_id id;

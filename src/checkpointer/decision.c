@@ -4,13 +4,16 @@
  */
 #include "checkpointer/checkpointer.h"
 
-enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP };
+enum { BUSY, EARLY, RETAKE, MEMORY_EARLY, NO_MEMORY, COMPARE, STOP, UNPREPARED };
 
 /* This value of RETAKE asks for a durable snapshot to take the place of the images. */
 enum { FOR_WANT_OF_MEMORY = 2 };
 
 /* The server is probed this long before a snapshot is due, so that its answer is fresh. */
 #define PROBE_AHEAD_SECONDS 0.5
+
+/* After this much work, the wait for staging memory is a small price for having it safe. */
+#define PREPARING_SECONDS 60.0
 
 /* Steps beside a durable snapshot say nothing about the copies to the next machine. */
 static void time_copies(struct sf_checkpointer *self, double step_seconds)
@@ -48,6 +51,18 @@ static void time_step(struct sf_checkpointer *self, int64_t step)
             self->writer, sf_later(probe_at, now + schedule->slowdown.mean - PROBE_AHEAD_SECONDS));
 }
 
+/*
+ * Pinned memory is slow to make, and training would wait for it in the first snapshot. So that
+ * leaves the first step to sf_prepare(), and comes once the memory is there.
+ */
+static bool awaits_staging(struct sf_checkpointer *self, double now)
+{
+    if (self->any_taken || !sf_capture_has_gpu(self->capture) ||
+        now - self->started_at > PREPARING_SECONDS)
+        return false;
+    return self->prepared ? sf_capture_is_preparing(self->capture) : self->steps_decided == 0;
+}
+
 static void read_rank_status(struct sf_checkpointer *self, uint64_t *rank_status)
 {
     struct sf_writer_status writer = sf_writer_status(self->writer);
@@ -59,8 +74,10 @@ static void read_rank_status(struct sf_checkpointer *self, uint64_t *rank_status
         !self->replicas_known || (rank_status[RETAKE] && writer.dropped_for == SF_MISMATCH);
     rank_status[RETAKE] |=
         self->memory_writer.pressure == SF_WANTS_DURABLE ? FOR_WANT_OF_MEMORY : 0;
-    rank_status[EARLY] = sf_schedule_is_early(&self->schedule, now);
-    rank_status[MEMORY_EARLY] = sf_schedule_is_early_for_memory(&self->schedule, now) ||
+    bool awaits = awaits_staging(self, now);
+    rank_status[UNPREPARED] = !self->prepared && sf_capture_has_gpu(self->capture);
+    rank_status[EARLY] = awaits || sf_schedule_is_early(&self->schedule, now);
+    rank_status[MEMORY_EARLY] = awaits || sf_schedule_is_early_for_memory(&self->schedule, now) ||
                                 !sf_memory_writer_wait(&self->memory_writer, 0);
     rank_status[NO_MEMORY] = !sf_memory_writer_is_on(&self->memory_writer) ||
                              self->memory_writer.pressure == SF_AWAITS_DURABLE;
@@ -81,6 +98,7 @@ static void act_on(struct sf_checkpointer *self, const uint64_t *rank_status)
         !rank_status[NO_MEMORY] && !(busy && self->id.attempt == 0) &&
         sf_schedule_due_in_memory(schedule, decision->step, rank_status[MEMORY_EARLY]);
     decision->compare = rank_status[STOP] || rank_status[COMPARE];
+    decision->prepares = rank_status[UNPREPARED];
     decision->cause = rank_status[STOP]                             ? "preemption"
                       : !decision->durable                          ? "memory"
                       : sf_schedule_keeps(schedule, decision->step) ? "keep_every"
@@ -146,17 +164,19 @@ sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason r
                                      .asked = reason,
                                      .reason = reason,
                                      .cause = reason >= SF_FOR_END ? "end" : "save"};
-    if (step != self->schedule.last_step)
+    bool is_new = step != self->schedule.last_step;
+    if (is_new)
         time_step(self, step);
     if (reason != SF_FOR_STEP) {
         decide_on_save(self);
-    } else if (step != self->schedule.last_step && several) {
+    } else if (is_new && several) {
         SF_TRY(decide_together(self));
-    } else if (step != self->schedule.last_step) {
+    } else if (is_new) {
         uint64_t rank_status[SF_ROUND_VALUES];
         read_rank_status(self, rank_status);
         act_on(self, rank_status);
     }
+    self->steps_decided += is_new;
     decision->compare &= several;
     decision->made = true;
     /* Whatever fails on one rank from here on, they all go on counting alike. */

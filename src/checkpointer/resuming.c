@@ -102,6 +102,7 @@ void sf_start_from(struct sf_checkpointer *self, int64_t step, const struct sf_c
     sf_writer_restart(self->writer, catalog, origin, safe_step, safe_at);
     self->first_step = self->schedule.last_step = self->figures.latest_step = step;
     self->schedule.taken_at = safe_at;
+    self->started_at = sf_now_seconds();
     self->step_at = 0;
     sf_publish_figures(self);
 }

@@ -170,14 +170,14 @@ static sf_status update_plan(struct sf_checkpointer *self, const struct sf_state
     return sf_plan_build(state, &planning, &self->plan);
 }
 
-static sf_status plan_snapshot(struct sf_checkpointer *self, const struct sf_state *state)
+static sf_status plan_snapshot(struct sf_checkpointer *self, const struct sf_state *state,
+                               bool durable, bool compare)
 {
-    const struct sf_decision *decision = &self->decision;
-    sf_status status = update_plan(self, state, decision->durable);
-    if (decision->compare) {
-        SF_TRY(sf_replicas_compare(&self->replicas, &self->ranks, round_of(decision), status,
+    sf_status status = update_plan(self, state, durable);
+    if (compare) {
+        SF_TRY(sf_replicas_compare(&self->replicas, &self->ranks, round_of(&self->decision), status,
                                    self->plan, &state->streams));
-        status = update_plan(self, state, decision->durable);
+        status = update_plan(self, state, durable);
     }
     if (status == SF_OK && sf_ranks_are_several(&self->ranks))
         self->replicas_known = self->replicas.signature == sf_replicas_signature(self->plan);
@@ -197,7 +197,7 @@ static sf_status fill_request(struct sf_checkpointer *self, const struct sf_stat
                                         .may_skip = sf_decision_may_skip(self),
                                         .called_at = self->due_at};
     request->id.step = decision->step;
-    SF_TRY(plan_snapshot(self, state));
+    SF_TRY(plan_snapshot(self, state, decision->durable, decision->compare));
     SF_TRY(sf_snapshot_open(&request->snapshot, self->plan));
     request->snapshot.check_collectives = self->check_collectives;
     request->snapshot.may_retake = decision->reason == SF_FOR_STEP;
@@ -251,7 +251,7 @@ sf_status sf_take(sf_checkpointer *self, const struct sf_state *state, const cha
     SF_TRY(check_due(self));
     struct sf_decision *decision = &self->decision;
     self->due = decision->made = false;
-    self->prepared = true;
+    self->prepared = self->any_taken = true;
     struct sf_save_request *request = sf_allocate(1, sizeof *request);
     sf_status status = request ? start_request(self, state, tag, request) : sf_fail_memory();
     if (status != SF_OK) {
@@ -270,11 +270,13 @@ sf_status sf_take(sf_checkpointer *self, const struct sf_state *state, const cha
 sf_status sf_prepare(sf_checkpointer *self, const struct sf_state *state)
 {
     SF_TRY(sf_wait(self, SF_UNTIL_DURABLE, SF_FOREVER));
+    const struct sf_decision *decision = &self->decision;
+    bool compare = !self->prepared && decision->made && decision->prepares && decision->compare;
     self->prepared = true;
-    SF_TRY(update_plan(self, state, true));
+    SF_TRY(compare ? plan_snapshot(self, state, true, true) : update_plan(self, state, true));
     SF_TRY(sf_check_room(self, self->plan->state_bytes));
     /* How much a rank stages is not known until the ranks have compared their tensors. */
-    if (sf_ranks_are_several(&self->ranks))
+    if (sf_ranks_are_several(&self->ranks) && !compare)
         return SF_OK;
     sf_arena_fit(&self->memory_writer, self->plan, false);
     return sf_capture_prepare(self->capture, self->plan);

@@ -37,7 +37,7 @@ def _parse() -> argparse.Namespace:
     add("--directory", type=Path, default=Path("build"), help="on the drive to test")
     add("--rounds", type=_count, default=9, help="warm saves; a peer gets at most --peer-rounds")
     add("--peer-rounds", type=_count, default=3)
-    add("--restores", type=_count, default=3, help="cold ones, and no more than the rounds")
+    add("--restores", type=int, default=3, help="cold ones, and no more than the rounds")
     add(
         "--interval",
         type=int,

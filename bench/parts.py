@@ -72,7 +72,8 @@ def _schedule(options: Options) -> Any:
 
 PARTS = {
     "torch.save": _saver(TORCH_SAVE),  # first, since it sets the interval
-    "stillframe": _saver("own.Stillframe", beside_disk=True),
+    "stillframe": _saver("own.Stillframe", beside_disk=True, beside_floor=True),
+    "floor": _saver("own.Stillframe", beside_floor=True),  # quicker, without the disk
     "compressed": _saver("own.Compressed", beside_disk=True),
     "auto": _saver("own.CompressedIfFaster", beside_disk=True),
     "spare": _saver("own.WithSpare"),

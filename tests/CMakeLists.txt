@@ -1,5 +1,5 @@
 # The linker routes these through support/, which passes them on unless a test injects a fault.
-set(wrapped sf_device_get io_uring_queue_init io_uring_submit openat mkdir fallocate fdatasync fsync
+set(wrapped sf_device_get sf_device_in_use io_uring_queue_init io_uring_submit openat mkdir fallocate fdatasync fsync
             renameat2 linkat unlinkat pwrite pread fdopendir sf_engine_open sf_thread_start sf_sleep
             sf_random sf_memory_map ftruncate sf_watchdog_open utimensat sf_cpu_sample_under
             sf_serve_control)

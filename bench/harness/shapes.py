@@ -1,9 +1,9 @@
-"""The three workloads' sizes on a GPU, and their stand-ins without one."""
+"""The workloads' sizes on a GPU, and their stand-ins without one."""
 
 import json
 from dataclasses import asdict, dataclass, replace
 
-KINDS = ("reference", "large", "small")
+KINDS = ("reference", "large", "full", "small")
 BYTES_PER_PARAMETER = 12  # fp32, with AdamW's two moments
 LARGE_BYTES, LARGE_STAND_IN_BYTES = 60e9, 0.35e9
 COEXISTING = 2  # a snapshot is removed only once the next is durable
@@ -23,6 +23,8 @@ class Shape:
     length: int
     vocabulary: int = 50257
     positions: int = 1024
+    micro_batches: int = 1
+    gpu_share: float = 0  # of its memory, which ballast fills up to
 
     def state_bytes(self) -> int:
         embeddings = self.vocabulary + self.positions + 2
@@ -37,8 +39,9 @@ class Shape:
         return Shape(**json.loads(text))
 
     def __str__(self) -> str:
+        rows = self.micro_batches * self.rows
         return (
-            f"GPT-2 with {self.layers} layers of {self.width}, {self.rows} x {self.length} tokens, "
+            f"GPT-2 with {self.layers} layers of {self.width}, {rows} x {self.length} tokens, "
             f"{self.state_bytes() / 1e9:.2f} GB of state"
         )
 
@@ -46,11 +49,13 @@ class Shape:
 ON_GPU = {
     "reference": Shape("reference", 36, 1280, 20, 8, 1024),
     "large": Shape("large", 0, 2560, 20, 1, 1024),
+    "full": Shape("full", 30, 2560, 20, 2, 1024, micro_batches=7, gpu_share=0.9),
     "small": Shape("small", 8, 768, 12, 2, 1024),
 }
 STAND_INS = {
     "reference": Shape("reference", 6, 384, 6, 1, 32, vocabulary=4096),
     "large": Shape("large", 0, 512, 8, 1, 8, vocabulary=4096, positions=8),
+    "full": Shape("full", 8, 512, 8, 1, 8, vocabulary=4096, positions=8, micro_batches=7),
     "small": Shape("small", 2, 128, 2, 1, 32, vocabulary=1024, positions=32),
 }
 

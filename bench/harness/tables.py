@@ -47,7 +47,7 @@ def _print_rows(columns: tuple[tuple[str, str, float, int], ...], rows: list[Row
 
 def print_savers(*savers: dict[str, Any]) -> None:
     rows = [found["warm"] for found in savers]
-    own = [found for found in savers if "disk" in found]
+    own = [found for found in savers if "disk" in found or "floor" in found]
     besides = ("floor", "first", "disk", "same_files")
     _print_rows(COSTS, rows + [ours[key] for ours in own for key in besides if key in ours])
     _print_rows(RESOURCES, rows + [ours["floor"] for ours in own if "floor" in ours])
@@ -67,7 +67,7 @@ def print_savers(*savers: dict[str, Any]) -> None:
     for ours in (ours for ours in own if ours.get("floor", {}).get("lost")):
         ratio = median(ours["warm"]["lost"]) / median(ours["floor"]["lost"])
         print(f"\n{ours['warm']['name']}: it lost {ratio:.2f} x the floor.")
-    for ours in (ours for ours in own if ours["disk"]["restore"]):
+    for ours in (ours for ours in own if ours.get("disk", {}).get("restore")):
         write, read = (
             median(ours["warm"][key]) / median(ours["disk"][key]) for key in ("durable", "restore")
         )
@@ -202,6 +202,7 @@ def print_drives(tables: dict[str, dict[str, list[list[float]]]]) -> None:
 def print_recovery(found: dict[str, list[float]]) -> None:
     print("\n| With a memory snapshot at every step | |\n|---|---|")
     print(f"| Lost per step, ms | {cell(found['cost'], 1000, 1)} |")
+    print(f"| The floor, ms | {cell(found['floor'], 1000, 1)} |")
     print(f"| Throughput lost, % | {cell(found['share'], 100, 2)} |")
     print(f"| Finished steps lost to kill -9 | {cell(found['lost'], 1, 0)} |")
     print(f"| restore() from memory, s | {cell(found['restore'], 1, 2)} |")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, logging
 
+from bench.harness.progress import note
 from bench.harness.shapes import ON_GPU, STAND_INS, Shape
 
 logging.set_verbosity_error()
@@ -55,14 +56,23 @@ class Workload:
         return fully_shard(self.model)
 
     def train_step(self, before_update: Callable[[], None] = lambda: None) -> float:
-        tokens = torch.randint(self.model.config.vocab_size, self.batch, device=self.device)
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.gpu):
-            loss = self.forward(tokens, labels=tokens).loss
-        loss.backward()
+        for _ in range(self.shape.micro_batches):
+            tokens = torch.randint(self.model.config.vocab_size, self.batch, device=self.device)
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.gpu):
+                loss = self.forward(tokens, labels=tokens).loss
+            loss.backward()
         before_update()
         self.optim.step()
         self.optim.zero_grad()
         return loss.item()
+
+    def fill_gpu(self) -> None:
+        """After a step or two, when training has all the memory that it needs."""
+        if self.shape.gpu_share:
+            free, total = torch.cuda.mem_get_info()
+            lacking = max(0, int(free - (1 - self.shape.gpu_share) * total))
+            self.ballast = torch.empty(lacking, dtype=torch.uint8, device=self.device)
+            note(f"the GPU is {1 - torch.cuda.mem_get_info()[0] / total:.0%} full")
 
     def synchronize(self) -> None:
         if self.gpu:

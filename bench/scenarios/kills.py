@@ -26,7 +26,7 @@ from bench.harness.server import COMMAND
 from bench.harness.shapes import Shape
 from bench.harness.workload import Workload
 
-UPTIME_SECONDS = {"reference": 40, "large": 150, "small": 10}
+UPTIME_SECONDS = {"reference": 40, "large": 150, "full": 150, "small": 10}
 SHORTEST, LONGEST = 0.5, 1.5  # of the mean
 NO_SAVER = "none"
 

@@ -15,13 +15,14 @@ from bench.harness.options import Options
 from bench.harness.server import COMMAND
 from bench.harness.shapes import Shape
 from bench.harness.workload import Workload
+from bench.savers.floor import Floor
 
 KILLS, BLOCKS, BLOCK_STEPS, STEPS_BEFORE_KILL = 3, 4, 8, 8
 
 
 class Job:
     def __init__(self, directory: Path, shape: Shape) -> None:
-        self.journal = Journal(directory)
+        self.directory, self.journal = directory, Journal(directory)
         self.workload = Workload(shape)
         self.workload.synchronize()
         self.checkpointer = stillframe.Checkpointer(directory / "run", self.workload.state, keep=1)
@@ -43,22 +44,36 @@ class Job:
                 self.checkpointer.step(self.step)
         return time.perf_counter() - start
 
+    def train_on_floor(self, floor: Floor) -> float:
+        start = time.perf_counter()
+        for _ in range(BLOCK_STEPS):
+            self.workload.train_step(floor.before_update)
+            floor.save()
+        self.workload.train_step(floor.before_update)
+        return time.perf_counter() - start
+
     def measure_throughput(self) -> None:
         """Each block has one more step, in which its last snapshot leaves the GPU."""
-        self.train(8, snapshots=False)
+        self.train(2, snapshots=False)
+        floor = Floor(self.workload, self.directory) if self.workload.gpu else None
         self.train(8)
         self.checkpointer.wait()
         self.train(8)
         self.train(1, snapshots=False)
+        plain = self.train(BLOCK_STEPS + 1, snapshots=False)
         for _ in range(BLOCKS):
-            kept = self.checkpointer.stats()["kept"]
-            plain = self.train(BLOCK_STEPS + 1, snapshots=False)
+            kept, before = self.checkpointer.stats()["kept"], plain
             saving = self.train(BLOCK_STEPS) + self.train(1, snapshots=False)
             self.checkpointer.wait()
             if self.checkpointer.stats()["kept"] != kept + BLOCK_STEPS:
                 raise RuntimeError(f"a snapshot was not kept: {self.checkpointer.stats()}")
+            on_floor = [self.train_on_floor(floor)] if floor else []
+            plain = self.train(BLOCK_STEPS + 1, snapshots=False)
+            quiet = (before + plain) / 2
             self.journal.record(
-                cost=(saving - plain) / BLOCK_STEPS, step_seconds=plain / (BLOCK_STEPS + 1)
+                cost=(saving - quiet) / BLOCK_STEPS,
+                floor=[(seconds - quiet) / BLOCK_STEPS for seconds in on_floor],
+                step_seconds=quiet / (BLOCK_STEPS + 1),
             )
 
     def train_until_killed(self, seed: int) -> None:
@@ -87,11 +102,14 @@ def measure_recovery(options: Options) -> dict[str, list[float]]:
     job = [sys.executable, "-m", __name__, directory, options.shape.to_argument()]
     flags = ["--memory-every", "1", "--max-restarts", str(KILLS)]
     subprocess.run([*COMMAND, "run", *flags, "--", *job], check=True)
-    found: dict[str, list[float]] = {"cost": [], "share": [], "restore": [], "lost": []}
+    found: dict[str, list[float]] = {
+        key: [] for key in ("cost", "floor", "share", "restore", "lost")
+    }
     expected, finished = {}, 0
     for record in Journal(directory).read():
         if "cost" in record:
             found["cost"].append(record["cost"])
+            found["floor"] += record["floor"]
             found["share"].append(record["cost"] / (record["step_seconds"] + record["cost"]))
         elif "finished" in record:
             finished = record["finished"]

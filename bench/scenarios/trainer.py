@@ -46,7 +46,6 @@ class _Director(TrainerCallback):
 
     def _rounds(self, rows: list[Row], deadline: float) -> Iterator[None]:
         yield from self._step_seconds(8)
-        gc.freeze()  # as in loop.py
         for number, row in enumerate(rows):
             if number > 1 and time.monotonic() > deadline:
                 break
@@ -114,7 +113,6 @@ def measure_trainer(options: Options) -> list[Row]:
     warm, first = Row("stillframe under Trainer"), Row("stillframe under Trainer, first")
     _train(options, [first] + [warm] * options.rounds, attached=True)
     keep([warm, first])
-    gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()
     own = Row("Trainer's own checkpoint, no fsync")

@@ -37,12 +37,16 @@ def _interval(kind: type[savers.Saver], options: Options) -> int | None:
     return interval
 
 
-def measure_saver(name: str, options: Options, *, beside_disk: bool = False) -> dict[str, Any]:
+def measure_saver(
+    name: str, options: Options, *, beside_disk: bool = False, beside_floor: bool = False
+) -> dict[str, Any]:
     """The raw disk and the floor take turns with the saves, since a machine's speed wanders."""
     kind = savers.find(name)
     workload, interval = Workload(options.shape), _interval(kind, options)
     workload.train_step()
-    floor = Floor(workload, options.directory) if beside_disk and workload.gpu else None
+    workload.train_step()
+    workload.fill_gpu()
+    floor = Floor(workload, options.directory) if beside_floor and workload.gpu else None
     loop = Loop(workload)
     if workload.gpu and len(loop.plain_bytes) == 1:
         note("GPU memory is left out: libnvidia-ml.so.1 is missing, or does not answer")

@@ -42,6 +42,21 @@ static void diff_host_block(struct sf_snapshot *snapshot, const struct sf_block_
     }
 }
 
+/* Without memory for the marks, the next snapshot copies the whole block. */
+static void mark_slot(const struct sf_snapshot *snapshot, const struct sf_block *block)
+{
+    struct sf_slot *slot = block->slot;
+    size_t first = block->layout->first_chunk, count = block->layout->end_chunk - first;
+    free(slot->marks);
+    slot->marks = block->layout->device == SF_HOST ? NULL : calloc(count, sizeof *slot->marks);
+    slot->mark_count = slot->marks ? count : 0;
+    for (size_t i = first; i < first + slot->mark_count; i++) {
+        const struct sf_chunk_state *chunk = &snapshot->chunks[i];
+        if (!chunk->torn && (chunk->in_slot || sf_snapshot_stages(snapshot, i)))
+            slot->marks[i - first] = sf_chunk_mark(snapshot, block, i);
+    }
+}
+
 /* Copies a host block in, or checks a GPU block against the digests made at the call. Returns
  * whether the block is torn. */
 static bool complete_block(struct sf_snapshot *snapshot, const struct sf_block *block)
@@ -68,6 +83,7 @@ static bool complete_block(struct sf_snapshot *snapshot, const struct sf_block *
             torn = snapshot->chunks[i].torn = true;
     }
     memset(slot + filled, 0, layout->size - filled);
+    mark_slot(snapshot, block);
     return torn;
 }
 

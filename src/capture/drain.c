@@ -13,8 +13,8 @@ static sf_status copy_out(struct sf_device *device, uint8_t *to, const uint8_t *
 }
 
 /*
- * Returns the end of the chunks from `first` on that one copy can take: those that are all staged,
- * and lie side by side.
+ * Returns the end of the chunks from `first` on that one copy can take: those that the slot lacks,
+ * and that lie side by side.
  */
 static size_t run_from(const struct sf_snapshot *snapshot, const struct sf_block *block,
                        size_t first, size_t *size)
@@ -25,17 +25,29 @@ static size_t run_from(const struct sf_snapshot *snapshot, const struct sf_block
         size_t at =
             sf_offset_in(plan, block->layout, next) - sf_offset_in(plan, block->layout, first);
         bool adjoins = plan->sources[next].buffer == plan->sources[first].buffer && at == *size;
-        if (!sf_snapshot_stages(snapshot, next) || !(adjoins || block->spare_area))
+        bool lacking = sf_snapshot_stages(snapshot, next) && !snapshot->chunks[next].in_slot;
+        if (!lacking || !(adjoins || block->spare_area))
             break;
         *size = at + plan->manifest.chunks[next].stored_bytes;
     }
     return sf_max(next, first + 1);
 }
 
+/* The marks hold again only once the block has been checked. */
+static void find_in_slot(struct sf_snapshot *snapshot, const struct sf_block *block)
+{
+    struct sf_slot *slot = block->slot;
+    size_t first = block->layout->first_chunk;
+    for (size_t i = first; i < sf_min(block->layout->end_chunk, first + slot->mark_count); i++)
+        snapshot->chunks[i].in_slot = slot->marks[i - first] == sf_chunk_mark(snapshot, block, i);
+    slot->mark_count = 0;
+}
+
 static sf_status queue_block(struct sf_gpu_capture *gpu, const struct sf_block *block)
 {
     const struct sf_plan *plan = gpu->snapshot->plan;
     uint8_t *slot = block->slot->buffer.data;
+    find_in_slot(gpu->snapshot, block);
     if (block->spare_area)
         SF_TRY(gpu->device->ops->await_event(gpu->device, block->spare_area->filled));
     size_t end = block->layout->end_chunk;

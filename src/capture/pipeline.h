@@ -64,7 +64,7 @@ static inline void sf_pipeline_start_block(struct sf_pipeline *pipeline, struct 
 {
     block->slot =
         pipeline->error.status == SF_OK && sf_snapshot_stages_block(pipeline->snapshot, block)
-            ? sf_staging_take(&pipeline->staging)
+            ? sf_staging_take(&pipeline->staging, (size_t)(block - pipeline->snapshot->blocks))
             : NULL;
 }
 

@@ -14,6 +14,7 @@ struct sf_chunk_state {
     struct sf_digest candidate_digest;
 
     bool unchanged; /* it is a candidate, and the digests match */
+    bool in_slot;   /* its slot has it already, from an earlier snapshot */
 };
 
 struct sf_block {
@@ -75,6 +76,13 @@ sf_status sf_snapshot_fail_torn(struct sf_snapshot *snapshot, struct sf_tensor_s
 static inline bool sf_snapshot_stages(const struct sf_snapshot *snapshot, size_t chunk)
 {
     return snapshot->stage_all || !snapshot->chunks[chunk].unchanged;
+}
+
+/* Stands for a chunk's bytes and their place in a slot. It is a hint: the check still follows. */
+static inline uint64_t sf_chunk_mark(const struct sf_snapshot *snapshot,
+                                     const struct sf_block *block, size_t chunk)
+{
+    return snapshot->chunks[chunk].digest.low ^ sf_offset_in(snapshot->plan, block->layout, chunk);
 }
 
 /* Compares a candidate with its stored copy, once its digest is known. */

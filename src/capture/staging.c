@@ -5,10 +5,17 @@
 
 #define PRESSURE_MARGIN_BYTES (256 * SF_MIB)
 
-struct sf_slot *sf_staging_take(struct sf_staging *staging)
+struct sf_slot *sf_staging_take(struct sf_staging *staging, size_t block)
 {
-    struct sf_slot *slot = staging->free;
-    staging->free = slot->next;
+    /* A slot that was never used comes second, so that no other block loses its own. */
+    struct sf_slot **chosen = &staging->free;
+    for (struct sf_slot **link = chosen; *link && (*chosen)->block != block + 1;
+         link = &(*link)->next)
+        if ((*link)->block == block + 1 || (*link)->block == 0)
+            chosen = link;
+    struct sf_slot *slot = *chosen;
+    *chosen = slot->next;
+    slot->block = block + 1;
     return slot;
 }
 
@@ -27,8 +34,10 @@ static void drop_down_to(struct sf_staging *staging, size_t kept)
             sf_await(staging->monitor);
             continue;
         }
-        struct sf_slot *slot = sf_staging_take(staging);
+        struct sf_slot *slot = staging->free;
+        staging->free = slot->next;
         sf_region_close(&slot->buffer);
+        free(slot->marks);
         if (!numbered)
             free(slot);
         staging->count--;

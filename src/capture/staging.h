@@ -13,6 +13,14 @@ struct sf_slot {
     struct sf_region buffer;
     struct sf_slot *next;
 
+    /*
+     * What the slot was last checked to hold, so that a chunk that is still there need not cross
+     * PCIe again. Whoever has taken the slot owns these.
+     */
+    size_t block;    /* its number, plus one; 0 for none */
+    uint64_t *marks; /* for each of its chunks, sf_chunk_mark() or 0 */
+    size_t mark_count;
+
     /* These are used only in an arena. */
     uint64_t place;     /* in its file */
     const void *holder; /* or NULL */
@@ -79,6 +87,6 @@ static inline bool sf_staging_is_growing(const struct sf_staging *staging)
 /* Makes one slot, or lowers the aim, with the lock released. Fails only if too few can be had. */
 sf_status sf_staging_grow(struct sf_staging *staging);
 
-/* The caller checks that a slot is free. */
-struct sf_slot *sf_staging_take(struct sf_staging *staging);
+/* Takes the slot that last held this block, if it can. The caller checks that one is free. */
+struct sf_slot *sf_staging_take(struct sf_staging *staging, size_t block);
 void sf_staging_give(struct sf_staging *staging, struct sf_slot *slot);

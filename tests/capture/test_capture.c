@@ -1,8 +1,10 @@
 /* The drain, the fence and the spare under faults and races. tests/python/gpu has the real GPU. */
-#include "capture/capture.h"
+#include "checkpointer/checkpointer.h"
 #include "shm/shm.h"
 #include "support/fake_gpu.h"
 #include "support/fixture.h"
+
+#include <signal.h>
 
 static struct model model;
 
@@ -371,7 +373,121 @@ TEST(what_a_collective_leaves_when_it_is_aborted_after_the_call_is_neither_store
     }
 }
 
-MAIN(ENTRY(what_a_collective_leaves_when_it_is_aborted_after_the_call_is_neither_stored_nor_kept),
+static sf_checkpointer *reopen(sf_checkpointer *checkpointer, uint64_t every)
+{
+    struct sf_options options = SF_OPTIONS_DEFAULT;
+    options.every = every;
+    fake_gpu.in_use = true;
+    OK(sf_close(checkpointer));
+    OK(sf_open(location, &options, &checkpointer));
+    return checkpointer;
+}
+
+/* Returns the step that took a snapshot. */
+static int64_t step_until_taken(sf_checkpointer *checkpointer, int64_t step)
+{
+    for (bool taken = false; !taken; sf_sleep(0.001)) {
+        model_set(&model, ++step);
+        OK(sf_step(checkpointer, step, &model.state, &taken));
+    }
+    return step;
+}
+
+TEST(the_automatic_schedule_takes_its_first_snapshot_once_the_pinned_memory_is_there)
+{
+    for (int supervised = 0; supervised < 2; supervised++) {
+        struct sf_shm shm;
+        if (supervised)
+            OK(sf_shm_create(&shm, SF_AUTO));
+        sf_checkpointer *checkpointer = reopen(start(5 * SF_MIB, SF_AUTO, SF_AUTO), SF_AUTO);
+        fake_gpu.pinning_held = true;
+        for (int64_t step = 1; step <= 3; step++) {
+            bool taken;
+            OK(sf_step(checkpointer, step, &model.state, &taken));
+            REQUIRE(!taken);
+        }
+        fake_gpu.pinning_held = false;
+        int64_t step = step_until_taken(checkpointer, 3);
+        REQUIRE(stats_of(checkpointer).staging_bytes >= 5 * SF_MIB);
+        require_stored(checkpointer, step);
+        finish(checkpointer);
+        if (supervised)
+            sf_shm_close(&shm);
+        unsetenv(SF_SHM_VARIABLE);
+    }
+}
+
+TEST(a_stop_or_a_minute_of_work_does_not_wait_for_the_pinned_memory)
+{
+    for (int stops = 0; stops < 2; stops++) {
+        sf_checkpointer *checkpointer = reopen(start(SF_MIB, SF_AUTO, SF_AUTO), SF_AUTO);
+        if (stops)
+            sf_request_stop(checkpointer, SIGTERM);
+        else
+            checkpointer->started_at -= 61;
+        assert_int_equal(step_until_taken(checkpointer, 0), 1);
+        require_stored(checkpointer, 1);
+        finish(checkpointer);
+    }
+}
+
+/* An image and a save() both stage every byte, whatever the store has. */
+TEST(a_chunk_that_its_slot_still_holds_does_not_cross_pcie_again)
+{
+    for (int in_memory = 0; in_memory < 2; in_memory++) {
+        struct sf_shm shm;
+        if (in_memory)
+            OK(sf_shm_create(&shm, 1));
+        sf_checkpointer *checkpointer = reopen(start(9 * SF_MIB, SF_AUTO, SF_AUTO), 1000);
+        model.frozen = true;
+        for (int64_t step = 1; step <= 8; step++) {
+            model_set(&model, step);
+            fake_gpu.copied_bytes = 0;
+            OK(in_memory ? sf_step(checkpointer, step, &model.state, NULL)
+                         : sf_save(checkpointer, step, &model.state, NULL));
+            OK(sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER));
+            REQUIRE(step > 1 || fake_gpu.copied_bytes > 9 * SF_MIB);
+            REQUIRE(step < 7 || fake_gpu.copied_bytes < SF_MIB);
+        }
+        model_set(&model, 0);
+        int64_t step;
+        OK(sf_restore(checkpointer, &model.state, NULL, &step));
+        REQUIRE(step == 8 && model_is(&model, 8));
+        REQUIRE(stats_of(checkpointer).resumed_from_memory == in_memory);
+        finish(checkpointer);
+        if (in_memory)
+            sf_shm_close(&shm);
+        unsetenv(SF_SHM_VARIABLE);
+    }
+}
+
+/* A tensor that goes back to earlier values meets the marks of a copy that was torn or failed. */
+TEST(a_slot_that_was_overwritten_is_not_trusted)
+{
+    sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
+    tear(checkpointer, 1);
+    assert_int_equal(take_warnings("changed"), 1);
+    model_set(&model, 1);
+    OK(sf_save(checkpointer, 1, &model.state, NULL));
+    require_stored(checkpointer, 1);
+    for (int64_t step = 2; step < 40; step += 2) {
+        model_set(&model, 2);
+        fake_gpu.fail_countdown = step / 2;
+        (void)sf_save(checkpointer, step, &model.state, NULL);
+        (void)sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER);
+        fake_gpu.fail_countdown = 0;
+        model_set(&model, 1);
+        OK(sf_save(checkpointer, step + 1, &model.state, NULL));
+        OK(sf_wait(checkpointer, SF_UNTIL_PRUNED, SF_FOREVER));
+    }
+    finish(checkpointer);
+}
+
+MAIN(ENTRY(the_automatic_schedule_takes_its_first_snapshot_once_the_pinned_memory_is_there),
+     ENTRY(a_stop_or_a_minute_of_work_does_not_wait_for_the_pinned_memory),
+     ENTRY(a_chunk_that_its_slot_still_holds_does_not_cross_pcie_again),
+     ENTRY(a_slot_that_was_overwritten_is_not_trusted),
+     ENTRY(what_a_collective_leaves_when_it_is_aborted_after_the_call_is_neither_stored_nor_kept),
      ENTRY(whatever_the_limits_and_the_timing_a_snapshot_holds_the_state_at_the_call),
      ENTRY(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_paced),
      ENTRY(blocks_are_checked_just_ahead_of_the_store_and_not_all_at_once),

@@ -24,8 +24,9 @@ static struct job {
     uint64_t seed;
     uint32_t ranks, node_ranks;
     int64_t expected_step;
-    bool on_mesh; /* most tensors are shards, which some of the ranks repeat */
-    bool frozen;  /* all but the first tensor; and every step is then stored */
+    bool on_mesh;   /* most tensors are shards, which some of the ranks repeat */
+    bool frozen;    /* all but the first tensor; and every step is then stored */
+    bool automatic; /* the schedule, with pinned memory that the test holds back */
     struct sf_monitor monitor;
     /* A rank starts a round only once it has finished the one before, so three are enough. */
     struct round {
@@ -141,7 +142,7 @@ static void *run_rank(void *context)
     struct sf_options options = SF_OPTIONS_DEFAULT;
     options.team = &team;
     options.keep = 3;
-    options.every = job.frozen ? 1 : 3;
+    options.every = job.automatic ? SF_AUTO : job.frozen ? 1 : 3;
     options.compress = (job.seed + rank->number) % 3 == 0 ? SF_COMPRESS_ON : SF_COMPRESS_OFF;
     options.spare_bytes = job.seed % 2 ? 0 : SF_AUTO;
     make_state(rank);
@@ -160,6 +161,7 @@ static void on_ranks(void (*work)(struct rank *rank))
     memset(job.rounds, 0, sizeof job.rounds);
     sf_monitor_init(&job.monitor);
     fake_gpu_start();
+    fake_gpu.in_use = fake_gpu.pinning_held = job.automatic;
     for (uint32_t i = 0; i < job.ranks; i++) {
         ranks[i] = (struct rank){.number = i, .work = work};
         OK(sf_thread_start(&threads[i], "rank", run_rank, &ranks[i]));
@@ -224,6 +226,37 @@ TEST(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_ba
         assert_int_equal(bytes, bytes_without_repeats());
         assert_non_null(strstr(sf_next_warning(), "after step 6, up to step 7, is not stored"));
         assert_int_equal(take_warnings(""), 0);
+    }
+}
+
+static void train_until_first_snapshot(struct rank *rank)
+{
+    struct sf_stats stats = {.size = sizeof stats};
+    int64_t step = 0;
+    for (bool taken = false; !taken;) {
+        set_step(rank, ++step);
+        MUST(sf_step(rank->checkpointer, step, &rank->state, &taken) == SF_OK);
+        if (!taken)
+            sf_get_stats(rank->checkpointer, &stats);
+        if (step == LAST_STEP && rank->number == 0)
+            fake_gpu.pinning_held = false;
+    }
+    MUST(step > LAST_STEP && stats.staging_bytes > 0);
+    if (rank->number == 0)
+        job.expected_step = step;
+}
+
+TEST(ranks_compare_their_tensors_and_pin_their_shares_before_the_first_snapshot)
+{
+    for (uint64_t seed = 1; seed <= rounds(2); seed++) {
+        job = (struct job){seed, 2 + (uint32_t)seed % 3, 1, .automatic = true};
+        clear_location();
+        on_ranks(train_until_first_snapshot);
+        job.automatic = false;
+        on_ranks(resume);
+        uint64_t bytes = 0;
+        OK(sf_list(location, note_bytes, &bytes));
+        assert_int_equal(bytes, bytes_without_repeats());
     }
 }
 
@@ -413,7 +446,8 @@ TEST(another_rank_lists_the_store_only_once_it_has_been_superseded)
     model_free(&model);
 }
 
-MAIN(MIRRORED(only_rank_0_lists_the_store_to_resume),
+MAIN(ENTRY(ranks_compare_their_tensors_and_pin_their_shares_before_the_first_snapshot),
+     MIRRORED(only_rank_0_lists_the_store_to_resume),
      ENTRY(all_ranks_follow_rank_0_to_a_named_step_and_past_any_ranks_damage),
      ENTRY(another_rank_lists_the_store_only_once_it_has_been_superseded),
      ENTRY(whatever_the_layout_replicas_are_stored_once_and_every_rank_gets_its_own_back),

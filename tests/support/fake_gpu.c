@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "device/device.h"
+#include "support/wrap.h"
 
 #include <malloc.h>
 #include <string.h>
@@ -137,6 +138,8 @@ static sf_status pin(struct sf_device *device, uint8_t *memory, size_t size)
 {
     if (fake_gpu.refuse_pinning)
         return sf_fail(SF_NO_MEMORY, "cannot pin");
+    while (fake_gpu.pinning_held)
+        usleep(100);
     fake_gpu.pinned++;
     return SF_OK;
 }
@@ -304,3 +307,8 @@ sf_status __wrap_sf_device_get(int ordinal, struct sf_device **device)
     return SF_OK;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
+
+WRAP(int, sf_device_in_use, void)
+{
+    return running && fake_gpu.in_use ? 0 : __real_sf_device_in_use();
+}

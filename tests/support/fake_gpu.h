@@ -8,7 +8,8 @@ extern struct fake_gpu {
     atomic_ulong free_bytes, allocated_bytes;
     atomic_ulong copy_delay_us, largest_batch_bytes, digest_tasks, copied_bytes, flushes;
     atomic_long fail_countdown; /* the operation that takes it to 0 fails */
-    atomic_bool looks_busy, copies_held, corrupt_uploads, refuse_pinning, no_dma_buf;
+    atomic_bool looks_busy, copies_held, pinning_held, corrupt_uploads, refuse_pinning, no_dma_buf;
+    atomic_bool in_use;             /* the process is seen to use it before a state names it */
     atomic_bool collective_pending; /* on a stream of its own, until the test clears it */
     atomic_ulong deadlocks;         /* calls that would have waited for that collective */
     atomic_long pinned;             /* regions */

@@ -11,6 +11,7 @@ OURS, THEIRS = "#d9480f", "#868e96"
 PANELS = (
     ("lost", "Lost per snapshot, ms", 1000, ",.0f"),
     ("durable", "Durable after, s", 1, ".1f"),
+    ("restore", "Cold restore, s", 1, ".1f"),
     ("share", "Time spent training, %", 100, ".1f"),
 )
 

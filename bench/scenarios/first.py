@@ -43,8 +43,7 @@ def _sample(shape: Shape, directory: Path) -> dict[str, float]:
         steps.append(loop.step())
     row, loop.saver = Row("the first snapshot"), saver
     loop.save(row)
-    note(f"calls {[round(c * 1000, 1) for c in calls]}")
-    note(f"steps {[round((s - before) * 1000, 1) for s in steps]}")
+    note(f"its calls took {', '.join(f'{seconds * 1000:.1f}' for seconds in calls)} ms")
     checkpointer.close()
     return {
         "lost": calls[-1] + row.lost[0],

@@ -225,8 +225,8 @@ class Checkpointer:
                 self._source.prepared = True
                 encoder = Encoder(stable_parameters=self._source.has_optimizer, trained=True)
                 encoder.only_prepares = True
-                state = self._describe(encoder)
-                check(lib.sf_prepare(self._handle.get(), state))
+                with collector_paused():
+                    check(lib.sf_prepare(self._handle.get(), self._describe(encoder)))
             if self._source.stores_last_step:
                 self._source.note_step(n, self._source.state, self._captured)
             self._failures = lifetime.Failures()

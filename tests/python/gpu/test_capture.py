@@ -68,6 +68,32 @@ def test_step_does_not_wait_for_the_gpu(location):
         assert not torch.cuda.current_stream().query()
 
 
+def test_the_first_automatic_snapshot_comes_once_its_memory_is_pinned(location):
+    job = Job(width=WIDE, device="cuda").train()
+    with stillframe.Checkpointer(location, job.state) as ckpt:
+        assert not ckpt.step(1)
+        step, staged = 2, 0
+        while not ckpt.step(step):
+            job.train()
+            step, staged = step + 1, ckpt.stats()["staging_bytes"]
+        expected = copy_of(job.state)
+    assert staged > ckpt.stats()["state_bytes"] / 2 and ckpt.stats()["stalled_seconds"] == 0
+    assert_same(stillframe.load(location, step), expected)
+
+
+def test_saves_of_a_partly_frozen_state_hold_what_changed_and_what_did_not(location):
+    state = {f"t{n}": torch.randn(3 * MIB + n, device="cuda") for n in range(12)}
+    clones = {}
+    with stillframe.Checkpointer(location, state, keep=None) as ckpt:
+        for step in range(1, 7):
+            state[f"t{step}"][step * MIB // 2] += 1
+            state["t0"].neg_()
+            clones[step] = copy_of(state)
+            ckpt.save(step)
+    for step, expected in clones.items():
+        assert_same(stillframe.load(location, step), expected)
+
+
 def test_save_is_safe_against_anything_done_afterwards(location):
     job = Job(width=WIDE, device="cuda").train()
     expected = copy_of(job.state)

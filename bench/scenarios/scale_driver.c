@@ -12,7 +12,6 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -42,18 +41,6 @@ struct rank {
     struct sf_state state;
     double since;
 };
-
-static useconds_t delay_us;
-
-/* The library calls this in place of libc's, as if its servers were further away. */
-/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's names are reserved */
-__attribute__((visibility("default"))) ssize_t send(int fd, const void *data, size_t size,
-                                                    int flags)
-{
-    if (delay_us > 0)
-        usleep(delay_us);
-    return sendto(fd, data, size, flags, NULL, 0);
-}
 
 static void must(bool holds, const char *what)
 {
@@ -247,9 +234,8 @@ static struct meeting *make_meeting(uint32_t ranks)
 
 int main(int count, char **arguments)
 {
-    if (count != 8) {
-        fputs("usage: scale_driver LOCATION RANKS TENSORS TENSOR_BYTES SNAPSHOTS KEEP DELAY_US\n",
-              stderr);
+    if (count != 7) {
+        fputs("usage: scale_driver LOCATION RANKS TENSORS TENSOR_BYTES SNAPSHOTS KEEP\n", stderr);
         return 2;
     }
     struct rank rank = {.location = arguments[1],
@@ -258,7 +244,6 @@ int main(int count, char **arguments)
                         .words = strtol(arguments[4], NULL, 10) / (long)sizeof *rank.data,
                         .snapshots = strtol(arguments[5], NULL, 10),
                         .keep = strtoul(arguments[6], NULL, 10)};
-    delay_us = (useconds_t)strtoul(arguments[7], NULL, 10);
     rank.meeting = make_meeting(rank.ranks);
     for (; rank.number < rank.ranks; rank.number++) {
         pid_t child = fork();

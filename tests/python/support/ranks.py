@@ -57,9 +57,7 @@ def on_ranks(count, main, backend="gloo"):
         for process in processes:
             process.join(RANK_SECONDS)
             process.kill()
-        paths = [Path(directory, str(rank)) for rank in range(count)]
-        assert all(map(Path.exists, paths)), f"a rank died, or took over {RANK_SECONDS} s"
-        results = [pickle.loads(path.read_bytes()) for path in paths]
+        results = [pickle.loads(Path(directory, str(rank)).read_bytes()) for rank in range(count)]
     assert all(passed for passed, _ in results), "\n".join(str(r) for ok, r in results if not ok)
     return [result for _, result in results]
 

@@ -9,6 +9,13 @@
 enum { THREADS_PER_CPU = 2 };
 #define BATCH_BYTES (4 * SF_MIB - SF_WRITE_GRAIN)
 
+/*
+ * A virtual drive may report all that was queued at once. If every thread had a write there, it
+ * would then stand idle while they all pack. So half of them wait their turn with a full batch.
+ */
+enum { LOCAL_DEPTH = SF_MAX_PACKERS / 2 };
+#define LOCAL_BATCH_BYTES (8 * SF_MIB - SF_WRITE_GRAIN)
+
 struct part {
     struct sf_segment *segment; /* or NULL */
     uint64_t data_bytes;        /* written or under way so far */
@@ -21,9 +28,10 @@ struct sf_packer {
     const struct sf_snapshot *snapshot;
     struct sf_block_source *source;
     bool compress, two_parts;
-    size_t thread_count;
+    size_t thread_count, batch_bytes;
 
     struct sf_monitor monitor;
+    size_t free_turns; /* how many more batches may be written at once */
     struct part parts[SF_PARTS];
     struct sf_error error;
 };
@@ -84,7 +92,7 @@ static sf_status create_part(struct sf_packer *self, enum sf_part_kind part)
     most.count += by_nic; /* for start_at_zero() */
     /* This bounds the number of batches, which end with a block or when nearly full, and are
      * padded. */
-    size_t batches = blocks + most.data_bytes / (BATCH_BYTES / 2);
+    size_t batches = blocks + most.data_bytes / (self->batch_bytes / 2);
     most.data_bytes = sf_align_up(most.data_bytes + batches * SF_IO_ALIGN, SF_IO_ALIGN);
     self->thread_count += blocks;
     SF_CHECK_MEMORY(self->parts[part].remainder = sf_allocate_for_io(SF_WRITE_GRAIN));
@@ -101,10 +109,10 @@ static void pad(struct batch *batch, size_t alignment)
     batch->used = end;
 }
 
-static sf_status open_batch(struct batch *batch)
+static sf_status open_batch(const struct sf_packer *self, struct batch *batch)
 {
     if (!batch->buffer.data)
-        SF_TRY(sf_region_open_host(&batch->buffer, SF_WRITE_GRAIN + BATCH_BYTES, NULL));
+        SF_TRY(sf_region_open_host(&batch->buffer, SF_WRITE_GRAIN + self->batch_bytes, NULL));
     batch->data = batch->buffer.data + SF_WRITE_GRAIN;
     return SF_OK;
 }
@@ -116,6 +124,9 @@ static sf_status append(struct sf_packer *self, struct batch *batch, size_t more
     struct part *part = &self->parts[batch->part];
     pad(batch, SF_IO_ALIGN);
     sf_lock(&self->monitor);
+    while (self->free_turns == 0)
+        sf_await(&self->monitor);
+    self->free_turns--;
     uint64_t offset = part->data_bytes;
     *more_at = offset + batch->used;
     size_t taken = part->remainder_bytes;
@@ -133,7 +144,11 @@ static sf_status append(struct sf_packer *self, struct batch *batch, size_t more
     for (size_t i = 0; i < batch->count; i++)
         self->placement->manifest.chunks[batch->chunks[i]].offset += offset;
     batch->used = batch->count = 0;
-    return io.size > 0 ? sf_segment_transfer(part->segment, io) : SF_OK;
+    sf_status status = io.size > 0 ? sf_segment_transfer(part->segment, io) : SF_OK;
+    sf_lock(&self->monitor);
+    self->free_turns++;
+    sf_notify_and_unlock(&self->monitor);
+    return status;
 }
 
 static sf_status write_batch(struct sf_packer *self, struct batch *batch)
@@ -148,7 +163,7 @@ static sf_status add_chunk(struct sf_packer *self, struct batch *batch, size_t n
     const struct sf_plan *plan = self->snapshot->plan;
     struct sf_chunk chunk = sf_planned_chunk(self->snapshot, number);
     size_t size = chunk.stored_bytes;
-    if (sf_align_up(batch->used, sf_chunk_alignment(size)) + size > BATCH_BYTES)
+    if (sf_align_up(batch->used, sf_chunk_alignment(size)) + size > self->batch_bytes)
         SF_TRY(write_batch(self, batch));
     if (self->compress && !batch->codec)
         SF_TRY(sf_codec_open(&batch->codec));
@@ -231,7 +246,7 @@ static sf_status add_block(struct sf_packer *self, struct batch *batch,
     if (part != batch->part)
         SF_TRY(write_batch(self, batch));
     batch->part = part;
-    SF_TRY(open_batch(batch));
+    SF_TRY(open_batch(self, batch));
     if (block->gpudirect_digests)
         return write_from_spare(self, batch, block);
     for (size_t i = block->layout->first_chunk; i < block->layout->end_chunk; i++)
@@ -311,7 +326,10 @@ static sf_status seal_part(struct sf_packer *self, enum sf_part_kind part, struc
 sf_status sf_pack(struct sf_placement *placement)
 {
     const struct sf_save_request *request = placement->request;
+    bool local = placement->volume->local;
     struct sf_packer self = {.placement = placement,
+                             .batch_bytes = local ? LOCAL_BATCH_BYTES : BATCH_BYTES,
+                             .free_turns = local ? LOCAL_DEPTH : SF_MAX_PACKERS,
                              .snapshot = &request->snapshot,
                              .source = request->source,
                              .compress = request->snapshot.compressed,

@@ -10,10 +10,17 @@
 #define MAX_GAP_BYTES (256 * SF_KIB)
 enum { USUAL_READERS = 12, MAX_READERS = 32 };
 
+/*
+ * A virtual drive may report all that was queued at once. If every reader had a read there, it
+ * would then stand idle while they all check. So half of them wait their turn with an empty buffer.
+ */
+enum { LOCAL_DEPTH = 8, LOCAL_READERS = 2 * LOCAL_DEPTH };
+
 struct fetching {
     struct sf_fetch *fetch;
     struct sf_monitor monitor;
     size_t next_piece;
+    size_t free_turns; /* how many more reads may be under way */
     size_t buffer_bytes;
     struct sf_device *gpudirect_to; /* or NULL */
     struct sf_error error;
@@ -57,24 +64,21 @@ bool sf_pieces_share_chunk(const struct sf_piece *a, const struct sf_piece *b)
            sf_digest_equal(a->chunk.digest, b->chunk.digest);
 }
 
-static sf_status fill(const struct sf_fetch *fetch, const struct sf_extent *extent, bool verified)
+static sf_status fill(const struct sf_fetch *fetch, const struct sf_extent *extent)
 {
     struct sf_segment *segment = extent->pieces->segment;
     struct sf_io io = sf_extent_io(extent, false);
-    size_t taken = verified ? 0 : sf_read_ahead_take(fetch->ahead, segment, &io);
-    io.verified = verified;
+    size_t taken = sf_read_ahead_take(fetch->ahead, segment, &io);
     io.data += taken;
     io.offset += taken;
     io.size -= taken;
     return io.size > 0 ? sf_segment_transfer(segment, io) : SF_OK;
 }
 
-static sf_status read_and_check(const struct sf_fetch *fetch, const struct sf_extent *extent,
-                                bool verified, bool *dirty)
+static sf_status check(const struct sf_extent *extent, bool *dirty)
 {
     struct sf_segment *segment = extent->pieces->segment;
     *dirty = false;
-    SF_TRY(fill(fetch, extent, verified));
     for (size_t i = 0; i < extent->piece_count; i++) {
         const struct sf_piece *piece = &extent->pieces[i];
         const struct sf_chunk *chunk = &piece->chunk;
@@ -87,18 +91,34 @@ static sf_status read_and_check(const struct sf_fetch *fetch, const struct sf_ex
     return SF_OK;
 }
 
-static sf_status read_extent(const struct sf_fetch *fetch, const struct sf_extent *extent,
+static sf_status read_verified(const struct sf_extent *extent, bool *dirty)
+{
+    struct sf_io io = sf_extent_io(extent, false);
+    io.verified = true;
+    *dirty = false;
+    SF_TRY(sf_segment_transfer(extent->pieces->segment, io));
+    return check(extent, dirty);
+}
+
+/* The caller has taken a turn, which this passes on once the bytes are there. */
+static sf_status read_extent(struct fetching *self, const struct sf_extent *extent,
                              struct sf_gpudirect_load *gpudirect, bool *dirty)
 {
+    const struct sf_fetch *fetch = self->fetch;
     bool loaded;
-    SF_TRY(sf_gpudirect_load_read(gpudirect, extent, &loaded));
-    if (loaded)
-        return SF_OK;
+    sf_status status = sf_gpudirect_load_read(gpudirect, extent, &loaded);
+    bool through_host = status == SF_OK && !loaded;
+    if (through_host)
+        status = fill(fetch, extent);
+    sf_lock(&self->monitor);
+    self->free_turns++;
+    sf_notify_and_unlock(&self->monitor);
+    if (!through_host)
+        return status;
+    if (status == SF_OK)
+        status = check(extent, dirty);
     bool redundant = extent->pieces->segment->volume->redundant;
-    sf_status status = read_and_check(fetch, extent, false, dirty);
-    SF_TRY(redundant && (status == SF_DAMAGED || *dirty)
-               ? read_and_check(fetch, extent, true, dirty)
-               : status);
+    SF_TRY(redundant && (status == SF_DAMAGED || *dirty) ? read_verified(extent, dirty) : status);
     /* With several copies, the first read may have been of a bad one. */
     if (gpudirect->found_damage && !*dirty && !redundant)
         sf_warn_once("bytes that the NIC wrote to the GPU were wrong, and came again through the "
@@ -120,13 +140,18 @@ static void *read_extents(void *context)
     sf_lock(&self->monitor);
     sf_error_keep(&self->error, status);
     while (self->error.status == SF_OK && self->next_piece < fetch->piece_count) {
+        if (self->free_turns == 0) {
+            sf_await(&self->monitor);
+            continue;
+        }
+        self->free_turns--;
         struct sf_extent extent = extent_at(fetch, self->next_piece);
         self->next_piece += extent.piece_count;
         extent.buffer = &buffer;
         extent.unpacker = &unpacker;
         bool dirty = false;
         sf_unlock(&self->monitor);
-        status = read_extent(fetch, &extent, &gpudirect, &dirty);
+        status = read_extent(self, &extent, &gpudirect, &dirty);
         sf_lock(&self->monitor);
         sf_error_keep(&self->error, status);
         if (fetch->progress.stopped && *fetch->progress.stopped)
@@ -143,6 +168,13 @@ static void *read_extents(void *context)
     return NULL;
 }
 
+static size_t readers_for(const struct sf_volume *volume)
+{
+    if (volume->local)
+        return LOCAL_READERS;
+    return volume->readers > 0 ? sf_min(volume->readers, MAX_READERS) : USUAL_READERS;
+}
+
 sf_status sf_fetch_run(struct sf_fetch *fetch)
 {
     sf_sort(fetch->pieces, fetch->piece_count, sizeof *fetch->pieces, piece_order);
@@ -154,12 +186,14 @@ sf_status sf_fetch_run(struct sf_fetch *fetch)
         next += extent.piece_count;
     }
 
-    size_t wanted = extent_count > 0 ? fetch->pieces->segment->volume->readers : 0;
-    size_t readers = sf_min(wanted > 0 ? sf_min(wanted, MAX_READERS) : USUAL_READERS, extent_count);
-    if (readers > 0 && fetch->pin_for &&
+    if (extent_count == 0)
+        return SF_OK;
+    struct sf_volume *volume = fetch->pieces->segment->volume;
+    size_t readers = sf_min(readers_for(volume), extent_count);
+    self.free_turns = volume->local ? LOCAL_DEPTH : readers;
+    if (fetch->pin_for &&
         readers * sf_align_up(self.buffer_bytes, SF_HUGE_PAGE_BYTES) <= fetch->spare_bytes &&
-        sf_volume_reaches(fetch->pieces->segment->volume,
-                          &(struct sf_region){.size = self.buffer_bytes}))
+        sf_volume_reaches(volume, &(struct sf_region){.size = self.buffer_bytes}))
         self.gpudirect_to = fetch->pin_for;
 
     sf_monitor_init(&self.monitor);

@@ -50,6 +50,7 @@ struct sf_volume {
     bool redundant;       /* it keeps more than one copy */
     bool served;          /* it is a server's drive, or a folder on one */
     bool in_bucket;       /* wholly or in part: requests cost money, and removals cut reads short */
+    bool local;           /* it is one drive of this machine, which a short queue keeps busy */
     size_t readers;       /* how many reads at once it takes to be fast, or 0 for the usual */
     uint64_t grain_bytes; /* on such a drive, a file takes a multiple of this */
     /* May be NULL. In an outage, it asks the mirror in `holder` whether to stop retrying. */

@@ -374,7 +374,7 @@ TEST(compressed_batches_are_written_on_the_grain)
     resume();
     fill_random(job.tensors[1].data, 20 * SF_MIB + 5000, 1);
     train(1);
-    REQUIRE(faults.long_writes > 4);
+    REQUIRE(faults.long_writes > 2);
     assert_int_equal(faults.long_writes_off_grain, 0);
     change(1);
     resume();

@@ -531,6 +531,7 @@ static sf_status start(struct directory *self, const char *path, enum sf_volume_
     struct stat about;
     SF_TRY(sf_path_open(path, mode, &self->base.location, &self->fd));
     self->on_network = sf_is_on_network(self->fd);
+    self->base.local = !self->on_network;
     if (self->engine)
         return SF_OK;
     if (fstat(self->fd, &about) == 0)

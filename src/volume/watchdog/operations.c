@@ -541,6 +541,7 @@ sf_status sf_watchdog_open(const char *path, enum sf_volume_mode mode, sf_volume
     self->base = (struct sf_volume){.ops = &watched_ops,
                                     .location = self->inner->location,
                                     .hardware = self->inner->hardware,
+                                    .local = self->inner->local,
                                     .grain_bytes = self->inner->grain_bytes};
     self->closing = closing;
     *closing = request_for(SF_MOUNT_CLEANUP, run_destroy, "");

@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import enum
 import json
+import marshal
 import os
 import random
 import resource
@@ -81,12 +82,18 @@ def encoded(value):
 
 
 def is_document(text, lenient=False):
-    rows, modules = new_rows(), len(sys.modules)
+    rows, modules, were_read = new_rows(), len(sys.modules), []
+
+    def read(stored, kind):
+        were_read.append(stored.buffer)
+        return kind(stored.span_bytes)
+
     try:
-        value = decode(text, rows, "it", lenient=lenient)
+        value = decode(text, rows, "it", read=read, lenient=lenient)
         found = placeholders_in(value)
     except (Error, RecursionError):
         return False
+    assert len(set(were_read)) == len(were_read), "a row was read twice"
     assert len(sys.modules) == modules, "loading has imported a module"
     for stored in (each for each in found if isinstance(each, Stored)):
         assert any(stored is row for row in rows), "a tensor is forged"
@@ -123,7 +130,8 @@ def document_seeds():
         {"$composite": "sparse_coo", "parts": {"values": {"$array": 5}}, "details": {}},
         {"$item": 1.5, "dtype": "float32", "device": -1},
     ]
-    return [*map(encoded, groups), json.dumps(tensors).encode()]
+    in_rows = [{"$bytes_row": 0}, {"$bytearray_row": 1}, {"$number": 2}]
+    return [*map(encoded, groups), *(json.dumps(nodes).encode() for nodes in (tensors, in_rows))]
 
 
 # ---- The standby ----
@@ -149,26 +157,29 @@ def are_orders(text):
     return True
 
 
-def records_file(records):
-    os.ftruncate(RECORDS, 0)
-    for key, record in records.items():
-        OWN_ORDERS.write_record(key, record)
-    return os.pread(RECORDS, 1 << 16, 0)
-
-
 def are_records(data):
-    """A process that is killed as it writes leaves part of a record, and others then append."""
+    """A kill leaves part of a record, and other processes then append.
+
+    Each line is one: u8 its key, u8 how much of its end is lost, and its value.
+    """
     os.ftruncate(RECORDS, 0)
-    os.pwrite(RECORDS, data, 0)
-    found = OWN_ORDERS.read_records()
-    assert found.items() <= WRITTEN.items(), "a record was read that nobody wrote"
-    return found == WRITTEN
+    written, owed, is_cut = set(), set(), False
+    for line in data.split(b"\n"):
+        key, lost, value = *line[:2].ljust(2, b"\0"), line[2:]
+        start = os.fstat(RECORDS).st_size
+        OWN_ORDERS.write_record(key, value)
+        os.ftruncate(RECORDS, max(start, os.fstat(RECORDS).st_size - lost))
+        written.add((key, value))
+        is_cut |= lost > 0
+        owed |= set() if is_cut else {key}
+    found = {key: marshal.loads(record) for key, record in OWN_ORDERS.read_records().items()}
+    assert found.items() <= written, "a record was read that nobody wrote"
+    assert found.keys() >= owed, "a whole record was lost"
+    return bool(found)
 
 
 os.environ.clear()
 OWN_ORDERS = take_orders({orders.VARIABLE: ORDERS, "PYTHONPATH": ""})
-RECORDS_SEED = records_file({-1: {"imports": [{"name": "torch"}]}, ("start", 0): (("a",), {})})
-WRITTEN = OWN_ORDERS.read_records()
 
 # ---- The target ----
 
@@ -182,7 +193,7 @@ DOCUMENTS = document_seeds()
 SEEDS = [
     *(kind + text for kind in (b"v", b"l") for text in DOCUMENTS),
     b"o" + ORDERS.encode(),
-    b"r" + RECORDS_SEED,
+    b"ra\0whole\nb\3cut short\nc\0later",
 ]
 
 

@@ -359,7 +359,7 @@ static void add_snapshot(uint8_t flags, const char *values, const char *plan, co
         uint8_t row = (uint8_t)(2 * rank);
         uint8_t first[] = {0, 2 | SHARD | TRAINED, row, 2, 4, row, 2, 4, 0},
                 second[] = {2, 2 | SHARD | STRIDED, row, 2, 1, 4, row, 2, 2, 4, 2},
-                vector[] = {5, 1, 9, 3};
+                vector[] = {5, 1, 9, 2};
         sf_put_bytes(&seed, first, sizeof first);
         sf_put_bytes(&seed, second, sizeof second);
         sf_put_bytes(&seed, vector, sizeof vector);
@@ -387,6 +387,7 @@ void make_seeds(void)
     static const char others[] = STATE(
         "{\"o\":{\"$dict\":[[{\"$enum\":\"E\",\"name\":\"n\"},{\"$tuple\":[{\"$array\":2},1]}],"
         "[0,{\"$tensors\":2,\"keys\":[\"module.a\"],\"inner\":[\"_orig_mod.m\"]}]]},"
+        "\"r\":{\"$bytes_row\":2},\"n\":{\"$number\":2},"
         "\"s\":{\"$set\":[1,-0.0]},\"q\":{\"$composite\":\"sparse_coo\",\"parts\":[]}}}");
     for (size_t i = 0; i < sizeof pattern; i++)
         pattern[i] = (uint8_t)(i % 61);

@@ -4,7 +4,7 @@
 set(parts
     base/*.c device/region.c block/io.c
     net/address.c net/cipher.c net/key.c net/routes.c net/run_name.c net/wire.c
-    volume/audit.c volume/index.c volume/listing.c volume/record.c volume/volume.c volume/remote/*.c
+    volume/audit.c volume/batch.c volume/index.c volume/listing.c volume/record.c volume/volume.c volume/remote/*.c
     volume/runs.c volume/mirror/label.c volume/mirror/layout.c volume/mirror/location.c
     volume/raw/entries.c volume/raw/layout.c volume/raw/locate.c volume/raw/mount.c
     volume/raw/ranges.c volume/raw/table.c
@@ -29,7 +29,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 set(wrapped sf_now_seconds sf_wall_time_ms sf_sleep sf_random sf_random_secret sf_host_resolve
-            sf_raw_open_disk)
+            sf_overlap sf_raw_open_disk)
 list(TRANSFORM wrapped PREPEND "LINKER:--wrap=")
 target_link_options(parsers PUBLIC ${wrapped} LINKER:--unresolved-symbols=ignore-all -no-pie -fsanitize=fuzzer)
 

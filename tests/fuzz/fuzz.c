@@ -35,6 +35,14 @@ WRAP(uint64_t, sf_random, void)
     return 1;
 }
 
+/* The stand-ins serve one thread. */
+WRAP(sf_status, sf_overlap, size_t count, size_t width,
+     sf_status (*call)(void *context, size_t number), void *context)
+{
+    (void)width;
+    return __real_sf_overlap(count, 1, call, context);
+}
+
 /* Every byte of the Nth is N, so that a seed can hold a token. */
 WRAP(sf_status, sf_random_secret, uint8_t *secret, size_t size)
 {

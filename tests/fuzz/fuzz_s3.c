@@ -215,7 +215,7 @@ static sf_status stamp(struct sf_volume *volume)
 
 static sf_status remove_some(struct sf_volume *volume)
 {
-    SF_TRY(volume->ops->remove_many(volume, (const char *[]){"a", "b"}, 2));
+    SF_TRY(volume->ops->remove_many(volume, (struct sf_name_text[]){{"a"}, {"b"}}, 2));
     return volume->ops->remove(volume, "a", false);
 }
 

@@ -9,7 +9,7 @@ struct sf_slot *sf_staging_take(struct sf_staging *staging, size_t block)
 {
     /* A slot that was never used comes second, so that no other block loses its own. */
     struct sf_slot **chosen = &staging->free;
-    for (struct sf_slot **link = chosen; *link && (*chosen)->block != block + 1;
+    for (struct sf_slot **link = &(*chosen)->next; *link && (*chosen)->block != block + 1;
          link = &(*link)->next)
         if ((*link)->block == block + 1 || (*link)->block == 0)
             chosen = link;

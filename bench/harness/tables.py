@@ -90,7 +90,8 @@ def print_kills(*jobs: dict[str, Any]) -> None:
             "Useful steps an hour",
             "Of a job never killed",
             "Steps lost to a kill",
-            "Restart, s",
+            "Restored after, s",
+            "Next step finished, s",
             "Saves every, s",
             "Uptime, s",
         ],
@@ -101,6 +102,7 @@ def print_kills(*jobs: dict[str, Any]) -> None:
                 f"{job['steps_per_hour'] / undisturbed:.1%}" if undisturbed else "",
                 cell(job["lost_steps"], 1, 0),
                 cell(job["restarts"], 1, 1),
+                cell(job["next_steps"], 1, 2),
                 f"{job['interval']:.1f}" if job["interval"] else "auto",
                 ", ".join(f"{seconds:.0f}" for seconds in job["uptimes"]),
             ]

@@ -110,6 +110,13 @@ def _await_life(number: int, journal: Journal, process: subprocess.Popen) -> dic
     return await_job(lambda: journal.read("resumed")[number:], [process])[0]
 
 
+def _await_step_after(since: float, journal: Journal, process: subprocess.Popen) -> float:
+    def found() -> list[dict[str, Any]]:
+        return [record for record in journal.read("finished") if record["time"] > since]
+
+    return await_job(found, [process])[0]["time"]
+
+
 def _undisturbed_steps_per_hour(directory: Path, command: list[Any], seconds: float) -> float:
     """Of a job that never saves, from its third step on."""
     journal = Journal(directory)
@@ -149,7 +156,7 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
         raise RuntimeError(f"its interval depends on the part {part}: run that, or --merge it")
 
     journal = Journal(directory)
-    draw, lost_steps, restarts = random.Random(options.seed), [], []
+    draw, lost_steps, restarts, next_steps = random.Random(options.seed), [], [], []
     uptimes = [uptime * draw.uniform(SHORTEST, LONGEST) for _ in range(options.kills)]
     process = subprocess.Popen(command)
     first = life = _await_life(0, journal, process)
@@ -164,6 +171,7 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
         *_, reached = (it for it in journal.read() if it["time"] < life["time"])
         lost_steps.append(reached.get("finished", reached.get("resumed")) - life["resumed"])
         restarts.append(life["time"] - killed)
+        next_steps.append(_await_step_after(life["time"], journal, process) - killed)
         note(f"kill {number} cost {lost_steps[-1]} steps, and {restarts[-1]:.1f} s to restart")
     _kill(process.pid)  # the last life only had to show what was saved
     process.wait()
@@ -175,6 +183,7 @@ def measure_kills(options: Options, part: str | None = None, saver: str = "") ->
         "uptimes": uptimes,
         "lost_steps": lost_steps,
         "restarts": restarts,
+        "next_steps": next_steps,
     }
 
 

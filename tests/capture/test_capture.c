@@ -467,6 +467,8 @@ TEST(a_slot_that_was_overwritten_is_not_trusted)
     sf_checkpointer *checkpointer = start(5 * SF_MIB, SF_AUTO, SF_AUTO);
     tear(checkpointer, 1);
     assert_int_equal(take_warnings("changed"), 1);
+    /* The plan stays as it was, as it does when a save() is torn. */
+    sf_tensor_set_free(sf_capture_unstable(checkpointer->capture));
     model_set(&model, 1);
     OK(sf_save(checkpointer, 1, &model.state, NULL));
     require_stored(checkpointer, 1);

@@ -105,6 +105,7 @@ TEST(the_fence_uses_the_spare_only_if_the_gpu_would_go_idle_and_the_drain_is_pac
     assert_int_equal(fake_gpu.largest_batch_bytes, 32 * SF_MIB);
 
     fake_gpu.copy_delay_us = 20000;
+    model_set(&model, 2);
     OK(sf_step(checkpointer, 2, &model.state, NULL));
     OK(sf_fence(checkpointer, NULL));
     OK(sf_wait(checkpointer, SF_UNTIL_DURABLE, SF_FOREVER));

@@ -32,7 +32,8 @@ def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
         node["$item"] = encoder.encode(tensor.item(), "extra", 0)
     text = to_json(tree).encode()
     if len(text) > _MAX_BYTES:
-        raise unstorable("extra", "it is larger than the limit of 4 MiB. Put it in the state")
+        size = f"it takes {len(text) / 2**20:.1f} MiB as text"
+        raise unstorable("extra", f"{size}, larger than the limit of 4 MiB. Put it in the state")
     return text
 
 

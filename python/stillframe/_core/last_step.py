@@ -75,6 +75,9 @@ class _Walk:
                 options = {key: item for key, item in group.items() if key != "params"}
                 self.groups.append((group, self._visit(options, depth + 1, True)))
             return value
+        if self.copies and self._training and (scale := self._training.copy_of_scale(value)):
+            self.groups.append((vars(value), scale))
+            return value
         if self.copies and (read := self._reader_of(value)):
             return self._visit(read(), depth + 1, True)
         if (items := contents(value)) is not None:

@@ -285,3 +285,14 @@ def test_a_state_that_takes_a_collective_to_read_is_not_read_at_each_step(locati
 
     assert on_ranks(2, main) == [3, 3]
     assert steps_in(location) == [9]
+
+
+def test_a_scaler_is_stored_as_it_was_at_the_last_step(location):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    with Checkpointer(location, {"scaler": scaler}, every=100) as ckpt:
+        ckpt.step(1)
+        expected = scaler.state_dict()
+        scaler.update(4.0)
+    assert stillframe.load(location)["scaler"] == expected
+    assert scaler.get_scale() == 4.0

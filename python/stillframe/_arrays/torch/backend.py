@@ -43,6 +43,7 @@ from stillframe._arrays.torch.weights import (
     ChangeDetector,
     copy_of,
     copy_of_metric,
+    copy_of_scale,
     may_be_weights,
     outline_of,
     reader_of,

@@ -64,6 +64,14 @@ def copy_of_metric(metric: Any) -> dict[str, Any]:
     }
 
 
+def copy_of_scale(value: Any) -> dict[str, Any]:
+    """The attributes that a GradScaler's update() changes, and nothing for other values."""
+    if not isinstance(value, torch.amp.GradScaler):
+        return {}
+    live = {name: vars(value).get(name) for name in ("_scale", "_growth_tracker")}
+    return {name: copy_of(tensor) for name, tensor in live.items() if tensor is not None}
+
+
 def reader_of(value: Any, get: Callable[[], Any]) -> Callable[[], Any] | None:
     """None for a GradScaler, whose state_dict() waits for the GPU."""
     if position.is_stateful_loader(type(value)):

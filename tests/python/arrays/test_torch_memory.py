@@ -25,8 +25,11 @@ def test_a_view_of_freed_memory_is_refused_by_name(location, others, part):
     assert steps_in(location) == [1]
 
 
-def test_the_per_thread_stream_is_not_passed_to_another_thread(monkeypatch):
+@pytest.mark.parametrize("has_raw", [True, False])
+def test_the_per_thread_stream_is_not_passed_to_another_thread(monkeypatch, has_raw):
     current = {0: 2, 2: 0x7F00}
+    raw = current.get if has_raw else None
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", raw, raising=False)
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=current[device])
     )

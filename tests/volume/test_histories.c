@@ -539,6 +539,51 @@ TEST(a_mirror_can_be_made_after_two_jobs_died_making_it_and_the_power_failed)
     snprintf(location, sizeof location, "%s", scratch);
 }
 
+static void fail_flush(long number)
+{
+    simulator.mishap = number > 0 ? ONE_CALL_FAILS : NO_MISHAP;
+    simulator.only_flushes_count = true;
+    simulator.countdown = number;
+    simulator.error_number = EIO;
+    simulator.struck = false;
+}
+
+TEST(a_file_that_is_removed_for_one_that_was_never_synced_does_not_go_with_it)
+{
+    char scratch[PATH_MAX];
+    snprintf(scratch, sizeof scratch, "%s", location);
+    for (uint64_t seed = 0; seed < 64; seed++) {
+        struct sf_volume *volume;
+        history = (struct history){.members = 1, .copies = 1};
+        simulator_start(scratch, seed);
+        REQUIRE(realpath(scratch, history.root));
+        install_drive(0);
+        name_location();
+        OK(sf_volume_open(location, SF_VOLUME_CREATE, &volume));
+        OK(sf_record_write(volume, "old", "1", 1));
+        fail_flush(2);
+        FAILS(sf_record_write(volume, "new", "2", 1), SF_IO, "cannot sync the directory");
+        fail_flush(0);
+        if (seed % 2) {
+            sf_volume_close(volume);
+            OK(sf_volume_open(location, SF_VOLUME_EXISTING, &volume));
+        }
+        OK(sf_volume_look_for(volume, "new"));
+        fail_flush(1 + (long)(seed / 2 % 2));
+        (void)(seed / 4 % 2 ? sf_volume_remove_many(volume, &(struct sf_name_text){"old"}, 1)
+                            : volume->ops->remove(volume, "old", true));
+        fail_flush(0);
+        sf_volume_close(volume);
+        simulator_cut_power();
+        OK(sf_volume_open(location, SF_VOLUME_EXISTING, &volume));
+        REQUIRE(sf_volume_look_for(volume, "old") == SF_OK ||
+                sf_volume_look_for(volume, "new") == SF_OK);
+        sf_volume_close(volume);
+        simulator_stop();
+    }
+    snprintf(location, sizeof location, "%s", scratch);
+}
+
 TEST(a_history_replays_from_its_seed)
 {
     uint64_t traces[2][8];
@@ -564,5 +609,6 @@ TEST(without_any_one_kind_of_flush_a_history_breaks_a_promise)
 
 MAIN(ENTRY(simulated_histories_keep_the_promises),
      ENTRY(a_mirror_can_be_made_after_two_jobs_died_making_it_and_the_power_failed),
+     ENTRY(a_file_that_is_removed_for_one_that_was_never_synced_does_not_go_with_it),
      ENTRY(a_history_replays_from_its_seed),
      ENTRY(without_any_one_kind_of_flush_a_history_breaks_a_promise))

@@ -29,11 +29,19 @@ struct directory {
     atomic_size_t folders_opened;
     atomic_bool direct;
     atomic_bool tried_writing;
+    atomic_bool synced; /* since it was opened, and since its last sync that failed */
 };
 
 static struct directory *directory_of(struct sf_volume *volume)
 {
     return (struct directory *)volume;
+}
+
+static sf_status sync_names(struct directory *self)
+{
+    sf_status status = sf_path_sync(self->fd, self->base.location);
+    self->synced = status == SF_OK;
+    return status;
 }
 
 struct file_segment {
@@ -230,7 +238,7 @@ static sf_status resume(struct sf_volume *volume, const char *name, struct sf_se
     if (!*sealed)
         return status;
     /* Whoever sealed it may have been killed before syncing the directory. */
-    SF_TRY(sf_path_sync(directory_of(volume)->fd, volume->location));
+    SF_TRY(sync_names(directory_of(volume)));
     return open_existing(volume, name, true, segment);
 }
 
@@ -309,7 +317,7 @@ static sf_status seal_by(struct sf_segment *segment,
                     file_name(segment->name, true).text) != 0)
         return refuse(segment->volume, "seal", segment->name, "rename files");
     file->unsealed = false;
-    return sf_path_sync(self->fd, self->base.location);
+    return sync_names(self);
 }
 
 static sf_status seal(struct sf_segment *segment)
@@ -372,10 +380,21 @@ static sf_status unlink_segment(struct sf_volume *volume, const char *name, bool
                : refuse(volume, "remove", name, "let this user remove it");
 }
 
+/*
+ * A writer that died, or whose sync failed, may have left a name that shows and is not durable.
+ * A power cut must not take that, and the older file that is removed in its favour too.
+ */
+static sf_status secure_names(struct directory *self)
+{
+    return self->synced ? SF_OK : sync_names(self);
+}
+
 static sf_status remove_segment(struct sf_volume *volume, const char *name, bool sealed)
 {
+    if (sealed)
+        SF_TRY(secure_names(directory_of(volume)));
     SF_TRY(unlink_segment(volume, name, sealed));
-    return sf_path_sync(directory_of(volume)->fd, volume->location);
+    return sync_names(directory_of(volume));
 }
 
 struct removal {
@@ -393,9 +412,10 @@ static sf_status unlink_one(void *context, size_t number)
 static sf_status remove_many(struct sf_volume *volume, const struct sf_name_text *names,
                              size_t count)
 {
+    SF_TRY(secure_names(directory_of(volume)));
     SF_TRY(
         sf_overlap(count, sf_width_for_brief(count), unlink_one, &(struct removal){volume, names}));
-    return sf_path_sync(directory_of(volume)->fd, volume->location);
+    return sync_names(directory_of(volume));
 }
 
 static uint64_t capacity_bytes(struct sf_volume *volume)

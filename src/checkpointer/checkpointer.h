@@ -61,8 +61,7 @@ struct sf_checkpointer {
     const char *end_cause; /* why the latest step is not stored at the close; NULL to say nothing */
     int64_t first_step;    /* the step that this process started from */
     double started_at;     /* the time of that */
-    uint64_t steps_decided;
-    bool any_taken; /* by this process, of either kind */
+    bool any_taken;        /* by this process, of either kind */
 
     /* The latest snapshot's id. Its attempt is 0 until the job has taken the run. */
     struct sf_id id;

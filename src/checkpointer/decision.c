@@ -60,7 +60,8 @@ static bool awaits_staging(struct sf_checkpointer *self, double now)
     if (self->any_taken || !sf_capture_has_gpu(self->capture) ||
         now - self->started_at > PREPARING_SECONDS)
         return false;
-    return self->prepared ? sf_capture_is_preparing(self->capture) : self->steps_decided == 0;
+    bool is_first_step = self->schedule.last_step == self->first_step;
+    return self->prepared ? sf_capture_is_preparing(self->capture) : is_first_step;
 }
 
 static void read_rank_status(struct sf_checkpointer *self, uint64_t *rank_status)
@@ -176,7 +177,6 @@ sf_status sf_decide(struct sf_checkpointer *self, int64_t step, enum sf_reason r
         read_rank_status(self, rank_status);
         act_on(self, rank_status);
     }
-    self->steps_decided += is_new;
     decision->compare &= several;
     decision->made = true;
     /* Whatever fails on one rank from here on, they all go on counting alike. */

@@ -408,8 +408,9 @@ sf_status sf_writer_prepare(struct sf_writer *writer, struct sf_save_request *re
                                                         ? SF_MAX_REUSED_SEGMENTS
                                                         : SEGMENTS_WITH_MANY_RANKS};
     SF_TRY(sf_history_plan_reuse(&writer->history, snapshot, &terms, &request->reuse));
-    snapshot->compressed =
-        sf_compression_is_due(&writer->compression, may_use_gpudirect(writer, snapshot->plan));
+    bool by_gpudirect =
+        writer->compression.mode == SF_COMPRESS_AUTO && may_use_gpudirect(writer, snapshot->plan);
+    snapshot->compressed = sf_compression_is_due(&writer->compression, by_gpudirect);
     /* What cannot be retaken must be able to write any chunk that the store turns out to lack. */
     snapshot->stage_all |= request->reuse.needs_read_back || !snapshot->may_retake;
     snapshot->repacked =

@@ -11,7 +11,7 @@ from stillframe._tree.encode import Encoder, Handler, encode_object
 
 _READERS = ("state_dict", "get_scale", "_get_scale_async", "_get_growth_tracker")
 # Each tensor, and the number that state_dict() gives until the first step has made it.
-_NUMBERS = {"_scale": "_init_scale", "_growth_tracker": "_init_growth_tracker"}
+NUMBERS = {"_scale": "_init_scale", "_growth_tracker": "_init_growth_tracker"}
 
 
 class _Number(NamedTuple):
@@ -30,7 +30,7 @@ def scaler_state(scaler: Any) -> Any:
         return scaler.state_dict()
     twin = object.__new__(type(scaler))
     vars(twin).update(own)
-    for name, initial in _NUMBERS.items():
+    for name, initial in NUMBERS.items():
         if own.get(name) is not None:
             vars(twin).update({name: None, initial: _Number(own[name])})
     return twin.state_dict()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from stillframe._arrays.torch import scaler
 from stillframe._arrays.torch.buffers import same_bits
 from stillframe._arrays.torch.deepspeed.internals import has_partitioned_any, local_part
 from stillframe._arrays.torch.fsdp import reshard_modules
@@ -69,7 +70,7 @@ def copy_of_scale(value: Any) -> dict[str, Any]:
     """The attributes that a GradScaler's update() changes, and nothing for other values."""
     if not isinstance(value, GradScaler):
         return {}
-    live = {name: vars(value).get(name) for name in ("_scale", "_growth_tracker")}
+    live = {name: vars(value).get(name) for name in scaler.NUMBERS}
     return {name: copy_of(tensor) for name, tensor in live.items() if tensor is not None}
 
 

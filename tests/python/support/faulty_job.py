@@ -99,7 +99,6 @@ def train():
 
 
 if "LOCAL_RANK" in os.environ:
-    # A rank that is forked from torchrun's threads now and then hangs in PyTorch's TCPStore.
     faulthandler.dump_traceback_later(120, exit=True)
     if (hang := directory / f"hang-{os.environ['RANK']}").exists():
         hang.unlink()
@@ -116,6 +115,9 @@ if "LOCAL_RANK" in os.environ:
 else:
     # The ranks are forked from torchrun, so that PyTorch is imported once and not five times.
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    # The store's thread takes glibc's resolver lock when a rank connects, and a rank that is forked
+    # just then would find it locked for ever. So none goes on until all are there.
+    os.register_at_fork(after_in_child=multiprocessing.Barrier(4).wait)
     where = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     how = "--nproc-per-node=4 --start-method=fork --run-path"
     torchrun.main([*where.split(), *how.split(), *sys.argv])

@@ -126,12 +126,12 @@ def test_a_damaged_copy_is_passed_over_on_all_ranks(start_ring):
 
 def test_renumbered_ranks_read_their_parts_wherever_they_are_and_the_old_arenas_go(start_ring):
     ring = start_ring([[0, 1], [2, 3], [4, 5]], own_kib=4096)
-    ring.await_protection()
+    promised = ring.await_protection()[0]["protected"]
     before = held_bytes(ring.machines[0].process.pid, IMAGES)
     ring.lay_out([[4, 5], [0, 1], [2, 3]])
-    last = ring.lose(1)
+    ring.lose(1)
     step, source = ring.replace(1)
-    assert step > last - 10 and source == "peer"
+    assert step >= promised and source == "peer"
     ring.await_protection(step + 10)
     assert held_bytes(ring.machines[0].process.pid, IMAGES) < 1.1 * before
     ring.lose(2)

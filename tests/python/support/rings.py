@@ -94,13 +94,10 @@ class Ring:
         return self.await_all("step", lambda record: record["protected"] > after, run)
 
     def lose(self, *victims):
-        """Returns the last step that any rank had made."""
         lost = [self.machines[n] for n in victims]
         others = [m for m in self.machines if m not in lost and m.process.poll() is None]
         lose(lost, others)
-        last = max((record["step"] for record in self.records("step")), default=0)
         self.mark()
-        return last
 
     def replace(self, *victims):
         """Returns the step that all have resumed from, and where that was."""

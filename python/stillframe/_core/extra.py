@@ -14,6 +14,7 @@ from stillframe._tree.matching import contents, with_contents
 _MAX_BYTES = 4 * 2**20
 _ITEMS_SAMPLED, _ITEMS_AT_EACH_END, _DEPTH_SAMPLED = 256, 4, 4
 _LETTERS_SAMPLED = 4096
+_FEW_OBJECTS = 16
 
 
 def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
@@ -49,7 +50,9 @@ class Sample:
 
     def __init__(self, value: Any) -> None:
         self.left_out = 0  # items and letters
+        self._objects = 0  # such as tensors, each of which takes a while to copy
         self.value = self._of(value, _ITEMS_SAMPLED, 0)
+        self.is_large = self.left_out > 0 or self._objects > _FEW_OBJECTS
 
     def _of(self, value: Any, most: int, depth: int) -> Any:
         kind = type(value)
@@ -62,6 +65,7 @@ class Sample:
             return with_contents(value, self._of_each(fields.items(), most, depth))
         is_dict = kind.__module__ in ("builtins", "collections") and issubclass(kind, dict)
         if not (is_dict or kind in (list, tuple, deque, set)):
+            self._objects += 1
             return value
         items, size = value.items() if is_dict else value, _ITEMS_AT_EACH_END
         if len(items) > max(most, 2 * size):

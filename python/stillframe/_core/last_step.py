@@ -49,8 +49,10 @@ class _Later:
 class _Walk:
     """One entry of the state: a copy of its small parts, if `copies`, and its weights."""
 
-    def __init__(self, value: Any, copies: bool, outlines: Outlines) -> None:
-        self.copies = copies
+    def __init__(
+        self, value: Any, copies: bool, outlines: Outlines, is_extra: bool = False
+    ) -> None:
+        self.copies, self.is_extra = copies, is_extra
         self.arrays: list[Any] = []  # those that the copy stands in for
         self.weights: dict[str, list[Any]] = {}  # by framework
         self.groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # live, and as they are now
@@ -108,8 +110,10 @@ class _Walk:
         return copied
 
     def _visit_array(self, array: Any, framework: str, in_object: bool) -> Any:
-        """An object's counters, generators and permutations are no weights."""
+        """An object's counters, generators and permutations are no weights, nor is `extra`."""
         backend = backends.named(framework)
+        if self.is_extra and array.ndim == 0:
+            return backend.copy_of(array) if self.copies else array
         if not in_object or backend.may_be_weights(array, _FEW_BYTES):
             self.weights.setdefault(framework, []).append(array)
         elif array.nbytes <= _COPIED_BYTES:
@@ -149,6 +153,7 @@ class _Walk:
 class _Entry:
     def __init__(self, walk: _Walk) -> None:
         self.copies, self.copy, self.groups = walk.copies, walk.copy, walk.groups
+        self._is_extra = walk.is_extra
         self._detectors = {name: walk.detector(name) for name in walk.weights}
         self._arrays, self._array_count = walk.arrays, len(walk.arrays)
         self._arrays.clear()
@@ -159,7 +164,7 @@ class _Entry:
         """If not, the copy can be stored."""
         if not self._detectors and not self._array_count:
             return False
-        now = _Walk(value, self.copies, outlines)
+        now = _Walk(value, self.copies, outlines, self._is_extra)
         self._arrays[:] = now.arrays
         return len(now.arrays) != self._array_count or not all(
             detector.finds_unchanged(now.weights.get(name, []))
@@ -190,7 +195,7 @@ class LastStep:
         limit = max(_SLOW_SECONDS, _SLOW_SHARE * (time.perf_counter() - self._noted_at))
         self.forget()
         if type(extra) is dict and len(extra) <= _EXTRA_KEYS:
-            self._large = {key: value for key, value in extra.items() if Sample(value).left_out}
+            self._large = {key: value for key, value in extra.items() if Sample(value).is_large}
             self._lengths = {k: len(v) for k, v in self._large.items() if type(v) is list}
         parts = self._parts(state, extra)
         self._entries = {name: self._note(name, value, limit) for name, value in parts.items()}
@@ -205,11 +210,14 @@ class LastStep:
         small = extra | dict.fromkeys(self._large) if type(extra) is dict else extra
         return {**state, _EXTRA: small, _LARGE_EXTRA: self._large}
 
+    def _walk(self, name: Any, value: Any, *, copies: bool) -> _Walk:
+        return _Walk(value, copies, self._outlines, name in (_EXTRA, _LARGE_EXTRA))
+
     def _note(self, name: Any, value: Any, limit_seconds: float) -> _Entry:
         is_new, since = name not in self._slow_times, time.perf_counter()
         walk = None if since < self._rests_until.get(name, 0) else self._copy(name, value, is_new)
         if not walk:
-            return _Entry(_Walk(value, False, self._outlines))
+            return _Entry(self._walk(name, value, copies=False))
         seconds = time.perf_counter() - since
         self._slow_times[name] = self._slow_times.get(name, 0) + 1 if seconds > limit_seconds else 0
         if self._slow_times[name] >= _SLOW_TIMES:
@@ -222,7 +230,7 @@ class LastStep:
         collectives = training and training.collectives_so_far()
         # A step that takes no snapshot need not fail because a state cannot be read just now.
         with suppress(Exception):
-            walk = _Walk(value, True, self._outlines)
+            walk = self._walk(name, value, copies=True)
             if not training or training.collectives_so_far() == collectives:
                 return walk
         self._rests_until[name] = math.inf

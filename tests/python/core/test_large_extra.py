@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import pytest
+import torch
+from torch.nn import Parameter
 
 import stillframe
 from stillframe import Checkpointer
@@ -61,17 +63,55 @@ def test_a_bad_item_in_the_middle_is_refused_at_the_first_step_or_the_next_snaps
             ckpt.step(n, large())
 
 
-@pytest.mark.parametrize("is_slow", [False, True])
-def test_the_end_stores_the_extra_of_the_last_step(location, is_slow, monkeypatch):
+def rest_large_values(monkeypatch):
     note = last_step.LastStep._copy
 
     def copy_unless_slow(self, name, *others):
-        return None if is_slow and name == last_step._LARGE_EXTRA else note(self, name, *others)
+        return None if name == last_step._LARGE_EXTRA else note(self, name, *others)
 
     monkeypatch.setattr(last_step.LastStep, "_copy", copy_unless_slow)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_the_end_stores_the_extra_of_the_last_step(location, is_slow, monkeypatch):
+    if is_slow:
+        rest_large_values(monkeypatch)
     with Checkpointer(location, {}, every=100) as ckpt:
         ckpt.step(1, extra := large())
         extra["rows"].append({"evaluation": 1})
         extra.update(epoch=1, by_step=None, late=True)
     stored = stillframe.snapshots(location)[-1].extra
     assert stored == large() and list(stored) == list(large())
+
+
+def with_tensors(count):
+    losses = [torch.tensor(n / 2) for n in range(count)]
+    return {
+        "epoch": 0,
+        "losses": losses,
+        "sum": torch.tensor(3.0),
+        "best": Parameter(torch.ones(())),
+    }
+
+
+AFTERWARDS = {
+    "appended": lambda extra: extra["losses"].append(torch.tensor(9.0)),
+    "added": lambda extra: extra.update(score=torch.tensor(9.0)),
+    "replaced": lambda extra: extra.update(best=torch.tensor(9.0)),
+    "zeroed": lambda extra: extra["sum"].zero_(),
+}
+
+
+@pytest.mark.parametrize(("count", "is_slow"), [(2, False), (40, False), (40, True)])
+@pytest.mark.parametrize("afterwards", AFTERWARDS)
+def test_a_tensor_that_changes_in_extra_after_the_last_step_costs_no_work(
+    location, afterwards, count, is_slow, monkeypatch, caplog
+):
+    if is_slow:
+        rest_large_values(monkeypatch)
+    with Checkpointer(location, {"w": torch.ones(3)}, every=100) as ckpt:
+        ckpt.step(1, extra := with_tensors(count))
+        AFTERWARDS[afterwards](extra)
+        extra["epoch"] = 1
+    (stored,) = stillframe.snapshots(location)
+    assert stored.extra == with_tensors(count) and not caplog.records

@@ -6,8 +6,9 @@ import signal
 import subprocess
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
+from itertools import groupby
 
 import pytest
 from campaign_log import ask_to_end, endings_in, records_in
@@ -26,7 +27,7 @@ class Campaign:
         self.kind, self.directory, self.server, self.bucket = kind, directory, server, bucket
         self.location = (server or bucket).url() if server or bucket else directory / "run"
         self.rng = random.Random(seed)
-        self.ended = set()  # the launchers that have been dealt a fault that ends them
+        self.ended = None  # Only the last launcher to end, since a long campaign reuses pids.
         self.start()
 
     def start(self):
@@ -60,7 +61,7 @@ class Campaign:
             assert self.supervisor.poll() is None, (self.directory / "output").read_text()[-5000:]
             records = records_in(self.directory)
             launcher = records[-1]["launcher"] if records else None
-            latest = {} if launcher in self.ended else self.latest(launcher)
+            latest = {} if launcher == self.ended else self.latest(launcher)
             there = len(latest) == RANKS and min(r["step"] for r in latest.values()) >= goal
             time.sleep(0 if there else 0.1)
             return there and latest
@@ -69,7 +70,7 @@ class Campaign:
         time.sleep(self.rng.random() / 20)
 
     def signal(self, pids, number=signal.SIGKILL):
-        self.ended.add(self.ranks[0]["launcher"])
+        self.ended = self.ranks[0]["launcher"]
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -158,12 +159,10 @@ def test_a_job_lives_through_faults_and_ends_on_the_same_bits(tmp_path, request,
     finally:
         campaign.supervisor.kill()
 
-    resumed = defaultdict(set)
-    for record in records_in(tmp_path):
-        if "resumed" in record:
-            resumed[record["launcher"]].add((record["resumed"], record["memory"]))
-    assert all(len({step for step, _ in found}) == 1 for found in resumed.values())
-    steps, from_memory = zip(*(min(found) for found in resumed.values()), strict=True)
+    tries = groupby((r for r in records_in(tmp_path) if "resumed" in r), lambda r: r["launcher"])
+    resumed = [{(r["resumed"], r["memory"]) for r in records} for _, records in tries]
+    assert all(len({step for step, _ in found}) == 1 for found in resumed)
+    steps, from_memory = zip(*map(min, resumed), strict=True)
     assert steps[0] == 0 and 0 not in steps[1:] and any(from_memory)
     stillframe_command("verify", campaign.location, "--step", endings[0][0] // 3 * 3)
 

@@ -30,7 +30,8 @@ def network():
 
 class Campaign:
     def __init__(self, kind, directory, network, seed):
-        self.directory, self.rng, self.ended = directory, random.Random(seed), set()
+        self.directory, self.rng = directory, random.Random(seed)
+        self.pids = []  # Only those of the last fault, since a long campaign sees pids used again.
         self.switch, hosts = network
         job = [SUPPORT / "faulty_job.py", kind, directory / "run", directory]
         self.machines = [
@@ -61,13 +62,12 @@ class Campaign:
             latest = {
                 r["rank"]: r
                 for r in records
-                if r.get("step", 0) >= goal and r["pid"] not in self.ended
+                if r.get("step", 0) >= goal and r["pid"] not in self.pids
             }
             time.sleep(0.1)
             return len(latest) == MACHINES and [latest[n]["pid"] for n in range(MACHINES)]
 
         self.pids = eventually(ranks, 300)
-        self.ended |= set(self.pids)
         self.victim = self.rng.randrange(MACHINES)
         # The other faults find the standbys still importing.
         if LONG and self.rng.random() < 0.3:

@@ -28,7 +28,7 @@ from stillframe._binding.native import check, lib
 from stillframe._binding.pending import Pending
 from stillframe._core import collectives, lifetime, preemption, random_state
 from stillframe._core.capture import Capture, collector_paused
-from stillframe._core.extra import ExtraCheck, encode_extra
+from stillframe._core.extra import ExtraCheck, encode_extra, place_extra
 from stillframe._core.origin import Origin, origin
 from stillframe._core.ranks import Ranks
 from stillframe._core.reader import Reader, Reading
@@ -502,9 +502,11 @@ class Checkpointer:
         tree = source.describe(encoder, self._capture)
         self._captured = random_state.capture()
         random = (source.random or self._captured()) | self._ranks.random_state()
-        records = partial(source.records, rank=self._ranks.own)
-        extra = encode_extra(source.extra, only_checks=encoder.only_prepares)
-        return self._capture.describe(encoder, tree, random, extra, records)
+        rank, text = self._ranks.own, encode_extra(source.extra, only_checks=encoder.only_prepares)
+        extra, beside = place_extra(text, rank)
+        return self._capture.describe(
+            encoder, tree, random, extra, lambda walked: source.records(walked, rank) | beside
+        )
 
     def _snapshot(self, n: int, reason: int, extra: Any, tag: bytes | None) -> bool:
         if self._partly_restored:

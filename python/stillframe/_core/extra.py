@@ -8,10 +8,10 @@ from stillframe._binding.errors import UsageError, unstorable
 from stillframe._tree.classes import ATOMS
 from stillframe._tree.configs import is_config
 from stillframe._tree.encode import Encoder
-from stillframe._tree.json_text import to_json
+from stillframe._tree.json_text import Rendered, to_json
 from stillframe._tree.matching import contents, with_contents
 
-_MAX_BYTES = 4 * 2**20
+_COMMIT_BYTES = 4 * 2**20
 _ITEMS_SAMPLED, _ITEMS_AT_EACH_END, _DEPTH_SAMPLED = 256, 4, 4
 _LETTERS_SAMPLED = 4096
 _FEW_OBJECTS = 16
@@ -31,11 +31,17 @@ def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
         )
     for tensor, node in () if only_checks else encoder.scalars:
         node["$item"] = encoder.encode(tensor.item(), "extra", 0)
-    text = to_json(tree).encode()
-    if len(text) > _MAX_BYTES:
-        size = f"it takes {len(text) / 2**20:.1f} MiB as text"
-        raise unstorable("extra", f"{size}, larger than the limit of 4 MiB. Put it in the state")
-    return text
+    return to_json(tree).encode()
+
+
+def place_extra(text: bytes | None, rank: int) -> tuple[bytes | None, dict[str, Any]]:
+    """What goes into the commit, and what beside the state.
+
+    A history may outgrow the commit at any step, and refusing it then would lose the job's work.
+    """
+    if not text or len(text) <= _COMMIT_BYTES:
+        return text, {}
+    return to_json({"$in_manifest": rank}).encode(), {"extra": Rendered.of_text(text.decode())}
 
 
 def check_plain(value: Any) -> None:

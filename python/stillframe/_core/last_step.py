@@ -14,18 +14,21 @@ from itertools import islice
 from typing import Any
 
 from stillframe._arrays import backends
+from stillframe._binding.errors import warn
 from stillframe._core.extra import Sample
 from stillframe._core.outlines import Outlines
+from stillframe._core.stand_ins import PLAIN, Later, Start
+from stillframe._tree.decode import rebuild
 from stillframe._tree.encode import MAX_DEPTH
 from stillframe._tree.matching import contents, with_contents
 
-_PLAIN = {type(None), bool, int, float, complex, str, bytes, range, frozenset}
 _DICTS = {dict, OrderedDict, defaultdict, Counter}
 _SEQUENCES = {list, tuple, deque}
 
 _COPIED_BYTES = 2**16
 _FEW_BYTES = 64
-_ITEMS_WATCHED = 64  # in a container that is not copied
+# An entry that rests still has its containers copied, if they have so few items and objects.
+_FEW_ITEMS, _FEW_OBJECTS = 1024, 64
 # An entry that was slow to copy so many times in a row rests, and so takes at most that share.
 _SLOW_SECONDS, _SLOW_SHARE, _SLOW_TIMES = 0.001, 0.01, 3
 # No entry of the state can have these names. The large values of `extra` rest without the others.
@@ -33,21 +36,11 @@ _EXTRA, _LARGE_EXTRA = (), frozenset[str]()
 _EXTRA_KEYS = 64  # in one with more, the large values are not set apart
 
 
-class _Later:
-    """Stands for an array that is looked up at the end. A reference would keep its memory."""
-
-    def __init__(self, arrays: list[Any]) -> None:
-        self._arrays, self._index = arrays, len(arrays)
-
-    def state_dict(self) -> Any:
-        return self._arrays[self._index]
-
-    def load_state_dict(self, state: Any) -> None:
-        """The encoder takes an object for its state only if it has both methods."""
-
-
 class _Walk:
-    """One entry of the state: a copy of its small parts, if `copies`, and its weights."""
+    """One entry of the state: its weights, and a copy of the rest.
+
+    Without `copies`, that leaves out its objects' states and its long containers.
+    """
 
     def __init__(
         self, value: Any, copies: bool, outlines: Outlines, is_extra: bool = False
@@ -57,19 +50,19 @@ class _Walk:
         self.weights: dict[str, list[Any]] = {}  # by framework
         self.groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # live, and as they are now
         self.models: list[Any] = []  # the outlines of its modules
+        self.starts: list[Start] = []
         self._outlines = outlines
         self._training: Any = backends.training_in_use()
-        copied = self._visit(value, 0, False)
-        self.copy = copied if copies else None
+        self.copy = self._visit(value, 0, False)
 
     def _visit(self, value: Any, depth: int, in_object: bool) -> Any:
         kind = type(value)
-        if kind in _PLAIN or depth > MAX_DEPTH:
+        if kind in PLAIN or depth > MAX_DEPTH:
             return value
         if kind in _DICTS or kind in _SEQUENCES:
             return self._visit_items(value, depth + 1, in_object)
         if kind in (set, bytearray):
-            return value.copy() if self.copies else value
+            return value.copy() if self.copies or len(value) <= _FEW_ITEMS else value
         if framework := backends.of_array(value):
             return self._visit_array(value, framework.NAME, in_object)
         if self._watch(value):
@@ -83,7 +76,8 @@ class _Walk:
         if self.copies and (read := self._reader_of(value)):
             return self._visit(read(), depth + 1, True)
         if (items := contents(value)) is not None:
-            return with_contents(value, self._visit_items(items, depth + 1, in_object))
+            copied = self._visit_items(items, depth + 1, in_object)
+            return value if isinstance(copied, Start) else with_contents(value, copied)
         for attribute in getattr(value, "__dict__", {}).values():
             self._watch(attribute)
         return value
@@ -91,13 +85,11 @@ class _Walk:
     def _visit_items(self, container: Any, depth: int, in_object: bool) -> Any:
         is_dict = isinstance(container, dict)
         items = container.values() if is_dict else container
-        if not self.copies:
-            items = list(islice(items, max(_ITEMS_WATCHED // depth**2, 1)))
-        if set(map(type, items)) <= _PLAIN:
-            return copy.copy(container) if self.copies else container
+        if not self.copies and (start := self._start_if_long(container, items, depth)):
+            return start
+        if set(map(type, items)) <= PLAIN:
+            return copy.copy(container)
         visited = [self._visit(item, depth, in_object) for item in items]
-        if not self.copies:
-            return container
         if not is_dict:
             return (
                 deque(visited, container.maxlen)
@@ -109,6 +101,21 @@ class _Walk:
             copied[key] = item
         return copied
 
+    def _start_if_long(self, container: Any, items: Any, depth: int) -> Start | None:
+        """Watches the weights among its first items, too."""
+        first, most = list(islice(items, _FEW_ITEMS)), max(_FEW_OBJECTS // depth**2, 1)
+        is_plain = set(map(type, first)) <= PLAIN
+        objects = [] if is_plain else [item for item in first if type(item) not in PLAIN]
+        if len(items) <= _FEW_ITEMS and len(objects) <= most:
+            return None
+        arrays, starts = len(self.arrays), len(self.starts)
+        for item in objects[:most]:
+            self._visit(item, depth, False)
+        del self.starts[starts:]
+        later = self._look_up_later(container) if len(self.arrays) > arrays else None
+        self.starts.append(Start(container, later))
+        return self.starts[-1]
+
     def _visit_array(self, array: Any, framework: str, in_object: bool) -> Any:
         """An object's counters, generators and permutations are no weights, nor is `extra`."""
         backend = backends.named(framework)
@@ -118,8 +125,11 @@ class _Walk:
             self.weights.setdefault(framework, []).append(array)
         elif array.nbytes <= _COPIED_BYTES:
             return backend.copy_of(array)
-        later = _Later(self.arrays)
-        self.arrays.append(array)
+        return self._look_up_later(array)
+
+    def _look_up_later(self, value: Any) -> Later:
+        later = Later(self.arrays)
+        self.arrays.append(value)
         return later
 
     def _watch(self, value: Any) -> bool:
@@ -150,10 +160,20 @@ class _Walk:
         return stateful.get if stateful else None
 
 
+def _with_starts(value: Any) -> Any:
+    """A walk's copy, with containers in place of what stands for them."""
+    if isinstance(value, Start):
+        return value.container()
+    if type(value) in _DICTS or type(value) in _SEQUENCES:
+        return rebuild(value, lambda _, item: _with_starts(item))
+    items = contents(value)
+    return value if items is None else with_contents(value, _with_starts(items))
+
+
 class _Entry:
     def __init__(self, walk: _Walk) -> None:
         self.copies, self.copy, self.groups = walk.copies, walk.copy, walk.groups
-        self._is_extra = walk.is_extra
+        self.starts, self._is_extra = walk.starts, walk.is_extra
         self._detectors = {name: walk.detector(name) for name in walk.weights}
         self._arrays, self._array_count = walk.arrays, len(walk.arrays)
         self._arrays.clear()
@@ -179,7 +199,6 @@ class LastStep:
         self.among_ranks = False
         self._entries: dict[Any, _Entry] = {}
         self._large: dict[Any, Any] = {}  # those values
-        self._lengths: dict[Any, int] = {}  # of the lists among them
         self._slow_times: dict[Any, int] = {}
         self._rests_until: dict[Any, float] = {}
         self._outlines = outlines
@@ -196,13 +215,12 @@ class LastStep:
         self.forget()
         if type(extra) is dict and len(extra) <= _EXTRA_KEYS:
             self._large = {key: value for key, value in extra.items() if Sample(value).is_large}
-            self._lengths = {k: len(v) for k, v in self._large.items() if type(v) is list}
         parts = self._parts(state, extra)
         self._entries = {name: self._note(name, value, limit) for name, value in parts.items()}
         self.step, self.random, self._noted_at = step, random, time.perf_counter()
 
     def forget(self) -> None:
-        self.step, self._entries, self._large, self._lengths = None, {}, {}, {}
+        self.step, self._entries, self._large = None, {}, {}
 
     def _parts(self, state: Mapping[str, Any], extra: Any) -> dict[Any, Any]:
         if not self._large:
@@ -250,9 +268,18 @@ class LastStep:
     @contextmanager
     def as_it_was(self, state: Mapping[str, Any], extra: Any) -> Iterator[tuple[Any, Any]]:
         """After what_has_moved(): the state and `extra`, with buffers and options set back."""
-        noted = {name: entry.copy for name, entry in self._entries.items() if entry.copies}
+        noted = {
+            name: _with_starts(entry.copy) if entry.starts else entry.copy
+            for name, entry in self._entries.items()
+        }
         with ExitStack() as undoing:
-            for entry in self._entries.values():
+            for name, entry in self._entries.items():
+                if not all(start.is_intact() for start in entry.starts):
+                    warn(
+                        f"step {self.step} is stored with later values in {name or 'extra'}: a "
+                        "container there was too long to copy at each step, and has changed since. "
+                        "Call save() before the change"
+                    )
                 for buffers in entry.buffers:
                     undoing.enter_context(buffers.set_back())
                 for model, trained, modes in entry.flags:
@@ -261,8 +288,6 @@ class LastStep:
                     undoing.callback(group.update, dict(group))
                     group.update(options)
             extra = noted.pop(_EXTRA, extra)
-            # A list that was not copied is most likely a history, which only grows.
-            starts = {key: self._large[key][:length] for key, length in self._lengths.items()}
-            if (large := noted.pop(_LARGE_EXTRA, self._large | starts)) and type(extra) is dict:
+            if (large := noted.pop(_LARGE_EXTRA, None)) and type(extra) is dict:
                 extra = extra | large
             yield {**state, **noted}, extra

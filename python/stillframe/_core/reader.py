@@ -22,7 +22,7 @@ from stillframe._binding.progress import Progress
 from stillframe._binding.table import TRAINED, Memory, has_gaps, row_major
 from stillframe._core.shards import Shards
 from stillframe._tree.assembly import Assembly
-from stillframe._tree.decode import Stored, decode, without_ranges
+from stillframe._tree.decode import InManifest, Stored, decode, without_ranges
 
 DOCUMENT_START = b'{"stillframe":1,'
 _TARGET_WORDS, _SIZE_WORD, _DEVICE_WORD = 5, 2, 4
@@ -43,6 +43,7 @@ class Part(NamedTuple):
     built: Any
     beside: Any
     random: Any
+    extra: Any  # if that was too large for the commit
 
 
 class Facts(NamedTuple):
@@ -285,12 +286,20 @@ class Reading:
         self.own = own = self.part(self._rank)
         extra = self._reader.info.extra
         self.extra = decode(extra, [], self.name) if extra else None
+        if isinstance(self.extra, InManifest):
+            self.extra = self._extra_of(self.extra.rank)
         self.state: Any = own.state
         self.tensors = own.tensors
         self.optimizers: Any = own.optimizers
         self.built: Any = own.built
         self.beside: Any = own.beside
         self.random: Any = own.random
+
+    def _extra_of(self, rank: Any) -> Any:
+        is_saved = type(rank) is int and 0 <= rank < self.saved_ranks
+        if not is_saved or (extra := self.part(rank).extra) is None:
+            raise DamagedError(f"{self.name} lacks the extra that its commit names")
+        return extra
 
     def part(self, rank: int) -> Part:
         if rank not in self._parts:
@@ -316,6 +325,7 @@ class Reading:
                 document.get("built", {}),
                 document.get("beside", {}),
                 without_ranges(document.get("random")),
+                document.get("extra"),
             )
 
     def facts(self, stored: Stored) -> Facts:

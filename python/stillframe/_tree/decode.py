@@ -62,6 +62,13 @@ class Scalar:
     device: int
 
 
+@dataclass(slots=True)
+class InManifest:
+    """Stands in a commit for an `extra` that was too large for it."""
+
+    rank: int
+
+
 class _UnknownKeyError(Exception):
     pass
 
@@ -209,6 +216,8 @@ def decode(
             assert read
             raw = read(stored, _VALUES_IN_ROWS[tag])
             return struct.unpack(NUMBER_FORMATS[stored.dtype], raw)[0] if tag == "$number" else raw
+        if tag == "$in_manifest":
+            return None if lenient else InManifest(node[tag])
         if tag == "$item":
             scalar = Scalar(node[tag], node["dtype"], node["device"])
             return scalar.number if lenient else scalar

@@ -99,8 +99,8 @@ def test_extra_comes_back_and_carries_forward(location):
 def test_extra_is_read_again_at_each_snapshot_and_checked_at_once(location):
     with Checkpointer(location, counter(), every=5) as ckpt:
         ckpt.extra["best"] = 1.0
-        with pytest.raises(stillframe.UsageError, match="4 MiB"):
-            ckpt.step(1, "x" * 2**22)
+        with pytest.raises(stillframe.UsageError, match="extra/hook"):
+            ckpt.step(1, {"hook": print})
         ckpt.save(1)
     assert stillframe.snapshots(location)[0].extra == {"best": 1.0}
 

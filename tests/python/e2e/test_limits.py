@@ -58,7 +58,6 @@ CALLS = {
     "members": (lambda at: stillframe.load([at / str(n) for n in range(65)]), "over 64 members"),
     "path": (lambda at: stillframe.load(at / ("a/" * 2048)), "long"),
     "meta": (lambda at: stillframe.Checkpointer(at, {}, meta={"a": "x" * 2**22}), "4 MiB"),
-    "extra": (lambda at: stillframe.Checkpointer(at, {}).save(1, {"a": "x" * 2**22}), "4 MiB"),
 }
 
 

@@ -93,6 +93,19 @@ def test_each_restart_resumes_from_memory_and_only_durable_steps_and_the_last_ar
     stillframe_command("verify", location)
 
 
+def test_an_extra_that_is_too_large_for_a_commit_comes_back_from_memory(supervise):
+    lines, _ = supervise("""
+        ckpt, done = resume()
+        if not done:
+            for array in state.values():
+                array[:] = 1
+            ckpt.step(1, {"text": "x" * 2**22}), ckpt.wait(), die()
+        print(len(ckpt.extra["text"]))
+        ckpt.close()
+    """)
+    assert lines == ["0 store", "1 memory", str(2**22)]
+
+
 def test_a_kill_at_any_moment_loses_at_most_two_steps(supervise):
     lines, log = supervise("""
         import random, threading

@@ -31,7 +31,7 @@ SANITIZE_tsan := thread
 # Compiling all of PyTorch and its peers takes minutes, so Python keeps only what it has imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all demo bench check check-c check-lint check-python editable test test-long test-oldest test-c test-fuzz test-python test-rdma test-spdk fuzz lint format wheel sdist clean FORCE
+.PHONY: all demo bench check check-c check-lint check-python editable test test-long test-oldest test-c test-fuzz test-python test-rdma test-spdk fuzz lint lint-then-fuzz format wheel sdist clean FORCE
 
 all: .venv/installed
 
@@ -114,12 +114,16 @@ check-python:
 check-lint:
 	$(call lint,$(wildcard $(shell git diff --name-only $(SINCE); git ls-files --others --exclude-standard)))
 
-# Installing PyTorch leaves a core free for compiling, and the VM leaves one for the linters.
+# Installing leaves a core free for compiling, and the VM leaves one for the linters and fuzzers.
 test:
 	scripts/system-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
-	$(MAKE) --no-print-directory --jobs 2 all test-c test-fuzz
+	$(MAKE) --no-print-directory --jobs 2 all test-c .venv/deepspeed .venv/object-store
 	$(MAKE) --no-print-directory --jobs 2 test-python
-	$(MAKE) --no-print-directory --jobs 2 lint test-rdma
+	$(MAKE) --no-print-directory --jobs 2 test-rdma lint-then-fuzz
+
+# They have no timeouts to miss, so they give way to the VM.
+lint-then-fuzz: all build/plain/built
+	nice -n 19 $(MAKE) --no-print-directory --jobs 1 --old-file build/plain/built lint test-fuzz
 
 test-long:
 	STILLFRAME_TEST_LONG=1 $(MAKE) lint test-c test-python test-oldest test-rdma

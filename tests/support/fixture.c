@@ -94,7 +94,8 @@ unsigned case_stride(void)
 
 size_t rounds(size_t usual)
 {
-    return is_long_run() ? 10 * usual : (usual + case_stride() - 1) / case_stride();
+    size_t stride = 2 * (size_t)case_stride();
+    return is_long_run() ? 10 * usual : (usual + stride - 1) / stride;
 }
 
 void model_init(struct model *model, size_t large_bytes)

@@ -51,7 +51,7 @@ void fill_random(uint8_t *data, size_t size, uint64_t seed);
 bool is_long_run(void);
 /* TSan is slow, so a short run under it tries one case in this many. ASan leaves none out. */
 unsigned case_stride(void);
-/* Ten times as many in a long run, and otherwise one in `case_stride`. */
+/* Ten times as many in a long run, and otherwise half, or a sixth under TSan. */
 size_t rounds(size_t usual);
 
 enum { MODEL_TENSORS = 5 };

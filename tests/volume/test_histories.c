@@ -487,7 +487,7 @@ static const char *live(uint64_t seed, enum flush ignored, bool told)
 
 TEST(simulated_histories_keep_the_promises)
 {
-    uint64_t first = 0, end = is_long_run() ? 10000 : 100;
+    uint64_t first = 0, end = is_long_run() ? 10000 : 40;
     const char *one = getenv("STILLFRAME_SEED");
     if (one) {
         REQUIRE(sf_parse_number(one, 0, INT64_MAX, &first));

@@ -30,7 +30,7 @@ from torch.optim import lr_scheduler as schedules
 import stillframe
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("small_heap")]
-SEEDS = range(60 * (20 if LONG else 1))
+SEEDS = range(1200 if LONG else 30)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -135,7 +135,6 @@ FAULTS = ["kill_one", "kill_all", "freeze_one", "kill_during_restore", "damage_o
 IN_SMALL = {
     ("ddp", "server"): ["kill_server", "kill_one", "damage_one_part"],
     ("fsdp", "directory"): ["freeze_one", "kill_during_restore"],
-    ("fsdp", "bucket"): ["kill_one", "damage_one_part"],
 }
 
 

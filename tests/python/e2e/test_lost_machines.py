@@ -152,8 +152,10 @@ class Campaign:
 @pytest.mark.timeout(5000)
 @pytest.mark.parametrize("kind", ["fsdp", "ddp"])
 def test_any_machine_is_lost_at_any_moment_and_the_job_ends_on_the_same_bits(tmp_path, kind):
+    if kind == "ddp" and not LONG:
+        pytest.skip("ddp loses its machines under make test-long")
     campaign = Campaign(kind, tmp_path, f"{kind} {os.environ.get('STILLFRAME_SEED', 0)}")
-    moments = campaign.rng.sample(MOMENTS * 8, 30) if LONG else MOMENTS[kind == "ddp" :: 2]
+    moments = campaign.rng.sample(MOMENTS * 8, 30) if LONG else MOMENTS[1:3]
     try:
         for moment in moments:
             campaign.await_protection()

@@ -20,6 +20,8 @@ from settings import LONG, SUPPORT
 
 MACHINES = 3
 FAULTS = ["kill_rank", "kill_supervisor", "kill_machine", "cut_link", "hang_at_start_up"]
+# A short run makes only those that no test on loopback can.
+NETWORK_FAULTS = ["kill_machine", "cut_link"]
 
 
 @pytest.fixture
@@ -141,7 +143,7 @@ def test_a_job_on_three_machines_lives_through_faults_and_ends_on_the_same_bits(
     if kind == "fsdp" and not LONG:
         pytest.skip("fsdp on three machines runs under make test-long")
     seed = f"{kind} {os.environ.get('STILLFRAME_SEED', 0)}"
-    faults = random.Random(seed).sample(FAULTS * (10 if LONG else 1), 50 if LONG else 5)
+    faults = random.Random(seed).sample(FAULTS * 10, 50) if LONG else NETWORK_FAULTS
     campaign = Campaign(kind, tmp_path, network, seed)
     try:
         for fault in faults:

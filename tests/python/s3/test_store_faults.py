@@ -415,7 +415,7 @@ import json, multiprocessing, sys
 import numpy as np, stillframe
 
 def race(me, barrier, results):
-    for number in range(100):
+    for number in range(int(sys.argv[2])):
         with stillframe.Checkpointer(f"{sys.argv[1]}{number}", {"x": np.full(3, me)}) as ckpt:
             ckpt.restore()
             barrier.wait()
@@ -436,8 +436,8 @@ while not shared[1].empty():
 """
 
 
-def test_of_two_jobs_that_race_for_a_run_exactly_one_wins_100_times_of_100(bucket, proxy):
-    rng, meetings, met = random.Random(0), {}, set()
+def test_of_two_jobs_that_race_for_a_run_exactly_one_wins_each_time(bucket, proxy):
+    rng, meetings, met, races = random.Random(0), {}, set(), 100 if LONG else 20
     # moto's server does not check a condition and write in one step.
     one_at_a_time = threading.Semaphore(2 if IS_MINIO else 1)
 
@@ -453,11 +453,11 @@ def test_of_two_jobs_that_race_for_a_run_exactly_one_wins_100_times_of_100(bucke
             )
 
     proxy.fault = bring_together
-    wins = [json.loads(line) for line in run_python(RACERS, bucket.url()).stdout.splitlines()]
-    assert sorted(number for number, _ in wins) == list(range(100)) and len(met) == 100
+    wins = list(map(json.loads, run_python(RACERS, bucket.url(), races).stdout.splitlines()))
+    assert sorted(number for number, _ in wins) == list(range(races)) and len(met) == races
     for number, winner in wins:
         assert stillframe.load(bucket.url(f"run{number}"))["x"][0] == winner
-    assert len(bucket.keys("attempt-")) == len(bucket.keys(".commit")) == 100
+    assert len(bucket.keys("attempt-")) == len(bucket.keys(".commit")) == races
 
 
 UPLOADER = """

@@ -82,21 +82,6 @@ static bool count_reused(const struct sf_placement *self, enum sf_age age, uint6
     return true;
 }
 
-/*
- * Fails with SF_DAMAGED or SF_NOT_FOUND unless the segment has all its copies, as a new one would.
- */
-static sf_status audit_segment(struct sf_volume *volume, const struct sf_name *name, bool shallow)
-{
-    struct sf_region buffer;
-    struct sf_audit audit = {.repair = volume->redundant, .shallow = shallow, .buffer = &buffer};
-    SF_TRY(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
-    sf_status status = sf_audit_segment(volume, sf_name_format(name).text, &audit);
-    sf_region_close(&buffer);
-    return status == SF_OK && audit.verdict.health != SF_WHOLE
-               ? sf_fail(SF_DAMAGED, "%s", audit.verdict.finding)
-               : status;
-}
-
 static sf_status check_index(struct sf_volume *volume, const struct sf_name *name, uint64_t size)
 {
     struct sf_segment *segment;
@@ -129,7 +114,9 @@ static sf_status check_segment(struct sf_volume *volume, const struct sf_ancesto
 {
     const struct sf_name *name = &ancestor->segments[number];
     SF_TRY(check_index(volume, name, ancestor->segment_bytes[number]));
-    return read_back || volume->redundant ? audit_segment(volume, name, !read_back) : SF_OK;
+    return read_back || volume->redundant
+               ? sf_ensure_copies(volume, sf_name_format(name).text, !read_back)
+               : SF_OK;
 }
 
 /* Only an ancestor's commit keeps its data from being pruned. */

@@ -2,6 +2,7 @@
 #include "store/pruning.h"
 
 #include "base/log.h"
+#include "volume/audit.h"
 
 /*
  * A whole prune takes a listing, so a job that retains N snapshots makes one for every N / 16 that
@@ -52,6 +53,35 @@ static sf_status policy_in_force(const struct sf_attempt *attempt, unsigned shor
     return SF_OK;
 }
 
+static bool removes_a_snapshot(const struct sf_removals *removals)
+{
+    for (size_t i = 0; i < removals->count; i++)
+        if (removals->entries[i].name.kind == SF_KIND_COMMIT && removals->entries[i].sealed)
+            return true;
+    return false;
+}
+
+static sf_status ensure_copies_of(const struct sf_catalog *catalog, const struct sf_commit *commit)
+{
+    if (!commit)
+        return SF_OK;
+    struct sf_name name = {.kind = SF_KIND_COMMIT, .id = commit->id};
+    return sf_ensure_copies(catalog->volume, sf_name_format(&name).text, false);
+}
+
+/*
+ * A save that was cut off may have left one copy of its commit, which a lost member would take with
+ * it. Its other files had all their copies before the commit was begun.
+ */
+static sf_status secure_newest(const struct sf_catalog *catalog)
+{
+    const struct sf_commit *newest, *healthy;
+    SF_TRY(sf_catalog_newest(catalog, &newest));
+    SF_TRY(sf_catalog_newest_healthy(catalog, &healthy));
+    SF_TRY(ensure_copies_of(catalog, newest));
+    return healthy == newest ? SF_OK : ensure_copies_of(catalog, healthy);
+}
+
 /* The catalog is current, and its attempt is known to be the latest. Adds to `removed`. */
 static sf_status prune(struct sf_attempt *attempt, unsigned shortage, uint32_t ended_before,
                        size_t *removed)
@@ -63,6 +93,10 @@ static sf_status prune(struct sf_attempt *attempt, unsigned shortage, uint32_t e
     SF_TRY(policy_in_force(attempt, shortage, &policy));
     policy.ended_before = ended_before;
     sf_status status = sf_retention_plan(catalog, &policy, &removals);
+    bool may_precede_own_commit = ended_before > 0 || shortage > 0;
+    if (status == SF_OK && catalog->volume->redundant && may_precede_own_commit &&
+        removes_a_snapshot(&removals))
+        status = secure_newest(catalog);
     if (status == SF_OK)
         status = sf_retention_apply(catalog, &removals);
     for (size_t i = 0; status == SF_OK && i < removals.count; i++)

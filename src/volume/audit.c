@@ -40,3 +40,15 @@ sf_status sf_audit_segment(struct sf_volume *volume, const char *name, struct sf
     sf_segment_close(segment);
     return status == SF_DAMAGED ? SF_OK : status;
 }
+
+sf_status sf_ensure_copies(struct sf_volume *volume, const char *name, bool shallow)
+{
+    struct sf_region buffer;
+    struct sf_audit audit = {.repair = volume->redundant, .shallow = shallow, .buffer = &buffer};
+    SF_TRY(sf_region_open_host(&buffer, SF_AUDIT_BUFFER_BYTES, NULL));
+    sf_status status = sf_audit_segment(volume, name, &audit);
+    sf_region_close(&buffer);
+    return status == SF_OK && audit.verdict.health != SF_WHOLE
+               ? sf_fail(SF_DAMAGED, "%s", audit.verdict.finding)
+               : status;
+}

@@ -31,6 +31,9 @@ struct sf_audit {
 /* Adds to the verdict. Damage is no failure; a segment that is not there is SF_NOT_FOUND. */
 sf_status sf_audit_segment(struct sf_volume *volume, const char *name, struct sf_audit *audit);
 
+/* Repairs it, and fails with SF_DAMAGED or SF_NOT_FOUND unless it then has all its copies. */
+sf_status sf_ensure_copies(struct sf_volume *volume, const char *name, bool shallow);
+
 /* The finding is kept if it is the first of its gravity. */
 void sf_verdict_add(struct sf_verdict *verdict, enum sf_health health, uint32_t repaired,
                     const char *finding);

@@ -637,6 +637,53 @@ TEST(a_running_job_takes_up_a_replaced_member_and_prunes_again)
     OK(sf_close(checkpointer));
 }
 
+static struct {
+    char own[PATH_MAX], aside[PATH_MAX];
+} held[32];
+static size_t held_count;
+
+static void hold(const char *path)
+{
+    REQUIRE(held_count < SF_COUNT(held));
+    snprintf(held[held_count].own, PATH_MAX, "%s", path);
+    snprintf(held[held_count].aside, PATH_MAX, "%.4000s-%zu", member_paths[5], held_count);
+    REQUIRE(link(path, held[held_count++].aside) == 0);
+}
+
+static size_t next_member_with_a_commit(size_t member)
+{
+    while (each_file_of(member, ".commit", NULL) == 0)
+        REQUIRE(++member < 3);
+    return member;
+}
+
+TEST(a_job_copies_a_commit_that_was_cut_off_before_it_removes_the_one_before)
+{
+    name_directories("012");
+    save(2, 1);
+    for (size_t member = 0; member < 3; member++)
+        each_file_of(member, "step-", hold);
+    save(2, 2);
+    size_t short_of_it = next_member_with_a_commit(0);
+    size_t only_holder = next_member_with_a_commit(short_of_it + 1);
+    each_file_of(short_of_it, ".commit", erase);
+    for (size_t i = 0; i < held_count; i++)
+        REQUIRE(rename(held[i].aside, held[i].own) == 0);
+    assert_string_equal(listing(), "1 2");
+
+    struct sf_options options = SF_OPTIONS_DEFAULT;
+    options.every = 1000;
+    sf_checkpointer *checkpointer;
+    int64_t step;
+    OK(sf_open(location, &options, &checkpointer));
+    OK(sf_restore(checkpointer, &model.state, NULL, &step));
+    OK(sf_step(checkpointer, step + 1, &model.state, NULL));
+    OK(sf_close(checkpointer));
+    assert_string_equal(listing(), "2");
+    wipe(only_holder);
+    assert_int_equal(restored_step(&model), 2);
+}
+
 static struct sf_segment *start_segment(struct sf_volume *volume, size_t number, uint64_t size)
 {
     struct sf_segment *segment;
@@ -765,6 +812,7 @@ int main(void)
         MIRRORED(copies_lie_on_different_hosts_so_a_whole_host_may_go),
         MIRRORED(copies_that_had_to_share_a_host_move_apart_once_there_is_another),
         MIRRORED(a_running_job_takes_up_a_replaced_member_and_prunes_again),
+        MIRRORED(a_job_copies_a_commit_that_was_cut_off_before_it_removes_the_one_before),
     };
     return cmocka_run_group_tests(tests, set_up_model, NULL);
 }

@@ -361,7 +361,7 @@ TEST(seeded_random_requests_harm_nothing)
         if (!on_stream)
             (void)ask(&one, SF_FRAME_TOKEN, NULL, 0);
     }
-    REQUIRE(server->metrics.troubles[SF_TROUBLE_PROTOCOL] > 10);
+    REQUIRE(server->metrics.troubles[SF_TROUBLE_PROTOCOL] > rounds(60) / 3);
     finish(SF_TROUBLE_KEY, 0);
 }
 

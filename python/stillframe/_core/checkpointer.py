@@ -502,8 +502,9 @@ class Checkpointer:
         tree = source.describe(encoder, self._capture)
         self._captured = random_state.capture()
         random = (source.random or self._captured()) | self._ranks.random_state()
-        rank, text = self._ranks.own, encode_extra(source.extra, only_checks=encoder.only_prepares)
-        extra, beside = place_extra(text, rank)
+        rank = self._ranks.own
+        encoded = encode_extra(source.extra, only_checks=encoder.only_prepares)
+        extra, beside = place_extra(encoded, rank)
         return self._capture.describe(
             encoder, tree, random, extra, lambda walked: source.records(walked, rank) | beside
         )

@@ -17,7 +17,7 @@ _LETTERS_SAMPLED = 4096
 _FEW_OBJECTS = 16
 
 
-def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
+def encode_extra(extra: Any, *, only_checks: bool = False) -> Rendered | None:
     """With `only_checks` it reads no tensor, which would wait for the GPU."""
     if type(extra) is dict and not extra:
         return None
@@ -31,23 +31,25 @@ def encode_extra(extra: Any, *, only_checks: bool = False) -> bytes | None:
         )
     for tensor, node in () if only_checks else encoder.scalars:
         node["$item"] = encoder.encode(tensor.item(), "extra", 0)
-    return to_json(tree).encode()
+    return Rendered(tree)
 
 
-def place_extra(text: bytes | None, rank: int) -> tuple[bytes | None, dict[str, Any]]:
+def place_extra(extra: Rendered | None, rank: int) -> tuple[bytes | None, dict[str, Any]]:
     """What goes into the commit, and what beside the state.
 
     A history may outgrow the commit at any step, and refusing it then would lose the job's work.
     """
-    if not text or len(text) <= _COMMIT_BYTES:
+    if not extra:
+        return None, {}
+    if len(text := extra.text.encode()) <= _COMMIT_BYTES:
         return text, {}
-    return to_json({"$in_manifest": rank}).encode(), {"extra": Rendered.of_text(text.decode())}
+    return to_json({"$in_manifest": rank}).encode(), {"extra": extra}
 
 
 def check_plain(value: Any) -> None:
     """Raises unless any program can load it, whatever classes it has imported."""
-    text = (encode_extra(value, only_checks=True) or b"").decode()
-    if any(f'{{"{tag}":' in text for tag in ("$enum", "$fields", "$python")):
+    encoded = encode_extra(value, only_checks=True)
+    if encoded and any(f'{{"{tag}":' in encoded.text for tag in ("$enum", "$fields", "$python")):
         raise unstorable("", "it is not made of plain values")
 
 

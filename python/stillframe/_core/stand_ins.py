@@ -4,7 +4,9 @@ import copy
 from itertools import islice
 from typing import Any
 
-PLAIN = {type(None), bool, int, float, complex, str, bytes, range, frozenset}
+from stillframe._tree.classes import ATOMS
+
+PLAIN = ATOMS | {range, frozenset}
 _ITEMS_AT_EACH_END = 4
 
 

@@ -17,12 +17,6 @@ class Rendered:
     def __init__(self, value: Any) -> None:
         self.text = to_json(value)
 
-    @staticmethod
-    def of_text(text: str) -> "Rendered":
-        rendered = Rendered(None)
-        rendered.text = text
-        return rendered
-
 
 def to_json(tree: Any) -> str:
     texts: list[str] = []

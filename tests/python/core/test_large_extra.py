@@ -27,14 +27,14 @@ def large():
 
 
 def test_later_steps_encode_only_a_sample(location, monkeypatch):
-    extra, sizes, to_json = large(), [], extra_module.to_json
+    extra, sizes, render = large(), [], extra_module.Rendered
     with Checkpointer(location, {}, every=100) as ckpt:
         ckpt.step(1, extra)
-        monkeypatch.setattr(extra_module, "to_json", lambda t: sizes.append(len(repr(t))) or "")
+        monkeypatch.setattr(extra_module, "Rendered", lambda t: sizes.append(len(repr(t))))
         for n in (2, 3):
             extra["rows"].append({"step": n})
             ckpt.step(n, extra.copy())
-        monkeypatch.setattr(extra_module, "to_json", to_json)
+        monkeypatch.setattr(extra_module, "Rendered", render)
     assert len(sizes) == 2 and max(sizes) < 2000
     assert stillframe.snapshots(location)[-1].extra == extra
 
@@ -46,6 +46,7 @@ def test_later_steps_encode_only_a_sample(location, monkeypatch):
         ({"rows": [*range(2000), {"loss": print}]}, "extra/rows/2000/loss"),
         ({"by_step": dict.fromkeys(range(2000)) | {-1: print}}, "extra/by_step/-1"),
         ({"log": Log([*range(2000), print])}, "extra/log/rows/2000"),
+        ({"rows": [*range(10_000), print, *range(10_000)]}, "extra/rows/10000"),
     ],
 )
 def test_a_bad_addition_is_refused_at_its_step(location, change, message):
